@@ -1,0 +1,40 @@
+"""The ``copy`` command."""
+
+import os
+from typing import Any
+
+import click
+import numpy as np
+from dask.utils import format_bytes
+
+from dask_zarrops.cli import parsing
+from dask_zarrops.cli.running import scheduled, watched
+from dask_zarrops.config import current_settings
+from dask_zarrops.stats.sources import open_source
+from dask_zarrops.write.copy import copy
+
+
+def run_copy(
+    source: str,
+    target: str,
+    where: tuple[tuple[str, str], ...],
+    scheduler: str | None,
+    profile: bool,
+    storage: tuple[tuple[str, str], ...],
+    **options: Any,
+) -> None:
+    storage_options = parsing.storage_options(storage)
+    masks = {name: _mask(path, storage_options) for name, path in where}
+    given = {name: value for name, value in options.items() if value is not None}
+    with scheduled(scheduler), watched("copying", 0, profile) as measured:
+        copy(source, target, where=masks or None, storage_options=storage_options, **given)
+    click.echo(
+        f"Copied{' and verified' * options['verify']}: {measured.chunks['written']:,} chunks, "
+        f"{format_bytes(measured.bytes['written'])} stored, in {measured.wall_seconds:.1f} s"
+    )
+
+
+def _mask(path: str, storage_options: Any) -> Any:
+    if path.endswith(".npy"):
+        return np.load(os.path.expanduser(path), allow_pickle=False)
+    return open_source(path, current_settings(), storage_options).as_array()

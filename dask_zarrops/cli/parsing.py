@@ -1,0 +1,67 @@
+"""Option values as people type them. Each parser raises ValueError with what was expected."""
+
+import json
+from typing import Any
+
+
+def number(text: str) -> int | float:
+    for kind in (int, float):
+        try:
+            return kind(text)
+        except ValueError:
+            pass
+    raise ValueError(f"{text!r} is not a number")
+
+
+def _items(text: str) -> list[str]:
+    return [item.strip() for item in text.strip().strip("[]()").split(",") if item.strip()]
+
+
+def numbers(text: str) -> list[int | float]:
+    return [number(item) for item in _items(text)]
+
+
+def bins(text: str) -> Any:
+    found = numbers(text)
+    return found[0] if len(found) == 1 else found
+
+
+def shape(text: str) -> tuple[int, ...]:
+    items = _items(text.replace("x", ","))
+    if not items or not all(item.isdecimal() and int(item) > 0 for item in items):
+        raise ValueError(f"{text!r} is not a shape such as 64,128,128")
+    return tuple(map(int, items))
+
+
+def axes(text: str) -> list[int | str]:
+    return [int(item) if item.removeprefix("-").isdecimal() else item for item in _items(text)]
+
+
+def region(text: str) -> tuple[Any, ...]:
+    def entry(item: str) -> Any:
+        if item == "...":
+            return ...
+        if ":" not in item:
+            return int(item)
+        return slice(*(int(end) if end.strip() else None for end in item.split(":")))
+
+    try:
+        return tuple(map(entry, _items(text)))
+    except (ValueError, TypeError):
+        raise ValueError(f"{text!r} is not a region such as 0:100,:,5") from None
+
+
+def pair(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not name or not equals:
+        raise ValueError("expected NAME=VALUE")
+    return name, value
+
+
+def storage_options(pairs: tuple[tuple[str, str], ...]) -> dict[str, Any] | None:
+    """Values stay text, as keys made of digits must, unless they are JSON booleans or objects."""
+    structured = ("true", "false", "{")
+    return {
+        k: json.loads(v) if v.startswith(structured) and (v[0] == "{" or v in structured) else v
+        for k, v in pairs
+    } or None

@@ -1,0 +1,71 @@
+"""``--output``: a result as CSV or as Zarr."""
+
+import csv
+import os
+from typing import Any
+
+import numpy as np
+
+from dask_zarrops.cli.drawing import histograms_of
+from dask_zarrops.stats.summary import Summary
+from dask_zarrops.storage.paths import locate_target
+from dask_zarrops.write.destination import holds_zarr
+from dask_zarrops.write.to_zarr import to_zarr
+
+
+def check_file(path: str) -> None:
+    """Refuse before the scan what would fail after it."""
+    folder = os.path.dirname(os.path.abspath(path))
+    if os.path.isdir(path) or not os.path.isdir(folder) or not os.access(folder, os.W_OK):
+        raise OSError(f"cannot write {path}: it is a folder, or its folder is missing or read-only")
+
+
+def check_output(path: str, overwrite: bool, storage_options: Any) -> None:
+    if _is_csv(path):
+        check_file(path)
+    else:
+        holds_zarr(locate_target(path, storage_options), overwrite)
+
+
+def save(
+    summary: Summary, fields: dict[str, Any], path: str, overwrite: bool, storage_options: Any
+) -> None:
+    """``fields`` is what ``--json`` prints. In Zarr, the counts are the array and it is the attributes."""
+    if not _is_csv(path):
+        attributes = {
+            name: value for name, value in fields.items() if name not in ("counts", "histogram")
+        }
+        attributes["edges"] = fields.get("histogram", fields)["edges"]
+        counts = summary.histogram.values()
+        to_zarr(
+            counts,
+            path,
+            storage_options=storage_options,
+            overwrite=overwrite,
+            attributes=attributes,
+        )
+        return
+    rows = _statistic_rows(summary) if "quantiles" in fields else _bin_rows(summary)
+    with open(path, "w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(rows)
+
+
+def _is_csv(path: str) -> bool:
+    return path.lower().endswith(".csv")
+
+
+def _as_text(label: str) -> str:
+    """Keep a spreadsheet from running a name as a formula."""
+    return f"'{label}" if label.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) else label
+
+
+def _bin_rows(summary: Summary) -> list[list[Any]]:
+    found, edges = histograms_of(summary), summary.histogram.edges.tolist()
+    names = [_as_text(label) for label, _ in found] if np.ndim(summary.count) else ["count"]
+    columns = (counts.tolist() for _, counts in found)
+    return [["from", "to", *names], *map(list, zip(edges, edges[1:], *columns))]
+
+
+def _statistic_rows(summary: Summary) -> list[list[Any]]:
+    rows = ([name, *np.ravel(values).tolist()] for name, values in summary.statistics())
+    return [["statistic", *map(_as_text, summary.labels)], *rows]

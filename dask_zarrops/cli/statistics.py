@@ -1,0 +1,110 @@
+"""The ``histogram`` and ``summarize`` commands."""
+
+import json
+import os
+from math import prod
+from typing import Any
+
+import click
+import numpy as np
+
+from dask_zarrops.cli import drawing, parsing, saving
+from dask_zarrops.cli.running import scheduled, watched
+from dask_zarrops.config import current_settings
+from dask_zarrops.errors import TargetError
+from dask_zarrops.explanation import explain as explained
+from dask_zarrops.stats.sources import open_source
+from dask_zarrops.stats.summarize import lazy_summary
+from dask_zarrops.stats.summary import Summary
+from dask_zarrops.storage.paths import locate_target
+from dask_zarrops.tables import printable
+
+_WINDOW_QUANTILES = (0.001, 0.999)
+_HISTOGRAM_FIELDS = (
+    "version",
+    "dtype",
+    "count",
+    "missing",
+    "min",
+    "max",
+    "below",
+    "above",
+    "outside",
+)
+
+
+def report(
+    path: str,
+    q: list[float] | None,
+    bins: Any,
+    limits: Any,
+    region: Any,
+    axis: tuple[list[int | str], ...],
+    ignore: Any,
+    as_json: bool,
+    output: str | None,
+    overwrite: bool,
+    plot: str | None,
+    explain: bool,
+    scheduler: str | None,
+    profile: bool,
+    storage: tuple[tuple[str, str], ...],
+) -> None:
+    """With no ``q``, only the histogram is reported."""
+    options = parsing.storage_options(storage)
+    source = open_source(path, current_settings(), options).cropped(region)
+    parts = source.mosaic.parts if source.mosaic else ()
+    axes = [name for names in axis for name in names] if axis else None
+    wanted = q if q is not None else _WINDOW_QUANTILES if source.channels else ()
+    lazy = lazy_summary(source, wanted, bins, limits, axes, ignore, exact_otsu=q is not None)
+    output, plot = (name and os.path.expanduser(name) for name in (output, plot))
+    if output:
+        saving.check_output(output, overwrite, options)
+        if any(locate_target(output, options).overlaps(part.array.location) for part in parts):
+            raise TargetError("--output would replace the source; write to another path")
+    if plot:
+        saving.check_file(plot)
+        drawing.check_format(plot)
+    goes_on = bool(as_json or output or plot or profile)
+    if explain:
+        click.echo(repr(explained(lazy)), err=goes_on)
+        if not goes_on:
+            return
+    with (
+        scheduled(scheduler),
+        watched("reading", prod(source.shape) * source.dtype.itemsize, profile),
+    ):
+        summary: Summary = lazy.compute()
+    fields = summary.to_dict() if q is not None else _histogram_fields(summary)
+    name = parts[0].array.location.label if parts else ""
+    click.echo(
+        json.dumps(fields, allow_nan=False)
+        if as_json
+        else _text(summary, name, source.shape, q is not None)
+    )
+    if outside := int(np.sum(summary.outside)):
+        share = outside / np.sum(summary.count)
+        click.echo(
+            f"{outside:,} values ({share:.1%}) fall outside the histogram's range", err=as_json
+        )
+    if plot:
+        drawing.save_plot(
+            summary,
+            "/".join(name.split("/")[-2:]) if source.channels else os.path.basename(name),
+            plot,
+        )
+    if output:
+        saving.save(summary, fields, output, overwrite, options)
+
+
+def _histogram_fields(summary: Summary) -> dict[str, Any]:
+    everything = summary.to_dict()
+    names = (*_HISTOGRAM_FIELDS, *(("channels", "window") if summary.channels else ()))
+    return {name: everything[name] for name in names} | everything["histogram"]
+
+
+def _text(summary: Summary, name: str, shape: tuple[int, ...], in_full: bool) -> str:
+    lines = repr(summary).splitlines()
+    if not in_full:
+        lines = [line for line in lines if not line.startswith(("otsu ", "q "))]
+    return "\n".join([f"{printable(name)}  {shape}", "", *lines, "", drawing.all_bars(summary)])

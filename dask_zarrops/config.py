@@ -1,0 +1,57 @@
+"""The ``zarrops.*`` settings of ``dask.config``."""
+
+from dataclasses import dataclass
+from importlib.resources import files
+from numbers import Real
+
+import dask.config
+import yaml
+from dask.utils import parse_bytes
+
+_DEFAULTS = yaml.safe_load(files(__package__).joinpath("zarrops.yaml").read_text())
+dask.config.update_defaults(_DEFAULTS)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The settings at one moment. Plans carry them, since workers have their own config."""
+
+    split_every: int
+    batch_bytes: int
+    device: str
+    max_bins: int
+    max_chunk_bytes: int
+    max_distinct: int
+    max_state_bytes: int
+
+
+def current_settings() -> Settings:
+    """Read and check the settings."""
+    device = _lookup("device")
+    if device not in ("auto", "cpu", "gpu"):
+        raise ValueError(f"zarrops.device must be 'auto', 'cpu' or 'gpu', not {device!r}")
+    return Settings(
+        split_every=_whole_number("split-every", least=2),
+        batch_bytes=_whole_number("batch-size"),
+        device=str(device),
+        max_bins=_whole_number("max-bins"),
+        max_chunk_bytes=_whole_number("max-chunk-size"),
+        max_distinct=_whole_number("max-distinct"),
+        max_state_bytes=_whole_number("max-state-size"),
+    )
+
+
+def _lookup(name: str) -> object:
+    return dask.config.get(f"zarrops.{name}", _DEFAULTS["zarrops"][name])
+
+
+def _whole_number(name: str, least: int = 1) -> int:
+    given = _lookup(name)
+    try:
+        value = parse_bytes(given) if isinstance(given, str) else given
+    except ValueError:
+        value = None
+    if not isinstance(value, Real) or value % 1 != 0 or value < least:
+        kind = "a size such as '32 MiB'" if name.endswith("size") else f"an integer >= {least}"
+        raise ValueError(f"zarrops.{name} must be {kind}, not {given!r}")
+    return int(float(value))

@@ -1,0 +1,40 @@
+"""Counting the values of 8- and 16-bit blocks, wherever they live."""
+
+from typing import Any
+
+import numpy as np
+
+from dask_zarrops.kernels.blocks import Block, DType, HostArray, bits_of, kernels_for, on_device
+
+SPARSE_VALUES = 1 << 15
+"""Up to this many values are kept as they are: sorting them is cheaper than a table."""
+
+
+class ValueCounter:
+    def __init__(self, dtype: DType) -> None:
+        self._dtype = dtype
+        self._tables: dict[bool, Any] = {}
+        self._few: list[HostArray] = []
+        self._room = SPARSE_VALUES
+
+    def add(self, values: Block) -> None:
+        device = on_device(values)
+        if not device and values.size <= self._room:
+            self._few.append(values.copy())
+            self._room -= values.size
+            return
+        if device not in self._tables:
+            self._tables[device] = kernels_for(values).ValueTable(self._dtype.itemsize)
+            self._room = 0
+        self._tables[device].add(values)
+
+    def counted(self) -> tuple[HostArray, HostArray]:
+        """Each bit pattern that occurred, as a value, and its count."""
+        few = bits_of(np.concatenate([np.empty(0, self._dtype), *self._few]))
+        if not self._tables:
+            bits, counts = np.unique(few, return_counts=True)
+            return bits.view(self._dtype), counts
+        totals: Any = sum(table.totals() for table in self._tables.values())
+        np.add.at(totals, few, 1)
+        present = np.flatnonzero(totals != 0)
+        return present.astype(few.dtype).view(self._dtype), totals[present]

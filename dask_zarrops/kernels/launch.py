@@ -1,0 +1,130 @@
+"""Compiling the kernels of ``kernels.cu`` through CuPy, and sizing their launches."""
+
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+
+from dask_zarrops.errors import DeviceError
+from dask_zarrops.kernels.blocks import Block, DType
+
+OPTIONS = ("--std=c++17",)
+
+MOST_PER_LAUNCH = 1 << 31
+"""Elements in one launch, which keeps the 32-bit counters in shared memory from overflowing."""
+
+_MOST_WINDOWS = 4
+_WIDE = {"i32": "u32", "u32": "u32", "f32": "u32", "i64": "u64", "u64": "u64", "f64": "u64"}
+_RULED = [*(f"{t}, f64, {key}" for t, key in _WIDE.items()), "f32, f32, u32"]
+
+INSTANTIATIONS = frozenset(
+    f"{kernel}<{arguments}>"
+    for kernels, choices in [
+        (["count_values"], ["u8", "u16"]),
+        (["count_slots", "find_slots"], _RULED),
+        (["add_at"], ["u64", "f64"]),
+        (["extremes", "deviations"], list(_WIDE)),
+        (["count_keys", "select_keys"], [f"{t}, {key}" for t, key in _WIDE.items()]),
+        (["find_other"], ["u8", "u16", "u32", "u64"]),
+    ]
+    for kernel in kernels
+    for arguments in choices
+)
+
+
+def source() -> str:
+    return files(__package__).joinpath("kernels.cu").read_text()
+
+
+def require_cupy() -> Any:
+    """CuPy, with a device to run on."""
+    advice = "set zarrops.device to 'auto' to compute on the CPU"
+    try:
+        cupy = import_module("cupy")
+    except ImportError as error:
+        raise DeviceError(
+            "zarrops.device is 'gpu', but CuPy is not installed where the task runs; "
+            f"install the cuda12 or cuda13 extra, or {advice}"
+        ) from error
+    try:
+        if cupy.cuda.runtime.getDeviceCount() > 0:
+            return cupy
+        cause = "none was found"
+    except RuntimeError as error:
+        cause = str(error)
+    raise DeviceError(f"zarrops.device is 'gpu', but CuPy has no CUDA device ({cause}); {advice}")
+
+
+@dataclass(frozen=True)
+class Device:
+    number: int
+    multiprocessors: int
+    threads: int
+    shared_bytes: int
+
+    def blocks_for(self, values: Block) -> int:
+        """Enough blocks of threads to fill the device, fewer when each would have little to do."""
+        return max(1, min(2 * self.multiprocessors, int(values.nbytes) // (256 * self.threads)))
+
+    def run(
+        self,
+        kernel: str,
+        types: tuple[DType, ...],
+        values: Block,
+        *arguments: Any,
+        rows: int = 1,
+        shared_bytes: int = 0,
+    ) -> None:
+        name = f"{kernel}<{', '.join(f'{t.kind}{8 * t.itemsize}' for t in types)}>"
+        _kernel(name, self)(
+            (self.blocks_for(values), rows),
+            (self.threads,),
+            (values, np.int64(values.size), *arguments),
+            shared_mem=shared_bytes,
+        )
+
+    def tally(
+        self, kernel: str, types: tuple[DType, ...], values: Block, totals: Block, *arguments: Any
+    ) -> None:
+        """Run a counting kernel with as much of ``totals`` in shared memory as pays."""
+        rows = -(-4 * totals.size // self.shared_bytes)
+        window = -(-totals.size // rows)
+        if rows > _MOST_WINDOWS:
+            rows, window = 1, 0
+        copies = 32
+        while copies > 1 and 4 * window * copies > min(self.shared_bytes, 48 << 10):
+            copies //= 2
+        layout = np.int32(window), np.int32(copies), totals
+        for part in launch_sized(values):
+            shared = 4 * window * copies
+            self.run(kernel, types, part, *layout, *arguments, rows=rows, shared_bytes=shared)
+
+
+def launch_sized(values: Block) -> list[Block]:
+    return [values[at : at + MOST_PER_LAUNCH] for at in range(0, values.size, MOST_PER_LAUNCH)]
+
+
+@cache
+def describe_device(number: int) -> Device:
+    facts = import_module("cupy").cuda.Device(number).attributes
+    return Device(
+        number,
+        multiprocessors=facts["MultiProcessorCount"],
+        threads=min(1024, facts["MaxThreadsPerBlock"]),
+        shared_bytes=facts["MaxSharedMemoryPerBlockOptin"],
+    )
+
+
+@cache
+def _kernel(name: str, device: Device) -> Any:
+    if name not in INSTANTIATIONS:
+        raise TypeError(f"there is no CUDA kernel {name}")
+    module = import_module("cupy").RawModule(
+        code=source(), options=OPTIONS, name_expressions=[name]
+    )
+    kernel = module.get_function(name)
+    kernel.max_dynamic_shared_size_bytes = device.shared_bytes
+    return kernel

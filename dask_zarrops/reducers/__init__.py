@@ -1,0 +1,1 @@
+"""Each statistic as a small frozen value that can start, update, seal and merge a state."""

@@ -1,0 +1,74 @@
+"""Every distinct value and its count."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_zarrops.errors import LimitError
+from dask_zarrops.kernels.blocks import Block, DType, HostArray, kernels_for
+from dask_zarrops.reducers.base import Reducer
+
+_LEAST_PENDING = 1 << 17
+
+
+class Table(NamedTuple):
+    values: HostArray
+    """Once sealed: sorted, with the two zeros as one and any NaNs as one, last."""
+    counts: HostArray
+
+    def without_nan(self) -> "Table":
+        valid = self.values == self.values
+        return Table(self.values[valid], self.counts[valid])
+
+
+def combined(tables: Sequence[Table]) -> Table:
+    values = np.concatenate([table.values for table in tables])
+    counts = np.concatenate([table.counts for table in tables])
+    if not values.size:
+        return Table(values, counts)
+    order = values.argsort(kind="stable")  # Quick on sorted runs, and a radix sort for 16 bits.
+    values = values[order]
+    changes = (values[1:] != values[:-1]) & (values[:-1] == values[:-1])
+    starts = np.concatenate([[0], np.flatnonzero(changes) + 1])
+    return Table(values[starts], np.add.reduceat(counts[order], starts))
+
+
+@dataclass(frozen=True)
+class Distinct(Reducer):
+    """The state is a list of tables, combined whenever the rest outgrow the first."""
+
+    dtype: DType
+    most: int | None = None
+    """Refuse more values than this."""
+    expected: int = 1 << 16
+
+    def start(self) -> list[Table]:
+        return [Table(np.empty(0, self.dtype), np.empty(0, np.int64))]
+
+    def update(self, state: list[Table], values: Block) -> list[Table]:
+        return self.update_repeated(state, *kernels_for(values).distinct(values))
+
+    def update_repeated(
+        self, state: list[Table], values: HostArray, repeats: HostArray
+    ) -> list[Table]:
+        state.append(Table(values, repeats))
+        pending = sum(table.values.size for table in state[1:])
+        crowded = len(state) > 256 or pending > max(_LEAST_PENDING, state[0].values.size)
+        return [self.merge(state)] if crowded else state
+
+    def seal(self, state: list[Table]) -> Table:
+        return self.merge(state)
+
+    def merge(self, states: Sequence[Table]) -> Table:
+        table = combined(states)
+        if self.most is not None and table.values.size > self.most:
+            raise LimitError(
+                f"there are more than {self.most:,} distinct values; use histogram, "
+                "or raise zarrops.max-distinct"
+            )
+        return table
+
+    def state_bytes(self, count: int) -> int:
+        return (8 + self.dtype.itemsize) * min(count, self.expected) + 512

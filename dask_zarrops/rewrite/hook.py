@@ -1,0 +1,49 @@
+"""The optimiser that Dask calls."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from dask.array.optimization import optimize as stock_optimize
+from dask.core import flatten
+from dask.highlevelgraph import HighLevelGraph
+
+from dask_zarrops.config import Settings, current_settings
+from dask_zarrops.rewrite.decisions import decide
+from dask_zarrops.rewrite.splice import spliced, worth_a_look
+
+logger = logging.getLogger("dask_zarrops")
+
+
+@dataclass(frozen=True)
+class Hook:
+    """Fuse what can be fused, then run the optimiser that was there before.
+
+    Use it as ``dask.config.set(array_optimize=dask_zarrops.optimize)``. It does no I/O. Under
+    ``distributed`` it runs on the scheduler, so pickling it freezes the client's settings.
+    """
+
+    previous: Callable[..., Any] | None = None
+    settings: Settings | None = None
+
+    def __call__(self, dsk: Any, keys: Any, **kwargs: Any) -> Any:
+        if isinstance(dsk, HighLevelGraph) and worth_a_look(dsk):
+            settings = self.settings or current_settings()
+            try:
+                dsk, _ = spliced(dsk, decide(dsk, keys, settings))
+            except Exception:  # Stock's graph is still right.
+                logger.warning("dask-zarrops left a graph as it was", exc_info=True)
+        return (self.previous or optimize_keeping_annotations)(dsk, keys, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Hook, (self.previous, self.settings or current_settings())
+
+
+def optimize_keeping_annotations(dsk: Any, keys: Any, **kwargs: Any) -> Any:
+    """Stock optimisation, unless its fusion would drop annotations from this package's tasks."""
+    if isinstance(dsk, HighLevelGraph):
+        for name, layer in dsk.layers.items():
+            if layer.annotations and str(name).startswith("zarr-"):
+                return dsk.cull(set(flatten([keys], container=(list, set))))
+    return stock_optimize(dsk, keys, **kwargs)

@@ -1,0 +1,120 @@
+"""Reading Dask's layers and tasks, in both their old and their new form."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from dask._task_spec import Alias, GraphNode, NestedContainer, Task, TaskRef
+from dask.blockwise import Blockwise
+from dask.highlevelgraph import HighLevelGraph, Layer
+from dask.utils import funcname, key_split
+
+_PLACEHOLDER = "__dask_blockwise__"
+
+
+class Unfusable(Exception):
+    """The reason to leave a graph as it is."""
+
+
+def unknown(what: object) -> Unfusable:
+    name = key_split(what) if isinstance(what, str) else funcname(what)
+    return Unfusable(f"{name} is not a step that can be fused")
+
+
+class Operand(NamedTuple):
+    """An array that a Blockwise layer reads."""
+
+    name: str
+    indices: tuple[Any, ...]
+
+
+class Call(NamedTuple):
+    function: Any
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+
+def unwrapped(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Call:
+    while type(function) is partial:
+        arguments, keywords = (*function.args, *arguments), {**function.keywords, **keywords}
+        function = function.func
+    return Call(function, arguments, keywords)
+
+
+def blockwise_call(layer: Layer) -> Call:
+    """What a Blockwise layer runs on each block, with Operands for the arrays."""
+    if type(layer) is not Blockwise or layer.output_blocks is not None or layer.new_axes:
+        raise unknown(getattr(layer, "output", type(layer)))
+
+    def resolved(argument: Any) -> Any:
+        key = reference(argument)
+        if not (isinstance(key, str) and key.startswith(_PLACEHOLDER)):
+            return argument
+        value, indices = layer.indices[int(key.removeprefix(_PLACEHOLDER))]
+        return value if indices is None else Operand(value, tuple(indices))
+
+    task = layer.task
+    keywords = {name: resolved(value) for name, value in task.kwargs.items()}
+    return unwrapped(task.func, tuple(map(resolved, task.args)), keywords)
+
+
+def reference(node: Any) -> Any:
+    """The key that a node stands for, or None."""
+    if type(node) is TaskRef:
+        return node.key
+    if type(node) is Alias:
+        return node.target
+    is_block_key = type(node) is tuple and node and type(node[0]) is str
+    return node if is_block_key else None
+
+
+def call_of(node: Any) -> tuple[Any, tuple[Any, ...]]:
+    """A materialised task's function and arguments; None for data, futures and keywords."""
+    if type(node) is Task and not node.kwargs:
+        return node.func, node.args
+    if type(node) is tuple and node and callable(node[0]):
+        return node[0], node[1:]
+    return None, ()
+
+
+def items_of(container: Any) -> Any:
+    return container.args if isinstance(container, NestedContainer) else container
+
+
+def leaves(nested: Any) -> Iterator[Any]:
+    """The keys in nested lists."""
+    if isinstance(nested, list | NestedContainer):
+        for item in items_of(nested):
+            yield from leaves(item)
+    else:
+        yield reference(nested)
+
+
+def is_lazy(value: Any) -> bool:
+    return isinstance(value, GraphNode | TaskRef | Operand)
+
+
+def plain_layer(graph: HighLevelGraph, name: str) -> Layer:
+    """A layer that carries no instructions for the scheduler, which a rewrite would lose."""
+    if name not in graph.layers:
+        raise unknown(name)
+    layer = graph.layers[name]
+    if layer.annotations:
+        raise Unfusable(f"{key_split(name)} is annotated ({', '.join(sorted(layer.annotations))})")
+    return layer
+
+
+def ancestors(dependencies: Any, names: Any) -> set[str]:
+    """These layers and all that they depend on."""
+    found, pending = set(), list(names)
+    while pending:
+        name = pending.pop()
+        if name not in found:
+            found.add(name)
+            pending.extend(dependencies.get(name, ()))
+    return found
+
+
+def layer_of(graph: HighLevelGraph, key: Any) -> str | None:
+    name = key[0] if isinstance(key, tuple) else key
+    return name if name in graph.layers else None

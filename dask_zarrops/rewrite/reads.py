@@ -1,0 +1,116 @@
+"""Recognising the layers that read a Zarr array, directly or through xarray's adapters."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import zarr
+from dask._task_spec import DataNode, TaskRef
+from dask.array.core import getter, getter_inline, getter_nofancy
+from dask.blockwise import Blockwise
+from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
+from dask.layers import ArraySliceDep
+
+from dask_zarrops.errors import SourceError
+from dask_zarrops.rewrite.nodes import Call, Operand, Unfusable, unwrapped
+from dask_zarrops.scan.blocks import MosaicReader
+from dask_zarrops.scan.mosaic import Mosaic, index_for
+from dask_zarrops.scan.steps import Expression, Steps
+from dask_zarrops.storage.location import Readable
+from dask_zarrops.storage.opening import find_node
+from dask_zarrops.storage.paths import locate
+
+GETTERS = (getter, getter_inline, getter_nofancy)
+
+_TRANSPARENT = {
+    "ImplicitToExplicitIndexingAdapter",
+    "CopyOnWriteArray",
+    "MemoryCachedArray",
+    "NativeEndiannessArray",
+}
+_DECODERS = ("_apply_mask", "_scale_offset_decoding")
+
+
+def read_by(graph: HighLevelGraph, layer: Blockwise, call: Call) -> tuple[Mosaic, Any]:
+    """What a layer of getters reads, and its chunks."""
+    if call.keywords.get("lock"):
+        raise Unfusable("the source is read under a lock")
+    holder, slices = call.arguments if len(call.arguments) == 2 else (None, None)
+    blocks = layer.io_deps.get(slices.name) if isinstance(slices, Operand) else None
+    if type(blocks) is not ArraySliceDep:
+        raise Unfusable("the source is not read block by block")
+    if isinstance(holder, TaskRef):
+        holder = graph.layers[holder.key][holder.key] if holder.key in graph.layers else None
+    mosaic = _mosaic_in(_held(holder))
+    if tuple(sum(sizes) for sizes in blocks.chunks) != mosaic.shape:
+        raise Unfusable("the source has changed shape since the dask array was made")
+    return mosaic, blocks.chunks
+
+
+def may_read_zarr(layer: Layer) -> bool:
+    """A quick test that passes for every layer that ``read_by`` accepts."""
+    return type(layer) is Blockwise and layer.task.func in GETTERS
+
+
+def zarr_arrays_in(graph: HighLevelGraph) -> Iterator[Readable]:
+    """Where the Zarr arrays are that a graph visibly reads."""
+    for name, layer in graph.layers.items():
+        if isinstance(layer, Blockwise):
+            holders = [value for value, indices in layer.indices if indices is None]
+        elif isinstance(layer, MaterializedLayer) and (len(layer) == 1 or "finalize" in name):
+            holders = list(layer.values())
+        else:
+            holders = [getattr(layer, "scan", None)]
+        for holder in map(_held, holders):
+            while _xarray_class(holder) and not isinstance(holder, zarr.Array):
+                holder = getattr(holder, "_array", getattr(holder, "array", None))
+            if isinstance(holder, zarr.Array):
+                yield locate(holder.store_path, pin=False)
+            elif isinstance(mosaic := getattr(holder, "mosaic", None), Mosaic):
+                yield from (part.array.location for part in mosaic.parts)
+
+
+def _held(node: Any) -> Any:
+    return node.value if isinstance(node, DataNode) else node
+
+
+def _xarray_class(holder: Any) -> str | None:
+    kind = type(holder)
+    return kind.__name__ if kind.__module__.startswith("xarray.") else None
+
+
+def _mosaic_in(holder: Any) -> Mosaic:
+    if type(holder) is MosaicReader:
+        return holder.mosaic
+    if type(holder) is zarr.Array:
+        try:
+            mosaic = Mosaic.of(find_node(holder, pin=False).stored())
+        except SourceError as error:
+            raise Unfusable(str(error)) from None
+        if not mosaic.parts or mosaic.dtype.kind not in "biufc":
+            raise Unfusable("the source is empty or not numeric")
+        return mosaic
+    kind = _xarray_class(holder)
+    if kind == "ZarrArrayWrapper":
+        return _mosaic_in(holder.get_array())
+    if kind in _TRANSPARENT:
+        return _mosaic_in(holder.array)
+    if kind == "LazilyIndexedArray" and _xarray_class(holder.key) == "BasicIndexer":
+        inner = _mosaic_in(holder.array)
+        if (cropped := inner.indexed(index_for(holder.key.tuple, inner.shape))).parts:
+            return cropped
+    if kind == "BooleanTypeArray":
+        return _decoded(_mosaic_in(holder.array), np.asarray, {"dtype": bool})
+    if kind == "_ElementwiseFunctionArray":
+        function, arguments, keywords = unwrapped(holder.func, (), {})
+        coding = sys.modules["xarray.coding.variables"]
+        if not arguments and any(function is getattr(coding, name, None) for name in _DECODERS):
+            return _decoded(_mosaic_in(holder.array), function, keywords)
+    raise Unfusable(f"the source is a {type(holder).__name__}, not a plain Zarr array")
+
+
+def _decoded(mosaic: Mosaic, function: Any, keywords: dict[str, Any]) -> Mosaic:
+    name = function.__name__.strip("_")
+    values = (Expression(function, (part.steps.value,), keywords, name) for part in mosaic.parts)
+    return mosaic.with_steps([Steps(value) for value in values])

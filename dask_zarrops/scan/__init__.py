@@ -1,0 +1,1 @@
+"""From a plan to batches, tasks and a tree of merges."""

@@ -1,0 +1,75 @@
+"""Dask arrays whose blocks come straight from a mosaic or from an array in memory."""
+
+import uuid
+from itertools import accumulate, product
+from math import prod
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.array.core import getter, graph_from_arraylike, normalize_chunks
+from dask.base import tokenize
+from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.task_spec import DataNode, Task, TaskRef
+
+from dask_zarrops.kernels.blocks import Block, DType, HostArray
+from dask_zarrops.metrics import metered
+from dask_zarrops.scan.mosaic import Mosaic
+
+
+class MosaicReader:
+    """A mosaic as the array-like that Dask slices."""
+
+    def __init__(self, mosaic: Mosaic) -> None:
+        self.mosaic = mosaic
+
+    def __dask_tokenize__(self) -> object:
+        return self.mosaic.__dask_tokenize__()
+
+    def __getitem__(self, index: tuple[Any, ...]) -> HostArray:
+        shape = self.mosaic.shape
+        index = (*index, *[slice(None)] * (len(shape) - len(index)))
+        with metered() as meter:
+            return self.mosaic.read(tuple(range(n)[i] for i, n in zip(index, shape)), meter)
+
+
+def grown(
+    unit: tuple[int, ...], shape: tuple[int, ...], dtype: DType, most_bytes: int
+) -> tuple[int, ...]:
+    """The largest block of whole units, grown from the last axis, that fits; at least one unit."""
+    block = [max(1, min(size, length)) for size, length in zip(unit, shape)]
+    for axis in reversed(range(len(shape))):
+        times = most_bytes // (prod(block) * max(1, dtype.itemsize))
+        block[axis] = max(1, min(block[axis] * max(1, times), shape[axis]))
+    return tuple(block)
+
+
+def mosaic_array(mosaic: Mosaic, chunks: Any, after: Delayed | None = None) -> da.Array:
+    """With ``after``, nothing is read until that has been computed."""
+    chunks = normalize_chunks(chunks, mosaic.shape, dtype=mosaic.dtype)
+    name = f"zarr-read-{tokenize(mosaic, chunks, after)}"
+    graph = graph_from_arraylike(MosaicReader(mosaic), chunks, mosaic.shape, name, getter)
+    if after is not None:
+        holder = f"original-{name}"
+        waiting = Task(holder, _reader_after, mosaic, TaskRef(after.key))
+        graph = HighLevelGraph(
+            {**after.dask.layers, **graph.layers, holder: MaterializedLayer({holder: waiting})},
+            {**after.dask.dependencies, **graph.dependencies, holder: {after.key}},
+        )
+    return da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), mosaic.dtype))
+
+
+def _reader_after(mosaic: Mosaic, _: Any) -> MosaicReader:
+    return MosaicReader(mosaic)
+
+
+def resident_array(array: Block, block_bytes: int) -> da.Array:
+    """Unlike ``da.from_array``, this neither copies nor hashes the data, which may be a memmap."""
+    block = grown((1,) * array.ndim, array.shape, array.dtype, block_bytes)
+    chunks = normalize_chunks(block, array.shape, dtype=array.dtype)
+    name = f"array-{uuid.uuid4().hex}"
+    spans = [[slice(end - n, end) for n, end in zip(sizes, accumulate(sizes))] for sizes in chunks]
+    keys = product([name], *(range(len(sizes)) for sizes in chunks))
+    graph = {key: DataNode(key, array[(*box, ...)]) for key, box in zip(keys, product(*spans))}
+    return da.Array(graph, name, chunks, meta=array, dtype=array.dtype)

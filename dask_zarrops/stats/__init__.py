@@ -1,0 +1,1 @@
+"""The public statistics: each checks its arguments and makes a plan."""

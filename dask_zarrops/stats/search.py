@@ -1,0 +1,129 @@
+"""Closing in on the values of some ranks, a pass at a time.
+
+A pass counts the keys of each open range in up to 65,536 buckets, which settles 16 bits of every
+rank. It also finds each range's extreme keys, which ends the search early on ties and on data
+that uses few of its bits. Once the candidates are few, one pass collects them all.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_zarrops.kernels.blocks import DType, HostArray
+from dask_zarrops.kernels.keys import KeyRanges, from_keys, key_limits
+from dask_zarrops.reducers.distinct import Table
+from dask_zarrops.reducers.ranks import Buckets, CollectKeys, CountKeys
+from dask_zarrops.scan.passes import data_changed
+from dask_zarrops.stats.methods import Quantiles
+
+MOST_COUNTERS = 1 << 21
+"""The buckets, or the collected keys, of one pass."""
+
+
+class _Open(NamedTuple):
+    """A range of keys known to hold some of the wanted ranks."""
+
+    low: int
+    high: int
+    before: int
+    size: int
+
+
+def values_at(table: Table, ranks: HostArray) -> HostArray:
+    return table.values[np.cumsum(table.counts).searchsorted(ranks, "right")]
+
+
+def _bits_for(ranges: int) -> int:
+    return max(4, min(16, (MOST_COUNTERS // max(1, ranges)).bit_length() - 1))
+
+
+@dataclass(frozen=True, eq=False)
+class Search:
+    dtype: DType
+    quantiles: Quantiles
+    groups: int
+
+    @property
+    def passes(self) -> int:
+        if not self.quantiles.q.size:
+            return 1
+        return 1 - (16 - 8 * self.dtype.itemsize) // _bits_for(2 * self.quantiles.q.size)
+
+    @property
+    def state_bytes(self) -> int:
+        ranges = max(1, 2 * self.quantiles.q.size)
+        return 8 * ranges << _bits_for(ranges)
+
+    def first(self) -> CountKeys:
+        return CountKeys(self._ranges([_Open(*key_limits(self.dtype), 0, 0)]))
+
+    def progress(self, states: Sequence[Any]) -> tuple[CountKeys | CollectKeys | None, HostArray]:
+        """From one group's states so far: the next reducer, or None and the quantiles."""
+        size = int(states[0].table.counts.sum())
+        if not size:
+            return None, np.empty(0, self.dtype)
+        ranks = self.quantiles.ranks(size)
+        found: dict[int, int] = {}
+        everything = _Open(*key_limits(self.dtype), 0, size)
+        wanted = {everything: np.unique(ranks).tolist()}
+        for state in states:
+            if wanted:
+                settle = _split if isinstance(state, Buckets) else _looked_up
+                narrowed: dict[_Open, list[int]] = {}
+                for rank, span in settle(wanted, self._ranges(list(wanted)), state):
+                    if span.low == span.high:
+                        found[rank] = span.low
+                    else:
+                        narrowed.setdefault(span, []).append(rank)
+                wanted = narrowed
+        if not wanted:
+            values = from_keys([found[rank] for rank in ranks.ravel().tolist()], self.dtype)
+            return None, self.quantiles.blended(size, values.reshape(ranks.shape))
+        ranges = self._ranges(list(wanted))
+        few = sum(span.size for span in wanted) <= MOST_COUNTERS // self.groups
+        return CollectKeys(ranges) if few and ranges.shifts.any() else CountKeys(ranges), np.empty(
+            0
+        )
+
+    def _ranges(self, spans: list[_Open]) -> KeyRanges:
+        lows, highs = np.array([span[:2] for span in spans], f"u{self.dtype.itemsize}").T
+        return KeyRanges(lows.copy(), highs.copy(), _bits_for(len(spans)))
+
+
+def _slice_of(table: Table, low: int, high: int, span: _Open) -> tuple[HostArray, HostArray]:
+    """The table's entries from ``low`` to ``high``, and the rank that follows each."""
+    low, high = np.array([low, high], table.values.dtype)
+    within = slice(table.values.searchsorted(low), table.values.searchsorted(high, "right"))
+    if table.counts[within].sum() != span.size:
+        raise data_changed()
+    return table.values[within], span.before + np.cumsum(table.counts[within])
+
+
+def _split(
+    wanted: dict[_Open, list[int]], ranges: KeyRanges, state: Buckets
+) -> Iterator[tuple[int, _Open]]:
+    for number, (span, ranks) in enumerate(wanted.items()):
+        first, shift = int(ranges.offsets[number]), int(ranges.shifts[number])
+        buckets, ends = _slice_of(state.table, first, ranges.offsets[number + 1] - 1, span)
+        least, greatest = int(state.least[number]), int(state.greatest[number])
+        for rank in ranks:
+            at = int(ends.searchsorted(rank, "right"))
+            low = span.low + (int(buckets[at]) - first << shift)
+            low, high = max(low, least), min(low + (1 << shift) - 1, greatest)
+            if rank == span.before:
+                high = low
+            elif rank == span.before + span.size - 1:
+                low = high
+            before = int(ends[at - 1]) if at else span.before
+            yield rank, _Open(low, high, before, int(ends[at]) - before)
+
+
+def _looked_up(
+    wanted: dict[_Open, list[int]], ranges: KeyRanges, state: Table
+) -> Iterator[tuple[int, _Open]]:
+    for span, ranks in wanted.items():
+        keys, ends = _slice_of(state, span.low, span.high, span)
+        for rank, key in zip(ranks, keys[ends.searchsorted(ranks, "right")].tolist()):
+            yield rank, _Open(key, key, rank, 1)

@@ -1,0 +1,214 @@
+"""A stored array: fetching the chunks that a region touches, and decoding them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from math import prod
+from time import perf_counter
+from typing import Any, TypeAlias
+
+import numpy as np
+from dask.utils import format_bytes
+
+from dask_zarrops.errors import LimitError, SourceNotFoundError
+from dask_zarrops.kernels.blocks import HostArray
+from dask_zarrops.metrics import Meter
+from dask_zarrops.storage import grid, shards
+from dask_zarrops.storage.folder import Folder
+from dask_zarrops.storage.grid import Cells, Region
+from dask_zarrops.storage.layout import Layout
+from dask_zarrops.storage.location import Bytes, Readable, Request, Tag
+
+WHOLE_SHARD_BYTES = 64 << 20
+"""A shard that decodes to more than this is always fetched by byte range."""
+
+Piece: TypeAlias = tuple[str, Cells, Bytes | None]
+"""An object's key, a share of the region, and its encoded chunk, or None where it is all fill."""
+
+_Spans: TypeAlias = list[tuple[int, int, Cells]]
+
+
+@dataclass(frozen=True, eq=False)
+class StoredArray:
+    location: Readable
+    layout: Layout
+    witness: str | None
+    """An object that exists as long as the array does. A miss counts only while it is there."""
+
+    def __dask_tokenize__(self) -> object:
+        return self.location.__dask_tokenize__(), self.layout.__dask_tokenize__()
+
+    def check_chunk_size(self, most_bytes: int) -> None:
+        layout = self.layout
+        size = max(layout.chunk_bytes, layout.sharding.index_bytes if layout.sharding else 0)
+        if size > most_bytes:
+            raise LimitError(
+                f"a chunk or shard index of {self.location.label} decodes to {format_bytes(size)}, "
+                f"over the limit of {format_bytes(most_bytes)}; raise zarrops.max-chunk-size if "
+                "each thread has that much memory"
+            )
+
+    def tile_shape(self, most_bytes: int) -> tuple[int, ...]:
+        """The unit of work: an object, or an even division of a shard that is too large."""
+        tile, chunk = list(self.layout.object_shape), self.layout.chunk_shape
+        for axis in range(len(tile)):
+            slots, parts = tile[axis] // chunk[axis], 1
+            excess = prod(tile) * self.layout.dtype.itemsize / most_bytes
+            while parts < slots and (parts < excess or slots % parts):
+                parts += 1
+            tile[axis] //= parts
+        return tuple(tile)
+
+    def pieces(
+        self, region: Region, tiles: Iterable[Cells], meter: Meter, keep_blank: bool = False
+    ) -> Iterator[Piece]:
+        """The chunks of some tiles of a region, those of each tile together."""
+        fetched = self._from_shards if self.layout.sharding else self._from_chunks
+        is_blank, skipped = self.layout.codec.is_blank, 0
+        for key, cells, data in fetched(region, tiles, meter):
+            if data is None or (not keep_blank and is_blank(data)):
+                if not skipped:
+                    self.check_present()
+                skipped += 1
+                data = None
+            yield key, cells, data
+        if skipped > 1:
+            self.check_present()
+        meter["skipped-chunks"] += skipped
+
+    def decode_into(self, key: str, data: Bytes, out: HostArray, meter: Meter) -> None:
+        started = perf_counter()
+        try:
+            self.layout.codec.decode_into(data, out)
+        except MemoryError:
+            raise
+        except Exception as error:  # Each codec has exceptions of its own.
+            raise self.location.unreadable(key, error) from error
+        meter["decode"] += perf_counter() - started
+        meter["decoded-chunks"] += 1
+        meter["decoded-bytes"] += out.nbytes
+
+    def read(self, region: Region, meter: Meter) -> HostArray:
+        """A region's values. Where nothing is stored, a read-only block that takes no memory."""
+        layout, shape = self.layout, grid.shape_of(region)
+        out, blanks = None, []
+        decoded = np.empty(layout.codec.size, layout.dtype)
+        for key, cells, data in self.pieces(region, grid.walk(region, layout.object_shape), meter):
+            span = (*(cell.span for cell in cells), ...)
+            if data is None:
+                blanks.append(span)
+                continue
+            self.decode_into(key, data, decoded, meter)
+            values = layout.codec.shaped(decoded)[(*(cell.crop for cell in cells), ...)]
+            if values.shape == shape and values.size == decoded.size:
+                return values
+            out = np.empty(shape, layout.dtype) if out is None else out
+            out[span] = values
+        if out is None:
+            return layout.blank(shape)
+        for span in blanks:
+            out[span] = layout.fill.reshape(())
+        return out
+
+    def check_present(self) -> None:
+        if self.witness and self.location.get(self.witness) is None:
+            raise SourceNotFoundError(
+                f"{self.witness} is not in {self.location.label}: the array was deleted, or the "
+                "process that runs this task cannot see that store"
+            )
+
+    def fetch(
+        self, requests: Iterable[tuple[Request | None, Tag]], meter: Meter, timed: bool = True
+    ) -> Iterator[tuple[Bytes | None, Tag]]:
+        started = perf_counter()
+        for answer in self.location.fetch(requests):
+            if timed:
+                meter["fetch"] += perf_counter() - started
+            if answer[0] is not None:
+                meter["fetched-bytes"] += len(answer[0])
+            yield answer
+            started = perf_counter()
+
+    def _from_chunks(self, region: Region, tiles: Iterable[Cells], meter: Meter) -> Iterator[Piece]:
+        key_of, size = self.layout.key_of, self.layout.chunk_bytes
+        keyed = ((key_of(tuple([cell.number for cell in cells])), cells) for cells in tiles)
+        requests = ((Request(tag[0], size), tag) for tag in keyed)
+        return ((key, cells, data) for data, (key, cells) in self.fetch(requests, meter))
+
+    def _from_shards(self, region: Region, tiles: Iterable[Cells], meter: Meter) -> Iterator[Piece]:
+        # Two stages, each with its own requests in flight: indexes or whole shards, then ranges.
+        firsts = (self._first_request(region, tile) for tile in tiles)
+        seconds = (
+            request
+            for data, tag in self.fetch(firsts, meter, timed=False)
+            for request in self._range_requests(region, data, *tag)
+        )
+        for fetched, (key, held, spans, blanks) in self.fetch(seconds, meter):
+            yield from ((key, cells, None) for cells in blanks)
+            data = memoryview(held or fetched or b"")
+            for start, stop, cells in spans:
+                if stop > len(data):
+                    raise self.location.unreadable(key, "it is shorter than its index says")
+                yield key, cells, data[start:stop]
+
+    def _first_request(self, region: Region, tile: Cells) -> tuple[Request, tuple[Any, ...]]:
+        layout, share = self.layout, grid.within(region, tile)
+        assert layout.sharding
+        numbers = tuple(p[0] // length for p, length in zip(share, layout.object_shape))
+        key = layout.key_of(numbers)
+        shard = tuple(
+            range(number * length, min((number + 1) * length, end))
+            for number, length, end in zip(numbers, layout.object_shape, layout.shape)
+        )
+        # From a file, ranges cost nothing extra and their bytes stay in the cache.
+        most = shards.MOST_MERGED_BYTES if isinstance(self.location, Folder) else WHOLE_SHARD_BYTES
+        entire = layout.object_bytes <= most and (
+            grid.cell_counts(share, layout.chunk_shape)
+            == grid.cell_counts(shard, layout.chunk_shape)
+        )
+        request = (
+            Request(key, layout.object_bytes) if entire else layout.sharding.index_request(key)
+        )
+        return request, (key, tile, entire)
+
+    def _range_requests(
+        self, region: Region, data: Bytes | None, key: str, tile: Cells, entire: bool
+    ) -> Iterator[tuple[Request | None, tuple[str, Bytes | None, _Spans, list[Cells]]]]:
+        if data is None:
+            yield None, (key, None, [], [tile])
+            return
+        spans, blanks = self._spans(region, data, key, tile)
+        yield None, (key, data, spans if entire else [], blanks)
+        if not entire:
+            for request, inside in shards.merged_requests(key, spans):
+                yield request, (key, None, inside, [])
+
+    def _spans(
+        self, region: Region, data: Bytes, key: str, tile: Cells
+    ) -> tuple[_Spans, list[Cells]]:
+        """Where in the shard each chunk of a tile is, and the chunks whose slots are empty."""
+        layout = self.layout
+        assert layout.sharding
+        try:
+            index = layout.sharding.read_index(data)
+        except ValueError as error:
+            raise self.location.unreadable(key, error) from error
+        # Strings have no bound; other chunks grow by little, even when they do not compress.
+        most_bytes = 1 << 40 if layout.dtype.kind in "OT" else 16 * layout.chunk_bytes + (1 << 20)
+        slots = layout.sharding.slots
+        spans: _Spans = []
+        blanks = []
+        for cells in grid.walk(grid.within(region, tile), layout.chunk_shape):
+            offset, size = index[tuple([c.number % n for c, n in zip(cells, slots)])].tolist()
+            cells = tuple(
+                [
+                    grid.Cell(c.number, c.crop, c.start + t.start, c.size)
+                    for c, t in zip(cells, tile)
+                ]
+            )
+            if offset == size == shards.EMPTY:
+                blanks.append(cells)
+            elif not 0 < size <= most_bytes or offset >= 1 << 62:
+                raise self.location.unreadable(key, "its shard index is damaged")
+            else:
+                spans.append((offset, offset + size, cells))
+        return spans, blanks

@@ -1,0 +1,91 @@
+"""Encoding blocks and putting them into a store as whole objects."""
+
+from time import perf_counter
+
+import numpy as np
+
+from dask_zarrops.kernels.blocks import Block, HostArray, namespace, to_host
+from dask_zarrops.kernels.fill import is_fill
+from dask_zarrops.metrics import Meter
+from dask_zarrops.storage import grid
+from dask_zarrops.storage.array import StoredArray
+from dask_zarrops.storage.grid import Region
+from dask_zarrops.storage.location import Bytes, Uploads
+
+
+class ObjectWriter:
+    """Writes the objects that one task owns."""
+
+    def __init__(
+        self,
+        array: StoredArray,
+        uploads: Uploads,
+        prefix: str,
+        meter: Meter,
+        *,
+        write_empty: bool,
+        may_exist: bool,
+    ) -> None:
+        self._array, self._layout = array, array.layout
+        self._uploads, self._prefix, self._meter = uploads, prefix, meter
+        self._write_empty, self._may_exist = write_empty, may_exist
+        self.left_any_out = False
+
+    def write(self, region: Region, block: Block) -> None:
+        """Store a block's values in a region. Objects that it only partly covers are read first."""
+        layout = self._layout
+        for cells in grid.walk(region, layout.object_shape):
+            values = block[(*(cell.span for cell in cells), ...)]
+            bounds = tuple(
+                range(cell.number * length, min((cell.number + 1) * length, end))
+                for cell, length, end in zip(cells, layout.object_shape, layout.shape)
+            )
+            if values.shape != grid.shape_of(bounds):
+                merged = namespace(values).array(self._array.read(bounds, self._meter))
+                merged[tuple(cell.crop for cell in cells)] = values
+                values = merged
+            encoded = self._shard(values) if layout.sharding else self._chunk(values)
+            self.put(tuple(cell.number for cell in cells), encoded)
+
+    def put(self, numbers: tuple[int, ...], data: Bytes | None) -> None:
+        """Store an encoded object, or with None make sure that there is none."""
+        started = perf_counter()
+        key = self._prefix + self._layout.key_of(numbers)
+        if data is not None:
+            self._uploads.put(key, data)
+            self._meter["written-bytes"] += len(data)
+        else:
+            self.left_any_out = True
+            if self._may_exist:
+                self._uploads.delete(key)
+        self._meter["put"] += perf_counter() - started
+
+    def _shard(self, values: Block) -> Bytes | None:
+        assert self._layout.sharding
+        chunks = {}
+        for cells in grid.walk(grid.whole(values.shape), self._layout.chunk_shape):
+            data = self._chunk(values[(*(cell.span for cell in cells), ...)])
+            if data is not None:
+                chunks[tuple(cell.number for cell in cells)] = data
+        return self._layout.sharding.assemble(chunks) if chunks else None
+
+    def _chunk(self, values: Block) -> Bytes | None:
+        started = perf_counter()
+        empty = not self._write_empty and is_fill(values, self._layout.fill[0])
+        checked = perf_counter()
+        self._meter["kernel"] += checked - started
+        if empty:
+            self._meter["skipped-chunks"] += 1
+            return None
+        data = self._layout.codec.encode(self._padded(values))
+        self._meter["encode"] += perf_counter() - checked
+        self._meter["written-chunks"] += 1
+        return data
+
+    def _padded(self, values: Block) -> HostArray:
+        values = to_host(values)
+        if values.shape == self._layout.chunk_shape:
+            return values
+        chunk = np.array(self._layout.blank(self._layout.chunk_shape), order="C")
+        chunk[tuple(slice(length) for length in values.shape)] = values
+        return chunk

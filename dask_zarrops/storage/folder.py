@@ -1,0 +1,186 @@
+"""A local folder, read and written with bare system calls in the task's own thread."""
+
+import ctypes
+import os
+import shutil
+import sys
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from dask_zarrops.storage.location import MARKERS, Bytes, Location, Request, Tag, Uploads
+
+_BINARY = getattr(os, "O_BINARY", 0)
+_SMALL_BYTES = 1 << 17
+
+
+class Folder(Location):
+    def __init__(self, path: str, read_only: bool = False) -> None:
+        self.path = self.label = os.path.abspath(path)
+        self.read_only = read_only
+
+    @property
+    def address(self) -> str:
+        return os.path.realpath(self.path).replace(os.sep, "/").rstrip("/")
+
+    def __dask_tokenize__(self) -> object:
+        return "folder", self.path
+
+    def child(self, path: str) -> "Folder":
+        return Folder(os.path.join(self.path, path), self.read_only)
+
+    def fetch(
+        self, requests: Iterable[tuple[Request | None, Tag]]
+    ) -> Iterator[tuple[Bytes | None, Tag]]:
+        root, cleared = self.path + os.sep, ""
+        for request, tag in requests:
+            data = None
+            if request is not None:
+                path = root + request.key
+                try:
+                    try:
+                        data = _read(path, request)
+                    except FileNotFoundError:
+                        cleared = _refuse_dangling(path, cleared)
+                except OSError as error:
+                    raise self.unreadable(request.key, error) from error
+            yield data, tag
+
+    def names(self) -> list[str]:
+        try:
+            return os.listdir(self.path)
+        except FileNotFoundError:
+            return []
+
+    def folders(self) -> list[str]:
+        return [name for name in self.names() if os.path.isdir(os.path.join(self.path, name))]
+
+    def keys(self) -> Iterator[str]:
+        for folder, _, files in os.walk(self.path):
+            prefix = folder[len(self.path) + 1 :].replace(os.sep, "/")
+            yield from (f"{prefix}/{name}" if prefix else name for name in files)
+
+    @contextmanager
+    def uploads(self, scratch: str) -> Iterator[Uploads]:
+        yield _Files(self, os.path.join(self.path, scratch, f"{uuid.uuid4().hex}.partial"))
+
+    def remove(self, path: str) -> None:
+        full = os.path.normpath(os.path.join(self.path, path))
+        if os.path.islink(full) or os.path.isfile(full):
+            os.unlink(full)
+            return
+        for attempts_left in (2, 1, 0):
+            try:
+                return shutil.rmtree(full)
+            except OSError:  # Gone, or a task that was still running has just changed it.
+                if not os.path.lexists(full):
+                    return
+                if not attempts_left:
+                    raise
+
+    def clear(self, keep: str) -> None:
+        for name in sorted(set(self.names()) - {keep}, key=lambda name: name not in MARKERS):
+            self.remove(name)
+
+    def stamp(self) -> object:
+        for marker in MARKERS:
+            with suppress(OSError):
+                status = os.stat(os.path.join(self.path, marker))
+                return status.st_ino, status.st_mtime_ns
+        return None
+
+    def make(self, path: str) -> None:
+        os.makedirs(os.path.join(self.path, path), exist_ok=True)
+
+    def flush(self) -> None:
+        """Wait until everything in the folder would survive a power cut."""
+        for folder, _, files in os.walk(self.path):
+            for name in files:
+                _sync(os.path.join(folder, name), os.O_RDWR)
+            Folder(folder).flush_listing()
+
+    def flush_listing(self) -> None:
+        if os.name == "posix":
+            with suppress(OSError):  # Some network file systems cannot sync a folder.
+                _sync(self.path, os.O_RDONLY)
+
+    def exchange(self, other: "Folder") -> bool:
+        """Swap two folders in one step, if the system and the file system can."""
+        one, two = os.fsencode(self.path), os.fsencode(other.path)
+        with suppress(AttributeError, OSError):
+            if sys.platform == "linux":
+                here, rename_exchange = -100, 2
+                return ctypes.CDLL(None).renameat2(here, one, here, two, rename_exchange) == 0
+            if sys.platform == "darwin":
+                rename_swap = 2
+                return ctypes.CDLL(None).renamex_np(one, two, rename_swap) == 0
+        return False
+
+
+def _sync(path: str, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _read(path: str, request: Request) -> bytes:
+    """Each system call hands the GIL over, so a small object gets as few as possible."""
+    descriptor = os.open(path, os.O_RDONLY | _BINARY)
+    try:
+        start, stop, data = request.start or 0, request.stop, b""
+        if request.start is None and 0 < request.expected_bytes <= _SMALL_BYTES:
+            data = os.read(descriptor, request.expected_bytes + 1024)
+            if len(data) < request.expected_bytes + 1024:
+                return data  # A short read is the end of a regular file; decoding checks too.
+        if stop is None:
+            stop = os.fstat(descriptor).st_size
+        if start:
+            start = os.lseek(descriptor, start if start > 0 else max(0, stop + start), os.SEEK_SET)
+        while len(data) < stop - start and (more := os.read(descriptor, stop - start - len(data))):
+            data += more
+        return data
+    finally:
+        os.close(descriptor)
+
+
+def _refuse_dangling(path: str, cleared: str) -> str:
+    """Raise if a missing path is behind a broken link; give its folder, to skip it next time."""
+    folder = os.path.dirname(path)
+    while path != cleared and not os.access(path, os.F_OK, follow_symlinks=False):
+        path, below = os.path.dirname(path), path
+        if path == below:
+            break
+    if path != cleared and not os.path.exists(path) and os.path.islink(path):
+        raise FileNotFoundError(f"{path} is a link to something that is not there")
+    return folder
+
+
+class _Files:
+    def __init__(self, folder: Folder, partial: str) -> None:
+        self._folder, self._partial = folder, partial
+
+    def put(self, key: str, data: Any) -> None:
+        path = os.path.join(self._folder.path, key)
+        try:
+            with open(self._partial, "wb") as file:
+                file.write(data)
+            try:
+                os.replace(self._partial, path)
+            except FileNotFoundError:
+                os.stat(self._partial)  # If the write was cleared away, do not bring it back.
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                os.replace(self._partial, path)
+        except OSError as error:
+            with suppress(OSError):
+                os.unlink(self._partial)
+            raise self._folder.unwritable(key, error) from error
+
+    def delete(self, key: str) -> None:
+        try:
+            with suppress(FileNotFoundError):
+                os.unlink(os.path.join(self._folder.path, key))
+        except OSError as error:
+            raise self._folder.unwritable(key, error) from error

@@ -1,0 +1,93 @@
+"""Which cells of a regular grid a region touches, worked out on demand and never listed."""
+
+from collections.abc import Iterator
+from itertools import product
+from math import prod
+from typing import NamedTuple, TypeAlias
+
+Region: TypeAlias = tuple[range, ...]
+"""The positions selected along each axis."""
+
+
+class Cell(NamedTuple):
+    """Along one axis, the share of a region that falls in one cell."""
+
+    number: int
+    crop: slice
+    """The selected positions, within the cell."""
+    start: int
+    """How many selected positions come before them."""
+    size: int
+
+    @property
+    def span(self) -> slice:
+        return slice(self.start, self.start + self.size)
+
+
+Cells: TypeAlias = tuple[Cell, ...]
+
+
+def whole(shape: tuple[int, ...]) -> Region:
+    return tuple(range(length) for length in shape)
+
+
+def shape_of(region: Region) -> tuple[int, ...]:
+    return tuple(len(positions) for positions in region)
+
+
+def within(region: Region, cells: Cells) -> Region:
+    """The part of a region that lies in these cells."""
+    return tuple(positions[cell.span] for positions, cell in zip(region, cells))
+
+
+def cell_counts(region: Region, cell_shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(
+        min(len(positions), positions[-1] // length - positions[0] // length + 1)
+        if positions
+        else 0
+        for positions, length in zip(region, cell_shape)
+    )
+
+
+def cell_total(region: Region, cell_shape: tuple[int, ...]) -> int:
+    return prod(cell_counts(region, cell_shape))
+
+
+def walk(
+    region: Region, cell_shape: tuple[int, ...], which: range | None = None
+) -> Iterator[Cells]:
+    """The touched cells in C order, or those of them numbered ``which``. Steps are positive."""
+    counts = cell_counts(region, cell_shape)
+    which = range(prod(counts)) if which is None else which
+    for box in _boxes(counts, which.start, which.stop):
+        axes = zip(region, cell_shape, box)
+        yield from product(*([_cell(p, length, i) for i in span] for p, length, span in axes))
+
+
+def _cell(positions: range, length: int, nth: int) -> Cell:
+    origin, step = positions.start, positions.step
+    number = positions[nth] // length if step > length else origin // length + nth
+    low = number * length
+    first = max(0, -((origin - low) // step))
+    stop = min(len(positions), -((origin - low - length) // step))
+    crop = slice(positions[first] - low, positions[stop - 1] - low + 1, step)
+    return Cell(number, crop, first, stop - first)
+
+
+def _boxes(counts: tuple[int, ...], start: int, stop: int) -> Iterator[tuple[range, ...]]:
+    """A run of C-order numbers as a few boxes."""
+    if start >= stop:
+        return
+    if not counts:
+        yield ()
+        return
+    row = prod(counts[1:])
+    while start < stop:
+        first, offset = divmod(start, row)
+        if offset == 0 and stop - start >= row:
+            yield range(first, stop // row), *whole(counts[1:])
+            start = stop // row * row
+        else:
+            end = min(row, stop - first * row)
+            yield from ((range(first, first + 1), *box) for box in _boxes(counts[1:], offset, end))
+            start = first * row + end

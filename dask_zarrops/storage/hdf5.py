@@ -1,0 +1,174 @@
+"""HDF5 datasets, presented as format 2 Zarr arrays so that everything else can read them."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from importlib import import_module
+from math import prod
+from typing import Any
+
+import numcodecs
+import numpy as np
+
+from dask_zarrops.errors import SourceError, SourceNotFoundError
+from dask_zarrops.kernels.blocks import HostArray
+from dask_zarrops.storage.array import StoredArray
+from dask_zarrops.storage.layout import Layout, layout_of
+from dask_zarrops.storage.location import Bytes, Readable, Request, Tag
+from dask_zarrops.storage.metadata import Document, new_array_node
+
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_DEFLATE, _SHUFFLE = 1, 2
+_WITNESS = "dataset"
+_CONTIGUOUS_CHUNK_BYTES = 4 << 20
+
+
+def is_hdf5(path: str) -> bool:
+    """The signature is at 0, or after a user block of 512 bytes times a power of two."""
+    with open(path, "rb") as file:
+        for offset in (0, *(512 << power for power in range(20))):
+            file.seek(offset)
+            if file.read(8) == _SIGNATURE:
+                return True
+    return False
+
+
+def open_file(path: str) -> Any:
+    try:
+        h5py = import_module("h5py")
+    except ImportError as error:
+        raise SourceError(f"{path} is HDF5, which needs h5py: install the hdf5 extra") from error
+    if not os.path.exists(path):
+        raise SourceNotFoundError(f"{path} was deleted, or this process cannot see it")
+    try:
+        return h5py.File(path, "r")
+    except BlockingIOError:  # The caller's own process has it open for writing.
+        return h5py.File(path, "r", locking=False)
+    except OSError as error:
+        raise SourceError(f"cannot open {path}: {error}") from error
+
+
+@dataclass(eq=False)
+class DatasetChunks(Readable):
+    """A dataset's chunks by their format 2 keys. The file is opened by the task that reads."""
+
+    path: str
+    name: str
+    layout: Layout
+    stored: HostArray | None
+    """The sorted C-order numbers of the chunks that exist; None if it is not chunked."""
+    direct: bool
+    """Whether the stored bytes can be handed over as they are, to be decoded outside h5py's lock."""
+
+    def __post_init__(self) -> None:
+        self.label = self.path + self.name
+
+    @property
+    def address(self) -> str:
+        return os.path.realpath(self.path)
+
+    def __dask_tokenize__(self) -> object:
+        return self.path, self.name
+
+    def stamp(self) -> object:
+        status = os.stat(self.path)
+        return status.st_size, status.st_mtime_ns
+
+    def fetch(
+        self, requests: Iterable[tuple[Request | None, Tag]]
+    ) -> Iterator[tuple[Bytes | None, Tag]]:
+        with ExitStack() as stack:
+            dataset = stack.enter_context(open_file(self.path))[self.name]
+            for request, tag in requests:
+                try:
+                    data = None if request is None else self._chunk(dataset, request.key)
+                except (OSError, RuntimeError, ValueError) as error:
+                    raise self.unreadable(request.key if request else "", error) from error
+                yield data, tag
+
+    def _chunk(self, dataset: Any, key: str) -> Bytes | None:
+        if key == _WITNESS:
+            return b""
+        layout = self.layout
+        corner = tuple(int(n) * size for n, size in zip(key.split("."), layout.chunk_shape))
+        if self.stored is not None:
+            number = _chunk_number(corner, layout)
+            at = self.stored.searchsorted(number)
+            if at == self.stored.size or self.stored[at] != number:
+                return None
+        if self.direct:
+            skipped_filters, data = dataset.id.read_direct_chunk(corner)
+            if not skipped_filters:
+                return data
+        box = tuple(slice(at, at + size) for at, size in zip(corner, layout.chunk_shape))
+        values = np.asarray((dataset.asstr("utf-8") if layout.dtype.kind == "T" else dataset)[box])
+        chunk = np.array(layout.blank(layout.chunk_shape), order="C")
+        chunk[tuple(slice(length) for length in values.shape)] = values
+        return layout.codec.encode(chunk)
+
+
+def _chunk_number(corner: tuple[int, ...], layout: Layout) -> int:
+    number = 0
+    for at, size, length in zip(corner, layout.chunk_shape, layout.shape):
+        number = number * -(-length // size) + at // size
+    return number
+
+
+def dataset_array(path: str, dataset: Any) -> tuple[StoredArray, Document, list[str]]:
+    """A dataset to read; the metadata of its format 2 likeness; and filters that that lacks."""
+    h5py = import_module("h5py")
+    text = h5py.check_string_dtype(dataset.dtype)
+    is_text = text is not None and text.length is None
+    if dataset.shape is None or (dataset.dtype.hasobject and not is_text) or dataset.dtype.subdtype:
+        raise SourceError(
+            f"Zarr has nothing like its type, {dataset.dtype}, or its empty dataspace"
+        )
+    dtype = np.lib.format.drop_metadata(dataset.dtype)
+    properties = dataset.id.get_create_plist()
+    filters = [properties.get_filter(i) for i in range(properties.get_nfilters())]
+    codes = [code for code, *_ in filters]
+    level = next((options[0] for code, _, options, _ in filters if code == _DEFLATE), None)
+    fill = dataset.fillvalue
+    common = {
+        "shape": dataset.shape,
+        "dtype": str if is_text else dtype,
+        "chunks": dataset.chunks or _slab_shape(dataset.shape, dtype.itemsize),
+        "fill_value": (fill.decode() if isinstance(fill, bytes) else fill or "")
+        if is_text
+        else fill,
+        "zarr_format": 2,
+    }
+    shuffles = _SHUFFLE in codes and dtype.kind in "biufc"
+    foreign = [name.decode() or str(code) for code, _, _, name in filters if code > _SHUFFLE]
+    compresses = any(name != "fletcher32" for name in foreign)
+    likeness = new_array_node(
+        **common,
+        filters=[numcodecs.Shuffle(dtype.itemsize)] if shuffles else "auto" if is_text else None,
+        compressors=numcodecs.Zlib(level) if level is not None else "auto" if compresses else None,
+    )
+    direct = (
+        dataset.chunks is not None
+        and codes in ([], [_DEFLATE], [_SHUFFLE], [_SHUFFLE, _DEFLATE])
+        and dtype.kind in "iuf"
+        and dataset.id.get_type().equal(h5py.h5t.py_create(dataset.dtype, logical=True))
+    )
+    layout = layout_of(likeness if direct else new_array_node(**common, compressors=None))
+    stored = None
+    if dataset.chunks is not None:
+        numbers: list[int] = []
+        dataset.id.chunk_iter(
+            lambda chunk: numbers.append(_chunk_number(chunk.chunk_offset, layout))
+        )
+        stored = np.sort(np.array(numbers, np.int64))
+    chunks = DatasetChunks(path, dataset.name, layout, stored, direct)
+    return StoredArray(chunks, layout, _WITNESS), likeness.document, foreign
+
+
+def _slab_shape(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    """Chunks for a contiguous dataset, each of which is one run of the file."""
+    rows = (
+        _CONTIGUOUS_CHUNK_BYTES // max(1, itemsize * prod(shape[a + 1 :]))
+        for a in range(len(shape))
+    )
+    return tuple(max(1, min(length, count)) for length, count in zip(shape, rows))

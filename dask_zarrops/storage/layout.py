@@ -1,0 +1,84 @@
+"""How one array is cut into objects and encoded, derived from its metadata alone."""
+
+import json
+from functools import lru_cache
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from dask_zarrops.errors import SourceError
+from dask_zarrops.kernels.blocks import native
+from dask_zarrops.storage.codecs import chain_of, codec_for, codec_names
+from dask_zarrops.storage.metadata import Document, Node, array_in_memory
+from dask_zarrops.storage.shards import sharding_of
+
+
+class IrregularGridError(SourceError):
+    """The chunk grid is one that only zarr itself can read."""
+
+
+class Layout:
+    """An *object* is what one key holds: a shard, or a chunk of an array without shards."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self.document = document = json.loads(text)
+        chain = chain_of(document)
+        if any(name.endswith("pickle") for name in codec_names(chain)):
+            raise SourceError("it uses the pickle codec, which can run any code and is never run")
+        if document["zarr_format"] == 3 and document["chunk_grid"]["name"] != "regular":
+            raise IrregularGridError(f"its chunk grid is {document['chunk_grid']['name']}")
+        array = array_in_memory(document, {})
+        self.shape: tuple[int, ...] = array.shape
+        self.declared_dtype = np.dtype(array.dtype)
+        self.dtype = native(self.declared_dtype)
+        self.key_of = array.metadata.encode_chunk_key
+        self.has_fill = array.fill_value is not None
+        self.fill = np.zeros(1, self.dtype)
+        if self.has_fill or self.dtype.kind == "O":
+            self.fill[0] = array.fill_value if self.has_fill else b""
+        self.object_shape = self.chunk_shape = _object_shape(document)
+        self.sharding = None
+        if len(chain) == 1 and chain[0][0] == "sharding_indexed":
+            self.sharding = sharding_of(chain[0][1], self.object_shape)
+        if self.sharding:
+            self.chunk_shape = tuple(chain[0][1]["chunk_shape"])
+            document = {**document, "codecs": chain[0][1]["codecs"]}
+        self.codec = codec_for(_single_chunk(document, self.chunk_shape), self.fill)
+        self.chunk_bytes = prod(self.chunk_shape) * self.dtype.itemsize
+        self.object_bytes = prod(self.object_shape) * self.dtype.itemsize
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _layout_from, (self._text,)
+
+    def __dask_tokenize__(self) -> object:
+        return self._text
+
+    def blank(self, shape: tuple[int, ...]) -> Any:
+        """A block of fill that takes no memory."""
+        return np.broadcast_to(self.fill.reshape(()), shape)
+
+
+def layout_of(node: Node) -> Layout:
+    return _layout_from(json.dumps({**node.document, "attributes": {}}, sort_keys=True))
+
+
+@lru_cache(maxsize=32)
+def _layout_from(text: str) -> Layout:
+    return Layout(text)
+
+
+def _object_shape(document: Document) -> tuple[int, ...]:
+    if document["zarr_format"] == 2:
+        sizes = document["chunks"]
+    else:
+        sizes = document["chunk_grid"]["configuration"]["chunk_shape"]
+    return tuple(max(1, size) for size in sizes)
+
+
+def _single_chunk(document: Document, shape: tuple[int, ...]) -> Document:
+    if document["zarr_format"] == 2:
+        return {**document, "shape": shape, "chunks": shape}
+    grid = {"name": "regular", "configuration": {"chunk_shape": shape}}
+    return {**document, "shape": shape, "chunk_grid": grid}

@@ -1,0 +1,80 @@
+"""Finding the array that a path, a store or a zarr object stands for."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import zarr
+
+from dask_zarrops.errors import ChunkError, SourceError, SourceNotFoundError
+from dask_zarrops.storage.array import StoredArray
+from dask_zarrops.storage.layout import IrregularGridError, layout_of
+from dask_zarrops.storage.location import RECORD, WORK_AREA, Location
+from dask_zarrops.storage.metadata import Node, members, node_of, read_node
+from dask_zarrops.storage.ome import Image, image_in
+from dask_zarrops.storage.paths import locate
+
+_MOST_LISTED = 20
+
+
+@dataclass(frozen=True)
+class Found:
+    location: Location
+    node: Node
+    image: Image | None = None
+
+    @property
+    def dimension_names(self) -> tuple[str | None, ...] | None:
+        if self.image and len(self.image.axis_names) == len(self.node.document["shape"]):
+            return self.node.dimension_names or self.image.axis_names
+        return self.node.dimension_names
+
+    def stored(self) -> StoredArray:
+        try:
+            return StoredArray(self.location, layout_of(self.node), self.node.marker)
+        except IrregularGridError:
+            raise
+        except Exception as error:  # zarr has many ways to reject metadata.
+            cause = self.location.describe(error).removeprefix("SourceError: ")
+            raise SourceError(f"cannot read the array at {self.location.label}: {cause}") from error
+
+
+def find_node(place: Any, storage_options: dict[str, Any] | None = None, pin: bool = True) -> Found:
+    """An array or a group. An open zarr array is described without touching its store."""
+    if isinstance(place, zarr.Array):
+        return Found(locate(place.store_path, pin=pin), node_of(place))
+    location = locate(place.store_path if isinstance(place, zarr.Group) else place, storage_options)
+    return _node_at(location)
+
+
+def find_array(place: Any, storage_options: dict[str, Any] | None = None) -> Found:
+    """An array, or the full-resolution level of an OME-Zarr image."""
+    found = find_node(place, storage_options)
+    if found.node.is_array:
+        return found
+    if image := image_in(found.node.attributes, found.location.label):
+        level = _node_at(found.location.child(image.level))
+        if level.node.is_array:
+            return Found(level.location, level.node, image)
+    raise SourceError(f"{found.location.label} is a group, not an array{_listing(found.location)}")
+
+
+def _node_at(location: Location) -> Found:
+    node = read_node(location)
+    if node is not None:
+        return Found(location, node)
+    if location.get(f"{WORK_AREA}/{RECORD}") is not None:
+        raise SourceNotFoundError(f"the write to {location.label} has not finished")
+    raise SourceNotFoundError(f"there is no Zarr array at {location.label}")
+
+
+def _listing(group: Location) -> str:
+    try:
+        names = [path for path, node in members(group).items() if node.is_array]
+    except (ChunkError, SourceError):  # Plain HTTP cannot list, and the hint is optional.
+        names = []
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return (
+        f"; add one of its arrays to the path: {', '.join(names[:_MOST_LISTED])}{more}"
+        if names
+        else ""
+    )

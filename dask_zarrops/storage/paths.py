@@ -1,0 +1,118 @@
+"""From a path as people type it, or a store of any kind, to a Location."""
+
+import os
+import re
+import zipfile
+from typing import Any
+from urllib.parse import unquote
+
+from zarr.abc.store import Store
+from zarr.core.sync import sync
+from zarr.storage import FsspecStore, LocalStore, MemoryStore, ObjectStore, StorePath, ZipStore
+
+from dask_zarrops.errors import SourceError, TargetExistsError
+from dask_zarrops.storage import stores
+from dask_zarrops.storage.folder import Folder
+from dask_zarrops.storage.location import Location
+from dask_zarrops.storage.prefix import Prefix
+from dask_zarrops.storage.redaction import redacted, secrets_in
+
+_METADATA_FILE = re.compile(r"(^|[/\\])(zarr\.json|\.zarray|\.zgroup|\.zattrs|\.zmetadata)$")
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.:-]+://")
+
+
+def is_place(place: object) -> bool:
+    """Whether ``locate`` takes it."""
+    return isinstance(place, str | os.PathLike | Store | StorePath) or _is_foreign_store(place)
+
+
+def locate(place: Any, storage_options: dict[str, Any] | None = None, pin: bool = True) -> Location:
+    """Nothing is created. See ``Prefix`` for ``pin``."""
+    if isinstance(place, Location):
+        return place
+    if getattr(place, "protocol", "") and hasattr(place, "storage_options"):  # A UPath.
+        return locate(str(place), {**place.storage_options, **(storage_options or {})})
+    if isinstance(place, str | os.PathLike):
+        path = local_path(place)
+        return _on_disk(path) if path else _at_url(str(place), storage_options)
+    if isinstance(place, StorePath):
+        return _in_store(place.store, place.path, pin)
+    if isinstance(place, Store):
+        return _in_store(place, "", pin)
+    if isinstance(place, dict):
+        return Prefix(MemoryStore(place))
+    if type(place).__name__ == "FSMap":
+        return _in_store(FsspecStore.from_mapper(place), "", pin)
+    if _is_foreign_store(place):
+        return Prefix(ObjectStore(place))
+    raise TypeError(f"expected a path, a URL or a zarr store, not {type(place).__name__}")
+
+
+def locate_target(place: Any, storage_options: dict[str, Any] | None) -> Location:
+    path = local_path(place) if isinstance(place, str | os.PathLike) else None
+    if path and (split := split_at_file(path)):
+        raise TargetExistsError(
+            f"{split[0]} is a file, so it is left as it is; write to another path"
+        )
+    return locate(place, storage_options)
+
+
+def local_path(place: str | os.PathLike[str]) -> str | None:
+    """The absolute path meant by a path or a ``file://`` URL; None for any other URL."""
+    text = os.fspath(place)
+    if not text:
+        raise SourceError("the path is empty")
+    if text.startswith("file://"):
+        text = re.sub(r"^localhost(?=/)|^/(?=[A-Za-z]:)", "", text.removeprefix("file://"))
+        text = text if os.path.exists(text) else unquote(text)
+    elif _URL.match(text):
+        return None
+    return os.path.abspath(_METADATA_FILE.sub(r"\1", os.path.expanduser(text)))
+
+
+def split_at_file(path: str) -> tuple[str, str] | None:
+    """A path that runs through a file, such as ``a.zip/b``, as the file and what follows."""
+    file = path
+    while not os.path.exists(file) and os.path.dirname(file) != file:
+        file = os.path.dirname(file)
+    return (file, path[len(file) + 1 :].replace(os.sep, "/")) if os.path.isfile(file) else None
+
+
+def _is_foreign_store(place: object) -> bool:
+    return type(place).__module__.startswith("obstore") or type(place).__name__ == "FSMap"
+
+
+def _on_disk(path: str) -> Location:
+    split = split_at_file(path)
+    if split is None:
+        return Folder(path)
+    file, member = split
+    if not zipfile.is_zipfile(file):
+        raise SourceError(f"{file} is a file, not a Zarr folder or a zip of one")
+    with zipfile.ZipFile(file) as archive:
+        names = [name for name in archive.namelist() if not name.startswith("__MACOSX/")]
+    tops = {name.partition("/")[0] for name in names}
+    if len(tops) == 1 and "/" in names[0] and member.partition("/")[0] not in tops:
+        member = f"{tops.pop()}/{member}"  # The folder was zipped, rather than its contents.
+    return Prefix(sync(ZipStore.open(file, mode="r")), member)
+
+
+def _at_url(url: str, storage_options: dict[str, Any] | None) -> Location:
+    if "?" in url and url.startswith("http"):
+        # Keys are appended to the path, so the query has to travel separately.
+        url, _, query = url.partition("?")
+        pairs = (pair.partition("=") for pair in query.split("&"))
+        parameters = {unquote(name): unquote(value) for name, _, value in pairs}
+        storage_options = {"params": parameters, **(storage_options or {})}
+    url = _METADATA_FILE.sub("", url.rstrip("/"))
+    try:
+        return _in_store(FsspecStore.from_url(url, storage_options), "", pin=True)
+    except (ImportError, ValueError, TypeError, OSError) as error:
+        message = redacted(f"cannot open {url}: {error}", secrets_in(url, storage_options))
+    raise SourceError(message)
+
+
+def _in_store(store: Store, path: str, pin: bool) -> Location:
+    # A subclass may do more than read files, so it is left to do its own reading.
+    root = stores.local_root(store) if type(store) in (LocalStore, FsspecStore) else None
+    return Folder(os.path.join(root, path), store.read_only) if root else Prefix(store, path, pin)

@@ -1,0 +1,90 @@
+"""The index of a shard: reading it, planning byte ranges from it, and writing it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+from typing import TypeVar
+
+import numpy as np
+
+from dask_zarrops.kernels.blocks import HostArray
+from dask_zarrops.storage.codecs import named
+from dask_zarrops.storage.compressors import with_crc32c, without_crc32c
+from dask_zarrops.storage.location import Bytes, Request
+from dask_zarrops.storage.metadata import Document
+
+EMPTY = 2**64 - 1
+MOST_MERGED_BYTES = 8 << 20
+MOST_GAP_BYTES = 256 << 10
+
+Tag = TypeVar("Tag")
+
+
+@dataclass(frozen=True)
+class Sharding:
+    slots: tuple[int, ...]
+    """Inner chunks along each axis."""
+    index_dtype: str
+    index_at_end: bool
+    checked: bool
+
+    @property
+    def index_bytes(self) -> int:
+        return 16 * prod(self.slots) + 4 * self.checked
+
+    def index_request(self, key: str) -> Request:
+        size = self.index_bytes
+        return Request(key, size, -size) if self.index_at_end else Request(key, size, 0, size)
+
+    def read_index(self, data: Bytes) -> HostArray:
+        """Offset and length by slot, from a whole shard or from its index alone."""
+        if len(data) < self.index_bytes:
+            raise ValueError(f"its {len(data)} bytes are too few for a shard's index")
+        data = data[-self.index_bytes :] if self.index_at_end else data[: self.index_bytes]
+        data = without_crc32c(data) if self.checked else data
+        return np.frombuffer(data, self.index_dtype).reshape(*self.slots, 2)
+
+    def assemble(self, chunks: dict[tuple[int, ...], Bytes]) -> bytes:
+        index = np.full((*self.slots, 2), EMPTY, self.index_dtype)
+        offset = 0 if self.index_at_end else self.index_bytes
+        for slot, data in chunks.items():
+            index[slot] = offset, len(data)
+            offset += len(data)
+        table = with_crc32c(index.tobytes()) if self.checked else index.tobytes()
+        return b"".join(
+            [*chunks.values(), table] if self.index_at_end else [table, *chunks.values()]
+        )
+
+
+def sharding_of(config: Document, shard_shape: tuple[int, ...]) -> Sharding | None:
+    """None if the index has codecs that only zarr knows."""
+    chain = [named(codec) for codec in config["index_codecs"]]
+    if [name for name, _ in chain] not in (["bytes"], ["bytes", "crc32c"]):
+        return None
+    return Sharding(
+        slots=tuple(outer // inner for outer, inner in zip(shard_shape, config["chunk_shape"])),
+        index_dtype=">u8" if chain[0][1].get("endian") == "big" else "<u8",
+        index_at_end=config.get("index_location", "end") == "end",
+        checked=len(chain) == 2,
+    )
+
+
+def merged_requests(
+    key: str, spans: list[tuple[int, int, Tag]]
+) -> Iterator[tuple[Request, list[tuple[int, int, Tag]]]]:
+    """One request for each run of neighbouring ``(start, stop, tag)``, with the spans within it."""
+    spans = sorted(spans, key=lambda span: span[0])
+    first = 0
+    while first < len(spans):
+        start, stop, _ = spans[first]
+        end = first + 1
+        while (
+            end < len(spans)
+            and spans[end][0] - stop <= MOST_GAP_BYTES
+            and spans[end][1] - start <= MOST_MERGED_BYTES
+        ):
+            stop = max(stop, spans[end][1])
+            end += 1
+        within = [(a - start, b - start, tag) for a, b, tag in spans[first:end]]
+        yield Request(key, stop - start, start, stop), within
+        first = end

@@ -1,0 +1,1 @@
+"""The writer: sizes, ownership of stored objects, commit, resume and copy."""

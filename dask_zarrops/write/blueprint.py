@@ -1,0 +1,126 @@
+"""The array that ``to_zarr`` will write to, given the shape that its source turns out to have."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import isnan
+from typing import Any
+
+import numpy as np
+import zarr
+
+from dask_zarrops.config import Settings
+from dask_zarrops.errors import TargetError
+from dask_zarrops.kernels.blocks import DType, native
+from dask_zarrops.scan.mosaic import Mosaic
+from dask_zarrops.storage import grid
+from dask_zarrops.storage.grid import Region
+from dask_zarrops.storage.likeness import node_for
+from dask_zarrops.storage.metadata import Node
+from dask_zarrops.write import shapes
+from dask_zarrops.write.job import Job
+from dask_zarrops.write.tiling import Tiling
+from dask_zarrops.write.workspace import Workspace
+
+
+def writes_empty_chunks(arguments: dict[str, Any]) -> bool:
+    """Take the setting out of ``create_array``'s arguments, in whichever way it was given."""
+    config = arguments.pop("config", None) or {}
+    given = config if isinstance(config, dict) else vars(config)
+    if "order" in given and arguments.get("zarr_format") == 2:
+        arguments.setdefault("order", given["order"])
+    default = given.get("write_empty_chunks", zarr.config.get("array.write_empty_chunks"))
+    return bool(arguments.pop("write_empty_chunks", default))
+
+
+@dataclass(frozen=True, eq=False)
+class Blueprint:
+    workspace: Workspace
+    settings: Settings
+    dtype: DType
+    blocks: Sequence[Sequence[Any]]
+    """The source's chunks as it declares them."""
+    write_empty: bool
+    arguments: dict[str, Any]
+    existing: tuple[Node, Region] | None = None
+    resumed: bool = False
+
+    def node(self, shape: Sequence[Any]) -> Node:
+        """Unknown lengths are taken as long, which is enough to check the arguments early."""
+        if self.existing:
+            return self.existing[0]
+        if tuple(self.arguments.get("shape", shape)) != tuple(shape) and not any(map(isnan, shape)):
+            raise TargetError(f"shape={self.arguments['shape']} is not the array's, {tuple(shape)}")
+        shape = tuple(1 << 30 if isnan(length) else length for length in shape)
+        arguments = {"dtype": self._storable_dtype(), **self.arguments, "shape": shape}
+        if arguments.get("chunks") is None:
+            chunks = shapes.default_chunks(shape, self.blocks, max(1, self.dtype.itemsize))
+            shards = arguments.get("shards")
+            shards = shards.get("shape") if isinstance(shards, dict) else shards
+            shards = (shards,) * len(shape) if isinstance(shards, int) else shards
+            arguments["chunks"] = (
+                shapes.dividing(chunks, tuple(shards))
+                if isinstance(shards, tuple | list)
+                else chunks
+            )
+        return node_for(arguments)
+
+    def job(self, shape: tuple[int, ...]) -> Job:
+        """With one object to a unit."""
+        region = self.existing[1] if self.existing else grid.whole(shape)
+        if grid.shape_of(region) != shape:
+            raise TargetError(
+                f"the array has shape {shape}, but its place in {self.workspace.location.label} "
+                f"has shape {grid.shape_of(region)}"
+            )
+        job = Job(
+            self.workspace,
+            "",
+            self.node(shape),
+            region,
+            (),
+            self.write_empty,
+            bool(self.existing),
+            self.resumed,
+        )
+        job.check_size(self.settings)
+        return replace(job, unit=job.layout.object_shape)
+
+    def job_for_blocks(self, tiling: Tiling) -> Job:
+        return for_blocks(self.job(tiling.shape), tiling)
+
+    def _storable_dtype(self) -> Any:
+        if self.dtype.kind == "O":
+            return np.dtypes.StringDType()
+        return self.dtype if self.arguments.get("zarr_format") == 2 else native(self.dtype)
+
+
+def for_blocks(job: Job, tiling: Tiling) -> Job:
+    return replace(job, unit=shapes.unit_for_blocks(job.layout.object_shape, tiling.chunks))
+
+
+def for_mosaic(job: Job, mosaic: Mosaic, settings: Settings) -> Job:
+    chunks, layout = mosaic.chunk_shape(), job.layout
+    aligned = [
+        all(
+            _first_chunk_offset(part, axis) == positions.start % chunks[axis]
+            for part in mosaic.parts[:2]
+        )
+        for axis, positions in enumerate(job.region)
+    ]
+    most = 4 * settings.batch_bytes // max(1, layout.dtype.itemsize, mosaic.dtype.itemsize)
+    return replace(
+        job, unit=shapes.unit_for_chunks(layout.object_shape, chunks, aligned, layout.shape, most)
+    )
+
+
+def _first_chunk_offset(part: Any, axis: int) -> int:
+    """How far into a stored chunk the mosaic's axis would begin; -1 if it runs backwards or skips."""
+    stored = part.axes[axis]
+    if stored is None:
+        return 0
+    positions = part.positions[stored]
+    return (
+        (positions.start - part.corner[axis]) % part.array.layout.chunk_shape[stored]
+        if positions.step == 1
+        else -1
+    )

@@ -1,0 +1,58 @@
+"""Checking each computed block and making it ready to store."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import isnan
+from typing import Any
+
+import numpy as np
+
+from dask_zarrops.errors import DataChangedError
+from dask_zarrops.kernels.blocks import Block, DType, as_declared
+from dask_zarrops.write.tiling import Runs
+
+
+@dataclass(frozen=True, eq=False)
+class Conversion:
+    """From a block as Dask computes it to plain values of the target's dtype."""
+
+    declared: DType
+    dtype: DType
+    fill: Any
+
+    def __call__(self, block: Any, expected: Sequence[Any] | None) -> Runs:
+        """The values and their extent, which is checked. A lazy array-like is read here, once."""
+        values = as_declared(block.values if isinstance(block, Runs) else block, self.declared)
+        extent = block.lengths if isinstance(block, Runs) else tuple(values.shape)
+        if expected is not None and (
+            len(extent) != len(expected)
+            or any(n != m and not isnan(m) for n, m in zip(extent, expected))
+        ):
+            sizes = (
+                f"{sum(extent)} values where {sum(expected)}"
+                if isinstance(block, Runs)
+                else f"shape {extent} where {tuple(expected)}"
+            )
+            raise DataChangedError(
+                f"a block has {sizes} had been resolved: the graph gives other sizes each time it "
+                'is evaluated, as a random mask does. Pass sizes="stage" to evaluate it only once, '
+                "without calling compute_chunk_sizes first"
+            )
+        masked = np.ma.getmask(values) if np.ma.isMaskedArray(values) else np.ma.nomask
+        if masked is np.ma.nomask or not masked.any():
+            return Runs(
+                self._cast(np.ma.getdata(values) if np.ma.isMaskedArray(values) else values), extent
+            )
+        filled = np.full(values.shape, self.fill, self.dtype)
+        filled[~masked] = self._cast(np.ma.getdata(values)[~masked])
+        return Runs(filled, extent)
+
+    def _cast(self, values: Block) -> Block:
+        if values.dtype.kind == "O" and self.dtype.kind == "T":
+            try:
+                values = values.astype(np.dtypes.StringDType(coerce=False))
+            except ValueError as error:
+                raise TypeError(
+                    "an array of objects can be stored only if all are strings"
+                ) from error
+        return values.astype(self.dtype, copy=False)

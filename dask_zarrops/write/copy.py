@@ -1,0 +1,202 @@
+"""``copy``."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from dask_zarrops.config import Settings, current_settings
+from dask_zarrops.errors import NotCarriedWarning, TargetError
+from dask_zarrops.scan.mosaic import Mosaic
+from dask_zarrops.storage import grid
+from dask_zarrops.storage.array import StoredArray
+from dask_zarrops.storage.hierarchy import Hierarchy, hierarchy_at
+from dask_zarrops.storage.layout import layout_of
+from dask_zarrops.storage.likeness import array_like
+from dask_zarrops.storage.location import Readable
+from dask_zarrops.storage.metadata import Node, consolidated, group_node
+from dask_zarrops.storage.paths import locate_target
+from dask_zarrops.storage.verbatim import can_move_bytes
+from dask_zarrops.write import shapes
+from dask_zarrops.write.blueprint import for_blocks, for_mosaic, writes_empty_chunks
+from dask_zarrops.write.conversion import Conversion
+from dask_zarrops.write.destination import new_destination
+from dask_zarrops.write.filtering import Mask, filtered_array, masks_for
+from dask_zarrops.write.graph import WriteGraph
+from dask_zarrops.write.job import Job, Verbatim
+from dask_zarrops.write.pieces import Pieces
+
+Masks = tuple[Mask | None, ...]
+
+
+def copy(
+    source: Any,
+    target: Any,
+    *,
+    where: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+    resume: bool = False,
+    verify: bool = False,
+    storage_options: dict[str, Any] | None = None,
+    **create_array_kwargs: Any,
+) -> None:
+    """Copy an array or a whole group, from HDF5 or Zarr, to Zarr. It runs now.
+
+    Chunks, shards, codecs, fill values, attributes and dimension names are kept. What cannot be
+    kept is reported in a :class:`NotCarriedWarning`. The target opens only once it is complete.
+
+    Parameters
+    ----------
+    source : str, path, zarr store, array or group, or h5py file, group or dataset
+        A path may continue into a file, as in ``"scan.h5/raw/volume"``.
+    target : str, path or zarr store
+    where : dict, optional
+        For a dimension name, a 1-D boolean mask, NumPy or lazy. Every array that has that
+        dimension is filtered.
+    overwrite, resume : bool
+        As in :func:`to_zarr`.
+    verify : bool
+        Read everything back and compare it with the source before finishing.
+    storage_options : dict, optional
+        Passed to fsspec for whichever of the two are URLs.
+    **create_array_kwargs
+        Changes, as arguments of ``zarr.create_array``. In a group, ``chunks`` and ``shards`` apply
+        to the arrays with that many dimensions.
+
+    Examples
+    --------
+    >>> import numpy as np, zarr
+    >>> z = zarr.create_array({}, data=np.arange(4), dimension_names=["row"])
+    >>> target = zarr.storage.MemoryStore()
+    >>> copy(z, target, where={"row": np.array([True, False, False, True])})
+    >>> zarr.open_array(target)[:]
+    array([0, 3])
+    """
+    settings = current_settings()
+    found = hierarchy_at(source, storage_options)
+    changes = {"zarr_format": found.zarr_format, **create_array_kwargs}
+    write_empty = writes_empty_chunks(changes)
+    if refused := changes.keys() & {"shape", "name", "data", "store"}:
+        raise TypeError(f"copy does not take {', '.join(sorted(refused))}")
+    root = locate_target(target, storage_options)
+    places = [array.location for array in found.arrays.values()]
+    _check_apart(root, places, found)
+    destination = new_destination(root, "", overwrite, resume, any(map(root.overlaps, places)))
+    by_name = {} if where is None else masks_for(where, found)
+    masks = {
+        path: tuple(by_name.get(name or "") for name in found.nodes[path].dimension_names or ())
+        for path in found.arrays
+    }
+    nodes = _nodes(found, masks, changes)
+    jobs = {
+        path: Job(
+            destination.workspace,
+            path,
+            nodes[path],
+            grid.whole(layout_of(nodes[path]).shape),
+            (),
+            write_empty,
+        )
+        for path in found.arrays
+    }
+    destination = destination.identified(
+        [(place.label, place.stamp()) for place in places],
+        [array.layout for array in found.arrays.values()],
+        {path: node.objects() for path, node in nodes.items()},
+        {name: mask.bits for name, mask in by_name.items()},
+        (settings.batch_bytes, write_empty),
+    )
+    graphs = [
+        WriteGraph(destination, settings, verify=checks) for checks in (False, True)[: 1 + verify]
+    ]
+    for graph in graphs:
+        for path, job in jobs.items():
+            _add(
+                graph,
+                replace(job, resumed=graph.progress.is_resumed),
+                found.arrays[path],
+                masks[path],
+                settings,
+            )
+    if found.not_carried:
+        warnings.warn(
+            "not carried over:\n  " + "\n  ".join(found.not_carried),
+            NotCarriedWarning,
+            stacklevel=2,
+        )
+    graphs[0].run(nodes, True, *graphs[1:])
+
+
+def _check_apart(target: Readable, sources: list[Readable], found: Hierarchy) -> None:
+    """A target may be the source itself, to be replaced, but not a part or a parent of it."""
+    for (path, _), place in zip(found.arrays.items(), sources):
+        if target.overlaps(place) and place.address != f"{target.address}/{path}".rstrip("/"):
+            raise TargetError(
+                f"{target.label} and the source {place.label} lie one inside the other"
+            )
+
+
+def _nodes(found: Hierarchy, masks: dict[str, Masks], changes: dict[str, Any]) -> dict[str, Node]:
+    nodes = {}
+    in_group = not found.nodes[""].is_array
+    _check_ranks(found, changes)
+    for path, node in found.nodes.items():
+        own = {
+            name: value for name, value in changes.items() if not (path and name == "attributes")
+        }
+        if not node.is_array:
+            nodes[path] = group_node(
+                own["zarr_format"], {**node.attributes, **own.get("attributes", {})}
+            )
+            continue
+        layout = found.arrays[path].layout
+        if in_group:
+            own = {
+                name: v for name, v in own.items() if _rank(name, v) in (None, len(layout.shape))
+            }
+        if any(masks[path]):
+            own["shape"] = tuple(m.survivors if m else n for m, n in zip(masks[path], layout.shape))
+            own.setdefault(
+                "chunks",
+                tuple(m.chunk_length if m else n for m, n in zip(masks[path], layout.chunk_shape)),
+            )
+        if "chunks" not in own and _rank("shards", own.get("shards")):
+            own["chunks"] = shapes.dividing(layout.chunk_shape, own["shards"])
+        nodes[path], lost = array_like(node, own)
+        found.not_carried += [f"{path or 'the array'}: {what}" for what in lost]
+    if found.is_consolidated:
+        nodes[""] = consolidated(nodes)
+    return nodes
+
+
+def _rank(name: str, value: Any) -> int | None:
+    shaped = name in ("chunks", "shards", "dimension_names") and isinstance(value, tuple | list)
+    return len(value) if shaped else None
+
+
+def _check_ranks(found: Hierarchy, changes: dict[str, Any]) -> None:
+    ranks = {len(array.layout.shape) for array in found.arrays.values()}
+    for name, value in changes.items():
+        if _rank(name, value) not in (None, *ranks):
+            raise ValueError(
+                f"{name}={value} has {len(value)} dimensions, and no array has that many"
+            )
+
+
+def _add(
+    graph: WriteGraph, job: Job, source: StoredArray, masks: Masks, settings: Settings
+) -> None:
+    layout = job.layout
+    job.check_size(settings)
+    source.check_chunk_size(settings.max_chunk_bytes)
+    if any(masks):
+        pieces = Pieces(filtered_array(source, masks))
+        extents = pieces.resolved_extents()
+        tiling = pieces.tiler()(extents)
+        conversion = Conversion(source.layout.dtype, layout.dtype, layout.fill[0])
+        graph.add_blocks(for_blocks(job, tiling), pieces, extents, tiling, conversion)
+    elif can_move_bytes(source.layout, layout) and not job.write_empty:
+        graph.add_reader(replace(job, unit=layout.object_shape), Verbatim(source))
+    else:
+        mosaic = Mosaic.of(source)
+        graph.add_reader(for_mosaic(job, mosaic, settings), mosaic)

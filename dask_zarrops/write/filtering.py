@@ -1,0 +1,113 @@
+"""``copy``'s ``where``: masks along named dimensions, and arrays read through them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+from dask.array.core import getter, graph_from_arraylike
+from dask.base import tokenize
+
+from dask_zarrops.kernels.blocks import HostArray, to_host
+from dask_zarrops.metrics import metered
+from dask_zarrops.storage.array import StoredArray
+from dask_zarrops.storage.hierarchy import Hierarchy
+
+
+@dataclass(frozen=True, eq=False)
+class Mask:
+    bits: HostArray
+    length: int
+    survivors: int
+    chunk_length: int
+    """What every output has along this dimension."""
+
+    def between(self, start: int, stop: int) -> HostArray:
+        stop = min(stop, self.length)
+        return np.unpackbits(self.bits[start // 8 : -(-stop // 8)])[start % 8 :][
+            : stop - start
+        ].view(bool)
+
+    def counts_by(self, length: int) -> HostArray:
+        spans = range(0, self.length, length)
+        return np.array([np.count_nonzero(self.between(at, at + length)) for at in spans], np.int64)
+
+
+def masks_for(where: Mapping[str, Any], source: Hierarchy) -> dict[str, Mask]:
+    """Check the masks against the source, and compute the lazy ones, together and once."""
+    if not isinstance(where, Mapping):
+        raise TypeError('where must map dimension names to masks, as in {"variants": mask}')
+    users: dict[Any, list[tuple[StoredArray, int]]] = {}
+    for path, array in source.arrays.items():
+        for axis, name in enumerate(source.nodes[path].dimension_names or ()):
+            users.setdefault(name, []).append((array, axis))
+    if unknown := [name for name in where if name not in users]:
+        known = ", ".join(sorted(filter(None, users))) or "none"
+        raise ValueError(f"no array has a dimension named {unknown[0]!r}; the names are: {known}")
+    masks = {}
+    for name, values in zip(where, dask.compute(*where.values(), traverse=False)):
+        values = np.asarray(to_host(values))
+        lengths = sorted({array.layout.shape[axis] for array, axis in users[name]})
+        if values.dtype != bool or [values.shape] != [(length,) for length in lengths]:
+            raise ValueError(
+                f"the mask for {name!r} must be boolean and of length {' and '.join(map(str, lengths))}, "
+                f"not {values.dtype} of shape {values.shape}"
+            )
+        largest, axis = max(
+            users[name], key=lambda user: np.prod(user[0].layout.shape, dtype=float)
+        )
+        survivors = int(np.count_nonzero(values))
+        chunk_length = max(1, min(survivors, largest.layout.chunk_shape[axis]))
+        masks[name] = Mask(np.packbits(values), values.size, survivors, chunk_length)
+    return masks
+
+
+@dataclass(frozen=True, eq=False)
+class _FilteredChunks:
+    """An array-like whose blocks are what is left of each stored chunk."""
+
+    array: StoredArray
+    masks: tuple[Mask | None, ...]
+
+    @cached_property
+    def sizes(self) -> list[HostArray]:
+        layout = self.array.layout
+        return [
+            mask.counts_by(length) if mask else np.diff([*range(0, end, length), end])
+            for mask, length, end in zip(self.masks, layout.chunk_shape, layout.shape)
+        ]
+
+    @cached_property
+    def _ends(self) -> list[HostArray]:
+        return [sizes.cumsum() for sizes in self.sizes]
+
+    def __getitem__(self, block: tuple[slice, ...]) -> HostArray:
+        layout = self.array.layout
+        shape = tuple(span.stop - span.start for span in block)
+        numbers = [
+            int(ends.searchsorted(span.start, "right")) for ends, span in zip(self._ends, block)
+        ]
+        box = tuple(
+            range(n * size, min((n + 1) * size, end))
+            for n, size, end in zip(numbers, layout.chunk_shape, layout.shape)
+        )
+        with metered() as meter:
+            values = self.array.read(box, meter) if all(shape) else layout.blank(shape)
+        if not any(values.strides):
+            return layout.blank(shape)
+        for axis, (mask, span) in enumerate(zip(self.masks, box)):
+            if mask:
+                values = values[(*[slice(None)] * axis, mask.between(span.start, span.stop))]
+        return values
+
+
+def filtered_array(array: StoredArray, masks: tuple[Mask | None, ...]) -> da.Array:
+    """A block for each stored chunk that has survivors, so that each is read once and no other."""
+    source = _FilteredChunks(array, masks)
+    chunks = tuple(tuple(sizes[sizes > 0].tolist()) or (0,) for sizes in source.sizes)
+    name = f"zarr-read-{tokenize(array, [mask and mask.bits for mask in masks])}"
+    graph = graph_from_arraylike(source, chunks, tuple(map(sum, chunks)), name, getter)
+    return da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), array.layout.dtype))

@@ -1,0 +1,186 @@
+"""A dask array as pieces to write: cheap to read, with sizes found from the mask where possible."""
+
+import copy
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from math import isnan, prod
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+from dask.core import flatten
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import Task, TaskRef
+
+from dask_zarrops.config import Settings
+from dask_zarrops.kernels.blocks import (
+    Block,
+    flattened,
+    kernels_for,
+    on_device,
+    to_host,
+)
+from dask_zarrops.rewrite.lineage import lineage_of
+from dask_zarrops.rewrite.results import ArrayDelayed
+from dask_zarrops.rewrite.selections import Selection, selection_in
+from dask_zarrops.scan.blocks import grown, mosaic_array
+from dask_zarrops.scan.mosaic import Mosaic
+from dask_zarrops.scan.steps import Steps
+from dask_zarrops.write.tiling import Extent, GridTiling, Runs, RunTiling
+
+_LEAST_RUN = 1 << 16
+"""Elements of the source behind each run, which bounds the table of runs."""
+
+
+@dataclass(frozen=True, eq=False)
+class Pieces:
+    array: da.Array
+    """Its blocks are arrays, or Runs if ``split`` is set."""
+    mask: da.Array | None = None
+    axis: int | None = None
+    """The axis that the mask filters; None if it has the shape of the data."""
+    split: int | None = None
+
+    @property
+    def keys(self) -> list[Any]:
+        return list(flatten(self.array.__dask_keys__()))
+
+    def declared_extents(self) -> list[tuple[Any, ...] | None]:
+        """With NaN for unknown sizes, and None for runs."""
+        return [None if self.split is not None else sizes for sizes in product(*self.array.chunks)]
+
+    def tiler(self) -> Any:
+        """A function from the pieces' extents to their Tiling."""
+        if self.split is None or self.mask is None:
+            return partial(GridTiling.of, self.array.numblocks)
+        return partial(RunTiling, self.mask.chunks, self.split)
+
+    def resolved_extents(self) -> list[Extent]:
+        """Find the unknown sizes. This computes the mask if there is one, and else the array."""
+        chunks: list[Any] = list(self.array.chunks)
+        if self.mask is not None:
+            counts = _each_block(self.mask, _run_lengths, self.split or 0)
+            if self.axis is None:
+                return counts
+            chunks[self.axis] = [count for (count,) in counts]
+        elif any(map(isnan, self.array.shape)):
+            chunks = list(copy.copy(self.array).compute_chunk_sizes().chunks)
+        return list(product(*chunks))
+
+
+def pieces_of(array: da.Array, settings: Settings, can_stage: bool) -> Pieces:
+    selection = selection_in(array) if any(map(isnan, array.shape)) else None
+    if selection is None or (selection.axis is None and not can_stage):
+        return Pieces(array)
+    if selection.axis is None:
+        return _element_pieces(selection, settings)
+    data, mask = _read_directly(selection, selection.data.chunks, selection.mask.chunks)
+    axes = tuple(range(data.ndim))
+    filtered = da.blockwise(
+        _filtered, axes, data, axes, mask, (selection.axis,), axis=selection.axis,
+        align_arrays=False, meta=data._meta, token="zarr-filter",
+    )  # fmt: skip
+    return Pieces(
+        da.Array(filtered.dask, filtered.name, array.chunks, meta=data._meta), mask, selection.axis
+    )
+
+
+def direct_mosaic(array: da.Array) -> Mosaic | None:
+    lineage = lineage_of(array)
+    return lineage.mosaic if lineage and not lineage.shuffles else None
+
+
+def _element_pieces(selection: Selection, settings: Settings) -> Pieces:
+    """Blocks that are long in C order, in place of the all-to-all rechunk behind ``ravel``."""
+    mosaic, shape, dtype = direct_mosaic(selection.data), selection.data.shape, selection.data.dtype
+    unit = mosaic.chunk_shape() if mosaic else selection.data.chunksize
+    target_bytes = settings.batch_bytes // 4
+    while True:
+        block = list(grown(unit, shape, dtype, target_bytes))
+        split = max((axis for axis, n in enumerate(block) if n < shape[axis]), default=0)
+        if split == 0 or prod(block[split:]) >= min(_LEAST_RUN, settings.batch_bytes // 512):
+            break
+        target_bytes *= 2
+    for axis in range(split + 1):  # Reading a chunk more than once is better than running out.
+        while prod(block) * dtype.itemsize > 4 * settings.batch_bytes and block[axis] > 1:
+            block[axis] = -(-block[axis] // 2)
+    data, mask = _read_directly(selection, tuple(block), tuple(block))
+    axes = tuple(range(data.ndim))
+    runs = da.blockwise(
+        _runs, axes, data, axes, mask, axes, split=split, meta=data._meta, token="zarr-filter"
+    )
+    return Pieces(runs, mask, None, split)
+
+
+def _read_directly(selection: Selection, data_chunks: Any, mask_chunks: Any) -> list[da.Array]:
+    """The data and the mask in these chunks, by this package's reader where they are views of Zarr."""
+    arrays, chunks = selection[:2], (data_chunks, mask_chunks)
+    mosaics = [direct_mosaic(array) for array in arrays]
+    first, second = mosaics
+    if first and second and len(first.parts) == 1 and first.placement == second.placement:
+        stored = mosaic_array(first.with_steps([Steps()]), data_chunks)  # One read serves both.
+        return [
+            stored.map_blocks(partial(_evaluated, m.parts[0].steps), dtype=m.dtype, meta=a._meta)
+            for m, a in zip((first, second), arrays)
+        ]
+    return [
+        mosaic_array(mosaic, sizes)
+        if mosaic
+        else array
+        if sizes is array.chunks
+        else array.rechunk(sizes, method="tasks")
+        for mosaic, array, sizes in zip(mosaics, arrays, chunks)
+    ]
+
+
+def _evaluated(steps: Steps, values: Block) -> Block:
+    return steps.value.evaluate(values)
+
+
+def _each_block(array: da.Array, function: Any, *arguments: Any) -> list[Any]:
+    name = f"zarr-size-{dask.base.tokenize(array.name, function, arguments)}"
+    keys = flatten(array.__dask_keys__())
+    tasks = {
+        (name, i): Task((name, i), function, TaskRef(key), *arguments) for i, key in enumerate(keys)
+    }
+    gather = Task(name, _listed, *map(TaskRef, tasks))
+    graph = HighLevelGraph.from_collections(name, {**tasks, name: gather}, [array])
+    return ArrayDelayed(name, graph).compute()
+
+
+def _listed(*items: Any) -> list[Any]:
+    return list(items)
+
+
+def _plain_mask(mask: Any) -> Block:
+    """NumPy indexes by a masked array's data, whatever is masked."""
+    return mask if on_device(mask) else np.asarray(mask)
+
+
+def _run_lengths(mask: Any, split: int) -> Extent:
+    mask = _plain_mask(mask)
+    rows = mask.reshape(prod(mask.shape[:split]), prod(mask.shape[split:]))
+    if on_device(rows):
+        return tuple(to_host(rows.sum(axis=1)).tolist())
+    return tuple(int(np.count_nonzero(row)) for row in rows)
+
+
+def _selected(values: Any, mask: Block) -> Block:
+    if values.shape != mask.shape:
+        raise IndexError(
+            f"a mask of shape {mask.shape} does not fit a block of shape {values.shape}"
+        )
+    if type(values) is not np.ndarray or values.dtype.kind not in "biuf":
+        return values[mask]
+    return kernels_for(values).compress(flattened(values), flattened(to_host(mask)))
+
+
+def _runs(values: Any, mask: Any, split: int) -> Runs:
+    return Runs(_selected(values, _plain_mask(mask)), _run_lengths(mask, split))
+
+
+def _filtered(values: Any, mask: Any, axis: int) -> Block:
+    mask = _plain_mask(mask)
+    return _selected(values, mask) if values.ndim == 1 else values[(*[slice(None)] * axis, mask)]

@@ -1,0 +1,124 @@
+"""Pieces parked in the target's work area until their places are known.
+
+``staged/N`` holds piece N's values as raw C-order bytes (strings in Zarr's variable-length
+encoding). ``staged/N.json``, written after it, holds its extent and says that it is complete.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import numcodecs
+import numpy as np
+
+from dask_zarrops.errors import WriteError
+from dask_zarrops.kernels.blocks import DType, HostArray, to_host
+from dask_zarrops.kernels.fill import is_fill
+from dask_zarrops.metrics import Meter, metered
+from dask_zarrops.storage.grid import Region
+from dask_zarrops.storage.location import Bytes, Request
+from dask_zarrops.write.conversion import Conversion
+from dask_zarrops.write.tiling import Extent, Portion, Tiling, assembled
+from dask_zarrops.write.workspace import Workspace
+
+_STRING_CODECS = {"T": numcodecs.VLenUTF8(), "O": numcodecs.VLenBytes()}
+
+
+class Staged(NamedTuple):
+    extent: Extent
+    shape: tuple[int, ...]
+    blank: bool
+    """All fill, so that no values were stored."""
+
+
+def note_key(workspace: Workspace, piece: int) -> str:
+    return f"{workspace.area}/staged/{piece}.json"
+
+
+def staged_before(workspace: Workspace, piece: int) -> Staged | None:
+    note = workspace.location.get(note_key(workspace, piece))
+    if note is None:
+        return None
+    extent, shape, blank = json.loads(note)
+    return Staged(tuple(extent), tuple(shape), blank)
+
+
+def stage(plan: tuple[Workspace, Conversion], piece: int, expected: Any, *block: Any) -> Staged:
+    """The first version of a piece stands, since a task that is run again may draw other values."""
+    workspace, conversion = plan
+    if before := staged_before(workspace, piece):
+        return before
+    if not block:
+        raise _lost(workspace, piece)
+    values, extent = conversion(block[0], expected)
+    staged = Staged(extent, tuple(values.shape), is_fill(values, conversion.fill))
+    key = note_key(workspace, piece)
+    with metered() as meter:
+        started = perf_counter()
+        if not staged.blank:
+            with workspace.task() as uploads:
+                uploads.put(key.removesuffix(".json"), _encoded(to_host(values)))
+        with workspace.task() as uploads:
+            uploads.put(key, json.dumps(staged).encode())
+        meter["put"] += perf_counter() - started
+    return staged
+
+
+def _encoded(values: HostArray) -> Any:
+    if codec := _STRING_CODECS.get(values.dtype.kind):
+        return codec.encode(values.astype(object).ravel())
+    return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+
+
+def _lost(workspace: Workspace, piece: int) -> WriteError:
+    return WriteError(f"staged block {piece} in {workspace.location.label} is missing or cut short")
+
+
+@dataclass(frozen=True, eq=False)
+class StagedReader:
+    workspace: Workspace
+    tiling: Tiling
+    pieces: Sequence[Staged]
+    dtype: DType
+    fill: Any
+
+    def read(self, box: Region, meter: Meter) -> HostArray:
+        started = perf_counter()
+        block = assembled(box, self.dtype, list(self.tiling.portions(box)), self._values_of)
+        meter["fetch"] += perf_counter() - started
+        return block
+
+    def _values_of(self, portions: Sequence[Portion]) -> Iterator[HostArray]:
+        requests = ((self._request(portion), portion) for portion in portions)
+        return (self._decoded(*answer) for answer in self.workspace.location.fetch(requests))
+
+    def _request(self, portion: Portion) -> Request | None:
+        """Only the rows that are needed, where rows have a fixed size."""
+        piece = self.pieces[portion.piece]
+        key = note_key(self.workspace, portion.piece).removesuffix(".json")
+        if piece.blank:
+            return None
+        if self.dtype.kind in _STRING_CODECS or not piece.shape:
+            return Request(key)
+        rows, row_bytes = portion.source[0], prod(piece.shape[1:]) * self.dtype.itemsize
+        start, stop = rows.start * row_bytes, rows.stop * row_bytes
+        return Request(key, stop - start, start, stop)
+
+    def _decoded(self, data: Bytes | None, portion: Portion) -> HostArray:
+        piece, request = self.pieces[portion.piece], self._request(portion)
+        if request is None:
+            return np.broadcast_to(np.array(self.fill, self.dtype), piece.shape)[
+                (*portion.source, ...)
+            ]
+        if data is None or (request.expected_bytes and len(data) != request.expected_bytes):
+            raise _lost(self.workspace, portion.piece)
+        if codec := _STRING_CODECS.get(self.dtype.kind):
+            values = codec.decode(bytes(data)).reshape(piece.shape)
+            return values[(*portion.source, ...)].astype(self.dtype)
+        values = np.frombuffer(data, self.dtype).reshape(
+            (-1, *piece.shape[1:]) if piece.shape else ()
+        )
+        return values[(slice(None), *portion.source[1:])] if piece.shape else values
