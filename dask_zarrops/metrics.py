@@ -19,6 +19,7 @@ _INTERPRETER = uuid.uuid4().hex
 _lock = threading.Lock()
 _totals: Meter = defaultdict(float)
 _spool: Path | None = None
+_loading = threading.local()
 
 
 def process_id() -> str:
@@ -30,10 +31,18 @@ def process_id() -> str:
 def metered() -> Iterator[Meter]:
     """A meter for one task. It is published once, at the end, to keep inner loops cheap."""
     meter: Meter = defaultdict(float)
+    _loading.seconds = 0.0
     try:
         yield meter
     finally:
+        if "kernel" in meter:
+            meter["kernel"] = max(0.0, meter["kernel"] - _loading.seconds)
         _publish(meter)
+
+
+def note_loading(seconds: float) -> None:
+    """Time that this thread spent importing or compiling kernels, which is not kernel time."""
+    _loading.seconds = getattr(_loading, "seconds", 0.0) + seconds
 
 
 def process_totals() -> tuple[str, dict[str, float]]:

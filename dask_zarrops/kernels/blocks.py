@@ -3,10 +3,13 @@
 import sys
 from functools import cache
 from importlib import import_module
+from time import perf_counter
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+from dask_zarrops.metrics import note_loading
 
 Block: TypeAlias = Any
 """A NumPy or CuPy array."""
@@ -32,7 +35,10 @@ def kernels_for(block: Block) -> Any:
 
 @cache
 def _kernel_module(name: str) -> Any:
-    return import_module(f"{__package__}.{name}")
+    started = perf_counter()
+    module = import_module(f"{__package__}.{name}")
+    note_loading(perf_counter() - started)
+    return module
 
 
 def to_host(block: Block) -> HostArray:

@@ -3,19 +3,42 @@
 Indices are unsigned where it matters: Numba tests a signed index for wrap-around on every use.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
+from threading import get_ident
+from time import perf_counter
 from typing import Any
 
 import numba
 import numpy as np
+from numba.core import event
 
 from dask_zarrops.kernels.blocks import HostArray
+from dask_zarrops.metrics import note_loading
 
 LANE_PAD = 24
 """Counters between two lanes' tables, so that one value's counters fall in different cache sets."""
 
 _TILE = 1024
 _u = np.uint64
+
+
+class _CompileTimer(event.Listener):
+    """Numba holds this lock, re-entrantly, while it compiles a loop or loads one from disk."""
+
+    def __init__(self) -> None:
+        self._starts: defaultdict[int, list[float]] = defaultdict(list)
+
+    def on_start(self, _: Any) -> None:
+        self._starts[get_ident()].append(perf_counter())
+
+    def on_end(self, _: Any) -> None:
+        starts = self._starts[get_ident()]
+        if starts and (started := starts.pop()) and not starts:
+            note_loading(perf_counter() - started)
+
+
+event.register("numba:compiler_lock", _CompileTimer())
 
 
 def _compiled(**options: Any) -> Callable[[Callable[..., Any]], Any]:

@@ -1,0 +1,64 @@
+import os
+from pathlib import Path
+
+import dask
+import pytest
+from hypothesis import HealthCheck, settings
+
+import dask_zarrops as zo
+from tests.support import devices
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("ZARROPS_EXAMPLES", 60)),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def plugin_left_off():
+    yield
+    zo.disable()
+
+
+@pytest.fixture
+def plugin():
+    with zo.enable():
+        yield
+
+
+@pytest.fixture
+def small_batches():
+    """Many tasks and a deep tree, even for a small array."""
+    with dask.config.set({"zarrops.batch-size": "256 KiB", "zarrops.split-every": 2}):
+        yield
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    folder = os.environ.get("ZARROPS_CORPUS")
+    if not folder:
+        pytest.skip("ZARROPS_CORPUS does not name the corpus of public Zarr stores")
+    return Path(folder)
+
+
+@pytest.fixture(
+    params=[pytest.param("emulated", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def cupy(request):
+    """CuPy on a real device, or its stand-in that runs the same kernels on the CPU."""
+    with devices.module_for(request.param) as module:
+        yield module
+
+
+@pytest.fixture(
+    params=["cpu", pytest.param("emulated", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def xp(request):
+    """The array module of each back end."""
+    with devices.module_for(request.param) as module:
+        yield module

@@ -1,0 +1,91 @@
+"""Random chains of the operations that the plugin fuses."""
+
+import warnings
+
+import dask
+import dask.array as da
+import numpy as np
+from hypothesis import strategies as st
+
+import dask_zarrops as zo
+from tests.support.arrays import regions
+
+STEPS = [
+    lambda x: x.astype("f4"),
+    lambda x: x.astype("f8") / 3,
+    lambda x: x * 100,
+    lambda x: 1 - x,
+    lambda x: x + np.int64(2**40),
+    lambda x: x + 0.5,
+    lambda x: x.clip(2, 30),
+    lambda x: np.sqrt(abs(x.astype("f8"))),
+    lambda x: x * x,
+    lambda x: da.where(x > 5, x, 0),
+    lambda x: ((x > 3) & (x < 30)).astype("u1"),
+    lambda x: da.round(x * 0.25, 1),
+]
+ENDS = {
+    **{name: getattr(da, name) for name in ["min", "max", "sum", "mean", "var", "std", "count_nonzero"]},
+    **{name: getattr(da, name) for name in ["nanmin", "nanmax", "nansum", "nanmean", "nanvar", "nanstd"]},
+    "ddof": lambda x: x.var(ddof=1, split_every=2, keepdims=True),
+    "histogram": lambda x: da.histogram(x, bins=7, range=[0, 50])[0],
+    "edges": lambda x: da.histogram(x, bins=[-9, 0, 0.5, 12, 1000], density=True)[0],
+    "unique": lambda x: da.unique(x),
+    "counts": lambda x: da.unique(x, return_counts=True)[1],
+    "bincount": lambda x: da.bincount((x > 1).ravel().astype("u1") * 3, minlength=2),
+}
+
+
+@st.composite
+def chains(draw, x):
+    """A view of ``x`` after some steps, and reductions of it."""
+    for _ in range(draw(st.integers(0, 4))):
+        kind = draw(st.sampled_from(["index", "rechunk", "transpose", "stack", "concatenate", "step", "step"]))
+        axis = draw(st.integers(0, x.ndim - 1))
+        if kind == "index":
+            region = draw(regions(x.shape, integers=True))
+            cut = x[region] if draw(st.booleans()) else x[(None, *region)]
+            x = cut if cut.ndim and cut.size and 0 not in sum(cut.chunks, ()) else x
+        elif kind == "rechunk":
+            x = x.rechunk(tuple(draw(st.integers(2, 7)) for _ in x.shape))
+        elif kind == "transpose":
+            x = x.transpose(draw(st.permutations(range(x.ndim))))
+        elif kind == "step":
+            x = draw(st.sampled_from(STEPS))(x)
+        else:
+            x = getattr(da, kind)([x, draw(st.sampled_from([x, x + 1]))], axis)
+    last = draw(st.sampled_from(["none", "ravel", "reshape", "mask", "masks"]))
+    if last == "ravel":
+        x = x.ravel().rechunk(11) * 2
+    elif last == "reshape":
+        x = x.reshape(x.shape[0], -1).T
+    elif last != "none":
+        x = x[x > 2]
+        x = (x + 1)[x < 40] if last == "masks" else x
+    names = [name for name in ENDS if last[:4] != "mask" or name not in ("nanmin", "nanmax")]
+    return [ENDS[name](x) for name in draw(st.lists(st.sampled_from(names), min_size=1, max_size=3))]
+
+
+def assert_fused_like_stock(results):
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        try:
+            expected = dask.compute(*results, scheduler="sync")
+        except ValueError:  # The minimum of nothing.
+            expected = None
+        explanation = zo.explain(*results)
+        assert all(report.fused and not report.reasons for report in explanation.results), explanation
+        with zo.enable(), zo.profile() as measured:
+            try:
+                found = dask.compute(*results)
+            except ValueError:
+                assert expected is None
+                return
+    assert measured.bytes["covered"] > 0
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        if ours.dtype.kind == "f":
+            scale = 1e-4 if ours.dtype == np.float32 else 1e-7
+            np.testing.assert_allclose(ours, theirs, rtol=scale, atol=100 * scale)
+        else:
+            np.testing.assert_array_equal(ours, theirs)
