@@ -13,6 +13,7 @@ from dask_zarrops.config import current_settings
 from dask_zarrops.plugin import bypassing_mode, is_enabled
 from dask_zarrops.rewrite.decisions import Decisions, decide
 from dask_zarrops.rewrite.nodes import ancestors, layer_of
+from dask_zarrops.rewrite.reads import may_read_zarr
 from dask_zarrops.rewrite.splice import SharedScans, spliced
 from dask_zarrops.scan.footprint import footprint
 from dask_zarrops.scan.graph import Question
@@ -160,7 +161,7 @@ def _report(
     reasons = [
         f"{key_split(name).removesuffix('-aggregate')}: {reason}"
         for name, reason in decisions.reasons.items()
-        if name in own_before
+        if name in own_before and not _follows_fusion(name, after, decisions)
     ]
     fusions = (fusion for name, fusion in decisions.fusions.items() if name in own_before)
     on_device = any(isinstance(fusion.scan, BlockScan) for fusion in fusions)
@@ -179,6 +180,13 @@ def _report(
         tasks_after=sum(len(after.layers[name]) for name in own_after),
         on_device=on_device,
     )
+
+
+def _follows_fusion(name: str, after: HighLevelGraph, decisions: Decisions) -> bool:
+    """Whether an end only reduces the small results of fused ones, as a density's total does."""
+    upstream = ancestors(after.dependencies, [name]) & after.layers.keys()
+    reads = any(may_read_zarr(after.layers[other]) for other in upstream)
+    return not reads and not upstream.isdisjoint(decisions.fusions)
 
 
 def _scan_report(scan: ChunkScan, question: Question, shared_with: int, passes: int) -> ScanReport:

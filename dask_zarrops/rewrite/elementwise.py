@@ -18,7 +18,7 @@ _FUNCTIONS = {
     *(chunk.astype, np.around, np.clip, np.isclose, np.nan_to_num, np.real, np.round, np.where),
 }
 _FILLERS = (np.zeros_like, np.ones_like, np.full_like)
-_SCALARS = (bool, int, float, np.bool_, np.number, type(None))
+_SCALARS = (bool, int, float, complex, np.bool_, np.number, type(None))
 
 
 def core_function(call: Call) -> Any:
@@ -62,7 +62,7 @@ def _is_scalar(value: Any) -> bool:
 
 def constant_in(layer: Any, call: Call) -> tuple[Any, Any] | None:
     """The value and the chunks of a layer from ``zeros_like``, ``ones`` and the like."""
-    if type(layer) is not Blockwise or call.function is not _broadcast_trick_inner:
+    if type(layer) is not Blockwise or call.function is not _broadcast_trick_inner.func:
         return None
     filler, shapes = call.arguments[:2]
     blocks = layer.io_deps.get(shapes.name) if isinstance(shapes, Operand) else None

@@ -82,7 +82,7 @@ def end_at(graph: HighLevelGraph, name: str, settings: Settings) -> End:
     first = blockwise_call(graph.layers[below[0]])
     operand = first.arguments[0] if len(first.arguments) == 1 else None
     if not isinstance(operand, Operand):
-        raise Unfusable("it has weights or further operands")
+        raise Unfusable(_UNRECOGNISED)
     last = _merge_call(function)
     label, merges, recipe = _reduction(first, last, len(operand.indices))
     check = partial(_check_tree, levels, below[0], merges)

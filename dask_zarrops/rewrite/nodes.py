@@ -8,6 +8,7 @@ from dask._task_spec import Alias, GraphNode, NestedContainer, Task, TaskRef
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer
 from dask.utils import funcname, key_split
+from tlz import curry
 
 _PLACEHOLDER = "__dask_blockwise__"
 
@@ -35,7 +36,7 @@ class Call(NamedTuple):
 
 
 def unwrapped(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Call:
-    while type(function) is partial:
+    while type(function) in (partial, curry):
         arguments, keywords = (*function.args, *arguments), {**function.keywords, **keywords}
         function = function.func
     return Call(function, arguments, keywords)

@@ -84,6 +84,8 @@ def _mosaic_in(holder: Any) -> Mosaic:
     if type(holder) is MosaicReader:
         return holder.mosaic
     if type(holder) is zarr.Array:
+        if not getattr(holder.config, "read_missing_chunks", True):
+            raise Unfusable("the source is set to refuse missing chunks")
         try:
             mosaic = Mosaic.of(find_node(holder, pin=False).stored())
         except SourceError as error:

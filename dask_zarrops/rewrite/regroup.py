@@ -12,6 +12,7 @@ from math import prod
 from typing import Any, NamedTuple
 
 import dask.array.core
+from dask._task_spec import Task
 from dask.array.chunk import getitem
 
 from dask_zarrops.rewrite.nodes import Unfusable, call_of, items_of, leaves, reference, unknown
@@ -67,13 +68,14 @@ def regrouping(
             pieces, counts = items_of(arguments[0]), items_of(arguments[1])
         elif function is dask.array.core.concatenate3:
             pieces, counts = leaves(arguments[0]), _nesting(arguments[0])
-        elif function is None:
+        elif function is None and type(node) is not Task:
             raise Unfusable("its blocks are persisted or held in memory")
         else:
             raise unknown(name)
         return _joined([evaluated(piece) for piece in pieces], tuple(counts), irregular)
 
-    evaluated(next(iter(layer.values())))  # Most layers that will be refused are refused here.
+    # Most layers that will be refused are refused here, at the cost of one task.
+    evaluated(next((node for key, node in layer.items() if key[:1] == (name,)), None))
     counts = block_grid(name, layer)
     blocks = {at: evaluated(layer[name, *at]) for at in product(*map(range, counts))}
     lines = [

@@ -45,19 +45,26 @@ def grown(
     return tuple(block)
 
 
+def sliced_array(holder: Any, name: str, chunks: Any, dtype: DType) -> da.Array:
+    """An array whose blocks are slices of ``holder``, which is asked for nothing else."""
+    graph = graph_from_arraylike(holder, chunks, tuple(map(sum, chunks)), name, getter)
+    return da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
+
+
 def mosaic_array(mosaic: Mosaic, chunks: Any, after: Delayed | None = None) -> da.Array:
     """With ``after``, nothing is read until that has been computed."""
     chunks = normalize_chunks(chunks, mosaic.shape, dtype=mosaic.dtype)
     name = f"zarr-read-{tokenize(mosaic, chunks, after)}"
-    graph = graph_from_arraylike(MosaicReader(mosaic), chunks, mosaic.shape, name, getter)
+    array = sliced_array(MosaicReader(mosaic), name, chunks, mosaic.dtype)
     if after is not None:
+        graph = array.dask
         holder = f"original-{name}"
         waiting = Task(holder, _reader_after, mosaic, TaskRef(after.key))
-        graph = HighLevelGraph(
+        array.dask = HighLevelGraph(
             {**after.dask.layers, **graph.layers, holder: MaterializedLayer({holder: waiting})},
             {**after.dask.dependencies, **graph.dependencies, holder: {after.key}},
         )
-    return da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), mosaic.dtype))
+    return array
 
 
 def _reader_after(mosaic: Mosaic, _: Any) -> MosaicReader:

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import dask.array as da
 import numpy as np
 import zarr
+from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.utils import format_bytes
 
@@ -18,7 +19,7 @@ from dask_zarrops.errors import LimitError, SourceError
 from dask_zarrops.kernels.blocks import DType, is_narrow, native, on_device
 from dask_zarrops.rewrite.lineage import lineage_of
 from dask_zarrops.rewrite.replay import replay
-from dask_zarrops.scan.blocks import grown, mosaic_array, resident_array
+from dask_zarrops.scan.blocks import grown, mosaic_array, resident_array, sliced_array
 from dask_zarrops.scan.mosaic import Mosaic, index_for
 from dask_zarrops.scan.passes import Blocks, Statistic, statistic_graph
 from dask_zarrops.scan.plan import BlockScan, ChunkScan, Query
@@ -186,7 +187,8 @@ def _stored(x: Any, settings: Settings, storage_options: Options) -> Source:
             if isinstance(x, zarr.Array)
             else zarr.open_array(x, mode="r", storage_options=storage_options)
         )
-        return Source(settings, array=da.from_array(array, "auto"), names=found.dimension_names)
+        blocks = sliced_array(array, f"zarr-read-{tokenize(array)}", array.read_chunk_sizes, array.dtype)
+        return Source(settings, array=blocks, names=found.dimension_names)
     image: Image | None = found.image
     if image is None or image.channel_axis is None or image.channel_axis >= len(source.shape):
         return source

@@ -47,7 +47,7 @@ class ChunkCodec(ABC):
 
     def is_blank(self, data: Bytes) -> bool:
         """Whether these are the bytes that an all-fill chunk encodes to."""
-        if len(data) > self._most_blank_bytes or len(data) != len(self._blank):
+        if not 0 < len(data) <= self._most_blank_bytes or len(data) != len(self._blank):
             return False
         if self._gzipped and data[:4] == _GZIP_MAGIC:  # The header holds the time of writing.
             return self._blank.startswith(data[_GZIP_HEADER_BYTES:], _GZIP_HEADER_BYTES)
@@ -55,7 +55,10 @@ class ChunkCodec(ABC):
 
     @cached_property
     def _blank(self) -> bytes:
-        return bytes(self.encode(np.broadcast_to(self._fill.reshape(()), self.shape)))
+        try:
+            return bytes(self.encode(np.broadcast_to(self._fill.reshape(()), self.shape)))
+        except Exception:  # Such as a codec that is not installed, which decoding will report.
+            return b""
 
 
 class DirectCodec(ChunkCodec):

@@ -13,6 +13,7 @@ from dask.base import tokenize
 
 from dask_zarrops.kernels.blocks import HostArray, to_host
 from dask_zarrops.metrics import metered
+from dask_zarrops.scan.blocks import sliced_array
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.hierarchy import Hierarchy
 
@@ -109,5 +110,4 @@ def filtered_array(array: StoredArray, masks: tuple[Mask | None, ...]) -> da.Arr
     source = _FilteredChunks(array, masks)
     chunks = tuple(tuple(sizes[sizes > 0].tolist()) or (0,) for sizes in source.sizes)
     name = f"zarr-read-{tokenize(array, [mask and mask.bits for mask in masks])}"
-    graph = graph_from_arraylike(source, chunks, tuple(map(sum, chunks)), name, getter)
-    return da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), array.layout.dtype))
+    return sliced_array(source, name, chunks, array.layout.dtype)

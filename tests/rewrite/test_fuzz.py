@@ -19,7 +19,7 @@ def test_random_chains(stored, data):
         array[(0,) * values.ndim] = np.nan
     chunks = data.draw(st.sampled_from([None, 3, -1]))
     x = da.from_zarr(array, chunks=chunks, inline_array=data.draw(st.booleans())) if chunks else da.from_array(array, 4)
-    assert_fused_like_stock(data.draw(chains(x)))
+    assert_fused_like_stock(*data.draw(chains(x)))
 
 
 @pytest.mark.slow

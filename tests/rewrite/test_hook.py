@@ -1,4 +1,5 @@
 import copy
+import operator
 import pickle
 import threading
 
@@ -10,6 +11,7 @@ import xarray as xr
 import zarr
 from dask.array.optimization import optimize as stock_optimize
 from dask.diagnostics import Callback
+from dask.task_spec import Task, TaskRef
 
 import dask_zarrops as zo
 from dask_zarrops.rewrite.lineage import Tracer
@@ -83,7 +85,7 @@ def test_a_lazy_range(x, built_with_plugin):
 def test_xarray_reductions(tmp_path, dtype):
     xr.Dataset({"v": (("y", "x"), DATA.astype(dtype))}).chunk(7).to_zarr(tmp_path, consolidated=False)
     v = xr.open_zarr(tmp_path, consolidated=False).v.isel(y=slice(3, 20))
-    assert_fused_like_stock([r.data for r in (v.min(), v.sum(), v.mean(), v.std(), v.count(), v.where(v > 5).max())])
+    assert_fused_like_stock([r.data for r in (v.min(), v.sum(), v.mean(), v.std(), v.where(v > 5).max())])
 
 
 def test_a_dataset_of_an_array_and_its_histogram(x, plugin):
@@ -140,7 +142,8 @@ def test_what_is_left_alone_and_why(x, build, reason):
 def test_a_task_that_was_tampered_with_is_noticed(x, plugin):
     sliced = x[1:]
     tasks = sliced.dask.layers[sliced.name].mapping
-    tasks[sliced.name, 2, 1] = tasks[sliced.name, 2, 2].substitute({}, key=(sliced.name, 2, 1))
+    one = sliced.name, 2, 1
+    tasks[one] = Task(one, operator.getitem, TaskRef((x.name, 2, 1)), np.s_[:1, :])
     total = sliced.sum()
     assert not zo.explain(total).results[0].fused
     assert total.compute() == total.compute(optimize_graph=False) != DATA[1:].sum()

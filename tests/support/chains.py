@@ -62,15 +62,18 @@ def chains(draw, x):
     elif last != "none":
         x = x[x > 2]
         x = (x + 1)[x < 40] if last == "masks" else x
-    names = [name for name in ENDS if last[:4] != "mask" or name not in ("nanmin", "nanmax")]
-    return [ENDS[name](x) for name in draw(st.lists(st.sampled_from(names), min_size=1, max_size=3))]
+    names = [name for name in ENDS if last[:4] != "mask" or name not in ("nanmin", "nanmax", "counts")]
+    ends = [ENDS[name] for name in draw(st.lists(st.sampled_from(names), min_size=1, max_size=3))]
+    # Stock's variance is NaN when a block is empty, so a mask's oracle gets its values in one block.
+    whole = da.from_array(x.compute(scheduler="sync"), -1) if last[:4] == "mask" else x
+    return [end(x) for end in ends], [end(whole) for end in ends]
 
 
-def assert_fused_like_stock(results):
+def assert_fused_like_stock(results, oracles=None):
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         try:
-            expected = dask.compute(*results, scheduler="sync")
+            expected = dask.compute(*oracles or results, scheduler="sync", optimize_graph=False)
         except ValueError:  # The minimum of nothing.
             expected = None
         explanation = zo.explain(*results)

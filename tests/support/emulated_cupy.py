@@ -120,6 +120,10 @@ def empty(shape, dtype):
 ascontiguousarray, isinf, ones, unique, zeros = map(_on_device, (np.ascontiguousarray, np.isinf, np.ones, np.unique, np.zeros))
 
 
+# Dask looks these up when it first meets a CuPy block.
+concatenate, einsum, take, tensordot = map(_on_device, (np.concatenate, np.einsum, np.take, np.tensordot))
+
+
 class Stream:
     """Copies happen as late as they may, so using a buffer too early gives wrong values."""
 

@@ -1,0 +1,144 @@
+import csv
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+import zarr
+from click.testing import CliRunner
+
+from dask_zarrops.cli import main
+from tests.support.arrays import assert_same, noise, saved
+from tests.support.servers import cluster, http_server
+from tests.support.stores import assert_plain_zarr
+
+DATA = noise((2, 20, 30), "u2")
+NAMES = ["=SUM(A1)", "[bold]$x^$\x1b[31m"]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    axes = [{"name": "c", "type": "channel"}, {"name": "y"}, {"name": "x"}]
+    ome = {"multiscales": [{"axes": axes, "datasets": [{"path": "0"}]}], "omero": {"channels": [{"label": n} for n in NAMES]}}
+    zarr.create_group(tmp_path / "image", attributes={"ome": ome})
+    saved(tmp_path / "image/0", DATA, (1, 8, 8), dimension_names=["c", "y", "x"])
+
+
+def run(line):
+    return CliRunner().invoke(main, line.split(), catch_exceptions=False)
+
+
+def test_a_histogram_as_json_with_values_outside_reported():
+    result = run("histogram image/0 --bins 4 --range 0 20 --region 1,2:,::2 --ignore 9 --json --explain --profile")
+    found, values = json.loads(result.stdout), DATA[1, 2:, ::2]
+    assert found["counts"] == np.histogram(values[values != 9], 4, (0, 20))[0].tolist()
+    assert found["outside"] == (values > 20).sum()
+    assert all(word in result.stderr for word in ("fused", "decode", "outside"))
+
+
+def test_a_summary_as_json_by_axis():
+    found = json.loads(run("summarize image/0 --axis y,x -q 0.5 --json").stdout)
+    assert (found["version"], found["max"]) == (1, DATA.max(axis=(1, 2)).tolist())
+    assert found["quantiles"] == [np.median(DATA, axis=(1, 2)).tolist()]
+
+
+@pytest.mark.parametrize("command", ["histogram", "summarize"])
+def test_channel_names_stay_text_everywhere(command, tmp_path):
+    result = run(f"{command} image --bins 5 --output out.csv --plot out.png")
+    assert result.exit_code == 0
+    assert all(text in result.stdout for text in ("window", "█", "[bold]$x^$\\x1b[31m"))
+    with open("out.csv", newline="") as file:
+        rows = list(csv.reader(file))
+    assert rows[0][-2:] == ["'=SUM(A1)", NAMES[1]]
+    assert command == "summarize" or sum(int(row[-1]) for row in rows[1:]) == 600
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_output_to_zarr_and_explain_alone():
+    assert run("histogram image/0 --bins 0,5,100 --output h.zarr").exit_code == 0
+    assert_same(zarr.open_array("h.zarr")[:], np.histogram(DATA, [0, 5, 100])[0])
+    assert zarr.open_array("h.zarr").attrs["edges"] == [0, 5, 100]
+    assert "--overwrite" in run("histogram image/0 --output h.zarr").stderr
+    assert run("summarize image --output h.zarr --overwrite").exit_code == 0
+    plan = run("histogram image/0 --explain").stdout
+    assert "24 chunks" in plan
+    assert "mean" not in plan
+
+
+def test_copy():
+    np.save("keep.npy", np.arange(20) < 5)
+    assert "verified" in run("copy image b --chunks 2,5,10 --where y=keep.npy --zarr-format 2 --verify").stdout
+    assert zarr.open_array("b/0").chunks == (2, 5, 10)
+    assert_same(zarr.open_array("b/0")[:], DATA[:, :5])
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("histogram typo", "no Zarr array"),
+        ("histogram image --bins many", "not a number"),
+        ("histogram image --bins 0", "positive"),
+        ("histogram image --range 5 1", "range"),
+        ("histogram image --region a:b", "region such as"),
+        ("histogram image --axis t", "named 't'"),
+        ("histogram image --plot out.xyz", "png"),
+        ("histogram image --output missing/out.csv", "cannot write"),
+        ("histogram image --output image --overwrite", "replace the source"),
+        ("histogram image --frobnicate", "frobnicate"),
+        ("summarize image -q 50", "[0, 1]"),
+        ("copy image image", "--overwrite"),
+        ("copy image b --chunks 5", "dimensions"),
+        ("copy image", "TARGET"),
+    ],
+)
+def test_an_error_is_one_line(line, cause):
+    result = run(line)
+    assert result.exit_code != 0
+    assert (result.stdout, result.stderr.count("\n")) == ("", 1)
+    assert cause in result.stderr
+    assert os.listdir() == ["image"]
+
+
+@pytest.mark.slow
+def test_the_demo_and_the_dask_entry_point():
+    assert "same counts" in run("demo --size 4").stdout
+    shown = subprocess.run([sys.executable, "-m", "dask", "zarrops", "--help"], capture_output=True, text=True).stdout
+    assert all(name in shown for name in ("copy", "demo", "histogram", "summarize"))
+
+
+@pytest.mark.slow
+def test_on_a_cluster(tmp_path_factory):
+    with cluster(tmp_path_factory.mktemp("cluster"), workers=1) as client:
+        found = json.loads(run(f"summarize image/0 --json --scheduler {client.scheduler.address}").stdout)
+        assert found["count"] == DATA.size
+        assert client.run_on_scheduler(lambda dask_scheduler: "zarr-summary" in dask_scheduler.task_prefixes)
+
+
+@pytest.mark.slow
+def test_a_progress_bar_then_ctrl_c_then_resume(tmp_path):
+    data = noise((300, 50), "u2")
+    saved(tmp_path / "long", data, (1, 50))
+    screen, terminal = pty.openpty()
+    with http_server(tmp_path, delay=0.1) as server:
+        command = [sys.executable, "-m", "dask_zarrops", "copy", f"{server.url}/long", "b"]
+        environment = {**os.environ, "DASK_ZARROPS__BATCH_SIZE": "64 KiB", "DASK_NUM_WORKERS": "2", "TERM": "xterm"}
+        process = subprocess.Popen(command, stderr=terminal, env=environment, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+        shown, deadline = b"", time.monotonic() + 60
+        while b"B/s" not in shown:
+            assert time.monotonic() < deadline
+            shown += os.read(screen, 4096)
+        process.send_signal(signal.SIGINT)
+        while b"--resume" not in shown:
+            shown += os.read(screen, 4096)
+        assert process.wait(10) == 130
+        assert b"Traceback" not in shown
+        server.delay = 0
+        subprocess.run([*command, "--resume"], env=environment, check=True)
+    assert_same(zarr.open_array("b")[:], data)
+    assert_plain_zarr(tmp_path / "b")

@@ -1,0 +1,221 @@
+"""A real cluster: the scheduler and each worker in a process of its own."""
+
+import os
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import dask
+import dask.array as da
+import h5py
+import numpy as np
+import pytest
+import zarr
+from distributed import get_task_stream, performance_report, wait
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from zarr.storage import LocalStore, MemoryStore
+
+import dask_zarrops as zo
+from tests.support.arrays import assert_same, noise, saved
+from tests.support.chains import assert_fused_like_stock, chains
+from tests.support.servers import cluster
+from tests.support.stores import assert_plain_zarr
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("cluster")]
+DATA = noise((48, 40), "f4")
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    with cluster(tmp_path_factory.mktemp("cluster"), dashboard=True) as client:
+        yield client
+
+
+@pytest.fixture
+def client(running):
+    running.wait_for_workers(2, timeout=90)
+    with running.as_current(), dask.config.set(scheduler=running):
+        yield running
+
+
+@pytest.fixture
+def path(tmp_path):
+    saved(tmp_path / "x", DATA, (6, 8), dimension_names=["y", "x"])
+    return tmp_path / "x"
+
+
+def scan_tasks(client, describe):
+    return client.run_on_scheduler(
+        lambda dask_scheduler: [describe(dask_scheduler, t) for t in dask_scheduler.tasks.values() if t.prefix.name == "zarr-histogram"]
+    )
+
+
+def test_every_function(client, path, tmp_path):
+    x = da.from_zarr(path)
+    for source in (path, x.map_blocks(np.copy), x.map_blocks(np.copy).persist()):
+        lazy = zo.histogram(source, 7)[0], zo.median(source, axis=0), zo.quantile(source, [0.3]), zo.value_counts(source)[1]
+        expected = np.histogram(DATA, 7)[0], np.median(DATA, 0), np.quantile(DATA, [0.3]), np.unique(DATA, return_counts=True)[1]
+        for ours, theirs in zip(dask.compute(*lazy), expected):
+            assert_same(ours, theirs)
+        assert zo.summarize(source).compute().max == DATA.max()
+    assert zo.histogram2d(path, x + 1)[0].sum().compute() == DATA.size
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("d", data=DATA, chunks=(6, 8), compression="gzip")
+    zo.copy(tmp_path / "a.h5/d", tmp_path / "copied", verify=True)
+    zo.copy(path, tmp_path / "rows", where={"y": x[:, 0] > 0})
+    for sizes in ("compute", "stage"):
+        zo.to_zarr(x[x > 5], tmp_path / sizes, sizes=sizes, compute=False).compute()
+        assert_same(zarr.open_array(tmp_path / sizes)[:], DATA[DATA > 5])
+    assert_same(zarr.open_array(tmp_path / "copied")[:], DATA)
+    assert_same(zarr.open_array(tmp_path / "rows")[:], DATA[DATA[:, 0] > 0])
+
+
+def test_random_chains(client, path):
+    @settings(max_examples=15)
+    @given(st.data())
+    def check(data):
+        with dask.config.set({"array.rechunk.method": "tasks"}):
+            results = data.draw(chains(da.from_zarr(path)[:12, :16]))
+        assert_fused_like_stock(*results)
+
+    check()
+
+
+def test_a_p2p_rechunk_vanishes_or_is_left_in_place(client, path, plugin):
+    x = da.from_zarr(path).rechunk((48, 2), method="p2p")
+    with get_task_stream() as stream:
+        assert x.max().compute() == DATA.max()
+    assert not any("rechunk" in str(task["key"]) for task in stream.data)
+    assert zo.median(x.map_blocks(np.sort)).compute() == np.median(DATA)
+
+
+def test_the_hook_uses_the_clients_settings_and_scans_queue(client, path, plugin):
+    with dask.config.set({"zarrops.batch-size": "128 KiB"}):
+        held = da.histogram(da.from_zarr(path), 5, (0, 9))[0].persist()
+    wait(held)
+    assert scan_tasks(client, lambda scheduler, task: scheduler.is_rootish(task)) == [True] * 20
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_annotations_are_kept(client, path, enabled, small_batches):
+    if enabled:
+        zo.enable()
+    with dask.annotate(retries=3):
+        lazy = zo.histogram(path, 6, (0, 9))[0]
+    held = lazy.persist()
+    wait(held)
+    assert scan_tasks(client, lambda _, task: task.retries).count(3) >= 10
+
+
+def test_persisting_sharing_and_toggling_give_no_key_two_tasks(client, path):
+    x = da.from_zarr(path)
+    h, ours = da.histogram(x, 4, (0, 9))[0], zo.histogram(path, 3)[0]
+    before = len(client.log_file.read_text())
+    with zo.enable():
+        held = h.persist(), ours.persist()
+        wait(held)
+        found = dask.compute(h, x.max(), ours, zo.median(path))
+    assert_same(h.compute(), found[0])
+    assert_same(ours.compute(), found[2])
+    assert "run_spec" not in client.log_file.read_text()[before:]
+
+
+def test_a_store_that_workers_cannot_see_is_an_error(client, tmp_path):
+    with pytest.raises(zo.SourceNotFoundError, match="memory of another process"):
+        zo.median(saved({}, DATA, (6, 8))).compute()
+    for compute in (True, False):
+        with pytest.raises(zo.SourceNotFoundError, match="memory of another process"):
+            dask.compute(zo.to_zarr(da.ones(4), MemoryStore(), compute=compute))
+    # The same path names a different folder in each process.
+    saved(tmp_path / "x", DATA, (6, 8))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path)
+        with pytest.raises(zo.SourceNotFoundError, match="cannot see"):
+            zo.median("/proc/self/cwd/x").compute()
+        with pytest.raises(zo.WriteError, match="cannot see"):
+            zo.to_zarr(da.ones(4), Killing("relative"))
+
+
+def kill_this_worker_once(marker):
+    try:
+        os.close(os.open(marker, os.O_CREAT | os.O_EXCL))
+    except FileExistsError:
+        return
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Killing(LocalStore):
+    """Kills the first worker that touches one chunk."""
+
+    def _touch(self, key):
+        if key in ("c/5/2", "c/3"):
+            kill_this_worker_once(f"{self.root}.killed")
+
+    async def get(self, key, *args, **kwargs):
+        self._touch(key)
+        return await super().get(key, *args, **kwargs)
+
+    async def set(self, key, value):
+        self._touch(key)
+        await super().set(key, value)
+
+
+def test_killing_a_worker_during_a_scan(client, path, small_batches):
+    assert_same(zo.histogram(Killing(path), 7)[0].compute(), np.histogram(DATA, 7)[0])
+    assert Path(f"{path}.killed").exists()
+
+
+@pytest.mark.parametrize("sizes", ["compute", "stage"])
+def test_killing_a_worker_during_a_write(client, path, tmp_path, sizes):
+    x = da.from_zarr(path)
+    zo.to_zarr(x[x > 0], Killing(tmp_path / "a"), sizes=sizes, chunks=(100,))
+    assert (tmp_path / "a.killed").exists()
+    assert_same(zarr.open_array(tmp_path / "a")[:], DATA[DATA > 0])
+    assert_plain_zarr(tmp_path / "a")
+
+
+def test_cancelling_leaves_nothing_that_looks_finished(client, tmp_path):
+    x = da.ones(200, chunks=1).map_blocks(lambda block: time.sleep(0.05) or block, meta=np.empty(0))
+    future = client.compute(zo.to_zarr(x, tmp_path / "a", compute=False))
+    while not (tmp_path / "a/c").exists():
+        time.sleep(0.02)
+    future.cancel()
+    while client.run_on_scheduler(lambda dask_scheduler: any("zarr-write" in str(key) for key in dask_scheduler.tasks)):
+        time.sleep(0.05)
+    with pytest.raises(zo.SourceNotFoundError, match="not finished"):
+        zo.median(tmp_path / "a")
+
+
+def test_the_profile_and_the_performance_report(client, path, tmp_path):
+    pytest.importorskip("bokeh")
+    with zo.profile() as measured, performance_report(tmp_path / "report.html"):
+        zo.histogram(path, 5, (0, 9))[0].compute()
+        zo.to_zarr(da.from_zarr(path) + 1, tmp_path / "b")
+    assert all(measured.seconds.values())
+    assert (measured.chunks["decoded"], measured.chunks["written"]) == (80, 40)
+    wanted = {f"zarr-{name}" for name in (*measured.seconds, "fetched-bytes", "skipped-chunks")}
+    deadline = time.monotonic() + 30
+    while wanted - {key[2] for key in client.run_on_scheduler(lambda dask_scheduler: list(dask_scheduler.cumulative_worker_metrics)) if len(key) == 4}:
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+    assert "zarr-histogram" in (tmp_path / "report.html").read_text()
+
+
+DASHBOARD_DATA = "JSON.stringify([...(window.Bokeh?.documents[0]?.all_models ?? [])].filter(m => m.data).map(m => [m.data instanceof Map ? [...m.data] : m.data]))"
+
+
+def test_the_live_dashboard_shows_our_tasks_and_metrics(client, path, small_batches):
+    pytest.importorskip("bokeh")
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("Chromium is not on the path")
+    with playwright.sync_playwright() as driver:
+        page = driver.chromium.launch(executable_path=chromium).new_page()
+        held = zo.histogram(path, 11, (0, 9))[0].persist()
+        wait(held)
+        for view, words in [("status", ["zarr-histogram", "zarr-merge"]), ("individual-fine-performance-metrics", ["zarr-decode", "zarr-kernel"])]:
+            page.goto(f"{client.dashboard_url}/{view}")
+            page.wait_for_function(f"{words}.every(word => {DASHBOARD_DATA}.includes(word))", timeout=60_000)
+            assert not page.evaluate(f"{DASHBOARD_DATA}.includes('zarr-quantum')")

@@ -1,0 +1,148 @@
+"""Object storage, against real servers on the loopback interface."""
+
+import traceback
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+import zarr
+
+import dask_zarrops as zo
+from dask_zarrops.storage import prefix
+from tests.support.arrays import assert_same, noise, saved
+from tests.support.servers import KEY, SECRET, http_server, s3_server
+from tests.support.stores import is_chunk
+
+DATA = noise((40, 40), "u2")
+DATA[:20, :20] = 0
+
+
+@pytest.fixture
+def http(tmp_path, monkeypatch):
+    monkeypatch.setattr(prefix, "RETRY_DELAYS_SECONDS", (0.01, 0.01))
+    saved(tmp_path / "a", DATA, (5, 5))
+    saved(tmp_path / "sharded", DATA, (5, 5), shards=(20, 20))
+    with http_server(tmp_path) as server:
+        yield server
+
+
+def total(source, **options):
+    values, counts = dask.compute(*zo.value_counts(source, **options))
+    return (values * counts).sum(), counts.sum()
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize("name", ["a", "sharded/zarr.json"])
+def test_reading_over_http(http, name, ranges):
+    http.serves_ranges = ranges
+    assert total(f"{http.url}/{name}") == (DATA.sum(), DATA.size)
+    assert total(f"{http.url}/{name}", region=np.s_[12:27, 3:33]) == (DATA[12:27, 3:33].sum(), 450)
+
+
+def test_requests_overlap_within_a_bound(http, monkeypatch):
+    monkeypatch.setattr(prefix, "MOST_BYTES_IN_FLIGHT", 8 * 50)
+    http.delay = 0.05
+    with dask.config.set({"scheduler": "sync", "zarrops.batch-size": "1 GiB"}):
+        total(f"{http.url}/a")
+    assert 4 <= http.most_in_flight <= 9
+
+
+@pytest.mark.parametrize("fault", [429, 503, "drop"])
+def test_passing_faults_are_retried(http, fault):
+    http.fault = lambda key, attempt: fault if is_chunk(key) and attempt <= 2 else None
+    assert total(f"{http.url}/a") == (DATA.sum(), DATA.size)
+
+
+@pytest.mark.parametrize(("name", "region"), [("a", None), ("sharded", None), ("sharded", np.s_[22:, 22:23])])
+@pytest.mark.parametrize(("status", "attempts"), [(403, 1), (500, 3)])
+def test_a_lasting_fault_is_never_fill(http, name, region, status, attempts):
+    http.fault = lambda key, _: status if key.endswith("c/1/1") else None
+    with pytest.raises(zo.ChunkError, match=f"c/1/1.*{http.url}/{name}.*{status}"):
+        total(f"{http.url}/{name}", region=region)
+    assert http.requests[f"{name}/c/1/1"] == attempts
+
+
+@pytest.mark.parametrize("form", ["password", "query", "header"])
+def test_credentials_are_never_shown(http, form):
+    url, options = {
+        "password": (f"{http.url.replace('//', f'//me:{SECRET}@')}/a", None),
+        "query": (f"{http.url}/a?signature={SECRET}", None),
+        "header": (f"{http.url}/a", {"headers": {"Authorization": f"Bearer {SECRET}"}}),
+    }[form]
+    lazy = zo.median(url, storage_options=options)
+    assert lazy.compute() == np.median(DATA)
+    http.fault = lambda key, _: 403 if is_chunk(key) else None
+    with pytest.raises(zo.ChunkError) as caught:
+        lazy.compute()
+    shown = [*map(str, lazy.dask), repr(zo.explain(lazy)), *traceback.format_exception(caught.value)]
+    assert SECRET not in "".join(shown)
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    pytest.importorskip("s3fs")
+    pytest.importorskip("moto")
+    with s3_server(tmp_path_factory.mktemp("s3")) as options:
+        yield options
+
+
+def keys_under(path, s3):
+    import s3fs
+
+    return s3fs.S3FileSystem(**s3, skip_instance_cache=True).find(f"data/{path}/")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+class TestS3:
+    @pytest.mark.parametrize("sizes", ["compute", "stage"])
+    def test_writing_reading_and_overwriting(self, s3, sizes):
+        url, x = f"s3://data/{sizes}", da.from_array(DATA, 8)
+        zo.to_zarr(x, url, storage_options=s3, chunks=(5, 5), shards=(20, 20))
+        zo.to_zarr(x, f"{url}-neighbour", storage_options=s3)
+        assert total(url, storage_options=s3, region=np.s_[3:27]) == (DATA[3:27].sum(), 24 * 40)
+        with pytest.raises(FileExistsError):
+            zo.to_zarr(x, url, storage_options=s3)
+        with pytest.raises(zo.TargetError, match="is a source"):
+            zo.to_zarr(da.from_zarr(url, storage_options=s3) + 1, url, storage_options=s3, overwrite=True)
+        zo.to_zarr(x[x > 5], url, storage_options=s3, overwrite=True, sizes=sizes)
+        assert_same(zarr.open_array(url, storage_options=s3, mode="r")[:], DATA[DATA > 5])
+        assert keys_under(sizes, s3) == [f"data/{sizes}/c/0", f"data/{sizes}/zarr.json"]
+        with zo.enable():
+            assert da.from_zarr(f"{url}-neighbour", storage_options=s3).sum().compute() == DATA.sum()
+
+    def test_copying_a_group_there_and_back(self, s3, tmp_path):
+        zarr.create_group(tmp_path / "a").create_array("raw/image", data=DATA, chunks=(9, 9))
+        zo.copy(tmp_path / "a", "s3://data/group", storage_options=s3, verify=True)
+        zo.copy("s3://data/group", tmp_path / "b", storage_options=s3)
+        assert_same(zarr.open_group(tmp_path / "b")["raw/image"][:], DATA)
+
+    def test_resuming_and_what_the_record_holds(self, s3):
+        import s3fs
+
+        def fragile(values, block_id):
+            if block_id == (3, 3) and not s3fs.S3FileSystem(**s3, skip_instance_cache=True).exists("data/mended"):
+                raise RuntimeError("boom")
+            return values
+
+        x, files = da.from_array(DATA, 8).map_blocks(fragile, meta=DATA[:0]), s3fs.S3FileSystem(**s3, skip_instance_cache=True)
+        with pytest.raises(RuntimeError, match="boom"):
+            zo.to_zarr(x, "s3://data/resumed", storage_options=s3)
+        record = files.cat("data/resumed/.zarrops/progress.json").decode()
+        assert KEY not in record
+        assert SECRET not in record
+        files.pipe_file("data/mended", b"1")
+        zo.to_zarr(x, "s3://data/resumed", storage_options=s3, resume=True)
+        assert total("s3://data/resumed", storage_options=s3) == (DATA.sum(), DATA.size)
+        assert not any(".zarrops" in key for key in keys_under("resumed", s3))
+
+    def test_obstore(self, s3):
+        stores = pytest.importorskip("obstore.store")
+        credentials = {"access_key_id": KEY, "secret_access_key": SECRET, "region": "us-east-1"}
+        store = stores.S3Store("data", prefix="ob", endpoint=s3["endpoint_url"], client_options={"allow_http": True}, **credentials)
+        for overwrite in (False, True):
+            zo.to_zarr(da.from_array(DATA, 8), store, shards=(16, 16), overwrite=overwrite)
+        assert total(zarr.storage.ObjectStore(store), region=np.s_[3:27]) == (DATA[3:27].sum(), 24 * 40)
+        assert SECRET not in repr(zo.explain(zo.median(store)))
+        assert all(is_chunk(key) or key.endswith("zarr.json") for key in keys_under("ob", s3))

@@ -1,0 +1,129 @@
+"""Servers on the loopback interface, started and stopped by the tests and the benchmarks."""
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+import time
+import urllib.parse
+from collections import Counter
+from contextlib import ExitStack, contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+HOST = "127.0.0.1"
+KEY, SECRET = "dummy-key-id", "dummy-secret-value"
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server((HOST, 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in sockets]
+
+
+class _Files(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self):
+        server, key = self.server, self.path.partition("?")[0].lstrip("/")
+        with server.lock:
+            server.requests[key] += 1
+            server.in_flight += 1
+            server.most_in_flight = max(server.most_in_flight, server.in_flight)
+        time.sleep(server.delay)
+        with server.lock:
+            server.in_flight -= 1
+        fault, file = server.fault(key, server.requests[key]), server.folder / key
+        status = fault if isinstance(fault, int) else 200 if file.is_file() else 404
+        body = file.read_bytes() if status == 200 else b""
+        span = re.fullmatch(r"bytes=(\d*)-(\d*)", self.headers.get("Range", ""))
+        if span and status == 200 and server.serves_ranges:
+            status, body = 206, body[int(span[1]) : int(span[2]) + 1] if span[1] else body[-int(span[2]) :]
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.close_connection = fault == "drop"
+        self.wfile.write(body[: len(body) // 2] if fault == "drop" else body)
+
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def http_server(folder, delay=0.0):
+    """``server.fault(key, attempt)`` may give a status to answer with, or "drop" to hang up midway."""
+    kind = type("Server", (ThreadingHTTPServer,), {"request_queue_size": 256, "handle_error": lambda *_: None})
+    with kind((HOST, 0), _Files) as server:
+        server.folder, server.delay, server.serves_ranges = Path(folder), delay, True
+        server.fault, server.lock = lambda key, attempt: None, threading.Lock()
+        server.requests, server.in_flight, server.most_in_flight = Counter(), 0, 0
+        server.url = f"http://{HOST}:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+
+
+@contextmanager
+def s3_server(folder):
+    """SeaweedFS if ``weed`` is on the path, or else moto. Gives s3fs options; the bucket is ``data``."""
+    port, *others = free_ports(8)
+    if shutil.which("weed"):
+        names = "s3.port.grpc master.port master.port.grpc volume.port volume.port.grpc filer.port filer.port.grpc"
+        command = ["weed", "server", "-s3", f"-dir={folder}", f"-ip={HOST}", f"-ip.bind={HOST}", f"-s3.port={port}"]
+        command += [f"-{name}={number}" for name, number in zip(names.split(), others)]
+        command += ["-s3.port.iceberg=0", "-master.telemetry=false", "-master.volumeSizeLimitMB=2048", "-volume.max=20"]
+    else:
+        command = [sys.executable, "-m", "moto.server", "-H", HOST, "-p", str(port)]
+    environment = {**os.environ, "AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
+    options = {"key": KEY, "secret": SECRET, "endpoint_url": f"http://{HOST}:{port}", "client_kwargs": {"region_name": "us-east-1"}}
+    with open(Path(folder, "server.log"), "w") as log:
+        process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, cwd=folder)
+    try:
+        _wait_for_bucket(process, options)
+        yield options
+    finally:
+        process.kill()
+        process.wait()
+
+
+def _wait_for_bucket(process, options):
+    import s3fs
+
+    deadline = time.monotonic() + 90
+    while process.poll() is None and time.monotonic() < deadline:
+        with suppress(OSError):
+            socket.create_connection((HOST, urllib.parse.urlsplit(options["endpoint_url"]).port), 1).close()
+            files = s3fs.S3FileSystem(**options, skip_instance_cache=True)
+            files.makedirs("data", exist_ok=True)
+            return files.pipe_file("data/ready", b"1")
+        time.sleep(0.3)
+    raise RuntimeError("the S3 server did not start; see its server.log")
+
+
+@contextmanager
+def cluster(folder, workers=2, memory_limit="1GiB", dashboard=False):
+    """A client of a scheduler and single-threaded workers, each in a process of its own."""
+    from distributed import Client
+
+    port, dashboard_port = free_ports(2)
+    address, command = f"tcp://{HOST}:{port}", [sys.executable, "-m", "dask"]
+    scheduler = ["scheduler", "--host", HOST, "--port", str(port), "--dashboard-address", f"{HOST}:{dashboard_port}"]
+    worker = ["worker", address, "--host", HOST, "--nthreads", "1", "--nworkers", str(workers), "--no-dashboard"]
+    worker += ["--dashboard-address", f"{HOST}:0", "--memory-limit", memory_limit, "--local-directory", str(folder)]
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
+    with ExitStack() as stack:
+        log = stack.enter_context(open(Path(folder, "cluster.log"), "w"))
+        for arguments in (scheduler + ["--no-dashboard"] * (not dashboard), worker):
+            process = subprocess.Popen(command + arguments, stdout=log, stderr=log, env=environment, cwd=folder, start_new_session=True)
+            stack.callback(process.wait)
+            stack.callback(os.killpg, process.pid, 9)
+        client = stack.enter_context(Client(address, timeout=90, set_as_default=False))
+        client.wait_for_workers(workers, timeout=90)
+        client.log_file, client.dashboard_url = Path(log.name), f"http://{HOST}:{dashboard_port}"
+        yield client

@@ -1,0 +1,93 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+
+import dask_zarrops as zo
+from tests.support.arrays import noise, saved
+from tests.support.servers import cluster
+
+PACKAGE = Path(zo.__file__).parent
+LAYERS = ["config errors metrics tables", "kernels", "storage", "reducers", "scan", "rewrite", "write", "stats plugin profiling", "explanation", "cli"]
+
+
+def python(code, **environment):
+    import os
+
+    return subprocess.run([sys.executable, "-c", code], env={**os.environ, **environment}, check=True, capture_output=True, text=True).stdout.strip()
+
+
+def test_imports_point_down_the_layers():
+    height = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
+    for file in PACKAGE.rglob("*.py"):
+        own = file.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(file.read_text())):
+            if own in height and isinstance(node, ast.ImportFrom):
+                package, _, module = node.module.partition(".")
+                assert package != "dask_zarrops" or height.get(module.partition(".")[0], 0) <= height[own], file
+                assert package != "dask" or not module.startswith("_") or own == "rewrite", file
+
+
+def test_importing_and_help_load_nothing_heavy():
+    code = """
+import sys, dask_zarrops, dask_zarrops.cli, dask
+dask_zarrops.cli.main(["copy", "--help"], standalone_mode=False)
+print(sorted({"numba", "cupy", "distributed", "xarray", "matplotlib", "zarr", "rich"} & sys.modules.keys()),
+      dask.config.get("array_optimize", None), dask.config.get("zarrops.split-every"))
+"""
+    assert python(code, DASK_ZARROPS__SPLIT_EVERY="3").endswith("[] None 3")
+
+
+def test_every_public_name_is_there_and_has_an_example():
+    for name in zo.__all__:
+        value = getattr(zo, name)
+        assert value.__doc__
+        assert isinstance(value, type) or name == "optimize" or ">>>" in value.__doc__
+
+
+@pytest.mark.slow
+def test_kernels_compile_when_no_cache_folder_is_writable():
+    code = """
+from numba.core import caching
+for locator in caching.CacheImpl._locator_classes:
+    locator.from_function = classmethod(lambda *_: None)
+import numpy as np, dask_zarrops as zo
+print(zo.median(np.arange(50_001, dtype="u2")).compute())
+"""
+    assert python(code) == "25000.0"
+
+
+@pytest.mark.slow
+def test_enabling_from_configuration_alone(tmp_path):
+    with cluster(tmp_path, workers=1) as client:
+        code = f"import distributed, dask.array as da; distributed.Client('{client.scheduler.address}'); print(da.Array.__dask_optimize__)"
+        assert python(code, DASK_DISTRIBUTED__CLIENT__PRELOAD="['dask_zarrops']").startswith("Hook")
+
+
+@pytest.mark.parametrize("scheduler", ["sync", "threads", pytest.param("processes", marks=pytest.mark.slow)])
+def test_profile_on_local_schedulers(tmp_path, scheduler):
+    data = noise((100, 50), "u2")
+    data[:10] = 0
+    saved(tmp_path / "a", data, (1, 50))
+    with dask.config.set(scheduler=scheduler, num_workers=2), zo.profile() as measured:
+        zo.to_zarr(da.from_zarr(tmp_path / "a"), tmp_path / "b")
+    assert measured.chunks == {"decoded": 90, "written": 90, "skipped": 20}
+    assert measured.bytes["decoded"] == 9000
+    assert all(measured.seconds.values())
+    assert "chunks too small" in repr(measured)
+    assert "chunks too small" in measured._repr_html_()
+
+
+def test_the_profile_names_a_slow_codec(tmp_path):
+    saved(tmp_path, noise(2**20, "u2"), (2**18,), "v2 bz2")
+    with zo.profile() as idle:
+        np.zeros(1)
+    with zo.profile() as measured:
+        zo.median(tmp_path).compute()
+    assert idle.bottleneck is None
+    assert measured.advice.startswith("codec-bound")
