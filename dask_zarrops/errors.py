@@ -9,11 +9,11 @@ class SourceError(ZarropsError, ValueError):
     """The source is not an array that can be read."""
 
 
-class SourceNotFoundError(SourceError, FileNotFoundError):
+class SourceNotFoundError(FileNotFoundError, SourceError):
     """There is no array at the path, or the process running the task cannot see it."""
 
 
-class ChunkError(ZarropsError, OSError):
+class ChunkError(OSError, ZarropsError):
     """A stored object is damaged or could not be fetched."""
 
 
@@ -33,11 +33,11 @@ class TargetError(ZarropsError, ValueError):
     """The write was refused and nothing was changed."""
 
 
-class TargetExistsError(TargetError, FileExistsError):
+class TargetExistsError(FileExistsError, TargetError):
     """Something is at the target already."""
 
 
-class WriteError(ZarropsError, OSError):
+class WriteError(OSError, ZarropsError):
     """The write failed part-way."""
 
 

@@ -64,7 +64,7 @@ def _publish(meter: Meter) -> None:
             _totals[name] += value
         if _spool is not None:
             _spool.write_text(json.dumps(_totals))
-    if dashboard := sys.modules.get("distributed.metrics"):
+    if dashboard := getattr(sys.modules.get("distributed.metrics"), "context_meter", None):
         for name, value in meter.items():
             unit = "seconds" if name in PHASES else "bytes" if name.endswith("bytes") else "count"
-            dashboard.context_meter.digest_metric(f"zarr-{name}", value, unit)
+            dashboard.digest_metric(f"zarr-{name}", value, unit)

@@ -150,9 +150,10 @@ def _start_process(spool: str, initializer: Callable[[], Any] | None) -> None:
 
 def _totals_by_process() -> dict[str, dict[str, float]]:
     found = [process_totals()]
-    if distributed := sys.modules.get("distributed"):
+    # Another thread may be halfway through importing it.
+    if get_client := getattr(sys.modules.get("distributed"), "get_client", None):
         with suppress(ValueError, OSError):  # No client, or its cluster has gone.
-            client = distributed.get_client()
+            client = get_client()
             if not client.asynchronous:
                 found += client.run(process_totals, on_error="ignore").values()
     return dict(found)

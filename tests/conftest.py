@@ -47,7 +47,10 @@ def corpus():
 
 
 @pytest.fixture(
-    params=[pytest.param("emulated", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+    params=[
+        pytest.param("emulated", marks=pytest.mark.slow),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ]
 )
 def cupy(request):
     """CuPy on a real device, or its stand-in that runs the same kernels on the CPU."""
@@ -56,7 +59,11 @@ def cupy(request):
 
 
 @pytest.fixture(
-    params=["cpu", pytest.param("emulated", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+    params=[
+        "cpu",
+        pytest.param("emulated", marks=pytest.mark.slow),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ]
 )
 def xp(request):
     """The array module of each back end."""

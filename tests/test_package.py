@@ -1,4 +1,6 @@
 import ast
+import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -13,13 +15,28 @@ from tests.support.arrays import noise, saved
 from tests.support.servers import cluster
 
 PACKAGE = Path(zo.__file__).parent
-LAYERS = ["config errors metrics tables", "kernels", "storage", "reducers", "scan", "rewrite", "write", "stats plugin profiling", "explanation", "cli"]
+LAYERS = [
+    "config errors metrics tables",
+    "kernels",
+    "storage",
+    "reducers",
+    "scan",
+    "rewrite",
+    "write",
+    "stats plugin profiling",
+    "explanation",
+    "cli",
+]
 
 
 def python(code, **environment):
-    import os
-
-    return subprocess.run([sys.executable, "-c", code], env={**os.environ, **environment}, check=True, capture_output=True, text=True).stdout.strip()
+    return subprocess.run(
+        [sys.executable, "-c", code],
+        env={**os.environ, **environment},
+        check=True,
+        capture_output=True,
+        text=True,
+    ).stdout.strip()
 
 
 def test_imports_point_down_the_layers():
@@ -29,7 +46,10 @@ def test_imports_point_down_the_layers():
         for node in ast.walk(ast.parse(file.read_text())):
             if own in height and isinstance(node, ast.ImportFrom):
                 package, _, module = node.module.partition(".")
-                assert package != "dask_zarrops" or height.get(module.partition(".")[0], 0) <= height[own], file
+                assert (
+                    package != "dask_zarrops"
+                    or height.get(module.partition(".")[0], 0) <= height[own]
+                ), file
                 assert package != "dask" or not module.startswith("_") or own == "rewrite", file
 
 
@@ -69,7 +89,9 @@ def test_enabling_from_configuration_alone(tmp_path):
         assert python(code, DASK_DISTRIBUTED__CLIENT__PRELOAD="['dask_zarrops']").startswith("Hook")
 
 
-@pytest.mark.parametrize("scheduler", ["sync", "threads", pytest.param("processes", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "scheduler", ["sync", "threads", pytest.param("processes", marks=pytest.mark.slow)]
+)
 def test_profile_on_local_schedulers(tmp_path, scheduler):
     data = noise((100, 50), "u2")
     data[:10] = 0
@@ -91,3 +113,13 @@ def test_the_profile_names_a_slow_codec(tmp_path):
         zo.median(tmp_path).compute()
     assert idle.bottleneck is None
     assert measured.advice.startswith("codec-bound")
+
+
+def test_every_error_keeps_its_type_on_the_way_from_a_worker():
+    from distributed.core import error_message
+
+    for name in zo.__all__:
+        if name.endswith("Error"):
+            received = error_message(getattr(zo, name)("why"))["exception"].data
+            received = pickle.loads(received) if isinstance(received, bytes) else received
+            assert (type(received), str(received)) == (getattr(zo, name), "why")

@@ -11,7 +11,7 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba.core import event
+from numba.core import entrypoints, event
 
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.metrics import note_loading
@@ -39,6 +39,7 @@ class _CompileTimer(event.Listener):
 
 
 event.register("numba:compiler_lock", _CompileTimer())
+entrypoints.init_all()  # Numba would do it in the first call, where it would look like kernel time.
 
 
 def _compiled(**options: Any) -> Callable[[Callable[..., Any]], Any]:

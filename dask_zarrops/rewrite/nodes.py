@@ -119,3 +119,8 @@ def ancestors(dependencies: Any, names: Any) -> set[str]:
 def layer_of(graph: HighLevelGraph, key: Any) -> str | None:
     name = key[0] if isinstance(key, tuple) else key
     return name if name in graph.layers else None
+
+
+def salted(key: Any, salt: str) -> Any:
+    """Another key that the dashboard shows under the same name."""
+    return (f"{key[0]}-{salt}", *key[1:]) if isinstance(key, tuple) else f"{key}-{salt}"

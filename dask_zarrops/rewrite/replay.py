@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import dask.array as da
@@ -12,7 +13,7 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.utils import ensure_dict
 
 from dask_zarrops.rewrite.lineage import is_p2p_rechunk
-from dask_zarrops.rewrite.nodes import layer_of
+from dask_zarrops.rewrite.nodes import layer_of, salted
 
 
 class _Skipped:
@@ -40,8 +41,7 @@ def replay(arrays: Sequence[da.Array], gate: str) -> tuple[HighLevelGraph, list[
     nodes = convert_legacy_graph(ensure_dict(graph.cull(set(outputs))))
     salt = tokenize(gate)
 
-    def renamed(key: Any) -> Any:
-        return (f"{key[0]}-{salt}", *key[1:]) if isinstance(key, tuple) else f"{key}-{salt}"
+    renamed = partial(salted, salt=salt)
 
     def is_copied(key: Any) -> bool:
         node, layer = nodes.get(key), layer_of(graph, key)

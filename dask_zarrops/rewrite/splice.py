@@ -3,16 +3,19 @@
 from collections import defaultdict
 from typing import Any
 
-from dask._task_spec import DataNode, Task, TaskRef
+from dask._task_spec import DataNode, GraphNode, Task, TaskRef
 from dask.base import tokenize
+from dask.core import reverse_dict
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 
 from dask_zarrops.rewrite.decisions import Decisions, holds_cupy
 from dask_zarrops.rewrite.ends import is_end
-from dask_zarrops.rewrite.nodes import ancestors
+from dask_zarrops.rewrite.nodes import ancestors, salted
 from dask_zarrops.rewrite.reads import may_read_zarr
 from dask_zarrops.scan.graph import Question, ScanLayer, block_tasks, chunk_tasks
 from dask_zarrops.scan.plan import ChunkScan
+
+_INNER_LAYERS = ("zarr-shared-", "zarr-answer-", "zarr-reducer-", "zarr-result-")
 
 SharedScans = list[tuple[ChunkScan, list[Question]]]
 
@@ -69,6 +72,10 @@ def spliced(graph: HighLevelGraph, decisions: Decisions) -> tuple[HighLevelGraph
             add(answer, {answer: tasks.pop(answer)}, {shared, question.reducers_key})
         add(shared, tasks, {question.reducers_key for question in questions})
 
+    if shared_names := [
+        name for name in layers if name not in graph.layers and "zarr-shared-" in name
+    ]:
+        _salt_keys(layers, needs, shared_names, decisions.outputs)
     # Culling would drop these too, but only after materialising and fusing them.
     dead = ancestors(decisions.dependencies, decisions.fusions) - ancestors(
         needs, decisions.outputs
@@ -76,3 +83,34 @@ def spliced(graph: HighLevelGraph, decisions: Decisions) -> tuple[HighLevelGraph
     dead -= ancestors(needs, layers.keys() - dead)
     kept = {name: layer for name, layer in layers.items() if name not in dead}
     return HighLevelGraph(kept, {name: needs[name] for name in kept}), scans
+
+
+def _salt_keys(
+    layers: dict[str, Layer], needs: dict[str, set[str]], shared: list[str], outputs: set[str]
+) -> None:
+    """Give new keys to our own tasks after a shared scan.
+
+    The scheduler may still hold the same statistic, computed alone or in other company, and one key
+    must never stand for two different tasks.
+    """
+    users = reverse_dict(needs)
+
+    def is_rewritable(name: str) -> bool:
+        layer = layers[name]
+        return isinstance(layer, MaterializedLayer) and all(
+            isinstance(n, GraphNode) for n in layer.values()
+        )
+
+    inner = [
+        name
+        for name in ancestors(users, shared) - outputs
+        if str(name).startswith(_INNER_LAYERS) and all(map(is_rewritable, users[name]))
+    ]
+    salt = tokenize(sorted(str(next(iter(layers[name]))) for name in shared))
+    renames = {key: salted(key, salt) for name in inner for key in layers[name]}
+    for name in set(inner).union(*(users[name] for name in inner)):
+        tasks = {}
+        for key, node in layers[name].items():
+            own = {used: renames[used] for used in node.dependencies if used in renames}
+            tasks[renames.get(key, key)] = node.substitute(own, key=renames.get(key, key))
+        layers[name] = MaterializedLayer(tasks, annotations=layers[name].annotations)

@@ -187,7 +187,9 @@ def _stored(x: Any, settings: Settings, storage_options: Options) -> Source:
             if isinstance(x, zarr.Array)
             else zarr.open_array(x, mode="r", storage_options=storage_options)
         )
-        blocks = sliced_array(array, f"zarr-read-{tokenize(array)}", array.read_chunk_sizes, array.dtype)
+        blocks = sliced_array(
+            array, f"zarr-read-{tokenize(array)}", array.read_chunk_sizes, array.dtype
+        )
         return Source(settings, array=blocks, names=found.dimension_names)
     image: Image | None = found.image
     if image is None or image.channel_axis is None or image.channel_axis >= len(source.shape):

@@ -102,12 +102,14 @@ class Prefix(Location):
                     future.cancel()
 
     def names(self) -> list[str]:
+        stores.forget_listings(self.store)
         listing = self._start(_listed, self.store.list_dir, self._path)
         return sorted(
             {name.strip("/") for name in self._outcome(listing, "", self.unreadable)} - {""}
         )
 
     def keys(self) -> Iterator[str]:
+        stores.forget_listings(self.store)
         listing = self._start(_listed, self.store.list_prefix, self._full(""))
         found = self._outcome(listing, "", self.unreadable)
         return (key.lstrip("/").removeprefix(self._full("")) for key in found)
@@ -123,6 +125,7 @@ class Prefix(Location):
             wait([future for future, _, _ in uploads.window])
 
     def remove(self, path: str) -> None:
+        stores.forget_listings(self.store)
         removal = self._start(self.store.delete_dir, self._full(path).rstrip("/"))
         self._outcome(removal, path, self.unwritable)
 
@@ -133,6 +136,9 @@ class Prefix(Location):
                 for key in keys:
                     if (key.rpartition("/")[2] in MARKERS) == markers:
                         uploads.delete(key)
+        # A store with real folders keeps them when empty, and a new key may have a folder's name.
+        for name in {key.partition("/")[0] for key in keys if "/" in key}:
+            self.remove(name)
 
     def _full(self, key: str) -> str:
         return f"{self._path}/{key}" if self._path else key

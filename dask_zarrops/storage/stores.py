@@ -50,6 +50,12 @@ def retries_itself(store: Store) -> bool:
     return isinstance(store, ObjectStore) or not _RETRYING_PROTOCOLS.isdisjoint(protocols_of(store))
 
 
+def forget_listings(store: Store) -> None:
+    """fsspec caches listings, and other processes may have changed the store since."""
+    if isinstance(store := innermost(store), FsspecStore):
+        store.fs.invalidate_cache()
+
+
 def options_of(store: Store) -> Any:
     """What, besides its address, decides which objects a store reaches."""
     store = innermost(store)

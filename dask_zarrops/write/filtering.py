@@ -8,7 +8,6 @@ from typing import Any
 import dask
 import dask.array as da
 import numpy as np
-from dask.array.core import getter, graph_from_arraylike
 from dask.base import tokenize
 
 from dask_zarrops.kernels.blocks import HostArray, to_host

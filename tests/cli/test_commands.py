@@ -25,7 +25,10 @@ NAMES = ["=SUM(A1)", "[bold]$x^$\x1b[31m"]
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     axes = [{"name": "c", "type": "channel"}, {"name": "y"}, {"name": "x"}]
-    ome = {"multiscales": [{"axes": axes, "datasets": [{"path": "0"}]}], "omero": {"channels": [{"label": n} for n in NAMES]}}
+    ome = {
+        "multiscales": [{"axes": axes, "datasets": [{"path": "0"}]}],
+        "omero": {"channels": [{"label": n} for n in NAMES]},
+    }
     zarr.create_group(tmp_path / "image", attributes={"ome": ome})
     saved(tmp_path / "image/0", DATA, (1, 8, 8), dimension_names=["c", "y", "x"])
 
@@ -35,7 +38,9 @@ def run(line):
 
 
 def test_a_histogram_as_json_with_values_outside_reported():
-    result = run("histogram image/0 --bins 4 --range 0 20 --region 1,2:,::2 --ignore 9 --json --explain --profile")
+    result = run(
+        "histogram image/0 --bins 4 --range 0 20 --region 1,2:,::2 --ignore 9 --json --explain --profile"
+    )
     found, values = json.loads(result.stdout), DATA[1, 2:, ::2]
     assert found["counts"] == np.histogram(values[values != 9], 4, (0, 20))[0].tolist()
     assert found["outside"] == (values > 20).sum()
@@ -73,7 +78,10 @@ def test_output_to_zarr_and_explain_alone():
 
 def test_copy():
     np.save("keep.npy", np.arange(20) < 5)
-    assert "verified" in run("copy image b --chunks 2,5,10 --where y=keep.npy --zarr-format 2 --verify").stdout
+    assert (
+        "verified"
+        in run("copy image b --chunks 2,5,10 --where y=keep.npy --zarr-format 2 --verify").stdout
+    )
     assert zarr.open_array("b/0").chunks == (2, 5, 10)
     assert_same(zarr.open_array("b/0")[:], DATA[:, :5])
 
@@ -108,16 +116,22 @@ def test_an_error_is_one_line(line, cause):
 @pytest.mark.slow
 def test_the_demo_and_the_dask_entry_point():
     assert "same counts" in run("demo --size 4").stdout
-    shown = subprocess.run([sys.executable, "-m", "dask", "zarrops", "--help"], capture_output=True, text=True).stdout
+    shown = subprocess.run(
+        [sys.executable, "-m", "dask", "zarrops", "--help"], capture_output=True, text=True
+    ).stdout
     assert all(name in shown for name in ("copy", "demo", "histogram", "summarize"))
 
 
 @pytest.mark.slow
 def test_on_a_cluster(tmp_path_factory):
     with cluster(tmp_path_factory.mktemp("cluster"), workers=1) as client:
-        found = json.loads(run(f"summarize image/0 --json --scheduler {client.scheduler.address}").stdout)
+        found = json.loads(
+            run(f"summarize image/0 --json --scheduler {client.scheduler.address}").stdout
+        )
         assert found["count"] == DATA.size
-        assert client.run_on_scheduler(lambda dask_scheduler: "zarr-summary" in dask_scheduler.task_prefixes)
+        assert client.run_on_scheduler(
+            lambda dask_scheduler: "zarr-summary" in dask_scheduler.task_prefixes
+        )
 
 
 @pytest.mark.slow
@@ -127,8 +141,19 @@ def test_a_progress_bar_then_ctrl_c_then_resume(tmp_path):
     screen, terminal = pty.openpty()
     with http_server(tmp_path, delay=0.1) as server:
         command = [sys.executable, "-m", "dask_zarrops", "copy", f"{server.url}/long", "b"]
-        environment = {**os.environ, "DASK_ZARROPS__BATCH_SIZE": "64 KiB", "DASK_NUM_WORKERS": "2", "TERM": "xterm"}
-        process = subprocess.Popen(command, stderr=terminal, env=environment, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+        environment = {
+            **os.environ,
+            "DASK_ZARROPS__BATCH_SIZE": "64 KiB",
+            "DASK_NUM_WORKERS": "2",
+            "TERM": "xterm",
+        }
+        process = subprocess.Popen(
+            command,
+            stderr=terminal,
+            env=environment,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+        os.close(terminal)  # So that reading fails, and does not hang, once the process has ended.
         shown, deadline = b"", time.monotonic() + 60
         while b"B/s" not in shown:
             assert time.monotonic() < deadline

@@ -48,15 +48,29 @@ def path(tmp_path):
 
 def scan_tasks(client, describe):
     return client.run_on_scheduler(
-        lambda dask_scheduler: [describe(dask_scheduler, t) for t in dask_scheduler.tasks.values() if t.prefix.name == "zarr-histogram"]
+        lambda dask_scheduler: [
+            describe(dask_scheduler, t)
+            for t in dask_scheduler.tasks.values()
+            if t.prefix.name == "zarr-histogram"
+        ]
     )
 
 
 def test_every_function(client, path, tmp_path):
     x = da.from_zarr(path)
     for source in (path, x.map_blocks(np.copy), x.map_blocks(np.copy).persist()):
-        lazy = zo.histogram(source, 7)[0], zo.median(source, axis=0), zo.quantile(source, [0.3]), zo.value_counts(source)[1]
-        expected = np.histogram(DATA, 7)[0], np.median(DATA, 0), np.quantile(DATA, [0.3]), np.unique(DATA, return_counts=True)[1]
+        lazy = (
+            zo.histogram(source, 7)[0],
+            zo.median(source, axis=0),
+            zo.quantile(source, [0.3]),
+            zo.value_counts(source)[1],
+        )
+        expected = (
+            np.histogram(DATA, 7)[0],
+            np.median(DATA, 0),
+            np.quantile(DATA, [0.3]),
+            np.unique(DATA, return_counts=True)[1],
+        )
         for ours, theirs in zip(dask.compute(*lazy), expected):
             assert_same(ours, theirs)
         assert zo.summarize(source).compute().max == DATA.max()
@@ -182,7 +196,9 @@ def test_cancelling_leaves_nothing_that_looks_finished(client, tmp_path):
     while not (tmp_path / "a/c").exists():
         time.sleep(0.02)
     future.cancel()
-    while client.run_on_scheduler(lambda dask_scheduler: any("zarr-write" in str(key) for key in dask_scheduler.tasks)):
+    while client.run_on_scheduler(
+        lambda dask_scheduler: any("zarr-write" in str(key) for key in dask_scheduler.tasks)
+    ):
         time.sleep(0.05)
     with pytest.raises(zo.SourceNotFoundError, match="not finished"):
         zo.median(tmp_path / "a")
@@ -197,7 +213,13 @@ def test_the_profile_and_the_performance_report(client, path, tmp_path):
     assert (measured.chunks["decoded"], measured.chunks["written"]) == (80, 40)
     wanted = {f"zarr-{name}" for name in (*measured.seconds, "fetched-bytes", "skipped-chunks")}
     deadline = time.monotonic() + 30
-    while wanted - {key[2] for key in client.run_on_scheduler(lambda dask_scheduler: list(dask_scheduler.cumulative_worker_metrics)) if len(key) == 4}:
+    while wanted - {
+        key[2]
+        for key in client.run_on_scheduler(
+            lambda dask_scheduler: list(dask_scheduler.cumulative_worker_metrics)
+        )
+        if len(key) == 4
+    }:
         assert time.monotonic() < deadline
         time.sleep(0.2)
     assert "zarr-histogram" in (tmp_path / "report.html").read_text()
@@ -215,7 +237,12 @@ def test_the_live_dashboard_shows_our_tasks_and_metrics(client, path, small_batc
         page = driver.chromium.launch(executable_path=chromium).new_page()
         held = zo.histogram(path, 11, (0, 9))[0].persist()
         wait(held)
-        for view, words in [("status", ["zarr-histogram", "zarr-merge"]), ("individual-fine-performance-metrics", ["zarr-decode", "zarr-kernel"])]:
+        for view, words in [
+            ("status", ["zarr-histogram", "zarr-merge"]),
+            ("individual-fine-performance-metrics", ["zarr-decode", "zarr-kernel"]),
+        ]:
             page.goto(f"{client.dashboard_url}/{view}")
-            page.wait_for_function(f"{words}.every(word => {DASHBOARD_DATA}.includes(word))", timeout=60_000)
+            page.wait_for_function(
+                f"{words}.every(word => {DASHBOARD_DATA}.includes(word))", timeout=60_000
+            )
             assert not page.evaluate(f"{DASHBOARD_DATA}.includes('zarr-quantum')")

@@ -63,7 +63,9 @@ def test_value_counts(xp, dtype, size):
 )
 def test_histogram_slots(xp, dtype, bins, limits):
     found = bins_for(bins, limits, np.dtype(dtype))
-    values = np.concatenate([noise(3000, dtype, wild=True), near(found.edges[:: 1 + len(found) // 3000], dtype)])
+    values = np.concatenate(
+        [noise(3000, dtype, wild=True), near(found.edges[:: 1 + len(found) // 3000], dtype)]
+    )
     with np.errstate(all="ignore"):
         expected = np.histogram(values, bins, limits)[0]
     slots = to_host(found.slots_of(placed(xp, values)))
@@ -84,8 +86,12 @@ def test_even_edges_take_the_fast_path():
 @pytest.mark.parametrize("dtype", ["i8", "u8", "f8", "c16"])
 @pytest.mark.parametrize("slots", [5, 40_000])
 def test_weights(xp, dtype, slots):
-    where = np.sort(np.random.default_rng(0).integers(slots, size=(50, 100), dtype=np.uint32)).ravel()
-    weights = (noise(where.size, "i2") * (1 + 2j) if dtype == "c16" else noise(where.size, "i2")).astype(dtype)
+    where = np.sort(
+        np.random.default_rng(0).integers(slots, size=(50, 100), dtype=np.uint32)
+    ).ravel()
+    weights = (
+        noise(where.size, "i2") * (1 + 2j) if dtype == "c16" else noise(where.size, "i2")
+    ).astype(dtype)
     found, expected = np.zeros(slots, dtype), np.zeros(slots, dtype)
     np.add.at(expected, where, weights)
     kernels_for(xp.zeros(1)).add_at(xp.asarray(where), xp.asarray(weights), found)
@@ -106,7 +112,11 @@ def test_extremes_of_nans_and_subnormals(xp):
     assert kernels.extremes(xp.asarray(tiny[1:2]))[0].size == 0
     assert_same(kernels.extremes(xp.asarray(tiny))[0], tiny[::2])
     assert kernels.count_and_sum(xp.asarray(tiny)) == (2, tiny[::2].sum(dtype="f8"))
-    assert to_host(differs_from(xp.asarray(np.array([0, -0.0, 2e-45], "f4")), 0)).tolist() == [False, False, True]
+    assert to_host(differs_from(xp.asarray(np.array([0, -0.0, 2e-45], "f4")), 0)).tolist() == [
+        False,
+        False,
+        True,
+    ]
 
 
 @wide
@@ -117,7 +127,9 @@ def test_moments(xp, dtype):
     numbers, kernels = values[values == values].astype(float), kernels_for(xp.zeros(1))
     count, total = kernels.count_and_sum(placed(xp, values))
     assert (count, total) == (numbers.size, pytest.approx(numbers.sum(), rel=1e-13))
-    assert kernels.squared_deviations(placed(xp, values), total / count) == pytest.approx(numbers.var() * count, rel=1e-11)
+    assert kernels.squared_deviations(placed(xp, values), total / count) == pytest.approx(
+        numbers.var() * count, rel=1e-11
+    )
 
 
 @wide
@@ -132,11 +144,16 @@ def test_quantile_passes(xp, dtype, ranges):
     found = KeyCounts.empty(wanted)
     kernels.count_keys(placed(xp, values), wanted, found)
     inside = [keys[(keys >= low) & (keys <= high)] for low, high in zip(wanted.lows, wanted.highs)]
-    buckets = [((k - low) >> s).astype(int) + at for k, low, s, at in zip(inside, wanted.lows, wanted.shifts, wanted.offsets)]
+    buckets = [
+        ((k - low) >> s).astype(int) + at
+        for k, low, s, at in zip(inside, wanted.lows, wanted.shifts, wanted.offsets)
+    ]
     assert_same(found.counts, np.bincount(np.concatenate(buckets), minlength=found.counts.size))
     assert found.least.tolist() == [k.min() for k in inside]
     assert found.greatest.tolist() == [k.max() for k in inside]
-    assert_same(np.sort(kernels.select_keys(placed(xp, values), wanted)), np.sort(np.concatenate(inside)))
+    assert_same(
+        np.sort(kernels.select_keys(placed(xp, values), wanted)), np.sort(np.concatenate(inside))
+    )
 
 
 @pytest.mark.parametrize("dtype", ["u4", "i8", "f4"])
@@ -160,7 +177,10 @@ def test_is_fill_finds_one_other_value_anywhere(xp, dtype, view):
         block[at] = 1
 
 
-@pytest.mark.parametrize("odd", [np.float32(-0.0), np.float32(1e-45), np.complex64(complex(0, -0.0)), np.complex128(5e-324j)])
+@pytest.mark.parametrize(
+    "odd",
+    [np.float32(-0.0), np.float32(1e-45), np.complex64(complex(0, -0.0)), np.complex128(5e-324j)],
+)
 def test_is_fill_compares_bits(xp, odd):
     values = np.zeros(100, odd.dtype)
     assert zo.is_fill(xp.asarray(values), 0)

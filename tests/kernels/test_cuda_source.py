@@ -32,7 +32,12 @@ def test_nvrtc_compiles_every_instantiation(architecture):
     for name in launch.INSTANTIATIONS:
         nvrtc.addNameExpression(program, name)
     # CuPy adds these to the options that it is given.
-    options = [*launch.OPTIONS, "-ftz=true", "--device-as-default-execution-space", f"-arch={architecture}"]
+    options = [
+        *launch.OPTIONS,
+        "-ftz=true",
+        "--device-as-default-execution-space",
+        f"-arch={architecture}",
+    ]
     try:
         nvrtc.compileProgram(program, options)
     finally:
@@ -40,15 +45,25 @@ def test_nvrtc_compiles_every_instantiation(architecture):
         print(log)
     assert "warning" not in log
     binary = nvrtc.getCUBIN(program)
-    assert all(nvrtc.getLoweredName(program, name).encode() in binary for name in launch.INSTANTIATIONS)
+    assert all(
+        nvrtc.getLoweredName(program, name).encode() in binary for name in launch.INSTANTIATIONS
+    )
 
 
 def under_thread_sanitizer(*arguments):
     needs(shutil.which("g++") and shutil.which("setarch"), "needs g++ and setarch")
     runtime = subprocess.check_output(["g++", "-print-file-name=libtsan.so"], text=True).strip()
     needs(os.path.isabs(runtime), "ThreadSanitizer is not installed")
-    settings = {"LD_PRELOAD": runtime, "TSAN_OPTIONS": "exitcode=66 halt_on_error=1 ignore_noninstrumented_modules=1"}
-    environment = {**os.environ, **settings, "OPENBLAS_NUM_THREADS": "1", "ZARROPS_EMULATOR_FLAGS": " ".join(FLAGS)}
+    settings = {
+        "LD_PRELOAD": runtime,
+        "TSAN_OPTIONS": "exitcode=66 halt_on_error=1 ignore_noninstrumented_modules=1",
+    }
+    environment = {
+        **os.environ,
+        **settings,
+        "OPENBLAS_NUM_THREADS": "1",
+        "ZARROPS_EMULATOR_FLAGS": " ".join(FLAGS),
+    }
     command = ["setarch", "-R", sys.executable, "-m", "tests.support.every_kernel", *arguments]
     return subprocess.run(command, env=environment, capture_output=True, text=True, cwd=ROOT)
 
@@ -59,7 +74,13 @@ ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 
 @pytest.mark.parametrize(
     "fault",
-    [(), ("atomicAdd(counters + (last - first) * copies + column, run)", "counters[(last - first) * copies] += run")],
+    [
+        (),
+        (
+            "atomicAdd(counters + (last - first) * copies + column, run)",
+            "counters[(last - first) * copies] += run",
+        ),
+    ],
     ids=["as shipped", "planted race"],
 )
 def test_thread_sanitizer(fault):
@@ -70,4 +91,6 @@ def test_thread_sanitizer(fault):
     assert (code != launch.source()) == bool(fault)
     emulated_cupy.built(code, FLAGS)
     run = under_thread_sanitizer(*fault)
-    assert (run.returncode, "data race" in run.stderr) == ((66, True) if fault else (0, False)), run.stderr
+    assert (run.returncode, "data race" in run.stderr) == ((66, True) if fault else (0, False)), (
+        run.stderr
+    )

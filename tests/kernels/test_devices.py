@@ -19,10 +19,18 @@ def resident(cupy, data, chunks):
 
 def everything(x, weights):
     summary = zo.summarize(x, q=(0.1, 0.5), ignore=3)
-    lazy = [zo.histogram(x, 9)[0], zo.histogram(x, 5, (0, 9), axis=0)[0], zo.quantile(x, [0.3, 0.99]), *zo.value_counts(x)]
+    lazy = [
+        zo.histogram(x, 9)[0],
+        zo.histogram(x, 5, (0, 9), axis=0)[0],
+        zo.quantile(x, [0.3, 0.99]),
+        *zo.value_counts(x),
+    ]
     lazy += [zo.histogram(x, 7, weights=weights)[0], zo.histogram2d(x, weights, 3)[0]]
     *arrays, summary = dask.compute(*lazy, summary)
-    return [*arrays, summary.quantiles, summary.histogram.values(), summary.min, summary.count], (summary.mean, summary.std)
+    return [*arrays, summary.quantiles, summary.histogram.values(), summary.min, summary.count], (
+        summary.mean,
+        summary.std,
+    )
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i2", "i4", "f4", "f8"])
@@ -37,8 +45,12 @@ def test_results_equal_the_cpus(cupy, dtype):
 
 def test_a_bare_device_array_and_a_mix_of_blocks(cupy):
     data = noise((40, 30), "u2")
-    assert_same(zo.histogram(cupy.asarray(data)[::2].T, 5)[0].compute(), np.histogram(data[::2], 5)[0])
-    mixed = da.from_array(data, 20).map_blocks(lambda b, block_id: cupy.asarray(b) if block_id[0] else b, meta=data[:0])
+    assert_same(
+        zo.histogram(cupy.asarray(data)[::2].T, 5)[0].compute(), np.histogram(data[::2], 5)[0]
+    )
+    mixed = da.from_array(data, 20).map_blocks(
+        lambda b, block_id: cupy.asarray(b) if block_id[0] else b, meta=data[:0]
+    )
     assert zo.median(mixed).compute() == np.median(data)
 
 
@@ -48,7 +60,9 @@ def test_the_device_setting(cupy, dtype, device, monkeypatch):
     from dask_zarrops.kernels.launch import Device
 
     launches, run = [], Device.run
-    monkeypatch.setattr(Device, "run", lambda *args, **kwargs: launches.append(run(*args, **kwargs)))
+    monkeypatch.setattr(
+        Device, "run", lambda *args, **kwargs: launches.append(run(*args, **kwargs))
+    )
     monkeypatch.setattr("dask_zarrops.scan.tasks.PACK_BYTES", 1)
     data = noise((64, 30), dtype)
     expected = np.histogram(data, 9, (0, 50))[0]
@@ -71,7 +85,9 @@ def test_the_hook_sends_device_blocks_to_our_kernels(cupy, plugin):
     assert (to_host(greatest), to_host(total)) == (data.max(), pytest.approx(data.sum(dtype="f8")))
 
 
-@pytest.mark.parametrize("options", [{}, {"chunks": (8, 8), "shards": (16, 16)}, {"chunks": (12, 20)}])
+@pytest.mark.parametrize(
+    "options", [{}, {"chunks": (8, 8), "shards": (16, 16)}, {"chunks": (12, 20)}]
+)
 def test_writing_device_blocks(cupy, tmp_path, options):
     data = np.zeros((32, 32), "f4")
     data[0, 0], data[9, 9], data[31, 31] = -0.0, 1e-45, 5
@@ -108,16 +124,23 @@ def test_zarr_with_gpu_buffers(tmp_path):
         x = da.from_zarr(tmp_path / "a")
         assert_same(zo.histogram(x, 5)[0].compute(), np.histogram(data, 5)[0])
         assert to_host(x.sum().compute()) == data.sum()
-        assert zo.median(x.map_blocks(lambda block: block + 1, dtype="u2")).compute() == np.median(data) + 1
+        assert (
+            zo.median(x.map_blocks(lambda block: block + 1, dtype="u2")).compute()
+            == np.median(data) + 1
+        )
 
 
 @pytest.mark.parametrize("missing", ["cupy", "device"])
 def test_gpu_without_one_is_a_clear_error(missing, monkeypatch):
     from types import SimpleNamespace
 
-    no_device = SimpleNamespace(cuda=SimpleNamespace(runtime=SimpleNamespace(getDeviceCount=lambda: 0)))
+    no_device = SimpleNamespace(
+        cuda=SimpleNamespace(runtime=SimpleNamespace(getDeviceCount=lambda: 0))
+    )
     with dask.config.set({"zarrops.device": "gpu"}):
         lazy = zo.median(np.arange(5))
     monkeypatch.setitem(sys.modules, "cupy", None if missing == "cupy" else no_device)
-    with pytest.raises(zo.DeviceError, match="not installed" if missing == "cupy" else "no CUDA device"):
+    with pytest.raises(
+        zo.DeviceError, match="not installed" if missing == "cupy" else "no CUDA device"
+    ):
         lazy.compute()

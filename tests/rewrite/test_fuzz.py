@@ -12,13 +12,22 @@ from tests.support.arrays import stored_arrays
 from tests.support.chains import assert_fused_like_stock, chains
 
 
-@given(stored_arrays(["u1", "i1", "u2", "i2", "u4", "i8", "f4", "f8"], ["zstd", "sharded"], wild=False), st.data())
+@given(
+    stored_arrays(
+        ["u1", "i1", "u2", "i2", "u4", "i8", "f4", "f8"], ["zstd", "sharded"], wild=False
+    ),
+    st.data(),
+)
 def test_random_chains(stored, data):
     values, array = stored
     if values.dtype.kind == "f" and data.draw(st.booleans()):
         array[(0,) * values.ndim] = np.nan
     chunks = data.draw(st.sampled_from([None, 3, -1]))
-    x = da.from_zarr(array, chunks=chunks, inline_array=data.draw(st.booleans())) if chunks else da.from_array(array, 4)
+    x = (
+        da.from_zarr(array, chunks=chunks, inline_array=data.draw(st.booleans()))
+        if chunks
+        else da.from_array(array, 4)
+    )
     assert_fused_like_stock(*data.draw(chains(x)))
 
 
@@ -26,7 +35,15 @@ def test_random_chains(stored, data):
 @pytest.mark.parametrize("seed", ["1", "2", "3"])
 def test_on_other_hash_seeds(seed):
     here = os.path.dirname(__file__)
-    tests = [f"{__file__}::test_random_chains", f"{here}/test_hook.py::test_a_dataset_of_an_array_and_its_histogram"]
+    tests = [
+        f"{__file__}::test_random_chains",
+        f"{here}/test_hook.py::test_a_dataset_of_an_array_and_its_histogram",
+    ]
     environment = {**os.environ, "PYTHONHASHSEED": seed, "ZARROPS_EXAMPLES": "20"}
-    run = subprocess.run([sys.executable, "-m", "pytest", "-q", *tests], env=environment, capture_output=True, text=True)
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", *tests],
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
     assert run.returncode == 0, run.stdout

@@ -41,7 +41,9 @@ def test_the_microscopists_code(tmp_path, plugin):
     h, _ = da.histogram(images, bins=255, range=[0, 65535])
     _, fused = scanned(lambda: da.to_zarr(h, tmp_path / "h"))
     assert fused
-    assert_same(zarr.open_array(tmp_path / "h")[:], np.histogram(DATA[6:19, :16], 255, (0, 65535))[0])
+    assert_same(
+        zarr.open_array(tmp_path / "h")[:], np.histogram(DATA[6:19, :16], 255, (0, 65535))[0]
+    )
     assert store.gets == {f"c/{i}/{j}": 1 for i in (1, 2, 3) for j in (0, 1)}
 
 
@@ -49,7 +51,9 @@ def test_several_ends_share_one_read(plugin):
     array, store = watched(DATA, (5, 8))
     x = da.from_zarr(array)
     found = dask.compute(x.min(), x.T.max(), x.mean(), x.std(), (x * 2)[x > 9].sum())
-    assert found == pytest.approx((DATA.min(), DATA.max(), DATA.mean(), DATA.std(), 2 * DATA[DATA > 9].sum()))
+    assert found == pytest.approx(
+        (DATA.min(), DATA.max(), DATA.mean(), DATA.std(), 2 * DATA[DATA > 9].sum())
+    )
     assert store.passes == 1
 
 
@@ -83,14 +87,20 @@ def test_a_lazy_range(x, built_with_plugin):
 
 @pytest.mark.parametrize("dtype", ["u2", "f4"])
 def test_xarray_reductions(tmp_path, dtype):
-    xr.Dataset({"v": (("y", "x"), DATA.astype(dtype))}).chunk(7).to_zarr(tmp_path, consolidated=False)
+    xr.Dataset({"v": (("y", "x"), DATA.astype(dtype))}).chunk(7).to_zarr(
+        tmp_path, consolidated=False
+    )
     v = xr.open_zarr(tmp_path, consolidated=False).v.isel(y=slice(3, 20))
-    assert_fused_like_stock([r.data for r in (v.min(), v.sum(), v.mean(), v.std(), v.where(v > 5).max())])
+    assert_fused_like_stock(
+        [r.data for r in (v.min(), v.sum(), v.mean(), v.std(), v.where(v > 5).max())]
+    )
 
 
 def test_a_dataset_of_an_array_and_its_histogram(x, plugin):
     y = x + 1
-    found = dask.compute(xr.Dataset({"y": (("a", "b"), y), "h": ("bin", da.histogram(y, 5, (0, 50))[0])}))[0]
+    found = dask.compute(
+        xr.Dataset({"y": (("a", "b"), y), "h": ("bin", da.histogram(y, 5, (0, 50))[0])})
+    )[0]
     assert_same(found.y.values, DATA + 1)
     assert_same(found.h.values, np.histogram(DATA + 1, 5, (0, 50))[0])
 
@@ -157,9 +167,15 @@ def test_a_rule_that_fails_falls_back_and_shows(x, plugin, monkeypatch):
 
 def test_no_layer_of_the_users_graph_is_changed(x, plugin):
     total = x[x > 3].sum()
-    before = {name: (layer, len(layer)) for name, layer in total.dask.layers.items()}, copy.deepcopy(total.dask.dependencies)
+    before = (
+        {name: (layer, len(layer)) for name, layer in total.dask.layers.items()},
+        copy.deepcopy(total.dask.dependencies),
+    )
     total.compute()
-    assert ({name: (layer, len(layer)) for name, layer in total.dask.layers.items()}, total.dask.dependencies) == before
+    assert (
+        {name: (layer, len(layer)) for name, layer in total.dask.layers.items()},
+        total.dask.dependencies,
+    ) == before
 
 
 def test_enable_chains_nests_and_restores(x):
@@ -189,7 +205,10 @@ def test_the_hook_alone_and_its_settings_when_pickled(x):
 
 
 def test_expression_mode_is_warned_of():
-    with dask.config.set({"array.query-planning": True}), pytest.warns(UserWarning, match="never calls"):
+    with (
+        dask.config.set({"array.query-planning": True}),
+        pytest.warns(UserWarning, match="never calls"),
+    ):
         zo.enable()
 
 
@@ -200,7 +219,11 @@ def test_explain_runs_nothing_and_escapes_names(tmp_path):
         explanation = zo.explain((x[:10] + 1).max(), x[:10].min(), zo.median(array))
     first, _, last = explanation.results
     assert not store.gets
-    assert (first.scans[0].chunks, first.scans[0].bytes_to_read, first.scans[0].shared_with) == (8, 640, 1)
+    assert (first.scans[0].chunks, first.scans[0].bytes_to_read, first.scans[0].shared_with) == (
+        8,
+        640,
+        1,
+    )
     assert first.tasks_after < first.tasks_before
     assert last.scans[0].chunks == 20
     assert "&lt;b&gt;&amp;" in explanation._repr_html_()

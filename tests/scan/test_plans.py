@@ -38,7 +38,15 @@ def test_the_tree_has_the_width_that_is_set(width):
 
 def test_names_are_deterministic_and_tell_results_apart(tmp_path):
     saved(tmp_path, noise(9, "f4"), (3,))
-    variants = [{}, {"bins": 9}, {"ignore": 0}, {"region": np.s_[1:]}, {"density": True}, {"range": (0, 1)}, {"range": (np.float64(0), 1)}]
+    variants = [
+        {},
+        {"bins": 9},
+        {"ignore": 0},
+        {"region": np.s_[1:]},
+        {"density": True},
+        {"range": (0, 1)},
+        {"range": (np.float64(0), 1)},
+    ]
     names = [[zo.histogram(tmp_path, **options)[0].name for options in variants] for _ in range(2)]
     assert names[0] == names[1]
     assert len(set(names[0])) == len(variants)
@@ -55,7 +63,12 @@ def test_progress_advances_in_even_steps_with_readable_names(small_batches):
 @pytest.mark.parametrize("statistic", [zo.summarize, zo.median])
 def test_memory_does_not_grow_with_the_array(tmp_path, statistic):
     def peak(rows):
-        array = saved(tmp_path / str(rows), np.broadcast_to(noise(2**17, "f4"), (rows, 2**17)), (1, 2**17), "raw")
+        array = saved(
+            tmp_path / str(rows),
+            np.broadcast_to(noise(2**17, "f4"), (rows, 2**17)),
+            (1, 2**17),
+            "raw",
+        )
         lazy = statistic(array)
         tracemalloc.start()
         lazy.compute(scheduler="sync")
@@ -74,8 +87,14 @@ def test_a_mosaic_reads_as_numpy_indexes(stored, data):
     for _ in range(3):
         if values.ndim and data.draw(st.booleans()):
             axis = data.draw(st.integers(0, values.ndim - 1))
-            values, mosaic = np.concatenate([values, values], axis), concatenated([mosaic, mosaic], axis)
-        order, region = tuple(data.draw(st.permutations(range(values.ndim)))), data.draw(regions(values.shape, integers=True))
+            values, mosaic = (
+                np.concatenate([values, values], axis),
+                concatenated([mosaic, mosaic], axis),
+            )
+        order, region = (
+            tuple(data.draw(st.permutations(range(values.ndim)))),
+            data.draw(regions(values.shape, integers=True)),
+        )
         values, mosaic = np.asarray(values[region]), mosaic.indexed(index_for(region, mosaic.shape))
         order = tuple(axis for axis in order if axis < values.ndim)
         values, mosaic = values.transpose(order), mosaic.transposed(order)
@@ -85,7 +104,9 @@ def test_a_mosaic_reads_as_numpy_indexes(stored, data):
 
 def test_kept_axes_of_a_stack(tmp_path):
     planes = [noise((6, 7), "u2", seed) for seed in range(3)]
-    x = da.stack([da.from_zarr(saved(tmp_path / str(i), plane, (4, 4))) for i, plane in enumerate(planes)])
+    x = da.stack(
+        [da.from_zarr(saved(tmp_path / str(i), plane, (4, 4))) for i, plane in enumerate(planes)]
+    )
     lazy = zo.median(x[::-1, 1:].T, axis=0)
     assert zo.explain(lazy).results[0].fused
     assert_same(lazy.compute(), np.median(np.stack(planes)[::-1, 1:].T, axis=0))
@@ -97,7 +118,13 @@ def test_a_block_that_does_not_fit_the_declared_dtype_is_an_error():
         zo.median(x).compute()
 
 
-@pytest.mark.parametrize(("name", "value"), [("split-every", 1), ("batch-size", "lots"), ("device", "tpu"), ("max-bins", None)])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("split-every", 1), ("batch-size", "lots"), ("device", "tpu"), ("max-bins", None)],
+)
 def test_bad_settings_are_named(name, value):
-    with dask.config.set({f"zarrops.{name}": value}), pytest.raises(ValueError, match=f"zarrops.{name}"):
+    with (
+        dask.config.set({f"zarrops.{name}": value}),
+        pytest.raises(ValueError, match=f"zarrops.{name}"),
+    ):
         zo.median([1])

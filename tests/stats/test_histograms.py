@@ -12,8 +12,16 @@ from tests.support.arrays import REAL_DTYPES, assert_same, noise, regions, saved
 from tests.support.stores import watched
 
 BINS = st.one_of(
-    st.tuples(st.integers(1, 40), st.sampled_from([(0, 10), (-20.5, 33.3), (7, 7), (0, 255), (np.float32(0.1), np.float32(9))])),
-    st.tuples(st.lists(st.integers(-40, 40) | st.floats(-40, 40), min_size=2, max_size=6).map(sorted), st.none()),
+    st.tuples(
+        st.integers(1, 40),
+        st.sampled_from(
+            [(0, 10), (-20.5, 33.3), (7, 7), (0, 255), (np.float32(0.1), np.float32(9))]
+        ),
+    ),
+    st.tuples(
+        st.lists(st.integers(-40, 40) | st.floats(-40, 40), min_size=2, max_size=6).map(sorted),
+        st.none(),
+    ),
 )
 
 
@@ -27,11 +35,17 @@ def test_any_layout_and_region_gives_numpys_answer(stored, binning, data):
     values, array = stored
     region = data.draw(st.none() | regions(values.shape, integers=True))
     ignore, density = data.draw(st.sampled_from([None, 0, 7, -1, np.nan])), data.draw(st.booleans())
-    source = data.draw(st.sampled_from([array, da.from_zarr(array), da.from_array(values, 3), values]))
+    source = data.draw(
+        st.sampled_from([array, da.from_zarr(array), da.from_array(values, 3), values])
+    )
     kept = np.asarray(values[region or ...])
     kept = kept if ignore is None else kept[kept != ignore]
-    with dask.config.set({"zarrops.batch-size": data.draw(st.sampled_from([64, 10**7])), "zarrops.split-every": 2}):
-        counts, edges = zo.histogram(source, *binning, density=density, region=region, ignore=ignore)
+    with dask.config.set(
+        {"zarrops.batch-size": data.draw(st.sampled_from([64, 10**7])), "zarrops.split-every": 2}
+    ):
+        counts, edges = zo.histogram(
+            source, *binning, density=density, region=region, ignore=ignore
+        )
     expected = numpy_histogram(kept, *binning, density=density)
     assert_same(edges, expected[1])
     assert_same(counts.compute(), expected[0])
@@ -66,7 +80,9 @@ def test_passes_without_a_range(dtype, passes, weighted):
     array, store = watched(data, (5, 5))
     weights = np.arange(20.0) if weighted else None
     counts, edges = dask.compute(*zo.histogram(array, 6, weights=weights))
-    expected = np.histogram(data, 6, weights=np.broadcast_to(weights, data.shape) if weighted else None)
+    expected = np.histogram(
+        data, 6, weights=np.broadcast_to(weights, data.shape) if weighted else None
+    )
     assert store.passes == passes
     assert_same(counts, expected[0])
     assert_same(edges, expected[1])
@@ -75,13 +91,24 @@ def test_passes_without_a_range(dtype, passes, weighted):
 @pytest.mark.parametrize("dtype", ["f4", "f8", "g"])
 def test_values_on_every_edge_and_either_side(dtype):
     edges = np.histogram_bin_edges(np.empty(0, dtype), 255, (0.1, 77.7))
-    data = np.concatenate([edges, np.nextafter(edges, np.inf), np.nextafter(edges, -np.inf)]).astype(dtype)
-    assert_same(zo.histogram(data, 255, (0.1, 77.7))[0].compute(), np.histogram(data, 255, (0.1, 77.7))[0])
+    data = np.concatenate(
+        [edges, np.nextafter(edges, np.inf), np.nextafter(edges, -np.inf)]
+    ).astype(dtype)
+    assert_same(
+        zo.histogram(data, 255, (0.1, 77.7))[0].compute(), np.histogram(data, 255, (0.1, 77.7))[0]
+    )
 
 
 @pytest.mark.parametrize("dtype", ["u1", "u2", "i8", "f4"])
 def test_counts_past_two_to_the_32(tmp_path, dtype):
-    array = zarr.create_array(tmp_path, shape=(2**17, 2**17), chunks=(2**10, 2**10), shards=(2**15, 2**15), dtype=dtype, fill_value=3)
+    array = zarr.create_array(
+        tmp_path,
+        shape=(2**17, 2**17),
+        chunks=(2**10, 2**10),
+        shards=(2**15, 2**15),
+        dtype=dtype,
+        fill_value=3,
+    )
     array[0, :5] = 1
     with dask.config.set({"zarrops.batch-size": "64 GiB"}):
         assert zo.histogram(tmp_path, 2, (0, 4))[0].compute().tolist() == [5, 2**34 - 5]
@@ -92,7 +119,9 @@ def test_a_nan_weight_stays_in_its_bin():
     assert_same(counts.compute(), np.array([2, np.nan, 4, 8]))
 
 
-@pytest.mark.parametrize(("dtype", "result"), [("?", "i8"), ("u2", "i8"), ("u8", "u8"), ("f4", "f4"), ("c16", "c16")])
+@pytest.mark.parametrize(
+    ("dtype", "result"), [("?", "i8"), ("u2", "i8"), ("u8", "u8"), ("f4", "f4"), ("c16", "c16")]
+)
 def test_weights_are_added_without_overflow(dtype, result):
     weights = np.full(1000, 60000).astype(dtype)
     counts, _ = zo.histogram(np.zeros(1000), 1, (0, 1), weights=da.from_array(weights, 300))
@@ -105,8 +134,12 @@ def test_weights_broadcast_by_shape_and_by_name(tmp_path):
     saved(tmp_path / "w", area[:, None], (5, 1))
     full = np.broadcast_to(area[:, None], data.shape)
     for weights in (area[:, None], xr.DataArray(area, dims="lat"), tmp_path / "w"):
-        counts, _ = zo.histogram(array, 5, (0, 30), weights=weights, axis=("lat", "lon"), region=np.s_[1:, 2:])
-        expected = [np.histogram(d[2:], 5, (0, 30), weights=w[2:])[0] for d, w in zip(data[1:], full[1:])]
+        counts, _ = zo.histogram(
+            array, 5, (0, 30), weights=weights, axis=("lat", "lon"), region=np.s_[1:, 2:]
+        )
+        expected = [
+            np.histogram(d[2:], 5, (0, 30), weights=w[2:])[0] for d, w in zip(data[1:], full[1:])
+        ]
         np.testing.assert_allclose(counts.compute(), expected)
 
 
@@ -114,7 +147,9 @@ def test_unknown_chunk_sizes_with_empty_blocks():
     data = np.sort(noise(200, "f8"))
     x = da.from_array(data, 20)
     counts, _ = zo.histogram(x[x > 5], 4, weights=(2 * x)[x > 5])
-    np.testing.assert_allclose(counts.compute(), np.histogram(data[data > 5], 4, weights=2 * data[data > 5])[0])
+    np.testing.assert_allclose(
+        counts.compute(), np.histogram(data[data > 5], 4, weights=2 * data[data > 5])[0]
+    )
 
 
 def test_masked_elements_are_left_out():
@@ -128,11 +163,20 @@ def test_histogramdd(dtypes, data):
     columns = [noise((6, 10), dtype, seed) for seed, dtype in enumerate(dtypes)]
     bins = [data.draw(st.integers(1, 5) | st.just([-3, 0, 0.5, 20])) for _ in dtypes]
     ranges = [data.draw(st.sampled_from([None, (0, 12.5)])) for _ in dtypes]
-    weights, density = data.draw(st.sampled_from([None, noise((6, 10), "u1", 9)])), data.draw(st.booleans())
+    weights, density = (
+        data.draw(st.sampled_from([None, noise((6, 10), "u1", 9)])),
+        data.draw(st.booleans()),
+    )
     sources = [saved({}, columns[0], (4, 4)), *(da.from_array(column, 3) for column in columns[1:])]
     counts, edges = dask.compute(*zo.histogramdd(sources, bins, ranges, density, weights))
     with np.errstate(all="ignore"):
-        expected = np.histogramdd([c.ravel() for c in columns], bins, ranges, density, None if weights is None else weights.ravel())
+        expected = np.histogramdd(
+            [c.ravel() for c in columns],
+            bins,
+            ranges,
+            density,
+            None if weights is None else weights.ravel(),
+        )
     assert_same(counts, expected[0])
     for ours, theirs in zip(edges, expected[1], strict=True):
         assert_same(ours, theirs)

@@ -25,10 +25,18 @@ def quietly(function, *args, **kwargs):
 
 
 def overflows_numpy(values):
-    return values.dtype.kind == "i" and int(values.max()) - int(values.min()) > np.iinfo(values.dtype).max
+    return (
+        values.dtype.kind == "i"
+        and int(values.max()) - int(values.min()) > np.iinfo(values.dtype).max
+    )
 
 
-@given(stored_arrays(REAL_DTYPES[1:], layouts=["zstd", "sharded"]), QS, st.sampled_from(METHODS), st.data())
+@given(
+    stored_arrays(REAL_DTYPES[1:], layouts=["zstd", "sharded"]),
+    QS,
+    st.sampled_from(METHODS),
+    st.data(),
+)
 def test_every_method_gives_numpys_answer(stored, q, method, data):
     values, array = stored
     method = "lower" if overflows_numpy(values) else method
@@ -38,7 +46,10 @@ def test_every_method_gives_numpys_answer(stored, q, method, data):
         patch.setattr(search, "MOST_COUNTERS", data.draw(st.sampled_from([4, 1 << 21])))
         lazy = zo.quantile(source, q, method=method, skipna=skipna)
         found = lazy.compute()
-    assert_same(found, quietly(np.quantile, values[values == values] if skipna else values, q, method=method))
+    assert_same(
+        found,
+        quietly(np.quantile, values[values == values] if skipna else values, q, method=method),
+    )
     assert (lazy.shape, lazy.dtype) == (found.shape, found.dtype)
 
 
@@ -74,9 +85,13 @@ def test_integers_beyond_two_to_the_53_and_gaps_that_overflow():
 
 @pytest.mark.parametrize("dtype", ["f4", "i8"])
 def test_large_groups_are_searched_each_on_its_own(dtype):
-    data = np.stack([np.full(70_000, 3), *np.random.default_rng(0).normal(0, 1e6, (2, 70_000))]).astype(dtype)
+    data = np.stack(
+        [np.full(70_000, 3), *np.random.default_rng(0).normal(0, 1e6, (2, 70_000))]
+    ).astype(dtype)
     array = saved({}, data, (2, 20_000), dimension_names=["c", "x"])
-    assert_same(zo.quantile(array, [0.1, 0.6], axis="x").compute(), np.quantile(data, [0.1, 0.6], axis=1))
+    assert_same(
+        zo.quantile(array, [0.1, 0.6], axis="x").compute(), np.quantile(data, [0.1, 0.6], axis=1)
+    )
 
 
 @pytest.mark.parametrize("dtype", WIDE_DTYPES)
@@ -125,7 +140,9 @@ def test_no_block_is_kept_between_passes():
 @pytest.mark.parametrize("statistic", [zo.median, zo.summarize, lambda x: zo.histogram(x)[0]])
 def test_data_that_changes_between_passes_raises(statistic):
     calls = itertools.count()
-    x = da.empty(400, chunks=100).map_blocks(lambda b: noise(100, "f8") + 1000 * (next(calls) // 4), meta=np.empty(0))
+    x = da.empty(400, chunks=100).map_blocks(
+        lambda b: noise(100, "f8") + 1000 * (next(calls) // 4), meta=np.empty(0)
+    )
     with pytest.raises(zo.DataChangedError, match="between two passes"):
         statistic(x).compute()
 
@@ -137,7 +154,9 @@ def test_no_values():
         zo.quantile(np.zeros(5, "i4"), 0.5, ignore=0, method="lower").compute()
 
 
-@pytest.mark.parametrize("arguments", [{"q": 50}, {"q": np.nan}, {"q": "half"}, {"q": 0.5, "method": "exact"}])
+@pytest.mark.parametrize(
+    "arguments", [{"q": 50}, {"q": np.nan}, {"q": "half"}, {"q": 0.5, "method": "exact"}]
+)
 def test_bad_arguments(arguments):
     with pytest.raises(ValueError, match="must be"):
         zo.quantile([1], **arguments)

@@ -16,7 +16,11 @@ from tests.support.arrays import assert_same, noise, saved, stored_arrays
 from tests.support.stores import watched
 
 
-@given(stored_arrays(layouts=["zstd", "sharded"]), st.sampled_from([None, (0, 10)]), st.sampled_from([None, 7]))
+@given(
+    stored_arrays(layouts=["zstd", "sharded"]),
+    st.sampled_from([None, (0, 10)]),
+    st.sampled_from([None, 7]),
+)
 def test_summary_against_numpy(stored, limits, ignore):
     values, array = stored
     summary = zo.summarize(array, q=(0.9, 0.1), bins=8, range=limits, ignore=ignore).compute()
@@ -31,16 +35,23 @@ def test_summary_against_numpy(stored, limits, ignore):
     if valid.size and np.abs(valid.astype(float)).max() < 1000:
         assert_same(counts, np.histogram(valid, edges)[0])
         assert_same(edges, np.histogram_bin_edges(valid, 8, limits))
-        assert (summary.below, summary.above) == ((valid < edges[0]).sum(), (valid > edges[-1]).sum())
+        assert (summary.below, summary.above) == (
+            (valid < edges[0]).sum(),
+            (valid > edges[-1]).sum(),
+        )
         assert_same(summary.quantiles, np.quantile(valid, [0.9, 0.1]))
-        assert (summary.mean, summary.std) == pytest.approx((valid.mean(dtype=float), valid.std(dtype=float)))
+        assert (summary.mean, summary.std) == pytest.approx(
+            (valid.mean(dtype=float), valid.std(dtype=float))
+        )
 
 
 @pytest.mark.parametrize("dtype", ["u1", "u2", "i2", "i4", "f8"])
 @pytest.mark.parametrize("seed", range(3))
 def test_otsu_is_scikit_images(dtype, seed):
     random = np.random.default_rng(seed)
-    data = np.concatenate([random.normal(40, 9, 200_000), random.normal(150, 30, 60_000)]).clip(0, 255)
+    data = np.concatenate([random.normal(40, 9, 200_000), random.normal(150, 30, 60_000)]).clip(
+        0, 255
+    )
     data = (data * (1 if dtype == "u1" else 100)).astype(dtype)
     assert zo.summarize(data).compute().otsu == pytest.approx(threshold_otsu(data), rel=1e-12)
 
@@ -56,17 +67,30 @@ def test_everything_in_one_pass_with_values_outside_the_range_reported():
 
 def test_moments_are_stable_far_from_zero(small_batches):
     data = 1e9 + noise(100_000, "f8")
-    assert zo.summarize(saved({}, data, (1000,)), q=()).compute().std == pytest.approx(data.std(), rel=1e-9)
+    assert zo.summarize(saved({}, data, (1000,)), q=()).compute().std == pytest.approx(
+        data.std(), rel=1e-9
+    )
 
 
-@pytest.mark.parametrize("data", [np.empty(0, "u2"), np.full(4, np.nan), np.ma.masked_all(4, "i4"), np.empty((0, 2))])
+@pytest.mark.parametrize(
+    "data", [np.empty(0, "u2"), np.full(4, np.nan), np.ma.masked_all(4, "i4"), np.empty((0, 2))]
+)
 def test_no_valid_values(data):
     summary = zo.summarize(data).compute()
     assert (summary.count, summary.missing, summary.to_dict()["mean"]) == (0, data.size, None)
     assert "count" in repr(summary)
 
 
-@pytest.mark.parametrize("data", [[1, np.inf], [-1.7e308, 1.7e308], [2**62, 2**62 + 1], np.array([1, 1.001], "f2"), [True, False]])
+@pytest.mark.parametrize(
+    "data",
+    [
+        [1, np.inf],
+        [-1.7e308, 1.7e308],
+        [2**62, 2**62 + 1],
+        np.array([1, 1.001], "f2"),
+        [True, False],
+    ],
+)
 def test_ranges_that_numpy_has_no_edges_for(data):
     summary = zo.summarize(data).compute()
     assert summary.histogram.values().sum() == np.isfinite(data).sum()
@@ -76,10 +100,16 @@ def test_ranges_that_numpy_has_no_edges_for(data):
 @pytest.mark.parametrize("shape", [(2, 3, 50), (2, 1, 70_000)])
 def test_kept_axes(shape):
     data = noise(shape, "f4")
-    summary = pickle.loads(pickle.dumps(zo.summarize(xr.DataArray(data, dims=list("tcx")), axis="x", bins=4).compute()))
+    summary = pickle.loads(
+        pickle.dumps(zo.summarize(xr.DataArray(data, dims=list("tcx")), axis="x", bins=4).compute())
+    )
     assert_same(summary.quantiles, np.quantile(data, summary.q, axis=2))
     assert_same(summary.max, data.max(axis=2))
-    assert summary.histogram.values().shape == tuple(map(len, summary.histogram.axes)) == (*shape[:2], 4)
+    assert (
+        summary.histogram.values().shape
+        == tuple(map(len, summary.histogram.axes))
+        == (*shape[:2], 4)
+    )
     assert isinstance(summary.histogram, PlottableHistogram)
     assert summary.histogram.axes[2][0] == tuple(summary.histogram.edges[:2])
     assert summary._repr_html_().count("<tr>") == repr(summary).count("\n") + 1
@@ -90,8 +120,18 @@ def test_kept_axes(shape):
 def test_a_data_array_gives_its_decoded_values_in_one_pass(tmp_path, chunks, zarr_format):
     data = noise((20, 30), "i2") * 0.5 + 10
     data[3] = np.nan
-    encoding = {"v": {"dtype": "i2", "scale_factor": 0.5, "add_offset": 10.0, "_FillValue": -999, "chunks": (7, 7)}}
-    xr.Dataset({"v": (("y", "x"), data)}).to_zarr(tmp_path, encoding=encoding, zarr_format=zarr_format, consolidated=False)
+    encoding = {
+        "v": {
+            "dtype": "i2",
+            "scale_factor": 0.5,
+            "add_offset": 10.0,
+            "_FillValue": -999,
+            "chunks": (7, 7),
+        }
+    }
+    xr.Dataset({"v": (("y", "x"), data)}).to_zarr(
+        tmp_path, encoding=encoding, zarr_format=zarr_format, consolidated=False
+    )
     lazy = zo.summarize(xr.open_zarr(tmp_path, chunks=chunks, consolidated=False).v[2:])
     (scan,) = zo.explain(lazy).results[0].scans
     summary = lazy.compute()
@@ -101,7 +141,9 @@ def test_a_data_array_gives_its_decoded_values_in_one_pass(tmp_path, chunks, zar
 @given(stored_arrays(layouts=["zstd", "v2 blosc"]))
 def test_value_counts(stored):
     values, array = stored
-    for ours, theirs in zip(dask.compute(*zo.value_counts(array)), np.unique(values, return_counts=True)):
+    for ours, theirs in zip(
+        dask.compute(*zo.value_counts(array)), np.unique(values, return_counts=True)
+    ):
         assert_same(ours, theirs)
 
 
@@ -123,7 +165,10 @@ def test_300_labels_take_one_scan_and_too_many_are_refused():
     array, store = watched(np.arange(3000, dtype="u4") % 300, (500,))
     assert zo.value_counts(array)[1].compute().tolist() == [10] * 300
     assert store.passes == 1
-    with dask.config.set({"zarrops.max-distinct": 299}), pytest.raises(zo.LimitError, match="max-distinct"):
+    with (
+        dask.config.set({"zarrops.max-distinct": 299}),
+        pytest.raises(zo.LimitError, match="max-distinct"),
+    ):
         zo.value_counts(array)[1].compute()
 
 
@@ -132,7 +177,12 @@ def test_statistics_share_their_reads_under_the_plugin(plugin, dtype, passes):
     data = noise((30, 30), dtype)
     array, store = watched(data, (8, 8))
     x = da.from_zarr(array)
-    lazy = zo.histogram(array, 5)[0], zo.summarize(array), zo.median(array, ignore=3), zo.value_counts(array)[1]
+    lazy = (
+        zo.histogram(array, 5)[0],
+        zo.summarize(array),
+        zo.median(array, ignore=3),
+        zo.value_counts(array)[1],
+    )
     counts, summary, median, tally = dask.compute(*lazy)
     assert store.passes == passes
     assert_same(counts, np.histogram(data, 5)[0])

@@ -19,7 +19,9 @@ FOLDER = os.environ.get("ZARROPS_CORPUS")
 ENTRIES = json.loads(Path(FOLDER, "index.json").read_text()) if FOLDER else [None]
 
 
-@pytest.mark.parametrize("entry", ENTRIES, ids=lambda e: e and f"{e['path']}/{e.get('zip_member', '')}")
+@pytest.mark.parametrize(
+    "entry", ENTRIES, ids=lambda e: e and f"{e['path']}/{e.get('zip_member', '')}"
+)
 def test_every_array(corpus, entry, tmp_path):
     path = corpus / entry["path"] / entry.get("zip_member", "")
     if not entry["readable"]:
@@ -38,9 +40,13 @@ def test_every_array(corpus, entry, tmp_path):
             zo.histogram(path)
         return
     data = data.astype(data.dtype.newbyteorder("="))
-    counts, (values, tally) = dask.compute(zo.histogram(path, 16, (-1, 100))[0], zo.value_counts(path))
+    counts, (values, tally) = dask.compute(
+        zo.histogram(path, 16, (-1, 100))[0], zo.value_counts(path)
+    )
     with np.errstate(invalid="ignore"):
-        assert_same(counts, np.histogram(data.view("u1") if data.dtype == bool else data, 16, (-1, 100))[0])
+        assert_same(
+            counts, np.histogram(data.view("u1") if data.dtype == bool else data, 16, (-1, 100))[0]
+        )
         expected = np.unique(data, return_counts=True)
     assert_same(values, expected[0])
     assert_same(tally, expected[1])
@@ -72,4 +78,6 @@ def test_real_volumes(tmp_path, name):
         assert_same(ours, theirs)
     assert_same(summary.quantiles, np.quantile(data, summary.q))
     assert summary.std == pytest.approx(data.std(dtype=float))
-    assert summary.otsu == pytest.approx(threshold_otsu(data), rel=0 if data.dtype.kind == "u" else 1e-6)
+    assert summary.otsu == pytest.approx(
+        threshold_otsu(data), rel=0 if data.dtype.kind == "u" else 1e-6
+    )

@@ -35,7 +35,9 @@ def test_every_layout_from_disk(tmp_path, layout, small_batches):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("damage", ["truncated", "emptied", "a folder", "a broken link", "too short a chunk"])
+@pytest.mark.parametrize(
+    "damage", ["truncated", "emptied", "a folder", "a broken link", "too short a chunk"]
+)
 def test_a_damaged_chunk_is_named(tmp_path, layout, damage):
     saved(tmp_path / "a", DATA, (7, 9), layout)
     key = next(filter(is_chunk, files_in(tmp_path / "a")))
@@ -101,16 +103,28 @@ def test_edge_padding_is_never_counted(tmp_path):
     assert_same(counts_of(tmp_path), expected(array[:25, :31]))
 
 
-@pytest.mark.parametrize("options", [{"dtype": ">u2"}, {"fill_value": None}, {"filters": [numcodecs.Shuffle(2)]}, {"filters": [numcodecs.Delta("u2")]}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dtype": ">u2"},
+        {"fill_value": None},
+        {"filters": [numcodecs.Shuffle(2)]},
+        {"filters": [numcodecs.Delta("u2")]},
+    ],
+)
 def test_format_2_oddities(tmp_path, options):
-    array = zarr.create_array(tmp_path, **{"dtype": "u2", **options}, shape=(40, 40), chunks=(10, 10), zarr_format=2)
+    array = zarr.create_array(
+        tmp_path, **{"dtype": "u2", **options}, shape=(40, 40), chunks=(10, 10), zarr_format=2
+    )
     array[:30] = DATA
     whole = np.concatenate([DATA, np.zeros((10, 40), "u2")])
     for source in (tmp_path, da.from_zarr(tmp_path), da.from_zarr(tmp_path).map_blocks(np.copy)):
         assert_same(counts_of(source), expected(whole))
 
 
-@pytest.mark.parametrize("layout", ["raw", "zstd", "blosc", "gzip", "crc32c", "v2 blosc", "sharded"])
+@pytest.mark.parametrize(
+    "layout", ["raw", "zstd", "blosc", "gzip", "crc32c", "v2 blosc", "sharded"]
+)
 def test_stored_all_fill_chunks_are_not_decoded(tmp_path, layout):
     data = np.full((256, 64), 9, "u2")
     data[0, 0] = 50
@@ -155,12 +169,27 @@ def test_an_enormous_chunk_is_refused_before_it_is_allocated():
 @pytest.mark.skipif(zarr.__version__.startswith("3.1."), reason="zarr 3.1 has no rectilinear grids")
 def test_a_rectilinear_grid_is_read_through_zarr(tmp_path):
     with zarr.config.set({"array.rectilinear_chunks": True}):
-        array = zarr.create_array(tmp_path, shape=DATA.shape, chunks=[[10, 20], [15, 25]], dtype="u2")
+        array = zarr.create_array(
+            tmp_path, shape=DATA.shape, chunks=[[10, 20], [15, 25]], dtype="u2"
+        )
         array[:] = DATA
         assert_same(counts_of(tmp_path), expected())
 
 
-@pytest.mark.parametrize("form", ["{}/", "~/{name}", "file://{}", "{uri}", "{}/zarr.json", "./{name}", "{}.zip", "{}-in.zip", "{}-in.zip/{name}/zarr.json"])
+@pytest.mark.parametrize(
+    "form",
+    [
+        "{}/",
+        "~/{name}",
+        "file://{}",
+        "{uri}",
+        "{}/zarr.json",
+        "./{name}",
+        "{}.zip",
+        "{}-in.zip",
+        "{}-in.zip/{name}/zarr.json",
+    ],
+)
 def test_paths_as_people_type_them(tmp_path, monkeypatch, form):
     path = tmp_path / "résumé [1] 50%.zarr"
     saved(LocalStore(path), DATA, (7, 9))

@@ -54,7 +54,9 @@ def test_passing_faults_are_retried(http, fault):
     assert total(f"{http.url}/a") == (DATA.sum(), DATA.size)
 
 
-@pytest.mark.parametrize(("name", "region"), [("a", None), ("sharded", None), ("sharded", np.s_[22:, 22:23])])
+@pytest.mark.parametrize(
+    ("name", "region"), [("a", None), ("sharded", None), ("sharded", np.s_[22:, 22:23])]
+)
 @pytest.mark.parametrize(("status", "attempts"), [(403, 1), (500, 3)])
 def test_a_lasting_fault_is_never_fill(http, name, region, status, attempts):
     http.fault = lambda key, _: status if key.endswith("c/1/1") else None
@@ -75,7 +77,11 @@ def test_credentials_are_never_shown(http, form):
     http.fault = lambda key, _: 403 if is_chunk(key) else None
     with pytest.raises(zo.ChunkError) as caught:
         lazy.compute()
-    shown = [*map(str, lazy.dask), repr(zo.explain(lazy)), *traceback.format_exception(caught.value)]
+    shown = [
+        *map(str, lazy.dask),
+        repr(zo.explain(lazy)),
+        *traceback.format_exception(caught.value),
+    ]
     assert SECRET not in "".join(shown)
 
 
@@ -105,12 +111,18 @@ class TestS3:
         with pytest.raises(FileExistsError):
             zo.to_zarr(x, url, storage_options=s3)
         with pytest.raises(zo.TargetError, match="is a source"):
-            zo.to_zarr(da.from_zarr(url, storage_options=s3) + 1, url, storage_options=s3, overwrite=True)
-        zo.to_zarr(x[x > 5], url, storage_options=s3, overwrite=True, sizes=sizes)
-        assert_same(zarr.open_array(url, storage_options=s3, mode="r")[:], DATA[DATA > 5])
-        assert keys_under(sizes, s3) == [f"data/{sizes}/c/0", f"data/{sizes}/zarr.json"]
+            zo.to_zarr(
+                da.from_zarr(url, storage_options=s3) + 1, url, storage_options=s3, overwrite=True
+            )
+        zo.to_zarr(x[x[:, 39] > 5], url, storage_options=s3, overwrite=True, sizes=sizes)
+        assert_same(zarr.open_array(url, storage_options=s3, mode="r")[:], DATA[DATA[:, 39] > 5])
+        assert keys_under(sizes, s3) == [f"data/{sizes}/c/0/{i}" for i in range(5)] + [
+            f"data/{sizes}/zarr.json"
+        ]
         with zo.enable():
-            assert da.from_zarr(f"{url}-neighbour", storage_options=s3).sum().compute() == DATA.sum()
+            assert (
+                da.from_zarr(f"{url}-neighbour", storage_options=s3).sum().compute() == DATA.sum()
+            )
 
     def test_copying_a_group_there_and_back(self, s3, tmp_path):
         zarr.create_group(tmp_path / "a").create_array("raw/image", data=DATA, chunks=(9, 9))
@@ -122,11 +134,16 @@ class TestS3:
         import s3fs
 
         def fragile(values, block_id):
-            if block_id == (3, 3) and not s3fs.S3FileSystem(**s3, skip_instance_cache=True).exists("data/mended"):
+            if block_id == (3, 3) and not s3fs.S3FileSystem(**s3, skip_instance_cache=True).exists(
+                "data/mended"
+            ):
                 raise RuntimeError("boom")
             return values
 
-        x, files = da.from_array(DATA, 8).map_blocks(fragile, meta=DATA[:0]), s3fs.S3FileSystem(**s3, skip_instance_cache=True)
+        x, files = (
+            da.from_array(DATA, 8).map_blocks(fragile, meta=DATA[:0]),
+            s3fs.S3FileSystem(**s3, skip_instance_cache=True),
+        )
         with pytest.raises(RuntimeError, match="boom"):
             zo.to_zarr(x, "s3://data/resumed", storage_options=s3)
         record = files.cat("data/resumed/.zarrops/progress.json").decode()
@@ -140,9 +157,18 @@ class TestS3:
     def test_obstore(self, s3):
         stores = pytest.importorskip("obstore.store")
         credentials = {"access_key_id": KEY, "secret_access_key": SECRET, "region": "us-east-1"}
-        store = stores.S3Store("data", prefix="ob", endpoint=s3["endpoint_url"], client_options={"allow_http": True}, **credentials)
+        store = stores.S3Store(
+            "data",
+            prefix="ob",
+            endpoint=s3["endpoint_url"],
+            client_options={"allow_http": True},
+            **credentials,
+        )
         for overwrite in (False, True):
             zo.to_zarr(da.from_array(DATA, 8), store, shards=(16, 16), overwrite=overwrite)
-        assert total(zarr.storage.ObjectStore(store), region=np.s_[3:27]) == (DATA[3:27].sum(), 24 * 40)
+        assert total(zarr.storage.ObjectStore(store), region=np.s_[3:27]) == (
+            DATA[3:27].sum(),
+            24 * 40,
+        )
         assert SECRET not in repr(zo.explain(zo.median(store)))
         assert all(is_chunk(key) or key.endswith("zarr.json") for key in keys_under("ob", s3))

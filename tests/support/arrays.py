@@ -34,10 +34,17 @@ def layout_arguments(name, chunks):
     doubled = tuple(2 * n for n in chunks)
     inner = codecs.ShardingCodec(chunk_shape=chunks)
     special = {
-        "transposed": {"filters": [codecs.TransposeCodec(order=np.roll(range(len(chunks)), 1).tolist())]},
+        "transposed": {
+            "filters": [codecs.TransposeCodec(order=np.roll(range(len(chunks)), 1).tolist())]
+        },
         "sharded": {"shards": doubled, "compressors": codecs.BloscCodec()},
         "index first": {"shards": {"shape": doubled, "index_location": "start"}},
-        "nested shards": {"chunks": doubled, "shards": tuple(2 * n for n in doubled), "serializer": inner, "compressors": None},
+        "nested shards": {
+            "chunks": doubled,
+            "shards": tuple(2 * n for n in doubled),
+            "serializer": inner,
+            "compressors": None,
+        },
         "compressed shards": {"chunks": doubled, "serializer": inner},
     }
     return {"chunks": chunks, **special.get(name, LAYOUTS[name] or {})}
@@ -48,20 +55,33 @@ def noise(shape, dtype, seed=0, wild=False):
     random, dtype = np.random.default_rng(seed), np.dtype(dtype)
     if dtype.kind == "b":
         return np.asarray(random.random(shape) < 0.3)
-    values = np.asarray(random.gamma(2, 9, shape) - (20 if dtype.kind != "u" else 0)).clip(-100, 100)
+    values = np.asarray(random.gamma(2, 9, shape) - (20 if dtype.kind != "u" else 0)).clip(
+        -100, 100
+    )
     if dtype.kind == "f":
         values = np.where(random.random(shape) < 0.5, values.round(), values)
     values = np.asarray(values).astype(dtype)
     if wild:
         if dtype.kind == "f":
             info = np.finfo(dtype)
-            odd = [np.nan, np.inf, -np.inf, -0.0, info.max, info.min, info.smallest_subnormal, -info.smallest_subnormal]
+            odd = [
+                np.nan,
+                np.inf,
+                -np.inf,
+                -0.0,
+                info.max,
+                info.min,
+                info.smallest_subnormal,
+                -info.smallest_subnormal,
+            ]
         else:
             info = np.iinfo(dtype)
             odd = [info.min, info.max, info.max - 1, info.max // 2 + 1, info.max // 1024 + 2]
         odd = np.array(odd, dtype)[random.random(len(odd)) < 0.6]
         if odd.size:
-            values = np.where(random.random(shape) < 0.1, random.choice(odd, shape), values).astype(dtype)
+            values = np.where(random.random(shape) < 0.1, random.choice(odd, shape), values).astype(
+                dtype
+            )
     return values
 
 
@@ -79,7 +99,9 @@ def stored_arrays(draw, dtypes=REAL_DTYPES, layouts=tuple(LAYOUTS), wild=None, m
     chunks = tuple(draw(st.integers(2, 5)) for _ in shape)
     wild = draw(st.booleans()) if wild is None else wild
     data = noise(shape, draw(st.sampled_from(dtypes)), draw(st.integers(0, 999)), wild)
-    fill = data.dtype.type(draw(st.sampled_from([0, 1, 7, *[np.nan] * (wild and data.dtype.kind == "f")])))
+    fill = data.dtype.type(
+        draw(st.sampled_from([0, 1, 7, *[np.nan] * (wild and data.dtype.kind == "f")]))
+    )
     data[draw(regions(shape, steps=(1,)))] = fill
     array = saved({}, data, chunks, draw(st.sampled_from(layouts)), fill_value=fill)
     return array[...].astype(data.dtype), array

@@ -25,8 +25,14 @@ STEPS = [
     lambda x: da.round(x * 0.25, 1),
 ]
 ENDS = {
-    **{name: getattr(da, name) for name in ["min", "max", "sum", "mean", "var", "std", "count_nonzero"]},
-    **{name: getattr(da, name) for name in ["nanmin", "nanmax", "nansum", "nanmean", "nanvar", "nanstd"]},
+    **{
+        name: getattr(da, name)
+        for name in ["min", "max", "sum", "mean", "var", "std", "count_nonzero"]
+    },
+    **{
+        name: getattr(da, name)
+        for name in ["nanmin", "nanmax", "nansum", "nanmean", "nanvar", "nanstd"]
+    },
     "ddof": lambda x: x.var(ddof=1, split_every=2, keepdims=True),
     "histogram": lambda x: da.histogram(x, bins=7, range=[0, 50])[0],
     "edges": lambda x: da.histogram(x, bins=[-9, 0, 0.5, 12, 1000], density=True)[0],
@@ -40,7 +46,11 @@ ENDS = {
 def chains(draw, x):
     """A view of ``x`` after some steps, and reductions of it."""
     for _ in range(draw(st.integers(0, 4))):
-        kind = draw(st.sampled_from(["index", "rechunk", "transpose", "stack", "concatenate", "step", "step"]))
+        kind = draw(
+            st.sampled_from(
+                ["index", "rechunk", "transpose", "stack", "concatenate", "step", "step"]
+            )
+        )
         axis = draw(st.integers(0, x.ndim - 1))
         if kind == "index":
             region = draw(regions(x.shape, integers=True))
@@ -62,7 +72,9 @@ def chains(draw, x):
     elif last != "none":
         x = x[x > 2]
         x = (x + 1)[x < 40] if last == "masks" else x
-    names = [name for name in ENDS if last[:4] != "mask" or name not in ("nanmin", "nanmax", "counts")]
+    names = [
+        name for name in ENDS if last[:4] != "mask" or name not in ("nanmin", "nanmax", "counts")
+    ]
     ends = [ENDS[name] for name in draw(st.lists(st.sampled_from(names), min_size=1, max_size=3))]
     # Stock's variance is NaN when a block is empty, so a mask's oracle gets its values in one block.
     whole = da.from_array(x.compute(scheduler="sync"), -1) if last[:4] == "mask" else x
@@ -77,7 +89,9 @@ def assert_fused_like_stock(results, oracles=None):
         except ValueError:  # The minimum of nothing.
             expected = None
         explanation = zo.explain(*results)
-        assert all(report.fused and not report.reasons for report in explanation.results), explanation
+        assert all(report.fused and not report.reasons for report in explanation.results), (
+            explanation
+        )
         with zo.enable(), zo.profile() as measured:
             try:
                 found = dask.compute(*results)

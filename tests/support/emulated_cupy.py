@@ -20,7 +20,11 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from dask_zarrops.kernels import launch
 
 SHIM = Path(__file__).with_name("cuda_shim.h")
-ATTRIBUTES = {"MultiProcessorCount": 1, "MaxThreadsPerBlock": 4, "MaxSharedMemoryPerBlockOptin": 128 << 10}
+ATTRIBUTES = {
+    "MultiProcessorCount": 1,
+    "MaxThreadsPerBlock": 4,
+    "MaxSharedMemoryPerBlockOptin": 128 << 10,
+}
 copied_to_host = []
 launched = []
 
@@ -63,7 +67,18 @@ class ndarray(NDArrayOperatorsMixin):
             return getattr(self._values, name)
         if name in ("real", "imag", "T"):
             return _outer(getattr(self._values, name))
-        if name in ("all", "astype", "copy", "max", "min", "ravel", "reshape", "sum", "transpose", "view"):
+        if name in (
+            "all",
+            "astype",
+            "copy",
+            "max",
+            "min",
+            "ravel",
+            "reshape",
+            "sum",
+            "transpose",
+            "view",
+        ):
             return _on_device(getattr(self._values, name))
         raise AttributeError(name)
 
@@ -117,11 +132,15 @@ def empty(shape, dtype):
     return ndarray(values)
 
 
-ascontiguousarray, isinf, ones, unique, zeros = map(_on_device, (np.ascontiguousarray, np.isinf, np.ones, np.unique, np.zeros))
+ascontiguousarray, isinf, ones, unique, zeros = map(
+    _on_device, (np.ascontiguousarray, np.isinf, np.ones, np.unique, np.zeros)
+)
 
 
 # Dask looks these up when it first meets a CuPy block.
-concatenate, einsum, take, tensordot = map(_on_device, (np.concatenate, np.einsum, np.take, np.tensordot))
+concatenate, einsum, take, tensordot = map(
+    _on_device, (np.concatenate, np.einsum, np.take, np.tensordot)
+)
 
 
 class Stream:
@@ -152,7 +171,10 @@ cuda = SimpleNamespace(
 
 class _Launch(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_uint) for name in ("x", "y", "threads", "shared_bytes", "flush_subnormals")),
+        *(
+            (name, ctypes.c_uint)
+            for name in ("x", "y", "threads", "shared_bytes", "flush_subnormals")
+        ),
         ("arguments", ctypes.c_void_p),
         ("sizes", ctypes.c_void_p),
         ("count", ctypes.c_uint),
@@ -161,14 +183,27 @@ class _Launch(ctypes.Structure):
 
 def built(code, flags):
     """A shared library in which ``run_N`` runs the Nth instantiation. It is cached by content."""
-    entries = (f'extern "C" bool run_{n}(Launch* l) {{ return run(&{name}, *l); }}' for n, name in enumerate(sorted(launch.INSTANTIATIONS)))
+    entries = (
+        f'extern "C" bool run_{n}(Launch* l) {{ return run(&{name}, *l); }}'
+        for n, name in enumerate(sorted(launch.INSTANTIATIONS))
+    )
     text = "\n".join([SHIM.read_text(), code, *entries])
     digest = hashlib.sha256(repr((text, flags)).encode()).hexdigest()[:16]
     library = Path(tempfile.gettempdir(), f"zarrops-emulated-{os.getuid()}-{digest}.so")
     if not library.exists():
         partial = library.with_suffix(f".{os.getpid()}")
-        command = ["g++", "-std=c++20", "-shared", "-fPIC", "-pthread", "-fno-strict-aliasing", *flags]
-        subprocess.run([*command, "-x", "c++", "-", "-o", partial], input=text, text=True, check=True)
+        command = [
+            "g++",
+            "-std=c++20",
+            "-shared",
+            "-fPIC",
+            "-pthread",
+            "-fno-strict-aliasing",
+            *flags,
+        ]
+        subprocess.run(
+            [*command, "-x", "c++", "-", "-o", partial], input=text, text=True, check=True
+        )
         partial.replace(library)
     return library
 
@@ -194,13 +229,28 @@ class _Kernel:
         entry.restype = ctypes.c_bool
 
     def __call__(self, grid, block, arguments, shared_mem=0):
-        assert shared_mem <= self.max_dynamic_shared_size_bytes <= ATTRIBUTES["MaxSharedMemoryPerBlockOptin"]
-        assert all(a.flags.c_contiguous if isinstance(a, ndarray) else isinstance(a, np.generic) for a in arguments)
+        assert (
+            shared_mem
+            <= self.max_dynamic_shared_size_bytes
+            <= ATTRIBUTES["MaxSharedMemoryPerBlockOptin"]
+        )
+        assert all(
+            a.flags.c_contiguous if isinstance(a, ndarray) else isinstance(a, np.generic)
+            for a in arguments
+        )
         launched.append(self._name)
         cells = [np.array(np.uintp(a.data.ptr) if isinstance(a, ndarray) else a) for a in arguments]
         places = np.array([cell.ctypes.data for cell in cells], np.uintp)
         sizes = np.array([cell.itemsize for cell in cells], np.uintc)
         # The CPU's flag flushes doubles as well, which a GPU does not.
-        flush = "<f32" in self._name and arguments[0].dtype == np.float32 and "f32, f64" not in self._name
-        described = _Launch(*grid, *block, shared_mem, flush, places.ctypes.data, sizes.ctypes.data, len(cells))
-        assert self._entry(ctypes.byref(described)), f"{self._name}: wrong arguments, or too little shared memory"
+        flush = (
+            "<f32" in self._name
+            and arguments[0].dtype == np.float32
+            and "f32, f64" not in self._name
+        )
+        described = _Launch(
+            *grid, *block, shared_mem, flush, places.ctypes.data, sizes.ctypes.data, len(cells)
+        )
+        assert self._entry(ctypes.byref(described)), (
+            f"{self._name}: wrong arguments, or too little shared memory"
+        )

@@ -42,7 +42,10 @@ class _Files(BaseHTTPRequestHandler):
         body = file.read_bytes() if status == 200 else b""
         span = re.fullmatch(r"bytes=(\d*)-(\d*)", self.headers.get("Range", ""))
         if span and status == 200 and server.serves_ranges:
-            status, body = 206, body[int(span[1]) : int(span[2]) + 1] if span[1] else body[-int(span[2]) :]
+            status, body = (
+                206,
+                body[int(span[1]) : int(span[2]) + 1] if span[1] else body[-int(span[2]) :],
+            )
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -56,7 +59,11 @@ class _Files(BaseHTTPRequestHandler):
 @contextmanager
 def http_server(folder, delay=0.0):
     """``server.fault(key, attempt)`` may give a status to answer with, or "drop" to hang up midway."""
-    kind = type("Server", (ThreadingHTTPServer,), {"request_queue_size": 256, "handle_error": lambda *_: None})
+    kind = type(
+        "Server",
+        (ThreadingHTTPServer,),
+        {"request_queue_size": 256, "handle_error": lambda *_: None},
+    )
     with kind((HOST, 0), _Files) as server:
         server.folder, server.delay, server.serves_ranges = Path(folder), delay, True
         server.fault, server.lock = lambda key, attempt: None, threading.Lock()
@@ -75,13 +82,31 @@ def s3_server(folder):
     port, *others = free_ports(8)
     if shutil.which("weed"):
         names = "s3.port.grpc master.port master.port.grpc volume.port volume.port.grpc filer.port filer.port.grpc"
-        command = ["weed", "server", "-s3", f"-dir={folder}", f"-ip={HOST}", f"-ip.bind={HOST}", f"-s3.port={port}"]
+        command = [
+            "weed",
+            "server",
+            "-s3",
+            f"-dir={folder}",
+            f"-ip={HOST}",
+            f"-ip.bind={HOST}",
+            f"-s3.port={port}",
+        ]
         command += [f"-{name}={number}" for name, number in zip(names.split(), others)]
-        command += ["-s3.port.iceberg=0", "-master.telemetry=false", "-master.volumeSizeLimitMB=2048", "-volume.max=20"]
+        command += [
+            "-s3.port.iceberg=0",
+            "-master.telemetry=false",
+            "-master.volumeSizeLimitMB=2048",
+            "-volume.max=20",
+        ]
     else:
         command = [sys.executable, "-m", "moto.server", "-H", HOST, "-p", str(port)]
     environment = {**os.environ, "AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET}
-    options = {"key": KEY, "secret": SECRET, "endpoint_url": f"http://{HOST}:{port}", "client_kwargs": {"region_name": "us-east-1"}}
+    options = {
+        "key": KEY,
+        "secret": SECRET,
+        "endpoint_url": f"http://{HOST}:{port}",
+        "client_kwargs": {"region_name": "us-east-1"},
+    }
     with open(Path(folder, "server.log"), "w") as log:
         process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, cwd=folder)
     try:
@@ -98,7 +123,9 @@ def _wait_for_bucket(process, options):
     deadline = time.monotonic() + 90
     while process.poll() is None and time.monotonic() < deadline:
         with suppress(OSError):
-            socket.create_connection((HOST, urllib.parse.urlsplit(options["endpoint_url"]).port), 1).close()
+            socket.create_connection(
+                (HOST, urllib.parse.urlsplit(options["endpoint_url"]).port), 1
+            ).close()
             files = s3fs.S3FileSystem(**options, skip_instance_cache=True)
             files.makedirs("data", exist_ok=True)
             return files.pipe_file("data/ready", b"1")
@@ -113,14 +140,46 @@ def cluster(folder, workers=2, memory_limit="1GiB", dashboard=False):
 
     port, dashboard_port = free_ports(2)
     address, command = f"tcp://{HOST}:{port}", [sys.executable, "-m", "dask"]
-    scheduler = ["scheduler", "--host", HOST, "--port", str(port), "--dashboard-address", f"{HOST}:{dashboard_port}"]
-    worker = ["worker", address, "--host", HOST, "--nthreads", "1", "--nworkers", str(workers), "--no-dashboard"]
-    worker += ["--dashboard-address", f"{HOST}:0", "--memory-limit", memory_limit, "--local-directory", str(folder)]
+    scheduler = [
+        "scheduler",
+        "--host",
+        HOST,
+        "--port",
+        str(port),
+        "--dashboard-address",
+        f"{HOST}:{dashboard_port}",
+    ]
+    worker = [
+        "worker",
+        address,
+        "--host",
+        HOST,
+        "--nthreads",
+        "1",
+        "--nworkers",
+        str(workers),
+        "--no-dashboard",
+    ]
+    worker += [
+        "--dashboard-address",
+        f"{HOST}:0",
+        "--memory-limit",
+        memory_limit,
+        "--local-directory",
+        str(folder),
+    ]
     environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
     with ExitStack() as stack:
         log = stack.enter_context(open(Path(folder, "cluster.log"), "w"))
         for arguments in (scheduler + ["--no-dashboard"] * (not dashboard), worker):
-            process = subprocess.Popen(command + arguments, stdout=log, stderr=log, env=environment, cwd=folder, start_new_session=True)
+            process = subprocess.Popen(
+                command + arguments,
+                stdout=log,
+                stderr=log,
+                env=environment,
+                cwd=folder,
+                start_new_session=True,
+            )
             stack.callback(process.wait)
             stack.callback(os.killpg, process.pid, 9)
         client = stack.enter_context(Client(address, timeout=90, set_as_default=False))

@@ -65,10 +65,16 @@ def watched(data, chunks, *args, folder=None, **options):
 
 
 def files_in(folder):
-    return sorted(os.path.relpath(os.path.join(top, name), folder) for top, _, names in os.walk(folder) for name in names)
+    return sorted(
+        os.path.relpath(os.path.join(top, name), folder)
+        for top, _, names in os.walk(folder)
+        for name in names
+    )
 
 
 def assert_plain_zarr(folder):
     documents = ("zarr.json", ".zarray", ".zattrs", ".zgroup", ".zmetadata")
-    assert [name for name in files_in(folder) if not is_chunk(name) and not name.endswith(documents)] == []
+    assert [
+        name for name in files_in(folder) if not is_chunk(name) and not name.endswith(documents)
+    ] == []
     assert [path for path in folder.parent.rglob("*zarrops*")] == []

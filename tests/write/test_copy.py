@@ -25,22 +25,44 @@ DATA = noise((30, 40), "u2") + 8
 @given(stored_arrays(), st.data())
 def test_any_array_with_any_changes(stored, data):
     values, array = stored
-    changes = data.draw(st.sampled_from([{}, {"chunks": (4,) * values.ndim}, {"zarr_format": 2}, {"zarr_format": 3}, {"compressors": None}]))
+    changes = data.draw(
+        st.sampled_from(
+            [
+                {},
+                {"chunks": (4,) * values.ndim},
+                {"zarr_format": 2},
+                {"zarr_format": 3},
+                {"compressors": None},
+            ]
+        )
+    )
     target = MemoryStore()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", zo.NotCarriedWarning)
         zo.copy(array, target, verify=True, **changes)
     copied = zarr.open_array(target)
     assert_same_bits(copied[...], values)
-    assert_same_bits(np.array(copied.fill_value, values.dtype), np.array(array.fill_value, values.dtype))
+    assert_same_bits(
+        np.array(copied.fill_value, values.dtype), np.array(array.fill_value, values.dtype)
+    )
     assert changes or copied.metadata == array.metadata
 
 
-@pytest.mark.parametrize("layout", ["raw", "zstd", "blosc", "gzip", "crc32c", "sharded", "index first", "v2 blosc"])
+@pytest.mark.parametrize(
+    "layout", ["raw", "zstd", "blosc", "gzip", "crc32c", "sharded", "index first", "v2 blosc"]
+)
 def test_the_same_layout_moves_bytes_and_drops_stored_fill(tmp_path, layout):
     data = DATA.copy()
     data[:20] = 7
-    array = saved(tmp_path / "a", data, (10, 10), layout, fill_value=7, attributes={"a": [1]}, config={"write_empty_chunks": True})
+    array = saved(
+        tmp_path / "a",
+        data,
+        (10, 10),
+        layout,
+        fill_value=7,
+        attributes={"a": [1]},
+        config={"write_empty_chunks": True},
+    )
     with zo.profile() as measured:
         zo.copy(tmp_path / "a", tmp_path / "b")
     assert (measured.chunks["decoded"], measured.chunks["written"]) == (0, 4)
@@ -80,13 +102,19 @@ def test_verify_catches_a_store_that_loses_a_chunk(tmp_path):
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
 def test_a_group_opens_only_when_complete_and_resumes(tmp_path, zarr_format):
-    dataset = xr.Dataset({"a": (("y", "x"), DATA), "name": ("y", [f"é{i}" for i in range(30)])}, attrs={"title": "t"})
+    dataset = xr.Dataset(
+        {"a": (("y", "x"), DATA), "name": ("y", [f"é{i}" for i in range(30)])}, attrs={"title": "t"}
+    )
     dataset.chunk(10).to_zarr(tmp_path / "a", zarr_format=zarr_format)
     target = Watched(LocalStore(tmp_path / "b"))
-    target.fail = lambda operation, key: operation == "set" and key in ("a/c/2/2", "a/2.2") and 1 / 0
+    target.fail = lambda operation, key: (
+        operation == "set" and key in ("a/c/2/2", "a/2.2") and 1 / 0
+    )
     with pytest.raises(zo.WriteError):
         zo.copy(tmp_path / "a", target)
-    assert not any(name.endswith(("zarr.json", ".zarray", ".zgroup")) for name in files_in(tmp_path / "b"))
+    assert not any(
+        name.endswith(("zarr.json", ".zarray", ".zgroup")) for name in files_in(tmp_path / "b")
+    )
     target.fail = lambda *_: None
     zo.copy(tmp_path / "a", target, resume=True, verify=True)
     assert set(target.sets.values()) == {1}
@@ -107,9 +135,14 @@ def test_a_target_may_replace_the_source_but_not_nest_with_it(tmp_path):
 @pytest.mark.parametrize("name", ["1kg_2020_chrM.vcz", "chr22.vcz", "sample.vcz.zip"])
 def test_filtering_vcf_zarr(corpus, tmp_path, name):
     path = corpus / "vcztools" / name
-    source = zarr.open_group(zarr.storage.ZipStore(path) if name.endswith("zip") else path, mode="r")
+    source = zarr.open_group(
+        zarr.storage.ZipStore(path) if name.endswith("zip") else path, mode="r"
+    )
     position = source["variant_position"]
-    where = {"variants": da.from_zarr(position) % 2 == 0, "samples": np.arange(source["sample_id"].shape[0]) != 1}
+    where = {
+        "variants": da.from_zarr(position) % 2 == 0,
+        "samples": np.arange(source["sample_id"].shape[0]) != 1,
+    }
     zo.copy(path, tmp_path / "out", where=where, verify=True)
     masks, copied, lengths = dask.compute(where)[0], zarr.open_group(tmp_path / "out"), set()
     for key, array in source.arrays():
@@ -120,7 +153,10 @@ def test_filtering_vcf_zarr(corpus, tmp_path, name):
         assert (copied[key].attrs, copied[key].compressors) == (array.attrs, array.compressors)
         lengths |= {copied[key].chunks[0]} if names[0] == "variants" else set()
     assert len(lengths) == 1
-    assert xr.open_zarr(tmp_path / "out", consolidated=False).sizes["variants"] == masks["variants"].sum()
+    assert (
+        xr.open_zarr(tmp_path / "out", consolidated=False).sizes["variants"]
+        == masks["variants"].sum()
+    )
 
 
 @pytest.mark.parametrize("shards", [None, (20, 8)])
@@ -131,11 +167,15 @@ def test_genotypes_are_read_once_and_only_where_rows_survive(shards):
     calls = noise((100, 8), "i1")
     group.create_array("quality", data=quality + 1, chunks=(10,), dimension_names=["variants"])
     for name in ("genotype", "depth"):
-        group.create_array(name, data=calls, chunks=(10, 4), shards=shards, dimension_names=["variants", "samples"])
+        group.create_array(
+            name, data=calls, chunks=(10, 4), shards=shards, dimension_names=["variants", "samples"]
+        )
     store.reset()
     zo.copy(store, target := MemoryStore(), where={"variants": da.from_zarr(group["quality"]) > 1})
     reads = {key: count for key, count in store.gets.items() if key.startswith("genotype")}
-    assert shards or reads == {f"genotype/c/{i}/{j}": 1 for i in range(10) for j in (0, 1) if i not in (4, 5)}
+    assert shards or reads == {
+        f"genotype/c/{i}/{j}": 1 for i in range(10) for j in (0, 1) if i not in (4, 5)
+    }
     assert store.gets["quality/c/0"] == 2
     assert_same(zarr.open_group(target)["depth"][:], calls[quality > 0])
     zo.copy(store, target, where={"variants": quality < 0}, overwrite=True)
@@ -144,7 +184,11 @@ def test_genotypes_are_read_once_and_only_where_rows_survive(shards):
 
 @pytest.mark.parametrize(
     ("where", "message"),
-    [({"rows": np.ones(30, bool)}, "names are: x, y"), ({"y": np.ones(29, bool)}, "length 30"), ({"y": np.ones(30)}, "boolean")],
+    [
+        ({"rows": np.ones(30, bool)}, "names are: x, y"),
+        ({"y": np.ones(29, bool)}, "length 30"),
+        ({"y": np.ones(30)}, "boolean"),
+    ],
 )
 def test_bad_masks(tmp_path, where, message):
     with pytest.raises(ValueError, match=message):
@@ -154,10 +198,21 @@ def test_bad_masks(tmp_path, where, message):
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
 @pytest.mark.parametrize("dtype", ["<u2", ">f4"])
-@pytest.mark.parametrize("options", [{}, {"compression": "gzip"}, {"compression": "gzip", "shuffle": True}, {"shuffle": True}, {"compression": "lzf", "fletcher32": True}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"compression": "gzip"},
+        {"compression": "gzip", "shuffle": True},
+        {"shuffle": True},
+        {"compression": "lzf", "fletcher32": True},
+    ],
+)
 def test_an_hdf5_dataset(tmp_path, options, dtype, zarr_format):
     with h5py.File(tmp_path / "a.h5", "w") as file:
-        dataset = file.create_dataset("raw/volume", (50, 40), dtype, chunks=(10, 16), fillvalue=7, **options)
+        dataset = file.create_dataset(
+            "raw/volume", (50, 40), dtype, chunks=(10, 16), fillvalue=7, **options
+        )
         dataset[:30], dataset[30:40] = DATA, 7
         dataset.attrs.update(unit="µm", spacing=np.array([0.5, 2]), code=np.bytes_("ab"))
         dataset.dims[0].label, dataset.dims[1].label = "y", "x"
@@ -165,14 +220,18 @@ def test_an_hdf5_dataset(tmp_path, options, dtype, zarr_format):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", zo.NotCarriedWarning)
         zo.copy(tmp_path / "a.h5/raw/volume", tmp_path / "b", verify=True, zarr_format=zarr_format)
-    assert bool(caught) == ("fletcher32" in options or (options == {"shuffle": True} and zarr_format == 3))
+    assert bool(caught) == (
+        "fletcher32" in options or (options == {"shuffle": True} and zarr_format == 3)
+    )
     copied = zarr.open_array(tmp_path / "b")
     assert_same_bits(copied[:], expected)
     assert (copied.chunks, copied.fill_value) == ((10, 16), 7)
     assert dict(copied.attrs).items() >= {"unit": "µm", "spacing": [0.5, 2], "code": "ab"}.items()
     assert len(list(filter(is_chunk, files_in(tmp_path / "b")))) == 9
     if zarr_format == 3:
-        read_back = tensorstore.open({"driver": "zarr3", "kvstore": f"file://{tmp_path}/b"}).result()
+        read_back = tensorstore.open(
+            {"driver": "zarr3", "kvstore": f"file://{tmp_path}/b"}
+        ).result()
         assert_same_bits(read_back.read().result(), expected)
         assert read_back.domain.labels == ("y", "x")
 
@@ -198,7 +257,9 @@ def test_a_whole_hdf5_file_and_what_it_cannot_carry(tmp_path):
         assert name in str([warning.message for warning in caught])
     assert (group["names"][:].tolist(), group.attrs["title"]) == (["é", "", "b"], "scan")
     assert group["g/image"].metadata.dimension_names == ("dim_0", "x")
-    assert pickle.loads(pickle.dumps(hierarchy_at(tmp_path / "a.h5", None).arrays["x"])).layout.shape == (40,)
+    assert pickle.loads(
+        pickle.dumps(hierarchy_at(tmp_path / "a.h5", None).arrays["x"])
+    ).layout.shape == (40,)
     with pytest.raises(zo.SourceNotFoundError, match="it holds"):
         zo.copy(tmp_path / "a.h5/typo", tmp_path / "c")
 

@@ -21,7 +21,16 @@ from zarr.storage import LocalStore, MemoryStore, ZipStore
 
 import dask_zarrops as zo
 from dask_zarrops.storage.folder import Folder
-from tests.support.arrays import LAYOUTS, assert_same, assert_same_bits, layout_arguments, noise, regions, saved, stored_arrays
+from tests.support.arrays import (
+    LAYOUTS,
+    assert_same,
+    assert_same_bits,
+    layout_arguments,
+    noise,
+    regions,
+    saved,
+    stored_arrays,
+)
 from tests.support.stores import Watched, assert_plain_zarr, files_in, watched
 
 SQUARE = np.arange(1, 64 * 64 + 1, dtype="i4").reshape(64, 64)
@@ -55,22 +64,31 @@ def test_any_source_into_any_layout(stored, layout, data):
 def test_any_region_of_an_existing_array(stored, data):
     values, array = stored
     region = data.draw(regions(values.shape, steps=(1, 1, 2), integers=True))
-    values[region] = new = noise(values[region].shape, values.dtype, 5) * values.dtype.type(data.draw(st.booleans()))
+    values[region] = new = noise(values[region].shape, values.dtype, 5) * values.dtype.type(
+        data.draw(st.booleans())
+    )
     zo.to_zarr(da.from_array(np.asarray(new), data.draw(st.integers(1, 4))), array, region=region)
     assert_same_bits(array[...], values)
 
 
-@given(stored_arrays(layouts=["zstd"], wild=False), st.sampled_from(["compute", "stage"]), st.data())
+@given(
+    stored_arrays(layouts=["zstd"], wild=False), st.sampled_from(["compute", "stage"]), st.data()
+)
 def test_any_mask(stored, sizes, data):
     values, array = stored
-    x = data.draw(st.sampled_from([da.from_zarr(array), da.from_array(values, (2, 4, 3)[: values.ndim])]))
-    limit, axis = data.draw(st.sampled_from([-100, 0, 15, 100])), data.draw(st.integers(0, values.ndim - 1))
+    x = data.draw(
+        st.sampled_from([da.from_zarr(array), da.from_array(values, (2, 4, 3)[: values.ndim])])
+    )
+    limit, axis = (
+        data.draw(st.sampled_from([-100, 0, 15, 100])),
+        data.draw(st.integers(0, values.ndim - 1)),
+    )
     line = tuple(slice(None) if a == axis else 0 for a in range(values.ndim))
     select = data.draw(
         st.sampled_from(
             [
                 lambda a: a[a > limit],
-                lambda a: a.T[a.T > limit] * 2,
+                lambda a: a.T[limit < a.T] * 2,
                 lambda a: (a * 2)[np.flip(a) > limit],
                 lambda a: a[(*[slice(None)] * axis, a[line] > limit)],
                 lambda a: np.unique(a),
@@ -114,7 +132,11 @@ def test_a_dataframe(tmp_path, sizes):
 def test_sizes_come_from_the_mask_alone(tmp_path, rows):
     array, store = watched(SQUARE, (8, 8))
     mask = SQUARE[:, 0] % 3 == 0 if rows else SQUARE % 3 == 0
-    lazy = zo.to_zarr(da.from_zarr(array).map_blocks(np.copy)[da.from_array(mask, 8)], tmp_path / "a", compute=False)
+    lazy = zo.to_zarr(
+        da.from_zarr(array).map_blocks(np.copy)[da.from_array(mask, 8)],
+        tmp_path / "a",
+        compute=False,
+    )
     assert not store.gets
     assert not (tmp_path / "a").exists()
     lazy.compute()
@@ -126,19 +148,29 @@ def test_sizes_come_from_the_mask_alone(tmp_path, rows):
 def test_a_mask_drawn_afresh(tmp_path, first_share):
     draws = itertools.count()
     x = da.arange(1000, chunks=100)
-    mask = x.map_blocks(lambda b: np.random.default_rng(n := next(draws)).random(100) < (first_share if n < 10 else 0.5), meta=np.empty(0, bool))
+    mask = x.map_blocks(
+        lambda b: (
+            np.random.default_rng(n := next(draws)).random(100) < (first_share if n < 10 else 0.5)
+        ),
+        meta=np.empty(0, bool),
+    )
     with pytest.raises(zo.DataChangedError, match='sizes="stage"'):
         zo.to_zarr(x[mask], tmp_path / "a")
     with pytest.raises(zo.DataChangedError, match='sizes="stage"'):
         zo.to_zarr(x[mask].compute_chunk_sizes(), tmp_path / "a")
     assert os.listdir(tmp_path) == []
     before = next(draws)
-    _, expected = dask.compute(zo.to_zarr(x[mask], tmp_path / "a", sizes="stage", compute=False), x[mask])
+    _, expected = dask.compute(
+        zo.to_zarr(x[mask], tmp_path / "a", sizes="stage", compute=False), x[mask]
+    )
     assert next(draws) == before + 11
     assert_same(read(tmp_path / "a"), expected)
 
 
-@pytest.mark.parametrize("options", [{"chunks": (32, 32)}, {"shards": (32, 32)}, {"shards": (20, 20)}, {"chunks": (10, 7)}])
+@pytest.mark.parametrize(
+    "options",
+    [{"chunks": (32, 32)}, {"shards": (32, 32)}, {"shards": (20, 20)}, {"chunks": (10, 7)}],
+)
 def test_objects_larger_than_the_blocks_have_one_writer(options, plugin):
     store = Watched()
     da.to_zarr(da.from_array(SQUARE, 8), store, **options)
@@ -159,7 +191,9 @@ def test_overwriting_ones_own_source(tmp_path, plugin, atomic, monkeypatch):
     if not atomic:
         monkeypatch.setattr(Folder, "exchange", lambda *_: False)
     saved(tmp_path / "a", SQUARE, (8, 8))
-    lazy = (da.from_zarr(tmp_path / "a")[::-1] + 100).to_zarr(tmp_path / "a", overwrite=True, compute=False)
+    lazy = (da.from_zarr(tmp_path / "a")[::-1] + 100).to_zarr(
+        tmp_path / "a", overwrite=True, compute=False
+    )
     assert_same(read(tmp_path / "a"), SQUARE)
     lazy.compute()
     with pytest.raises(zo.TargetError, match="twice"):
@@ -213,7 +247,11 @@ def test_safe_calls_stay_stock(tmp_path, plugin):
 
 @pytest.mark.parametrize(
     ("value", "fill"),
-    [(np.float32(-0.0), 0), (np.complex64(complex(0, -0.0)), 0), (np.array(0x7FC00005, "u4").view("f4"), np.nan)],
+    [
+        (np.float32(-0.0), 0),
+        (np.complex64(complex(0, -0.0)), 0),
+        (np.array(0x7FC00005, "u4").view("f4"), np.nan),
+    ],
 )
 @pytest.mark.parametrize("options", [{}, {"shards": (8,)}, {"zarr_format": 2}])
 def test_bits_that_equal_the_fill_are_kept(value, fill, options):
@@ -227,7 +265,9 @@ def test_empty_chunks_cost_no_request_unless_an_old_one_may_exist():
     zo.to_zarr(da.zeros((64, 64), chunks=8), store)
     assert not store.sets
     assert not store.deletes
-    zo.to_zarr(da.zeros((64, 64), chunks=8), store, overwrite=True, config={"write_empty_chunks": True})
+    zo.to_zarr(
+        da.zeros((64, 64), chunks=8), store, overwrite=True, config={"write_empty_chunks": True}
+    )
     assert len(store.sets) == 64
     zo.to_zarr(da.zeros((8, 64), chunks=8), zarr.open_array(store), region=np.s_[:8])
     assert len(store.deletes) == 8
@@ -251,15 +291,39 @@ def test_a_lazy_array_like_is_read_once(tmp_path):
     assert_same(read(tmp_path), np.tile(SQUARE[:8, :8], (2, 2)))
 
 
-@pytest.mark.parametrize("layout", ["raw", "zstd", "blosc", "gzip", "crc32c", "big-endian", "transposed", "sharded", "index first", "v2 blosc", "v2 fortran"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "raw",
+        "zstd",
+        "blosc",
+        "gzip",
+        "crc32c",
+        "big-endian",
+        "transposed",
+        "sharded",
+        "index first",
+        "v2 blosc",
+        "v2 fortran",
+    ],
+)
 def test_tensorstore_reads_it_back(tmp_path, layout):
     data = np.where(SQUARE > 2000, SQUARE, 7)
-    zo.to_zarr(da.from_array(data, 9), tmp_path, fill_value=7, attributes={"unit": "µm"}, dimension_names=["y", "x"], **layout_arguments(layout, (10, 12)))
+    zo.to_zarr(
+        da.from_array(data, 9),
+        tmp_path,
+        fill_value=7,
+        attributes={"unit": "µm"},
+        dimension_names=["y", "x"],
+        **layout_arguments(layout, (10, 12)),
+    )
     driver = "zarr" if layout.startswith("v2") else "zarr3"
     stored = tensorstore.open({"driver": driver, "kvstore": f"file://{tmp_path}"}).result()
     assert_same(stored.read().result(), data)
     assert zarr.open_array(tmp_path).attrs["unit"] == "µm"
-    assert stored.domain.labels == ("y", "x") or zarr.open_array(tmp_path).attrs["_ARRAY_DIMENSIONS"] == ["y", "x"]
+    assert stored.domain.labels == ("y", "x") or zarr.open_array(tmp_path).attrs[
+        "_ARRAY_DIMENSIONS"
+    ] == ["y", "x"]
 
 
 @both_modes
@@ -268,7 +332,13 @@ def test_tensorstore_reads_it_back(tmp_path, layout):
 def test_strings_and_dates(tmp_path, dtype, zarr_format, sizes):
     data = np.array(["1999", "", "2001", "2024", "", "", "1888"]).astype(dtype)
     keep = np.array([1, 1, 0, 1, 1, 1, 1], bool)
-    zo.to_zarr(da.from_array(data, 2)[da.from_array(keep, 2)], tmp_path, sizes=sizes, chunks=(3,), zarr_format=zarr_format)
+    zo.to_zarr(
+        da.from_array(data, 2)[da.from_array(keep, 2)],
+        tmp_path,
+        sizes=sizes,
+        chunks=(3,),
+        zarr_format=zarr_format,
+    )
     assert read(tmp_path).tolist() == data[keep].tolist()
 
 
@@ -334,12 +404,24 @@ def test_every_task_may_run_twice(tmp_path, sizes):
             return node(known)
 
         nodes = dict(graph.__dask_graph__())
-        tasks = {k: dask.task_spec.Task(k, lambda *v, n=n: doubled(n, *v), *map(dask.task_spec.TaskRef, n.dependencies)) for k, n in nodes.items()}
+        tasks = {
+            k: dask.task_spec.Task(
+                k, lambda *v, n=n: doubled(n, *v), *map(dask.task_spec.TaskRef, n.dependencies)
+            )
+            for k, n in nodes.items()
+        }
         return get_sync(tasks, keys)
 
     x = da.from_array(SQUARE, 16)
     for overwrite in (False, True):
-        lazy = zo.to_zarr(x[x % 3 == overwrite], tmp_path / "a", sizes=sizes, chunks=(100,), overwrite=overwrite, compute=False)
+        lazy = zo.to_zarr(
+            x[x % 3 == overwrite],
+            tmp_path / "a",
+            sizes=sizes,
+            chunks=(100,),
+            overwrite=overwrite,
+            compute=False,
+        )
         lazy.compute(scheduler=twice)
         lazy.compute()
         assert_same(read(tmp_path / "a"), SQUARE[overwrite == SQUARE % 3])
@@ -466,7 +548,14 @@ assert (zarr.open_array(f"{disk}/a")[:] == new.compute()).all() and os.listdir(d
 
 @pytest.mark.slow
 def test_a_full_disk(tmp_path):
-    in_private_mount = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=1m none "$0" && exec "$@"', tmp_path]
+    in_private_mount = [
+        "unshare",
+        "-rm",
+        "sh",
+        "-c",
+        'mount -t tmpfs -o size=1m none "$0" && exec "$@"',
+        tmp_path,
+    ]
     if not shutil.which("unshare") or subprocess.run([*in_private_mount, "true"]).returncode:
         pytest.skip("cannot mount a small file system")
     subprocess.run([*in_private_mount, sys.executable, "-c", FULL_DISK, tmp_path], check=True)

@@ -1,0 +1,111 @@
+"""Timing, checking and printing."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from time import perf_counter
+
+import dask
+import numpy as np
+
+THREADS = 2
+ROOT = Path(__file__).parents[1]
+
+
+@dataclass
+class Bench:
+    folder: Path
+    small: bool
+
+    @property
+    def shape(self):
+        """1 GiB of uint16."""
+        return (64, 128, 256) if self.small else (512, 1024, 1024)
+
+    def fresh(self, name):
+        """A path with nothing at it."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(self.folder / name, ignore_errors=True)
+        return str(self.folder / name)
+
+    def race(self, contenders, expected=None, before=lambda: None, answer=lambda found: found):
+        """The best seconds of each, in turns: five runs, or fewer once it has had 6 s.
+
+        Every answer must equal ``expected``, or else the first contender's.
+        """
+        runs = {name: [] for name in contenders}
+        for turn in range(1 if self.small else 5):
+            for name, function in contenders.items():
+                if (turn > 1 and sum(runs[name]) > 6) or sum(runs[name]) > 20:
+                    continue
+                before()
+                started = perf_counter()
+                found = function()
+                runs[name].append(perf_counter() - started)
+                if not name.startswith("floor"):
+                    found = answer(found)
+                    expected = found if expected is None else expected
+                    check(name, found, expected)
+        return {name: min(seconds) for name, seconds in runs.items()}
+
+
+def check(name, found, expected):
+    if isinstance(expected, tuple):
+        for ours, theirs in zip(found, expected, strict=True):
+            check(name, ours, theirs)
+    elif np.asarray(expected).dtype.kind == "f":
+        np.testing.assert_allclose(found, expected, rtol=1e-4, err_msg=name)
+    else:
+        np.testing.assert_array_equal(found, expected, err_msg=name)
+
+
+def table(title, *header):
+    print(f"\n### {title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)
+
+
+def row(*cells):
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def ratio(value, least=None, most=None):
+    text = f"{value:.0f}×" if value >= 20 else f"{value:.1f}×" if value >= 3 else f"{value:.2f}×"
+    if least is None and most is None:
+        return text
+    met = value >= least if most is None else value <= most
+    return f"{text} ({f'≥ {least:.3g}' if most is None else f'≤ {most:.3g}'}{'' if met else ', MISSED'})"
+
+
+def seconds(value):
+    return f"{value:.2f} s" if value >= 0.1 else f"{1000 * value:.3g} ms"
+
+
+def task_count(*collections):
+    return len(dict(dask.optimize(*collections)[0].dask))
+
+
+def peak_mib():
+    """This process's highest resident memory. Unlike getrusage, it forgets the parent's."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.split("VmHWM:")[1].split()[0]) // 1024
+
+
+def in_new_process(setup, timed, **environment):
+    """Seconds for ``timed``, the process's peak MiB, and whatever it left in ``result``."""
+    code = f"""
+import json, time, dask, dask.array as da, numpy as np, dask_zarrops as zo
+from benchmarks.harness import peak_mib
+dask.config.set(num_workers={THREADS})
+result = None
+{setup}
+started = time.perf_counter()
+{timed}
+print(json.dumps([time.perf_counter() - started, peak_mib(), np.asarray(result).tolist()]))
+"""
+    output = subprocess.check_output(
+        [sys.executable, "-c", code], cwd=ROOT, env={**os.environ, **environment}
+    )
+    return json.loads(output.splitlines()[-1])

@@ -1,0 +1,104 @@
+from contextlib import nullcontext
+from functools import partial
+
+import dask
+import dask.array as da
+import numpy as np
+import zarr
+from dask.array.optimization import optimize as stock_optimize
+
+import dask_zarrops as zo
+from benchmarks.harness import ratio, row, seconds, table, task_count
+from benchmarks.volumes import stored
+
+PATTERNS = {
+    "histogram": lambda x: [da.histogram(x, 255, (0, 65535))[0]],
+    "explicit edges": lambda x: [da.histogram(x, np.geomspace(1, 65535, 100))[0]],
+    "min": lambda x: [x.min()],
+    "sum": lambda x: [x.sum()],
+    "std": lambda x: [x.std()],
+    "nanmean": lambda x: [da.nanmean(x)],
+    "count_nonzero": lambda x: [da.count_nonzero(x)],
+    "steps": lambda x: [(x.clip(110, 200) * 0.5 + 1).max()],
+    "unique": lambda x: [da.unique(x[:32])],
+    "bincount": lambda x: [da.bincount(x[:32].astype("i4").ravel())],
+}
+
+
+def computed(build, path, plugin):
+    with zo.enable() if plugin else nullcontext():
+        return dask.compute(*build(da.from_zarr(path)))
+
+
+def both(bench, build, path):
+    return bench.race(
+        {name: partial(computed, build, path, name == "hook") for name in ("stock", "hook")}
+    )
+
+
+def run(bench):
+    path = stored(bench, "lz4")
+    crop = tuple(slice(n // 50, n - n // 50) for n in bench.shape)
+
+    def cropped(x):
+        h, _ = da.histogram(x[crop].rechunk((100, 200, 200)), bins=255, range=[0, 65535])
+        da.to_zarr(h, target := bench.fresh("histogram.zarr"))
+        return [zarr.open_array(target)[:]]
+
+    table(
+        "Unchanged code under the hook, uint16",
+        "code",
+        "time",
+        "over stock",
+        "share of stock's tasks",
+    )
+    for title, target, timed, counted in [
+        (
+            "crop, rechunk, histogram, `to_zarr`",
+            12,
+            cropped,
+            lambda x: PATTERNS["histogram"](x[crop].rechunk((100, 200, 200))),
+        ),
+        ("`histogram(x[x > 0])`", 15, *[lambda x: PATTERNS["histogram"](x[x > 0])] * 2),
+        ("min, max, mean and std", 4, *[lambda x: [x.min(), x.max(), x.mean(), x.std()]] * 2),
+    ]:
+        took, lazy = both(bench, timed, path), counted(da.from_zarr(path))
+        before = task_count(*lazy)
+        with zo.enable():
+            after = task_count(*lazy)
+        row(
+            title,
+            seconds(took["hook"]),
+            ratio(took["stock"] / took["hook"], target),
+            ratio(after / before, most=0.1),
+        )
+    _every_dtype(bench)
+    _overhead(bench, path)
+
+
+def _every_dtype(bench):
+    table("The least gain of ten patterns, by dtype", "dtype", "slowest pattern", "over stock")
+    for dtype in ("uint8", "lz4", "int32", "int64", "float32", "float64"):
+        path, gains = stored(bench, dtype), {}
+        for title, build in PATTERNS.items():
+            took = both(bench, lambda x, build=build: build(x[:64, :512]), path)
+            gains[title] = took["stock"] / took["hook"]
+        slowest = min(gains, key=gains.get)
+        row(dtype.replace("lz4", "uint16"), slowest, ratio(gains[slowest], 1))
+
+
+def _overhead(bench, path):
+    x, plain = da.from_zarr(path), da.ones(bench.shape, chunks=(64, 128, 128))
+    table("Optimising a graph with nothing to fuse", "graph", "the hook's own time over stock's")
+    for title, lazy in {
+        "no Zarr": (plain + plain[::-1]).std(),
+        "Zarr, unknown function": x.map_blocks(np.sort).rechunk((100, 200, 200)).sum(),
+        "Zarr, blocks needed twice": (x - x.mean()).max(),
+    }.items():
+        graph, keys = lazy.dask, lazy.__dask_keys__()
+        alone = type(zo.optimize)(previous=lambda dsk, keys: dsk)
+        took = bench.race(
+            {"stock": partial(stock_optimize, graph, keys), "hook": partial(alone, graph, keys)},
+            answer=bool,
+        )
+        row(title, ratio(took["hook"] / took["stock"], most=0.05))
