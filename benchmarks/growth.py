@@ -20,13 +20,13 @@ JOBS = ("histogram", "quantiles", "float32 quantiles", "masked write")
 def job(name, path, target, repeats=1):
     """Its answer, scaled so that it does not depend on the number of repeats."""
     if name == "histogram":
-        return zo.histogram(path, 255, (0, 65535))[0].compute() / repeats
+        return zo.histogram(path, 255, (0, 65535))[0].compute() // repeats
     if name.endswith("quantiles"):
         return zo.quantile(path, [0.01, 0.5, 0.999], method="inverted_cdf").compute()
     x = da.from_zarr(path)
     zo.to_zarr(x[x > THRESHOLD], target, compressors=LZ4, overwrite=True)
     written = zarr.open_array(target)
-    return np.array([written.size / repeats, written[:1000].sum(), written[-1000:].sum()])
+    return np.array([written.size // repeats, written[:1000].sum(), written[-1000:].sum()])
 
 
 def _sources(bench, name):

@@ -19,7 +19,7 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with warnings.catch_warnings():
-                warnings.showwarning = lambda message, *_, **__: warn(str(message))  # type: ignore[assignment]
+                warnings.showwarning = lambda message, *_, **__: warn(str(message))
                 return super().invoke(ctx)
         except (click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise

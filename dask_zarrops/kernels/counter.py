@@ -1,5 +1,6 @@
 """Counting the values of 8- and 16-bit blocks, wherever they live."""
 
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ class ValueCounter:
         if not self._tables:
             bits, counts = np.unique(few, return_counts=True)
             return bits.view(self._dtype), counts
-        totals: Any = sum(table.totals() for table in self._tables.values())
+        totals = reduce(np.add, (table.totals() for table in self._tables.values()))
         np.add.at(totals, few, 1)
         present = np.flatnonzero(totals != 0)
         return present.astype(few.dtype).view(self._dtype), totals[present]

@@ -1,5 +1,6 @@
 """The kernels for NumPy blocks. ``cuda`` has the same names; one contract suite tests both."""
 
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,9 @@ _MOST_HASHED = 1 << 16
 _MOST_SLOTS_IN_LANES = 4096
 _FEW_VALUES = 256
 
+_spare_lanes: dict[int, deque[HostArray]] = {1: deque(maxlen=8), 2: deque(maxlen=8)}
+"""Zeroed lanes to use again: faulting in fresh pages takes as long as counting a chunk."""
+
 
 class ValueTable:
     """A count for every bit pattern of an 8- or 16-bit dtype."""
@@ -21,7 +25,11 @@ class ValueTable:
     def __init__(self, itemsize: int) -> None:
         size = 1 << 8 * itemsize
         self._totals = np.zeros(size, np.int64)
-        self._lanes = np.zeros((8 // itemsize, size + loops.LANE_PAD), np.uint32)
+        self._spares = _spare_lanes[itemsize]
+        try:
+            self._lanes = self._spares.pop()
+        except IndexError:
+            self._lanes = np.zeros((8 // itemsize, size + loops.LANE_PAD), np.uint32)
         self._loop = loops.count_words8 if itemsize == 1 else loops.count_words16
         self._room = _LANE_CAPACITY
 
@@ -39,23 +47,24 @@ class ValueTable:
         self._room -= words.size
 
     def totals(self) -> HostArray:
+        """The last call on a table."""
         self._flush()
+        self._spares.append(self._lanes)
+        del self._lanes
         return self._totals
 
     def _flush(self) -> None:
-        for lane in self._lanes:
-            self._totals += lane[: self._totals.size]
-        self._lanes[:] = 0
+        loops.drain(self._lanes, self._totals)
         self._room = _LANE_CAPACITY
 
 
 def count_slots(values: HostArray, cuts: Cuts, counts: HostArray) -> None:
     """Add to ``counts`` the number of values in each slot."""
     if cuts.slots > _MOST_SLOTS_IN_LANES:
-        loops.count_slots(values, *_cut_arguments(cuts), counts, 0)
+        loops.count_slots(values, _described(cuts), counts, 0)
         return
     lanes = np.zeros((4, cuts.slots + loops.LANE_PAD), np.int64)
-    loops.count_slots(values, *_cut_arguments(cuts), lanes.reshape(-1), lanes.shape[1])
+    loops.count_slots(values, _described(cuts), lanes.reshape(-1), lanes.shape[1])
     counts += lanes.sum(axis=0)[: cuts.slots]
 
 
@@ -64,16 +73,19 @@ def find_slots(values: HostArray, cuts: Cuts) -> HostArray:
     if values.itemsize not in (4, 8):
         if values.itemsize > 8 or values.size < 1 << 8 * values.itemsize:
             return cuts.slots_of(values).astype(np.uint32)
-        every = np.arange(1 << 8 * values.itemsize, dtype=f"u{values.itemsize}")
-        return cuts.slots_of(every.view(values.dtype)).astype(np.uint32).take(bits_of(values))
+        every: HostArray = np.arange(1 << 8 * values.itemsize, dtype=f"u{values.itemsize}")
+        return cuts.slots_of(every.view(values.dtype)).astype(np.uint32)[bits_of(values)]
     slots = np.empty(values.size, np.uint32)
-    loops.find_slots(values, *_cut_arguments(cuts), slots)
+    loops.find_slots(values, _described(cuts), slots)
     return slots
 
 
-def _cut_arguments(cuts: Cuts) -> tuple[HostArray, HostArray, Any]:
-    ruler = np.empty(0) if cuts.ruler is None else cuts.ruler
-    return cuts.values, ruler, ruler.dtype.type(cuts.values.size - 1)
+def _described(cuts: Cuts) -> tuple[Any, ...]:
+    """Numba takes its types from these arrays, so what is missing is an empty one."""
+    missing = np.empty(0)
+    ruler = missing if cuts.ruler is None else cuts.ruler
+    progression, edges = cuts.progression or (missing, missing)
+    return cuts.values, ruler, ruler.dtype.type(cuts.values.size - 1), progression, edges
 
 
 def add_at(slots: HostArray, weights: HostArray | None, sums: HostArray) -> None:

@@ -21,6 +21,8 @@ class Cuts:
     slots: int
     ruler: HostArray | None
     """``origin, scale`` if ``(value - origin) * scale`` rounds to a cut next to the value."""
+    progression: tuple[HostArray, HostArray] | None
+    """``start, step`` if ``k * step + start`` rounds to edge ``k``; and no edges, for their dtype."""
 
     def slots_of(self, values: HostArray) -> HostArray:
         """The reference that the kernels must match."""
@@ -36,7 +38,24 @@ def cuts_for(edges: HostArray, dtype: DType, limits: tuple[Any, Any] | None = No
     with np.errstate(all="ignore"):
         edges = edges.astype(np.result_type(edges, dtype))
         cuts = _float_cuts(edges, dtype) if dtype.kind == "f" else _int_cuts(edges, dtype, limits)
-        return Cuts(cuts, len(edges) + 1, _ruler(edges, cuts))
+        ruler = _ruler(edges, cuts)
+        computable = ruler is not None and cuts.size == edges.size and edges.dtype in ("f4", "f8")
+        return Cuts(
+            cuts, len(edges) + 1, ruler, _progression(edges, limits) if computable else None
+        )
+
+
+def _progression(
+    edges: HostArray, limits: tuple[Any, Any] | None
+) -> tuple[HostArray, HostArray] | None:
+    """Try the sums that linspace does, and keep one only if it gives every inner edge exactly."""
+    for working in (np.float32, np.float64):
+        start, stop = np.array(limits or edges[[0, -1]], working)
+        step = (stop - start) / (len(edges) - 1)
+        remade = np.arange(len(edges) - 1).astype(working) * step + start
+        if np.array_equal(remade.astype(edges.dtype), edges[:-1]):
+            return np.array([start, step], working), edges[:0].copy()
+    return None
 
 
 def _float_cuts(edges: HostArray, dtype: DType) -> HostArray:

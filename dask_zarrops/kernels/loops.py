@@ -42,7 +42,7 @@ event.register("numba:compiler_lock", _CompileTimer())
 entrypoints.init_all()  # Numba would do it in the first call, where it would look like kernel time.
 
 
-def _compiled(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+def compiled(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     def decorate(function: Callable[..., Any]) -> Any:
         try:
             return numba.njit(nogil=True, cache=True, **options)(function)
@@ -52,7 +52,7 @@ def _compiled(**options: Any) -> Callable[[Callable[..., Any]], Any]:
     return decorate
 
 
-@_compiled()
+@compiled()
 def count_words16(words: HostArray, lanes: HostArray) -> None:
     """Count four values a load, each in its own lane, so that equal values do not wait in turn."""
     a, b, c, d = lanes[0], lanes[1], lanes[2], lanes[3]
@@ -65,7 +65,7 @@ def count_words16(words: HostArray, lanes: HostArray) -> None:
         d[word >> _u(48)] += one
 
 
-@_compiled()
+@compiled()
 def count_words8(words: HostArray, lanes: HostArray) -> None:
     one, low = np.uint32(1), _u(0xFF)
     for i in range(words.size):
@@ -74,69 +74,92 @@ def count_words8(words: HostArray, lanes: HostArray) -> None:
             lanes[lane, (word >> _u(8 * lane)) & low] += one
 
 
-@_compiled()
-def _locate(
-    tile: HostArray, cuts: HostArray, ruler: HostArray, top: Any, nearest: HostArray
-) -> None:
-    """Find for each value a cut ``k`` such that its slot is ``k + (value >= cuts[k])``.
+@compiled()
+def drain(lanes: HostArray, totals: HostArray) -> None:
+    for lane in range(lanes.shape[0]):
+        counters = lanes[lane]
+        for i in range(totals.size):
+            totals[i] += counters[i]
+            counters[i] = 0
 
-    With a ruler this is the nearest cut, from a branch-free loop that LLVM vectorises. The one
-    comparison that follows is exact, and costs the same for values that sit on an edge.
+
+@compiled(inline="always")
+def _nearest_cut(value: Any, origin: Any, scale: Any, top: Any) -> Any:
+    position = (value - origin) * scale + np.float32(0.5)
+    position = position if position > np.float32(0) else np.float32(0)  # NaN as well.
+    return np.int32(position if position < top else top)
+
+
+@compiled()
+def _slots_of(tile: HostArray, described: tuple[Any, ...], slots: HostArray) -> None:
+    """A value's slot is ``k + (value >= cuts[k])`` for a neighbouring cut ``k``.
+
+    Arithmetic only has to find ``k``, and may be half a bin out. The comparison is exact, and costs
+    the same for a value that sits on an edge. No loop here has a branch that depends on the data.
     """
+    cuts, ruler, top, progression, edges = described
+    if progression.size:
+        # The edge is computed again as linspace did, in place of a load, so that LLVM vectorises.
+        origin, scale, start, step = ruler[0], ruler[1], progression[0], progression[1]
+        first, beyond, bins = cuts[0], cuts[-1], np.int32(cuts.size - 1)
+        for i in range(tile.size):
+            value = tile[i]
+            k = _nearest_cut(value, origin, scale, top)
+            edge = edges.dtype.type(progression.dtype.type(k) * step + start)
+            slot = np.int32(k + np.int32(edges.dtype.type(value) >= edge))
+            slot = min(max(slot, np.int32(1)), bins)
+            slots[i] = np.int32(slot + np.int32(value >= beyond)) if value >= first else np.int32(0)
+        return
     if ruler.size:
         origin, scale = ruler[0], ruler[1]
-        zero, half = np.float32(0), np.float32(0.5)
         for i in range(tile.size):
-            position = (tile[i] - origin) * scale + half
-            position = position if position > zero else zero
-            nearest[i] = np.int32(position if position < top else top)
-        return
-    # Bisect the whole tile a level at a time: the loads overlap and nothing is mispredicted.
-    nearest[: tile.size] = 0
-    width = cuts.size
-    while width > 1:
-        step = np.uint32(width // 2)
-        for i in range(tile.size):
-            nearest[i] += step * np.uint32(tile[i] >= cuts[_u(nearest[i] + step)])
-        width -= width // 2
+            slots[i] = _nearest_cut(tile[i], origin, scale, top)
+    else:  # Bisect the whole tile a level at a time, so that the loads overlap.
+        slots[: tile.size] = 0
+        width = cuts.size
+        while width > 1:
+            half = np.uint32(width // 2)
+            for i in range(tile.size):
+                slots[i] += half * np.uint32(tile[i] >= cuts[_u(slots[i] + half)])
+            width -= width // 2
+    for i in range(tile.size):
+        slots[i] += np.uint32(tile[i] >= cuts[slots[i]])
 
 
-@_compiled()
+@compiled()
 def count_slots(
-    values: HostArray, cuts: HostArray, ruler: HostArray, top: Any, table: HostArray, stride: int
+    values: HostArray, described: tuple[Any, ...], table: HostArray, stride: int
 ) -> None:
     """Count slots in four lanes of ``table`` that lie ``stride`` apart."""
-    nearest = np.empty(_TILE, np.uint32)
+    slots = np.empty(_TILE, np.uint32)
+    pairs, low = slots.view(np.uint64), _u(0xFFFFFFFF)
+    a, b, c, d = table, table[stride:], table[2 * stride :], table[3 * stride :]
     for start in range(0, values.size, _TILE):
         tile = values[start : start + _TILE]
-        _locate(tile, cuts, ruler, top, nearest)
+        _slots_of(tile, described, slots)
         for quad in range(tile.size // 4):
-            for lane in range(4):
-                i = _u(4 * quad + lane)
-                k = _u(nearest[i])
-                table[_u(lane * stride) + k + _u(tile[i] >= cuts[k])] += 1
-        for j in range(tile.size // 4 * 4, tile.size):
-            table[nearest[j] + (tile[j] >= cuts[nearest[j]])] += 1
+            one, two = pairs[2 * quad], pairs[2 * quad + 1]
+            a[one & low] += 1
+            b[one >> _u(32)] += 1
+            c[two & low] += 1
+            d[two >> _u(32)] += 1
+        for i in range(tile.size // 4 * 4, tile.size):
+            table[slots[i]] += 1
 
 
-@_compiled()
-def find_slots(
-    values: HostArray, cuts: HostArray, ruler: HostArray, top: Any, slots: HostArray
-) -> None:
+@compiled()
+def find_slots(values: HostArray, described: tuple[Any, ...], slots: HostArray) -> None:
     for start in range(0, values.size, _TILE):
-        tile, found = values[start : start + _TILE], slots[start : start + _TILE]
-        _locate(tile, cuts, ruler, top, found)
-        for i in range(tile.size):
-            found[i] += tile[i] >= cuts[found[i]]
+        _slots_of(values[start : start + _TILE], described, slots[start : start + _TILE])
 
 
-@_compiled()
+@compiled()
 def add_at(slots: HostArray, weights: HostArray, sums: HostArray) -> None:
     for i in range(slots.size):
         sums[slots[i]] += weights[i]
 
 
-@_compiled(fastmath={"reassoc"})
+@compiled(fastmath={"reassoc"})
 def count_and_sum(values: HostArray) -> tuple[int, float]:
     count, total = 0, 0.0
     for i in range(values.size):
@@ -146,7 +169,7 @@ def count_and_sum(values: HostArray) -> tuple[int, float]:
     return count, total
 
 
-@_compiled(fastmath={"reassoc"})
+@compiled(fastmath={"reassoc"})
 def squared_deviations(values: HostArray, mean: float) -> float:
     total = 0.0
     for i in range(values.size):
@@ -155,7 +178,7 @@ def squared_deviations(values: HostArray, mean: float) -> float:
     return total
 
 
-@_compiled()
+@compiled()
 def compress(values: HostArray, keep: HostArray, out: HostArray) -> int:
     """Store every value and advance only past kept ones, which leaves no branch to mispredict."""
     kept = _u(0)
@@ -165,7 +188,7 @@ def compress(values: HostArray, keep: HostArray, out: HostArray) -> int:
     return int(kept)
 
 
-@_compiled()
+@compiled()
 def _probe(keys: HostArray, counts: HostArray, key: Any) -> Any:
     """The key's place in an open-addressed table, where a count of 0 marks a free place."""
     last = _u(keys.size - 1)
@@ -176,7 +199,7 @@ def _probe(keys: HostArray, counts: HostArray, key: Any) -> Any:
     return place
 
 
-@_compiled()
+@compiled()
 def _insert_runs(bits: HostArray, start: int, keys: HostArray, counts: HostArray, room: int) -> int:
     """Add runs of equal values until ``room`` new keys are in; give the first value not added."""
     i, size = _u(start), _u(bits.size)
@@ -192,7 +215,7 @@ def _insert_runs(bits: HostArray, start: int, keys: HostArray, counts: HostArray
     return int(np.int64(i))
 
 
-@_compiled()
+@compiled()
 def hash_count(bits: HostArray, most: int) -> tuple[HostArray, HostArray, int]:
     """A table of keys and counts, and how many values it covers: all, unless it outgrew ``most``."""
     keys, counts = np.zeros(2048, bits.dtype), np.zeros(2048, np.int64)
@@ -208,14 +231,14 @@ def hash_count(bits: HostArray, most: int) -> tuple[HostArray, HostArray, int]:
     return keys, counts, done
 
 
-@_compiled()
+@compiled()
 def _keys_of(tile: HostArray, always: Any, if_negative: Any, keys: HostArray) -> None:
     top = _u(8 * tile.itemsize - 1)
     for i in range(tile.size):
         keys[i] = tile[i] ^ always ^ (if_negative if tile[i] >> top else _u(0))
 
 
-@_compiled()
+@compiled()
 def _candidates(keys: HostArray, prefixes: HostArray) -> int:
     """Move to the front the keys whose top 16 bits some range shares; give their number."""
     shift, kept = _u(8 * keys.itemsize - 16), _u(0)
@@ -226,7 +249,7 @@ def _candidates(keys: HostArray, prefixes: HostArray) -> int:
     return int(np.int64(kept))
 
 
-@_compiled()
+@compiled()
 def _range_of(key: Any, lows: HostArray) -> Any:
     """The last range that starts at or below the key, or the first range."""
     found, width = _u(0), _u(lows.size)
@@ -237,7 +260,7 @@ def _range_of(key: Any, lows: HostArray) -> Any:
     return found
 
 
-@_compiled()
+@compiled()
 def count_keys(
     bits: HostArray,
     masks: tuple[Any, Any],
@@ -269,7 +292,7 @@ def count_keys(
                 least[r], greatest[r] = min(least[r], key), max(greatest[r], key)
 
 
-@_compiled()
+@compiled()
 def select_keys(
     bits: HostArray,
     masks: tuple[Any, Any],

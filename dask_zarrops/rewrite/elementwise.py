@@ -38,8 +38,8 @@ def step_name(call: Call) -> str:
     """Check that a call is elementwise, and give a word for it."""
     function = core_function(call)
     if isinstance(function, np.ufunc):
-        known = getattr(np, function.__name__, None) is function and function.signature is None
-        known = known and function.nout == 1 and len(call.arguments) == function.nin
+        plain = (function.signature, function.nin, function.nout) == (None, len(call.arguments), 1)
+        known = plain and function is getattr(np, function.__name__, None)
     else:
         known = any(function is listed for listed in _FUNCTIONS)
         known = known and (function is not np.where or len(call.arguments) == 3)
@@ -65,7 +65,7 @@ def constant_in(layer: Any, call: Call) -> tuple[Any, Any] | None:
     if type(layer) is not Blockwise or call.function is not _broadcast_trick_inner.func:
         return None
     filler, shapes = call.arguments[:2]
-    blocks = layer.io_deps.get(shapes.name) if isinstance(shapes, Operand) else None
+    blocks: Any = layer.io_deps.get(shapes.name) if isinstance(shapes, Operand) else None
     if filler not in _FILLERS or type(blocks) is not ArrayChunkShapeDep:
         return None
     value = call.function(filler, (1,), *call.arguments[2:], **call.keywords)

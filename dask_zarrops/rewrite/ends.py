@@ -145,7 +145,7 @@ def _reduction(first: Call, last: Call, ndim: int) -> tuple[str, tuple[Any, ...]
         if function in (plain, skipping):
             how = finish(finishes.extreme, (end, function is skipping))
             merges = (plain, getattr(chunk, word)) if function is plain else (skipping,)
-            return word, merges, lambda dtype, how=how: (Extremes(dtype), how)  # type: ignore[misc]
+            return word, merges, lambda dtype, how=how: (Extremes(dtype), how)
     if function in (chunk.sum, chunk.nansum):
         return "sum", (chunk.sum,), total
     if function is reductions.mean_chunk:

@@ -184,11 +184,11 @@ class Tracer:
         sources = [self.trace(segment.name) for segment in segments]
         if any(source.shuffles for source in sources):
             everything = whole(tuple(map(sum, sources[0].chunks)))
-            if len(segments) > 1 or segments[0].index != everything:
+            if len(segments) > 1 or segments[0].picks != everything:
                 raise Unfusable("it is sliced or joined after a reshape")
             return replace(sources[0], chunks=chunks)
         mosaics = [
-            source.mosaic.indexed(segment.index) for source, segment in zip(sources, segments)
+            source.mosaic.indexed(segment.picks) for source, segment in zip(sources, segments)
         ]
         mosaic = concatenated(mosaics, axis) if len(mosaics) > 1 else mosaics[0]
         if not mosaic.parts:

@@ -37,7 +37,7 @@ def read_by(graph: HighLevelGraph, layer: Blockwise, call: Call) -> tuple[Mosaic
     if call.keywords.get("lock"):
         raise Unfusable("the source is read under a lock")
     holder, slices = call.arguments if len(call.arguments) == 2 else (None, None)
-    blocks = layer.io_deps.get(slices.name) if isinstance(slices, Operand) else None
+    blocks: Any = layer.io_deps.get(slices.name) if isinstance(slices, Operand) else None
     if type(blocks) is not ArraySliceDep:
         raise Unfusable("the source is not read block by block")
     if isinstance(holder, TaskRef):

@@ -26,7 +26,7 @@ _CONCATENATE_SHAPED = getattr(dask.array.core, "concatenate_shaped", object())
 
 class Taken(NamedTuple):
     name: str
-    index: Index
+    picks: Index
 
 
 class Regrouping(NamedTuple):
@@ -63,7 +63,7 @@ def regrouping(
         function, arguments = call_of(node)
         if function in _GETITEMS and type(arguments[1]) is tuple:
             taken = evaluated(arguments[0])
-            return Taken(taken.name, _indexed(taken.index, arguments[1], irregular))
+            return Taken(taken.name, _indexed(taken.picks, arguments[1], irregular))
         if function is _CONCATENATE_SHAPED:
             pieces, counts = items_of(arguments[0]), items_of(arguments[1])
         elif function is dask.array.core.concatenate3:
@@ -121,15 +121,15 @@ def _indexed(box: Index, index: tuple[Any, ...], irregular: Unfusable) -> Index:
 
 def _places(taken: Taken) -> list[int]:
     """Which entries of the index make axes."""
-    return [place for place, entry in enumerate(taken.index) if type(entry) is not int]
+    return [place for place, entry in enumerate(taken.picks) if type(entry) is not int]
 
 
 def _entry(taken: Taken, axis: int) -> Any:
-    return taken.index[_places(taken)[axis]]
+    return taken.picks[_places(taken)[axis]]
 
 
 def _shape(taken: Taken) -> tuple[int, ...]:
-    return tuple(1 if e is None else len(e) for e in taken.index if not isinstance(e, int))
+    return tuple(1 if e is None else len(e) for e in taken.picks if not isinstance(e, int))
 
 
 def _extended(run: range | None, more: range | None) -> range | None:
@@ -149,7 +149,7 @@ def _runs(line: list[Taken], axis: int) -> list[range]:
     starts, run = [0], _entry(line[0], axis)
     for number, (before, block) in enumerate(pairwise(line), 1):
         place = _places(block)[axis]
-        rest = [(t.name, t.index[:place], t.index[place + 1 :]) for t in (before, block)]
+        rest = [(t.name, t.picks[:place], t.picks[place + 1 :]) for t in (before, block)]
         run = _extended(run, _entry(block, axis)) if rest[0] == rest[1] else None
         if run is None:
             starts.append(number)
@@ -163,13 +163,13 @@ def _joined(blocks: Sequence[Taken], counts: tuple[int, ...], irregular: Unfusab
     places = _places(first)
     if len(places) != len(counts):
         raise irregular
-    options: list[list[Any]] = [[entry] for entry in first.index]
-    whole = list(first.index)
+    options: list[list[Any]] = [[entry] for entry in first.picks]
+    whole = list(first.picks)
     stride = len(blocks)
     for place, count in zip(places, counts):
         stride //= count
         for i in range(1, count):
-            entry: Any = blocks[i * stride].index[place]
+            entry: Any = blocks[i * stride].picks[place]
             options[place].append(entry)
             whole[place] = _extended(whole[place], entry)  # type: ignore[arg-type]
             if whole[place] is None:

@@ -38,14 +38,14 @@ class ArrayDelayed(Delayed):
     """A Delayed that is optimised together with dask arrays, so that it can share their reads."""
 
     __slots__ = ()
-    __dask_optimize__ = property(_array_optimizer)  # type: ignore[assignment]
+    __dask_optimize__ = property(_array_optimizer)
 
 
 class AnnotatedArray(da.Array):
     """A result made under ``dask.annotate``."""
 
     __slots__ = ()
-    __dask_optimize__ = property(_array_optimizer)  # type: ignore[assignment]
+    __dask_optimize__ = property(_array_optimizer)
 
 
 def lazy_array(

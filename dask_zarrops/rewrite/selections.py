@@ -48,8 +48,7 @@ def _selection(graph: HighLevelGraph, name: str) -> Selection:
         raise Unfusable
     data, mask = _array_at(graph, data.name), _array_at(graph, mask.name)
     if mask.numblocks != data.numblocks[axis : axis + 1] or data.numblocks != tuple(
-        layer.dims[i]
-        for i in layer.output_indices  # type: ignore[attr-defined]
+        layer.dims[i] for i in layer.output_indices
     ):
         raise Unfusable
     if any(isnan(size) for a, size in enumerate(data.shape) if a != axis):
@@ -103,4 +102,4 @@ def _before_rechunk(graph: HighLevelGraph, array: da.Array) -> da.Array | None:
     except (Unfusable, ValueError):
         return None
     before = _array_at(graph, segment.name)
-    return before if segment.index == whole(before.shape) else None
+    return before if segment.picks == whole(before.shape) else None

@@ -9,7 +9,7 @@ from dask_zarrops.scan.tasks import PACK_BYTES
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.folder import Folder
 from dask_zarrops.storage.prefix import MOST_BYTES_IN_FLIGHT
-from dask_zarrops.storage.shards import MOST_MERGED_BYTES
+from dask_zarrops.storage.shards import MOST_LOCAL_BYTES
 
 _TABLE_BYTES = 3 << 19
 
@@ -34,7 +34,7 @@ def _task_bytes(part: Part, batch_bytes: int) -> int:
     """Encoded bytes are taken to be as large as decoded ones."""
     layout = part.array.layout
     if isinstance(part.array.location, Folder):
-        fetched = MOST_MERGED_BYTES if layout.sharding else 0
+        fetched = MOST_LOCAL_BYTES if layout.sharding else 0
     else:
         fetched = MOST_BYTES_IN_FLIGHT
     pack = max(PACK_BYTES, layout.chunk_bytes)

@@ -68,7 +68,7 @@ def _tally_packed(part: Part, pieces: Iterable[Piece], tally: Tally, meter: Mete
         else:  # Padding beyond the array's edge need not be fill, so it is always cropped.
             spare = np.empty(size, layout.dtype) if spare is None else spare
             array.decode_into(key, data, spare, meter)
-            values = layout.codec.shaped(spare)[tuple([cell.crop for cell in cells])]
+            values = layout.codec.shaped(spare)[grid.crops_of(cells)]
             pack[used : used + count].reshape(values.shape)[...] = values
         used += count
     if used:
@@ -86,7 +86,7 @@ def _tally_by_group(
             values = layout.blank(tuple(cell.size for cell in cells))
         else:
             part.array.decode_into(key, data, decoded, meter)
-            values = layout.codec.shaped(decoded)[(*(cell.crop for cell in cells), ...)]
+            values = layout.codec.shaped(decoded)[grid.crops_of(cells)]
         meter["covered-bytes"] += values.nbytes
         values, corner = part.arranged(values, tuple(cell.start for cell in cells))
         starts = [corner[axis] for axis in scan.kept]

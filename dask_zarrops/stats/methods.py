@@ -18,7 +18,7 @@ _PLOTTING_POSITIONS = {
     "median_unbiased": (1 / 3, 1 / 3),
     "normal_unbiased": (3 / 8, 3 / 8),
 }
-_ROUNDINGS = {"lower": np.floor, "higher": np.ceil, "nearest": np.around}
+_ROUNDINGS: dict[str, Any] = {"lower": np.floor, "higher": np.ceil, "nearest": np.around}
 METHODS = (
     *("linear", "midpoint", "inverted_cdf", "averaged_inverted_cdf", "closest_observation"),
     *_ROUNDINGS,

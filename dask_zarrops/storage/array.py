@@ -93,12 +93,12 @@ class StoredArray:
         out, blanks = None, []
         decoded = np.empty(layout.codec.size, layout.dtype)
         for key, cells, data in self.pieces(region, grid.walk(region, layout.object_shape), meter):
-            span = (*(cell.span for cell in cells), ...)
+            span = grid.spans_of(cells)
             if data is None:
                 blanks.append(span)
                 continue
             self.decode_into(key, data, decoded, meter)
-            values = layout.codec.shaped(decoded)[(*(cell.crop for cell in cells), ...)]
+            values = layout.codec.shaped(decoded)[grid.crops_of(cells)]
             if values.shape == shape and values.size == decoded.size:
                 return values
             out = np.empty(shape, layout.dtype) if out is None else out
@@ -159,8 +159,7 @@ class StoredArray:
             range(number * length, min((number + 1) * length, end))
             for number, length, end in zip(numbers, layout.object_shape, layout.shape)
         )
-        # From a file, ranges cost nothing extra and their bytes stay in the cache.
-        most = shards.MOST_MERGED_BYTES if isinstance(self.location, Folder) else WHOLE_SHARD_BYTES
+        most = shards.MOST_LOCAL_BYTES if isinstance(self.location, Folder) else WHOLE_SHARD_BYTES
         entire = layout.object_bytes <= most and (
             grid.cell_counts(share, layout.chunk_shape)
             == grid.cell_counts(shard, layout.chunk_shape)
@@ -179,7 +178,9 @@ class StoredArray:
         spans, blanks = self._spans(region, data, key, tile)
         yield None, (key, data, spans if entire else [], blanks)
         if not entire:
-            for request, inside in shards.merged_requests(key, spans):
+            local = isinstance(self.location, Folder)
+            most_bytes = shards.MOST_LOCAL_BYTES if local else shards.MOST_MERGED_BYTES
+            for request, inside in shards.merged_requests(key, spans, most_bytes):
                 yield request, (key, None, inside, [])
 
     def _spans(

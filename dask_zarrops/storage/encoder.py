@@ -35,14 +35,14 @@ class ObjectWriter:
         """Store a block's values in a region. Objects that it only partly covers are read first."""
         layout = self._layout
         for cells in grid.walk(region, layout.object_shape):
-            values = block[(*(cell.span for cell in cells), ...)]
+            values = block[grid.spans_of(cells)]
             bounds = tuple(
                 range(cell.number * length, min((cell.number + 1) * length, end))
                 for cell, length, end in zip(cells, layout.object_shape, layout.shape)
             )
             if values.shape != grid.shape_of(bounds):
                 merged = namespace(values).array(self._array.read(bounds, self._meter))
-                merged[tuple(cell.crop for cell in cells)] = values
+                merged[grid.crops_of(cells)] = values
                 values = merged
             encoded = self._shard(values) if layout.sharding else self._chunk(values)
             self.put(tuple(cell.number for cell in cells), encoded)
@@ -64,7 +64,7 @@ class ObjectWriter:
         assert self._layout.sharding
         chunks = {}
         for cells in grid.walk(grid.whole(values.shape), self._layout.chunk_shape):
-            data = self._chunk(values[(*(cell.span for cell in cells), ...)])
+            data = self._chunk(values[grid.spans_of(cells)])
             if data is not None:
                 chunks[tuple(cell.number for cell in cells)] = data
         return self._layout.sharding.assemble(chunks) if chunks else None

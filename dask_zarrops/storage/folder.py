@@ -7,12 +7,15 @@ import sys
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
+from itertools import islice
 from typing import Any
 
 from dask_zarrops.storage.location import MARKERS, Bytes, Location, Request, Tag, Uploads
 
 _BINARY = getattr(os, "O_BINARY", 0)
 _SMALL_BYTES = 1 << 17
+_GROUP = 16
 
 
 class Folder(Location):
@@ -33,19 +36,20 @@ class Folder(Location):
     def fetch(
         self, requests: Iterable[tuple[Request | None, Tag]]
     ) -> Iterator[tuple[Bytes | None, Tag]]:
-        root, cleared = self.path + os.sep, ""
-        for request, tag in requests:
-            data = None
-            if request is not None:
-                path = root + request.key
-                try:
+        root, cleared, pending = self.path + os.sep, "", iter(requests)
+        for first in pending:
+            group = [first, *islice(pending, _GROUP - 1)] if _is_small(first[0]) else [first]
+            for (request, tag), data in zip(group, _read_ahead(root, [r for r, _ in group])):
+                if request is not None and data is None:
+                    path = root + request.key
                     try:
-                        data = _read(path, request)
-                    except FileNotFoundError:
-                        cleared = _refuse_dangling(path, cleared)
-                except OSError as error:
-                    raise self.unreadable(request.key, error) from error
-            yield data, tag
+                        try:
+                            data = _read(path, request)
+                        except FileNotFoundError:
+                            cleared = _refuse_dangling(path, cleared)
+                    except OSError as error:
+                        raise self.unreadable(request.key, error) from error
+                yield data, tag
 
     def names(self) -> list[str]:
         try:
@@ -126,15 +130,24 @@ def _sync(path: str, flags: int) -> None:
         os.close(descriptor)
 
 
+def _is_small(request: Request | None) -> bool:
+    return (
+        request is not None and request.start is None and 0 < request.expected_bytes <= _SMALL_BYTES
+    )
+
+
+def _read_ahead(root: str, requests: list[Any]) -> list[Bytes | None]:
+    """A full group of small objects at once. Whatever is left as None is read in the usual way."""
+    if len(requests) < _GROUP or os.name != "posix" or not all(map(_is_small, requests)):
+        return [None] * len(requests)
+    read = import_module("dask_zarrops.kernels.files").read_small_files
+    return read([root + request.key for request in requests], requests[0].expected_bytes + 1024)
+
+
 def _read(path: str, request: Request) -> bytes:
-    """Each system call hands the GIL over, so a small object gets as few as possible."""
     descriptor = os.open(path, os.O_RDONLY | _BINARY)
     try:
         start, stop, data = request.start or 0, request.stop, b""
-        if request.start is None and 0 < request.expected_bytes <= _SMALL_BYTES:
-            data = os.read(descriptor, request.expected_bytes + 1024)
-            if len(data) < request.expected_bytes + 1024:
-                return data  # A short read is the end of a regular file; decoding checks too.
         if stop is None:
             stop = os.fstat(descriptor).st_size
         if start:

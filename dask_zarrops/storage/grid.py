@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import product
 from math import prod
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 Region: TypeAlias = tuple[range, ...]
 """The positions selected along each axis."""
@@ -25,6 +25,16 @@ class Cell(NamedTuple):
 
 
 Cells: TypeAlias = tuple[Cell, ...]
+
+
+def crops_of(cells: Cells) -> Any:
+    """The index of the selected values within a chunk. It gives a view even of a 0-D one."""
+    return (*[cell.crop for cell in cells], ...)
+
+
+def spans_of(cells: Cells) -> Any:
+    """The index of those values within the whole selection."""
+    return (*[cell.span for cell in cells], ...)
 
 
 def whole(shape: tuple[int, ...]) -> Region:

@@ -9,7 +9,7 @@ from dask_zarrops.storage.codecs import chain_of, named
 from dask_zarrops.storage.layout import layout_of
 from dask_zarrops.storage.metadata import Document, Node, array_in_memory, new_array_node
 
-_SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
+_SHUFFLES: Any = ("noshuffle", "shuffle", "bitshuffle")
 _IMPLIED = {"bytes", "vlen-utf8", "vlen-bytes", "transpose"}
 
 
@@ -88,7 +88,7 @@ def _translated(
             automatic = 2 if itemsize == 1 else 1
             compressor = BloscCodec(
                 **level, shuffle=_SHUFFLES[automatic if shuffle < 0 else shuffle]
-            )  # type: ignore[arg-type]
+            )
     elif config := codecs.pop("zstd", None):
         compressor = (numcodecs.Zstd if zarr_format == 2 else ZstdCodec)(**config)
     elif config := codecs.pop("gzip", None) or codecs.pop("zlib", None):

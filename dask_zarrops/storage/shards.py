@@ -15,6 +15,8 @@ from dask_zarrops.storage.metadata import Document
 
 EMPTY = 2**64 - 1
 MOST_MERGED_BYTES = 8 << 20
+MOST_LOCAL_BYTES = 1 << 20
+"""From a file, a further range costs next to nothing, and a short one stays in the cache."""
 MOST_GAP_BYTES = 256 << 10
 
 Tag = TypeVar("Tag")
@@ -70,7 +72,7 @@ def sharding_of(config: Document, shard_shape: tuple[int, ...]) -> Sharding | No
 
 
 def merged_requests(
-    key: str, spans: list[tuple[int, int, Tag]]
+    key: str, spans: list[tuple[int, int, Tag]], most_bytes: int
 ) -> Iterator[tuple[Request, list[tuple[int, int, Tag]]]]:
     """One request for each run of neighbouring ``(start, stop, tag)``, with the spans within it."""
     spans = sorted(spans, key=lambda span: span[0])
@@ -81,7 +83,7 @@ def merged_requests(
         while (
             end < len(spans)
             and spans[end][0] - stop <= MOST_GAP_BYTES
-            and spans[end][1] - start <= MOST_MERGED_BYTES
+            and spans[end][1] - start <= most_bytes
         ):
             stop = max(stop, spans[end][1])
             end += 1

@@ -4,6 +4,7 @@ import os
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Self
 
 from dask.base import tokenize
 
@@ -31,7 +32,7 @@ class Destination:
     fingerprint: str = ""
     """Of the source and the layout. A resumed write must have the same."""
 
-    def identified(self, *facts: object) -> "Destination":
+    def identified(self, *facts: object) -> Self:
         return replace(self, fingerprint=tokenize(*facts))
 
     def is_resuming(self) -> bool:

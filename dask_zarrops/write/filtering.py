@@ -100,7 +100,7 @@ class _FilteredChunks:
             return layout.blank(shape)
         for axis, (mask, span) in enumerate(zip(self.masks, box)):
             if mask:
-                values = values[(*[slice(None)] * axis, mask.between(span.start, span.stop))]
+                values = values.compress(mask.between(span.start, span.stop), axis)
         return values
 
 

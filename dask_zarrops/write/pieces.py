@@ -142,7 +142,7 @@ def _evaluated(steps: Steps, values: Block) -> Block:
 def _each_block(array: da.Array, function: Any, *arguments: Any) -> list[Any]:
     name = f"zarr-size-{dask.base.tokenize(array.name, function, arguments)}"
     keys = flatten(array.__dask_keys__())
-    tasks = {
+    tasks: dict[Any, Task] = {
         (name, i): Task((name, i), function, TaskRef(key), *arguments) for i, key in enumerate(keys)
     }
     gather = Task(name, _listed, *map(TaskRef, tasks))

@@ -110,9 +110,8 @@ class StagedReader:
     def _decoded(self, data: Bytes | None, portion: Portion) -> HostArray:
         piece, request = self.pieces[portion.piece], self._request(portion)
         if request is None:
-            return np.broadcast_to(np.array(self.fill, self.dtype), piece.shape)[
-                (*portion.source, ...)
-            ]
+            shape = [span.stop - span.start for span in portion.source]
+            return np.broadcast_to(np.array(self.fill, self.dtype), shape)
         if data is None or (request.expected_bytes and len(data) != request.expected_bytes):
             raise _lost(self.workspace, portion.piece)
         if codec := _STRING_CODECS.get(self.dtype.kind):

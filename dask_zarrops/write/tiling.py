@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, product
 from math import prod
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -79,9 +79,11 @@ class RunTiling:
     ) -> None:
         shape = (*map(sum, blocks[:split]), len(blocks[split]))
         lengths, pieces, offsets = (np.empty(shape, np.int64) for _ in range(3))
-        spans = [[slice(end - n, end) for n, end in zip(s, accumulate(s))] for s in blocks[:split]]
+        spans: Any = [
+            [slice(end - n, end) for n, end in zip(s, accumulate(s))] for s in blocks[:split]
+        ]
         for piece, (at, extent) in enumerate(zip(product(*spans, range(shape[-1])), extents)):
-            own = np.reshape(extent, lengths[at].shape)
+            own = np.array(extent).reshape(lengths[at].shape)
             lengths[at], pieces[at], offsets[at] = own, piece, own.cumsum().reshape(own.shape) - own
         used = lengths.ravel() > 0
         self._edges = np.concatenate([[0], lengths.ravel()[used].cumsum()])

@@ -79,6 +79,8 @@ def test_histogram_slots(xp, dtype, bins, limits):
 
 def test_even_edges_take_the_fast_path():
     assert bins_for(256, (0, 1), np.dtype("f4")).cuts.ruler.dtype == np.float32
+    for limits in [(0.1, 0.7), np.array([0.1, 0.7], "f4"), np.array([0.1, 0.7])]:
+        assert bins_for(255, tuple(limits), np.dtype("f4")).cuts.progression
     assert bins_for(np.arange(0, 100, 5), None, np.dtype("i8")).cuts.ruler is not None
     assert bins_for(np.geomspace(1, 100, 30), None, np.dtype("f8")).cuts.ruler is None
 

@@ -77,4 +77,4 @@ def assert_plain_zarr(folder):
     assert [
         name for name in files_in(folder) if not is_chunk(name) and not name.endswith(documents)
     ] == []
-    assert [path for path in folder.parent.rglob("*zarrops*")] == []
+    assert list(folder.parent.rglob("*zarrops*")) == []
