@@ -85,7 +85,8 @@ print(zo.median(np.arange(50_001, dtype="u2")).compute())
 @pytest.mark.slow
 def test_enabling_from_configuration_alone(tmp_path):
     with cluster(tmp_path, workers=1) as client:
-        code = f"import distributed, dask.array as da; distributed.Client('{client.scheduler.address}'); print(da.Array.__dask_optimize__)"
+        code = f"import distributed, dask.array as da; distributed.Client('{client.scheduler.address}')"
+        code += "; print(da.Array.__dask_optimize__)"
         assert python(code, DASK_DISTRIBUTED__CLIENT__PRELOAD="['dask_zarrops']").startswith("Hook")
 
 

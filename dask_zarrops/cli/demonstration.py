@@ -48,7 +48,8 @@ def run_demo(size_mib: int) -> None:
     click.echo(f"\n{bars(expected, np.linspace(*_RANGE, _BINS + 1))}\n")
     click.echo(text_table([["", "seconds", "speed"], *rows]))
     click.echo(
-        f"\nAll three give the same counts. The first call, which loads or compiles the kernels, took {first_seconds:.1f} s."
+        "\nAll three give the same counts. "
+        f"The first call, which loads or compiles the kernels, took {first_seconds:.1f} s."
     )
 
 

@@ -131,12 +131,10 @@ def _is_word(dtype: DType) -> bool:
 def distinct(values: HostArray) -> tuple[HostArray, HostArray]:
     """Values and their counts, in no order and with a value possibly listed more than once."""
     keys, counts, done = loops.hash_count(bits_of(values), _MOST_HASHED)
-    used = np.flatnonzero(counts)
-    keys, counts = keys[used], counts[used]
     if done < values.size:  # Sorting beats a hash table that has outgrown the cache.
-        more_keys, more_counts = np.unique(bits_of(values)[done:], return_counts=True)
-        keys, counts = np.concatenate([keys, more_keys]), np.concatenate([counts, more_counts])
-    return keys.view(values.dtype), counts
+        return np.unique(values, return_counts=True)
+    used = np.flatnonzero(counts)
+    return keys[used].view(values.dtype), counts[used]
 
 
 def count_keys(values: HostArray, ranges: KeyRanges, found: KeyCounts) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_zarrops.errors import LimitError
-from dask_zarrops.kernels.blocks import Block, DType, HostArray, kernels_for
+from dask_zarrops.kernels.blocks import Block, DType, HostArray, kernels_for, on_device
 from dask_zarrops.reducers.base import Reducer
 
 _LEAST_PENDING = 1 << 17
@@ -23,6 +23,13 @@ class Table(NamedTuple):
         return Table(self.values[valid], self.counts[valid])
 
 
+def _firsts(ordered: HostArray) -> HostArray:
+    """Which of some sorted values differ from the one before. A NaN does not differ from a NaN."""
+    firsts = np.ones(ordered.size, bool)
+    firsts[1:] = (ordered[1:] != ordered[:-1]) & (ordered[:-1] == ordered[:-1])
+    return firsts
+
+
 def combined(tables: Sequence[Table]) -> Table:
     values = np.concatenate([table.values for table in tables])
     counts = np.concatenate([table.counts for table in tables])
@@ -30,8 +37,7 @@ def combined(tables: Sequence[Table]) -> Table:
         return Table(values, counts)
     order = values.argsort(kind="stable")  # Quick on sorted runs, and a radix sort for 16 bits.
     values = values[order]
-    changes = (values[1:] != values[:-1]) & (values[:-1] == values[:-1])
-    starts = np.concatenate([[0], np.flatnonzero(changes) + 1])
+    starts = np.flatnonzero(_firsts(values))
     return Table(values[starts], np.add.reduceat(counts[order], starts))
 
 
@@ -72,3 +78,36 @@ class Distinct(Reducer):
 
     def state_bytes(self, count: int) -> int:
         return (8 + self.dtype.itemsize) * min(count, self.expected) + 512
+
+
+@dataclass(frozen=True)
+class Unique(Reducer):
+    """The sorted distinct values alone, which a plain sort finds faster than a table's would."""
+
+    dtype: DType
+
+    def start(self) -> list[HostArray]:
+        return [np.empty(0, self.dtype)]
+
+    def update(self, state: list[HostArray], values: Block) -> list[HostArray]:
+        if on_device(values):
+            return self._with(state, kernels_for(values).distinct(values)[0])
+        return self._with(state, self.merge([values]))
+
+    def update_repeated(
+        self, state: list[HostArray], values: HostArray, repeats: HostArray
+    ) -> list[HostArray]:
+        return self._with(state, values)
+
+    def seal(self, state: list[HostArray]) -> HostArray:
+        return self.merge(state)
+
+    def merge(self, states: Sequence[HostArray]) -> HostArray:
+        values = np.concatenate(states)
+        values.sort()
+        return kernels_for(values).compress(values, _firsts(values))
+
+    def _with(self, state: list[HostArray], values: HostArray) -> list[HostArray]:
+        state.append(values)
+        crowded = sum(more.size for more in state[1:]) > max(16 * _LEAST_PENDING, state[0].size)
+        return [self.merge(state)] if crowded else state

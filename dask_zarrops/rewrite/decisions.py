@@ -72,6 +72,14 @@ def decide(
     if not thorough:
         _drop_shared(graph, decisions, ends)
     tracer = Tracer(graph)
+    # Tracing often fails at once, and then spares other ends the check of every task.
+    ends = {
+        name: end
+        for name, end in ends.items()
+        if _attempt(decisions, name, tracer.trace, end.source)
+    }
+    if not thorough:
+        _drop_shared(graph, decisions, ends)
     fusions = {
         name: fusion
         for name, end in ends.items()

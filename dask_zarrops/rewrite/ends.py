@@ -20,7 +20,7 @@ from tlz import compose
 
 from dask_zarrops.config import Settings
 from dask_zarrops.kernels.blocks import DType
-from dask_zarrops.reducers.distinct import Distinct
+from dask_zarrops.reducers.distinct import Distinct, Unique
 from dask_zarrops.reducers.moments import Extremes, Moments, WrappingSum
 from dask_zarrops.rewrite import finishes
 from dask_zarrops.rewrite.elementwise import constant_in
@@ -253,5 +253,7 @@ def _unique(graph: HighLevelGraph, key: Any, arguments: tuple[Any, ...]) -> End:
         if any(keys != list(product([keys[0][0]], *map(range, block_counts))) for keys in listed):
             raise Unfusable("it does not reduce the whole array")
 
-    finish = Finish(finishes.unique, (counts is not None,))
-    return End("unique", key, operand.name, lambda dtype: (Distinct(dtype), finish), check)
+    reducer, finish = (
+        (Unique, finishes.unique) if counts is None else (Distinct, finishes.unique_with_counts)
+    )
+    return End("unique", key, operand.name, lambda dtype: (reducer(dtype), Finish(finish)), check)

@@ -81,12 +81,14 @@ def bincount(state: Table, minlength: int) -> HostArray:
     return result
 
 
-def unique(state: Table, with_counts: bool) -> HostArray:
-    fields = [("values", state.values.dtype), *[("counts", np.dtype(np.intp))] * with_counts]
-    result = np.empty(state.values.size, fields)
+def unique(values: HostArray) -> HostArray:
+    return values.view([("values", values.dtype)])
+
+
+def unique_with_counts(state: Table) -> HostArray:
+    result = np.empty(state.values.size, [("values", state.values.dtype), ("counts", np.intp)])
     result["values"] = state.values
-    if with_counts:
-        # Stock counts NaN zero times. Asking it keeps the two alike if that ever changes.
-        per_nan = _unique_internal(np.array([np.nan]), None, np.array([1]))["counts"][0]
-        result["counts"] = state.counts * np.where(state.values == state.values, 1, per_nan)
+    # Stock counts NaN zero times. Asking it keeps the two alike if that ever changes.
+    per_nan = _unique_internal(np.array([np.nan]), None, np.array([1]))["counts"][0]
+    result["counts"] = state.counts * np.where(state.values == state.values, 1, per_nan)
     return result

@@ -55,11 +55,11 @@ def may_read_zarr(layer: Layer) -> bool:
 
 def zarr_arrays_in(graph: HighLevelGraph) -> Iterator[Readable]:
     """Where the Zarr arrays are that a graph visibly reads."""
-    for name, layer in graph.layers.items():
+    for layer in graph.layers.values():
         if isinstance(layer, Blockwise):
             holders = [value for value, indices in layer.indices if indices is None]
-        elif isinstance(layer, MaterializedLayer) and (len(layer) == 1 or "finalize" in name):
-            holders = list(layer.values())
+        elif type(layer) is MaterializedLayer:  # Blocks have tuples for keys, and an array has not.
+            holders = [value for key, value in layer.mapping.items() if type(key) is str]
         else:
             holders = [getattr(layer, "scan", None)]
         for holder in map(_held, holders):

@@ -92,10 +92,10 @@ def _tree(
         for start in range(0, len(below), width):
             key = f"zarr-merge-{token}", level, start // width
             partials = map(TaskRef, below[start : start + width])
-            graph[key] = Task(key, tasks.merge, len(reducers), *reducers, *partials)
+            graph[key] = NamedTask(key, tasks.merge, len(reducers), *reducers, *partials)
             keys.append(key)
         level += 1
     for number, question in enumerate(questions):
         arguments = TaskRef(keys[0]), number, reducers[number], prod(scan.kept_shape)
-        graph[question.answer_key] = Task(question.answer_key, tasks.pick, *arguments)
+        graph[question.answer_key] = NamedTask(question.answer_key, tasks.pick, *arguments)
     return graph

@@ -1,7 +1,9 @@
 """Where a write goes, and the steps that make it appear whole or not at all."""
 
 import os
+import re
 import uuid
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Self
@@ -16,7 +18,7 @@ from dask_zarrops.storage.metadata import Node, group_node, read_node
 from dask_zarrops.write.workspace import Workspace
 
 _LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
-_GROUP_DOCUMENTS = {*MARKERS, ".zattrs", ".zmetadata"}
+_ZARR_NAME = re.compile(r"zarr\.json|\.z(array|group|attrs|metadata)|(c|\d+)(\.\d+)*|.*\.partial")
 
 _committed: set[str] = set()
 """The attempts that this process has finished, so that computing a lazy write twice works."""
@@ -171,23 +173,27 @@ def holds_zarr(target: Location, overwrite: bool) -> bool:
     ]
     if markers and not overwrite:
         raise TargetExistsError(f"{target.label} already exists; pass overwrite=True to replace it")
-    names = set(target.names()) - _LITTER
-    if not markers and names and WORK_AREA not in names:
-        strangers = (key for key in target.keys() if key.rpartition("/")[2] not in _LITTER)  # noqa: SIM118
-    elif markers and not getattr(read_node(target), "is_array", True):
-        strangers = (
-            name
-            for name in sorted(names - _GROUP_DOCUMENTS - {*target.folders()})
-            if name[:2] != ".z"
-        )
-    else:
-        return bool(markers)
-    if stranger := next(strangers, None):
+    if stranger := next(_strangers(target, bool(markers)), None):
         raise TargetExistsError(
             f"{target.label} holds files that are not Zarr, such as {stranger!r}, so it is left "
             "as it is; write to another path"
         )
     return bool(markers)
+
+
+def _strangers(target: Location, is_zarr: bool) -> Iterator[str]:
+    """Files that neither Zarr nor an unfinished write would have put there."""
+    names = set(target.names()) - _LITTER
+    if is_zarr:
+        if not getattr(read_node(target), "is_array", True):
+            files = names - {*target.folders()}
+            yield from (name for name in sorted(files) if not _ZARR_NAME.fullmatch(name))
+        return
+    for key in target.keys() if names else ():
+        name = key.rpartition("/")[2]
+        unfinished = key.startswith(f"{WORK_AREA}/") or _ZARR_NAME.fullmatch(name)
+        if name not in _LITTER and not (WORK_AREA in names and unfinished):
+            yield key
 
 
 def _check_writable(target: Location, resume: bool) -> None:

@@ -206,7 +206,7 @@ def test_cancelling_leaves_nothing_that_looks_finished(client, tmp_path):
 
 def test_the_profile_and_the_performance_report(client, path, tmp_path):
     pytest.importorskip("bokeh")
-    with zo.profile() as measured, performance_report(tmp_path / "report.html"):
+    with zo.profile() as measured:
         zo.histogram(path, 5, (0, 9))[0].compute()
         zo.to_zarr(da.from_zarr(path) + 1, tmp_path / "b")
     assert all(measured.seconds.values())
@@ -222,10 +222,17 @@ def test_the_profile_and_the_performance_report(client, path, tmp_path):
     }:
         assert time.monotonic() < deadline
         time.sleep(0.2)
-    assert "zarr-histogram" in (tmp_path / "report.html").read_text()
+    with performance_report(tmp_path / "report.html"):
+        zo.histogram(path, 4, (0, 9))[0].compute()
+    assert all(
+        word in (tmp_path / "report.html").read_text() for word in ("zarr-histogram", "zarr-decode")
+    )
 
 
-DASHBOARD_DATA = "JSON.stringify([...(window.Bokeh?.documents[0]?.all_models ?? [])].filter(m => m.data).map(m => [m.data instanceof Map ? [...m.data] : m.data]))"
+DASHBOARD_DATA = (
+    "JSON.stringify([...(window.Bokeh?.documents[0]?.all_models ?? [])].filter(m => m.data)"
+    ".map(m => [m.data instanceof Map ? [...m.data] : m.data]))"
+)
 
 
 def test_the_live_dashboard_shows_our_tasks_and_metrics(client, path, small_batches):

@@ -143,6 +143,9 @@ concatenate, einsum, take, tensordot = map(
 )
 
 
+histogram = _on_device(np.histogram)
+
+
 class Stream:
     """Copies happen as late as they may, so using a buffer too early gives wrong values."""
 

@@ -471,6 +471,10 @@ def test_a_fresh_write_clears_an_unfinished_one_and_a_newer_record_is_refused(tm
     record.write_text(record.read_text().replace('"version": 1', '"version": 2'))
     with pytest.raises(zo.TargetError, match="version 2"):
         zo.to_zarr(da.from_array(SQUARE, 8), tmp_path / "a", resume=True)
+    (tmp_path / "a/notes.txt").write_text("mine")
+    with pytest.raises(zo.TargetExistsError, match="notes.txt"):
+        zo.to_zarr(da.zeros(1), tmp_path / "a")
+    (tmp_path / "a/notes.txt").unlink()
     zo.to_zarr(da.zeros((64, 64), chunks=8), tmp_path / "a")
     assert files_in(tmp_path / "a") == ["zarr.json"]
 
@@ -506,7 +510,8 @@ x = da.from_zarr(f"{folder}/source").map_blocks(logged, meta=np.empty((0, 0), "i
 target = zarr.open_array(f"{folder}/a") if kind == "existing" else f"{folder}/a"
 options = {"overwrite": {"overwrite": True}, "stage": {"sizes": "stage"}}.get(kind, {})
 with dask.config.set(scheduler="sync"):
-    zo.to_zarr(x[da.from_zarr(f"{folder}/source")[:, 0] >= 0] if kind == "stage" else x, target, resume=resume, **options)
+    x = x[da.from_zarr(f"{folder}/source")[:, 0] >= 0] if kind == "stage" else x
+    zo.to_zarr(x, target, resume=resume, **options)
 """
 
 

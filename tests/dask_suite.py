@@ -1,0 +1,42 @@
+"""Dask's own array tests with the plugin on: ``python -m tests.dask_suite [--all]``.
+
+This module is also the pytest plugin that turns it on.
+"""
+
+import os
+import sys
+import tempfile
+
+import pytest
+
+import dask_zarrops as zo
+
+MODULES = ["array_core", "optimization", "reductions", "routines", "xarray"]
+"""Those that reach the hook's rules or ``to_zarr``. ``--all`` runs every module."""
+
+EXPECTED_TO_DIFFER = {
+    "test_to_zarr_unknown_chunks_raises": "expects the refusal of unknown chunk sizes",
+}
+
+
+@pytest.fixture(autouse=True)
+def plugin_on():
+    with zo.enable():
+        yield
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if reason := EXPECTED_TO_DIFFER.get(item.originalname):
+            item.add_marker(pytest.mark.xfail(reason=reason, strict=True))
+
+
+if __name__ == "__main__":
+    os.environ["PYTHONPATH"] = os.getcwd()
+    sys.path.insert(0, os.getcwd())
+    names = [f"dask.array.tests.test_{name}" for name in MODULES]
+    names = ["dask.array.tests"] if "--all" in sys.argv else names
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)  # Away from this project's pytest settings.
+        options = ["-q", "-n2", "-rfEx", "-m", "not slow and not gpu", "--disable-warnings"]
+        sys.exit(pytest.main([*options, "-p", "tests.dask_suite", "--pyargs", *names]))

@@ -1,0 +1,68 @@
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+import dask_zarrops as zo
+from dask_zarrops.cli import main
+from tests.support.examples import run_page
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+WITH_EXAMPLES = [
+    page for page in PAGES if re.search(r"^```python|^zarrops ", page.read_text(), re.M)
+]
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem == "clusters"))
+        for page in WITH_EXAMPLES
+    ],
+)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_page(page) > 0
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / link).exists(), (page.name, link)
+
+
+def test_every_name_argument_setting_and_option_is_documented():
+    api = (ROOT / "docs/api.md").read_text()
+    for name in zo.__all__:
+        assert name in api
+        if inspect.isfunction(function := getattr(zo, name)):
+            assert all(parameter in api for parameter in inspect.signature(function).parameters), (
+                name
+            )
+    for setting, default in yaml.safe_load((ROOT / "dask_zarrops/zarrops.yaml").read_text())[
+        "zarrops"
+    ].items():
+        assert f"| `{setting}` | {default} |" in (ROOT / "docs/configuration.md").read_text()
+    for command in main.commands.values():
+        options = [option.opts[0] for option in command.params if option.opts[0].startswith("--")]
+        assert all(option in (ROOT / "docs/command-line.md").read_text() for option in options)
+
+
+@pytest.mark.slow
+def test_the_benchmarks_still_run(tmp_path):
+    pytest.importorskip("ihist")
+    suites = ["histogram", "statistics", "writing", "copying", "remote", "rewrites", "full_size"]
+    command = [sys.executable, "-m", "benchmarks", "--small", "--data", tmp_path, *suites]
+    assert subprocess.check_output(command, cwd=ROOT, text=True).count("###") >= 2 * len(suites)
+
+
+def test_the_gpu_benchmark_still_runs(cupy, tmp_path, capsys):
+    from benchmarks import gpu, harness
+
+    gpu.run(harness.Bench(tmp_path, small=True))
+    assert capsys.readouterr().out.count("noisy") == len(gpu.WORKLOADS)
