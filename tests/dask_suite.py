@@ -16,6 +16,8 @@ MODULES = ["array_core", "optimization", "reductions", "routines", "xarray"]
 
 EXPECTED_TO_DIFFER = {
     "test_to_zarr_unknown_chunks_raises": "expects the refusal of unknown chunk sizes",
+    "test_compute_chunk_sizes_warning_fixes_to_zarr": "expects the same refusal",
+    "test_zarr_risky_shards_warns": "expects a warning of the data loss that the writer prevents",
 }
 
 

@@ -1,7 +1,9 @@
-"""Option values as people type them. Each parser raises ValueError with what was expected."""
+"""Option values as people type them. Each parser raises BadParameter with what was expected."""
 
 import json
 from typing import Any
+
+from click import BadParameter
 
 
 def number(text: str) -> int | float:
@@ -10,7 +12,7 @@ def number(text: str) -> int | float:
             return kind(text)
         except ValueError:
             pass
-    raise ValueError(f"{text!r} is not a number")
+    raise BadParameter(f"{text!r} is not a number")
 
 
 def _items(text: str) -> list[str]:
@@ -29,7 +31,7 @@ def bins(text: str) -> Any:
 def shape(text: str) -> tuple[int, ...]:
     items = _items(text.replace("x", ","))
     if not items or not all(item.isdecimal() and int(item) > 0 for item in items):
-        raise ValueError(f"{text!r} is not a shape such as 64,128,128")
+        raise BadParameter(f"{text!r} is not a shape such as 64,128,128")
     return tuple(map(int, items))
 
 
@@ -48,13 +50,13 @@ def region(text: str) -> tuple[Any, ...]:
     try:
         return tuple(map(entry, _items(text)))
     except (ValueError, TypeError):
-        raise ValueError(f"{text!r} is not a region such as 0:100,:,5") from None
+        raise BadParameter(f"{text!r} is not a region such as 0:100,:,5") from None
 
 
 def pair(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not name or not equals:
-        raise ValueError("expected NAME=VALUE")
+        raise BadParameter("expected NAME=VALUE")
     return name, value
 
 

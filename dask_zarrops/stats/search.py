@@ -49,7 +49,7 @@ class Search:
     def passes(self) -> int:
         if not self.quantiles.q.size:
             return 1
-        return 1 - (16 - 8 * self.dtype.itemsize) // _bits_for(2 * self.quantiles.q.size)
+        return 1 - (_bits_for(1) - 8 * self.dtype.itemsize) // _bits_for(2 * self.quantiles.q.size)
 
     @property
     def state_bytes(self) -> int:

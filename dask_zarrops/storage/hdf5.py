@@ -165,6 +165,11 @@ def dataset_array(path: str, dataset: Any) -> tuple[StoredArray, Document, list[
     return StoredArray(chunks, layout, _WITNESS), likeness.document, foreign
 
 
+def has_own_fill(dataset: Any) -> bool:
+    defined = dataset.id.get_create_plist().fill_value_defined()
+    return bool(defined == import_module("h5py").h5d.FILL_VALUE_USER_DEFINED)
+
+
 def _slab_shape(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     """Chunks for a contiguous dataset, each of which is one run of the file."""
     rows = (

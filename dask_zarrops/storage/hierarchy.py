@@ -10,10 +10,14 @@ import numpy as np
 from dask_zarrops.errors import SourceError, SourceNotFoundError
 from dask_zarrops.storage import hdf5
 from dask_zarrops.storage.array import StoredArray
-from dask_zarrops.storage.location import MARKERS
+from dask_zarrops.storage.consolidation import is_consolidated
+from dask_zarrops.storage.location import MARKERS, is_bookkeeping
 from dask_zarrops.storage.metadata import Document, Node, group_node, members
 from dask_zarrops.storage.opening import Found, find_node
 from dask_zarrops.storage.paths import local_path, split_at_file
+
+_CF_SCALARS = {"_FillValue", "missing_value", "scale_factor", "add_offset"}
+"""netCDF stores each as an array of one."""
 
 _SCALE_BOOKKEEPING = {"DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST"}
 
@@ -31,6 +35,11 @@ class Hierarchy:
 
 def hierarchy_at(source: Any, storage_options: dict[str, Any] | None) -> Hierarchy:
     if type(source).__module__.startswith("h5py"):
+        if source.file.driver not in ("sec2", "stdio", "windows"):
+            raise SourceError(
+                f"tasks open an HDF5 file by its name, which its {source.file.driver} driver may "
+                "not reflect; pass the path of a file on disk"
+            )
         if source.file.mode != "r":
             source.file.flush()
         return _from_hdf5(os.path.abspath(source.file.filename), source.name)
@@ -45,14 +54,17 @@ def _from_zarr(root: Found) -> Hierarchy:
     nodes = {"": root.node}
     if not root.node.is_array:
         nodes |= members(root.location)
-        listed = root.node.document.get("consolidated_metadata") or root.location.get(".zmetadata")
-        found.is_consolidated = bool(listed)
+        found.is_consolidated = is_consolidated(root.location, root.node)
         if len(nodes) == 1 and root.node.marker not in root.location.names():
             raise SourceError(f"{root.location.label} cannot be listed; copy its arrays one by one")
     for path, node in nodes.items():
         if node.is_array:
             location = root.location.child(path) if path else root.location
             found.arrays[path] = Found(location, node).stored()
+        else:
+            inner = (f"{path}/{name}".lstrip("/") for name in root.location.child(path).names())
+            others = (name for name in inner if name not in nodes and not is_bookkeeping(name))
+            found.not_carried += [f"{name}: it is not an array or a group" for name in others]
         found.nodes[path] = node if node.is_array else group_node(node.zarr_format, node.attributes)
     return found
 
@@ -99,6 +111,9 @@ def _add_dataset(found: Hierarchy, file_path: str, path: str, dataset: Any) -> N
     names = [_dimension_name(dataset, dimension) for dimension in dataset.dims]
     if any(names):
         attributes["_ARRAY_DIMENSIONS"] = [name or f"dim_{axis}" for axis, name in enumerate(names)]
+        # xarray opens an array with dimension names, and takes a format 2 fill for missing data.
+        if not hdf5.has_own_fill(dataset):
+            document = {**document, "fill_value": None}
     found.nodes[path] = Node({**document, "attributes": attributes}, True)
 
 
@@ -122,7 +137,9 @@ def _attributes(found: Hierarchy, item: Any) -> Document:
     for name in item.attrs:
         if name not in _SCALE_BOOKKEEPING and not (is_scale and name in ("CLASS", "NAME")):
             try:
-                attributes[name] = _as_json(item.attrs[name])
+                value = _as_json(item.attrs[name])
+                single = name in _CF_SCALARS and isinstance(value, list) and len(value) == 1
+                attributes[name] = value[0] if single else value
             except (TypeError, ValueError, OSError):
                 found.not_carried.append(
                     f"{item.name}: the attribute {name!r}, which JSON cannot hold"

@@ -27,16 +27,18 @@ def array_like(node: Node, changes: dict[str, Any]) -> tuple[Node, list[str]]:
         "fill_value": array.fill_value,
         "dimension_names": node.dimension_names,
     }
+    if not layout.has_fill and zarr_format == 3:
+        del kept["fill_value"]
     if layout.dtype.kind == "O":
         kept["dtype"] = "variable_length_bytes"
     lost: list[str] = []
-    if layout.sharding and zarr_format == 3:
+    if layout.sharding and zarr_format == 3 and changes.get("chunks") != "auto":
         chunks = changes.get("chunks", layout.chunk_shape)
         kept["shards"] = tuple(
             -(-outer // inner) * inner for outer, inner in zip(layout.object_shape, chunks)
         )
-    elif layout.sharding:
-        lost.append("its shards, which format 2 does not have")
+    elif layout.sharding and "shards" not in changes:
+        lost.append("its shards, which need format 3 and a chunk shape")
     if zarr_format != node.zarr_format:
         attributes.pop("_ARRAY_DIMENSIONS", None)
         if "compressors" not in changes:

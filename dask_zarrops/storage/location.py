@@ -1,5 +1,6 @@
 """The interface to a place that holds objects: a local folder, or a prefix in any zarr store."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -15,6 +16,16 @@ MARKERS = ("zarr.json", ".zarray", ".zgroup")
 
 WORK_AREA, RECORD = ".zarrops", "progress.json"
 """Where an unfinished write keeps its progress record."""
+
+_BOOKKEEPING = re.compile(
+    r"zarr\.json|\.z(array|group|attrs|metadata)|.*\.partial|\.DS_Store|Thumbs\.db|desktop\.ini"
+)
+
+
+def is_bookkeeping(key: str) -> bool:
+    """Whether a key is metadata, or is left by a write or a file manager."""
+    parts = key.split("/")
+    return bool(_BOOKKEEPING.fullmatch(parts[-1])) or any(WORK_AREA in part for part in parts)
 
 
 class Request(NamedTuple):

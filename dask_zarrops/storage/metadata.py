@@ -9,7 +9,7 @@ from zarr.core.buffer.cpu import buffer_prototype
 from zarr.storage import MemoryStore, StorePath
 
 from dask_zarrops.errors import SourceError
-from dask_zarrops.storage.location import Location, Request
+from dask_zarrops.storage.location import WORK_AREA, Location, Request
 
 Document: TypeAlias = dict[str, Any]
 
@@ -83,7 +83,7 @@ def members(location: Location, prefix: str = "") -> dict[str, Node]:
     """Every array and group under a group, by path, parents first."""
     found: dict[str, Node] = {}
     for name in sorted(location.folders()):
-        if node := read_node(location.child(name)):
+        if WORK_AREA not in name and (node := read_node(location.child(name))):
             found[prefix + name] = node
             if not node.is_array:
                 found |= members(location.child(name), f"{prefix}{name}/")
@@ -97,21 +97,6 @@ def node_of(array: zarr.Array[Any]) -> Node:
     if "zarr.json" in stored:
         return Node(stored["zarr.json"], True)
     return Node({**stored[".zarray"], "attributes": stored.get(".zattrs", {})}, True)
-
-
-def consolidated(nodes: dict[str, Node]) -> Node:
-    """The root of a hierarchy, with a copy of every node's metadata as zarr consolidates it."""
-    root = nodes[""]
-    if root.zarr_format == 3:
-        inner = {path: node.document for path, node in nodes.items() if path}
-        listing = {"kind": "inline", "must_understand": False, "metadata": inner}
-        return Node({**root.document, "consolidated_metadata": listing}, False)
-    documents = {
-        f"{path}/{key}".lstrip("/"): json.loads(data)
-        for path, node in nodes.items()
-        for key, data in node.objects().items()
-    }
-    return Node(root.document, False, {"metadata": documents, "zarr_consolidated_format": 1})
 
 
 def new_array_node(**create_array_kwargs: Any) -> Node:

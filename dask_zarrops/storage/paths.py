@@ -113,6 +113,8 @@ def _at_url(url: str, storage_options: dict[str, Any] | None) -> Location:
 
 
 def _in_store(store: Store, path: str, pin: bool) -> Location:
+    if isinstance(store, ZipStore):
+        sync(store._ensure_open())  # In zarr 3.1 it does not open itself on first use.
     # A subclass may do more than read files, so it is left to do its own reading.
     root = stores.local_root(store) if type(store) in (LocalStore, FsspecStore) else None
     return Folder(os.path.join(root, path), store.read_only) if root else Prefix(store, path, pin)

@@ -41,18 +41,32 @@ class Conversion:
         masked = np.ma.getmask(values) if np.ma.isMaskedArray(values) else np.ma.nomask
         if masked is np.ma.nomask or not masked.any():
             return Runs(
-                self._cast(np.ma.getdata(values) if np.ma.isMaskedArray(values) else values), extent
+                stored_as(values.data if np.ma.isMaskedArray(values) else values, self.dtype),
+                extent,
             )
         filled = np.full(values.shape, self.fill, self.dtype)
-        filled[~masked] = self._cast(np.ma.getdata(values)[~masked])
+        filled[~masked] = stored_as(np.ma.getdata(values)[~masked], self.dtype)
         return Runs(filled, extent)
 
-    def _cast(self, values: Block) -> Block:
-        if values.dtype.kind == "O" and self.dtype.kind == "T":
-            try:
-                values = values.astype(np.dtypes.StringDType(coerce=False))
-            except ValueError as error:
-                raise TypeError(
-                    "an array of objects can be stored only if all are strings"
-                ) from error
-        return values.astype(self.dtype, copy=False)
+
+def stored_as(values: Block, dtype: DType) -> Block:
+    """Values in the target's dtype. Floats may be rounded to floats; any other change is an error."""
+    if values.dtype == dtype:
+        return values
+    if values.size > 1 and not any(values.strides):  # One value, broadcast: keep it that way.
+        return np.broadcast_to(stored_as(values[(slice(1),) * values.ndim], dtype), values.shape)
+    if values.dtype.kind == "O" and dtype.kind == "T":
+        try:
+            values = values.astype(np.dtypes.StringDType(coerce=False))
+        except ValueError as error:
+            raise TypeError("an array of objects can be stored only if all are strings") from error
+    with np.errstate(all="ignore"):
+        cast = values.astype(dtype)
+    kinds = values.dtype.kind + dtype.kind
+    numbers, text = set(kinds) <= set("biuf") and dtype.kind != "f", kinds in ("UU", "SS", "TU")
+    if (numbers or text) and not np.can_cast(values.dtype, dtype) and not (cast == values).all():
+        raise ValueError(
+            f"the {values.dtype} values do not all fit the target's dtype, {dtype}; "
+            "convert them with astype first if they are meant to be cut"
+        )
+    return cast

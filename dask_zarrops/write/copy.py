@@ -10,11 +10,12 @@ from dask_zarrops.errors import NotCarriedWarning, TargetError
 from dask_zarrops.scan.mosaic import Mosaic
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
+from dask_zarrops.storage.consolidation import consolidated
 from dask_zarrops.storage.hierarchy import Hierarchy, hierarchy_at
 from dask_zarrops.storage.layout import layout_of
 from dask_zarrops.storage.likeness import array_like
 from dask_zarrops.storage.location import Readable
-from dask_zarrops.storage.metadata import Node, consolidated, group_node
+from dask_zarrops.storage.metadata import Node, group_node
 from dask_zarrops.storage.paths import locate_target
 from dask_zarrops.storage.verbatim import can_move_bytes
 from dask_zarrops.write import shapes
@@ -81,7 +82,10 @@ def copy(
     root = locate_target(target, storage_options)
     places = [array.location for array in found.arrays.values()]
     _check_apart(root, places, found)
-    destination = new_destination(root, "", overwrite, resume, any(map(root.overlaps, places)))
+    in_place = any(map(root.overlaps, places))
+    destination = new_destination(root, "", overwrite, resume, in_place)
+    if in_place and found.not_carried:
+        raise TargetError(f"replacing {root.label} by its copy would lose {found.not_carried[0]}")
     by_name = {} if where is None else masks_for(where, found)
     masks = {
         path: tuple(by_name.get(name or "") for name in found.nodes[path].dimension_names or ())
@@ -154,6 +158,10 @@ def _nodes(found: Hierarchy, masks: dict[str, Masks], changes: dict[str, Any]) -
             own = {
                 name: v for name, v in own.items() if _rank(name, v) in (None, len(layout.shape))
             }
+        for name in {"chunks", "shards"} & own.keys():
+            own[name] = _spelled_out(own[name], layout.shape)
+        if own.get("chunks", ()) is None:
+            del own["chunks"]
         if any(masks[path]):
             own["shape"] = tuple(m.survivors if m else n for m, n in zip(masks[path], layout.shape))
             own.setdefault(
@@ -167,6 +175,14 @@ def _nodes(found: Hierarchy, masks: dict[str, Masks], changes: dict[str, Any]) -
     if found.is_consolidated:
         nodes[""] = consolidated(nodes)
     return nodes
+
+
+def _spelled_out(sizes: Any, shape: tuple[int, ...]) -> Any:
+    """A single size for every axis, and -1 for a whole one, as a tuple."""
+    sizes = (sizes,) * len(shape) if isinstance(sizes, int) else sizes
+    if isinstance(sizes, tuple | list) and len(sizes) == len(shape):
+        return tuple(max(1, length) if size == -1 else size for size, length in zip(sizes, shape))
+    return sizes
 
 
 def _rank(name: str, value: Any) -> int | None:

@@ -11,14 +11,15 @@ from typing import Self
 from dask.base import tokenize
 
 from dask_zarrops.errors import TargetError, TargetExistsError
+from dask_zarrops.storage.consolidation import refresh_above
 from dask_zarrops.storage.folder import Folder
 from dask_zarrops.storage.grid import Region
-from dask_zarrops.storage.location import MARKERS, WORK_AREA, Location, Request
+from dask_zarrops.storage.location import MARKERS, WORK_AREA, Location, Request, is_bookkeeping
 from dask_zarrops.storage.metadata import Node, group_node, read_node
 from dask_zarrops.write.workspace import Workspace
 
-_LITTER = {".DS_Store", "Thumbs.db", "desktop.ini"}
-_ZARR_NAME = re.compile(r"zarr\.json|\.z(array|group|attrs|metadata)|(c|\d+)(\.\d+)*|.*\.partial")
+_CHUNK_NAME = re.compile(r"(c|\d+)(\.\d+)*")
+_REGION_AREA = re.compile(rf"{re.escape(WORK_AREA)}-at-([\d_-]*)-[0-9a-f]+")
 
 _committed: set[str] = set()
 """The attempts that this process has finished, so that computing a lazy write twice works."""
@@ -46,13 +47,27 @@ class Destination:
         if not self.is_resuming():
             self._make_room()
         self.workspace.claim(self.fingerprint)
+        self._displace_rivals()
 
     def commit(self, nodes: dict[str, Node]) -> None:
+        if self.workspace.attempt not in _committed:
+            self.workspace.check_ours()
         self.workspace.remove()
+        _committed.add(self.workspace.attempt)
 
     def abandon(self) -> None:
         """Remove all that an unfinished write has left."""
         self.workspace.remove()
+
+    def _displace_rivals(self) -> None:
+        """Make any other write to one of our objects fail, since one of the two would be lost."""
+        ours = _objects_named(self.workspace.area)
+        for name in self.target.names() if ours is not None and self.target.can_delete else ():
+            theirs = _objects_named(name) if name != self.workspace.area else None
+            if theirs is not None and all(
+                a <= d and c <= b for (a, b), (c, d) in zip(ours or (), theirs)
+            ):
+                self.target.remove(name)
 
     def _make_room(self) -> None:
         if self.workspace.record() is not None:
@@ -94,6 +109,7 @@ class NewDestination(Destination):
         for parent in self.parents:
             if read_node(parent) is None:
                 self._publish(parent, "", group_node(nodes[""].zarr_format), beside=True)
+        refresh_above(self.target, self.parents)
         _committed.add(workspace.attempt)
 
     def abandon(self) -> None:
@@ -126,10 +142,20 @@ class NewDestination(Destination):
                 uploads.put(prefix + key, data)
 
 
-def existing_destination(target: Location, region: Region, resume: bool) -> Destination:
+def _objects_named(area: str) -> list[list[int]] | None:
+    """The first and last object along each axis, from the name of a region's work area."""
+    found = _REGION_AREA.fullmatch(area)
+    return found and [[int(end) for end in span.split("-")] for span in found[1].split("_") if span]
+
+
+def existing_destination(
+    target: Location, region: Region, objects: tuple[int, ...], resume: bool
+) -> Destination:
     """Each region has an area of its own, so that writes to different regions can run together."""
     _check_writable(target, resume)
-    area = f"{WORK_AREA}-{tokenize(repr(region))[:16]}"
+    spans = (f"{p[0] // size}-{p[-1] // size}" for p, size in zip(region, objects))
+    place = f"at-{'_'.join(spans)}" if all(region) else "empty"
+    area = f"{WORK_AREA}-{place}-{tokenize(repr(region))[:16]}"
     return Destination(target, Workspace(target, area, uuid.uuid4().hex), resume)
 
 
@@ -183,16 +209,14 @@ def holds_zarr(target: Location, overwrite: bool) -> bool:
 
 def _strangers(target: Location, is_zarr: bool) -> Iterator[str]:
     """Files that neither Zarr nor an unfinished write would have put there."""
-    names = set(target.names()) - _LITTER
-    if is_zarr:
-        if not getattr(read_node(target), "is_array", True):
-            files = names - {*target.folders()}
-            yield from (name for name in sorted(files) if not _ZARR_NAME.fullmatch(name))
-        return
+    names = target.names()
+    may_have_chunks = is_zarr or WORK_AREA in names
     for key in target.keys() if names else ():
-        name = key.rpartition("/")[2]
-        unfinished = key.startswith(f"{WORK_AREA}/") or _ZARR_NAME.fullmatch(name)
-        if name not in _LITTER and not (WORK_AREA in names and unfinished):
+        if may_have_chunks:
+            expected = is_bookkeeping(key) or _CHUNK_NAME.fullmatch(key.rpartition("/")[2])
+        else:  # Metadata under a folder that is not a group is somebody else's array.
+            expected = is_bookkeeping(key) and not key.endswith(MARKERS)
+        if not expected:
             yield key
 
 

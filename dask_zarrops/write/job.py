@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 from time import perf_counter
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from dask.utils import format_bytes
@@ -25,6 +25,7 @@ from dask_zarrops.storage.grid import Cells, Region
 from dask_zarrops.storage.layout import Layout, layout_of
 from dask_zarrops.storage.metadata import Node
 from dask_zarrops.storage.verbatim import moved_objects
+from dask_zarrops.write.conversion import stored_as
 from dask_zarrops.write.tiling import Runs, Tiling, assembled
 from dask_zarrops.write.workspace import Workspace
 
@@ -142,7 +143,7 @@ def write_units(job: Job, reader: Reader, numbers: Sequence[int]) -> None:
             else:
                 for unit in job.units(numbers):
                     block = reader.read(box_of(unit), meter)
-                    writer.write(grid.within(job.region, unit), _cast(block, layout))
+                    writer.write(grid.within(job.region, unit), stored_as(block, layout.dtype))
             started = perf_counter()
         # In a new array an object that exists is done, so only what leaves none needs a mark.
         if (job.existing or writer.left_any_out) and workspace.location.can_delete:
@@ -156,7 +157,7 @@ def verify_units(job: Job, reader: Reader, numbers: Sequence[int]) -> None:
     """Read units back and compare them with the source, bit for bit."""
     with metered() as meter:
         for unit in job.units(numbers):
-            expected = _cast(reader.read(box_of(unit), meter), job.layout)
+            expected = stored_as(reader.read(box_of(unit), meter), job.layout.dtype)
             found = job.array.read(grid.within(job.region, unit), meter)
             pointers = found.dtype.kind in "OT"
             if not (
@@ -169,11 +170,3 @@ def verify_units(job: Job, reader: Reader, numbers: Sequence[int]) -> None:
                     f"{job.workspace.location.label} differ from the source's"
                 )
         meter["covered-bytes"] += job.bytes_in(numbers)
-
-
-def _cast(block: Any, layout: Layout) -> Block:
-    if block.dtype == layout.dtype:
-        return block
-    if block.size and not any(block.strides):
-        return np.broadcast_to(block.flat[:1].astype(layout.dtype).reshape(()), block.shape)
-    return block.astype(layout.dtype)

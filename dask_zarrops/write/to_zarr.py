@@ -161,13 +161,14 @@ def _into_existing(
             else "is a group"
         )
         raise TargetError(f"{found.location.label} {cause}")
-    index = index_for(() if region is None else region, found.stored().layout.shape)
+    layout = found.stored().layout
+    index = index_for(() if region is None else region, layout.shape)
     if any(isinstance(entry, int) for entry in index) and array.ndim < len(index):
         array = array[tuple(None if isinstance(entry, int) else slice(None) for entry in index)]
     box = tuple(range(entry, entry + 1) if isinstance(entry, int) else entry for entry in index)
     if any(positions.step < 0 for positions in box):
         raise ValueError("region must not have a negative step; reverse the array instead")
-    destination = existing_destination(found.location, box, resume)
+    destination = existing_destination(found.location, box, layout.object_shape, resume)
     blueprint = Blueprint(
         destination.workspace,
         settings,

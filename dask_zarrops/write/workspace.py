@@ -94,7 +94,8 @@ class Workspace:
         if self.location.can_delete and not self.is_ours():
             raise WriteError(
                 f"the progress record of this write is not in {self.location.label}: the target was "
-                "deleted or taken over by another write, or this worker cannot see that store"
+                "deleted, another write to the same chunks took over, or this worker cannot see "
+                "that store"
             )
 
     @contextmanager

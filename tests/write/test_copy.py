@@ -270,3 +270,50 @@ def test_an_hdf5_chunk_stored_without_its_filter(tmp_path):
         dataset.id.write_direct_chunk((15, 0), DATA[15:].tobytes(), filter_mask=1)
     zo.copy(tmp_path / "a.h5/d", tmp_path / "b")
     assert_same(zarr.open_array(tmp_path / "b")[:], DATA)
+
+
+def test_other_files_are_reported_and_never_lost_in_place(tmp_path):
+    zarr.create_group(tmp_path / "a").create_array("v", data=DATA)
+    saved(tmp_path / "a/orphans/w", DATA, (9, 9))
+    with pytest.warns(zo.NotCarriedWarning, match="orphans"):
+        zo.copy(tmp_path / "a", tmp_path / "b")
+    with pytest.raises(zo.TargetError, match="would lose orphans"):
+        zo.copy(tmp_path / "a", tmp_path / "a", overwrite=True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "chunks", "shards"),
+    [
+        ({"chunks": 4}, (4, 4), (16, 16)),
+        ({"chunks": (7, -1)}, (7, 40), (14, 40)),
+        ({"chunks": None}, (7, 7), (14, 14)),
+        ({"shards": 10}, (5, 5), (10, 10)),
+        ({"shards": None}, (7, 7), None),
+    ],
+)
+def test_every_way_to_spell_chunks(changes, chunks, shards):
+    zo.copy(saved({}, DATA, (7, 7), "sharded"), target := MemoryStore(), **changes)
+    copied = zarr.open_array(target)
+    assert (copied.chunks, copied.shards) == (chunks, shards)
+    assert_same(copied[:], DATA)
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_xarray_reads_converted_hdf5_as_it_was_meant(tmp_path, zarr_format):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["plain"] = np.arange(3)
+        file.create_dataset("packed", data=np.array([0, -9, 2], "i2"), fillvalue=-9)
+        file["packed"].attrs.update(_FillValue=np.array([-9], "i2"), scale_factor=np.array([2.0]))
+        file["plain"].dims[0].label = file["packed"].dims[0].label = "x"
+    zo.copy(tmp_path / "a.h5", tmp_path / "b", zarr_format=zarr_format)
+    dataset = xr.open_zarr(tmp_path / "b", consolidated=False)
+    assert_same(dataset.plain.values, np.arange(3))
+    np.testing.assert_array_equal(dataset.packed.values, [0, np.nan, 4])
+
+
+def test_an_hdf5_file_held_in_memory_is_refused(tmp_path):
+    with (
+        h5py.File(tmp_path / "a.h5", "w", driver="core") as file,
+        pytest.raises(zo.SourceError, match="core"),
+    ):
+        zo.copy(file, tmp_path / "b")

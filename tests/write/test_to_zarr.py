@@ -160,11 +160,17 @@ def test_a_mask_drawn_afresh(tmp_path, first_share):
         zo.to_zarr(x[mask].compute_chunk_sizes(), tmp_path / "a")
     assert os.listdir(tmp_path) == []
     before = next(draws)
-    _, expected = dask.compute(
-        zo.to_zarr(x[mask], tmp_path / "a", sizes="stage", compute=False), x[mask]
-    )
+    with dask.config.set(scheduler="sync"):
+        zo.to_zarr(x[mask], tmp_path / "a", sizes="stage", compute=False).compute()
     assert next(draws) == before + 11
-    assert_same(read(tmp_path / "a"), expected)
+    drawn = [
+        np.flatnonzero(np.random.default_rng(before + n).random(100) < 0.5) for n in range(1, 11)
+    ]
+    found = read(tmp_path / "a")
+    assert np.all(np.diff(found) > 0)
+    assert sorted((found[found // 100 == n] % 100).tolist() for n in range(10)) == sorted(
+        d.tolist() for d in drawn
+    )
 
 
 @pytest.mark.parametrize(
@@ -564,3 +570,78 @@ def test_a_full_disk(tmp_path):
     if not shutil.which("unshare") or subprocess.run([*in_private_mount, "true"]).returncode:
         pytest.skip("cannot mount a small file system")
     subprocess.run([*in_private_mount, sys.executable, "-c", FULL_DISK, tmp_path], check=True)
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize("local", [True, False])
+def test_consolidated_metadata_above_is_kept_true(tmp_path, zarr_format, local):
+    store = LocalStore(tmp_path) if local else MemoryStore()
+    zarr.create_group(store, zarr_format=zarr_format, attributes={"a": 1}).create_array(
+        "g/v", data=SQUARE
+    )
+    zarr.consolidate_metadata(store)
+    zo.to_zarr(np.arange(3.0), store, "g/v", overwrite=True)
+    zo.to_zarr(
+        np.arange(2), *([tmp_path / "g/w"] if local else [store, "g/w"]), zarr_format=zarr_format
+    )
+    group = zarr.open_consolidated(store)
+    assert (group["g/v"][:].tolist(), group["g/w"][:].tolist(), group.attrs["a"]) == (
+        [0, 1, 2],
+        [0, 1],
+        1,
+    )
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "v/notes.txt", "raw/a.tif"])
+def test_other_files_inside_a_store_stop_an_overwrite(tmp_path, name):
+    zarr.create_group(tmp_path).create_array("v", data=SQUARE)
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    with pytest.raises(zo.TargetExistsError, match=name):
+        zo.to_zarr(SQUARE, tmp_path, overwrite=True)
+
+
+def test_a_plain_folder_of_arrays_is_not_replaced(tmp_path):
+    zarr.create_array(tmp_path / "a.zarr", shape=(2,), dtype="u1")
+    with pytest.raises(zo.TargetExistsError, match="a.zarr"):
+        zo.to_zarr(SQUARE, tmp_path, overwrite=True)
+
+
+@both_modes
+def test_rows_and_then_columns(tmp_path, sizes):
+    x = da.from_array(SQUARE, 7)
+    zo.to_zarr(x[x[:, 0] > 99][:, x[0] > 3], tmp_path, sizes=sizes)
+    assert_same(read(tmp_path), SQUARE[SQUARE[:, 0] > 99][:, SQUARE[0] > 3])
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype"), [([1, 300], "u1"), ([-1], "u8"), ([0.5], "i4"), (["GGGGG"], "U4")]
+)
+def test_values_that_do_not_fit_are_an_error(values, dtype):
+    for source in (np.array(values), saved({}, np.array(values), (1,))):
+        with pytest.raises(ValueError, match="do not all fit"):
+            zo.to_zarr(source, MemoryStore(), dtype=dtype)
+    zo.to_zarr(np.array([0.0, 255.0]), store := MemoryStore(), dtype="u1")
+    assert read(store).tolist() == [0, 255]
+
+
+def test_region_writes_run_together_unless_they_share_a_chunk(tmp_path):
+    array, x = saved(tmp_path / "a", SQUARE * 0, (8, 8)), da.from_array(SQUARE, 8)
+
+    def write(rows, source=x):
+        return zo.to_zarr(source[rows], array, region=rows, compute=False)
+
+    def interrupting(rows):
+        def block(values, block_id):
+            if block_id == (1, 4):
+                write(rows).compute()
+            return values
+
+        return x.map_blocks(block, meta=SQUARE[:0])
+
+    with dask.config.set(scheduler="sync"):
+        zo.to_zarr(interrupting(np.s_[16:])[:16], array, region=np.s_[:16])
+        assert_same(array[:], SQUARE)
+        with pytest.raises(zo.WriteError, match="another write"):
+            zo.to_zarr(interrupting(np.s_[13:])[:13], array, region=np.s_[:13])
+    assert_plain_zarr(tmp_path / "a")
