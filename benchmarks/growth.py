@@ -36,7 +36,8 @@ def _sources(bench, name):
 
 
 def _on_threads(bench, name, path, repeats):
-    warm = f"from benchmarks.growth import job; job({name!r}, {_tiny(bench, name)!r}, {bench.fresh('warm.zarr')!r})"
+    arguments = name, _sources(bench, name)[0], bench.fresh("warm.zarr")
+    warm = f"from benchmarks.growth import job; job{arguments!r}"
     return (
         *in_new_process(
             warm, f"result = job({name!r}, {path!r}, {bench.fresh('out.zarr')!r}, {repeats})"
@@ -45,16 +46,9 @@ def _on_threads(bench, name, path, repeats):
     )
 
 
-def _tiny(bench, name):
-    return stored(
-        type(bench)(bench.folder.parent / "small", True),
-        "float32" if name.startswith("float32") else "lz4",
-    )
-
-
 def _on_cluster(bench, client, name, path, repeats):
     with dask.config.set(scheduler=client):
-        job(name, path if repeats == 1 else _tiny(bench, name), bench.fresh("warm.zarr"))
+        job(name, _sources(bench, name)[0], bench.fresh("warm.zarr"))
         client.run(_forget_peak)
         target, started = bench.fresh("out.zarr"), perf_counter()
         result = job(name, path, target, repeats)

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from dask_zarrops.allocator import reusing_memory
+
 PHASES = ("fetch", "decode", "kernel", "encode", "put")
 
 Meter = defaultdict[str, float]
@@ -29,11 +31,12 @@ def process_id() -> str:
 
 @contextmanager
 def metered() -> Iterator[Meter]:
-    """A meter for one task. It is published once, at the end, to keep inner loops cheap."""
+    """The context of one task. Its meter is published once, at the end, to keep inner loops cheap."""
     meter: Meter = defaultdict(float)
     _loading.seconds = 0.0
     try:
-        yield meter
+        with reusing_memory():
+            yield meter
     finally:
         if "kernel" in meter:
             meter["kernel"] = max(0.0, meter["kernel"] - _loading.seconds)

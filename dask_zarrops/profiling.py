@@ -153,7 +153,8 @@ def _totals_by_process() -> dict[str, dict[str, float]]:
     # Another thread may be halfway through importing it.
     if get_client := getattr(sys.modules.get("distributed"), "get_client", None):
         with suppress(ValueError, OSError):  # No client, or its cluster has gone.
-            client = get_client()
+            chosen = dask.config.get("scheduler", None)
+            client = chosen if hasattr(chosen, "run_on_scheduler") else get_client()
             if not client.asynchronous:
                 found += client.run(process_totals, on_error="ignore").values()
     return dict(found)

@@ -31,6 +31,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if reason := EXPECTED_TO_DIFFER.get(item.originalname):
             item.add_marker(pytest.mark.xfail(reason=reason, strict=True))
+        if item.originalname == "test_nanquantile_all_nan":  # It counts on Dask's pytest settings.
+            item.add_marker(pytest.mark.filterwarnings("error:All-NaN:RuntimeWarning"))
 
 
 if __name__ == "__main__":

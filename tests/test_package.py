@@ -16,7 +16,7 @@ from tests.support.servers import cluster
 
 PACKAGE = Path(zo.__file__).parent
 LAYERS = [
-    "config errors metrics tables",
+    "allocator config errors metrics tables",
     "kernels",
     "storage",
     "reducers",
@@ -124,3 +124,20 @@ def test_every_error_keeps_its_type_on_the_way_from_a_worker():
             received = error_message(getattr(zo, name)("why"))["exception"].data
             received = pickle.loads(received) if isinstance(received, bytes) else received
             assert (type(received), str(received)) == (getattr(zo, name), "why")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs glibc")
+def test_freed_memory_is_reused_only_while_a_task_runs():
+    code = """
+from resource import getrusage
+from dask_zarrops.metrics import metered
+def faults():
+    before = getrusage(0).ru_minflt
+    for _ in range(20):
+        b"x" * int(1e6 + _)
+    return getrusage(0).ru_minflt - before
+with metered():
+    inside = faults()
+print(faults() > 5 * inside)
+"""
+    assert python(code, MALLOC_TRIM_THRESHOLD_="65536") == "True"

@@ -54,9 +54,11 @@ class Query:
 
 
 def batch_count(total_bytes: int, units: int, batch_bytes: int) -> int:
-    """Batches of ``batch_bytes``; down to an eighth of that, to give a small array 16; capped."""
+    """Batches of ``batch_bytes``: down to an eighth of that to give a small array 16, and up to four
+    times that once there are 64, since a cluster takes some milliseconds over each task."""
     small = min(16, -(-8 * total_bytes // batch_bytes))
-    return max(1, min(units, MOST_BATCHES, max(small, -(-total_bytes // batch_bytes))))
+    plain = -(-total_bytes // batch_bytes)
+    return max(1, min(units, MOST_BATCHES, max(small, min(plain, 64), plain // 4)))
 
 
 def share(total: int, count: int, number: int) -> range:

@@ -213,7 +213,7 @@ def _strangers(target: Location, is_zarr: bool) -> Iterator[str]:
     may_have_chunks = is_zarr or WORK_AREA in names
     for key in target.keys() if names else ():
         if may_have_chunks:
-            expected = is_bookkeeping(key) or _CHUNK_NAME.fullmatch(key.rpartition("/")[2])
+            expected = is_bookkeeping(key) or bool(_CHUNK_NAME.fullmatch(key.rpartition("/")[2]))
         else:  # Metadata under a folder that is not a group is somebody else's array.
             expected = is_bookkeeping(key) and not key.endswith(MARKERS)
         if not expected:

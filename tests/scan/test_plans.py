@@ -22,7 +22,7 @@ from tests.support.arrays import assert_same, noise, regions, saved, stored_arra
 def test_a_huge_array_has_a_small_plan(tmp_path, shape):
     zarr.create_array(tmp_path, shape=shape, chunks=(64, 128, 128), dtype="u2")
     graph = dict(zo.histogram(tmp_path, 255, (0, 65535))[0].dask)
-    assert 4000 < len(graph) < 5000
+    assert 2000 < len(graph) < 5000
     assert max(len(pickle.dumps(task)) for task in list(graph.values())[::97]) < 10_000
 
 
