@@ -11,7 +11,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from dask.base import tokenize
-from zarr.abc.store import ByteRequest, RangeByteRequest, Store, SuffixByteRequest
+from zarr.abc.store import (
+    ByteRequest,
+    OffsetByteRequest,
+    RangeByteRequest,
+    Store,
+    SuffixByteRequest,
+)
 from zarr.core.buffer.cpu import buffer_prototype
 from zarr.core.sync import _get_loop
 
@@ -39,6 +45,10 @@ class Prefix(Location):
         self._pin = _pin_for(store) if pin and stores.belongs_to_process(store) else None
         self._path = path.strip("/")
         self._secrets = stores.secrets_of(store)
+        # Without a range, s3fs first asks for the size: a second request, or a stale listing's word.
+        self._whole = (
+            OffsetByteRequest(0) if "s3" in stores.protocols_of(stores.innermost(store)) else None
+        )
         self._retry = not stores.retries_itself(store)
         self.label = f"{stores.address_of(store)}/{self._path}".rstrip("/")
         self.can_delete, self.read_only = store.supports_deletes, store.read_only
@@ -77,6 +87,7 @@ class Prefix(Location):
     ) -> Iterator[tuple[Bytes | None, Tag]]:
         window: deque[tuple[Request | None, Future[Any] | None, Tag]] = deque()
         store, bytes_in_flight = self.store, 0
+        stores.forget_listings(store)
 
         def oldest() -> tuple[Bytes | None, Tag]:
             nonlocal bytes_in_flight
@@ -145,7 +156,7 @@ class Prefix(Location):
 
     async def _get(self, store: Store, request: Request) -> Bytes | None:
         start, stop = request.start, request.stop
-        span: ByteRequest | None = None
+        span: ByteRequest | None = self._whole
         if start is not None:
             span = SuffixByteRequest(-start) if stop is None else RangeByteRequest(start, stop)
         buffer = await store.get(self._full(request.key), buffer_prototype, span)

@@ -7,6 +7,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import zarr
+from zarr.core.sync import sync
 
 import dask_zarrops as zo
 from dask_zarrops.storage import prefix
@@ -172,3 +173,16 @@ class TestS3:
         )
         assert SECRET not in repr(zo.explain(zo.median(store)))
         assert all(is_chunk(key) or key.endswith("zarr.json") for key in keys_under("ob", s3))
+
+    def test_a_cached_listing_never_makes_a_chunk_absent(self, s3):
+        import s3fs
+
+        url, elsewhere = "s3://data/listed", s3fs.S3FileSystem(**s3, skip_instance_cache=True)
+        zo.to_zarr(np.array([1, 0], "u1"), url, storage_options=s3, chunks=(1,), compressors=None)
+        array = zarr.open_array(url, storage_options=s3, mode="r")
+        assert sync(array.store.fs._ls("data/listed/c")) == ["data/listed/c/0"]
+        elsewhere.pipe_file("data/listed/c/1", b"\x07")
+        assert total(array) == (8, 2)
+        elsewhere.pipe_file("data/listed/c/1", b"")
+        with pytest.raises(zo.ChunkError, match="c/1"):
+            total(array)
