@@ -1,7 +1,7 @@
 """The passes of a histogram, in one dimension or several."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from math import prod
 from typing import Any
 
@@ -113,7 +113,8 @@ class Binning:
 
     @cached_property
     def _common_dtype(self) -> DType:
-        return countable(np.result_type(*(dimension.dtype for dimension in self.dimensions)))
+        """Promoted in turn, as NumPy does when it stacks the columns."""
+        return countable(reduce(np.promote_types, (d.dtype for d in self.dimensions)))
 
     def _bins(self, answers: Answers) -> tuple[Bins, ...]:
         return tuple(

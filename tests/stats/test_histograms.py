@@ -191,6 +191,11 @@ def test_histogram2d_and_a_table_of_samples(bins):
     assert_same(zo.histogramdd(saved({}, table, (7, 1)), expected[1:])[0].compute(), expected[0])
 
 
+def test_joint_edges_have_the_dtype_of_the_stacked_columns():
+    columns = [noise(9, dtype) for dtype in ("u1", "i1", "f2")]
+    assert_same(zo.histogramdd(columns, 3)[1][0].compute(), np.histogramdd(columns, 3)[1][0])
+
+
 def test_a_lazy_range_and_a_zero_dimensional_array():
     x = da.arange(10, chunks=3)
     assert zo.histogram(x, 2, (x.min(), x.max()))[0].compute().tolist() == [5, 5]
