@@ -62,10 +62,12 @@ class Destination:
     def _displace_rivals(self) -> None:
         """Make any other write to one of our objects fail, since one of the two would be lost."""
         ours = _objects_named(self.workspace.area)
-        for name in self.target.names() if ours is not None and self.target.can_delete else ():
-            theirs = _objects_named(name) if name != self.workspace.area else None
+        if ours is None or not self.target.can_delete:
+            return
+        for name in set(self.target.names()) - {self.workspace.area}:
+            theirs = _objects_named(name)
             if theirs is not None and all(
-                a <= d and c <= b for (a, b), (c, d) in zip(ours or (), theirs)
+                a <= d and c <= b for (a, b), (c, d) in zip(ours, theirs)
             ):
                 self.target.remove(name)
 

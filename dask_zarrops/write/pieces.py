@@ -71,9 +71,9 @@ class Pieces:
 
 
 def pieces_of(array: da.Array, settings: Settings, can_stage: bool) -> Pieces:
-    selection = selection_in(array) if any(map(isnan, array.shape)) else None
-    one_unknown_axis = sum(map(isnan, array.shape)) == 1
-    if selection is None or not one_unknown_axis or (selection.axis is None and not can_stage):
+    # A mask gives the sizes along one axis only.
+    selection = selection_in(array) if sum(map(isnan, array.shape)) == 1 else None
+    if selection is None or (selection.axis is None and not can_stage):
         return Pieces(array)
     if selection.axis is None:
         return _element_pieces(selection, settings)
