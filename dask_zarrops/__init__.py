@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from dask_zarrops.stats.quantiles import median, percentile, quantile
     from dask_zarrops.stats.summarize import summarize
     from dask_zarrops.stats.summary import Summary
-    from dask_zarrops.write.copy import copy
+    from dask_zarrops.write.copy.function import copy
     from dask_zarrops.write.to_zarr import to_zarr
 
 __version__ = "0.1.0"
@@ -36,7 +36,7 @@ __version__ = "0.1.0"
 # Loaded on first use, so that importing the package and `zarrops --help` stay quick.
 _HOMES = {
     "Summary": "stats.summary",
-    "copy": "write.copy",
+    "copy": "write.copy.function",
     "disable": "plugin",
     "enable": "plugin",
     "explain": "explanation",

@@ -20,7 +20,7 @@ from dask_zarrops.scan.graph import Question
 from dask_zarrops.scan.plan import BlockScan, ChunkScan
 from dask_zarrops.tables import html_table, printable, text_table
 
-_MOST_SOURCES_NAMED = 3
+_MAX_SOURCES_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -190,14 +190,12 @@ def _follows_fusion(name: str, after: HighLevelGraph, decisions: Decisions) -> b
 
 
 def _scan_report(scan: ChunkScan, question: Question, shared_with: int, passes: int) -> ScanReport:
-    parts = scan.mosaic.parts
+    parts = scan.view.segments
     labels = list(dict.fromkeys(part.array.location.label for part in parts)) or ["nothing"]
     more = (
-        f" and {len(labels) - _MOST_SOURCES_NAMED} more"
-        if len(labels) > _MOST_SOURCES_NAMED
-        else ""
+        f" and {len(labels) - _MAX_SOURCES_NAMED} more" if len(labels) > _MAX_SOURCES_NAMED else ""
     )
-    source = f"{', '.join(labels[:_MOST_SOURCES_NAMED])}{more}"
+    source = f"{', '.join(labels[:_MAX_SOURCES_NAMED])}{more}"
     if len(parts) == 1 and prod(parts[0].shape) != prod(parts[0].array.layout.shape):
         steps = (f"{p.start}:{p[-1] + 1}" + f":{p.step}" * (p.step > 1) for p in parts[0].region)
         source += f"[{', '.join(steps)}]"

@@ -9,7 +9,7 @@ import dask.array as da
 from dask.base import dont_optimize
 
 from dask_zarrops.rewrite.hook import Hook
-from dask_zarrops.write import takeover
+from dask_zarrops.write import patch
 
 optimize = Hook()
 
@@ -64,7 +64,7 @@ def enable() -> Enabled:
         _replaced[:] = hook, before
     elif not was_on:
         _replaced[:] = before, before
-    takeover.install()
+    patch.install()
     return Enabled(was_on)
 
 
@@ -76,7 +76,7 @@ def disable() -> None:
     >>> _ = enable()
     >>> disable()
     """
-    takeover.uninstall()
+    patch.uninstall()
     if _replaced and dask.config.config.get(_KEY) is _replaced[0]:
         if _replaced[1] is _ABSENT:
             del dask.config.config[_KEY]

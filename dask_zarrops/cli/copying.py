@@ -11,7 +11,7 @@ from dask_zarrops.cli import parsing
 from dask_zarrops.cli.running import scheduled, watched
 from dask_zarrops.config import current_settings
 from dask_zarrops.stats.sources import open_source
-from dask_zarrops.write.copy import copy
+from dask_zarrops.write.copy.function import copy
 
 
 def run_copy(

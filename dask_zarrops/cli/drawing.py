@@ -11,8 +11,8 @@ from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.stats.summary import Summary
 from dask_zarrops.tables import number_text, printable, text_table
 
-MOST_ROWS = 16
-MOST_DRAWN = 8
+MAX_ROWS = 16
+MAX_DRAWN = 8
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 
 
@@ -22,7 +22,7 @@ def bars(counts: HostArray, edges: HostArray) -> str:
     if not used.size:
         return "no values in the range"
     first, stop = int(used[0]), int(used[-1]) + 1
-    step = -(-(stop - first) // MOST_ROWS)
+    step = -(-(stop - first) // MAX_ROWS)
     spans = [(start, min(start + step, stop)) for start in range(first, stop, step)]
     totals = [int(counts[a:b].sum()) for a, b in spans]
     rows = [
@@ -56,10 +56,10 @@ def all_bars(summary: Summary) -> str:
     found, titled = histograms_of(summary), np.ndim(summary.count) > 0
     parts = [
         f"{printable(label)}\n" * titled + bars(counts, summary.histogram.edges)
-        for label, counts in found[:MOST_DRAWN]
+        for label, counts in found[:MAX_DRAWN]
     ]
-    if len(found) > MOST_DRAWN:
-        parts.append(f"... and {len(found) - MOST_DRAWN:,} more; --json and --output have them all")
+    if len(found) > MAX_DRAWN:
+        parts.append(f"... and {len(found) - MAX_DRAWN:,} more; --json and --output have them all")
     return "\n\n".join(parts)
 
 
@@ -83,7 +83,7 @@ def save_plot(summary: Summary, title: str, path: str) -> None:
         axes.set_yscale("log")
     axes.set(xlabel="value", ylabel="count")
     axes.set_title(printable(title), parse_math=False)
-    if np.ndim(summary.count) and len(found) <= 2 * MOST_DRAWN:
+    if np.ndim(summary.count) and len(found) <= 2 * MAX_DRAWN:
         # Labels are set afterwards: the legend would hide one that starts with an underscore.
         for text, (label, _) in zip(axes.legend(lines, ["-"] * len(lines)).get_texts(), found):
             text.set(text=printable(label), parse_math=False)

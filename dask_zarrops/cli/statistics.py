@@ -16,7 +16,7 @@ from dask_zarrops.explanation import explain as explained
 from dask_zarrops.stats.sources import open_source
 from dask_zarrops.stats.summarize import lazy_summary
 from dask_zarrops.stats.summary import Summary
-from dask_zarrops.storage.paths import locate_target
+from dask_zarrops.storage.backends.paths import locate_target
 from dask_zarrops.tables import printable
 
 _WINDOW_QUANTILES = (0.001, 0.999)
@@ -53,14 +53,16 @@ def report(
     """With no ``q``, only the histogram is reported."""
     options = parsing.storage_options(storage)
     source = open_source(path, current_settings(), options).cropped(region)
-    parts = source.mosaic.parts if source.mosaic else ()
+    segments = source.view.segments if source.view else ()
     axes = [name for names in axis for name in names] if axis else None
     wanted = q if q is not None else _WINDOW_QUANTILES if source.channels else ()
     lazy = lazy_summary(source, wanted, bins, limits, axes, ignore, exact_otsu=q is not None)
     output, plot = (name and os.path.expanduser(name) for name in (output, plot))
     if output:
         saving.check_output(output, overwrite, options)
-        if any(locate_target(output, options).overlaps(part.array.location) for part in parts):
+        if any(
+            locate_target(output, options).overlaps(segment.array.location) for segment in segments
+        ):
             raise TargetError("--output would replace the source; write to another path")
     if plot:
         saving.check_file(plot)
@@ -76,7 +78,7 @@ def report(
     ):
         summary: Summary = lazy.compute()
     fields = summary.to_dict() if q is not None else _histogram_fields(summary)
-    name = parts[0].array.location.label if parts else ""
+    name = segments[0].array.location.label if segments else ""
     click.echo(
         json.dumps(fields, allow_nan=False)
         if as_json

@@ -11,8 +11,8 @@ from dask_zarrops.kernels.cuts import Cuts
 from dask_zarrops.kernels.keys import KeyCounts, KeyRanges, key_masks
 
 _LANE_CAPACITY = (1 << 32) - 1
-_MOST_HASHED = 1 << 16
-_MOST_SLOTS_IN_LANES = 4096
+_MAX_HASHED = 1 << 16
+_MAX_SLOTS_IN_LANES = 4096
 _FEW_VALUES = 256
 
 _spare_lanes: dict[int, deque[HostArray]] = {1: deque(maxlen=8), 2: deque(maxlen=8)}
@@ -60,7 +60,7 @@ class ValueTable:
 
 def count_slots(values: HostArray, cuts: Cuts, counts: HostArray) -> None:
     """Add to ``counts`` the number of values in each slot."""
-    if cuts.slots > _MOST_SLOTS_IN_LANES:
+    if cuts.slots > _MAX_SLOTS_IN_LANES:
         loops.count_slots(values, _described(cuts), counts, 0)
         return
     lanes = np.zeros((4, cuts.slots + loops.LANE_PAD), np.int64)
@@ -130,7 +130,7 @@ def _is_word(dtype: DType) -> bool:
 
 def distinct(values: HostArray) -> tuple[HostArray, HostArray]:
     """Values and their counts, in no order and with a value possibly listed more than once."""
-    keys, counts, done = loops.hash_count(bits_of(values), _MOST_HASHED)
+    keys, counts, done = loops.hash_count(bits_of(values), _MAX_HASHED)
     if done < values.size:  # Sorting beats a hash table that has outgrown the cache.
         return np.unique(values, return_counts=True)
     used = np.flatnonzero(counts)

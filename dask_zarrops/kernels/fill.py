@@ -132,11 +132,11 @@ def _compact(block: Block) -> Block:
     return block.transpose(sorted(range(block.ndim), key=lambda axis: -block.strides[axis]))
 
 
-def _slabs(block: Block, most_bytes: int) -> Iterator[Block]:
+def _slabs(block: Block, max_bytes: int) -> Iterator[Block]:
     row_bytes = block.nbytes // len(block)
-    if row_bytes > most_bytes and block.ndim > 1:
+    if row_bytes > max_bytes and block.ndim > 1:
         for row in block:
-            yield from _slabs(row, most_bytes)
+            yield from _slabs(row, max_bytes)
     else:
-        rows = max(1, most_bytes // row_bytes)
+        rows = max(1, max_bytes // row_bytes)
         yield from (block[start : start + rows] for start in range(0, len(block), rows))

@@ -13,10 +13,10 @@ from dask_zarrops.kernels.blocks import Block, DType
 
 OPTIONS = ("--std=c++17",)
 
-MOST_PER_LAUNCH = 1 << 31
+MAX_PER_LAUNCH = 1 << 31
 """Elements in one launch, which keeps the 32-bit counters in shared memory from overflowing."""
 
-_MOST_WINDOWS = 4
+_MAX_WINDOWS = 4
 _WIDE = {"i32": "u32", "u32": "u32", "f32": "u32", "i64": "u64", "u64": "u64", "f64": "u64"}
 _RULED = [*(f"{t}, f64, {key}" for t, key in _WIDE.items()), "f32, f32, u32"]
 
@@ -92,7 +92,7 @@ class Device:
         """Run a counting kernel with as much of ``totals`` in shared memory as pays."""
         rows = -(-4 * totals.size // self.shared_bytes)
         window = -(-totals.size // rows)
-        if rows > _MOST_WINDOWS:
+        if rows > _MAX_WINDOWS:
             rows, window = 1, 0
         copies = 32
         while copies > 1 and 4 * window * copies > min(self.shared_bytes, 48 << 10):
@@ -104,7 +104,7 @@ class Device:
 
 
 def launch_sized(values: Block) -> list[Block]:
-    return [values[at : at + MOST_PER_LAUNCH] for at in range(0, values.size, MOST_PER_LAUNCH)]
+    return [values[at : at + MAX_PER_LAUNCH] for at in range(0, values.size, MAX_PER_LAUNCH)]
 
 
 @cache

@@ -10,7 +10,7 @@ from dask_zarrops.errors import LimitError
 from dask_zarrops.kernels.blocks import Block, DType, HostArray, kernels_for, on_device
 from dask_zarrops.reducers.base import Reducer
 
-_LEAST_PENDING = 1 << 17
+_MIN_PENDING = 1 << 17
 
 
 class Table(NamedTuple):
@@ -61,7 +61,7 @@ class Distinct(Reducer):
     ) -> list[Table]:
         state.append(Table(values, repeats))
         pending = sum(table.values.size for table in state[1:])
-        crowded = len(state) > 256 or pending > max(_LEAST_PENDING, state[0].values.size)
+        crowded = len(state) > 256 or pending > max(_MIN_PENDING, state[0].values.size)
         return [self.merge(state)] if crowded else state
 
     def seal(self, state: list[Table]) -> Table:
@@ -109,5 +109,5 @@ class Unique(Reducer):
 
     def _with(self, state: list[HostArray], values: HostArray) -> list[HostArray]:
         state.append(values)
-        crowded = sum(more.size for more in state[1:]) > max(16 * _LEAST_PENDING, state[0].size)
+        crowded = sum(more.size for more in state[1:]) > max(16 * _MIN_PENDING, state[0].size)
         return [self.merge(state)] if crowded else state

@@ -104,12 +104,12 @@ def _attempt(decisions: Decisions, name: str, rule: Any, *arguments: Any) -> Any
 
 def _chunk_fusion(tracer: Tracer, end: End, settings: Settings) -> Fusion:
     lineage = tracer.trace(end.source)
-    mosaic = lineage.mosaic
-    for dtype in {mosaic.dtype, *(part.array.layout.dtype for part in mosaic.parts)}:
+    view = lineage.view
+    for dtype in {view.dtype, *(segment.array.layout.dtype for segment in view.segments)}:
         _check_real(dtype)
     end.check(lineage.block_counts)
-    query = Query(tuple(part.steps for part in mosaic.parts))
-    return Fusion(end, ChunkScan(mosaic, (), settings), query, *end.recipe(mosaic.dtype))
+    query = Query(tuple(segment.steps for segment in view.segments))
+    return Fusion(end, ChunkScan(view, (), settings), query, *end.recipe(view.dtype))
 
 
 def _block_fusion(graph: HighLevelGraph, end: End, settings: Settings) -> Fusion:

@@ -25,11 +25,11 @@ from dask_zarrops.rewrite.nodes import (
     unknown,
 )
 from dask_zarrops.rewrite.regroup import Chunks, block_grid, regrouping
-from dask_zarrops.scan.mosaic import Mosaic, concatenated
 from dask_zarrops.scan.steps import Expression, Steps
+from dask_zarrops.scan.views import ArrayView, concatenated
 from dask_zarrops.storage.grid import whole
 
-MOST_STEPS = 64
+MAX_STEPS = 64
 """The deepest chain of elementwise steps, which keeps recursion over one shallow."""
 
 UNKNOWN_SIZE = -1
@@ -37,10 +37,10 @@ UNKNOWN_SIZE = -1
 
 @dataclass(frozen=True, eq=False)
 class Lineage:
-    mosaic: Mosaic
+    view: ArrayView
     chunks: Chunks
     shuffles: tuple[Any, ...] = ()
-    """Reshapes and masks since the mosaic. With none, the mosaic is the array, place for place;
+    """Reshapes and masks since the view. With none, the view is the array, place for place;
     otherwise it only has the same values. Equal shuffles move equal places alike."""
 
     @property
@@ -48,7 +48,7 @@ class Lineage:
         return tuple(map(len, self.chunks))
 
     def lines_up_with(self, other: "Lineage") -> bool:
-        ours, theirs = ((x.chunks, x.shuffles, x.mosaic.placement) for x in (self, other))
+        ours, theirs = ((x.chunks, x.shuffles, x.view.placement) for x in (self, other))
         return self is other or ours == theirs
 
 
@@ -121,34 +121,34 @@ class Tracer:
         arguments = self._operands(layer, call)
         first = next(argument for argument in arguments if isinstance(argument, Lineage))
         steps = []
-        for number, part in enumerate(first.mosaic.parts):
+        for number, segment in enumerate(first.view.segments):
             inputs = (
-                a.mosaic.parts[number].steps.value if isinstance(a, Lineage) else a
+                a.view.segments[number].steps.value if isinstance(a, Lineage) else a
                 for a in arguments
             )
             value = Expression(call.function, tuple(inputs), call.keywords, name)
-            if value.depth > MOST_STEPS:
-                raise Unfusable(f"it has more than {MOST_STEPS} elementwise steps in a row")
-            steps.append(Steps(value, part.steps.masks))
-        mosaic = first.mosaic.with_steps(steps)
-        if mosaic.dtype.kind not in "biufc":
-            raise Unfusable(f"{name} gives {mosaic.dtype} values")
-        return replace(first, mosaic=mosaic)
+            if value.depth > MAX_STEPS:
+                raise Unfusable(f"it has more than {MAX_STEPS} elementwise steps in a row")
+            steps.append(Steps(value, segment.steps.masks))
+        view = first.view.with_steps(steps)
+        if view.dtype.kind not in "biufc":
+            raise Unfusable(f"{name} gives {view.dtype} values")
+        return replace(first, view=view)
 
     def _masked(self, layer: Blockwise, call: Call) -> Lineage:
         data, mask = self._operands(layer, call)
         if not (isinstance(data, Lineage) and isinstance(mask, Lineage)):
             raise Unfusable("the mask is not a condition on the array")
-        if mask.mosaic.dtype != bool or len(data.chunks) != 1:
+        if mask.view.dtype != bool or len(data.chunks) != 1:
             raise Unfusable("the index is not a flat boolean mask")
-        conditions = [part.steps.value for part in mask.mosaic.parts]
+        conditions = [segment.steps.value for segment in mask.view.segments]
         steps = [
-            Steps(part.steps.value, (*part.steps.masks, condition))
-            for part, condition in zip(data.mosaic.parts, conditions)
+            Steps(segment.steps.value, (*segment.steps.masks, condition))
+            for segment, condition in zip(data.view.segments, conditions)
         ]
         shuffle = "mask", data.chunks, tuple(condition.token for condition in conditions)
         chunks = ((UNKNOWN_SIZE,) * len(data.chunks[0]),)
-        return Lineage(data.mosaic.with_steps(steps), chunks, (*data.shuffles, shuffle))
+        return Lineage(data.view.with_steps(steps), chunks, (*data.shuffles, shuffle))
 
     def _transposed(self, layer: Blockwise, call: Call) -> Lineage:
         operand, order = call.arguments[0], tuple(call.keywords.get("axes") or ())
@@ -159,8 +159,8 @@ class Tracer:
         source = self.trace(operand.name)
         chunks = tuple(source.chunks[axis] for axis in order)
         if source.shuffles:
-            return Lineage(source.mosaic, chunks, (*source.shuffles, ("transpose", order)))
-        return Lineage(source.mosaic.transposed(order), chunks)
+            return Lineage(source.view, chunks, (*source.shuffles, ("transpose", order)))
+        return Lineage(source.view.transposed(order), chunks)
 
     def _shuffled(self, layer: Any) -> Lineage:
         source = self.trace(layer.name_input)
@@ -171,9 +171,7 @@ class Tracer:
     def _reshaped(self, name: str, layer: MaterializedLayer) -> Lineage:
         source = self.trace(first_input(layer))
         chunks = reshaped_chunks(name, layer, self._sized(first_input(layer)))
-        return Lineage(
-            source.mosaic, chunks, (*source.shuffles, ("reshape", source.chunks, chunks))
-        )
+        return Lineage(source.view, chunks, (*source.shuffles, ("reshape", source.chunks, chunks)))
 
     def _regrouped(self, name: str, layer: MaterializedLayer) -> Lineage:
         if (renamed := renamed_input(name, layer)) is not None:
@@ -187,15 +185,13 @@ class Tracer:
             if len(segments) > 1 or segments[0].picks != everything:
                 raise Unfusable("it is sliced or joined after a reshape")
             return replace(sources[0], chunks=chunks)
-        mosaics = [
-            source.mosaic.indexed(segment.picks) for source, segment in zip(sources, segments)
-        ]
-        mosaic = concatenated(mosaics, axis) if len(mosaics) > 1 else mosaics[0]
-        if not mosaic.parts:
+        views = [source.view.indexed(segment.picks) for source, segment in zip(sources, segments)]
+        view = concatenated(views, axis) if len(views) > 1 else views[0]
+        if not view.segments:
             raise Unfusable("the selection is empty")
-        if len({m.dtype for m in mosaics}) > 1:
+        if len({m.dtype for m in views}) > 1:
             raise Unfusable("it joins arrays of different dtypes")
-        return Lineage(mosaic, chunks)
+        return Lineage(view, chunks)
 
     def _sized(self, name: str) -> Chunks:
         chunks = self.trace(name).chunks
@@ -255,5 +251,5 @@ def lineage_of(array: da.Array) -> Lineage | None:
     declared = tuple(
         tuple(UNKNOWN_SIZE if isnan(n) else n for n in sizes) for sizes in array.chunks
     )
-    agrees = lineage.chunks == declared and lineage.mosaic.dtype == native(array.dtype)
+    agrees = lineage.chunks == declared and lineage.view.dtype == native(array.dtype)
     return lineage if agrees else None

@@ -14,12 +14,12 @@ from dask.layers import ArraySliceDep
 
 from dask_zarrops.errors import SourceError
 from dask_zarrops.rewrite.nodes import Call, Operand, Unfusable, unwrapped
-from dask_zarrops.scan.blocks import MosaicReader
-from dask_zarrops.scan.mosaic import Mosaic, index_for
+from dask_zarrops.scan.blocks import ViewReader
 from dask_zarrops.scan.steps import Expression, Steps
-from dask_zarrops.storage.location import Readable
+from dask_zarrops.scan.views import ArrayView, index_for
+from dask_zarrops.storage.backends.location import Readable
+from dask_zarrops.storage.backends.paths import locate
 from dask_zarrops.storage.opening import find_node
-from dask_zarrops.storage.paths import locate
 
 GETTERS = (getter, getter_inline, getter_nofancy)
 
@@ -32,7 +32,7 @@ _TRANSPARENT = {
 _DECODERS = ("_apply_mask", "_scale_offset_decoding")
 
 
-def read_by(graph: HighLevelGraph, layer: Blockwise, call: Call) -> tuple[Mosaic, Any]:
+def read_by(graph: HighLevelGraph, layer: Blockwise, call: Call) -> tuple[ArrayView, Any]:
     """What a layer of getters reads, and its chunks."""
     if call.keywords.get("lock"):
         raise Unfusable("the source is read under a lock")
@@ -42,10 +42,10 @@ def read_by(graph: HighLevelGraph, layer: Blockwise, call: Call) -> tuple[Mosaic
         raise Unfusable("the source is not read block by block")
     if isinstance(holder, TaskRef):
         holder = graph.layers[holder.key][holder.key] if holder.key in graph.layers else None
-    mosaic = _mosaic_in(_held(holder))
-    if tuple(sum(sizes) for sizes in blocks.chunks) != mosaic.shape:
+    view = _view_in(_held(holder))
+    if tuple(sum(sizes) for sizes in blocks.chunks) != view.shape:
         raise Unfusable("the source has changed shape since the dask array was made")
-    return mosaic, blocks.chunks
+    return view, blocks.chunks
 
 
 def may_read_zarr(layer: Layer) -> bool:
@@ -67,8 +67,8 @@ def zarr_arrays_in(graph: HighLevelGraph) -> Iterator[Readable]:
                 holder = getattr(holder, "_array", getattr(holder, "array", None))
             if isinstance(holder, zarr.Array):
                 yield locate(holder.store_path, pin=False)
-            elif isinstance(mosaic := getattr(holder, "mosaic", None), Mosaic):
-                yield from (part.array.location for part in mosaic.parts)
+            elif isinstance(view := getattr(holder, "view", None), ArrayView):
+                yield from (segment.array.location for segment in view.segments)
 
 
 def _held(node: Any) -> Any:
@@ -80,39 +80,41 @@ def _xarray_class(holder: Any) -> str | None:
     return kind.__name__ if kind.__module__.startswith("xarray.") else None
 
 
-def _mosaic_in(holder: Any) -> Mosaic:
-    if type(holder) is MosaicReader:
-        return holder.mosaic
+def _view_in(holder: Any) -> ArrayView:
+    if type(holder) is ViewReader:
+        return holder.view
     if type(holder) is zarr.Array:
         if not getattr(holder.config, "read_missing_chunks", True):
             raise Unfusable("the source is set to refuse missing chunks")
         try:
-            mosaic = Mosaic.of(find_node(holder, pin=False).stored())
+            view = ArrayView.of(find_node(holder, pin=False).stored())
         except SourceError as error:
             raise Unfusable(str(error)) from None
-        if not mosaic.parts or mosaic.dtype.kind not in "biufc":
+        if not view.segments or view.dtype.kind not in "biufc":
             raise Unfusable("the source is empty or not numeric")
-        return mosaic
+        return view
     kind = _xarray_class(holder)
     if kind == "ZarrArrayWrapper":
-        return _mosaic_in(holder.get_array())
+        return _view_in(holder.get_array())
     if kind in _TRANSPARENT:
-        return _mosaic_in(holder.array)
+        return _view_in(holder.array)
     if kind == "LazilyIndexedArray" and _xarray_class(holder.key) == "BasicIndexer":
-        inner = _mosaic_in(holder.array)
-        if (cropped := inner.indexed(index_for(holder.key.tuple, inner.shape))).parts:
+        inner = _view_in(holder.array)
+        if (cropped := inner.indexed(index_for(holder.key.tuple, inner.shape))).segments:
             return cropped
     if kind == "BooleanTypeArray":
-        return _decoded(_mosaic_in(holder.array), np.asarray, {"dtype": bool})
+        return _decoded(_view_in(holder.array), np.asarray, {"dtype": bool})
     if kind == "_ElementwiseFunctionArray":
         function, arguments, keywords = unwrapped(holder.func, (), {})
         coding = sys.modules["xarray.coding.variables"]
         if not arguments and any(function is getattr(coding, name, None) for name in _DECODERS):
-            return _decoded(_mosaic_in(holder.array), function, keywords)
+            return _decoded(_view_in(holder.array), function, keywords)
     raise Unfusable(f"the source is a {type(holder).__name__}, not a plain Zarr array")
 
 
-def _decoded(mosaic: Mosaic, function: Any, keywords: dict[str, Any]) -> Mosaic:
+def _decoded(view: ArrayView, function: Any, keywords: dict[str, Any]) -> ArrayView:
     name = function.__name__.strip("_")
-    values = (Expression(function, (part.steps.value,), keywords, name) for part in mosaic.parts)
-    return mosaic.with_steps([Steps(value) for value in values])
+    values = (
+        Expression(function, (segment.steps.value,), keywords, name) for segment in view.segments
+    )
+    return view.with_steps([Steps(value) for value in values])

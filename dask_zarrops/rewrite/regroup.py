@@ -16,7 +16,7 @@ from dask._task_spec import Task
 from dask.array.chunk import getitem
 
 from dask_zarrops.rewrite.nodes import Unfusable, call_of, items_of, leaves, reference, unknown
-from dask_zarrops.scan.mosaic import Index
+from dask_zarrops.scan.views import Index
 
 Chunks = tuple[tuple[int, ...], ...]
 

@@ -1,4 +1,4 @@
-"""Dask arrays whose blocks come straight from a mosaic or from an array in memory."""
+"""Dask arrays whose blocks come straight from a view or from an array in memory."""
 
 import uuid
 from itertools import accumulate, product
@@ -15,32 +15,32 @@ from dask.task_spec import DataNode, Task, TaskRef
 
 from dask_zarrops.kernels.blocks import Block, DType, HostArray
 from dask_zarrops.metrics import metered
-from dask_zarrops.scan.mosaic import Mosaic
+from dask_zarrops.scan.views import ArrayView
 
 
-class MosaicReader:
-    """A mosaic as the array-like that Dask slices."""
+class ViewReader:
+    """A view as the array-like that Dask slices."""
 
-    def __init__(self, mosaic: Mosaic) -> None:
-        self.mosaic = mosaic
+    def __init__(self, view: ArrayView) -> None:
+        self.view = view
 
     def __dask_tokenize__(self) -> object:
-        return self.mosaic.__dask_tokenize__()
+        return self.view.__dask_tokenize__()
 
     def __getitem__(self, index: tuple[Any, ...]) -> HostArray:
-        shape = self.mosaic.shape
+        shape = self.view.shape
         index = (*index, *[slice(None)] * (len(shape) - len(index)))
         with metered() as meter:
-            return self.mosaic.read(tuple(range(n)[i] for i, n in zip(index, shape)), meter)
+            return self.view.read(tuple(range(n)[i] for i, n in zip(index, shape)), meter)
 
 
 def grown(
-    unit: tuple[int, ...], shape: tuple[int, ...], dtype: DType, most_bytes: int
+    unit: tuple[int, ...], shape: tuple[int, ...], dtype: DType, max_bytes: int
 ) -> tuple[int, ...]:
     """The largest block of whole units, grown from the last axis, that fits; at least one unit."""
     block = [max(1, min(size, length)) for size, length in zip(unit, shape)]
     for axis in reversed(range(len(shape))):
-        times = most_bytes // (prod(block) * max(1, dtype.itemsize))
+        times = max_bytes // (prod(block) * max(1, dtype.itemsize))
         block[axis] = max(1, min(block[axis] * max(1, times), shape[axis]))
     return tuple(block)
 
@@ -51,15 +51,15 @@ def sliced_array(holder: Any, name: str, chunks: Any, dtype: DType) -> da.Array:
     return da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
 
 
-def mosaic_array(mosaic: Mosaic, chunks: Any, after: Delayed | None = None) -> da.Array:
+def view_array(view: ArrayView, chunks: Any, after: Delayed | None = None) -> da.Array:
     """With ``after``, nothing is read until that has been computed."""
-    chunks = normalize_chunks(chunks, mosaic.shape, dtype=mosaic.dtype)
-    name = f"zarr-read-{tokenize(mosaic, chunks, after)}"
-    array = sliced_array(MosaicReader(mosaic), name, chunks, mosaic.dtype)
+    chunks = normalize_chunks(chunks, view.shape, dtype=view.dtype)
+    name = f"zarr-read-{tokenize(view, chunks, after)}"
+    array = sliced_array(ViewReader(view), name, chunks, view.dtype)
     if after is not None:
         graph = array.dask
         holder = f"original-{name}"
-        waiting = Task(holder, _reader_after, mosaic, TaskRef(after.key))
+        waiting = Task(holder, _reader_after, view, TaskRef(after.key))
         array.dask = HighLevelGraph(
             {**after.dask.layers, **graph.layers, holder: MaterializedLayer({holder: waiting})},
             {**after.dask.dependencies, **graph.dependencies, holder: {after.key}},
@@ -67,8 +67,8 @@ def mosaic_array(mosaic: Mosaic, chunks: Any, after: Delayed | None = None) -> d
     return array
 
 
-def _reader_after(mosaic: Mosaic, _: Any) -> MosaicReader:
-    return MosaicReader(mosaic)
+def _reader_after(view: ArrayView, _: Any) -> ViewReader:
+    return ViewReader(view)
 
 
 def resident_array(array: Block, block_bytes: int) -> da.Array:

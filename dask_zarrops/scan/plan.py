@@ -13,12 +13,12 @@ from dask.base import tokenize
 from dask_zarrops.config import Settings
 from dask_zarrops.kernels.blocks import DType
 from dask_zarrops.reducers.base import Reducer
-from dask_zarrops.scan.mosaic import Mosaic
 from dask_zarrops.scan.steps import Steps
+from dask_zarrops.scan.views import ArrayView
 from dask_zarrops.storage import grid
 
-MOST_BATCHES = 4096
-_LEAST_TILE_BYTES = 64 << 10
+MAX_BATCHES = 4096
+_MIN_TILE_BYTES = 64 << 10
 """A smaller tile costs about as much as one of this size."""
 
 Reducers: TypeAlias = Reducer | tuple[Reducer | None, ...] | None
@@ -46,7 +46,7 @@ class Query:
     """Which values of a scan go to one reducer."""
 
     steps: tuple[Steps, ...] = (Steps(),)
-    """One for each part of the mosaic."""
+    """One for each segment of the view."""
     ignore: Any = None
 
     def __dask_tokenize__(self) -> object:
@@ -58,7 +58,7 @@ def batch_count(total_bytes: int, units: int, batch_bytes: int) -> int:
     times that once there are 64, since a cluster takes some milliseconds over each task."""
     small = min(16, -(-8 * total_bytes // batch_bytes))
     plain = -(-total_bytes // batch_bytes)
-    return max(1, min(units, MOST_BATCHES, max(small, min(plain, 64), plain // 4)))
+    return max(1, min(units, MAX_BATCHES, max(small, min(plain, 64), plain // 4)))
 
 
 def share(total: int, count: int, number: int) -> range:
@@ -68,21 +68,21 @@ def share(total: int, count: int, number: int) -> range:
 
 @dataclass(frozen=True, eq=False)
 class ChunkScan:
-    """A scan of stored chunks. The parts' own steps are not run: each query brings its own."""
+    """A scan of stored chunks. The segments' own steps are not run: each query brings its own."""
 
-    mosaic: Mosaic
+    view: ArrayView
     kept: tuple[int, ...]
     settings: Settings
 
     def __post_init__(self) -> None:
-        for part in self.mosaic.parts:
-            part.array.check_chunk_size(self.settings.max_chunk_bytes)
+        for segment in self.view.segments:
+            segment.array.check_chunk_size(self.settings.max_chunk_bytes)
 
     @cached_property
     def token(self) -> str:
         """Equal for scans that can share one read."""
-        places = self.mosaic.placement if self.kept else [
-            (part.array.__dask_tokenize__(), part.region) for part in self.mosaic.parts
+        places = self.view.placement if self.kept else [
+            (segment.array.__dask_tokenize__(), segment.region) for segment in self.view.segments
         ]  # fmt: skip
         return tokenize(repr(places), self.kept, repr(self.settings))
 
@@ -91,16 +91,18 @@ class ChunkScan:
 
     @property
     def kept_shape(self) -> tuple[int, ...]:
-        return tuple(self.mosaic.shape[axis] for axis in self.kept)
+        return tuple(self.view.shape[axis] for axis in self.kept)
 
     @cached_property
     def tile_shapes(self) -> list[tuple[int, ...]]:
-        return [part.array.tile_shape(self.settings.batch_bytes) for part in self.mosaic.parts]
+        return [
+            segment.array.tile_shape(self.settings.batch_bytes) for segment in self.view.segments
+        ]
 
     @cached_property
     def _tile_counts(self) -> list[int]:
-        parts = zip(self.mosaic.parts, self.tile_shapes)
-        return [grid.cell_total(part.region, tile) for part, tile in parts]
+        segments = zip(self.view.segments, self.tile_shapes)
+        return [grid.cell_total(segment.region, tile) for segment, tile in segments]
 
     @cached_property
     def _first_tiles(self) -> list[int]:
@@ -109,20 +111,20 @@ class ChunkScan:
     @cached_property
     def batches(self) -> int:
         work = sum(
-            count * max(_LEAST_TILE_BYTES, prod(tile) * part.array.layout.dtype.itemsize)
-            for part, tile, count in zip(self.mosaic.parts, self.tile_shapes, self._tile_counts)
+            count * max(_MIN_TILE_BYTES, prod(tile) * segment.array.layout.dtype.itemsize)
+            for segment, tile, count in zip(self.view.segments, self.tile_shapes, self._tile_counts)
         )
         return batch_count(work, self._first_tiles[-1], self.settings.batch_bytes)
 
     def batch(self, number: int) -> Iterator[tuple[int, range]]:
-        """The parts in a batch, each with a run of its tiles."""
+        """The segments in a batch, each with a run of its tiles."""
         firsts = self._first_tiles
         tiles = share(firsts[-1], self.batches, number)
-        part = bisect_right(firsts, tiles.start) - 1
-        while tiles and firsts[part] < tiles.stop:
-            start, stop = max(tiles.start, firsts[part]), min(tiles.stop, firsts[part + 1])
-            yield part, range(start - firsts[part], stop - firsts[part])
-            part += 1
+        segment = bisect_right(firsts, tiles.start) - 1
+        while tiles and firsts[segment] < tiles.stop:
+            start, stop = max(tiles.start, firsts[segment]), min(tiles.stop, firsts[segment + 1])
+            yield segment, range(start - firsts[segment], stop - firsts[segment])
+            segment += 1
 
 
 @dataclass(frozen=True)

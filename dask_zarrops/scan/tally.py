@@ -22,7 +22,7 @@ from dask_zarrops.metrics import Meter
 from dask_zarrops.reducers.base import Reducer
 from dask_zarrops.scan.plan import Outcome, Outcomes, Query, Reducers, reducer_of
 
-_MOST_TABLES = 64
+_MAX_TABLES = 64
 """Groups counted at once. A table of 16-bit values takes 1.5 MiB."""
 
 
@@ -47,7 +47,7 @@ class Tally:
         self._fill: HostArray = np.empty(0)
 
     def begin(self, part: int = 0, fill: HostArray | None = None) -> None:
-        """Start on the values of a part of the mosaic."""
+        """Start on the values of a part of the view."""
         self._flush()
         self._part, self._fill = part, self._fill if fill is None else fill
         alike = defaultdict(list)
@@ -103,7 +103,7 @@ class Tally:
 
     def _counter(self, group: int, dtype: DType) -> ValueCounter:
         if group not in self._counters:
-            if len(self._counters) >= _MOST_TABLES:
+            if len(self._counters) >= _MAX_TABLES:
                 self._flush_counters()
             self._counters[group] = ValueCounter(dtype)
         return self._counters[group]

@@ -9,7 +9,6 @@ import numpy as np
 
 from dask_zarrops.kernels.blocks import Block, as_declared, flattened, native, to_host
 from dask_zarrops.metrics import Meter, metered
-from dask_zarrops.scan.mosaic import Part
 from dask_zarrops.scan.plan import (
     BlockScan,
     ChunkScan,
@@ -20,6 +19,7 @@ from dask_zarrops.scan.plan import (
     reducer_of,
 )
 from dask_zarrops.scan.tally import Tally, rows_by_group
+from dask_zarrops.scan.views import Segment
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import Piece
 
@@ -37,19 +37,19 @@ def scan_batch(
     with metered() as meter:
         tally = Tally(queries, reducers, scan.settings.device, meter)
         for index, numbers in scan.batch(number):
-            part = scan.mosaic.parts[index]
-            tally.begin(index, part.array.layout.fill)
-            tiles = grid.walk(part.region, scan.tile_shapes[index], numbers)
-            pieces = part.array.pieces(part.region, tiles, meter)
+            segment = scan.view.segments[index]
+            tally.begin(index, segment.array.layout.fill)
+            tiles = grid.walk(segment.region, scan.tile_shapes[index], numbers)
+            pieces = segment.array.pieces(segment.region, tiles, meter)
             if scan.kept:
-                _tally_by_group(scan, part, pieces, tally, meter)
+                _tally_by_group(scan, segment, pieces, tally, meter)
             else:
-                _tally_packed(part, pieces, tally, meter)
+                _tally_packed(segment, pieces, tally, meter)
         return tally.outcomes()
 
 
-def _tally_packed(part: Part, pieces: Iterable[Piece], tally: Tally, meter: Meter) -> None:
-    array, layout = part.array, part.array.layout
+def _tally_packed(segment: Segment, pieces: Iterable[Piece], tally: Tally, meter: Meter) -> None:
+    array, layout = segment.array, segment.array.layout
     size = layout.codec.size
     pack = np.empty(max(1, PACK_BYTES // layout.chunk_bytes) * size, layout.dtype)
     spare = None
@@ -77,18 +77,18 @@ def _tally_packed(part: Part, pieces: Iterable[Piece], tally: Tally, meter: Mete
 
 
 def _tally_by_group(
-    scan: ChunkScan, part: Part, pieces: Iterable[Piece], tally: Tally, meter: Meter
+    scan: ChunkScan, segment: Segment, pieces: Iterable[Piece], tally: Tally, meter: Meter
 ) -> None:
-    layout = part.array.layout
+    layout = segment.array.layout
     decoded = np.empty(layout.codec.size, layout.dtype)
     for key, cells, data in pieces:
         if data is None:
             values = layout.blank(tuple(cell.size for cell in cells))
         else:
-            part.array.decode_into(key, data, decoded, meter)
+            segment.array.decode_into(key, data, decoded, meter)
             values = layout.codec.shaped(decoded)[grid.crops_of(cells)]
         meter["covered-bytes"] += values.nbytes
-        values, corner = part.arranged(values, tuple(cell.start for cell in cells))
+        values, corner = segment.arranged(values, tuple(cell.start for cell in cells))
         starts = [corner[axis] for axis in scan.kept]
         for group, row in rows_by_group(values, starts, scan.kept, scan.kept_shape):
             if data is None:

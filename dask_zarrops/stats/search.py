@@ -18,7 +18,7 @@ from dask_zarrops.reducers.ranks import Buckets, CollectKeys, CountKeys
 from dask_zarrops.scan.passes import data_changed
 from dask_zarrops.stats.methods import Quantiles
 
-MOST_COUNTERS = 1 << 21
+MAX_COUNTERS = 1 << 21
 """The buckets, or the collected keys, of one pass."""
 
 
@@ -36,7 +36,7 @@ def values_at(table: Table, ranks: HostArray) -> HostArray:
 
 
 def _bits_for(ranges: int) -> int:
-    return max(4, min(16, (MOST_COUNTERS // max(1, ranges)).bit_length() - 1))
+    return max(4, min(16, (MAX_COUNTERS // max(1, ranges)).bit_length() - 1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +82,7 @@ class Search:
             values = from_keys([found[rank] for rank in ranks.ravel().tolist()], self.dtype)
             return None, self.quantiles.blended(size, values.reshape(ranks.shape))
         ranges = self._ranges(list(wanted))
-        few = sum(span.size for span in wanted) <= MOST_COUNTERS // self.groups
+        few = sum(span.size for span in wanted) <= MAX_COUNTERS // self.groups
         return CollectKeys(ranges) if few and ranges.shifts.any() else CountKeys(ranges), np.empty(
             0
         )

@@ -19,14 +19,14 @@ from dask_zarrops.errors import LimitError, SourceError
 from dask_zarrops.kernels.blocks import DType, is_narrow, native, on_device
 from dask_zarrops.rewrite.lineage import lineage_of
 from dask_zarrops.rewrite.replay import replay
-from dask_zarrops.scan.blocks import grown, mosaic_array, resident_array, sliced_array
-from dask_zarrops.scan.mosaic import Mosaic, index_for
+from dask_zarrops.scan.blocks import grown, resident_array, sliced_array, view_array
 from dask_zarrops.scan.passes import Blocks, Statistic, statistic_graph
 from dask_zarrops.scan.plan import BlockScan, ChunkScan, Query
-from dask_zarrops.storage.layout import IrregularGridError
-from dask_zarrops.storage.ome import Image
+from dask_zarrops.scan.views import ArrayView, index_for
+from dask_zarrops.storage.backends.paths import is_place
+from dask_zarrops.storage.metadata.layout import IrregularGridError
+from dask_zarrops.storage.metadata.ome import Image
 from dask_zarrops.storage.opening import find_array
-from dask_zarrops.storage.paths import is_place
 
 Axis: TypeAlias = int | str | Sequence[int | str] | None
 Options: TypeAlias = dict[str, Any] | None
@@ -36,12 +36,12 @@ _GROUP_OVERHEAD_BYTES = 1024
 
 @dataclass(frozen=True, eq=False)
 class Source:
-    """A mosaic where the values can be read straight from Zarr, or else a dask array."""
+    """A view where the values can be read straight from Zarr, or else a dask array."""
 
     settings: Settings
-    mosaic: Mosaic | None = None
+    view: ArrayView | None = None
     array: da.Array | None = None
-    """With a mosaic as well, the mosaic has the same values but not in the same places."""
+    """With a view as well, the view has the same values but not in the same places."""
     names: tuple[Any, ...] | None = None
     channels: tuple[str, ...] | None = None
     channel_axis: int | None = None
@@ -56,11 +56,11 @@ class Source:
 
     @property
     def has_few_values(self) -> bool:
-        return self.mosaic.has_few_values if self.mosaic else is_narrow(self.dtype)
+        return self.view.has_few_values if self.view else is_narrow(self.dtype)
 
     @property
     def _placed(self) -> Any:
-        return self.mosaic if self.array is None else self.array
+        return self.view if self.array is None else self.array
 
     def cropped(self, region: Any) -> "Source":
         if region is None:
@@ -69,12 +69,12 @@ class Source:
         index = index_for(region, tuple(0 if isnan(n) else n for n in self.shape))
         stays = [axis for axis, entry in enumerate(index) if isinstance(entry, range)]
         if self.array is None:
-            cropped = replace(self, mosaic=self._placed.indexed(index))
+            cropped = replace(self, view=self._placed.indexed(index))
         else:
             index_in_dask = tuple(region) if isinstance(region, list) else region
             if not unknown:
                 index_in_dask = tuple(map(_as_slice, index))
-            cropped = replace(self, mosaic=None, array=self.array[index_in_dask])
+            cropped = replace(self, view=None, array=self.array[index_in_dask])
         names = self.names and tuple(self.names[axis] for axis in stays)
         if self.channels is None or self.channel_axis not in stays:
             return replace(cropped, names=names, channels=None, channel_axis=None)
@@ -111,13 +111,11 @@ class Source:
     def as_array(self, chunks: Any = None) -> da.Array:
         if self.array is not None:
             return self.array if chunks in (None, self.array.chunks) else self.array.rechunk(chunks)
-        mosaic: Mosaic = self._placed
-        for part in mosaic.parts:
-            part.array.check_chunk_size(self.settings.max_chunk_bytes)
-        block = grown(
-            mosaic.chunk_shape(), mosaic.shape, mosaic.dtype, self.settings.batch_bytes // 4
-        )
-        return mosaic_array(mosaic, block if chunks is None else chunks)
+        view: ArrayView = self._placed
+        for segment in view.segments:
+            segment.array.check_chunk_size(self.settings.max_chunk_bytes)
+        block = grown(view.chunk_shape(), view.shape, view.dtype, self.settings.batch_bytes // 4)
+        return view_array(view, block if chunks is None else chunks)
 
     def _number(self, axis: Any) -> int:
         if not isinstance(axis, str):
@@ -160,9 +158,9 @@ def _opened(x: Any, settings: Settings, storage_options: Options) -> Source:
             )
     if isinstance(x, da.Array):
         lineage = lineage_of(x)
-        if lineage is None or any(p.array.layout.dtype.kind == "c" for p in lineage.mosaic.parts):
+        if lineage is None or any(p.array.layout.dtype.kind == "c" for p in lineage.view.segments):
             return Source(settings, array=x)
-        return Source(settings, lineage.mosaic, x if lineage.shuffles else None)
+        return Source(settings, lineage.view, x if lineage.shuffles else None)
     if hasattr(x, "to_dask_array"):
         return _opened(x.to_dask_array(), settings, None)
     if not isinstance(x, np.ndarray) and not on_device(x):
@@ -180,7 +178,7 @@ def _opened(x: Any, settings: Settings, storage_options: Options) -> Source:
 def _stored(x: Any, settings: Settings, storage_options: Options) -> Source:
     found = find_array(x, storage_options)
     try:
-        source = Source(settings, Mosaic.of(found.stored()), names=found.dimension_names)
+        source = Source(settings, ArrayView.of(found.stored()), names=found.dimension_names)
     except IrregularGridError:
         array = (
             x
@@ -222,9 +220,9 @@ def scanned(
     kept_shape = tuple(source.shape[axis] for axis in kept)
     _check_state(statistic, source, kept)
     ignore = _checked_ignore(ignore)
-    if source.mosaic is not None and not columns and (source.array is None or not kept):
-        query = Query(tuple(part.steps for part in source.mosaic.parts), ignore)
-        return statistic_graph(label, statistic, ChunkScan(source.mosaic, kept, settings), query)
+    if source.view is not None and not columns and (source.array is None or not kept):
+        query = Query(tuple(segment.steps for segment in source.view.segments), ignore)
+        return statistic_graph(label, statistic, ChunkScan(source.view, kept, settings), query)
     arrays = tuple(columns) or (source.as_array(),)
     scan = BlockScan(
         tuple(a.dtype for a in arrays), kept, kept_shape, settings, samples, bool(columns)

@@ -27,7 +27,7 @@ from dask_zarrops.stats.search import Search
 from dask_zarrops.stats.sources import Axis, Options, Source, open_source, scanned
 from dask_zarrops.stats.summary import PlottableHistogram, Summary
 
-MOST_OTSU_LEVELS = 1 << 20
+MAX_OTSU_LEVELS = 1 << 20
 """Wide integers that span more than this get their threshold from the histogram, as floats do."""
 
 
@@ -75,7 +75,7 @@ class _Summarizing:
         groups = []
         for outcomes, known in zip(zip(*answers), basics):
             ends = known.extent.ends.tolist()
-            exact = second and self.exact_otsu and ends and ends[1] - ends[0] < MOST_OTSU_LEVELS
+            exact = second and self.exact_otsu and ends and ends[1] - ends[0] < MAX_OTSU_LEVELS
             members = (
                 self._progress(outcomes)[0],
                 histogram,

@@ -11,7 +11,7 @@ from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.tables import html_table, number_text, text_table
 
 FORMAT_VERSION = 1
-_MOST_SHOWN = 16
+_MAX_SHOWN = 16
 
 
 class _Traits(NamedTuple):
@@ -153,8 +153,8 @@ class Summary:
             ends = zip(*map(np.ravel, self.window))
             rows.append(["window", *(f"{number_text(a)} to {number_text(b)}" for a, b in ends)])
         rows.insert(0, [self.dtype, *self.labels])
-        more = ["..."] if len(rows[0]) > _MOST_SHOWN + 1 else []
-        return [row[: _MOST_SHOWN + 1] + more for row in rows]
+        more = ["..."] if len(rows[0]) > _MAX_SHOWN + 1 else []
+        return [row[: _MAX_SHOWN + 1] + more for row in rows]
 
     def __repr__(self) -> str:
         return text_table(self._rows())

@@ -12,11 +12,12 @@ from dask.utils import format_bytes
 from dask_zarrops.errors import LimitError, SourceNotFoundError
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.metrics import Meter
-from dask_zarrops.storage import grid, shards
-from dask_zarrops.storage.folder import Folder
+from dask_zarrops.storage import grid
+from dask_zarrops.storage.backends.local import LocalBackend
+from dask_zarrops.storage.backends.location import Bytes, Readable, Request, Tag
+from dask_zarrops.storage.codecs import shards
 from dask_zarrops.storage.grid import Cells, Region
-from dask_zarrops.storage.layout import Layout
-from dask_zarrops.storage.location import Bytes, Readable, Request, Tag
+from dask_zarrops.storage.metadata.layout import Layout
 
 WHOLE_SHARD_BYTES = 64 << 20
 """A shard that decodes to more than this is always fetched by byte range."""
@@ -31,28 +32,28 @@ _Spans: TypeAlias = list[tuple[int, int, Cells]]
 class StoredArray:
     location: Readable
     layout: Layout
-    witness: str | None
+    metadata_key: str | None
     """An object that exists as long as the array does. A miss counts only while it is there."""
 
     def __dask_tokenize__(self) -> object:
         return self.location.__dask_tokenize__(), self.layout.__dask_tokenize__()
 
-    def check_chunk_size(self, most_bytes: int) -> None:
+    def check_chunk_size(self, max_bytes: int) -> None:
         layout = self.layout
         size = max(layout.chunk_bytes, layout.sharding.index_bytes if layout.sharding else 0)
-        if size > most_bytes:
+        if size > max_bytes:
             raise LimitError(
                 f"a chunk or shard index of {self.location.label} decodes to {format_bytes(size)}, "
-                f"over the limit of {format_bytes(most_bytes)}; raise zarrops.max-chunk-size if "
+                f"over the limit of {format_bytes(max_bytes)}; raise zarrops.max-chunk-size if "
                 "each thread has that much memory"
             )
 
-    def tile_shape(self, most_bytes: int) -> tuple[int, ...]:
+    def tile_shape(self, max_bytes: int) -> tuple[int, ...]:
         """The unit of work: an object, or an even division of a shard that is too large."""
         tile, chunk = list(self.layout.object_shape), self.layout.chunk_shape
         for axis in range(len(tile)):
             slots, parts = tile[axis] // chunk[axis], 1
-            excess = prod(tile) * self.layout.dtype.itemsize / most_bytes
+            excess = prod(tile) * self.layout.dtype.itemsize / max_bytes
             while parts < slots and (parts < excess or slots % parts):
                 parts += 1
             tile[axis] //= parts
@@ -110,9 +111,9 @@ class StoredArray:
         return out
 
     def check_present(self) -> None:
-        if self.witness and self.location.get(self.witness) is None:
+        if self.metadata_key and self.location.get(self.metadata_key) is None:
             raise SourceNotFoundError(
-                f"{self.witness} is not in {self.location.label}: the array was deleted, or the "
+                f"{self.metadata_key} is not in {self.location.label}: the array was deleted, or the "
                 "process that runs this task cannot see that store"
             )
 
@@ -159,7 +160,9 @@ class StoredArray:
             range(number * length, min((number + 1) * length, end))
             for number, length, end in zip(numbers, layout.object_shape, layout.shape)
         )
-        most = shards.MOST_LOCAL_BYTES if isinstance(self.location, Folder) else WHOLE_SHARD_BYTES
+        most = (
+            shards.MAX_LOCAL_BYTES if isinstance(self.location, LocalBackend) else WHOLE_SHARD_BYTES
+        )
         entire = layout.object_bytes <= most and (
             grid.cell_counts(share, layout.chunk_shape)
             == grid.cell_counts(shard, layout.chunk_shape)
@@ -178,9 +181,9 @@ class StoredArray:
         spans, blanks = self._spans(region, data, key, tile)
         yield None, (key, data, spans if entire else [], blanks)
         if not entire:
-            local = isinstance(self.location, Folder)
-            most_bytes = shards.MOST_LOCAL_BYTES if local else shards.MOST_MERGED_BYTES
-            for request, inside in shards.merged_requests(key, spans, most_bytes):
+            local = isinstance(self.location, LocalBackend)
+            max_bytes = shards.MAX_LOCAL_BYTES if local else shards.MAX_MERGED_BYTES
+            for request, inside in shards.merged_requests(key, spans, max_bytes):
                 yield request, (key, None, inside, [])
 
     def _spans(
@@ -194,7 +197,7 @@ class StoredArray:
         except ValueError as error:
             raise self.location.unreadable(key, error) from error
         # Strings have no bound; other chunks grow by little, even when they do not compress.
-        most_bytes = 1 << 40 if layout.dtype.kind in "OT" else 16 * layout.chunk_bytes + (1 << 20)
+        max_bytes = 1 << 40 if layout.dtype.kind in "OT" else 16 * layout.chunk_bytes + (1 << 20)
         slots = layout.sharding.slots
         spans: _Spans = []
         blanks = []
@@ -208,7 +211,7 @@ class StoredArray:
             )
             if offset == size == shards.EMPTY:
                 blanks.append(cells)
-            elif not 0 < size <= most_bytes or offset >= 1 << 62:
+            elif not 0 < size <= max_bytes or offset >= 1 << 62:
                 raise self.location.unreadable(key, "its shard index is damaged")
             else:
                 spans.append((offset, offset + size, cells))

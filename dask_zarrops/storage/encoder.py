@@ -9,8 +9,8 @@ from dask_zarrops.kernels.fill import is_fill
 from dask_zarrops.metrics import Meter
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
+from dask_zarrops.storage.backends.location import Bytes, Uploads
 from dask_zarrops.storage.grid import Region
-from dask_zarrops.storage.location import Bytes, Uploads
 
 
 class ObjectWriter:

@@ -14,13 +14,13 @@ import numpy as np
 from dask_zarrops.errors import SourceError, SourceNotFoundError
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.storage.array import StoredArray
-from dask_zarrops.storage.layout import Layout, layout_of
-from dask_zarrops.storage.location import Bytes, Readable, Request, Tag
-from dask_zarrops.storage.metadata import Document, new_array_node
+from dask_zarrops.storage.backends.location import Bytes, Readable, Request, Tag
+from dask_zarrops.storage.metadata.layout import Layout, layout_of
+from dask_zarrops.storage.metadata.nodes import Document, new_array_node
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _DEFLATE, _SHUFFLE = 1, 2
-_WITNESS = "dataset"
+_METADATA_KEY = "dataset"
 _CONTIGUOUS_CHUNK_BYTES = 4 << 20
 
 
@@ -88,7 +88,7 @@ class DatasetChunks(Readable):
                 yield data, tag
 
     def _chunk(self, dataset: Any, key: str) -> Bytes | None:
-        if key == _WITNESS:
+        if key == _METADATA_KEY:
             return b""
         layout = self.layout
         corner = tuple(int(n) * size for n, size in zip(key.split("."), layout.chunk_shape))
@@ -162,7 +162,7 @@ def dataset_array(path: str, dataset: Any) -> tuple[StoredArray, Document, list[
         )
         stored = np.sort(np.array(numbers, np.int64))
     chunks = DatasetChunks(path, dataset.name, layout, stored, direct)
-    return StoredArray(chunks, layout, _WITNESS), likeness.document, foreign
+    return StoredArray(chunks, layout, _METADATA_KEY), likeness.document, foreign
 
 
 def has_own_fill(dataset: Any) -> bool:

@@ -10,11 +10,11 @@ import numpy as np
 from dask_zarrops.errors import SourceError, SourceNotFoundError
 from dask_zarrops.storage import hdf5
 from dask_zarrops.storage.array import StoredArray
-from dask_zarrops.storage.consolidation import is_consolidated
-from dask_zarrops.storage.location import MARKERS, is_bookkeeping
-from dask_zarrops.storage.metadata import Document, Node, group_node, members
+from dask_zarrops.storage.backends.location import MARKERS, is_bookkeeping
+from dask_zarrops.storage.backends.paths import local_path, split_at_file
+from dask_zarrops.storage.metadata.consolidation import is_consolidated
+from dask_zarrops.storage.metadata.nodes import Document, Node, group_node, members
 from dask_zarrops.storage.opening import Found, find_node
-from dask_zarrops.storage.paths import local_path, split_at_file
 
 _CF_SCALARS = {"_FillValue", "missing_value", "scale_factor", "add_offset"}
 """netCDF stores each as an array of one."""

@@ -7,13 +7,13 @@ import zarr
 
 from dask_zarrops.errors import ChunkError, SourceError, SourceNotFoundError
 from dask_zarrops.storage.array import StoredArray
-from dask_zarrops.storage.layout import IrregularGridError, layout_of
-from dask_zarrops.storage.location import RECORD, WORK_AREA, Location
-from dask_zarrops.storage.metadata import Node, members, node_of, read_node
-from dask_zarrops.storage.ome import Image, image_in
-from dask_zarrops.storage.paths import locate
+from dask_zarrops.storage.backends.location import RECORD, WORK_AREA, Location
+from dask_zarrops.storage.backends.paths import locate
+from dask_zarrops.storage.metadata.layout import IrregularGridError, layout_of
+from dask_zarrops.storage.metadata.nodes import Node, members, node_of, read_node
+from dask_zarrops.storage.metadata.ome import Image, image_in
 
-_MOST_LISTED = 20
+_MAX_LISTED = 20
 
 
 @dataclass(frozen=True)
@@ -72,9 +72,9 @@ def _listing(group: Location) -> str:
         names = [path for path, node in members(group).items() if node.is_array]
     except (ChunkError, SourceError):  # Plain HTTP cannot list, and the hint is optional.
         names = []
-    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    more = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
     return (
-        f"; add one of its arrays to the path: {', '.join(names[:_MOST_LISTED])}{more}"
+        f"; add one of its arrays to the path: {', '.join(names[:_MAX_LISTED])}{more}"
         if names
         else ""
     )

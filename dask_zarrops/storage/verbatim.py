@@ -9,11 +9,11 @@ from dask_zarrops.kernels.fill import is_fill
 from dask_zarrops.metrics import Meter
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
-from dask_zarrops.storage.codecs import DirectCodec
-from dask_zarrops.storage.compressors import zlib_as_gzip
+from dask_zarrops.storage.backends.location import Bytes
+from dask_zarrops.storage.codecs.chunks import DirectCodec
+from dask_zarrops.storage.codecs.compressors import zlib_as_gzip
 from dask_zarrops.storage.grid import Cells
-from dask_zarrops.storage.layout import Layout
-from dask_zarrops.storage.location import Bytes
+from dask_zarrops.storage.metadata.layout import Layout
 
 _FREE_TO_DIFFER = {"chunk_key_encoding", "dimension_separator", "dimension_names"}
 

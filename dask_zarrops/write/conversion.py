@@ -9,7 +9,7 @@ import numpy as np
 
 from dask_zarrops.errors import DataChangedError
 from dask_zarrops.kernels.blocks import Block, DType, as_declared
-from dask_zarrops.write.tiling import Runs
+from dask_zarrops.write.sizes.tiling import Runs
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,17 +15,17 @@ from dask_zarrops.errors import DataChangedError
 from dask_zarrops.metrics import metered
 from dask_zarrops.rewrite.results import ArrayDelayed
 from dask_zarrops.scan.graph import NamedTask
-from dask_zarrops.scan.plan import MOST_BATCHES, batch_count, share
-from dask_zarrops.storage.metadata import Node
-from dask_zarrops.write import staging
+from dask_zarrops.scan.plan import MAX_BATCHES, batch_count, share
+from dask_zarrops.storage.metadata.nodes import Node
+from dask_zarrops.write.commit.destination import Destination
+from dask_zarrops.write.commit.progress import Progress
 from dask_zarrops.write.conversion import Conversion
-from dask_zarrops.write.destination import Destination
-from dask_zarrops.write.job import Gathered, Job, Reader, box_of, verify_units, write_units
-from dask_zarrops.write.pieces import Pieces
-from dask_zarrops.write.progress import Progress
-from dask_zarrops.write.tiling import Extent, Tiling
+from dask_zarrops.write.plan import Gathered, Reader, WritePlan, box_of, verify_units, write_units
+from dask_zarrops.write.sizes import staging
+from dask_zarrops.write.sizes.pieces import Pieces
+from dask_zarrops.write.sizes.tiling import Extent, Tiling
 
-JobFor = Callable[[Tiling], Job]
+PlanFor = Callable[[Tiling], WritePlan]
 
 
 class WriteGraph:
@@ -46,7 +46,7 @@ class WriteGraph:
         self._planned_bytes = 0
         self._begun = self._single("begin", destination.begin) if lazy else None
 
-    def add_reader(self, job: Job, reader: Reader) -> None:
+    def add_reader(self, job: WritePlan, reader: Reader) -> None:
         """Tasks that each read a run of units for themselves."""
         plan = self._plan(job, reader)
         unit_bytes = max(64 << 10, prod(job.unit) * job.layout.dtype.itemsize)
@@ -63,7 +63,7 @@ class WriteGraph:
 
     def add_blocks(
         self,
-        job: Job,
+        job: WritePlan,
         pieces: Pieces,
         extents: Sequence[Extent],
         tiling: Tiling,
@@ -92,7 +92,7 @@ class WriteGraph:
         self._results += self._add(name, tasks, {plan, checked})
 
     def add_staged(
-        self, job_for: JobFor, pieces: Pieces, extents: Sequence[Any], conversion: Conversion
+        self, job_for: PlanFor, pieces: Pieces, extents: Sequence[Any], conversion: Conversion
     ) -> None:
         """Stage every block, then work out the layout, then assemble the units from the store."""
         workspace = self._destination.workspace
@@ -108,7 +108,7 @@ class WriteGraph:
         staged = map(TaskRef, self._add(name, tasks, {plan, pieces.array.name}))
         arguments = job_for, pieces.tiler(), conversion, self.progress, *staged
         self._late_job = self._single("layout", _lay_out, *arguments, after={name})
-        name, count = self._name("write"), min(MOST_BATCHES, max(2, len(tasks)))
+        name, count = self._name("write"), min(MAX_BATCHES, max(2, len(tasks)))
         tasks = {
             (name, n): NamedTask(
                 (name, n), _from_stage, TaskRef(self._late_job), count, n, _data_producer=True
@@ -190,19 +190,23 @@ def _nodes(nodes: dict[str, Node], late: Any, *_: Any) -> dict[str, Node]:
     return nodes if late is None else {"": late[0].node}
 
 
-def _from_reader(action: Any, plan: tuple[Job, Reader], numbers: Sequence[int]) -> None:
+def _from_reader(action: Any, plan: tuple[WritePlan, Reader], numbers: Sequence[int]) -> None:
     action(*plan, numbers)
 
 
 def _from_blocks(
-    action: Any, plan: tuple[Job, Tiling], number: int, used: tuple[int, ...], *blocks: Any
+    action: Any, plan: tuple[WritePlan, Tiling], number: int, used: tuple[int, ...], *blocks: Any
 ) -> None:
     action(plan[0], Gathered(plan[1], dict(zip(used, blocks))), [number])
 
 
 def _lay_out(
-    job_for: JobFor, tiler: Any, conversion: Conversion, progress: Progress, *staged: staging.Staged
-) -> tuple[Job, Reader, Progress]:
+    job_for: PlanFor,
+    tiler: Any,
+    conversion: Conversion,
+    progress: Progress,
+    *staged: staging.Staged,
+) -> tuple[WritePlan, Reader, Progress]:
     tiling = tiler([piece.extent for piece in staged])
     job = job_for(tiling)
     return (
@@ -212,6 +216,6 @@ def _lay_out(
     )
 
 
-def _from_stage(plan: tuple[Job, Reader, Progress], count: int, number: int) -> None:
+def _from_stage(plan: tuple[WritePlan, Reader, Progress], count: int, number: int) -> None:
     job, reader, progress = plan
     write_units(job, reader, progress.missing(job, share(job.unit_count, count, number)))

@@ -7,7 +7,7 @@ from typing import Any
 CHUNK_BYTES = 4 << 20
 """The size aimed at along axes whose blocks say nothing about a good one."""
 
-MOST_CHUNK_BYTES = 256 << 20
+MAX_CHUNK_BYTES = 256 << 20
 
 Shape = tuple[int, ...]
 
@@ -21,7 +21,7 @@ def default_chunks(shape: Shape, blocks: Sequence[Sequence[Any]], itemsize: int)
             room = CHUNK_BYTES // (prod(chunks) * itemsize)
             share = round(max(1, room) ** (1 / sum(free[: axis + 1])))
             chunks[axis] = max(1, min(shape[axis], share))
-    while prod(chunks) * itemsize > MOST_CHUNK_BYTES and max(chunks) > 1:
+    while prod(chunks) * itemsize > MAX_CHUNK_BYTES and max(chunks) > 1:
         longest = chunks.index(max(chunks))
         chunks[longest] = -(-chunks[longest] // 2)
     return tuple(chunks)

@@ -13,19 +13,19 @@ from dask_zarrops.config import Settings, current_settings
 from dask_zarrops.errors import TargetError
 from dask_zarrops.kernels.blocks import on_device
 from dask_zarrops.rewrite.reads import zarr_arrays_in
-from dask_zarrops.scan.blocks import mosaic_array, resident_array
-from dask_zarrops.scan.mosaic import Mosaic, index_for
+from dask_zarrops.scan.blocks import resident_array, view_array
+from dask_zarrops.scan.views import ArrayView, index_for
 from dask_zarrops.storage.array import StoredArray
-from dask_zarrops.storage.layout import layout_of
-from dask_zarrops.storage.location import Location, Readable
-from dask_zarrops.storage.metadata import Node, read_node
+from dask_zarrops.storage.backends.location import Location, Readable
+from dask_zarrops.storage.backends.paths import is_place, locate_target
+from dask_zarrops.storage.metadata.layout import layout_of
+from dask_zarrops.storage.metadata.nodes import Node, read_node
 from dask_zarrops.storage.opening import find_node
-from dask_zarrops.storage.paths import is_place, locate_target
-from dask_zarrops.write.blueprint import Blueprint, for_blocks, for_mosaic, writes_empty_chunks
+from dask_zarrops.write.commit.destination import Destination, existing_destination, new_destination
 from dask_zarrops.write.conversion import Conversion
-from dask_zarrops.write.destination import Destination, existing_destination, new_destination
 from dask_zarrops.write.graph import WriteGraph
-from dask_zarrops.write.pieces import direct_mosaic, pieces_of
+from dask_zarrops.write.sizes.pieces import direct_view, pieces_of
+from dask_zarrops.write.spec import ArraySpec, for_blocks, for_view, writes_empty_chunks
 
 
 def to_zarr(
@@ -92,7 +92,7 @@ def to_zarr(
     array = _as_dask(arr, settings)
     sources = list(zarr_arrays_in(array.__dask_graph__()))
     if isinstance(url, zarr.Array) or region is not None or mode == "r+":
-        array, destination, blueprint = _into_existing(
+        array, destination, spec = _into_existing(
             array, url, component, storage_options, region, resume, arguments, settings
         )
     else:
@@ -101,7 +101,7 @@ def to_zarr(
         destination = new_destination(root, component, overwrite, resume, reads_target)
         _complete(arguments, destination.parents)
         write_empty = writes_empty_chunks(arguments)
-        blueprint = Blueprint(
+        spec = ArraySpec(
             destination.workspace, settings, array.dtype, array.chunks, write_empty, arguments
         )
     lazy_shape = sizes == "stage" and any(map(isnan, array.shape))
@@ -109,22 +109,20 @@ def to_zarr(
         raise ValueError(
             'with sizes="stage" the shape is not known yet, so return_stored needs compute=True'
         )
-    graph, nodes, staged = _planned(array, sources, destination, blueprint, lazy_shape, not compute)
+    graph, nodes, staged = _planned(array, sources, destination, spec, lazy_shape, not compute)
     if not compute:
         done = graph.delayed(nodes)
-        return _stored(destination.target, nodes[""], blueprint, done) if return_stored else done
+        return _stored(destination.target, nodes[""], spec, done) if return_stored else done
     graph.run(nodes, keep_progress=resume or not staged)
     return (
-        _stored(destination.target, read_node(destination.target), blueprint)
-        if return_stored
-        else None
+        _stored(destination.target, read_node(destination.target), spec) if return_stored else None
     )
 
 
 def _as_dask(arr: Any, settings: Settings) -> da.Array:
     if isinstance(arr, zarr.Array) or is_place(arr):
-        mosaic = Mosaic.of(find_node(arr).stored())
-        return mosaic_array(mosaic, mosaic.chunk_shape())
+        view = ArrayView.of(find_node(arr).stored())
+        return view_array(view, view.chunk_shape())
     if isinstance(arr, np.ndarray) or on_device(arr):
         return resident_array(arr, settings.batch_bytes // 8)
     return da.asanyarray(arr)
@@ -147,7 +145,7 @@ def _into_existing(
     resume: bool,
     arguments: dict[str, Any],
     settings: Settings,
-) -> tuple[da.Array, Destination, Blueprint]:
+) -> tuple[da.Array, Destination, ArraySpec]:
     if isinstance(url, zarr.Array):
         found = find_node(url)
         arguments.setdefault("config", url.config)
@@ -169,7 +167,7 @@ def _into_existing(
     if any(positions.step < 0 for positions in box):
         raise ValueError("region must not have a negative step; reverse the array instead")
     destination = existing_destination(found.location, box, layout.object_shape, resume)
-    blueprint = Blueprint(
+    spec = ArraySpec(
         destination.workspace,
         settings,
         array.dtype,
@@ -178,65 +176,55 @@ def _into_existing(
         {},
         (found.node, box),
     )
-    return array, destination, blueprint
+    return array, destination, spec
 
 
 def _planned(
     array: da.Array,
     sources: list[Readable],
     destination: Destination,
-    blueprint: Blueprint,
+    spec: ArraySpec,
     lazy_shape: bool,
     lazy: bool,
 ) -> tuple[WriteGraph, dict[str, Node], bool]:
     """The graph, the metadata if it is known yet, and whether staging was asked for or forced."""
-    settings, target = blueprint.settings, destination.target
-    layout = layout_of(blueprint.node(array.shape))
+    settings, target = spec.settings, destination.target
+    layout = layout_of(spec.node(array.shape))
     # Writing into an array that is being read: nothing may change until all has been computed.
-    staged = lazy_shape or bool(blueprint.existing and any(map(target.overlaps, sources)))
+    staged = lazy_shape or bool(spec.existing and any(map(target.overlaps, sources)))
     if staged and not target.can_delete:
         raise TargetError(
             f"{target.label} cannot have objects deleted, so nothing can be staged in it"
         )
     pieces = pieces_of(array, settings, target.can_delete)
-    mosaic = None if staged else direct_mosaic(array)
+    view = None if staged else direct_view(array)
     extents: list[Any] = (
-        [] if mosaic else pieces.declared_extents() if lazy_shape else pieces.resolved_extents()
+        [] if view else pieces.declared_extents() if lazy_shape else pieces.resolved_extents()
     )
-    tiling = None if mosaic or lazy_shape else pieces.tiler()(extents)
-    job = None if lazy_shape else blueprint.job(tiling.shape if tiling else array.shape)
+    tiling = None if view or lazy_shape else pieces.tiler()(extents)
+    job = None if lazy_shape else spec.job(tiling.shape if tiling else array.shape)
     if job:
-        job = (
-            for_blocks(job, tiling)
-            if tiling
-            else for_mosaic(job, mosaic, settings)
-            if mosaic
-            else job
-        )
+        job = for_blocks(job, tiling) if tiling else for_view(job, view, settings) if view else job
     destination = destination.identified(
         array.name,
         sorted(repr((source.address, source.stamp())) for source in sources),
-        blueprint.node(array.shape).objects() if job is None else (job.node.objects(), job.unit),
-        (repr(extents), repr(pieces.array.chunks), staged, blueprint.write_empty),
+        spec.node(array.shape).objects() if job is None else (job.node.objects(), job.unit),
+        (repr(extents), repr(pieces.array.chunks), staged, spec.write_empty),
     )
     graph = WriteGraph(destination, settings, lazy)
     resumed = graph.progress.is_resumed
     conversion = Conversion(array.dtype, layout.dtype, layout.fill[0])
     if job is None or staged or pieces.split:
-        graph.add_staged(
-            replace(blueprint, resumed=resumed).job_for_blocks, pieces, extents, conversion
-        )
+        graph.add_staged(replace(spec, resumed=resumed).job_for_blocks, pieces, extents, conversion)
     elif tiling:
         graph.add_blocks(replace(job, resumed=resumed), pieces, extents, tiling, conversion)
-    elif mosaic:
-        graph.add_reader(replace(job, resumed=resumed), mosaic)
+    elif view:
+        graph.add_reader(replace(job, resumed=resumed), view)
     return graph, {"": job.node} if job else {}, staged
 
 
-def _stored(
-    target: Location, node: Any, blueprint: Blueprint, done: Delayed | None = None
-) -> da.Array:
-    mosaic = Mosaic.of(StoredArray(target, layout_of(node), node.marker))
-    if blueprint.existing:
-        mosaic = mosaic.indexed(blueprint.existing[1])
-    return mosaic_array(mosaic, mosaic.chunk_shape(), after=done)
+def _stored(target: Location, node: Any, spec: ArraySpec, done: Delayed | None = None) -> da.Array:
+    view = ArrayView.of(StoredArray(target, layout_of(node), node.marker))
+    if spec.existing:
+        view = view.indexed(spec.existing[1])
+    return view_array(view, view.chunk_shape(), after=done)

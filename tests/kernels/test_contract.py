@@ -198,7 +198,7 @@ def test_strided_blocks_are_made_flat(xp):
 
 def test_narrow_counters_are_flushed_before_they_overflow(xp, monkeypatch):
     monkeypatch.setattr(cpu, "_LANE_CAPACITY", 1000)
-    monkeypatch.setattr(launch, "MOST_PER_LAUNCH", 1001)
+    monkeypatch.setattr(launch, "MAX_PER_LAUNCH", 1001)
     values = noise(9999, "u2")
     table = kernels_for(xp.zeros(1)).ValueTable(2)
     table.add(xp.asarray(values))

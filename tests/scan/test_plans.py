@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import dask_zarrops as zo
 from dask_zarrops.metrics import metered
-from dask_zarrops.scan.mosaic import Mosaic, concatenated, index_for
+from dask_zarrops.scan.views import ArrayView, concatenated, index_for
 from dask_zarrops.storage.opening import find_array
 from tests.support.arrays import assert_same, noise, regions, saved, stored_arrays
 
@@ -81,25 +81,25 @@ def test_memory_does_not_grow_with_the_array(tmp_path, statistic):
 
 
 @given(stored_arrays(dtypes=["i2"], layouts=["raw", "sharded", "transposed"]), st.data())
-def test_a_mosaic_reads_as_numpy_indexes(stored, data):
+def test_a_view_reads_as_numpy_indexes(stored, data):
     values, array = stored
-    mosaic = Mosaic.of(find_array(array).stored())
+    view = ArrayView.of(find_array(array).stored())
     for _ in range(3):
         if values.ndim and data.draw(st.booleans()):
             axis = data.draw(st.integers(0, values.ndim - 1))
-            values, mosaic = (
+            values, view = (
                 np.concatenate([values, values], axis),
-                concatenated([mosaic, mosaic], axis),
+                concatenated([view, view], axis),
             )
         order, region = (
             tuple(data.draw(st.permutations(range(values.ndim)))),
             data.draw(regions(values.shape, integers=True)),
         )
-        values, mosaic = np.asarray(values[region]), mosaic.indexed(index_for(region, mosaic.shape))
+        values, view = np.asarray(values[region]), view.indexed(index_for(region, view.shape))
         order = tuple(axis for axis in order if axis < values.ndim)
-        values, mosaic = values.transpose(order), mosaic.transposed(order)
+        values, view = values.transpose(order), view.transposed(order)
     with metered() as meter:
-        assert_same(mosaic.read(index_for((), mosaic.shape), meter), values)
+        assert_same(view.read(index_for((), view.shape), meter), values)
 
 
 def test_kept_axes_of_a_stack(tmp_path):

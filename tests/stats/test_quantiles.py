@@ -43,7 +43,7 @@ def test_every_method_gives_numpys_answer(stored, q, method, data):
     skipna = data.draw(st.booleans()) and not np.isnan(values).all()
     source = data.draw(st.sampled_from([array, da.from_array(values, 4)]))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(search, "MOST_COUNTERS", data.draw(st.sampled_from([4, 1 << 21])))
+        patch.setattr(search, "MAX_COUNTERS", data.draw(st.sampled_from([4, 1 << 21])))
         lazy = zo.quantile(source, q, method=method, skipna=skipna)
         found = lazy.compute()
     assert_same(
@@ -96,7 +96,7 @@ def test_large_groups_are_searched_each_on_its_own(dtype):
 
 @pytest.mark.parametrize("dtype", WIDE_DTYPES)
 def test_a_thousand_quantiles(dtype, monkeypatch):
-    monkeypatch.setattr(search, "MOST_COUNTERS", 1 << 15)
+    monkeypatch.setattr(search, "MAX_COUNTERS", 1 << 15)
     data = np.random.default_rng(0).lognormal(10, 2, 50_000).astype(dtype)
     q = np.linspace(0, 1, 1000)
     assert_same(zo.quantile(saved({}, data, (9000,)), q).compute(), np.quantile(data, q))

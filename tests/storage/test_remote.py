@@ -10,7 +10,7 @@ import zarr
 from zarr.core.sync import sync
 
 import dask_zarrops as zo
-from dask_zarrops.storage import prefix
+from dask_zarrops.storage.backends import store as store_backend
 from tests.support.arrays import assert_same, noise, saved
 from tests.support.servers import KEY, SECRET, http_server, s3_server
 from tests.support.stores import is_chunk
@@ -21,7 +21,7 @@ DATA[:20, :20] = 0
 
 @pytest.fixture
 def http(tmp_path, monkeypatch):
-    monkeypatch.setattr(prefix, "RETRY_DELAYS_SECONDS", (0.01, 0.01))
+    monkeypatch.setattr(store_backend, "RETRY_DELAYS_SECONDS", (0.01, 0.01))
     saved(tmp_path / "a", DATA, (5, 5))
     saved(tmp_path / "sharded", DATA, (5, 5), shards=(20, 20))
     with http_server(tmp_path) as server:
@@ -42,7 +42,7 @@ def test_reading_over_http(http, name, ranges):
 
 
 def test_requests_overlap_within_a_bound(http, monkeypatch):
-    monkeypatch.setattr(prefix, "MOST_BYTES_IN_FLIGHT", 8 * 50)
+    monkeypatch.setattr(store_backend, "MAX_BYTES_IN_FLIGHT", 8 * 50)
     http.delay = 0.05
     with dask.config.set({"scheduler": "sync", "zarrops.batch-size": "1 GiB"}):
         total(f"{http.url}/a")

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from zarr.storage import LocalStore, MemoryStore, ZipStore
 
 import dask_zarrops as zo
-from dask_zarrops.storage.folder import Folder
+from dask_zarrops.storage.backends.local import LocalBackend
 from tests.support.arrays import (
     LAYOUTS,
     assert_same,
@@ -195,7 +195,7 @@ def test_an_existing_shard_larger_than_dasks_chunk_size(plugin):
 @pytest.mark.parametrize("atomic", [True, False])
 def test_overwriting_ones_own_source(tmp_path, plugin, atomic, monkeypatch):
     if not atomic:
-        monkeypatch.setattr(Folder, "exchange", lambda *_: False)
+        monkeypatch.setattr(LocalBackend, "exchange", lambda *_: False)
     saved(tmp_path / "a", SQUARE, (8, 8))
     lazy = (da.from_zarr(tmp_path / "a")[::-1] + 100).to_zarr(
         tmp_path / "a", overwrite=True, compute=False

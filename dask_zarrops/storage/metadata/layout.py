@@ -9,9 +9,9 @@ import numpy as np
 
 from dask_zarrops.errors import SourceError
 from dask_zarrops.kernels.blocks import native
-from dask_zarrops.storage.codecs import chain_of, codec_for, codec_names
-from dask_zarrops.storage.metadata import Document, Node, array_in_memory
-from dask_zarrops.storage.shards import sharding_of
+from dask_zarrops.storage.codecs.chunks import chain_of, codec_for, codec_names
+from dask_zarrops.storage.codecs.shards import sharding_of
+from dask_zarrops.storage.metadata.nodes import Document, Node, array_in_memory
 
 
 class IrregularGridError(SourceError):

@@ -9,7 +9,7 @@ from zarr.core.buffer.cpu import buffer_prototype
 from zarr.storage import MemoryStore, StorePath
 
 from dask_zarrops.errors import SourceError
-from dask_zarrops.storage.location import WORK_AREA, Location, Request
+from dask_zarrops.storage.backends.location import WORK_AREA, Location, Request
 
 Document: TypeAlias = dict[str, Any]
 

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from dask_zarrops.write.job import Job
-from dask_zarrops.write.workspace import Workspace
+from dask_zarrops.write.commit.workspace import Workspace
+from dask_zarrops.write.plan import WritePlan
 
 
 class Progress:
@@ -24,7 +24,7 @@ class Progress:
                     range(int(mark[2]), int(mark[3]) + 1)
                 )
 
-    def missing(self, job: Job, numbers: range) -> Sequence[int]:
+    def missing(self, job: WritePlan, numbers: range) -> Sequence[int]:
         if not self.is_resumed:
             return numbers
         marked = self._marked.get(job.prefix, set())

@@ -11,12 +11,18 @@ from typing import Self
 from dask.base import tokenize
 
 from dask_zarrops.errors import TargetError, TargetExistsError
-from dask_zarrops.storage.consolidation import refresh_above
-from dask_zarrops.storage.folder import Folder
+from dask_zarrops.storage.backends.local import LocalBackend
+from dask_zarrops.storage.backends.location import (
+    MARKERS,
+    WORK_AREA,
+    Location,
+    Request,
+    is_bookkeeping,
+)
 from dask_zarrops.storage.grid import Region
-from dask_zarrops.storage.location import MARKERS, WORK_AREA, Location, Request, is_bookkeeping
-from dask_zarrops.storage.metadata import Node, group_node, read_node
-from dask_zarrops.write.workspace import Workspace
+from dask_zarrops.storage.metadata.consolidation import refresh_above
+from dask_zarrops.storage.metadata.nodes import Node, group_node, read_node
+from dask_zarrops.write.commit.workspace import Workspace
 
 _CHUNK_NAME = re.compile(r"(c|\d+)(\.\d+)*")
 _REGION_AREA = re.compile(rf"{re.escape(WORK_AREA)}-at-([\d_-]*)-[0-9a-f]+")
@@ -105,8 +111,8 @@ class NewDestination(Destination):
             self._publish(workspace.location, f"{path}/".lstrip("/"), nodes[path])
         workspace.remove()
         if self._is_aside:
-            assert isinstance(workspace.location, Folder)
-            assert isinstance(self.target, Folder)
+            assert isinstance(workspace.location, LocalBackend)
+            assert isinstance(self.target, LocalBackend)
             _swap_in(workspace.location, self.target)
         for parent in self.parents:
             if read_node(parent) is None:
@@ -119,7 +125,7 @@ class NewDestination(Destination):
         if location.can_delete and self.workspace.is_ours():
             self.workspace.claim(None)
             location.clear(keep=WORK_AREA)
-            location.remove("" if isinstance(location, Folder) else WORK_AREA)
+            location.remove("" if isinstance(location, LocalBackend) else WORK_AREA)
 
     def _make_room(self) -> None:
         if self.source_stamp is not None and self.target.stamp() != self.source_stamp:
@@ -173,13 +179,13 @@ def new_destination(
     for parent in parents:
         if (node := read_node(parent)) and node.is_array:
             raise TargetError(f"{parent.label} is an array, so it cannot hold {component!r}")
-    if isinstance(target, Folder):
-        target = Folder(os.path.realpath(target.path))
+    if isinstance(target, LocalBackend):
+        target = LocalBackend(os.path.realpath(target.path))
         _restore(target)
     workspace = Workspace(target, WORK_AREA, uuid.uuid4().hex)
     nearly_done = resume and (workspace.record() or {}).get("fingerprint")
     occupied = not nearly_done and holds_zarr(target, overwrite)
-    if occupied and isinstance(target, Folder):
+    if occupied and isinstance(target, LocalBackend):
         workspace = replace(workspace, location=_beside(target, "new"))
     elif occupied and (reads_target or not target.can_delete):
         cause = "is a source of this write" if reads_target else "cannot have objects deleted"
@@ -229,12 +235,12 @@ def _check_writable(target: Location, resume: bool) -> None:
         raise TargetError(f"{target.label} cannot keep a progress record, so it cannot be resumed")
 
 
-def _beside(target: Folder, role: str) -> Folder:
+def _beside(target: LocalBackend, role: str) -> LocalBackend:
     parent, name = os.path.split(target.path)
-    return Folder(os.path.join(parent, f".{name}{WORK_AREA}-{role}"))
+    return LocalBackend(os.path.join(parent, f".{name}{WORK_AREA}-{role}"))
 
 
-def _swap_in(new: Folder, target: Folder) -> None:
+def _swap_in(new: LocalBackend, target: LocalBackend) -> None:
     new.flush()  # The old array is about to go, so the new one must not be only in the cache.
     if not new.exchange(target):
         old = _beside(target, "old")
@@ -246,11 +252,11 @@ def _swap_in(new: Folder, target: Folder) -> None:
         finally:
             _restore(target)
         new = old
-    Folder(os.path.dirname(target.path)).flush_listing()
+    LocalBackend(os.path.dirname(target.path)).flush_listing()
     new.remove("")
 
 
-def _restore(target: Folder) -> None:
+def _restore(target: LocalBackend) -> None:
     """Undo a swap in two steps that was killed between them."""
     old = _beside(target, "old")
     if os.path.isdir(old.path) and not os.path.lexists(target.path):

@@ -4,9 +4,9 @@ import json
 import os
 from collections.abc import Iterator
 
-from dask_zarrops.storage.folder import Folder
-from dask_zarrops.storage.location import Location
-from dask_zarrops.storage.metadata import Node, group_node, members, read_node
+from dask_zarrops.storage.backends.local import LocalBackend
+from dask_zarrops.storage.backends.location import Location
+from dask_zarrops.storage.metadata.nodes import Node, group_node, members, read_node
 
 
 def is_consolidated(location: Location, group: Node) -> bool:
@@ -37,7 +37,7 @@ def consolidated(nodes: dict[str, Node]) -> Node:
 
 def refresh_above(target: Location, parents: tuple[Location, ...]) -> None:
     """Update the groups above a changed node, since a reader trusts their copy over the node's own."""
-    for group in _groups_above(target) if isinstance(target, Folder) else reversed(parents):
+    for group in _groups_above(target) if isinstance(target, LocalBackend) else reversed(parents):
         # Another write may finish meanwhile, so go on until what is stored is what is there.
         for _ in range(5):
             node = read_node(group)
@@ -50,9 +50,9 @@ def refresh_above(target: Location, parents: tuple[Location, ...]) -> None:
                 uploads.put(key, data)
 
 
-def _groups_above(folder: Folder) -> Iterator[Folder]:
+def _groups_above(folder: LocalBackend) -> Iterator[LocalBackend]:
     while (above := os.path.dirname(folder.path)) != folder.path:
-        folder = Folder(above)
+        folder = LocalBackend(above)
         if not any(os.path.isfile(os.path.join(above, name)) for name in ("zarr.json", ".zgroup")):
             return
         yield folder

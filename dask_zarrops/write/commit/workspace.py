@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from dask_zarrops.errors import TargetError, WriteError
-from dask_zarrops.storage.folder import Folder
-from dask_zarrops.storage.location import RECORD, Location, Uploads
+from dask_zarrops.storage.backends.local import LocalBackend
+from dask_zarrops.storage.backends.location import RECORD, Location, Uploads
 
 RECORD_VERSION = 1
 
@@ -70,7 +70,7 @@ class Workspace:
         """Take the area over. With no fingerprint, what is there is marked as not resumable."""
         if not self.location.can_delete:  # The record could never be removed again.
             return
-        if isinstance(self.location, Folder):
+        if isinstance(self.location, LocalBackend):
             for name in self.location.child(self.area).names():
                 if name.startswith("partial-"):
                     self.location.remove(f"{self.area}/{name}")

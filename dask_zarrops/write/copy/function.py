@@ -7,25 +7,25 @@ from typing import Any
 
 from dask_zarrops.config import Settings, current_settings
 from dask_zarrops.errors import NotCarriedWarning, TargetError
-from dask_zarrops.scan.mosaic import Mosaic
+from dask_zarrops.scan.views import ArrayView
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
-from dask_zarrops.storage.consolidation import consolidated
+from dask_zarrops.storage.backends.location import Readable
+from dask_zarrops.storage.backends.paths import locate_target
 from dask_zarrops.storage.hierarchy import Hierarchy, hierarchy_at
-from dask_zarrops.storage.layout import layout_of
-from dask_zarrops.storage.likeness import array_like
-from dask_zarrops.storage.location import Readable
-from dask_zarrops.storage.metadata import Node, group_node
-from dask_zarrops.storage.paths import locate_target
+from dask_zarrops.storage.metadata.consolidation import consolidated
+from dask_zarrops.storage.metadata.derived import array_like
+from dask_zarrops.storage.metadata.layout import layout_of
+from dask_zarrops.storage.metadata.nodes import Node, group_node
 from dask_zarrops.storage.verbatim import can_move_bytes
 from dask_zarrops.write import shapes
-from dask_zarrops.write.blueprint import for_blocks, for_mosaic, writes_empty_chunks
+from dask_zarrops.write.commit.destination import new_destination
 from dask_zarrops.write.conversion import Conversion
-from dask_zarrops.write.destination import new_destination
-from dask_zarrops.write.filtering import Mask, filtered_array, masks_for
+from dask_zarrops.write.copy.filtering import Mask, filtered_array, masks_for
 from dask_zarrops.write.graph import WriteGraph
-from dask_zarrops.write.job import Job, Verbatim
-from dask_zarrops.write.pieces import Pieces
+from dask_zarrops.write.plan import Verbatim, WritePlan
+from dask_zarrops.write.sizes.pieces import Pieces
+from dask_zarrops.write.spec import for_blocks, for_view, writes_empty_chunks
 
 Masks = tuple[Mask | None, ...]
 
@@ -93,7 +93,7 @@ def copy(
     }
     nodes = _nodes(found, masks, changes)
     jobs = {
-        path: Job(
+        path: WritePlan(
             destination.workspace,
             path,
             nodes[path],
@@ -200,7 +200,7 @@ def _check_ranks(found: Hierarchy, changes: dict[str, Any]) -> None:
 
 
 def _add(
-    graph: WriteGraph, job: Job, source: StoredArray, masks: Masks, settings: Settings
+    graph: WriteGraph, job: WritePlan, source: StoredArray, masks: Masks, settings: Settings
 ) -> None:
     layout = job.layout
     job.check_size(settings)
@@ -214,5 +214,5 @@ def _add(
     elif can_move_bytes(source.layout, layout) and not job.write_empty:
         graph.add_reader(replace(job, unit=layout.object_shape), Verbatim(source))
     else:
-        mosaic = Mosaic.of(source)
-        graph.add_reader(for_mosaic(job, mosaic, settings), mosaic)
+        view = ArrayView.of(source)
+        graph.add_reader(for_view(job, view, settings), view)

@@ -8,16 +8,16 @@ from typing import TypeVar
 import numpy as np
 
 from dask_zarrops.kernels.blocks import HostArray
-from dask_zarrops.storage.codecs import named
-from dask_zarrops.storage.compressors import with_crc32c, without_crc32c
-from dask_zarrops.storage.location import Bytes, Request
-from dask_zarrops.storage.metadata import Document
+from dask_zarrops.storage.backends.location import Bytes, Request
+from dask_zarrops.storage.codecs.chunks import named
+from dask_zarrops.storage.codecs.compressors import with_crc32c, without_crc32c
+from dask_zarrops.storage.metadata.nodes import Document
 
 EMPTY = 2**64 - 1
-MOST_MERGED_BYTES = 8 << 20
-MOST_LOCAL_BYTES = 1 << 20
+MAX_MERGED_BYTES = 8 << 20
+MAX_LOCAL_BYTES = 1 << 20
 """From a file, a further range costs next to nothing, and a short one stays in the cache."""
-MOST_GAP_BYTES = 256 << 10
+MAX_GAP_BYTES = 256 << 10
 
 Tag = TypeVar("Tag")
 
@@ -72,7 +72,7 @@ def sharding_of(config: Document, shard_shape: tuple[int, ...]) -> Sharding | No
 
 
 def merged_requests(
-    key: str, spans: list[tuple[int, int, Tag]], most_bytes: int
+    key: str, spans: list[tuple[int, int, Tag]], max_bytes: int
 ) -> Iterator[tuple[Request, list[tuple[int, int, Tag]]]]:
     """One request for each run of neighbouring ``(start, stop, tag)``, with the spans within it."""
     spans = sorted(spans, key=lambda span: span[0])
@@ -82,8 +82,8 @@ def merged_requests(
         end = first + 1
         while (
             end < len(spans)
-            and spans[end][0] - stop <= MOST_GAP_BYTES
-            and spans[end][1] - start <= most_bytes
+            and spans[end][0] - stop <= MAX_GAP_BYTES
+            and spans[end][1] - start <= max_bytes
         ):
             stop = max(stop, spans[end][1])
             end += 1

@@ -18,7 +18,7 @@ import numpy as np
 from numcodecs import blosc, zstd
 
 from dask_zarrops.kernels.blocks import HostArray
-from dask_zarrops.storage.location import Bytes
+from dask_zarrops.storage.backends.location import Bytes
 
 _BLOSC_LENGTHS = struct.Struct("<4xI4xI")
 _BLOSC_SHUFFLES = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2}

@@ -5,9 +5,9 @@ from typing import Any
 import numcodecs
 from zarr.codecs import BloscCodec, GzipCodec, ZstdCodec
 
-from dask_zarrops.storage.codecs import chain_of, named
-from dask_zarrops.storage.layout import layout_of
-from dask_zarrops.storage.metadata import Document, Node, array_in_memory, new_array_node
+from dask_zarrops.storage.codecs.chunks import chain_of, named
+from dask_zarrops.storage.metadata.layout import layout_of
+from dask_zarrops.storage.metadata.nodes import Document, Node, array_in_memory, new_array_node
 
 _SHUFFLES: Any = ("noshuffle", "shuffle", "bitshuffle")
 _IMPLIED = {"bytes", "vlen-utf8", "vlen-bytes", "transpose"}

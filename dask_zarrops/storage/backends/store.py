@@ -22,19 +22,19 @@ from zarr.core.buffer.cpu import buffer_prototype
 from zarr.core.sync import _get_loop
 
 from dask_zarrops.errors import SourceNotFoundError
-from dask_zarrops.storage import stores
-from dask_zarrops.storage.location import MARKERS, Bytes, Location, Request, Tag, Uploads
-from dask_zarrops.storage.redaction import redacted
+from dask_zarrops.storage.backends import stores
+from dask_zarrops.storage.backends.location import MARKERS, Bytes, Location, Request, Tag, Uploads
+from dask_zarrops.storage.backends.redaction import redacted
 
-MOST_IN_FLIGHT = 32
-MOST_BYTES_IN_FLIGHT = 64 << 20
+MAX_IN_FLIGHT = 32
+MAX_BYTES_IN_FLIGHT = 64 << 20
 RETRY_DELAYS_SECONDS = (0.1, 0.3, 0.9, 2.7)
 
 _TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
 _pinned: weakref.WeakValueDictionary[str, Store] = weakref.WeakValueDictionary()
 
 
-class Prefix(Location):
+class StoreBackend(Location):
     """With ``pin``, a store that belongs to this process is pickled as a mere reference.
 
     A copy of it would take writes that nobody sees.
@@ -74,10 +74,10 @@ class Prefix(Location):
             )
         return store
 
-    def child(self, path: str) -> "Prefix":
+    def child(self, path: str) -> "StoreBackend":
         if not path:
             return self
-        return Prefix(self.store, self._full(path), pin=self._pin is not None)
+        return StoreBackend(self.store, self._full(path), pin=self._pin is not None)
 
     def describe(self, cause: object) -> str:
         return redacted(super().describe(cause), self._secrets).strip().split("\n\n")[0]
@@ -189,7 +189,7 @@ class Prefix(Location):
 
 
 class _Uploads:
-    def __init__(self, prefix: Prefix) -> None:
+    def __init__(self, prefix: StoreBackend) -> None:
         self._prefix = prefix
         self._bytes_in_flight = 0
         self.window: deque[tuple[Future[Any], str, int]] = deque()
@@ -216,7 +216,7 @@ class _Uploads:
 
 
 def _no_room(requests: int, size: int) -> bool:
-    return requests >= MOST_IN_FLIGHT or size > MOST_BYTES_IN_FLIGHT
+    return requests >= MAX_IN_FLIGHT or size > MAX_BYTES_IN_FLIGHT
 
 
 async def _listed(listing: Callable[[str], AsyncIterator[str]], prefix: str) -> list[str]:

@@ -11,15 +11,15 @@ import zarr
 from dask_zarrops.config import Settings
 from dask_zarrops.errors import TargetError
 from dask_zarrops.kernels.blocks import DType, native
-from dask_zarrops.scan.mosaic import Mosaic
+from dask_zarrops.scan.views import ArrayView
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.grid import Region
-from dask_zarrops.storage.likeness import node_for
-from dask_zarrops.storage.metadata import Node
+from dask_zarrops.storage.metadata.derived import node_for
+from dask_zarrops.storage.metadata.nodes import Node
 from dask_zarrops.write import shapes
-from dask_zarrops.write.job import Job
-from dask_zarrops.write.tiling import Tiling
-from dask_zarrops.write.workspace import Workspace
+from dask_zarrops.write.commit.workspace import Workspace
+from dask_zarrops.write.plan import WritePlan
+from dask_zarrops.write.sizes.tiling import Tiling
 
 
 def writes_empty_chunks(arguments: dict[str, Any]) -> bool:
@@ -33,7 +33,7 @@ def writes_empty_chunks(arguments: dict[str, Any]) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Blueprint:
+class ArraySpec:
     workspace: Workspace
     settings: Settings
     dtype: DType
@@ -64,7 +64,7 @@ class Blueprint:
             )
         return node_for(arguments)
 
-    def job(self, shape: tuple[int, ...]) -> Job:
+    def job(self, shape: tuple[int, ...]) -> WritePlan:
         """With one object to a unit."""
         region = self.existing[1] if self.existing else grid.whole(shape)
         if grid.shape_of(region) != shape:
@@ -72,7 +72,7 @@ class Blueprint:
                 f"the array has shape {shape}, but its place in {self.workspace.location.label} "
                 f"has shape {grid.shape_of(region)}"
             )
-        job = Job(
+        job = WritePlan(
             self.workspace,
             "",
             self.node(shape),
@@ -85,7 +85,7 @@ class Blueprint:
         job.check_size(self.settings)
         return replace(job, unit=job.layout.object_shape)
 
-    def job_for_blocks(self, tiling: Tiling) -> Job:
+    def job_for_blocks(self, tiling: Tiling) -> WritePlan:
         return for_blocks(self.job(tiling.shape), tiling)
 
     def _storable_dtype(self) -> Any:
@@ -94,33 +94,33 @@ class Blueprint:
         return self.dtype if self.arguments.get("zarr_format") == 2 else native(self.dtype)
 
 
-def for_blocks(job: Job, tiling: Tiling) -> Job:
+def for_blocks(job: WritePlan, tiling: Tiling) -> WritePlan:
     return replace(job, unit=shapes.unit_for_blocks(job.layout.object_shape, tiling.chunks))
 
 
-def for_mosaic(job: Job, mosaic: Mosaic, settings: Settings) -> Job:
-    chunks, layout = mosaic.chunk_shape(), job.layout
+def for_view(job: WritePlan, view: ArrayView, settings: Settings) -> WritePlan:
+    chunks, layout = view.chunk_shape(), job.layout
     aligned = [
         all(
-            _first_chunk_offset(part, axis) == positions.start % chunks[axis]
-            for part in mosaic.parts[:2]
+            _first_chunk_offset(segment, axis) == positions.start % chunks[axis]
+            for segment in view.segments[:2]
         )
         for axis, positions in enumerate(job.region)
     ]
-    most = 4 * settings.batch_bytes // max(1, layout.dtype.itemsize, mosaic.dtype.itemsize)
+    most = 4 * settings.batch_bytes // max(1, layout.dtype.itemsize, view.dtype.itemsize)
     return replace(
         job, unit=shapes.unit_for_chunks(layout.object_shape, chunks, aligned, layout.shape, most)
     )
 
 
-def _first_chunk_offset(part: Any, axis: int) -> int:
-    """How far into a stored chunk the mosaic's axis would begin; -1 if it runs backwards or skips."""
-    stored = part.axes[axis]
+def _first_chunk_offset(segment: Any, axis: int) -> int:
+    """How far into a stored chunk the view's axis would begin; -1 if it runs backwards or skips."""
+    stored = segment.axes[axis]
     if stored is None:
         return 0
-    positions = part.positions[stored]
+    positions = segment.positions[stored]
     return (
-        (positions.start - part.corner[axis]) % part.array.layout.chunk_shape[stored]
+        (positions.start - segment.corner[axis]) % segment.array.layout.chunk_shape[stored]
         if positions.step == 1
         else -1
     )

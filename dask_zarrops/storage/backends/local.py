@@ -11,14 +11,14 @@ from importlib import import_module
 from itertools import islice
 from typing import Any
 
-from dask_zarrops.storage.location import MARKERS, Bytes, Location, Request, Tag, Uploads
+from dask_zarrops.storage.backends.location import MARKERS, Bytes, Location, Request, Tag, Uploads
 
 _BINARY = getattr(os, "O_BINARY", 0)
 _SMALL_BYTES = 1 << 17
 _GROUP = 16
 
 
-class Folder(Location):
+class LocalBackend(Location):
     def __init__(self, path: str, read_only: bool = False) -> None:
         self.path = self.label = os.path.abspath(path)
         self.read_only = read_only
@@ -30,8 +30,8 @@ class Folder(Location):
     def __dask_tokenize__(self) -> object:
         return "folder", self.path
 
-    def child(self, path: str) -> "Folder":
-        return Folder(os.path.join(self.path, path), self.read_only)
+    def child(self, path: str) -> "LocalBackend":
+        return LocalBackend(os.path.join(self.path, path), self.read_only)
 
     def fetch(
         self, requests: Iterable[tuple[Request | None, Tag]]
@@ -102,14 +102,14 @@ class Folder(Location):
         for folder, _, files in os.walk(self.path):
             for name in files:
                 _sync(os.path.join(folder, name), os.O_RDWR)
-            Folder(folder).flush_listing()
+            LocalBackend(folder).flush_listing()
 
     def flush_listing(self) -> None:
         if os.name == "posix":
             with suppress(OSError):  # Some network file systems cannot sync a folder.
                 _sync(self.path, os.O_RDONLY)
 
-    def exchange(self, other: "Folder") -> bool:
+    def exchange(self, other: "LocalBackend") -> bool:
         """Swap two folders in one step, if the system and the file system can."""
         one, two = os.fsencode(self.path), os.fsencode(other.path)
         with suppress(AttributeError, OSError):
@@ -172,7 +172,7 @@ def _refuse_dangling(path: str, cleared: str) -> str:
 
 
 class _Files:
-    def __init__(self, folder: Folder, partial: str) -> None:
+    def __init__(self, folder: LocalBackend, partial: str) -> None:
         self._folder, self._partial = folder, partial
 
     def put(self, key: str, data: Any) -> None:

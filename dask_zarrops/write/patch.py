@@ -16,11 +16,11 @@ from dask.array.core import normalize_chunks
 from dask_zarrops.errors import TargetExistsError
 from dask_zarrops.kernels.blocks import on_device
 from dask_zarrops.rewrite.reads import zarr_arrays_in
-from dask_zarrops.storage.layout import layout_of
-from dask_zarrops.storage.likeness import node_for
-from dask_zarrops.storage.metadata import node_of
-from dask_zarrops.storage.paths import locate, locate_target
-from dask_zarrops.write.destination import holds_zarr
+from dask_zarrops.storage.backends.paths import locate, locate_target
+from dask_zarrops.storage.metadata.derived import node_for
+from dask_zarrops.storage.metadata.layout import layout_of
+from dask_zarrops.storage.metadata.nodes import node_of
+from dask_zarrops.write.commit.destination import holds_zarr
 from dask_zarrops.write.to_zarr import to_zarr
 
 # Array.to_zarr looks the function up in dask.array.core each time.

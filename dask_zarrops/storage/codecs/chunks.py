@@ -11,9 +11,9 @@ import numpy as np
 from zarr.core.buffer.cpu import buffer_prototype
 
 from dask_zarrops.kernels.blocks import HostArray
-from dask_zarrops.storage import compressors
-from dask_zarrops.storage.location import Bytes
-from dask_zarrops.storage.metadata import Document, array_in_memory
+from dask_zarrops.storage.backends.location import Bytes
+from dask_zarrops.storage.codecs import compressors
+from dask_zarrops.storage.metadata.nodes import Document, array_in_memory
 
 _GZIP_MAGIC, _GZIP_HEADER_BYTES = b"\x1f\x8b\x08\x00", 10
 

@@ -22,12 +22,12 @@ from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.encoder import ObjectWriter
 from dask_zarrops.storage.grid import Cells, Region
-from dask_zarrops.storage.layout import Layout, layout_of
-from dask_zarrops.storage.metadata import Node
+from dask_zarrops.storage.metadata.layout import Layout, layout_of
+from dask_zarrops.storage.metadata.nodes import Node
 from dask_zarrops.storage.verbatim import moved_objects
+from dask_zarrops.write.commit.workspace import Workspace
 from dask_zarrops.write.conversion import stored_as
-from dask_zarrops.write.tiling import Runs, Tiling, assembled
-from dask_zarrops.write.workspace import Workspace
+from dask_zarrops.write.sizes.tiling import Runs, Tiling, assembled
 
 
 class Reader(Protocol):
@@ -64,7 +64,7 @@ class Gathered:
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
+class WritePlan:
     workspace: Workspace
     path: str
     """Of the array, within the workspace's location."""
@@ -122,7 +122,7 @@ def box_of(unit: Cells) -> Region:
     return tuple(range(cell.start, cell.start + cell.size) for cell in unit)
 
 
-def write_units(job: Job, reader: Reader, numbers: Sequence[int]) -> None:
+def write_units(job: WritePlan, reader: Reader, numbers: Sequence[int]) -> None:
     """Safe to run twice: objects are put whole, and their content does not depend on the run."""
     if not numbers:
         return
@@ -153,7 +153,7 @@ def write_units(job: Job, reader: Reader, numbers: Sequence[int]) -> None:
         meter["covered-bytes"] += job.bytes_in(numbers)
 
 
-def verify_units(job: Job, reader: Reader, numbers: Sequence[int]) -> None:
+def verify_units(job: WritePlan, reader: Reader, numbers: Sequence[int]) -> None:
     """Read units back and compare them with the source, bit for bit."""
     with metered() as meter:
         for unit in job.units(numbers):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dask_zarrops.errors import SourceError
-from dask_zarrops.storage.metadata import Document
+from dask_zarrops.storage.metadata.nodes import Document
 
 
 @dataclass(frozen=True)

@@ -18,11 +18,11 @@ from dask_zarrops.errors import WriteError
 from dask_zarrops.kernels.blocks import DType, HostArray, to_host
 from dask_zarrops.kernels.fill import is_fill
 from dask_zarrops.metrics import Meter, metered
+from dask_zarrops.storage.backends.location import Bytes, Request
 from dask_zarrops.storage.grid import Region
-from dask_zarrops.storage.location import Bytes, Request
+from dask_zarrops.write.commit.workspace import Workspace
 from dask_zarrops.write.conversion import Conversion
-from dask_zarrops.write.tiling import Extent, Portion, Tiling, assembled
-from dask_zarrops.write.workspace import Workspace
+from dask_zarrops.write.sizes.tiling import Extent, Portion, Tiling, assembled
 
 _STRING_CODECS = {"T": numcodecs.VLenUTF8(), "O": numcodecs.VLenBytes()}
 

@@ -6,8 +6,8 @@ from typing import Any
 from zarr.abc.store import Store
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, ObjectStore, WrapperStore, ZipStore
 
-from dask_zarrops.storage.folder import Folder
-from dask_zarrops.storage.redaction import redacted, secrets_in
+from dask_zarrops.storage.backends.local import LocalBackend
+from dask_zarrops.storage.backends.redaction import redacted, secrets_in
 
 _RETRYING_PROTOCOLS = {"s3", "gs", "gcs", "abfs", "az"}
 
@@ -71,7 +71,7 @@ def secrets_of(store: Store) -> tuple[str, ...]:
 def address_of(store: Store) -> str:
     store = innermost(store)
     root = local_root(store)
-    return Folder(root).address if root else redacted(_url_of(store)).rstrip("/")
+    return LocalBackend(root).address if root else redacted(_url_of(store)).rstrip("/")
 
 
 def _url_of(store: Store) -> str:

@@ -11,11 +11,11 @@ from zarr.core.sync import sync
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, ObjectStore, StorePath, ZipStore
 
 from dask_zarrops.errors import SourceError, TargetExistsError
-from dask_zarrops.storage import stores
-from dask_zarrops.storage.folder import Folder
-from dask_zarrops.storage.location import Location
-from dask_zarrops.storage.prefix import Prefix
-from dask_zarrops.storage.redaction import redacted, secrets_in
+from dask_zarrops.storage.backends import stores
+from dask_zarrops.storage.backends.local import LocalBackend
+from dask_zarrops.storage.backends.location import Location
+from dask_zarrops.storage.backends.redaction import redacted, secrets_in
+from dask_zarrops.storage.backends.store import StoreBackend
 
 _METADATA_FILE = re.compile(r"(^|[/\\])(zarr\.json|\.zarray|\.zgroup|\.zattrs|\.zmetadata)$")
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.:-]+://")
@@ -27,7 +27,7 @@ def is_place(place: object) -> bool:
 
 
 def locate(place: Any, storage_options: dict[str, Any] | None = None, pin: bool = True) -> Location:
-    """Nothing is created. See ``Prefix`` for ``pin``."""
+    """Nothing is created. See ``StoreBackend`` for ``pin``."""
     if isinstance(place, Location):
         return place
     if getattr(place, "protocol", "") and hasattr(place, "storage_options"):  # A UPath.
@@ -40,11 +40,11 @@ def locate(place: Any, storage_options: dict[str, Any] | None = None, pin: bool 
     if isinstance(place, Store):
         return _in_store(place, "", pin)
     if isinstance(place, dict):
-        return Prefix(MemoryStore(place))
+        return StoreBackend(MemoryStore(place))
     if type(place).__name__ == "FSMap":
         return _in_store(FsspecStore.from_mapper(place), "", pin)
     if _is_foreign_store(place):
-        return Prefix(ObjectStore(place))
+        return StoreBackend(ObjectStore(place))
     raise TypeError(f"expected a path, a URL or a zarr store, not {type(place).__name__}")
 
 
@@ -85,7 +85,7 @@ def _is_foreign_store(place: object) -> bool:
 def _on_disk(path: str) -> Location:
     split = split_at_file(path)
     if split is None:
-        return Folder(path)
+        return LocalBackend(path)
     file, member = split
     if not zipfile.is_zipfile(file):
         raise SourceError(f"{file} is a file, not a Zarr folder or a zip of one")
@@ -94,7 +94,7 @@ def _on_disk(path: str) -> Location:
     tops = {name.partition("/")[0] for name in names}
     if len(tops) == 1 and "/" in names[0] and member.partition("/")[0] not in tops:
         member = f"{tops.pop()}/{member}"  # The folder was zipped, rather than its contents.
-    return Prefix(sync(ZipStore.open(file, mode="r")), member)
+    return StoreBackend(sync(ZipStore.open(file, mode="r")), member)
 
 
 def _at_url(url: str, storage_options: dict[str, Any] | None) -> Location:
@@ -117,4 +117,8 @@ def _in_store(store: Store, path: str, pin: bool) -> Location:
         sync(store._ensure_open())  # In zarr 3.1 it does not open itself on first use.
     # A subclass may do more than read files, so it is left to do its own reading.
     root = stores.local_root(store) if type(store) in (LocalStore, FsspecStore) else None
-    return Folder(os.path.join(root, path), store.read_only) if root else Prefix(store, path, pin)
+    return (
+        LocalBackend(os.path.join(root, path), store.read_only)
+        if root
+        else StoreBackend(store, path, pin)
+    )

@@ -25,12 +25,12 @@ from dask_zarrops.kernels.blocks import (
 from dask_zarrops.rewrite.lineage import lineage_of
 from dask_zarrops.rewrite.results import ArrayDelayed
 from dask_zarrops.rewrite.selections import Selection, selection_in
-from dask_zarrops.scan.blocks import grown, mosaic_array
-from dask_zarrops.scan.mosaic import Mosaic
+from dask_zarrops.scan.blocks import grown, view_array
 from dask_zarrops.scan.steps import Steps
-from dask_zarrops.write.tiling import Extent, GridTiling, Runs, RunTiling
+from dask_zarrops.scan.views import ArrayView
+from dask_zarrops.write.sizes.tiling import Extent, GridTiling, Runs, RunTiling
 
-_LEAST_RUN = 1 << 16
+_MIN_RUN = 1 << 16
 """Elements of the source behind each run, which bounds the table of runs."""
 
 
@@ -88,20 +88,20 @@ def pieces_of(array: da.Array, settings: Settings, can_stage: bool) -> Pieces:
     )
 
 
-def direct_mosaic(array: da.Array) -> Mosaic | None:
+def direct_view(array: da.Array) -> ArrayView | None:
     lineage = lineage_of(array)
-    return lineage.mosaic if lineage and not lineage.shuffles else None
+    return lineage.view if lineage and not lineage.shuffles else None
 
 
 def _element_pieces(selection: Selection, settings: Settings) -> Pieces:
     """Blocks that are long in C order, in place of the all-to-all rechunk behind ``ravel``."""
-    mosaic, shape, dtype = direct_mosaic(selection.data), selection.data.shape, selection.data.dtype
-    unit = mosaic.chunk_shape() if mosaic else selection.data.chunksize
+    view, shape, dtype = direct_view(selection.data), selection.data.shape, selection.data.dtype
+    unit = view.chunk_shape() if view else selection.data.chunksize
     target_bytes = settings.batch_bytes // 4
     while True:
         block = list(grown(unit, shape, dtype, target_bytes))
         split = max((axis for axis, n in enumerate(block) if n < shape[axis]), default=0)
-        if split == 0 or prod(block[split:]) >= min(_LEAST_RUN, settings.batch_bytes // 512):
+        if split == 0 or prod(block[split:]) >= min(_MIN_RUN, settings.batch_bytes // 512):
             break
         target_bytes *= 2
     for axis in range(split + 1):  # Reading a chunk more than once is better than running out.
@@ -118,21 +118,21 @@ def _element_pieces(selection: Selection, settings: Settings) -> Pieces:
 def _read_directly(selection: Selection, data_chunks: Any, mask_chunks: Any) -> list[da.Array]:
     """The data and the mask in these chunks, by this package's reader where they are views of Zarr."""
     arrays, chunks = selection[:2], (data_chunks, mask_chunks)
-    mosaics = [direct_mosaic(array) for array in arrays]
-    first, second = mosaics
-    if first and second and len(first.parts) == 1 and first.placement == second.placement:
-        stored = mosaic_array(first.with_steps([Steps()]), data_chunks)  # One read serves both.
+    views = [direct_view(array) for array in arrays]
+    first, second = views
+    if first and second and len(first.segments) == 1 and first.placement == second.placement:
+        stored = view_array(first.with_steps([Steps()]), data_chunks)  # One read serves both.
         return [
-            stored.map_blocks(partial(_evaluated, m.parts[0].steps), dtype=m.dtype, meta=a._meta)
+            stored.map_blocks(partial(_evaluated, m.segments[0].steps), dtype=m.dtype, meta=a._meta)
             for m, a in zip((first, second), arrays)
         ]
     return [
-        mosaic_array(mosaic, sizes)
-        if mosaic
+        view_array(view, sizes)
+        if view
         else array
         if sizes is array.chunks
         else array.rechunk(sizes, method="tasks")
-        for mosaic, array, sizes in zip(mosaics, arrays, chunks)
+        for view, array, sizes in zip(views, arrays, chunks)
     ]
 
 

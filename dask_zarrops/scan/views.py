@@ -19,14 +19,14 @@ Index = tuple[range | int | None, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
-    """A region of one stored array, and the box that it fills in the mosaic."""
+class Segment:
+    """A region of one stored array, and the box that it fills in the view."""
 
     array: StoredArray
     positions: Region
-    """Along each stored axis, in the mosaic's order, so a step can be negative."""
+    """Along each stored axis, in the view's order, so a step can be negative."""
     axes: tuple[int | None, ...]
-    """The stored axis behind each axis of the mosaic; None for an inserted one."""
+    """The stored axis behind each axis of the view; None for an inserted one."""
     corner: tuple[int, ...]
     steps: Steps = field(default_factory=Steps)
 
@@ -40,10 +40,10 @@ class Part:
 
     @property
     def placement(self) -> tuple[Any, ...]:
-        """Equal for parts that put the same stored elements in the same places."""
+        """Equal for segments that put the same stored elements in the same places."""
         return self.array.__dask_tokenize__(), self.positions, self.axes, self.corner
 
-    def indexed(self, index: Index) -> "Part | None":
+    def indexed(self, index: Index) -> "Segment | None":
         positions = list(self.positions)
         placed: list[tuple[int | None, int]] = []
         old = zip(self.axes, self.corner, self.shape)
@@ -63,12 +63,12 @@ class Part:
             if isinstance(entry, range):
                 placed.append((axis, first))
         axes, corner = tuple(a for a, _ in placed), tuple(c for _, c in placed)
-        return Part(self.array, tuple(positions), axes, corner, self.steps)
+        return Segment(self.array, tuple(positions), axes, corner, self.steps)
 
     def arranged(
         self, values: HostArray, starts: tuple[int, ...]
     ) -> tuple[HostArray, tuple[int, ...]]:
-        """A box of ``region`` that begins at ``starts``, in the mosaic's axes, and its corner."""
+        """A box of ``region`` that begins at ``starts``, in the view's axes, and its corner."""
         offsets = list(starts)
         for axis, positions in enumerate(self.positions):
             if positions.step < 0:
@@ -91,79 +91,89 @@ class Part:
 
 
 @dataclass(frozen=True, eq=False)
-class Mosaic:
-    parts: tuple[Part, ...]
+class ArrayView:
+    segments: tuple[Segment, ...]
     shape: tuple[int, ...]
     dtype: DType
     """Of the values after the steps."""
 
     @classmethod
-    def of(cls, array: StoredArray) -> "Mosaic":
+    def of(cls, array: StoredArray) -> "ArrayView":
         shape = array.layout.shape
-        part = Part(array, grid.whole(shape), tuple(range(len(shape))), (0,) * len(shape))
-        return cls((part,) if prod(shape) else (), shape, array.layout.dtype)
+        segment = Segment(array, grid.whole(shape), tuple(range(len(shape))), (0,) * len(shape))
+        return cls((segment,) if prod(shape) else (), shape, array.layout.dtype)
 
     @property
     def has_few_values(self) -> bool:
         """Whether every value comes from a table of at most 65,536."""
-        narrow = all(is_narrow(part.array.layout.dtype) for part in self.parts)
-        return is_narrow(self.dtype) or (narrow and len({p.steps.token for p in self.parts}) <= 4)
+        narrow = all(is_narrow(segment.array.layout.dtype) for segment in self.segments)
+        return is_narrow(self.dtype) or (
+            narrow and len({p.steps.token for p in self.segments}) <= 4
+        )
 
     @property
     def placement(self) -> tuple[Any, ...]:
-        return self.shape, tuple(part.placement for part in self.parts)
+        return self.shape, tuple(segment.placement for segment in self.segments)
 
     def __dask_tokenize__(self) -> object:
-        return repr(self.placement), [part.steps.token for part in self.parts]
+        return repr(self.placement), [segment.steps.token for segment in self.segments]
 
-    def indexed(self, index: Index) -> "Mosaic":
-        parts = (part.indexed(index) for part in self.parts)
+    def indexed(self, index: Index) -> "ArrayView":
+        segments = (segment.indexed(index) for segment in self.segments)
         shape = (1 if i is None else len(i) for i in index if not isinstance(i, int))
-        return Mosaic(tuple(filter(None, parts)), tuple(shape), self.dtype)
+        return ArrayView(tuple(filter(None, segments)), tuple(shape), self.dtype)
 
-    def transposed(self, order: tuple[int, ...]) -> "Mosaic":
+    def transposed(self, order: tuple[int, ...]) -> "ArrayView":
         def permuted(items: tuple[Any, ...]) -> tuple[Any, ...]:
             return tuple(items[axis] for axis in order)
 
-        parts = (replace(p, axes=permuted(p.axes), corner=permuted(p.corner)) for p in self.parts)
-        return Mosaic(tuple(parts), permuted(self.shape), self.dtype)
+        segments = (
+            replace(p, axes=permuted(p.axes), corner=permuted(p.corner)) for p in self.segments
+        )
+        return ArrayView(tuple(segments), permuted(self.shape), self.dtype)
 
-    def with_steps(self, steps: list[Steps]) -> "Mosaic":
-        parts = tuple(replace(part, steps=new) for part, new in zip(self.parts, steps, strict=True))
-        dtype = parts[0].steps.dtype_from(parts[0].array.layout.dtype)
-        return Mosaic(parts, self.shape, native(dtype))
+    def with_steps(self, steps: list[Steps]) -> "ArrayView":
+        segments = tuple(
+            replace(segment, steps=new) for segment, new in zip(self.segments, steps, strict=True)
+        )
+        dtype = segments[0].steps.dtype_from(segments[0].array.layout.dtype)
+        return ArrayView(segments, self.shape, native(dtype))
 
     def chunk_shape(self) -> tuple[int, ...]:
         """About how far one stored chunk reaches along each axis."""
-        if not self.parts:
+        if not self.segments:
             return tuple(max(1, length) for length in self.shape)
-        part = self.parts[0]
-        chunk = part.array.layout.chunk_shape
-        return tuple(1 if a is None else -(-chunk[a] // part.region[a].step) for a in part.axes)
+        segment = self.segments[0]
+        chunk = segment.array.layout.chunk_shape
+        return tuple(
+            1 if a is None else -(-chunk[a] // segment.region[a].step) for a in segment.axes
+        )
 
     def read(self, box: Region, meter: Meter) -> HostArray:
         """The values in a box. The steps must have no mask."""
         inside = self.indexed(box)
-        if len(inside.parts) == 1:
-            return inside.parts[0].read(meter)
+        if len(inside.segments) == 1:
+            return inside.segments[0].read(meter)
         out = np.empty(inside.shape, self.dtype)
-        for part in inside.parts:
-            out[tuple(slice(at, at + n) for at, n in zip(part.corner, part.shape))] = part.read(
-                meter
+        for segment in inside.segments:
+            out[tuple(slice(at, at + n) for at, n in zip(segment.corner, segment.shape))] = (
+                segment.read(meter)
             )
         return out
 
 
-def concatenated(mosaics: list[Mosaic], axis: int) -> Mosaic:
+def concatenated(views: list[ArrayView], axis: int) -> ArrayView:
     def moved(items: tuple[int, ...], to: int) -> tuple[int, ...]:
         return *items[:axis], to, *items[axis + 1 :]
 
-    parts: list[Part] = []
+    segments: list[Segment] = []
     offset = 0
-    for mosaic in mosaics:
-        parts += [replace(p, corner=moved(p.corner, p.corner[axis] + offset)) for p in mosaic.parts]
-        offset += mosaic.shape[axis]
-    return Mosaic(tuple(parts), moved(mosaics[0].shape, offset), mosaics[0].dtype)
+    for view in views:
+        segments += [
+            replace(p, corner=moved(p.corner, p.corner[axis] + offset)) for p in view.segments
+        ]
+        offset += view.shape[axis]
+    return ArrayView(tuple(segments), moved(views[0].shape, offset), views[0].dtype)
 
 
 def index_for(region: Any, shape: tuple[int, ...]) -> tuple[range | int, ...]:

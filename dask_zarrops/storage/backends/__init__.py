@@ -1,0 +1,1 @@
+"""Places that hold objects: local folders and zarr stores."""

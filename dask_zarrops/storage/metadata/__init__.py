@@ -1,0 +1,1 @@
+"""Zarr's metadata documents, and what follows from them."""

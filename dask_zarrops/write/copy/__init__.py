@@ -1,0 +1,1 @@
+"""Copying arrays and whole hierarchies."""

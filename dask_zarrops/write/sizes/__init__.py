@@ -1,0 +1,1 @@
+"""Finding unknown chunk sizes, and where each block then goes."""
