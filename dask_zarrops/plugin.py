@@ -1,11 +1,12 @@
 """Turning the plugin on and off."""
 
 import sys
+import threading
 import warnings
 from typing import Any
 
 import dask
-import dask.array as da
+from dask.array.core import Array
 from dask.base import dont_optimize
 
 from dask_zarrops.rewrite.hook import Hook
@@ -17,6 +18,9 @@ _KEY = "array_optimize"
 _ABSENT = object()
 _replaced: list[Any] = []
 """While the plugin is on: the hook that was installed, and the setting that it replaced."""
+_lock = threading.RLock()
+_contexts: set["Enabled"] = set()
+"""Those that are open, in any thread."""
 
 
 class Enabled:
@@ -26,11 +30,20 @@ class Enabled:
         self._was_on = was_on
 
     def __enter__(self) -> None:
-        pass
+        with _lock:
+            if not _replaced:  # Another thread's context has just ended.
+                self._was_on = _turn_on()
+            _contexts.add(self)
 
     def __exit__(self, *exception: object) -> None:
-        if not self._was_on:
-            disable()
+        with _lock:
+            _contexts.discard(self)
+            if self._was_on:
+                return
+            for context in _contexts:  # The last to end turns it off.
+                context._was_on = False
+            if not _contexts:
+                disable()
 
     def __repr__(self) -> str:
         return "<dask-zarrops is enabled>"
@@ -53,6 +66,12 @@ def enable() -> Enabled:
     """
     if bypass := bypassing_mode():
         warnings.warn(f"{bypass}, so dask-zarrops will not fuse its graphs", stacklevel=2)
+    with _lock:
+        return Enabled(_turn_on())
+
+
+def _turn_on() -> bool:
+    """Says whether it was on already."""
     was_on = bool(_replaced)
     before = dask.config.config.get(_KEY, _ABSENT)
     if not isinstance(before, Hook):
@@ -65,7 +84,7 @@ def enable() -> Enabled:
     elif not was_on:
         _replaced[:] = before, before
     patch.install()
-    return Enabled(was_on)
+    return was_on
 
 
 def disable() -> None:
@@ -76,22 +95,26 @@ def disable() -> None:
     >>> _ = enable()
     >>> disable()
     """
-    patch.uninstall()
-    if _replaced and dask.config.config.get(_KEY) is _replaced[0]:
-        if _replaced[1] is _ABSENT:
-            del dask.config.config[_KEY]
-        else:
-            dask.config.config[_KEY] = _replaced[1]
-    _replaced.clear()
+    with _lock:
+        patch.uninstall()
+        if _replaced and dask.config.config.get(_KEY) is _replaced[0]:
+            if _replaced[1] is _ABSENT:
+                del dask.config.config[_KEY]
+            else:
+                dask.config.config[_KEY] = _replaced[1]
+        _replaced.clear()
 
 
 def is_enabled() -> bool:
-    return isinstance(da.Array.__dask_optimize__, Hook)
+    return isinstance(Array.__dask_optimize__, Hook)
 
 
 def bypassing_mode() -> str | None:
     if dask.config.get("array.query-planning", None):
         return "Dask's array.query-planning mode never calls the array_optimize hook"
-    if "dask_array" in sys.modules:
+    # xarray imports the package wherever it is installed, and uses it only once it is registered.
+    adapter = sys.modules.get("dask_array.xarray")
+    unused = "xarray" in sys.modules and not (adapter and adapter.isactive())
+    if "dask_array" in sys.modules and not unused:
         return "The dask-array package never calls the array_optimize hook"
     return None

@@ -9,7 +9,7 @@ import numpy as np
 from dask_zarrops.cli.drawing import histograms_of
 from dask_zarrops.stats.summary import Summary
 from dask_zarrops.storage.backends.paths import locate_target
-from dask_zarrops.write.commit.destination import holds_zarr
+from dask_zarrops.write.commit.new import holds_zarr
 from dask_zarrops.write.to_zarr import to_zarr
 
 

@@ -17,7 +17,9 @@ from dask_zarrops.stats.sources import open_source
 from dask_zarrops.stats.summarize import lazy_summary
 from dask_zarrops.stats.summary import Summary
 from dask_zarrops.storage.backends.paths import locate_target
+from dask_zarrops.storage.backends.places import Overlap
 from dask_zarrops.tables import printable
+from dask_zarrops.write.origins import Origins
 
 _WINDOW_QUANTILES = (0.001, 0.999)
 _HISTOGRAM_FIELDS = (
@@ -60,9 +62,8 @@ def report(
     output, plot = (name and os.path.expanduser(name) for name in (output, plot))
     if output:
         saving.check_output(output, overwrite, options)
-        if any(
-            locate_target(output, options).overlaps(segment.array.location) for segment in segments
-        ):
+        origins = Origins(tuple(segment.array.location for segment in segments))
+        if origins.overlap(locate_target(output, options)) is Overlap.CERTAIN:
             raise TargetError("--output would replace the source; write to another path")
     if plot:
         saving.check_file(plot)

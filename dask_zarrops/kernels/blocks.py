@@ -68,23 +68,6 @@ def flattened(block: Block) -> Block:
     return flat if flat.flags.aligned else flat.copy()
 
 
-def as_declared(block: Any, dtype: DType) -> Block:
-    """A Dask block as a NumPy, masked or CuPy array of the dtype that its array declares."""
-    if not on_device(block) and not np.ma.isMaskedArray(block):
-        block = np.asarray(block.todense() if hasattr(block, "todense") else block)
-    if block.dtype == dtype or dtype.kind in "OT":
-        return block
-    with np.errstate(all="ignore"):
-        cast = block.astype(dtype)
-    rounds = block.dtype.kind == dtype.kind and dtype.kind in "fc"
-    if not (rounds or np.can_cast(block.dtype, dtype) or (cast == block).all()):
-        raise TypeError(
-            f"the dask array declares dtype {dtype}, but a block holds {block.dtype} values "
-            "that do not fit it; correct the dtype given to map_blocks or from_delayed"
-        )
-    return cast
-
-
 def differs_from(values: Block, unwanted: Any) -> Block:
     """``values != unwanted``, with NaN equal to NaN.
 

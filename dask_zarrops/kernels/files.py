@@ -41,7 +41,7 @@ def read_small_files(paths: list[str], max_bytes: int) -> list[memoryview | None
     """Each file's content; None if it is larger than ``max_bytes`` or anything went wrong."""
     names = np.frombuffer(os.fsencode("\0".join([*paths, ""])), np.uint8)
     slots, sizes = np.empty((len(paths), max_bytes + 1), np.uint8), np.empty(len(paths), np.intp)
-    _read_each(names, os.O_RDONLY | os.O_CLOEXEC, slots, sizes)
+    _read_each(names, os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK, slots, sizes)
     data, width = slots.reshape(-1).data, max_bytes + 1
     return [
         None if n < 0 else data[i * width : i * width + n] for i, n in enumerate(sizes.tolist())

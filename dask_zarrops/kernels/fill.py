@@ -14,6 +14,7 @@ from dask_zarrops.kernels.blocks import (
     kernels_for,
     on_device,
 )
+from dask_zarrops.kernels.casts import LossyCastError, cast
 
 _SLAB_BYTES = 1 << 16
 _DEVICE_SLAB_BYTES = 1 << 24
@@ -59,17 +60,20 @@ def _converted(fill_value: Any, dtype: DType) -> HostArray | None:
     fill = np.zeros(1, dtype)
     if fill_value is None and dtype.kind != "O":
         return fill
-    if dtype.kind in "biuf" and isinstance(fill_value, complex | np.complexfloating):
-        return None if fill_value.imag else _converted(fill_value.real, dtype)
     try:
-        with np.errstate(all="ignore"):
+        if dtype.names or dtype.kind in "OV":  # A tuple or bytes, which only assignment takes.
             fill[0] = fill_value
+            return fill
+        given = np.array([fill_value])
+        if dtype.kind in "mM" and given.dtype.kind in "OSU":
+            given = given.astype(dtype.kind + "8")
+        if given.shape == (1,) and (given.dtype.kind not in "SU" or dtype.kind in "SUT"):
+            return cast(given, dtype)
+        return given.astype(dtype).reshape(1)  # Text such as "NaN", as metadata has it.
+    except LossyCastError:
+        return None
     except (OverflowError, ValueError, TypeError) as error:
-        if isinstance(fill_value, int | float | np.number):
-            return None
         raise TypeError(f"fill_value {fill_value!r} is not a value of dtype {dtype}") from error
-    truncated = dtype.kind in "biu" or (dtype.kind == "U" and isinstance(fill_value, str))
-    return None if truncated and fill[0] != fill_value else fill
 
 
 def _host_is_fill(block: HostArray, fill: HostArray) -> bool:

@@ -6,8 +6,8 @@ from itertools import product
 from math import isnan, prod
 from typing import Any
 
-import dask.array as da
 import numpy as np
+from dask.array.core import Array
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.utils import M
@@ -239,7 +239,7 @@ def reshaped_chunks(name: str, layer: MaterializedLayer, before: Chunks) -> Chun
     return chunks
 
 
-def lineage_of(array: da.Array) -> Lineage | None:
+def lineage_of(array: Array) -> Lineage | None:
     """The lineage of a dask array, if it has one that agrees with what the array declares."""
     graph = array.__dask_graph__()
     if not any(map(reads.may_read_zarr, graph.layers.values())):

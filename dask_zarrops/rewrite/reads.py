@@ -54,7 +54,7 @@ def may_read_zarr(layer: Layer) -> bool:
 
 
 def zarr_arrays_in(graph: HighLevelGraph) -> Iterator[Readable]:
-    """Where the Zarr arrays are that a graph visibly reads."""
+    """The arrays that layers of their own read. Earlier progress records hash exactly these."""
     for layer in graph.layers.values():
         if isinstance(layer, Blockwise):
             holders = [value for value, indices in layer.indices if indices is None]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import dask.array as da
 from dask._task_spec import DataNode, GraphNode, Task, TaskRef, convert_legacy_graph
+from dask.array.core import Array
 from dask.base import tokenize
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
@@ -31,7 +31,7 @@ class _Again:
         return self.node(dict(zip(self.inputs, values)))
 
 
-def replay(arrays: Sequence[da.Array], gate: str) -> tuple[HighLevelGraph, list[str]]:
+def replay(arrays: Sequence[Array], gate: str) -> tuple[HighLevelGraph, list[str]]:
     """The copy runs once ``gate`` is computed, and does nothing if its value is None.
 
     Data in the graph, futures and the output of a P2P shuffle cannot be made again, and are shared.

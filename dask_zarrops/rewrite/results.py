@@ -1,15 +1,22 @@
 """The collections that the public functions return."""
 
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import Any
 
 import dask
 import dask.array as da
 import numpy as np
-from dask._task_spec import Task, TaskRef
+from dask._expr import Expr
+from dask._task_spec import Alias, Task, TaskRef
+from dask.array.core import Array
 from dask.array.optimization import optimize as stock_optimize
+from dask.base import collections_to_expr, is_dask_collection, tokenize
+from dask.core import flatten
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.utils import key_split
 
 from dask_zarrops.kernels.blocks import DType
 from dask_zarrops.rewrite.hook import optimize_keeping_annotations
@@ -30,18 +37,52 @@ class _StockKeepingAnnotations:
 
 
 def _array_optimizer(_: object) -> Callable[..., Any]:
-    configured = da.Array.__dask_optimize__
+    configured = Array.__dask_optimize__
     return _StockKeepingAnnotations() if configured is stock_optimize else configured
+
+
+def _neighbours_optimizer(collection: Delayed) -> Callable[..., Any] | None:
+    """The optimiser of a collection next to this one in ``dask.compute``; an array's if possible.
+
+    Dask returns results in the order of their optimisers' groups, so a collection keeps its place
+    only by joining a neighbour's. It asks without saying who those are, hence the look at its frame.
+    """
+    frame = inspect.currentframe()
+    for _ in range(3):
+        frame = frame and frame.f_back
+        if frame and frame.f_code is collections_to_expr.__code__:
+            break
+    else:
+        return _array_optimizer(collection)
+    options = [
+        getattr(other, "__dask_optimize__", None) if _has_graph(other) else None
+        for other in _neighbours(frame.f_locals["collections"], collection)
+    ]
+    ours = _array_optimizer(collection)
+    return options[0] if options and ours not in options else ours
+
+
+def _neighbours(collections: Sequence[Any], collection: Delayed) -> list[Any]:
+    place = next(i for i, other in enumerate(collections) if other is collection)
+    sides = reversed(collections[:place]), collections[place + 1 :]
+    nearest = (next((c for c in side if not isinstance(c, ArrayDelayed)), None) for side in sides)
+    return [other for other in nearest if other is not None]
+
+
+def _has_graph(collection: Any) -> bool:
+    return isinstance(collection, Delayed) or not isinstance(
+        getattr(collection, "expr", None), Expr
+    )
 
 
 class ArrayDelayed(Delayed):
     """A Delayed that is optimised together with dask arrays, so that it can share their reads."""
 
     __slots__ = ()
-    __dask_optimize__ = property(_array_optimizer)
+    __dask_optimize__ = property(_neighbours_optimizer)
 
 
-class AnnotatedArray(da.Array):
+class AnnotatedArray(Array):
     """A result made under ``dask.annotate``."""
 
     __slots__ = ()
@@ -55,11 +96,34 @@ def lazy_array(
     pick: Callable[[Any], Any],
     shape: tuple[float, ...],
     dtype: DType,
-) -> da.Array:
+) -> Array:
     """An array of one block, which ``pick`` takes from the value of ``key``."""
     name = f"zarr-{label}-{key.rpartition('-')[2]}"
     block = (name, *(0,) * len(shape))
     layer = MaterializedLayer({block: Task(block, pick, TaskRef(key))})
     graph = HighLevelGraph({**graph.layers, name: layer}, {**graph.dependencies, name: {key}})
-    kind = AnnotatedArray if dask.get_annotations() else da.Array
-    return kind(graph, name, tuple((n,) for n in shape), meta=np.empty((0,) * len(shape), dtype))
+    kind = AnnotatedArray if dask.get_annotations() else Array
+    meta = np.empty((0,) * len(shape), dtype)
+    return as_users_array(kind(graph, name, tuple((n,) for n in shape), meta=meta))
+
+
+def as_users_array(array: Array) -> Array:
+    """In Dask's expression mode, ``dask.array.Array`` is another class."""
+    if da.Array is Array:
+        return array
+    from_graph = import_module("dask.array._array_expr._collection").from_graph
+    keys = list(flatten(array.__dask_keys__()))
+    tasks = dict(array.__dask_graph__())
+    return from_graph(tasks, array._meta, array.chunks, keys, key_split(array.name))
+
+
+def as_graph_array(value: Any) -> Array | None:
+    """A dask array, or one of Dask's expression mode or of dask-array, as the first."""
+    if isinstance(value, Array):
+        return value
+    if not (is_dask_collection(value) and all(hasattr(value, n) for n in ("expr", "numblocks"))):
+        return None
+    name, tasks = f"array-{tokenize(value)}", dict(value.__dask_graph__())
+    for key in flatten(value.__dask_keys__()):
+        tasks[name, *key[1:]] = Alias((name, *key[1:]), key)
+    return Array(tasks, name, value.chunks, meta=value._meta)

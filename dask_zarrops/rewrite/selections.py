@@ -1,12 +1,14 @@
 """Taking ``x[mask]`` apart again, so that the writer can size it from the mask alone."""
 
 import copy
+from contextlib import suppress
 from math import isnan, prod
 from typing import Any, NamedTuple
 
-import dask.array as da
 import numpy as np
+from dask.array.core import Array
 from dask.array.slicing import getitem_variadic
+from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
 from dask_zarrops.rewrite.elementwise import is_masking
@@ -17,13 +19,13 @@ from dask_zarrops.storage.grid import whole
 
 
 class Selection(NamedTuple):
-    data: da.Array
-    mask: da.Array
+    data: Array
+    mask: Array
     axis: int | None
     """The axis that a 1-D mask filters, or None for a mask of the data's shape."""
 
 
-def selection_in(array: da.Array) -> Selection | None:
+def selection_in(array: Array) -> Selection | None:
     """The data and the mask behind an array, if it is exactly one of them indexed by the other."""
     try:
         found = _selection(array.__dask_graph__(), array.name)
@@ -31,6 +33,26 @@ def selection_in(array: da.Array) -> Selection | None:
         return None
     fits = found.mask.dtype == bool and found.data.dtype == array.dtype
     return found if fits else None
+
+
+def is_masked_by_block(array: Array) -> bool:
+    """Whether a flat array's order comes from masking N-D blocks one by one, which is not C order.
+
+    Dask does that when the sizes are unknown. Steps that keep the unknown length keep that order.
+    """
+    graph, pending = array.__dask_graph__(), {array.name}
+    seen: set[str] = set()
+    while pending:
+        seen.add(name := pending.pop())
+        layer: Any = graph.layers.get(name)
+        if type(layer) is Blockwise and any(layer.dims[i] > 1 for i in layer.output_indices[1:]):
+            with suppress(Unfusable):
+                if is_masking(blockwise_call(layer)):
+                    return True
+        described = getattr(layer, "collection_annotations", None) or {}
+        if any(map(isnan, described.get("shape", ()))) and "-aggregate-" not in name:
+            pending |= graph.dependencies[name] - seen
+    return False
 
 
 def _selection(graph: HighLevelGraph, name: str) -> Selection:
@@ -63,17 +85,17 @@ def _selection(graph: HighLevelGraph, name: str) -> Selection:
     return Selection(data, mask, axis)
 
 
-def _array_at(graph: HighLevelGraph, name: str) -> da.Array:
+def _array_at(graph: HighLevelGraph, name: str) -> Array:
     """The array that a layer held. What it says of itself can be stale; the writer checks blocks."""
     described: Any = graph.layers[name].collection_annotations
     layer = copy.copy(graph.layers[name])  # Making an Array would write to the shared layer.
     layer.collection_annotations = None
     own = HighLevelGraph({**graph.layers, name: layer}, graph.dependencies)
     meta = np.empty((0,) * len(described["chunks"]), described["dtype"])
-    return da.Array(own, name, described["chunks"], meta=meta)
+    return Array(own, name, described["chunks"], meta=meta)
 
 
-def _before_ravel(graph: HighLevelGraph, flat: da.Array) -> da.Array:
+def _before_ravel(graph: HighLevelGraph, flat: Array) -> Array:
     """The N-D array that a flat one lists in C order, before the rechunk that ravel needs."""
     reshape: Any = plain_layer(graph, flat.name)
     if type(reshape) is not MaterializedLayer:
@@ -93,7 +115,7 @@ def _before_ravel(graph: HighLevelGraph, flat: da.Array) -> da.Array:
     return array
 
 
-def _before_rechunk(graph: HighLevelGraph, array: da.Array) -> da.Array | None:
+def _before_rechunk(graph: HighLevelGraph, array: Array) -> Array | None:
     layer: Any = plain_layer(graph, array.name)
     if is_p2p_rechunk(layer):
         return _array_at(graph, layer.name_input)

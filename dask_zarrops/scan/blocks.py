@@ -5,9 +5,8 @@ from itertools import accumulate, product
 from math import prod
 from typing import Any
 
-import dask.array as da
 import numpy as np
-from dask.array.core import getter, graph_from_arraylike, normalize_chunks
+from dask.array.core import Array, getter, graph_from_arraylike, normalize_chunks
 from dask.base import tokenize
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
@@ -45,13 +44,13 @@ def grown(
     return tuple(block)
 
 
-def sliced_array(holder: Any, name: str, chunks: Any, dtype: DType) -> da.Array:
+def sliced_array(holder: Any, name: str, chunks: Any, dtype: DType) -> Array:
     """An array whose blocks are slices of ``holder``, which is asked for nothing else."""
     graph = graph_from_arraylike(holder, chunks, tuple(map(sum, chunks)), name, getter)
-    return da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
+    return Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
 
 
-def view_array(view: ArrayView, chunks: Any, after: Delayed | None = None) -> da.Array:
+def view_array(view: ArrayView, chunks: Any, after: Delayed | None = None) -> Array:
     """With ``after``, nothing is read until that has been computed."""
     chunks = normalize_chunks(chunks, view.shape, dtype=view.dtype)
     name = f"zarr-read-{tokenize(view, chunks, after)}"
@@ -71,7 +70,7 @@ def _reader_after(view: ArrayView, _: Any) -> ViewReader:
     return ViewReader(view)
 
 
-def resident_array(array: Block, block_bytes: int) -> da.Array:
+def resident_array(array: Block, block_bytes: int) -> Array:
     """Unlike ``da.from_array``, this neither copies nor hashes the data, which may be a memmap."""
     block = grown((1,) * array.ndim, array.shape, array.dtype, block_bytes)
     chunks = normalize_chunks(block, array.shape, dtype=array.dtype)
@@ -79,4 +78,4 @@ def resident_array(array: Block, block_bytes: int) -> da.Array:
     spans = [[slice(end - n, end) for n, end in zip(sizes, accumulate(sizes))] for sizes in chunks]
     keys = product([name], *(range(len(sizes)) for sizes in chunks))
     graph = {key: DataNode(key, array[(*box, ...)]) for key, box in zip(keys, product(*spans))}
-    return da.Array(graph, name, chunks, meta=array, dtype=array.dtype)
+    return Array(graph, name, chunks, meta=array, dtype=array.dtype)

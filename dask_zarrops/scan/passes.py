@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
-import dask.array as da
+from dask.array.core import Array
 from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.task_spec import Task, TaskRef
@@ -31,7 +31,7 @@ class Statistic(Protocol):
 
 
 class Replay(Protocol):
-    def __call__(self, arrays: Sequence[da.Array], gate: str) -> tuple[HighLevelGraph, list[str]]:
+    def __call__(self, arrays: Sequence[Array], gate: str) -> tuple[HighLevelGraph, list[str]]:
         """A second copy of the arrays' graph that waits for ``gate``, and the copies' names."""
 
 
@@ -40,7 +40,7 @@ class Blocks:
     """Dask arrays to scan block by block."""
 
     scan: BlockScan
-    arrays: tuple[da.Array, ...]
+    arrays: tuple[Array, ...]
     replay: Replay
 
 

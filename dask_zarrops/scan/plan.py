@@ -75,8 +75,7 @@ class ChunkScan:
     settings: Settings
 
     def __post_init__(self) -> None:
-        for segment in self.view.segments:
-            segment.array.check_chunk_size(self.settings.max_chunk_bytes)
+        self.view.check_size(self.settings.max_chunk_bytes)
 
     @cached_property
     def token(self) -> str:

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from dask_zarrops.kernels.blocks import Block, as_declared, flattened, native, to_host
+from dask_zarrops.kernels.blocks import Block, flattened, native, to_host
+from dask_zarrops.kernels.casts import as_declared
 from dask_zarrops.metrics import Meter, metered
 from dask_zarrops.scan.plan import (
     BlockScan,

@@ -1,5 +1,6 @@
 """An array described as regions of stored arrays, so that it can be read without its graph."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
@@ -118,6 +119,10 @@ class ArrayView:
     def __dask_tokenize__(self) -> object:
         return repr(self.placement), [segment.steps.token for segment in self.segments]
 
+    def check_size(self, max_chunk_bytes: int) -> None:
+        for segment in self.segments:
+            segment.array.check_size(segment.region, max_chunk_bytes)
+
     def indexed(self, index: Index) -> "ArrayView":
         segments = (segment.indexed(index) for segment in self.segments)
         shape = (1 if i is None else len(i) for i in index if not isinstance(i, int))
@@ -149,9 +154,13 @@ class ArrayView:
             1 if a is None else -(-chunk[a] // segment.region[a].step) for a in segment.axes
         )
 
+    @cached_property
+    def _tree(self) -> "_Bounds":
+        return _Bounds.of(self.segments)
+
     def read(self, box: Region, meter: Meter) -> HostArray:
         """The values in a box. The steps must have no mask."""
-        inside = self.indexed(box)
+        inside = replace(self, segments=tuple(self._tree.meeting(box))).indexed(box)
         if len(inside.segments) == 1:
             return inside.segments[0].read(meter)
         out = np.empty(inside.shape, self.dtype)
@@ -160,6 +169,34 @@ class ArrayView:
                 segment.read(meter)
             )
         return out
+
+
+@dataclass(frozen=True)
+class _Bounds:
+    """A tree of bounding boxes. Segments that follow each other lie together, so the boxes are tight."""
+
+    spans: tuple[tuple[int, int], ...]
+    halves: tuple["_Bounds", ...]
+    segments: tuple[Segment, ...]
+
+    @classmethod
+    def of(cls, segments: tuple[Segment, ...]) -> "_Bounds":
+        if len(segments) < 2:
+            spans = [(at, at + n) for s in segments for at, n in zip(s.corner, s.shape)]
+            return cls(tuple(spans), (), segments)
+        middle = len(segments) // 2
+        one, two = cls.of(segments[:middle]), cls.of(segments[middle:])
+        spans = [(min(a, c), max(b, d)) for (a, b), (c, d) in zip(one.spans, two.spans)]
+        return cls(tuple(spans), (one, two), ())
+
+    def meeting(self, box: Region) -> Iterator[Segment]:
+        if all(
+            along and low <= max(along[0], along[-1]) and min(along[0], along[-1]) < high
+            for along, (low, high) in zip(box, self.spans)
+        ):
+            yield from self.segments
+            for half in self.halves:
+                yield from half.meeting(box)
 
 
 def concatenated(views: list[ArrayView], axis: int) -> ArrayView:

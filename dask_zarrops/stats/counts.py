@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any
 
-import dask.array as da
 import numpy as np
+from dask.array.core import Array
 
 from dask_zarrops.config import current_settings
 from dask_zarrops.reducers.distinct import Distinct, Table
@@ -31,7 +31,7 @@ class _ValueCounts:
 
 def value_counts(
     x: Any, *, region: Any = None, ignore: Any = None, storage_options: Options = None
-) -> tuple[da.Array, da.Array]:
+) -> tuple[Array, Array]:
     """Every distinct value and how often it occurs, in one scan.
 
     Parameters

@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import Any
 
 import dask
-import dask.array as da
+from dask.array.core import Array, broadcast_to
 
 from dask_zarrops.config import Settings, current_settings
 from dask_zarrops.kernels.blocks import DType, is_narrow
@@ -27,7 +27,7 @@ def histogram(
     region: Any = None,
     ignore: Any = None,
     storage_options: Options = None,
-) -> tuple[da.Array, Any]:
+) -> tuple[Array, Any]:
     """The histogram that ``np.histogram`` gives on the whole array.
 
     Parameters
@@ -83,7 +83,7 @@ def histogram2d(
     region: Any = None,
     ignore: Any = None,
     storage_options: Options = None,
-) -> tuple[da.Array, Any, Any]:
+) -> tuple[Array, Any, Any]:
     """The joint histogram of two arrays of one shape, as ``np.histogram2d`` gives it.
 
     See :func:`histogramdd`.
@@ -121,7 +121,7 @@ def histogramdd(
     region: Any = None,
     ignore: Any = None,
     storage_options: Options = None,
-) -> tuple[da.Array, list[Any]]:
+) -> tuple[Array, list[Any]]:
     """The joint histogram of several arrays, as ``np.histogramdd`` gives it.
 
     Parameters
@@ -205,7 +205,7 @@ def _lazy(
     region: Any,
     ignore: Any,
     storage_options: Options,
-) -> tuple[da.Array, list[Any]]:
+) -> tuple[Array, list[Any]]:
     settings = sources[0].settings
     dimensions = tuple(
         dimension_for(b, r, s.dtype, settings) for b, r, s in zip(bins, ranges, sources)
@@ -260,10 +260,10 @@ def _broadcast(weights: Source, like: Source) -> Source:
         raise ValueError(f"weights of shape {mismatch}")
     chunks = like.as_array().chunks
     array = array.rechunk(tuple(c if ours == n else (1,) for c, (ours, n) in zip(chunks, lengths)))
-    return Source(like.settings, array=da.broadcast_to(array, like.shape, chunks=chunks))
+    return Source(like.settings, array=broadcast_to(array, like.shape, chunks=chunks))
 
 
-def _aligned(sources: list[Source]) -> list[da.Array]:
+def _aligned(sources: list[Source]) -> list[Array]:
     """The sources as dask arrays with the same blocks. Those read from Zarr can take any."""
     if any(map(isnan, sources[0].shape)):
         arrays = [source.as_array() for source in sources]

@@ -5,8 +5,8 @@ from math import prod
 from operator import itemgetter
 from typing import Any
 
-import dask.array as da
 import numpy as np
+from dask.array.core import Array
 
 from dask_zarrops.config import current_settings
 from dask_zarrops.kernels.blocks import HostArray
@@ -90,7 +90,7 @@ def _lazy_quantiles(
     region: Any,
     ignore: Any,
     options: Options,
-) -> da.Array:
+) -> Array:
     source = open_source(x, current_settings(), options).cropped(region)
     kept = source.kept_axes(axis)
     kept_shape = tuple(source.shape[a] for a in kept)
@@ -111,7 +111,7 @@ def quantile(
     region: Any = None,
     ignore: Any = None,
     storage_options: Options = None,
-) -> da.Array:
+) -> Array:
     """Exact quantiles, as ``np.quantile`` gives them on the whole array.
 
     One pass for 8- and 16-bit data, at most two for 32-bit and four for 64-bit (more with over
@@ -152,7 +152,7 @@ def percentile(
     region: Any = None,
     ignore: Any = None,
     storage_options: Options = None,
-) -> da.Array:
+) -> Array:
     """:func:`quantile` with ``q`` from 0 to 100.
 
     Examples
@@ -173,7 +173,7 @@ def median(
     region: Any = None,
     ignore: Any = None,
     storage_options: Options = None,
-) -> da.Array:
+) -> Array:
     """The exact median, as ``np.median`` gives it. The arguments are those of :func:`quantile`.
 
     Examples

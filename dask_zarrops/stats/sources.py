@@ -2,14 +2,15 @@
 
 import operator
 import sys
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import inf, isnan, prod
 from typing import Any, TypeAlias
 
-import dask.array as da
 import numpy as np
 import zarr
+from dask.array.core import Array, from_array
 from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.utils import format_bytes
@@ -19,11 +20,13 @@ from dask_zarrops.errors import LimitError, SourceError
 from dask_zarrops.kernels.blocks import DType, is_narrow, native, on_device
 from dask_zarrops.rewrite.lineage import lineage_of
 from dask_zarrops.rewrite.replay import replay
+from dask_zarrops.rewrite.results import as_graph_array
 from dask_zarrops.scan.blocks import grown, resident_array, sliced_array, view_array
 from dask_zarrops.scan.passes import Blocks, Statistic, statistic_graph
 from dask_zarrops.scan.plan import BlockScan, ChunkScan, Query
 from dask_zarrops.scan.views import ArrayView, index_for
 from dask_zarrops.storage.backends.paths import is_place
+from dask_zarrops.storage.hdf5.files import is_h5py_object, missing_sources
 from dask_zarrops.storage.metadata.layout import IrregularGridError
 from dask_zarrops.storage.metadata.ome import Image
 from dask_zarrops.storage.opening import find_array
@@ -32,6 +35,7 @@ Axis: TypeAlias = int | str | Sequence[int | str] | None
 Options: TypeAlias = dict[str, Any] | None
 
 _GROUP_OVERHEAD_BYTES = 1024
+_MAX_CHANNELS = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +44,7 @@ class Source:
 
     settings: Settings
     view: ArrayView | None = None
-    array: da.Array | None = None
+    array: Array | None = None
     """With a view as well, the view has the same values but not in the same places."""
     names: tuple[Any, ...] | None = None
     channels: tuple[str, ...] | None = None
@@ -108,12 +112,11 @@ class Source:
         size = prod(length for axis, length in enumerate(self.shape) if axis not in kept)
         return inf if isnan(size) else size
 
-    def as_array(self, chunks: Any = None) -> da.Array:
+    def as_array(self, chunks: Any = None) -> Array:
         if self.array is not None:
             return self.array if chunks in (None, self.array.chunks) else self.array.rechunk(chunks)
         view: ArrayView = self._placed
-        for segment in view.segments:
-            segment.array.check_chunk_size(self.settings.max_chunk_bytes)
+        view.check_size(self.settings.max_chunk_bytes)
         block = grown(view.chunk_shape(), view.shape, view.dtype, self.settings.batch_bytes // 4)
         return view_array(view, block if chunks is None else chunks)
 
@@ -156,7 +159,8 @@ def _opened(x: Any, settings: Settings, storage_options: Options) -> Source:
             raise SourceError(
                 f"pass one variable of the Dataset: {', '.join(map(str, x.data_vars))}"
             )
-    if isinstance(x, da.Array):
+    if (array := as_graph_array(x)) is not None:
+        x = array
         lineage = lineage_of(x)
         if lineage is None or any(p.array.layout.dtype.kind == "c" for p in lineage.view.segments):
             return Source(settings, array=x)
@@ -167,7 +171,11 @@ def _opened(x: Any, settings: Settings, storage_options: Options) -> Source:
         if all(
             hasattr(x, name) for name in ("shape", "dtype", "chunks")
         ):  # Such as an HDF5 dataset.
-            return Source(settings, array=da.from_array(x, name=False))
+            for source in missing_sources(x) if is_h5py_object(x) else ():
+                warnings.warn(
+                    f"{x.name}: its source {source} is missing, so that part is fill", stacklevel=2
+                )
+            return Source(settings, array=from_array(x, name=False))
         x = np.asarray(x)
     if x.dtype.hasobject:
         raise NotNumericError(f"statistics need real numbers, but the array's dtype is {x.dtype}")
@@ -192,6 +200,10 @@ def _stored(x: Any, settings: Settings, storage_options: Options) -> Source:
     image: Image | None = found.image
     if image is None or image.channel_axis is None or image.channel_axis >= len(source.shape):
         return source
+    if source.shape[image.channel_axis] > _MAX_CHANNELS:
+        raise SourceError(
+            f"{found.location.label} claims {source.shape[image.channel_axis]:,} channels"
+        )
     channels = tuple(map(image.channel_name, range(source.shape[image.channel_axis])))
     return replace(source, channels=channels, channel_axis=image.channel_axis)
 
@@ -212,7 +224,7 @@ def scanned(
     source: Source,
     kept: tuple[int, ...],
     ignore: Any,
-    columns: Sequence[da.Array] = (),
+    columns: Sequence[Array] = (),
     samples: int = 1,
 ) -> tuple[HighLevelGraph, str]:
     """The graph of a statistic and its result's key. ``columns`` are arrays to scan side by side."""

@@ -92,7 +92,7 @@ class _Summarizing:
             groups = [self._group(o, known, bins) for o, known in zip(zip(*answers), basics)]
 
         def gathered(name: str, *trailing: int) -> Any:
-            array = np.array([group[name] for group in groups]).reshape(
+            array = _listed([group[name] for group in groups]).reshape(
                 (*self.kept_shape, *trailing)
             )
             return array if array.ndim else array.item()
@@ -178,6 +178,17 @@ class _Summarizing:
             "above": above,
             "otsu": otsu,
         }
+
+
+def _listed(values: list[Any]) -> HostArray:
+    """As Python numbers where an empty group's NaN would otherwise round large integers."""
+    array = np.array(values)
+    if (
+        any(isinstance(v, np.integer) and int(v) != float(v) for v in values)
+        and array.dtype == float
+    ):
+        return np.array([v.item() if isinstance(v, np.generic) else v for v in values], object)
+    return array
 
 
 def summarize(

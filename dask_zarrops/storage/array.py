@@ -1,7 +1,8 @@
 """A stored array: fetching the chunks that a region touches, and decoding them."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain
 from math import prod
 from time import perf_counter
 from typing import Any, TypeAlias
@@ -9,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from dask.utils import format_bytes
 
-from dask_zarrops.errors import LimitError, SourceNotFoundError
+from dask_zarrops.errors import DataChangedError, LimitError, SourceNotFoundError
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.metrics import Meter
 from dask_zarrops.storage import grid
@@ -17,10 +18,14 @@ from dask_zarrops.storage.backends.local import LocalBackend
 from dask_zarrops.storage.backends.location import Bytes, Readable, Request, Tag
 from dask_zarrops.storage.codecs import shards
 from dask_zarrops.storage.grid import Cells, Region
-from dask_zarrops.storage.metadata.layout import Layout
+from dask_zarrops.storage.metadata.layout import Layout, layout_of
+from dask_zarrops.storage.metadata.nodes import Node, parsed
 
 WHOLE_SHARD_BYTES = 64 << 20
 """A shard that decodes to more than this is always fetched by byte range."""
+
+MAX_CHUNKS = 1 << 36
+"""That one job may touch. Only asking whether so many exist would take weeks."""
 
 Piece: TypeAlias = tuple[str, Cells, Bytes | None]
 """An object's key, a share of the region, and its encoded chunk, or None where it is all fill."""
@@ -33,12 +38,29 @@ class StoredArray:
     location: Readable
     layout: Layout
     metadata_key: str | None
-    """An object that exists as long as the array does. A miss counts only while it is there."""
+    """Every read checks it. An absent chunk counts as fill only while it is there."""
+    absent_is_fill: bool = True
+    """zarr's ``read_missing_chunks``."""
+    _checked: set[int] = field(default_factory=set, init=False, repr=False)
+    """Hashes of the stored metadata that has been seen to fit the layout."""
 
     def __dask_tokenize__(self) -> object:
-        return self.location.__dask_tokenize__(), self.layout.__dask_tokenize__()
+        return (
+            self.location.__dask_tokenize__(),
+            self.layout.__dask_tokenize__(),
+            self.absent_is_fill,
+        )
 
-    def check_chunk_size(self, max_bytes: int) -> None:
+    def check_size(self, region: Region, max_chunk_bytes: int) -> None:
+        self._check_chunk_size(max_chunk_bytes)
+        chunks = grid.cell_total(region, self.layout.chunk_shape)
+        if chunks > MAX_CHUNKS or prod(grid.shape_of(region)) >= 2**63:
+            raise LimitError(
+                f"{self.location.label} has shape {self.layout.shape}, and the {chunks:,} chunks "
+                "asked for could never be read; check its metadata, or choose a region"
+            )
+
+    def _check_chunk_size(self, max_bytes: int) -> None:
         layout = self.layout
         size = max(layout.chunk_bytes, layout.sharding.index_bytes if layout.sharding else 0)
         if size > max_bytes:
@@ -83,6 +105,7 @@ class StoredArray:
         except MemoryError:
             raise
         except Exception as error:  # Each codec has exceptions of its own.
+            self.check_present()
             raise self.location.unreadable(key, error) from error
         meter["decode"] += perf_counter() - started
         meter["decoded-chunks"] += 1
@@ -101,7 +124,8 @@ class StoredArray:
             self.decode_into(key, data, decoded, meter)
             values = layout.codec.shaped(decoded)[grid.crops_of(cells)]
             if values.shape == shape and values.size == decoded.size:
-                return values
+                out = values
+                continue
             out = np.empty(shape, layout.dtype) if out is None else out
             out[span] = values
         if out is None:
@@ -111,11 +135,51 @@ class StoredArray:
         return out
 
     def check_present(self) -> None:
-        if self.metadata_key and self.location.get(self.metadata_key) is None:
-            raise SourceNotFoundError(
-                f"{self.metadata_key} is not in {self.location.label}: the array was deleted, or the "
-                "process that runs this task cannot see that store"
+        if self.metadata_key:
+            if (metadata := self.location.get(self.metadata_key)) is None:
+                raise SourceNotFoundError(
+                    f"{self.metadata_key} is not in {self.location.label}: the array was deleted, "
+                    "or the process that runs this task cannot see that store"
+                )
+            self._check_unchanged(metadata)
+
+    def stored_shape(self, metadata: bytes) -> tuple[int, ...] | None:
+        """The shape in stored metadata; None if that gives the objects another meaning."""
+        try:
+            layout = layout_of(Node(parsed(self.location, "", metadata), True))
+            same = layout is self.layout or layout.encoding == self.layout.encoding
+        except Exception:  # zarr has many ways to reject metadata.
+            return None
+        return layout.shape if same else None
+
+    def _check_unchanged(self, metadata: bytes) -> None:
+        """An array may have grown, since that leaves the old values where they were."""
+        if not metadata or hash(metadata) in self._checked:
+            return
+        shape = self.stored_shape(metadata)
+        if shape is None or any(now < then for now, then in zip(shape, self.layout.shape)):
+            raise DataChangedError(
+                f"{self.location.label} no longer has the shape, chunks, dtype or codecs that it "
+                "was opened with, or its group's consolidated metadata is stale; open it again"
             )
+        self._checked.add(hash(metadata))
+
+    def _fetch_checked(
+        self, requests: Iterable[tuple[Request, Tag]], meter: Meter, timed: bool = True
+    ) -> Iterator[tuple[Bytes | None, Tag]]:
+        """The metadata is fetched with the last objects, so that checking it adds no round trip."""
+        last: list[Any] = [(Request(self.metadata_key), None)] if self.metadata_key else []
+        for data, tag in self.fetch(chain(requests, last), meter, timed):
+            if tag is not None:
+                yield data, tag
+            elif data is not None:
+                meter["fetched-bytes"] -= len(data)
+                self._check_unchanged(bytes(data))
+
+    def _check_may_be_absent(self, key: str) -> None:
+        if not self.absent_is_fill:
+            self.check_present()
+            raise self.location.unreadable(key, "it is missing, and read_missing_chunks is False")
 
     def fetch(
         self, requests: Iterable[tuple[Request | None, Tag]], meter: Meter, timed: bool = True
@@ -132,15 +196,19 @@ class StoredArray:
     def _from_chunks(self, region: Region, tiles: Iterable[Cells], meter: Meter) -> Iterator[Piece]:
         key_of, size = self.layout.key_of, self.layout.chunk_bytes
         keyed = ((key_of(tuple([cell.number for cell in cells])), cells) for cells in tiles)
-        requests = ((Request(tag[0], size), tag) for tag in keyed)
-        return ((key, cells, data) for data, (key, cells) in self.fetch(requests, meter))
+        most = self.layout.max_object_bytes
+        requests = ((Request(tag[0], size, None, None, most), tag) for tag in keyed)
+        for data, (key, cells) in self._fetch_checked(requests, meter):
+            if data is None:
+                self._check_may_be_absent(key)
+            yield key, cells, data
 
     def _from_shards(self, region: Region, tiles: Iterable[Cells], meter: Meter) -> Iterator[Piece]:
         # Two stages, each with its own requests in flight: indexes or whole shards, then ranges.
         firsts = (self._first_request(region, tile) for tile in tiles)
         seconds = (
             request
-            for data, tag in self.fetch(firsts, meter, timed=False)
+            for data, tag in self._fetch_checked(firsts, meter, timed=False)
             for request in self._range_requests(region, data, *tag)
         )
         for fetched, (key, held, spans, blanks) in self.fetch(seconds, meter):
@@ -176,6 +244,7 @@ class StoredArray:
         self, region: Region, data: Bytes | None, key: str, tile: Cells, entire: bool
     ) -> Iterator[tuple[Request | None, tuple[str, Bytes | None, _Spans, list[Cells]]]]:
         if data is None:
+            self._check_may_be_absent(key)
             yield None, (key, None, [], [tile])
             return
         spans, blanks = self._spans(region, data, key, tile)
@@ -195,6 +264,7 @@ class StoredArray:
         try:
             index = layout.sharding.read_index(data)
         except ValueError as error:
+            self.check_present()
             raise self.location.unreadable(key, error) from error
         # Strings have no bound; other chunks grow by little, even when they do not compress.
         max_bytes = 1 << 40 if layout.dtype.kind in "OT" else 16 * layout.chunk_bytes + (1 << 20)

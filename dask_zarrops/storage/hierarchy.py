@@ -1,20 +1,22 @@
 """Everything under a source of ``copy``: the arrays and groups of a Zarr store or an HDF5 file."""
 
 import os
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from dask_zarrops.errors import SourceError, SourceNotFoundError
-from dask_zarrops.storage import hdf5
 from dask_zarrops.storage.array import StoredArray
-from dask_zarrops.storage.backends.location import MARKERS, is_bookkeeping
+from dask_zarrops.storage.backends.location import MARKERS, METADATA_KEYS, is_litter, is_work_file
 from dask_zarrops.storage.backends.paths import local_path, split_at_file
+from dask_zarrops.storage.hdf5 import datasets, files
 from dask_zarrops.storage.metadata.consolidation import is_consolidated
-from dask_zarrops.storage.metadata.nodes import Document, Node, group_node, members
+from dask_zarrops.storage.metadata.nodes import MAX_DEPTH, Document, Node, group_node, members
 from dask_zarrops.storage.opening import Found, find_node
+from dask_zarrops.storage.reference import HDF5Reference, Reference, ZarrReference
 
 _CF_SCALARS = {"_FillValue", "missing_value", "scale_factor", "add_offset"}
 """netCDF stores each as an array of one."""
@@ -29,22 +31,17 @@ class Hierarchy:
     nodes: dict[str, Node] = field(default_factory=dict)
     """By path, parents first. The root's path is empty."""
     arrays: dict[str, StoredArray] = field(default_factory=dict)
+    references: dict[str, Reference] = field(default_factory=dict)
+    """The same arrays, as zarr or h5py reads them."""
     not_carried: list[str] = field(default_factory=list)
     is_consolidated: bool = False
 
 
 def hierarchy_at(source: Any, storage_options: dict[str, Any] | None) -> Hierarchy:
-    if type(source).__module__.startswith("h5py"):
-        if source.file.driver not in ("sec2", "stdio", "windows"):
-            raise SourceError(
-                f"tasks open an HDF5 file by its name, which its {source.file.driver} driver may "
-                "not reflect; pass the path of a file on disk"
-            )
-        if source.file.mode != "r":
-            source.file.flush()
-        return _from_hdf5(os.path.abspath(source.file.filename), source.name)
+    if files.is_h5py_object(source):
+        return _from_hdf5(*files.path_and_name(source))
     path = local_path(source) if isinstance(source, str | os.PathLike) else None
-    if path and (split := split_at_file(path)) and hdf5.is_hdf5(split[0]):
+    if path and (split := split_at_file(path)) and files.is_hdf5(split[0]):
         return _from_hdf5(*split)
     return _from_zarr(find_node(source, storage_options))
 
@@ -60,32 +57,46 @@ def _from_zarr(root: Found) -> Hierarchy:
     for path, node in nodes.items():
         if node.is_array:
             location = root.location.child(path) if path else root.location
-            found.arrays[path] = Found(location, node).stored()
+            found.arrays[path] = replace(root, location=location, node=node).stored()
+            found.references[path] = ZarrReference(location, node)
         else:
             inner = (f"{path}/{name}".lstrip("/") for name in root.location.child(path).names())
-            others = (name for name in inner if name not in nodes and not is_bookkeeping(name))
+            others = (name for name in inner if name not in nodes and not _is_bookkeeping(name))
             found.not_carried += [f"{name}: it is not an array or a group" for name in others]
         found.nodes[path] = node if node.is_array else group_node(node.zarr_format, node.attributes)
     return found
 
 
+def _is_bookkeeping(key: str) -> bool:
+    return key.rpartition("/")[2] in METADATA_KEYS or is_work_file(key) or is_litter(key)
+
+
 def _from_hdf5(file_path: str, name: str) -> Hierarchy:
     found = Hierarchy(zarr_format=3)
-    with hdf5.open_file(file_path) as file:
-        if (root := file.get(name or "/")) is None:
+    with files.open_file(file_path) as file:
+        if (root := _linked(file, name or "/")) is None:
             raise SourceNotFoundError(f"{file_path} has no {name!r}; it holds {', '.join(file)}")
-        _visit(found, file_path, "", root, set())
+        _visit(found, HDF5Reference(file_path, f"/{name.strip('/')}"), "", root, set())
     return found
 
 
-def _visit(found: Hierarchy, file_path: str, path: str, item: Any, above: set[Any]) -> None:
+def _linked(group: Any, name: str) -> Any:
+    """None if the link is broken or leads round in a loop."""
+    with suppress(RuntimeError, OSError):
+        return group.get(name)
+    return None
+
+
+def _visit(found: Hierarchy, route: HDF5Reference, path: str, item: Any, above: set[Any]) -> None:
     h5py = import_module("h5py")
     if isinstance(item, h5py.Dataset):
-        return _add_dataset(found, file_path, path, item)
+        return _add_dataset(found, route, path, item)
+    if len(above) > MAX_DEPTH:
+        raise SourceError(f"{route.name}: it lies more than {MAX_DEPTH} groups deep")
     found.nodes[path] = group_node(2, _attributes(found, item))
     for name in item:
         inner = f"{path}/{name}".lstrip("/")
-        child = item.get(name)
+        child = _linked(item, name)
         if not isinstance(child, h5py.Dataset | h5py.Group):
             found.not_carried.append(f"{inner}: it is a broken link or a named type")
         elif child.id in {*above, item.id}:
@@ -94,16 +105,22 @@ def _visit(found: Hierarchy, file_path: str, path: str, item: Any, above: set[An
             found.not_carried.append(f"{inner}: Zarr does not allow that name")
         else:
             try:
-                _visit(found, os.path.abspath(child.file.filename), inner, child, {*above, item.id})
+                further = replace(route, name=f"{route.name.rstrip('/')}/{name}")
+                _visit(found, further, inner, child, {*above, item.id})
             except SourceError as error:
                 found.not_carried.append(str(error))
 
 
-def _add_dataset(found: Hierarchy, file_path: str, path: str, dataset: Any) -> None:
+def _add_dataset(found: Hierarchy, route: HDF5Reference, path: str, dataset: Any) -> None:
     try:
-        found.arrays[path], document, filters = hdf5.dataset_array(file_path, dataset)
+        missing = list(files.missing_sources(dataset))
+        array, document, filters = datasets.dataset_array(route.path, route.name, dataset)
     except (SourceError, ValueError, TypeError) as error:
-        raise SourceError(f"{dataset.name}: {error}") from error
+        raise SourceError(f"{route.name}: {error}") from error
+    found.arrays[path], found.references[path] = array, route
+    found.not_carried += [
+        f"{route.name}: its source {source} is missing, so that part is fill" for source in missing
+    ]
     found.not_carried += [f"{dataset.name}: Zarr has no {name} filter" for name in filters]
     if import_module("h5py").check_enum_dtype(dataset.dtype):
         found.not_carried.append(f"{dataset.name}: the names of its enumerated values")
@@ -112,7 +129,7 @@ def _add_dataset(found: Hierarchy, file_path: str, path: str, dataset: Any) -> N
     if any(names):
         attributes["_ARRAY_DIMENSIONS"] = [name or f"dim_{axis}" for axis, name in enumerate(names)]
         # xarray opens an array with dimension names, and takes a format 2 fill for missing data.
-        if not hdf5.has_own_fill(dataset):
+        if not datasets.has_own_fill(dataset):
             document = {**document, "fill_value": None}
     found.nodes[path] = Node({**document, "attributes": attributes}, True)
 

@@ -1,6 +1,6 @@
 """Finding the array that a path, a store or a zarr object stands for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import zarr
@@ -14,6 +14,7 @@ from dask_zarrops.storage.metadata.nodes import Node, members, node_of, read_nod
 from dask_zarrops.storage.metadata.ome import Image, image_in
 
 _MAX_LISTED = 20
+_ABSENT_IS_FILL = "array.read_missing_chunks"
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Found:
     location: Location
     node: Node
     image: Image | None = None
+    absent_is_fill: bool = field(default_factory=lambda: zarr.config.get(_ABSENT_IS_FILL, True))
 
     @property
     def dimension_names(self) -> tuple[str | None, ...] | None:
@@ -30,7 +32,8 @@ class Found:
 
     def stored(self) -> StoredArray:
         try:
-            return StoredArray(self.location, layout_of(self.node), self.node.marker)
+            layout = layout_of(self.node)
+            return StoredArray(self.location, layout, self.node.marker, self.absent_is_fill)
         except IrregularGridError:
             raise
         except Exception as error:  # zarr has many ways to reject metadata.
@@ -41,7 +44,8 @@ class Found:
 def find_node(place: Any, storage_options: dict[str, Any] | None = None, pin: bool = True) -> Found:
     """An array or a group. An open zarr array is described without touching its store."""
     if isinstance(place, zarr.Array):
-        return Found(locate(place.store_path, pin=pin), node_of(place))
+        absent_is_fill = getattr(place.config, "read_missing_chunks", True)
+        return Found(locate(place.store_path, pin=pin), node_of(place), None, absent_is_fill)
     location = locate(place.store_path if isinstance(place, zarr.Group) else place, storage_options)
     return _node_at(location)
 
@@ -62,7 +66,7 @@ def _node_at(location: Location) -> Found:
     node = read_node(location)
     if node is not None:
         return Found(location, node)
-    if location.get(f"{WORK_AREA}/{RECORD}") is not None:
+    if location.work_home().get(f"{WORK_AREA}/{RECORD}") is not None:
         raise SourceNotFoundError(f"the write to {location.label} has not finished")
     raise SourceNotFoundError(f"there is no Zarr array at {location.label}")
 

@@ -5,9 +5,8 @@ from contextlib import suppress
 from math import prod
 from typing import Any
 
-from dask.base import tokenize
 from dask.delayed import Delayed
-from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, Task, TaskRef
 
 from dask_zarrops.config import Settings
@@ -20,50 +19,52 @@ from dask_zarrops.storage.metadata.nodes import Node
 from dask_zarrops.write.commit.destination import Destination
 from dask_zarrops.write.commit.progress import Progress
 from dask_zarrops.write.conversion import Conversion
-from dask_zarrops.write.plan import Gathered, Reader, WritePlan, box_of, verify_units, write_units
+from dask_zarrops.write.plan import Gathered, Reader, WritePlan, box_of, write_units
 from dask_zarrops.write.sizes import staging
 from dask_zarrops.write.sizes.pieces import Pieces
 from dask_zarrops.write.sizes.tiling import Extent, Tiling
 
+Nodes = dict[str, Node]
 PlanFor = Callable[[Tiling], WritePlan]
 
 
 class WriteGraph:
-    """With ``lazy`` the beginning and the commit are tasks; otherwise the caller's process does them."""
+    """With ``lazy`` the beginning and the commit are tasks; otherwise the caller's process does them.
+
+    All its tasks are in one layer, since Dask's culling takes quadratic time in their number.
+    """
 
     def __init__(
-        self, destination: Destination, settings: Settings, lazy: bool = False, verify: bool = False
+        self, destination: Destination, settings: Settings, nodes: Nodes, lazy: bool = False
     ) -> None:
-        self._destination, self._settings = destination, settings
-        self._action, self._verb = (verify_units, "verify") if verify else (write_units, "write")
-        resuming = not verify and destination.is_resuming()
-        self.progress = Progress(destination.workspace if resuming else None)
-        self._layers: dict[str, Layer] = {}
-        self._needs: dict[str, set[str]] = {}
-        self._sources: list[HighLevelGraph] = []
+        """``nodes`` is empty if the shape will be known only after staging."""
+        self._destination, self._settings, self._nodes, self._lazy = (
+            destination,
+            settings,
+            nodes,
+            lazy,
+        )
+        self.progress = Progress(destination)
+        self._tasks: dict[Any, Any] = {}
+        self._sources: dict[str, HighLevelGraph] = {}
         self._results: list[Any] = []
-        self._late_job: str | None = None
+        self._checks: list[Any] = []
+        self._late_plan: str | None = None
         self._planned_bytes = 0
-        self._begun = self._single("begin", destination.begin) if lazy else None
+        self._names = 0
+        self._begun = self._name("begin")
 
-    def add_reader(self, job: WritePlan, reader: Reader) -> None:
+    def add_reader(self, plan: WritePlan, reader: Reader) -> None:
         """Tasks that each read a run of units for themselves."""
-        plan = self._plan(job, reader)
-        unit_bytes = max(64 << 10, prod(job.unit) * job.layout.dtype.itemsize)
-        count = batch_count(unit_bytes * job.unit_count, job.unit_count, self._settings.batch_bytes)
-        name, tasks = self._name(self._verb), {}
-        for number in range(count):
-            if units := self.progress.missing(job, share(job.unit_count, count, number)):
-                self._planned_bytes += job.bytes_in(units)
-                arguments = self._action, TaskRef(plan), units
-                tasks[name, number] = NamedTask(
-                    (name, number), _from_reader, *arguments, _data_producer=True
-                )
-        self._results += self._add(name, tasks, {plan})
+        self._results += self._in_batches("write", write_units, plan, reader, self.progress)
+
+    def add_check(self, plan: WritePlan, check: Callable[..., None], reference: object) -> None:
+        """Tasks that call ``check`` on every run of units, after the write and before the commit."""
+        self._checks += self._in_batches("verify", check, plan, reference, Progress())
 
     def add_blocks(
         self,
-        job: WritePlan,
+        plan: WritePlan,
         pieces: Pieces,
         extents: Sequence[Extent],
         tiling: Tiling,
@@ -71,151 +72,186 @@ class WriteGraph:
     ) -> None:
         """A task for each unit, which takes the blocks that reach into it."""
         checked = self._name("check")
-        self._sources.append(pieces.array.__dask_graph__())
-        checks = {
-            (checked, piece): Task((checked, piece), conversion, TaskRef(key), extent)
-            for piece, (key, extent) in enumerate(zip(pieces.keys, extents))
-        }
-        self._add(checked, checks, {pieces.array.name})
+        self._sources[pieces.array.name] = pieces.array.__dask_graph__()
+        for piece, (key, extent) in enumerate(zip(pieces.keys, extents)):
+            self._add(Task((checked, piece), conversion, TaskRef(key), extent))
         # No unit takes a block that was resolved as empty, but it has to be seen to be empty.
         self._results += [(checked, piece) for piece, extent in enumerate(extents) if 0 in extent]
-        plan = self._plan(job, tiling)
-        name, tasks = self._name(self._verb), {}
-        numbers = self.progress.missing(job, range(job.unit_count))
-        self._planned_bytes += job.bytes_in(numbers)
-        for number, unit in zip(numbers, job.units(numbers)):
+        shared, name = self._shared(plan, tiling), self._name("write")
+        numbers = self.progress.missing(plan, range(plan.unit_count))
+        self._planned_bytes += plan.bytes_in(numbers)
+        for number, unit in zip(numbers, plan.units(numbers)):
             used = tuple(dict.fromkeys(portion.piece for portion in tiling.portions(box_of(unit))))
             blocks = [TaskRef((checked, piece)) for piece in used]
-            tasks[name, number] = Task(
-                (name, number), _from_blocks, self._action, TaskRef(plan), number, used, *blocks
-            )
-        self._results += self._add(name, tasks, {plan, checked})
+            task = Task((name, number), _unless_done, _from_blocks, shared, number, used, *blocks)
+            self._results.append(self._add(task))
 
     def add_staged(
-        self, job_for: PlanFor, pieces: Pieces, extents: Sequence[Any], conversion: Conversion
+        self, plan_for: PlanFor, pieces: Pieces, extents: Sequence[Any], conversion: Conversion
     ) -> None:
         """Stage every block, then work out the layout, then assemble the units from the store."""
         workspace = self._destination.workspace
-        self._sources.append(pieces.array.__dask_graph__())
-        plan, name, tasks = self._plan(workspace, conversion), self._name("stage"), {}
+        self._sources[pieces.array.name] = pieces.array.__dask_graph__()
+        shared, name, staged = self._shared(workspace, conversion), self._name("stage"), []
         for piece, (key, extent) in enumerate(zip(pieces.keys, extents)):
-            block = (
-                [] if staging.note_key(workspace, piece) in self.progress.keys else [TaskRef(key)]
+            done = staging.note_key(workspace, piece) in self.progress.keys
+            arguments = shared, piece, extent, *([] if done else [TaskRef(key)])
+            staged.append(
+                TaskRef(self._add(Task((name, piece), _unless_done, staging.stage, *arguments)))
             )
-            tasks[name, piece] = Task(
-                (name, piece), staging.stage, TaskRef(plan), piece, extent, *block
-            )
-        staged = map(TaskRef, self._add(name, tasks, {plan, pieces.array.name}))
-        arguments = job_for, pieces.tiler(), conversion, self.progress, *staged
-        self._late_job = self._single("layout", _lay_out, *arguments, after={name})
-        name, count = self._name("write"), min(MAX_BATCHES, max(2, len(tasks)))
-        tasks = {
-            (name, n): NamedTask(
-                (name, n), _from_stage, TaskRef(self._late_job), count, n, _data_producer=True
-            )
-            for n in range(count)
-        }
-        self._results += self._add(name, tasks, {self._late_job})
+        late = self._shared(self._destination, plan_for, pieces.tiler(), conversion, self.progress)
+        self._late_plan = self._single("layout", _unless_done, _lay_out, late, *staged)
+        name, count = self._name("write"), min(MAX_BATCHES, max(2, len(staged)))
+        for n in range(count):
+            arguments = _from_stage, TaskRef(self._late_plan), count, n
+            task = NamedTask((name, n), _unless_done, *arguments, _data_producer=True)
+            self._results.append(self._add(task))
 
-    def delayed(self, nodes: dict[str, Node]) -> Delayed:
+    def delayed(self) -> Delayed:
         """The whole write, for a graph that was made ``lazy``."""
-        written = self._written(nodes)
+        destination = self._destination
+        self._add(NamedTask(self._begun, _begin, destination, DataNode(None, self._early_nodes)))
+        written = TaskRef(self._written(self._results))
         return self._collection(
-            self._single("commit", self._destination.commit, TaskRef(written), after={written})
+            self._single("commit", _commit, destination, TaskRef(self._begun), written)
         )
 
-    def run(
-        self, nodes: dict[str, Node], keep_progress: bool, check: "WriteGraph | None" = None
-    ) -> None:
-        """Begin, compute, run the ``check`` if there is one, and commit."""
+    def run(self, keep_progress: bool) -> None:
+        """Begin, compute, run the checks if there are any, and commit."""
         destination = self._destination
-        work = self._collection(self._written(nodes))
-        destination.begin()
+        written, checked = self._written(self._results), self._written(self._checks)
+        keep_progress &= not destination.target.is_transactional
+        if not destination.begin():
+            return
         with metered() as meter:
-            meter["planned-bytes"] += self._planned_bytes + (check._planned_bytes if check else 0)
+            meter["planned-bytes"] += self._planned_bytes
+        checking = False
         try:
-            nodes = work.compute()
-            if check is not None:
-                keep_progress = False  # Resuming would trust what may have failed the check.
-                check._collection(check._written(nodes)).compute()
+            if self._early_nodes:
+                destination.prepare(self._nodes)
+            nodes = self._collection(written).compute()
+            if checking := bool(self._checks):
+                self._collection(checked).compute()
         except BaseException as error:
             destination.workspace.stop()
-            interrupted = check is not None and isinstance(error, KeyboardInterrupt)
-            if not (keep_progress or interrupted) or isinstance(error, DataChangedError):
+            # Resuming would trust what may have failed a check.
+            suspect = isinstance(error, DataChangedError) or (
+                checking and isinstance(error, Exception)
+            )
+            if suspect or not keep_progress:
                 with suppress(OSError):  # The first error is the one to report.
                     destination.abandon()
             raise
         destination.commit(nodes)
 
-    def _written(self, nodes: dict[str, Node]) -> str:
-        late = TaskRef(self._late_job) if self._late_job else None
-        results = map(TaskRef, [*self._results, *filter(None, [self._begun])])
+    @property
+    def _early_nodes(self) -> Nodes:
+        """The metadata, unless the target must be left alone until every block is staged."""
+        return {} if self._late_plan else self._nodes
+
+    def _in_batches(
+        self,
+        verb: str,
+        action: Callable[..., None],
+        plan: WritePlan,
+        source: object,
+        done: Progress,
+    ) -> list[Any]:
+        shared, name, keys = self._shared(plan, source), self._name(verb), []
+        unit_bytes = max(64 << 10, prod(plan.unit) * plan.layout.dtype.itemsize)
+        count = batch_count(
+            unit_bytes * plan.unit_count, plan.unit_count, self._settings.batch_bytes
+        )
+        for number in range(count):
+            if units := done.missing(plan, share(plan.unit_count, count, number)):
+                self._planned_bytes += plan.bytes_in(units)
+                task = NamedTask(
+                    (name, number), _unless_done, action, shared, units, _data_producer=True
+                )
+                keys.append(self._add(task))
+        return keys
+
+    def _written(self, results: list[Any]) -> str:
+        late = TaskRef(self._late_plan) if self._late_plan else None
         return self._single(
-            "written", _nodes, DataNode(None, nodes), late, *results, after=set(self._layers)
+            "written", _nodes, DataNode(None, self._nodes), late, *map(TaskRef, results)
         )
 
     def _collection(self, key: str) -> Delayed:
-        return ArrayDelayed(
-            key, HighLevelGraph.merge(*self._sources, HighLevelGraph(self._layers, self._needs))
-        )
+        sources = self._sources
+        layers = {name: layer for graph in sources.values() for name, layer in graph.layers.items()}
+        needs = {
+            name: used for graph in sources.values() for name, used in graph.dependencies.items()
+        }
+        if len(sources) > 1:
+            flat = MaterializedLayer({k: v for layer in layers.values() for k, v in layer.items()})
+            layers, needs, sources = {f"{key}-blocks": flat}, {f"{key}-blocks": set()}, {}
+        own = MaterializedLayer(self._tasks)
+        after = set(sources or layers)
+        return ArrayDelayed(key, HighLevelGraph({**layers, key: own}, {**needs, key: after}))
 
     def _name(self, word: str) -> str:
-        token = tokenize(self._destination.workspace.attempt, self._verb, len(self._layers))
-        return f"zarr-{word}-{token}"
+        self._names += 1
+        return f"zarr-{word}-{self._destination.workspace.attempt}-{self._names}"
 
-    def _add(self, name: str, tasks: dict[Any, Any], after: set[str]) -> list[Any]:
-        self._layers[name], self._needs[name] = MaterializedLayer(tasks), after
-        return list(tasks)
+    def _add(self, task: Task) -> Any:
+        self._tasks[task.key] = task
+        return task.key
 
-    def _single(
-        self, word: str, function: Any, *arguments: Any, after: set[str] | None = None
-    ) -> str:
-        name = self._name(word)
-        self._add(name, {name: NamedTask(name, function, *arguments)}, after or set())
-        return name
+    def _single(self, word: str, function: Any, *arguments: Any) -> str:
+        return self._add(NamedTask(self._name(word), function, *arguments))
 
-    def _plan(self, *contents: Any) -> str:
-        """What a layer's tasks share, held back until the write has begun."""
-        begun = {self._begun} if self._begun else set()
-        return self._single(
-            "plan", _first, DataNode(None, contents), *map(TaskRef, begun), after=begun
-        )
+    def _shared(self, *contents: Any) -> TaskRef:
+        """What some tasks share, held back until the write has begun; None if it is complete."""
+        begun = TaskRef(self._begun) if self._lazy else True
+        return TaskRef(self._single("plan", _if_begun, DataNode(None, contents), begun))
 
 
-def _first(value: Any, *_: Any) -> Any:
-    return value
+def _begin(destination: Destination, nodes: Nodes) -> bool:
+    if (begun := destination.begin()) and nodes:
+        destination.prepare(nodes)
+    return begun
 
 
-def _nodes(nodes: dict[str, Node], late: Any, *_: Any) -> dict[str, Node]:
+def _commit(destination: Destination, begun: bool, nodes: Nodes) -> None:
+    if begun:
+        destination.commit(nodes)
+
+
+def _if_begun(contents: Any, begun: bool) -> Any:
+    return contents if begun else None
+
+
+def _unless_done(function: Callable[..., Any], shared: Any, *arguments: Any) -> Any:
+    return None if shared is None else function(*shared, *arguments)
+
+
+def _nodes(nodes: Nodes, late: tuple[WritePlan, Reader, Progress] | None, *_: Any) -> Nodes:
     return nodes if late is None else {"": late[0].node}
 
 
-def _from_reader(action: Any, plan: tuple[WritePlan, Reader], numbers: Sequence[int]) -> None:
-    action(*plan, numbers)
-
-
 def _from_blocks(
-    action: Any, plan: tuple[WritePlan, Tiling], number: int, used: tuple[int, ...], *blocks: Any
+    plan: WritePlan, tiling: Tiling, number: int, used: tuple[int, ...], *blocks: Any
 ) -> None:
-    action(plan[0], Gathered(plan[1], dict(zip(used, blocks))), [number])
+    write_units(plan, Gathered(tiling, dict(zip(used, blocks))), [number])
 
 
 def _lay_out(
-    job_for: PlanFor,
-    tiler: Any,
+    destination: Destination,
+    plan_for: PlanFor,
+    tiler: Callable[[Sequence[Extent]], Tiling],
     conversion: Conversion,
     progress: Progress,
     *staged: staging.Staged,
 ) -> tuple[WritePlan, Reader, Progress]:
     tiling = tiler([piece.extent for piece in staged])
-    job = job_for(tiling)
-    return (
-        job,
-        staging.StagedReader(job.workspace, tiling, staged, conversion.dtype, conversion.fill),
-        progress,
-    )
+    plan = plan_for(tiling)
+    destination.prepare({"": plan.node})
+    reader = staging.StagedReader(plan.workspace, tiling, staged, conversion.dtype, conversion.fill)
+    return plan, reader, progress
 
 
-def _from_stage(plan: tuple[WritePlan, Reader, Progress], count: int, number: int) -> None:
-    job, reader, progress = plan
-    write_units(job, reader, progress.missing(job, share(job.unit_count, count, number)))
+def _from_stage(
+    plan: WritePlan, reader: Reader, progress: Progress, count: int, number: int
+) -> None:
+    write_units(plan, reader, progress.missing(plan, share(plan.unit_count, count, number)))

@@ -1,7 +1,9 @@
 """The wrapper around ``dask.array.to_zarr`` that steps in where stock would refuse or corrupt."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import wraps
 from itertools import accumulate
 from math import isnan
@@ -11,17 +13,26 @@ import dask.array as da
 import dask.array.core
 import numpy as np
 import zarr
-from dask.array.core import normalize_chunks
+from dask.array.core import Array, normalize_chunks
+from dask.core import flatten
+from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import Task, TaskRef
 
 from dask_zarrops.errors import TargetExistsError
 from dask_zarrops.kernels.blocks import on_device
-from dask_zarrops.rewrite.reads import zarr_arrays_in
+from dask_zarrops.storage.backends.location import Location
 from dask_zarrops.storage.backends.paths import locate, locate_target
+from dask_zarrops.storage.backends.store import StoreBackend
 from dask_zarrops.storage.metadata.derived import node_for
 from dask_zarrops.storage.metadata.layout import layout_of
 from dask_zarrops.storage.metadata.nodes import node_of
-from dask_zarrops.write.commit.destination import holds_zarr
+from dask_zarrops.write.commit.new import holds_zarr
+from dask_zarrops.write.origins import Origins
 from dask_zarrops.write.to_zarr import to_zarr
+
+Call = dict[str, Any]
+"""The arguments of ``to_zarr``, by name."""
 
 # Array.to_zarr looks the function up in dask.array.core each time.
 _HOMES = (da, dask.array.core)
@@ -52,28 +63,101 @@ def _wrapped(stock: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         call = dict(signature.bind(*args, **kwargs).arguments)
         call |= call.pop(extras, {})
-        ours = _installed and isinstance(call["arr"], da.Array) and needs_writer(call)
-        return to_zarr(**call) if ours else stock(*args, **kwargs)
+        array = call["arr"]
+        if not _installed or not isinstance(array, Array):
+            return stock(*args, **kwargs)
+        if any(map(isnan, array.shape)) or call.keys() & {"sizes", "resume"}:
+            return to_zarr(**call)
+        overwrites_badly = _overwrites_badly(call)
+        if overwrites_badly or _writes_badly(call):
+            return _as_stock(stock, call, may_create=not overwrites_badly)
+        return stock(*args, **kwargs)
 
     return wrapper
 
 
-def needs_writer(call: dict[str, Any]) -> bool:
-    array, url = call["arr"], call["url"]
-    unusual_blocks = on_device(array._meta) or np.ma.isMaskedArray(array._meta)
-    if any(map(isnan, array.shape)) or unusual_blocks or call.keys() & {"sizes", "resume"}:
-        return True
+def _as_stock(stock: Callable[..., Any], call: Call, may_create: bool) -> Any:
+    """Our writer, with stock's casting, chunks and return type, and its target before compute."""
+    array, url, lazy = call["arr"], call["url"], not call.get("compute", True)
+    dtype = url.dtype if isinstance(url, zarr.Array) else call.get("dtype")
+    with suppress(TypeError):  # One of zarr's own descriptions.
+        if dtype is not None and np.dtype(dtype).kind not in "OT":
+            call = call | {"arr": array.astype(dtype)}
+    if not isinstance(url, zarr.Array) and call.get("region") is None:
+        if call.get("chunks") is None and call.get("shards") is None:
+            call = call | {"chunks": tuple(max(1, *sizes) for sizes in array.chunks)}
+        if may_create and (lazy or _is_among_other_files(call)):
+            call = _created_by(stock, call)
+    result = to_zarr(**call)
+    return _blocks_of_nothing(array, result) if isinstance(result, Delayed) else result
+
+
+def _created_by(stock: Callable[..., Any], call: Call) -> Call:
+    """Have stock create the array and write nothing; the call that then fills it."""
+    with suppress(TypeError, ValueError), warnings.catch_warnings(action="ignore"):
+        stock(**(call | {"compute": False, "return_stored": False}))
+        kept = "arr", "url", "storage_options", "compute", "return_stored", "config"
+        inside = {"mode": "r+", "component": call.get("component") or call.get("name")}
+        return {name: call[name] for name in (*kept, "write_empty_chunks") if name in call} | inside
+    return call  # Stock would refuse it.
+
+
+def _blocks_of_nothing(array: Array, done: Delayed) -> Array:
+    """What stock returns without computing: an array of the source's blocks, each of them None."""
+    name = f"store-{done.key}"
+    keys = ((name, *key[1:]) for key in flatten(array.__dask_keys__()))
+    tasks = {key: Task(key, _nothing, TaskRef(done.key)) for key in keys}
+    graph = HighLevelGraph.from_collections(name, tasks, [done])
+    return Array(graph, name, array.chunks, meta=array._meta)
+
+
+def _nothing(_: object) -> None:
+    return None
+
+
+def _target_of(call: Call) -> Location:
+    root = locate_target(call["url"], call.get("storage_options"))
+    return root.child(str(call.get("component") or call.get("name") or "").strip("/"))
+
+
+def _is_among_other_files(call: Call) -> bool:
+    """Stock makes an array in a folder that holds other things, as we never do."""
     try:
-        return (
-            _risks_existing(array, url) if isinstance(url, zarr.Array) else _risks_new(array, call)
-        )
+        holds_zarr(_target_of(call), overwrite=True)
+    except TargetExistsError:
+        return True
+    return False
+
+
+def _overwrites_badly(call: Call) -> bool:
+    """Whether stock would delete its own source, or what is not the old array."""
+    if isinstance(call["url"], zarr.Array) or not (
+        call.get("overwrite") or call.get("mode") == "w"
+    ):
+        return False
+    try:
+        target = _target_of(call)
+        if isinstance(target, StoreBackend) and target.is_pattern:
+            return True
+        return holds_zarr(target, overwrite=True) and _reads(call["arr"], target)
     except TargetExistsError:
         return True
     except (TypeError, ValueError):  # Stock either knows better, or says what is wrong.
         return False
 
 
-def _risks_existing(array: da.Array, target: zarr.Array[Any]) -> bool:
+def _writes_badly(call: Call) -> bool:
+    array, url = call["arr"], call["url"]
+    if on_device(array._meta) or np.ma.isMaskedArray(array._meta):
+        return True
+    with suppress(TypeError, ValueError):
+        return (
+            _risks_existing(array, url) if isinstance(url, zarr.Array) else _risks_new(array, call)
+        )
+    return False
+
+
+def _risks_existing(array: Array, target: zarr.Array[Any]) -> bool:
     objects = layout_of(node_of(target)).object_shape
     # Stock rechunks to the target's chunks or, in later versions, to "auto" multiples of them.
     if hasattr(dask.array.core, "_write_dask_to_existing_zarr"):
@@ -85,14 +169,7 @@ def _risks_existing(array: da.Array, target: zarr.Array[Any]) -> bool:
     return _splits_objects(blocks, objects) or _reads(array, locate(target.store_path))
 
 
-def _risks_new(array: da.Array, call: dict[str, Any]) -> bool:
-    if call.get("overwrite") or call.get("mode") == "w":
-        root = locate_target(call["url"], call.get("storage_options"))
-        target = root.child(str(call.get("component") or call.get("name") or "").strip("/"))
-        if holds_zarr(target, overwrite=True) and (
-            not call.get("compute", True) or _reads(array, target)
-        ):
-            return True
+def _risks_new(array: Array, call: Call) -> bool:
     layout = {name: call[name] for name in ("chunks", "shards") if call.get(name) is not None}
     if not layout:
         return False
@@ -122,5 +199,5 @@ def _splits_objects(blocks: Sequence[Sequence[int]], objects: tuple[int, ...]) -
     )
 
 
-def _reads(array: da.Array, target: Any) -> bool:
-    return any(map(target.overlaps, zarr_arrays_in(array.__dask_graph__())))
+def _reads(array: Array, target: Location) -> bool:
+    return bool(Origins.of(array.__dask_graph__()).overlap(target))

@@ -5,18 +5,19 @@ object has two writers and no lock is needed.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 from time import perf_counter
 from typing import Protocol
 
-import numpy as np
 from dask.utils import format_bytes
 
 from dask_zarrops.config import Settings
-from dask_zarrops.errors import LimitError, WriteError
-from dask_zarrops.kernels.blocks import Block, HostArray
+from dask_zarrops.errors import ChunkError, LimitError, WriteError
+from dask_zarrops.kernels.blocks import Block, HostArray, to_host
+from dask_zarrops.kernels.casts import cast, same_bits
 from dask_zarrops.metrics import Meter, metered
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
@@ -25,14 +26,14 @@ from dask_zarrops.storage.grid import Cells, Region
 from dask_zarrops.storage.metadata.layout import Layout, layout_of
 from dask_zarrops.storage.metadata.nodes import Node
 from dask_zarrops.storage.verbatim import moved_objects
+from dask_zarrops.write.commit.existing import check_layout
 from dask_zarrops.write.commit.workspace import Workspace
-from dask_zarrops.write.conversion import stored_as
 from dask_zarrops.write.sizes.tiling import Runs, Tiling, assembled
 
 
 class Reader(Protocol):
     def read(self, box: Region, meter: Meter) -> Block:
-        """A box of the values to write, counted from the start of the job's region."""
+        """A box of the values to write, counted from the start of the plan's region."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +75,8 @@ class WritePlan:
     write_empty: bool
     existing: bool = False
     resumed: bool = False
+    compares: bool = False
+    """Whether to find the units that are done by reading them, for a source that has no name."""
 
     @cached_property
     def layout(self) -> Layout:
@@ -122,51 +125,42 @@ def box_of(unit: Cells) -> Region:
     return tuple(range(cell.start, cell.start + cell.size) for cell in unit)
 
 
-def write_units(job: WritePlan, reader: Reader, numbers: Sequence[int]) -> None:
+def write_units(plan: WritePlan, reader: Reader, numbers: Sequence[int]) -> None:
     """Safe to run twice: objects are put whole, and their content does not depend on the run."""
     if not numbers:
         return
-    workspace, layout = job.workspace, job.layout
+    workspace, layout = plan.workspace, plan.layout
     with metered() as meter:
+        if plan.existing:
+            check_layout(plan.array, plan.region, WriteError)
         with workspace.task() as uploads:
             writer = ObjectWriter(
-                job.array,
+                plan.array,
                 uploads,
-                job.prefix,
+                plan.prefix,
                 meter,
-                write_empty=job.write_empty or not layout.has_fill,
-                may_exist=job.existing or job.resumed,
+                write_empty=plan.write_empty or not layout.has_fill,
+                may_exist=plan.existing or plan.resumed,
             )
             if isinstance(reader, Verbatim):
-                for place, data in moved_objects(reader.array, layout, job.units(numbers), meter):
+                for place, data in moved_objects(reader.array, layout, plan.units(numbers), meter):
                     writer.put(place, data)
             else:
-                for unit in job.units(numbers):
-                    block = reader.read(box_of(unit), meter)
-                    writer.write(grid.within(job.region, unit), stored_as(block, layout.dtype))
+                for unit in plan.units(numbers):
+                    block = cast(reader.read(box_of(unit), meter), layout.dtype)
+                    region = grid.within(plan.region, unit)
+                    if not (plan.compares and _holds(plan.array, region, block, meter)):
+                        writer.write(region, block)
             started = perf_counter()
         # In a new array an object that exists is done, so only what leaves none needs a mark.
-        if (job.existing or writer.left_any_out) and workspace.location.can_delete:
-            with workspace.task() as uploads:
-                uploads.put(job.mark(numbers), b"")
+        if (plan.existing or writer.left_any_out) and workspace.home.can_delete:
+            with workspace.task(in_area=True) as uploads:
+                uploads.put(plan.mark(numbers), b"")
         meter["put"] += perf_counter() - started
-        meter["covered-bytes"] += job.bytes_in(numbers)
+        meter["covered-bytes"] += plan.bytes_in(numbers)
 
 
-def verify_units(job: WritePlan, reader: Reader, numbers: Sequence[int]) -> None:
-    """Read units back and compare them with the source, bit for bit."""
-    with metered() as meter:
-        for unit in job.units(numbers):
-            expected = stored_as(reader.read(box_of(unit), meter), job.layout.dtype)
-            found = job.array.read(grid.within(job.region, unit), meter)
-            pointers = found.dtype.kind in "OT"
-            if not (
-                np.array_equal(found, expected)
-                if pointers
-                else found.tobytes() == expected.tobytes()
-            ):
-                raise WriteError(
-                    f"verification failed: the values at {next(job.keys_in(unit))!r} in "
-                    f"{job.workspace.location.label} differ from the source's"
-                )
-        meter["covered-bytes"] += job.bytes_in(numbers)
+def _holds(array: StoredArray, region: Region, block: Block, meter: Meter) -> bool:
+    with suppress(ChunkError):  # Then it is not done, or is written as the fill value.
+        return same_bits(replace(array, absent_is_fill=False).read(region, meter), to_host(block))
+    return False

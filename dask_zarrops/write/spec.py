@@ -43,6 +43,7 @@ class ArraySpec:
     arguments: dict[str, Any]
     existing: tuple[Node, Region] | None = None
     resumed: bool = False
+    compares: bool = False
 
     def node(self, shape: Sequence[Any]) -> Node:
         """Unknown lengths are taken as long, which is enough to check the arguments early."""
@@ -64,7 +65,7 @@ class ArraySpec:
             )
         return node_for(arguments)
 
-    def job(self, shape: tuple[int, ...]) -> WritePlan:
+    def plan(self, shape: tuple[int, ...]) -> WritePlan:
         """With one object to a unit."""
         region = self.existing[1] if self.existing else grid.whole(shape)
         if grid.shape_of(region) != shape:
@@ -72,7 +73,7 @@ class ArraySpec:
                 f"the array has shape {shape}, but its place in {self.workspace.location.label} "
                 f"has shape {grid.shape_of(region)}"
             )
-        job = WritePlan(
+        plan = WritePlan(
             self.workspace,
             "",
             self.node(shape),
@@ -81,12 +82,13 @@ class ArraySpec:
             self.write_empty,
             bool(self.existing),
             self.resumed,
+            self.compares,
         )
-        job.check_size(self.settings)
-        return replace(job, unit=job.layout.object_shape)
+        plan.check_size(self.settings)
+        return replace(plan, unit=plan.layout.object_shape)
 
-    def job_for_blocks(self, tiling: Tiling) -> WritePlan:
-        return for_blocks(self.job(tiling.shape), tiling)
+    def plan_for_blocks(self, tiling: Tiling) -> WritePlan:
+        return for_blocks(self.plan(tiling.shape), tiling)
 
     def _storable_dtype(self) -> Any:
         if self.dtype.kind == "O":
@@ -94,22 +96,22 @@ class ArraySpec:
         return self.dtype if self.arguments.get("zarr_format") == 2 else native(self.dtype)
 
 
-def for_blocks(job: WritePlan, tiling: Tiling) -> WritePlan:
-    return replace(job, unit=shapes.unit_for_blocks(job.layout.object_shape, tiling.chunks))
+def for_blocks(plan: WritePlan, tiling: Tiling) -> WritePlan:
+    return replace(plan, unit=shapes.unit_for_blocks(plan.layout.object_shape, tiling.chunks))
 
 
-def for_view(job: WritePlan, view: ArrayView, settings: Settings) -> WritePlan:
-    chunks, layout = view.chunk_shape(), job.layout
+def for_view(plan: WritePlan, view: ArrayView, settings: Settings) -> WritePlan:
+    chunks, layout = view.chunk_shape(), plan.layout
     aligned = [
         all(
             _first_chunk_offset(segment, axis) == positions.start % chunks[axis]
             for segment in view.segments[:2]
         )
-        for axis, positions in enumerate(job.region)
+        for axis, positions in enumerate(plan.region)
     ]
     most = 4 * settings.batch_bytes // max(1, layout.dtype.itemsize, view.dtype.itemsize)
     return replace(
-        job, unit=shapes.unit_for_chunks(layout.object_shape, chunks, aligned, layout.shape, most)
+        plan, unit=shapes.unit_for_chunks(layout.object_shape, chunks, aligned, layout.shape, most)
     )
 
 

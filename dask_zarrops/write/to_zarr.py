@@ -1,31 +1,53 @@
 """``to_zarr``."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from math import isnan
 from typing import Any
 
-import dask.array as da
 import numpy as np
 import zarr
+from dask.array.core import Array, asanyarray
 from dask.delayed import Delayed
 
 from dask_zarrops.config import Settings, current_settings
 from dask_zarrops.errors import TargetError
 from dask_zarrops.kernels.blocks import on_device
 from dask_zarrops.rewrite.reads import zarr_arrays_in
+from dask_zarrops.rewrite.results import as_graph_array, as_users_array
 from dask_zarrops.scan.blocks import resident_array, view_array
 from dask_zarrops.scan.views import ArrayView, index_for
 from dask_zarrops.storage.array import StoredArray
-from dask_zarrops.storage.backends.location import Location, Readable
-from dask_zarrops.storage.backends.paths import is_place, locate_target
+from dask_zarrops.storage.backends.location import Location
+from dask_zarrops.storage.backends.paths import for_writing, is_place, locate_target
 from dask_zarrops.storage.metadata.layout import layout_of
 from dask_zarrops.storage.metadata.nodes import Node, read_node
 from dask_zarrops.storage.opening import find_node
-from dask_zarrops.write.commit.destination import Destination, existing_destination, new_destination
+from dask_zarrops.write.commit import earlier
+from dask_zarrops.write.commit.destination import Destination
+from dask_zarrops.write.commit.existing import existing_destination
+from dask_zarrops.write.commit.new import new_destination
 from dask_zarrops.write.conversion import Conversion
 from dask_zarrops.write.graph import WriteGraph
+from dask_zarrops.write.origins import Origins
+from dask_zarrops.write.plan import WritePlan
 from dask_zarrops.write.sizes.pieces import direct_view, pieces_of
-from dask_zarrops.write.spec import ArraySpec, for_blocks, for_view, writes_empty_chunks
+from dask_zarrops.write.spec import ArraySpec, for_view, writes_empty_chunks
+
+
+@dataclass(frozen=True, eq=False)
+class _Source:
+    array: Array
+    origins: Origins
+    stored: StoredArray | None = None
+    """If it was given as a path or a zarr array."""
+    in_memory: bool = False
+
+    @property
+    def lasting_name(self) -> object:
+        """Hashing an array in memory would slow every write, so resuming compares it instead."""
+        if self.stored:
+            return self.stored.location.lasting_name(), self.stored.layout
+        return self.array.dtype.str if self.in_memory else self.array.name
 
 
 def to_zarr(
@@ -41,7 +63,7 @@ def to_zarr(
     sizes: str = "compute",
     resume: bool = False,
     **create_array_kwargs: Any,
-) -> Delayed | da.Array | None:
+) -> Delayed | Array | None:
     """Write an array to Zarr, whatever its chunks, so that it is whole and right or raises.
 
     Parameters
@@ -57,7 +79,7 @@ def to_zarr(
     region : tuple of slices, optional
         The part of an existing array to write. It need not be aligned with the chunks.
     compute : bool
-        If false, return a Delayed; the target is not touched until that is computed.
+        If false, return a Delayed; the target's data is not touched until that is computed.
     return_stored : bool
         Return a dask array that reads what was written.
     mode : {"a", "w-", "w", "r+"}
@@ -89,43 +111,50 @@ def to_zarr(
         raise ValueError("give either component or name, not both")
     component = str(arguments.pop("name", component) or "")
     overwrite = bool(arguments.pop("overwrite", False)) or mode == "w"
-    array = _as_dask(arr, settings)
-    sources = list(zarr_arrays_in(array.__dask_graph__()))
+    source = _source(arr, settings)
+    destination: Destination
     if isinstance(url, zarr.Array) or region is not None or mode == "r+":
-        array, destination, spec = _into_existing(
-            array, url, component, storage_options, region, resume, arguments, settings
+        source, destination, spec = _into_existing(
+            source, url, component, storage_options, region, resume, arguments, settings
         )
     else:
         root = locate_target(url, storage_options)
-        reads_target = any(map(root.child(component.strip("/")).overlaps, sources))
-        destination = new_destination(root, component, overwrite, resume, reads_target)
+        destination = new_destination(root, component, overwrite, resume, source.origins)
         _complete(arguments, destination.parents)
-        write_empty = writes_empty_chunks(arguments)
+        destination.check_format(arguments["zarr_format"])
+        write_empty, array = writes_empty_chunks(arguments), source.array
         spec = ArraySpec(
             destination.workspace, settings, array.dtype, array.chunks, write_empty, arguments
         )
-    lazy_shape = sizes == "stage" and any(map(isnan, array.shape))
+    lazy_shape = sizes == "stage" and any(map(isnan, source.array.shape))
     if return_stored and not compute and lazy_shape:
         raise ValueError(
             'with sizes="stage" the shape is not known yet, so return_stored needs compute=True'
         )
-    graph, nodes, staged = _planned(array, sources, destination, spec, lazy_shape, not compute)
+    graph, plan = _planned(source, destination, spec, lazy_shape, not compute)
     if not compute:
-        done = graph.delayed(nodes)
-        return _stored(destination.target, nodes[""], spec, done) if return_stored else done
-    graph.run(nodes, keep_progress=resume or not staged)
-    return (
-        _stored(destination.target, read_node(destination.target), spec) if return_stored else None
-    )
+        done = graph.delayed()
+        return (
+            _stored(destination.target, plan.node, spec, done) if return_stored and plan else done
+        )
+    graph.run(keep_progress=resume or not (lazy_shape or destination.must_stage))
+    node = read_node(destination.target) if return_stored else None
+    return _stored(destination.target, node, spec) if node else None
 
 
-def _as_dask(arr: Any, settings: Settings) -> da.Array:
+def _source(arr: Any, settings: Settings) -> _Source:
     if isinstance(arr, zarr.Array) or is_place(arr):
-        view = ArrayView.of(find_node(arr).stored())
-        return view_array(view, view.chunk_shape())
+        stored = find_node(arr).stored()
+        view = ArrayView.of(stored)
+        view.check_size(settings.max_chunk_bytes)
+        return _Source(view_array(view, view.chunk_shape()), Origins((stored.location,)), stored)
     if isinstance(arr, np.ndarray) or on_device(arr):
-        return resident_array(arr, settings.batch_bytes // 8)
-    return da.asanyarray(arr)
+        return _Source(resident_array(arr, settings.batch_bytes // 8), Origins(), in_memory=True)
+    if type(arr).__module__.startswith("xarray.") and arr.chunks is not None:
+        arr = arr.data
+    array = as_graph_array(arr)
+    array = asanyarray(arr) if array is None else array
+    return _Source(array, Origins.of(array.__dask_graph__()))
 
 
 def _complete(arguments: dict[str, Any], parents: tuple[Location, ...]) -> None:
@@ -137,7 +166,7 @@ def _complete(arguments: dict[str, Any], parents: tuple[Location, ...]) -> None:
 
 
 def _into_existing(
-    array: da.Array,
+    source: _Source,
     url: Any,
     component: str,
     storage_options: dict[str, Any] | None,
@@ -145,7 +174,7 @@ def _into_existing(
     resume: bool,
     arguments: dict[str, Any],
     settings: Settings,
-) -> tuple[da.Array, Destination, ArraySpec]:
+) -> tuple[_Source, Destination, ArraySpec]:
     if isinstance(url, zarr.Array):
         found = find_node(url)
         arguments.setdefault("config", url.config)
@@ -159,14 +188,17 @@ def _into_existing(
             else "is a group"
         )
         raise TargetError(f"{found.location.label} {cause}")
-    layout = found.stored().layout
+    array, target = source.array, for_writing(found.location)
+    stored = replace(found, location=target, absent_is_fill=True).stored()
+    layout = stored.layout
     index = index_for(() if region is None else region, layout.shape)
     if any(isinstance(entry, int) for entry in index) and array.ndim < len(index):
         array = array[tuple(None if isinstance(entry, int) else slice(None) for entry in index)]
     box = tuple(range(entry, entry + 1) if isinstance(entry, int) else entry for entry in index)
     if any(positions.step < 0 for positions in box):
         raise ValueError("region must not have a negative step; reverse the array instead")
-    destination = existing_destination(found.location, box, layout.object_shape, resume)
+    reads_target = bool(source.origins.overlap(target))
+    destination = existing_destination(target, stored, box, resume, reads_target)
     spec = ArraySpec(
         destination.workspace,
         settings,
@@ -176,55 +208,55 @@ def _into_existing(
         {},
         (found.node, box),
     )
-    return array, destination, spec
+    return replace(source, array=array), destination, spec
 
 
 def _planned(
-    array: da.Array,
-    sources: list[Readable],
-    destination: Destination,
-    spec: ArraySpec,
-    lazy_shape: bool,
-    lazy: bool,
-) -> tuple[WriteGraph, dict[str, Node], bool]:
-    """The graph, the metadata if it is known yet, and whether staging was asked for or forced."""
-    settings, target = spec.settings, destination.target
+    source: _Source, destination: Destination, spec: ArraySpec, lazy_shape: bool, lazy: bool
+) -> tuple[WriteGraph, WritePlan | None]:
+    """The graph, and the plan unless that has to wait for the shape."""
+    array, settings, target = source.array, spec.settings, destination.target
     layout = layout_of(spec.node(array.shape))
-    # Writing into an array that is being read: nothing may change until all has been computed.
-    staged = lazy_shape or bool(spec.existing and any(map(target.overlaps, sources)))
+    staged = lazy_shape or destination.must_stage
     if staged and not target.can_delete:
         raise TargetError(
             f"{target.label} cannot have objects deleted, so nothing can be staged in it"
         )
     pieces = pieces_of(array, settings, target.can_delete)
     view = None if staged else direct_view(array)
-    extents: list[Any] = (
-        [] if view else pieces.declared_extents() if lazy_shape else pieces.resolved_extents()
-    )
-    tiling = None if view or lazy_shape else pieces.tiler()(extents)
-    job = None if lazy_shape else spec.job(tiling.shape if tiling else array.shape)
-    if job:
-        job = for_blocks(job, tiling) if tiling else for_view(job, view, settings) if view else job
+    extents: list[Any] = []
+    plan = tiling = None
+    if view:
+        plan = for_view(spec.plan(array.shape), view, settings)
+    elif lazy_shape:
+        extents = pieces.declared_extents()
+    else:
+        extents = pieces.resolved_extents()
+        plan = spec.plan_for_blocks(tiling := pieces.tiler()(extents))
+    shaped = (plan.node.objects(), plan.unit) if plan else spec.node(array.shape).objects()
+    blocks = repr(extents), repr(pieces.array.chunks), staged, spec.write_empty
     destination = destination.identified(
-        array.name,
-        sorted(repr((source.address, source.stamp())) for source in sources),
-        spec.node(array.shape).objects() if job is None else (job.node.objects(), job.unit),
-        (repr(extents), repr(pieces.array.chunks), staged, spec.write_empty),
+        (source.lasting_name, source.origins.stamps(target), shaped, blocks),
+        lambda: earlier.of_to_zarr(
+            source.stored or array.name, [*zarr_arrays_in(array.__dask_graph__())], shaped, blocks
+        ),
     )
-    graph = WriteGraph(destination, settings, lazy)
+    destination = destination.for_later() if lazy else destination
+    graph = WriteGraph(destination, settings, {"": plan.node} if plan else {}, lazy)
     resumed = graph.progress.is_resumed
+    spec = replace(spec, resumed=resumed, compares=resumed and source.in_memory)
     conversion = Conversion(array.dtype, layout.dtype, layout.fill[0])
-    if job is None or staged or pieces.split:
-        graph.add_staged(replace(spec, resumed=resumed).job_for_blocks, pieces, extents, conversion)
+    if staged or pieces.split:
+        graph.add_staged(spec.plan_for_blocks, pieces, extents, conversion)
     elif tiling:
-        graph.add_blocks(replace(job, resumed=resumed), pieces, extents, tiling, conversion)
-    elif view:
-        graph.add_reader(replace(job, resumed=resumed), view)
-    return graph, {"": job.node} if job else {}, staged
+        graph.add_blocks(spec.plan_for_blocks(tiling), pieces, extents, tiling, conversion)
+    elif view and plan:
+        graph.add_reader(replace(plan, resumed=resumed), view)
+    return graph, plan
 
 
-def _stored(target: Location, node: Any, spec: ArraySpec, done: Delayed | None = None) -> da.Array:
+def _stored(target: Location, node: Node, spec: ArraySpec, done: Delayed | None = None) -> Array:
     view = ArrayView.of(StoredArray(target, layout_of(node), node.marker))
     if spec.existing:
         view = view.indexed(spec.existing[1])
-    return view_array(view, view.chunk_shape(), after=done)
+    return as_users_array(view_array(view, view.chunk_shape(), after=done))

@@ -13,13 +13,14 @@ import numpy as np
 import pytest
 import zarr
 from distributed import get_task_stream, performance_report, wait
-from hypothesis import given, settings
+from hypothesis import settings
 from hypothesis import strategies as st
 from zarr.storage import LocalStore, MemoryStore
 
 import dask_zarrops as zo
 from tests.support.arrays import assert_same, noise, saved
 from tests.support.chains import assert_fused_like_stock, chains
+from tests.support.fuzzing import fuzzed
 from tests.support.servers import cluster
 from tests.support.stores import assert_plain_zarr
 
@@ -88,7 +89,7 @@ def test_every_function(client, path, tmp_path):
 
 def test_random_chains(client, path):
     @settings(max_examples=15)
-    @given(st.data())
+    @fuzzed(st.data())
     def check(data):
         with dask.config.set({"array.rechunk.method": "tasks"}):
             results = data.draw(chains(da.from_zarr(path)[:12, :16]))

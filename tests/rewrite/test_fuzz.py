@@ -5,14 +5,14 @@ import sys
 import dask.array as da
 import numpy as np
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.arrays import stored_arrays
+from tests.support.arrays import chunk_shapes, stored_arrays
 from tests.support.chains import assert_fused_like_stock, chains
+from tests.support.fuzzing import fuzzed
 
 
-@given(
+@fuzzed(
     stored_arrays(
         ["u1", "i1", "u2", "i2", "u4", "i8", "f4", "f8"], ["zstd", "sharded"], wild=False
     ),
@@ -22,7 +22,7 @@ def test_random_chains(stored, data):
     values, array = stored
     if values.dtype.kind == "f" and data.draw(st.booleans()):
         array[(0,) * values.ndim] = np.nan
-    chunks = data.draw(st.sampled_from([None, 3, -1]))
+    chunks = data.draw(st.sampled_from([None, -1]) | chunk_shapes(values.ndim))
     x = (
         da.from_zarr(array, chunks=chunks, inline_array=data.draw(st.booleans()))
         if chunks

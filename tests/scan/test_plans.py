@@ -8,7 +8,6 @@ import pytest
 import zarr
 from dask.diagnostics import Callback
 from dask.utils import key_split
-from hypothesis import given
 from hypothesis import strategies as st
 
 import dask_zarrops as zo
@@ -16,6 +15,7 @@ from dask_zarrops.metrics import metered
 from dask_zarrops.scan.views import ArrayView, concatenated, index_for
 from dask_zarrops.storage.opening import find_array
 from tests.support.arrays import assert_same, noise, regions, saved, stored_arrays
+from tests.support.fuzzing import fuzzed
 
 
 @pytest.mark.parametrize("shape", [(2304, 8192, 8192), (50_000, 100_000, 100_000)])
@@ -80,7 +80,7 @@ def test_memory_does_not_grow_with_the_array(tmp_path, statistic):
     assert peak(160) < 1.5 * peak(16) + 2**22
 
 
-@given(stored_arrays(dtypes=["i2"], layouts=["raw", "sharded", "transposed"]), st.data())
+@fuzzed(stored_arrays(dtypes=["i2"], layouts=["raw", "sharded", "transposed"]), st.data())
 def test_a_view_reads_as_numpy_indexes(stored, data):
     values, array = stored
     view = ArrayView.of(find_array(array).stored())

@@ -4,11 +4,19 @@ import numpy as np
 import pytest
 import xarray as xr
 import zarr
-from hypothesis import given
 from hypothesis import strategies as st
 
 import dask_zarrops as zo
-from tests.support.arrays import REAL_DTYPES, assert_same, noise, regions, saved, stored_arrays
+from tests.support.arrays import (
+    REAL_DTYPES,
+    assert_same,
+    chunk_shapes,
+    noise,
+    regions,
+    saved,
+    stored_arrays,
+)
+from tests.support.fuzzing import fuzzed
 from tests.support.stores import watched
 
 BINS = st.one_of(
@@ -30,34 +38,44 @@ def numpy_histogram(data, *args, **kwargs):
         return np.histogram(data.view("u1") if data.dtype == bool else data, *args, **kwargs)
 
 
-@given(stored_arrays(), BINS, st.data())
+@fuzzed(stored_arrays(), BINS, st.data())
 def test_any_layout_and_region_gives_numpys_answer(stored, binning, data):
     values, array = stored
     region = data.draw(st.none() | regions(values.shape, integers=True))
     ignore, density = data.draw(st.sampled_from([None, 0, 7, -1, np.nan])), data.draw(st.booleans())
     source = data.draw(
-        st.sampled_from([array, da.from_zarr(array), da.from_array(values, 3), values])
+        st.sampled_from(
+            [
+                array,
+                da.from_zarr(array),
+                da.from_array(values, data.draw(chunk_shapes(values.ndim))),
+                values,
+            ]
+        )
     )
     kept = np.asarray(values[region or ...])
     kept = kept if ignore is None else kept[kept != ignore]
-    with dask.config.set(
-        {"zarrops.batch-size": data.draw(st.sampled_from([64, 10**7])), "zarrops.split-every": 2}
-    ):
-        counts, edges = zo.histogram(
-            source, *binning, density=density, region=region, ignore=ignore
-        )
+    counts, edges = zo.histogram(source, *binning, density=density, region=region, ignore=ignore)
     expected = numpy_histogram(kept, *binning, density=density)
     assert_same(edges, expected[1])
     assert_same(counts.compute(), expected[0])
     assert (counts.shape, counts.dtype) == (expected[0].shape, expected[0].dtype)
 
 
-@given(stored_arrays(wild=False), st.integers(1, 20), st.data())
+@fuzzed(stored_arrays(wild=False), st.integers(1, 20), st.data())
 def test_kept_axes_with_the_datas_own_range(stored, bins, data):
     values, array = stored
     region = data.draw(regions(values.shape))
     axis = tuple(data.draw(st.sets(st.integers(0, values.ndim - 1))))
-    source = data.draw(st.sampled_from([array, da.from_array(values, 2), da.from_zarr(array).T.T]))
+    source = data.draw(
+        st.sampled_from(
+            [
+                array,
+                da.from_array(values, data.draw(chunk_shapes(values.ndim))),
+                da.from_zarr(array).T.T,
+            ]
+        )
+    )
     counts, edges = dask.compute(*zo.histogram(source, bins, axis=axis, region=region))
     values = values[region]
     assert_same(edges, numpy_histogram(values, bins)[1])
@@ -158,7 +176,7 @@ def test_masked_elements_are_left_out():
         assert_same(zo.histogram(source, 5)[0].compute(), np.histogram(data.compressed(), 5)[0])
 
 
-@given(st.lists(st.sampled_from(REAL_DTYPES[1:]), min_size=1, max_size=3), st.data())
+@fuzzed(st.lists(st.sampled_from(REAL_DTYPES[1:]), min_size=1, max_size=3), st.data())
 def test_histogramdd(dtypes, data):
     columns = [noise((6, 10), dtype, seed) for seed, dtype in enumerate(dtypes)]
     bins = [data.draw(st.integers(1, 5) | st.just([-3, 0, 0.5, 20])) for _ in dtypes]
@@ -167,7 +185,8 @@ def test_histogramdd(dtypes, data):
         data.draw(st.sampled_from([None, noise((6, 10), "u1", 9)])),
         data.draw(st.booleans()),
     )
-    sources = [saved({}, columns[0], (4, 4)), *(da.from_array(column, 3) for column in columns[1:])]
+    sources = [saved({}, columns[0], data.draw(chunk_shapes(2)))]
+    sources += [da.from_array(column, data.draw(chunk_shapes(2))) for column in columns[1:]]
     counts, edges = dask.compute(*zo.histogramdd(sources, bins, ranges, density, weights))
     with np.errstate(all="ignore"):
         expected = np.histogramdd(

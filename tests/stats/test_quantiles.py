@@ -6,13 +6,21 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 
 import dask_zarrops as zo
 from dask_zarrops.stats import search
 from dask_zarrops.stats.methods import METHODS
-from tests.support.arrays import REAL_DTYPES, WIDE_DTYPES, assert_same, noise, saved, stored_arrays
+from tests.support.arrays import (
+    REAL_DTYPES,
+    WIDE_DTYPES,
+    assert_same,
+    chunk_shapes,
+    noise,
+    saved,
+    stored_arrays,
+)
+from tests.support.fuzzing import fuzzed
 from tests.support.stores import watched
 
 QS = st.lists(st.sampled_from([0.0, 0.25, 0.5, 1.0]) | st.floats(0, 1), max_size=5)
@@ -31,7 +39,7 @@ def overflows_numpy(values):
     )
 
 
-@given(
+@fuzzed(
     stored_arrays(REAL_DTYPES[1:], layouts=["zstd", "sharded"]),
     QS,
     st.sampled_from(METHODS),
@@ -41,7 +49,9 @@ def test_every_method_gives_numpys_answer(stored, q, method, data):
     values, array = stored
     method = "lower" if overflows_numpy(values) else method
     skipna = data.draw(st.booleans()) and not np.isnan(values).all()
-    source = data.draw(st.sampled_from([array, da.from_array(values, 4)]))
+    source = data.draw(
+        st.sampled_from([array, da.from_array(values, data.draw(chunk_shapes(values.ndim)))])
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(search, "MAX_COUNTERS", data.draw(st.sampled_from([4, 1 << 21])))
         lazy = zo.quantile(source, q, method=method, skipna=skipna)
@@ -53,7 +63,7 @@ def test_every_method_gives_numpys_answer(stored, q, method, data):
     assert (lazy.shape, lazy.dtype) == (found.shape, found.dtype)
 
 
-@given(stored_arrays(layouts=["zstd", "v2 fortran"]), st.data())
+@fuzzed(stored_arrays(layouts=["zstd", "v2 fortran"]), st.data())
 def test_median_along_axes(stored, data):
     values, array = stored
     axis = data.draw(st.none() | st.sets(st.integers(0, values.ndim - 1), min_size=1).map(tuple))

@@ -6,17 +6,17 @@ import dask.array as da
 import numpy as np
 import pytest
 import xarray as xr
-from hypothesis import given
 from hypothesis import strategies as st
 from skimage.filters import threshold_otsu
 from uhi.typing.plottable import PlottableHistogram
 
 import dask_zarrops as zo
 from tests.support.arrays import assert_same, noise, saved, stored_arrays
+from tests.support.fuzzing import fuzzed
 from tests.support.stores import watched
 
 
-@given(
+@fuzzed(
     stored_arrays(layouts=["zstd", "sharded"]),
     st.sampled_from([None, (0, 10)]),
     st.sampled_from([None, 7]),
@@ -138,7 +138,7 @@ def test_a_data_array_gives_its_decoded_values_in_one_pass(tmp_path, chunks, zar
     assert (scan.passes, summary.missing, summary.quantiles[1]) == (1, 30, np.nanmedian(data[2:]))
 
 
-@given(stored_arrays(layouts=["zstd", "v2 blosc"]))
+@fuzzed(stored_arrays(layouts=["zstd", "v2 blosc"]))
 def test_value_counts(stored):
     values, array = stored
     for ours, theirs in zip(

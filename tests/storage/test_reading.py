@@ -233,4 +233,4 @@ def test_one_place_has_one_address(tmp_path):
     saved(tmp_path / "a", DATA, (7, 9))
     (tmp_path / "link").symlink_to(tmp_path / "a")
     forms = tmp_path / "link", f"file://{tmp_path}/a", Watched(LocalStore(tmp_path / "a"))
-    assert len({find_array(form).location.address for form in forms}) == 1
+    assert len({find_array(form).location.place.path for form in forms}) == 1

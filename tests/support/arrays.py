@@ -92,11 +92,15 @@ def saved(place, data, chunks, layout="zstd", **options):
     return array
 
 
+def chunk_shapes(ndim):
+    return st.tuples(*[st.sampled_from([2, 3, 4, 5, 1, 9])] * ndim)
+
+
 @st.composite
 def stored_arrays(draw, dtypes=REAL_DTYPES, layouts=tuple(LAYOUTS), wild=None, min_dims=1):
     """Values, and a zarr array of them in memory with some chunks absent."""
     shape = tuple(draw(st.lists(st.integers(1, 9), min_size=min_dims, max_size=3)))
-    chunks = tuple(draw(st.integers(2, 5)) for _ in shape)
+    chunks = draw(chunk_shapes(len(shape)))
     wild = draw(st.booleans()) if wild is None else wild
     data = noise(shape, draw(st.sampled_from(dtypes)), draw(st.integers(0, 999)), wild)
     fill = data.dtype.type(

@@ -102,7 +102,9 @@ def assert_fused_like_stock(results, oracles=None):
     for ours, theirs in zip(found, expected, strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         if ours.dtype.kind == "f":
-            scale = 1e-4 if ours.dtype == np.float32 else 1e-6
-            np.testing.assert_allclose(ours, theirs, rtol=scale, atol=100 * scale)
+            # Stock adds float32 in float32, so its own error is a few units in the last place of the
+            # values' size, whatever a sum of both signs comes to.
+            rtol = 4e-6 if ours.dtype == np.float32 else 1e-11
+            np.testing.assert_allclose(ours, theirs, rtol=rtol, atol=20 * rtol)
         else:
             np.testing.assert_array_equal(ours, theirs)

@@ -10,19 +10,19 @@ import pytest
 import tensorstore
 import xarray as xr
 import zarr
-from hypothesis import given
 from hypothesis import strategies as st
 from zarr.storage import LocalStore, MemoryStore
 
 import dask_zarrops as zo
 from dask_zarrops.storage.hierarchy import hierarchy_at
 from tests.support.arrays import LAYOUTS, assert_same, assert_same_bits, noise, saved, stored_arrays
+from tests.support.fuzzing import fuzzed
 from tests.support.stores import Watched, assert_plain_zarr, files_in, is_chunk, watched
 
 DATA = noise((30, 40), "u2") + 8
 
 
-@given(stored_arrays(), st.data())
+@fuzzed(stored_arrays(), st.data())
 def test_any_array_with_any_changes(stored, data):
     values, array = stored
     changes = data.draw(

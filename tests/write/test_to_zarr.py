@@ -15,7 +15,6 @@ import pytest
 import tensorstore
 import zarr
 from dask.local import get_sync
-from hypothesis import given
 from hypothesis import strategies as st
 from zarr.storage import LocalStore, MemoryStore, ZipStore
 
@@ -25,12 +24,14 @@ from tests.support.arrays import (
     LAYOUTS,
     assert_same,
     assert_same_bits,
+    chunk_shapes,
     layout_arguments,
     noise,
     regions,
     saved,
     stored_arrays,
 )
+from tests.support.fuzzing import fuzzed
 from tests.support.stores import Watched, assert_plain_zarr, files_in, watched
 
 SQUARE = np.arange(1, 64 * 64 + 1, dtype="i4").reshape(64, 64)
@@ -50,17 +51,21 @@ def failing(x, block=(1, 1)):
     return x.map_blocks(checked, meta=x._meta)
 
 
-@given(stored_arrays(layouts=["zstd", "sharded"]), st.sampled_from(list(LAYOUTS)), st.data())
+@fuzzed(stored_arrays(layouts=["zstd", "sharded"]), st.sampled_from(list(LAYOUTS)), st.data())
 def test_any_source_into_any_layout(stored, layout, data):
     values, array = stored
     region = data.draw(regions(values.shape))
-    x = data.draw(st.sampled_from([da.from_zarr(array), da.from_array(values, 3)]))[region]
+    x = data.draw(
+        st.sampled_from(
+            [da.from_zarr(array), da.from_array(values, data.draw(chunk_shapes(values.ndim)))]
+        )
+    )[region]
     store, chunks = MemoryStore(), tuple(data.draw(st.integers(1, 4)) for _ in values.shape)
     zo.to_zarr(x, store, **layout_arguments(layout, chunks))
     assert_same_bits(read(store), values[region])
 
 
-@given(stored_arrays(wild=False), st.data())
+@fuzzed(stored_arrays(wild=False), st.data())
 def test_any_region_of_an_existing_array(stored, data):
     values, array = stored
     region = data.draw(regions(values.shape, steps=(1, 1, 2), integers=True))
@@ -71,13 +76,15 @@ def test_any_region_of_an_existing_array(stored, data):
     assert_same_bits(array[...], values)
 
 
-@given(
+@fuzzed(
     stored_arrays(layouts=["zstd"], wild=False), st.sampled_from(["compute", "stage"]), st.data()
 )
 def test_any_mask(stored, sizes, data):
     values, array = stored
     x = data.draw(
-        st.sampled_from([da.from_zarr(array), da.from_array(values, (2, 4, 3)[: values.ndim])])
+        st.sampled_from(
+            [da.from_zarr(array), da.from_array(values, data.draw(chunk_shapes(values.ndim)))]
+        )
     )
     limit, axis = (
         data.draw(st.sampled_from([-100, 0, 15, 100])),
@@ -97,8 +104,7 @@ def test_any_mask(stored, sizes, data):
         )
     )
     store, lazy = MemoryStore(), select(x)
-    with dask.config.set({"zarrops.batch-size": data.draw(st.sampled_from([16, 1024, 10**7]))}):
-        zo.to_zarr(lazy, store, sizes=sizes)
+    zo.to_zarr(lazy, store, sizes=sizes)
     assert_same(read(store), select(values))
     assert np.isnan(lazy.shape).any()
 

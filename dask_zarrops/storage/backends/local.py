@@ -5,15 +5,20 @@ import os
 import shutil
 import sys
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from importlib import import_module
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
-from dask_zarrops.storage.backends.location import MARKERS, Bytes, Location, Request, Tag, Uploads
+from zarr.storage import LocalStore, StorePath
 
-_BINARY = getattr(os, "O_BINARY", 0)
+from dask_zarrops.storage.backends.location import MARKERS, Bytes, Location, Request, Tag, Uploads
+from dask_zarrops.storage.backends.places import Place
+
+_READING = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
+"""Without O_NONBLOCK, opening a pipe that is named like a chunk would wait for ever."""
 _SMALL_BYTES = 1 << 17
 _GROUP = 16
 
@@ -23,15 +28,31 @@ class LocalBackend(Location):
         self.path = self.label = os.path.abspath(path)
         self.read_only = read_only
 
-    @property
-    def address(self) -> str:
-        return os.path.realpath(self.path).replace(os.sep, "/").rstrip("/")
+    @cached_property
+    def place(self) -> Place:
+        return Place.of_file(self.path)
 
     def __dask_tokenize__(self) -> object:
         return "folder", self.path
 
     def child(self, path: str) -> "LocalBackend":
         return LocalBackend(os.path.join(self.path, path), self.read_only)
+
+    def parent(self) -> "tuple[LocalBackend, str] | None":
+        above, name = os.path.split(self.path)
+        return (LocalBackend(above), name) if name else None
+
+    def store_path(self) -> StorePath:
+        return StorePath(LocalStore(self.path, read_only=True))
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            with suppress(ImportError, OSError):  # Windows and some network file systems have none.
+                fcntl = import_module("fcntl")
+                stack.callback(os.close, descriptor := os.open(self.path, os.O_RDONLY))
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
 
     def fetch(
         self, requests: Iterable[tuple[Request | None, Tag]]
@@ -61,9 +82,10 @@ class LocalBackend(Location):
         return [name for name in self.names() if os.path.isdir(os.path.join(self.path, name))]
 
     def keys(self) -> Iterator[str]:
-        for folder, _, files in os.walk(self.path):
+        for folder, inner, files in os.walk(self.path):
             prefix = folder[len(self.path) + 1 :].replace(os.sep, "/")
-            yield from (f"{prefix}/{name}" if prefix else name for name in files)
+            links = (f"{name}/" for name in inner if os.path.islink(os.path.join(folder, name)))
+            yield from (f"{prefix}/{name}" if prefix else name for name in (*files, *links))
 
     @contextmanager
     def uploads(self, scratch: str) -> Iterator[Uploads]:
@@ -83,9 +105,20 @@ class LocalBackend(Location):
                 if not attempts_left:
                     raise
 
-    def clear(self, keep: str) -> None:
-        for name in sorted(set(self.names()) - {keep}, key=lambda name: name not in MARKERS):
-            self.remove(name)
+    def clear(self, is_ours: Callable[[str], bool]) -> None:
+        emptied = set()
+        for key in chain(filter(self._has_file, MARKERS), self.keys()):
+            if is_ours(key):
+                _Files(self, "").delete(key := key.rstrip("/"))
+                emptied.add(os.path.dirname(key))
+        for folder in sorted(emptied, reverse=True):
+            with suppress(OSError):  # Something else is in it.
+                while folder:
+                    os.rmdir(os.path.join(self.path, folder))
+                    folder = os.path.dirname(folder)
+
+    def _has_file(self, key: str) -> bool:
+        return os.path.isfile(os.path.join(self.path, key))
 
     def stamp(self) -> object:
         for marker in MARKERS:
@@ -145,11 +178,13 @@ def _read_ahead(root: str, requests: list[Any]) -> list[Bytes | None]:
 
 
 def _read(path: str, request: Request) -> bytes:
-    descriptor = os.open(path, os.O_RDONLY | _BINARY)
+    descriptor = os.open(path, _READING)
     try:
         start, stop, data = request.start or 0, request.stop, b""
         if stop is None:
             stop = os.fstat(descriptor).st_size
+            if request.max_bytes is not None and stop > request.max_bytes:
+                raise OSError(f"it has {stop} bytes, far more than a chunk can")
         if start:
             start = os.lseek(descriptor, start if start > 0 else max(0, stop + start), os.SEEK_SET)
         while len(data) < stop - start and (more := os.read(descriptor, stop - start - len(data))):

@@ -2,11 +2,15 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
+from zarr.storage import StorePath
+
 from dask_zarrops.errors import ChunkError, WriteError
+from dask_zarrops.storage.backends.places import Place
 
 Bytes: TypeAlias = bytes | memoryview
 Tag = TypeVar("Tag")
@@ -17,15 +21,23 @@ MARKERS = ("zarr.json", ".zarray", ".zgroup")
 WORK_AREA, RECORD = ".zarrops", "progress.json"
 """Where an unfinished write keeps its progress record."""
 
-_BOOKKEEPING = re.compile(
-    r"zarr\.json|\.z(array|group|attrs|metadata)|.*\.partial|\.DS_Store|Thumbs\.db|desktop\.ini"
+METADATA_KEYS = frozenset({*MARKERS, ".zattrs", ".zmetadata"})
+
+_WORK_FILE = re.compile(
+    r"(.*/)?(\.zarrops(-(at|empty|ticket)-[0-9a-f_-]+)?|\.[^/]+\.zarrops-(new|old))(/.*)?"
+    r"|(.*/)?[0-9a-f]{32}\.partial"
 )
+_LITTER = re.compile(r"(.*/)?(\.DS_Store|Thumbs\.db|desktop\.ini|[^/]*\.[0-9a-f]{32}\.partial)")
 
 
-def is_bookkeeping(key: str) -> bool:
-    """Whether a key is metadata, or is left by a write or a file manager."""
-    parts = key.split("/")
-    return bool(_BOOKKEEPING.fullmatch(parts[-1])) or any(WORK_AREA in part for part in parts)
+def is_work_file(key: str) -> bool:
+    """Whether an unfinished write of this package left it."""
+    return (WORK_AREA in key or key.endswith(".partial")) and bool(_WORK_FILE.fullmatch(key))
+
+
+def is_litter(key: str) -> bool:
+    """Whether a file manager or zarr's own writer left it. It is neither in the way nor deleted."""
+    return bool(_LITTER.fullmatch(key))
 
 
 class Request(NamedTuple):
@@ -35,6 +47,8 @@ class Request(NamedTuple):
     expected_bytes: int = 0
     start: int | None = None
     stop: int | None = None
+    max_bytes: int | None = None
+    """A whole object that is larger is damaged, and need not be read."""
 
 
 class Uploads(Protocol):
@@ -51,10 +65,10 @@ class Readable(ABC):
     label: str
     """What to call it in messages. It holds no credentials."""
 
-    @property
+    @cached_property
     @abstractmethod
-    def address(self) -> str:
-        """A path that is the same however the place was opened, for finding overlaps."""
+    def place(self) -> Place:
+        """The same however it was opened."""
 
     @abstractmethod
     def fetch(
@@ -63,7 +77,8 @@ class Readable(ABC):
         """Answer requests in order, each with its tag. None answers "absent" and None."""
 
     @abstractmethod
-    def __dask_tokenize__(self) -> object: ...
+    def __dask_tokenize__(self) -> object:
+        """Equal only where the objects are sure to be the same."""
 
     def get(self, key: str) -> bytes | None:
         ((data, _),) = self.fetch([(Request(key), None)])
@@ -73,9 +88,9 @@ class Readable(ABC):
         """Something that changes when the array here is replaced, if there is a cheap way to tell."""
         return None
 
-    def overlaps(self, other: "Readable") -> bool:
-        shorter, longer = sorted((f"{self.address}/", f"{other.address}/"), key=len)
-        return longer.startswith(shorter)
+    def lasting_name(self) -> object:
+        """What tells it from others in any process, for resuming."""
+        return self.place.path
 
     def unreadable(self, key: str, cause: object) -> ChunkError:
         return ChunkError(f"cannot read {key!r} in {self.label}: {self.describe(cause)}")
@@ -91,6 +106,24 @@ class Location(Readable):
 
     can_delete: bool = True
     read_only: bool = False
+    is_transactional: bool = False
+    """Whether it hides changes until its owner commits them, and needs metadata before chunks."""
+
+    def work_home(self) -> "Location":
+        """Where a write to this location keeps its work area."""
+        return self
+
+    @abstractmethod
+    def store_path(self) -> StorePath:
+        """The same objects, for zarr to read."""
+
+    @abstractmethod
+    def parent(self) -> "tuple[Location, str] | None":
+        """The location above, along the path as it was given, and this one's name in it."""
+
+    @abstractmethod
+    def locked(self) -> AbstractContextManager[object]:
+        """Keep out others who ask for the same, as far as there is a lock that they share."""
 
     @abstractmethod
     def child(self, path: str) -> "Location": ...
@@ -105,7 +138,10 @@ class Location(Readable):
 
     @abstractmethod
     def keys(self) -> Iterator[str]:
-        """Objects at any depth. A listing may omit some, so never take it for proof of absence."""
+        """Objects at any depth, and links to folders with a final slash.
+
+        A listing may omit some, so never take it for proof of absence.
+        """
 
     @abstractmethod
     def uploads(self, scratch: str) -> AbstractContextManager[Uploads]:
@@ -113,11 +149,11 @@ class Location(Readable):
 
     @abstractmethod
     def remove(self, path: str) -> None:
-        """Delete everything under a prefix."""
+        """Delete an object, or everything under a prefix."""
 
     @abstractmethod
-    def clear(self, keep: str) -> None:
-        """Delete everything but the prefix ``keep``. What makes it open as Zarr goes first."""
+    def clear(self, is_ours: Callable[[str], bool]) -> None:
+        """Delete the keys that pass a test. What makes it open as Zarr goes first."""
 
     def unwritable(self, key: str, cause: object) -> WriteError:
         error = WriteError(f"cannot write {key!r} in {self.label}: {self.describe(cause)}")

@@ -8,10 +8,11 @@ from urllib.parse import unquote
 
 from zarr.abc.store import Store
 from zarr.core.sync import sync
-from zarr.storage import FsspecStore, LocalStore, MemoryStore, ObjectStore, StorePath, ZipStore
+from zarr.storage import FsspecStore, MemoryStore, ObjectStore, StorePath, ZipStore
 
 from dask_zarrops.errors import SourceError, TargetExistsError
 from dask_zarrops.storage.backends import stores
+from dask_zarrops.storage.backends.icechunk import IcechunkBackend
 from dask_zarrops.storage.backends.local import LocalBackend
 from dask_zarrops.storage.backends.location import Location
 from dask_zarrops.storage.backends.redaction import redacted, secrets_in
@@ -27,7 +28,7 @@ def is_place(place: object) -> bool:
 
 
 def locate(place: Any, storage_options: dict[str, Any] | None = None, pin: bool = True) -> Location:
-    """Nothing is created. See ``StoreBackend`` for ``pin``."""
+    """Nothing is created. With ``pin``, a store of this process is never copied to another."""
     if isinstance(place, Location):
         return place
     if getattr(place, "protocol", "") and hasattr(place, "storage_options"):  # A UPath.
@@ -40,11 +41,11 @@ def locate(place: Any, storage_options: dict[str, Any] | None = None, pin: bool 
     if isinstance(place, Store):
         return _in_store(place, "", pin)
     if isinstance(place, dict):
-        return StoreBackend(MemoryStore(place))
+        return _in_store(MemoryStore(place), "", pin)
     if type(place).__name__ == "FSMap":
         return _in_store(FsspecStore.from_mapper(place), "", pin)
     if _is_foreign_store(place):
-        return StoreBackend(ObjectStore(place))
+        return _in_store(ObjectStore(place), "", pin)
     raise TypeError(f"expected a path, a URL or a zarr store, not {type(place).__name__}")
 
 
@@ -54,7 +55,14 @@ def locate_target(place: Any, storage_options: dict[str, Any] | None) -> Locatio
         raise TargetExistsError(
             f"{split[0]} is a file, so it is left as it is; write to another path"
         )
-    return locate(place, storage_options)
+    return for_writing(locate(place, storage_options))
+
+
+def for_writing(location: Location) -> Location:
+    """A forked Icechunk session can be copied to be read, but a copy's writes would be lost."""
+    if isinstance(location, IcechunkBackend):
+        return IcechunkBackend(location.store, location.store_path().path, pinned=True)
+    return location
 
 
 def local_path(place: str | os.PathLike[str]) -> str | None:
@@ -115,10 +123,9 @@ def _at_url(url: str, storage_options: dict[str, Any] | None) -> Location:
 def _in_store(store: Store, path: str, pin: bool) -> Location:
     if isinstance(store, ZipStore):
         sync(store._ensure_open())  # In zarr 3.1 it does not open itself on first use.
-    # A subclass may do more than read files, so it is left to do its own reading.
-    root = stores.local_root(store) if type(store) in (LocalStore, FsspecStore) else None
-    return (
-        LocalBackend(os.path.join(root, path), store.read_only)
-        if root
-        else StoreBackend(store, path, pin)
-    )
+    # A subclass or a cache may do more than read files, so it is left to do its own reading.
+    reads_files = stores.is_plain(store) and not isinstance(store, ObjectStore)
+    if reads_files and (root := stores.local_root(store)):
+        return LocalBackend(os.path.join(root, path), store.read_only)
+    backend = IcechunkBackend if stores.is_icechunk(store) else StoreBackend
+    return backend(store, path, pinned=pin and stores.belongs_to_process(store))

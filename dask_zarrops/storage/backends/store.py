@@ -2,13 +2,13 @@
 
 import asyncio
 import sys
-import uuid
-import weakref
+import threading
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cached_property
+from typing import Any, Self
 
 from dask.base import tokenize
 from zarr.abc.store import (
@@ -20,10 +20,12 @@ from zarr.abc.store import (
 )
 from zarr.core.buffer.cpu import buffer_prototype
 from zarr.core.sync import _get_loop
+from zarr.storage import FsspecStore, StorePath
 
 from dask_zarrops.errors import SourceNotFoundError
 from dask_zarrops.storage.backends import stores
 from dask_zarrops.storage.backends.location import MARKERS, Bytes, Location, Request, Tag, Uploads
+from dask_zarrops.storage.backends.places import Kind, Place
 from dask_zarrops.storage.backends.redaction import redacted
 
 MAX_IN_FLIGHT = 32
@@ -31,42 +33,49 @@ MAX_BYTES_IN_FLIGHT = 64 << 20
 RETRY_DELAYS_SECONDS = (0.1, 0.3, 0.9, 2.7)
 
 _TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
-_pinned: weakref.WeakValueDictionary[str, Store] = weakref.WeakValueDictionary()
+_lock = threading.Lock()
 
 
 class StoreBackend(Location):
-    """With ``pin``, a store that belongs to this process is pickled as a mere reference.
+    """A ``pinned`` store is pickled as a mere reference, since a copy would take writes that nobody
+    sees."""
 
-    A copy of it would take writes that nobody sees.
-    """
-
-    def __init__(self, store: Store, path: str = "", pin: bool = True) -> None:
+    def __init__(self, store: Store, path: str = "", pinned: bool = False) -> None:
         self._store: Store | None = store
-        self._pin = _pin_for(store) if pin and stores.belongs_to_process(store) else None
+        self._pin = stores.identity_of(store) if pinned else None
         self._path = path.strip("/")
         self._secrets = stores.secrets_of(store)
         # Without a range, s3fs first asks for the size: a second request, or a stale listing's word.
-        self._whole = (
-            OffsetByteRequest(0) if "s3" in stores.protocols_of(stores.innermost(store)) else None
-        )
+        self._whole = OffsetByteRequest(0) if "s3" in stores.protocols_of(store) else None
         self._retry = not stores.retries_itself(store)
-        self.label = f"{stores.address_of(store)}/{self._path}".rstrip("/")
+        self._address = " ".join(stores.address_of(store).split("\n")).strip()
+        self.label = f"{self._address}/{self._path}".rstrip("/")
         self.can_delete, self.read_only = store.supports_deletes, store.read_only
-        self._token = tokenize(type(store).__name__, repr(stores.options_of(store)), self._pin)
+        self._token = stores.token_of(store)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_store": None} if self._pin else self.__dict__
 
     def __dask_tokenize__(self) -> object:
-        return self.address, self._token
+        return self._token, self._path
 
-    @property
-    def address(self) -> str:
-        return self.label
+    @cached_property
+    def place(self) -> Place:
+        return stores.place_of(self.store, self._path)
+
+    def lasting_name(self) -> object:
+        place = self.place
+        if place.kind is Kind.FILES:
+            return place.path
+        if place.kind in (Kind.BUCKETS, Kind.SERVER):  # Credentials may have been renewed.
+            return self.label
+        if stores.belongs_to_process(self.store):
+            return place.root, place.path
+        return tokenize(self.store) if place.kind is Kind.UNKNOWN else self._token, self._path
 
     @property
     def store(self) -> Store:
-        store = self._store if self._store is not None else _pinned.get(self._pin or "")
+        store = self._store if self._store is not None else stores.with_identity(self._pin or "")
         if store is None:
             raise SourceNotFoundError(
                 f"{self.label} is in the memory of another process, which this worker cannot see; "
@@ -74,10 +83,34 @@ class StoreBackend(Location):
             )
         return store
 
-    def child(self, path: str) -> "StoreBackend":
-        if not path:
-            return self
-        return StoreBackend(self.store, self._full(path), pin=self._pin is not None)
+    @property
+    def is_pattern(self) -> bool:
+        return stores.has_glob(self.store, self._path)
+
+    def store_path(self) -> StorePath:
+        return StorePath(self.store, self._path)
+
+    def child(self, path: str) -> Self:
+        return self._at(self._full(path).strip("/")) if path else self
+
+    def parent(self) -> "tuple[StoreBackend, str] | None":
+        if self._path:
+            above, _, name = self._path.rpartition("/")
+            return self._at(above), name
+        if type(store := self.store) is not FsspecStore:
+            return None
+        above, _, name = store.path.rstrip("/").rpartition("/")
+        if not above.strip("/"):
+            return None
+        return StoreBackend(FsspecStore(store.fs, path=above), "", bool(self._pin)), name
+
+    def locked(self) -> AbstractContextManager[object]:
+        """One lock for a cluster's workers, or else one for this process."""
+        if distributed := sys.modules.get("distributed"):
+            with suppress(ValueError):
+                distributed.get_worker()
+                return distributed.Lock(f"zarrops-{tokenize(self.label)}")
+        return _lock
 
     def describe(self, cause: object) -> str:
         return redacted(super().describe(cause), self._secrets).strip().split("\n\n")[0]
@@ -95,7 +128,7 @@ class StoreBackend(Location):
             if request is None or future is None:
                 return None, tag
             bytes_in_flight -= request.expected_bytes
-            return self._outcome(future, request.key, self.unreadable), tag
+            return self._wait(future, request.key, self.unreadable), tag
 
         try:
             for request, tag in requests:
@@ -115,15 +148,15 @@ class StoreBackend(Location):
     def names(self) -> list[str]:
         stores.forget_listings(self.store)
         listing = self._start(_listed, self.store.list_dir, self._path)
-        return sorted(
-            {name.strip("/") for name in self._outcome(listing, "", self.unreadable)} - {""}
-        )
+        return sorted({name.strip("/") for name in self._wait(listing, "", self.unreadable)} - {""})
 
     def keys(self) -> Iterator[str]:
         stores.forget_listings(self.store)
         listing = self._start(_listed, self.store.list_prefix, self._full(""))
-        found = self._outcome(listing, "", self.unreadable)
-        return (key.lstrip("/").removeprefix(self._full("")) for key in found)
+        found = self._wait(listing, "", self.unreadable)
+        # An fsspec listing of a prefix that is an object gives that object.
+        keys = (key.lstrip("/") for key in found)
+        return (key.removeprefix(self._full("")) for key in keys if key.startswith(self._full("")))
 
     @contextmanager
     def uploads(self, scratch: str) -> Iterator[Uploads]:
@@ -136,20 +169,44 @@ class StoreBackend(Location):
             wait([future for future, _, _ in uploads.window])
 
     def remove(self, path: str) -> None:
-        stores.forget_listings(self.store)
-        removal = self._start(self.store.delete_dir, self._full(path).rstrip("/"))
-        self._outcome(removal, path, self.unwritable)
+        inner = self.child(path)
+        with self.uploads("") as uploads:
+            for key in inner.keys():  # noqa: SIM118
+                uploads.delete(f"{path}/{key}".lstrip("/"))
+        inner._remove_folder()
 
-    def clear(self, keep: str) -> None:
-        keys = [key for key in self.keys() if not key.startswith(f"{keep}/")]
+    def clear(self, is_ours: Callable[[str], bool]) -> None:
+        listed = {key: is_ours(key) for key in self.keys()}
         for markers in (True, False):
             with self.uploads("") as uploads:
-                for key in keys:
-                    if (key.rpartition("/")[2] in MARKERS) == markers:
+                for key, goes in listed.items():
+                    if goes and (key.rpartition("/")[2] in MARKERS) == markers:
                         uploads.delete(key)
-        # A store with real folders keeps them when empty, and a new key may have a folder's name.
-        for name in {key.partition("/")[0] for key in keys if "/" in key}:
-            self.remove(name)
+        staying = {key.partition("/")[0] for key, goes in listed.items() if not goes}
+        for name in {key.partition("/")[0] for key in listed if "/" in key} - staying:
+            self.child(name)._remove_folder()
+
+    def _remove_folder(self) -> None:
+        """A store with real folders keeps them when empty, and a new key may have a folder's name."""
+        stores.forget_listings(self.store)
+        if self.place.kind is not Kind.BUCKETS and not self.is_pattern:
+            self._wait(self._start(self.store.delete_dir, self._path), "", self.unwritable)
+
+    async def _delete(self, key: str) -> None:
+        store = self.store
+        if not stores.has_glob(store, key):
+            await store.delete(key)
+        elif isinstance(store, FsspecStore):
+            with suppress(FileNotFoundError):
+                await store.fs._rm_file(f"{store.path.rstrip('/')}/{key}")
+        else:
+            raise ValueError("fsspec would delete whatever matches that path as a pattern")
+
+    def _at(self, path: str) -> Self:
+        other = object.__new__(type(self))
+        other.__dict__ |= {name: value for name, value in vars(self).items() if name != "place"}
+        other._path, other.label = path, f"{self._address}/{path}".rstrip("/")
+        return other
 
     def _full(self, key: str) -> str:
         return f"{self._path}/{key}" if self._path else key
@@ -180,7 +237,7 @@ class StoreBackend(Location):
 
         return asyncio.run_coroutine_threadsafe(attempt(), _get_loop())
 
-    def _outcome(self, future: Future[Any], key: str, blame: Callable[..., Exception]) -> Any:
+    def _wait(self, future: Future[Any], key: str, blame: Callable[..., Exception]) -> Any:
         error = future.exception()
         if error is None:
             return future.result()
@@ -189,29 +246,29 @@ class StoreBackend(Location):
 
 
 class _Uploads:
-    def __init__(self, prefix: StoreBackend) -> None:
-        self._prefix = prefix
+    def __init__(self, backend: StoreBackend) -> None:
+        self._backend = backend
         self._bytes_in_flight = 0
         self.window: deque[tuple[Future[Any], str, int]] = deque()
 
     def put(self, key: str, data: Any) -> None:
         data = bytes(data)  # The caller may reuse its buffer.
         self._start(
-            self._prefix.store.set, key, len(data), buffer_prototype.buffer.from_bytes(data)
+            self._backend.store.set, key, len(data), buffer_prototype.buffer.from_bytes(data)
         )
 
     def delete(self, key: str) -> None:
-        self._start(self._prefix.store.delete, key, 0)
+        self._start(self._backend._delete, key, 0)
 
     def finish_oldest(self) -> None:
         future, key, size = self.window.popleft()
         self._bytes_in_flight -= size
-        self._prefix._outcome(future, key, self._prefix.unwritable)
+        self._backend._wait(future, key, self._backend.unwritable)
 
     def _start(self, call: Callable[..., Awaitable[Any]], key: str, size: int, *more: Any) -> None:
         while self.window and _no_room(len(self.window), self._bytes_in_flight + size):
             self.finish_oldest()
-        self.window.append((self._prefix._start(call, self._prefix._full(key), *more), key, size))
+        self.window.append((self._backend._start(call, self._backend._full(key), *more), key, size))
         self._bytes_in_flight += size
 
 
@@ -234,9 +291,3 @@ def _is_transient(error: Exception) -> bool:
     if http and isinstance(error, http.ClientConnectionError | http.ClientPayloadError):
         return True
     return isinstance(error, ConnectionError | TimeoutError)
-
-
-def _pin_for(store: Store) -> str:
-    pin = next((pin for pin, known in _pinned.items() if known is store), uuid.uuid4().hex)
-    _pinned[pin] = store
-    return pin

@@ -2,7 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from math import prod
 from typing import Any
@@ -11,8 +11,11 @@ import numpy as np
 from zarr.core.buffer.cpu import buffer_prototype
 
 from dask_zarrops.kernels.blocks import HostArray
+from dask_zarrops.kernels.fill import is_fill
 from dask_zarrops.storage.backends.location import Bytes
-from dask_zarrops.storage.codecs import compressors
+from dask_zarrops.storage.codecs import chains, compressors
+from dask_zarrops.storage.codecs.chains import Chain, chain_of, named
+from dask_zarrops.storage.codecs.shards import sharding_of
 from dask_zarrops.storage.metadata.nodes import Document, array_in_memory
 
 _GZIP_MAGIC, _GZIP_HEADER_BYTES = b"\x1f\x8b\x08\x00", 10
@@ -46,7 +49,7 @@ class ChunkCodec(ABC):
     def encode(self, chunk: HostArray) -> Bytes: ...
 
     def is_blank(self, data: Bytes) -> bool:
-        """Whether these are the bytes that an all-fill chunk encodes to."""
+        """Whether these are the bytes of an all-fill chunk, which decode to fill again."""
         if not 0 < len(data) <= self._most_blank_bytes or len(data) != len(self._blank):
             return False
         if self._gzipped and data[:4] == _GZIP_MAGIC:  # The header holds the time of writing.
@@ -55,10 +58,13 @@ class ChunkCodec(ABC):
 
     @cached_property
     def _blank(self) -> bytes:
-        try:
-            return bytes(self.encode(np.broadcast_to(self._fill.reshape(()), self.shape)))
-        except Exception:  # Such as a codec that is not installed, which decoding will report.
-            return b""
+        """Empty under a lossy filter, which can give the fill value the bytes of other values."""
+        with suppress(Exception), np.errstate(all="ignore"):  # Decoding will report a bad codec.
+            data = bytes(self.encode(np.broadcast_to(self._fill.reshape(()), self.shape)))
+            self.decode_into(data, decoded := np.empty(self.size, self._fill.dtype))
+            if is_fill(decoded, self._fill[0]):
+                return data
+        return b""
 
 
 class DirectCodec(ChunkCodec):
@@ -120,17 +126,16 @@ class ZarrCodec(ChunkCodec):
 
     def __init__(self, document: Document, fill: HostArray, names: list[str]) -> None:
         super().__init__(tuple(document["shape"]), fill, names)
-        self._document = document
-        self._outermost = [name for name in names if name != "crc32c"][-1:]
-        self._checksums = 4 * (names[-1:] == ["crc32c"])
+        self._chain = chain_of(document)
+        self._documents = {"encode": document, "decode": chains.with_inner_codecs(document)}
+        self._max_bytes = chains.max_encoded_bytes(self._chain, self.shape, fill.itemsize)
         self._per_thread = threading.local()
 
     def decode_into(self, data: Bytes, out: HostArray) -> None:
         if not len(data):
             raise ValueError("it is empty")
-        if self._outermost in (["blosc"], ["numcodecs.blosc"]):
-            compressors.blosc_decoded_bytes(data[: len(data) - self._checksums])
-        array, objects, key = self._scratch()
+        data = _unwrapped(self._chain, data, self.shape, self._max_bytes)
+        array, objects, key = self._scratch("decode")
         objects[key] = buffer_prototype.buffer.from_bytes(bytes(data))
         try:
             self.shaped(out)[...] = array.get_basic_selection(..., prototype=buffer_prototype)
@@ -138,42 +143,33 @@ class ZarrCodec(ChunkCodec):
             objects.clear()
 
     def encode(self, chunk: HostArray) -> Bytes:
-        array, objects, key = self._scratch()
+        array, objects, key = self._scratch("encode")
         array.set_basic_selection(..., np.asarray(chunk, order="C"), prototype=buffer_prototype)
         return objects.pop(key).to_bytes()
 
-    def _scratch(self) -> tuple[Any, dict[str, Any], str]:
-        if not hasattr(self._per_thread, "scratch"):
+    def _scratch(self, purpose: str) -> tuple[Any, dict[str, Any], str]:
+        if not hasattr(self._per_thread, purpose):
             objects: dict[str, Any] = {}
-            array = array_in_memory(self._document, objects)
+            array = array_in_memory(self._documents[purpose], objects)
             array = array.with_config({"write_empty_chunks": True})
             key = array.metadata.encode_chunk_key((0,) * len(self.shape))
-            self._per_thread.scratch = array, objects, key
-        return self._per_thread.scratch
+            setattr(self._per_thread, purpose, (array, objects, key))
+        return getattr(self._per_thread, purpose)
 
 
-def named(codec: Document | str) -> tuple[str, Document]:
-    """A codec's name and configuration, from either format."""
-    if isinstance(codec, str):
-        return codec, {}
-    if "id" in codec:
-        return codec["id"], {key: value for key, value in codec.items() if key != "id"}
-    return codec["name"], codec.get("configuration") or {}
-
-
-def chain_of(document: Document) -> list[tuple[str, Document]]:
-    if document["zarr_format"] == 3:
-        return [named(codec) for codec in document["codecs"]]
-    chain = [*(document.get("filters") or []), document.get("compressor")]
-    return [named(codec) for codec in chain if codec]
-
-
-def codec_names(chain: list[tuple[str, Document]]) -> Iterator[str]:
-    """Every name in a chain, those inside shards included."""
-    for name, config in chain:
-        yield name
-        nested = [*config.get("codecs", []), *config.get("index_codecs", [])]
-        yield from codec_names([named(codec) for codec in nested])
+def _unwrapped(chain: Chain, data: Bytes, shape: tuple[int, ...], max_bytes: int) -> Bytes:
+    """What is left for zarr to decode, once the chunks of a shard in it are seen to be bounded."""
+    data = chains.unwrapped(chain, data, prod(shape), max_bytes)
+    name, config = chain[chains.inner_length(chain) - 1] if chain else ("", {})
+    if name == "sharding_indexed":
+        for transpose in (found for name, found in chain if name == "transpose"):
+            shape = tuple(shape[axis] for axis in transpose["order"])
+        inner = [named(codec) for codec in config["codecs"]]
+        if sharding := sharding_of(config, shape):
+            room = max_bytes
+            for chunk in sharding.chunks_in(memoryview(data)):
+                room -= len(_unwrapped(inner, chunk, tuple(config["chunk_shape"]), max(0, room)))
+    return data
 
 
 def codec_for(document: Document, fill: HostArray) -> ChunkCodec:

@@ -4,7 +4,6 @@
 buffer can decode to wrong values, so every decoder here proves that it filled ``out``.
 """
 
-import gzip
 import struct
 import zlib
 from collections.abc import Callable
@@ -19,8 +18,8 @@ from numcodecs import blosc, zstd
 
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.storage.backends.location import Bytes
+from dask_zarrops.storage.codecs.bounded import blosc_decoded_bytes, decompressed
 
-_BLOSC_LENGTHS = struct.Struct("<4xI4xI")
 _BLOSC_SHUFFLES = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2}
 _GZIP_WINDOW, _ZLIB_WINDOW = 31, 15
 
@@ -75,16 +74,6 @@ def zlib_as_gzip(data: Bytes, decoded: HostArray) -> bytes:
     return b"".join([b"\x1f\x8b\x08\0\0\0\0\0\0\xff", data[2:-4], trailer])
 
 
-def blosc_decoded_bytes(data: Bytes) -> int:
-    """The decoded length that a Blosc header states, once its stored length is checked."""
-    if len(data) < _BLOSC_LENGTHS.size:
-        raise ValueError(f"its {len(data)} bytes are too few for a Blosc header")
-    decoded_bytes, stored_bytes = _BLOSC_LENGTHS.unpack_from(data)
-    if stored_bytes > len(data):
-        raise ValueError(f"it has {len(data)} bytes but its Blosc header says {stored_bytes}")
-    return decoded_bytes
-
-
 def with_crc32c(data: Bytes) -> bytes:
     data = bytes(data)
     return data + google_crc32c.value(data).to_bytes(4, "little")
@@ -129,7 +118,7 @@ def _zstd_into(data: Bytes, out: HostArray) -> None:
         _check_decoded(size, out)
         zstd.decompress(data, out)
     else:  # Streamed, or in several frames.
-        copy_into(zstd.decompress(data), out)
+        copy_into(decompressed("zstd", {}, data, out.size), out)
 
 
 def _zstd_header(data: Bytes) -> tuple[int | None, int]:
@@ -148,9 +137,9 @@ def _zstd_header(data: Bytes) -> tuple[int | None, int]:
 
 def _inflate_into(window: int, data: Bytes, out: HostArray) -> None:
     stream = zlib.decompressobj(window)
-    decoded = stream.decompress(data, out.size + 1)
+    decoded: Bytes = stream.decompress(data, out.size + 1)
     if not stream.eof and len(decoded) <= out.size:
         raise ValueError("its deflate stream is cut short")
     if stream.unused_data and window == _GZIP_WINDOW:  # Several gzip members.
-        decoded = gzip.decompress(data)
+        decoded = decompressed("gzip", {}, data, out.size)
     copy_into(decoded, out)

@@ -9,7 +9,7 @@ import numpy as np
 
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.storage.backends.location import Bytes, Request
-from dask_zarrops.storage.codecs.chunks import named
+from dask_zarrops.storage.codecs.chains import named
 from dask_zarrops.storage.codecs.compressors import with_crc32c, without_crc32c
 from dask_zarrops.storage.metadata.nodes import Document
 
@@ -45,6 +45,12 @@ class Sharding:
         data = data[-self.index_bytes :] if self.index_at_end else data[: self.index_bytes]
         data = without_crc32c(data) if self.checked else data
         return np.frombuffer(data, self.index_dtype).reshape(*self.slots, 2)
+
+    def chunks_in(self, data: Bytes) -> Iterator[Bytes]:
+        """The chunks of a whole shard."""
+        for offset, size in self.read_index(data).reshape(-1, 2).tolist():
+            if not offset == size == EMPTY:
+                yield data[offset : offset + size]
 
     def assemble(self, chunks: dict[tuple[int, ...], Bytes]) -> bytes:
         index = np.full((*self.slots, 2), EMPTY, self.index_dtype)

@@ -1,12 +1,21 @@
 """Consolidated metadata: a group's copy of all the metadata beneath it."""
 
 import json
-import os
 from collections.abc import Iterator
+from functools import cache
 
-from dask_zarrops.storage.backends.local import LocalBackend
+from dask_zarrops.errors import ChunkError, SourceError
 from dask_zarrops.storage.backends.location import Location
-from dask_zarrops.storage.metadata.nodes import Node, group_node, members, read_node
+from dask_zarrops.storage.metadata.nodes import (
+    Document,
+    Node,
+    group_node,
+    members,
+    parsed,
+    read_node,
+)
+
+_MAX_TRIES = 5
 
 
 def is_consolidated(location: Location, group: Node) -> bool:
@@ -18,41 +27,81 @@ def is_consolidated(location: Location, group: Node) -> bool:
 def consolidated(nodes: dict[str, Node]) -> Node:
     """The root of a hierarchy, with a copy of every node's metadata as zarr consolidates it."""
     root = nodes[""]
+    entries = _entries(nodes, root.zarr_format)
+    if root.zarr_format == 3:
+        del entries[""]
+        listing = {"kind": "inline", "must_understand": False, "metadata": entries}
+        return Node({**root.document, "consolidated_metadata": listing}, False)
+    return Node(root.document, False, {"metadata": entries, "zarr_consolidated_format": 1})
+
+
+def refresh_above(changed: Location) -> None:
+    """Update one member's entries in the groups above it, since readers trust those over its own."""
+
+    @cache
+    def own_nodes() -> dict[str, Node]:
+        root = read_node(changed)
+        return {"": root, **({} if root.is_array else members(changed))} if root else {}
+
+    between: dict[str, Node] = {}
+    for group, node, path, name in _groups_above(changed):
+        between = {_joined(name, inner): found for inner, found in between.items()}
+        if is_consolidated(group, node):
+            nodes = {_joined(path, inner): found for inner, found in own_nodes().items()}
+            _replace_entries(group, node.zarr_format, path, nodes, between)
+        between[""] = node
+
+
+def _groups_above(location: Location) -> Iterator[tuple[Location, Node, str, str]]:
+    """Each with its metadata, the location's path within it, and that path's first step."""
+    path = ""
+    while above := location.parent():
+        location, name = above
+        path = _joined(name, path)
+        try:
+            node = read_node(location)
+        except (ChunkError, SourceError):  # What lies above a target need not be readable.
+            return
+        if node is None or node.is_array:
+            return
+        yield location, node, path, name
+
+
+def _joined(prefix: str, path: str) -> str:
+    return f"{prefix}/{path}".strip("/")
+
+
+def _entries(nodes: dict[str, Node], zarr_format: int) -> dict[str, Document]:
     plain = {
         path: node if node.is_array else group_node(node.zarr_format, node.attributes)
         for path, node in nodes.items()
-        if node.zarr_format == root.zarr_format
+        if node.zarr_format == zarr_format
     }
-    if root.zarr_format == 3:
-        inner = {path: node.document for path, node in plain.items() if path}
-        listing = {"kind": "inline", "must_understand": False, "metadata": inner}
-        return Node({**root.document, "consolidated_metadata": listing}, False)
-    documents = {
-        f"{path}/{key}".lstrip("/"): json.loads(data)
+    if zarr_format == 3:
+        return {path: node.document for path, node in plain.items()}
+    return {
+        _joined(path, key): json.loads(data)
         for path, node in plain.items()
         for key, data in node.objects().items()
     }
-    return Node(root.document, False, {"metadata": documents, "zarr_consolidated_format": 1})
 
 
-def refresh_above(target: Location, parents: tuple[Location, ...]) -> None:
-    """Update the groups above a changed node, since a reader trusts their copy over the node's own."""
-    for group in _groups_above(target) if isinstance(target, LocalBackend) else reversed(parents):
-        # Another write may finish meanwhile, so go on until what is stored is what is there.
-        for _ in range(5):
-            node = read_node(group)
-            if node is None or node.is_array or not is_consolidated(group, node):
-                break
-            key, data = consolidated({"": node, **members(group)}).objects().popitem()
-            if group.get(key) == data:
-                break
+def _replace_entries(
+    group: Location, zarr_format: int, path: str, nodes: dict[str, Node], between: dict[str, Node]
+) -> None:
+    key = "zarr.json" if zarr_format == 3 else ".zmetadata"
+    # A process that shares no lock with this one may store its own change over ours.
+    with group.locked():
+        for _ in range(_MAX_TRIES):
+            document = parsed(group, key, group.get(key) or b"{}")
+            listing = document.get("consolidated_metadata") if zarr_format == 3 else document
+            if not isinstance(listing, dict) or not isinstance(listing.get("metadata"), dict):
+                return
+            old = listing["metadata"]
+            kept = {k: v for k, v in old.items() if not f"{k}/".startswith(f"{path}/")}
+            new = _entries(between, zarr_format) | kept | _entries(nodes, zarr_format)
+            if json.dumps(new, sort_keys=True) == json.dumps(old, sort_keys=True):
+                return
+            listing["metadata"] = new
             with group.uploads("") as uploads:
-                uploads.put(key, data)
-
-
-def _groups_above(folder: LocalBackend) -> Iterator[LocalBackend]:
-    while (above := os.path.dirname(folder.path)) != folder.path:
-        folder = LocalBackend(above)
-        if not any(os.path.isfile(os.path.join(above, name)) for name in ("zarr.json", ".zgroup")):
-            return
-        yield folder
+                uploads.put(key, json.dumps(document, indent=2).encode())

@@ -5,7 +5,7 @@ from typing import Any
 import numcodecs
 from zarr.codecs import BloscCodec, GzipCodec, ZstdCodec
 
-from dask_zarrops.storage.codecs.chunks import chain_of, named
+from dask_zarrops.storage.codecs.chains import chain_of, named
 from dask_zarrops.storage.metadata.layout import layout_of
 from dask_zarrops.storage.metadata.nodes import Document, Node, array_in_memory, new_array_node
 

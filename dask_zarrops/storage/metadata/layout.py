@@ -1,7 +1,8 @@
 """How one array is cut into objects and encoded, derived from its metadata alone."""
 
 import json
-from functools import lru_cache
+import re
+from functools import cached_property, lru_cache
 from math import prod
 from typing import Any
 
@@ -9,9 +10,12 @@ import numpy as np
 
 from dask_zarrops.errors import SourceError
 from dask_zarrops.kernels.blocks import native
-from dask_zarrops.storage.codecs.chunks import chain_of, codec_for, codec_names
+from dask_zarrops.storage.codecs.chains import chain_of, codec_names, max_encoded_bytes
+from dask_zarrops.storage.codecs.chunks import codec_for
 from dask_zarrops.storage.codecs.shards import sharding_of
-from dask_zarrops.storage.metadata.nodes import Document, Node, array_in_memory
+from dask_zarrops.storage.metadata.nodes import Document, Node, array_in_memory, node_of
+
+_MAX_ELEMENT_BYTES = 16 << 20
 
 
 class IrregularGridError(SourceError):
@@ -29,7 +33,8 @@ class Layout:
             raise SourceError("it uses the pickle codec, which can run any code and is never run")
         if document["zarr_format"] == 3 and document["chunk_grid"]["name"] != "regular":
             raise IrregularGridError(f"its chunk grid is {document['chunk_grid']['name']}")
-        array = array_in_memory(document, {})
+        _check_element_size(document)
+        self._array = array = array_in_memory(document, {})
         self.shape: tuple[int, ...] = array.shape
         self.declared_dtype = np.dtype(array.dtype)
         self.dtype = native(self.declared_dtype)
@@ -48,6 +53,20 @@ class Layout:
         self.codec = codec_for(_single_chunk(document, self.chunk_shape), self.fill)
         self.chunk_bytes = prod(self.chunk_shape) * self.dtype.itemsize
         self.object_bytes = prod(self.object_shape) * self.dtype.itemsize
+        self.max_object_bytes = max_encoded_bytes(chain, self.object_shape, self.dtype.itemsize)
+
+    @cached_property
+    def encoding(self) -> str:
+        """Equal for layouts whose keys and bytes mean the same, however they are spelled."""
+        document = node_of(self._array).document
+        return json.dumps(
+            {
+                k: v
+                for k, v in document.items()
+                if k not in ("shape", "attributes", "dimension_names")
+            },
+            sort_keys=True,
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _layout_from, (self._text,)
@@ -74,7 +93,28 @@ def _object_shape(document: Document) -> tuple[int, ...]:
         sizes = document["chunks"]
     else:
         sizes = document["chunk_grid"]["configuration"]["chunk_shape"]
+    if any(size < 1 and length for size, length in zip(sizes, document["shape"], strict=True)):
+        raise SourceError(f"its chunks have the shape {sizes}")
     return tuple(max(1, size) for size in sizes)
+
+
+def _check_element_size(document: Document) -> None:
+    """Before zarr makes a fill value of that size."""
+    described = document["dtype" if document["zarr_format"] == 2 else "data_type"]
+    if any(
+        int(size) > _MAX_ELEMENT_BYTES for size in re.findall(r"\d+", _without_names(described))
+    ):
+        raise SourceError(f"one element of its dtype, {described!r:.80}, would be absurdly large")
+
+
+def _without_names(described: Any) -> str:
+    """The text of a dtype's description, less the names of its fields, which may hold digits."""
+    if isinstance(described, dict):
+        return " ".join(_without_names(v) for k, v in described.items() if k != "name")
+    if isinstance(described, list):
+        named = described and isinstance(described[0], str)
+        return " ".join(map(_without_names, described[1:] if named else described))
+    return str(described)
 
 
 def _single_chunk(document: Document, shape: tuple[int, ...]) -> Document:

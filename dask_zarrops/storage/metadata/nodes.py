@@ -1,6 +1,7 @@
 """Zarr's metadata documents: reading them, and having zarr make and interpret them."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -9,9 +10,13 @@ from zarr.core.buffer.cpu import buffer_prototype
 from zarr.storage import MemoryStore, StorePath
 
 from dask_zarrops.errors import SourceError
-from dask_zarrops.storage.backends.location import WORK_AREA, Location, Request
+from dask_zarrops.storage.backends.location import Location, Readable, Request, is_work_file
 
 Document: TypeAlias = dict[str, Any]
+
+MAX_DEPTH = 64
+"""Of groups within groups."""
+_MAX_AXES = 64
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,9 @@ class Node:
     def dimension_names(self) -> tuple[str | None, ...] | None:
         names = self.document.get("dimension_names") or self.attributes.get("_ARRAY_DIMENSIONS")
         fits = isinstance(names, list | tuple) and len(names) == len(self.document.get("shape", ()))
-        return tuple(names) if names and fits else None
+        if names and fits and all(isinstance(name, str | None) for name in names):
+            return tuple(names)
+        return None
 
     @property
     def marker(self) -> str:
@@ -60,7 +67,7 @@ def group_node(zarr_format: int, attributes: Document | None = None) -> Node:
 def read_node(location: Location) -> Node | None:
     for keys in (["zarr.json"], [".zarray", ".zgroup", ".zattrs"]):
         answers = location.fetch((Request(key), key) for key in keys)
-        found = {k: _parsed(location, k, bytes(data)) for data, k in answers if data is not None}
+        found = {k: _metadata(location, k, bytes(data)) for data, k in answers if data is not None}
         if "zarr.json" in found:
             return Node(found["zarr.json"], found["zarr.json"].get("node_type") != "group")
         for marker in found.keys() & {".zarray"} or found.keys() & {".zgroup"}:
@@ -69,25 +76,53 @@ def read_node(location: Location) -> Node | None:
     return None
 
 
-def _parsed(location: Location, key: str, data: bytes) -> Document:
+def parsed(location: Readable, key: str, data: bytes) -> Document:
     try:
         document = json.loads(data)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise SourceError(f"{key} in {location.label} is not valid JSON: {error}") from None
-    if not isinstance(document, dict) or (key != ".zattrs" and "zarr_format" not in document):
+    if not isinstance(document, dict):
         raise SourceError(f"{key} in {location.label} is not Zarr metadata")
     return document
 
 
-def members(location: Location, prefix: str = "") -> dict[str, Node]:
+def _metadata(location: Location, key: str, data: bytes) -> Document:
+    document = parsed(location, key, data)
+    if key == ".zattrs":
+        return document
+    problem = f"{key} in {location.label} is not Zarr metadata"
+    if document.get("zarr_format") != (3 if key == "zarr.json" else 2):
+        raise SourceError(f"{problem}: its zarr_format is {document.get('zarr_format')!r:.40}")
+    if not isinstance(document.get("attributes") or {}, dict):
+        raise SourceError(f"{problem}: its attributes are not an object")
+    if key == ".zarray" or (key == "zarr.json" and document.get("node_type") != "group"):
+        shape = document.get("shape")
+        if not isinstance(shape, list) or len(shape) > _MAX_AXES or not all(map(_is_length, shape)):
+            raise SourceError(f"{problem}: no array can have the shape {shape!r:.80}")
+    return document
+
+
+def _is_length(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**63
+
+
+def members(location: Location) -> dict[str, Node]:
     """Every array and group under a group, by path, parents first."""
-    found: dict[str, Node] = {}
-    for name in sorted(location.folders()):
-        if WORK_AREA not in name and (node := read_node(location.child(name))):
-            found[prefix + name] = node
-            if not node.is_array:
-                found |= members(location.child(name), f"{prefix}{name}/")
-    return found
+    return dict(_members(location, "", (location.place.path,)))
+
+
+def _members(group: Location, prefix: str, above: tuple[str, ...]) -> Iterator[tuple[str, Node]]:
+    for name in sorted(group.folders()):
+        if is_work_file(name) or not (node := read_node(member := group.child(name))):
+            continue
+        yield prefix + name, node
+        if not node.is_array:
+            if member.place.path in above or len(above) > MAX_DEPTH:
+                raise SourceError(
+                    f"{member.label} links back to a group that holds it, or lies more than "
+                    f"{MAX_DEPTH} groups deep"
+                )
+            yield from _members(member, f"{prefix}{name}/", (*above, member.place.path))
 
 
 def node_of(array: zarr.Array[Any]) -> Node:
@@ -106,4 +141,8 @@ def new_array_node(**create_array_kwargs: Any) -> Node:
 
 def array_in_memory(document: Document, objects: dict[str, Any]) -> zarr.Array[Any]:
     """A zarr array with this metadata over a dict of objects."""
-    return zarr.Array.from_dict(StorePath(MemoryStore(objects)), json.loads(json.dumps(document)))
+    return array_over(document, StorePath(MemoryStore(objects)))
+
+
+def array_over(document: Document, place: StorePath) -> zarr.Array[Any]:
+    return zarr.Array.from_dict(place, json.loads(json.dumps(document)))

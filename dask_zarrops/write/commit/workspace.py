@@ -1,18 +1,21 @@
 """The hidden area of an unfinished write: its progress record, marks and staged blocks."""
 
 import json
+import os
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from dask_zarrops.errors import TargetError, WriteError
+from dask_zarrops.errors import WriteError
 from dask_zarrops.storage.backends.local import LocalBackend
 from dask_zarrops.storage.backends.location import RECORD, Location, Uploads
+from dask_zarrops.storage.metadata.keys import KeySpace, NodeKeys
+from dask_zarrops.write.commit.record import Phase, Record
 
-RECORD_VERSION = 1
+_KEYS_VERSION = 1
 
 _changed = threading.Condition()
 _running: Counter[str] = Counter()
@@ -22,92 +25,89 @@ _stopped: set[str] = set()
 @dataclass(frozen=True, eq=False)
 class Workspace:
     location: Location
-    """Where the objects are written. The area is a prefix within it."""
+    """Where the objects are written."""
     area: str
+    """A prefix within ``home``."""
     attempt: str
     """Names one call. A task of any other attempt at this target fails, and changes nothing."""
 
-    @property
-    def record_key(self) -> str:
-        return f"{self.area}/{RECORD}"
+    @cached_property
+    def home(self) -> Location:
+        return self.location.work_home()
 
     @property
     def _scratch(self) -> str:
         return f"{self.area}/partial-{self.attempt}"
 
-    def record(self) -> dict[str, Any] | None:
-        data = self.location.get(self.record_key)
-        if data is None:
-            return None
-        try:
-            record = json.loads(data)
-        except ValueError:
-            record = None
-        return record if isinstance(record, dict) else {}
+    def record(self) -> Record | None:
+        data = self.home.get(f"{self.area}/{RECORD}")
+        return None if data is None else Record.parse(data)
 
-    def is_resumable(self, fingerprint: str) -> bool:
-        """Whether there is progress to build on. Raises if it belongs to another write."""
+    def own_record(self) -> Record | None:
         record = self.record()
-        if record is None or (record and record.get("fingerprint", "") is None):
-            return False
-        advice = "write without resume to start afresh"
-        if record.get("version") != RECORD_VERSION:
-            raise TargetError(
-                f"cannot resume {self.location.label}: its progress record is damaged or has "
-                f"version {record.get('version')}, not {RECORD_VERSION}; {advice}"
-            )
-        if record.get("fingerprint") != fingerprint:
-            raise TargetError(
-                f"cannot resume {self.location.label}: the array or its layout differs from that "
-                f"of the unfinished write; {advice}"
-            )
-        return True
+        return record if record and record.attempt == self.attempt else None
 
-    def is_ours(self) -> bool:
-        return (self.record() or {}).get("attempt") == self.attempt
-
-    def claim(self, fingerprint: str | None) -> None:
-        """Take the area over. With no fingerprint, what is there is marked as not resumable."""
-        if not self.location.can_delete:  # The record could never be removed again.
+    def claim(self, record: Record) -> None:
+        """Take the area over."""
+        if not self.home.can_delete:  # The record could never be removed again.
             return
-        if isinstance(self.location, LocalBackend):
-            for name in self.location.child(self.area).names():
-                if name.startswith("partial-"):
-                    self.location.remove(f"{self.area}/{name}")
+        if isinstance(self.home, LocalBackend):
             try:
-                self.location.make(self._scratch)
+                for name in self.home.child(self.area).names():
+                    if name.startswith("partial-"):
+                        self.home.remove(f"{self.area}/{name}")
+                self.home.make(self._scratch)
             except OSError as error:
-                raise self.location.unwritable(self.area, error) from error
-        record = {"version": RECORD_VERSION, "fingerprint": fingerprint, "attempt": self.attempt}
-        with self.uploads() as uploads:
-            uploads.put(self.record_key, json.dumps(record).encode())
+                raise self.home.unwritable(self.area, error) from error
+        self._put(RECORD, replace(record, attempt=self.attempt).to_bytes())
 
-    def forget_progress(self) -> None:
-        area = self.location.child(self.area)
-        for name in {"done", "staged"}.intersection(area.names()):
-            area.remove(name)
+    def advance(self, phase: Phase) -> None:
+        if record := self.check_ours():
+            self._put(RECORD, replace(record, phase=phase).to_bytes())
 
-    def uploads(self) -> Any:
-        return self.location.uploads(self._scratch)
-
-    def check_ours(self) -> None:
-        if self.location.can_delete and not self.is_ours():
+    def check_ours(self) -> Record | None:
+        """The record, unless the store can keep none."""
+        record = self.own_record()
+        if self.home.can_delete and record is None:
             raise WriteError(
                 f"the progress record of this write is not in {self.location.label}: the target was "
                 "deleted, another write to the same chunks took over, or this worker cannot see "
                 "that store"
             )
+        return record
+
+    def note_keys(self, name: str, keys: KeySpace) -> None:
+        """Keep what some metadata says, for a time when that metadata is not there."""
+        if self.home.can_delete:
+            document = {"version": _KEYS_VERSION, "nodes": keys.nodes, "any": keys.any_chunk}
+            self._put(name, json.dumps(document).encode())
+
+    def noted_keys(self, name: str) -> KeySpace | None:
+        with suppress(ValueError, LookupError, TypeError):
+            document = json.loads(self.home.get(f"{self.area}/{name}") or b"")
+            if document["version"] == _KEYS_VERSION:
+                nodes = (NodeKeys(a, b, c, tuple(counts)) for a, b, c, counts in document["nodes"])
+                return KeySpace(nodes, document["any"])
+        return None
+
+    def forget_progress(self) -> None:
+        area = self.home.child(self.area)
+        for name in {"done", "staged"}.intersection(area.names()):
+            area.remove(name)
+
+    def uploads(self) -> AbstractContextManager[Uploads]:
+        return self.location.uploads(self._scratch)
 
     @contextmanager
-    def task(self) -> Iterator[Uploads]:
-        """The context in which a task changes anything."""
+    def task(self, in_area: bool = False) -> Iterator[Uploads]:
+        """The context in which a task changes the target's objects, or else the area's."""
         with _changed:
             if self.attempt in _stopped:
                 raise WriteError(f"the write to {self.location.label} has been stopped")
             _running[self.attempt] += 1
         try:
             self.check_ours()
-            with self.uploads() as uploads:
+            with (self.home if in_area else self.location).uploads(self._scratch) as uploads:
                 yield uploads
         finally:
             with _changed:
@@ -123,5 +123,17 @@ class Workspace:
             _changed.wait_for(lambda: not _running[self.attempt])
 
     def remove(self) -> None:
-        if self.location.can_delete:
-            self.location.remove(self.area)
+        """The record goes last, so that it always says what the rest is."""
+        if not self.home.can_delete:
+            return
+        self.forget_progress()
+        area = self.home.child(self.area)
+        area.clear(lambda key: key != RECORD)
+        self.home.remove(self.area)
+        if self.location.is_transactional and isinstance(self.home, LocalBackend):
+            with suppress(OSError):
+                os.rmdir(self.home.path)
+
+    def _put(self, name: str, data: bytes) -> None:
+        with self.home.uploads(self._scratch) as uploads:
+            uploads.put(f"{self.area}/{name}", data)

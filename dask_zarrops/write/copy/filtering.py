@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import dask
-import dask.array as da
 import numpy as np
+from dask.array.core import Array
 from dask.base import tokenize
 
 from dask_zarrops.kernels.blocks import HostArray, to_host
@@ -15,6 +15,8 @@ from dask_zarrops.metrics import metered
 from dask_zarrops.scan.blocks import sliced_array
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.hierarchy import Hierarchy
+
+_STRIDE = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +36,22 @@ class Mask:
     def counts_by(self, length: int) -> HostArray:
         spans = range(0, self.length, length)
         return np.array([np.count_nonzero(self.between(at, at + length)) for at in spans], np.int64)
+
+    def positions(self, survivors: range) -> HostArray:
+        """Where some consecutive survivors are."""
+        first, last = self._ends.searchsorted([survivors[0], survivors[-1]], "right")
+        found = (
+            np.flatnonzero(self.between(first * _STRIDE, (last + 1) * _STRIDE)) + first * _STRIDE
+        )
+        return found[survivors[0] - (self._ends[first - 1] if first else 0) :][: len(survivors)]
+
+    @cached_property
+    def _ends(self) -> HostArray:
+        return self.counts_by(_STRIDE).cumsum()
+
+
+Masks: TypeAlias = tuple[Mask | None, ...]
+"""One for each axis."""
 
 
 def masks_for(where: Mapping[str, Any], source: Hierarchy) -> dict[str, Mask]:
@@ -70,7 +88,7 @@ class _FilteredChunks:
     """An array-like whose blocks are what is left of each stored chunk."""
 
     array: StoredArray
-    masks: tuple[Mask | None, ...]
+    masks: Masks
 
     @cached_property
     def sizes(self) -> list[HostArray]:
@@ -104,7 +122,7 @@ class _FilteredChunks:
         return values
 
 
-def filtered_array(array: StoredArray, masks: tuple[Mask | None, ...]) -> da.Array:
+def filtered_array(array: StoredArray, masks: Masks) -> Array:
     """A block for each stored chunk that has survivors, so that each is read once and no other."""
     source = _FilteredChunks(array, masks)
     chunks = tuple(tuple(sizes[sizes > 0].tolist()) or (0,) for sizes in source.sizes)

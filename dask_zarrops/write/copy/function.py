@@ -12,6 +12,7 @@ from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.location import Readable
 from dask_zarrops.storage.backends.paths import locate_target
+from dask_zarrops.storage.backends.places import Overlap
 from dask_zarrops.storage.hierarchy import Hierarchy, hierarchy_at
 from dask_zarrops.storage.metadata.consolidation import consolidated
 from dask_zarrops.storage.metadata.derived import array_like
@@ -19,15 +20,16 @@ from dask_zarrops.storage.metadata.layout import layout_of
 from dask_zarrops.storage.metadata.nodes import Node, group_node
 from dask_zarrops.storage.verbatim import can_move_bytes
 from dask_zarrops.write import shapes
-from dask_zarrops.write.commit.destination import new_destination
+from dask_zarrops.write.commit import earlier
+from dask_zarrops.write.commit.new import new_destination
 from dask_zarrops.write.conversion import Conversion
-from dask_zarrops.write.copy.filtering import Mask, filtered_array, masks_for
+from dask_zarrops.write.copy.filtering import Masks, filtered_array, masks_for
+from dask_zarrops.write.copy.verification import Original, verify_units
 from dask_zarrops.write.graph import WriteGraph
+from dask_zarrops.write.origins import Origins
 from dask_zarrops.write.plan import Verbatim, WritePlan
 from dask_zarrops.write.sizes.pieces import Pieces
 from dask_zarrops.write.spec import for_blocks, for_view, writes_empty_chunks
-
-Masks = tuple[Mask | None, ...]
 
 
 def copy(
@@ -57,7 +59,7 @@ def copy(
     overwrite, resume : bool
         As in :func:`to_zarr`.
     verify : bool
-        Read everything back and compare it with the source before finishing.
+        Before finishing, read both sides through zarr and h5py, and compare them.
     storage_options : dict, optional
         Passed to fsspec for whichever of the two are URLs.
     **create_array_kwargs
@@ -80,64 +82,70 @@ def copy(
     if refused := changes.keys() & {"shape", "name", "data", "store"}:
         raise TypeError(f"copy does not take {', '.join(sorted(refused))}")
     root = locate_target(target, storage_options)
-    places = [array.location for array in found.arrays.values()]
-    _check_apart(root, places, found)
-    in_place = any(map(root.overlaps, places))
-    destination = new_destination(root, "", overwrite, resume, in_place)
+    origins = Origins(tuple(array.location for array in found.arrays.values()))
+    in_place = _is_in_place(root, found)
     if in_place and found.not_carried:
         raise TargetError(f"replacing {root.label} by its copy would lose {found.not_carried[0]}")
+    destination = new_destination(root, "", overwrite, resume, origins)
+    if destination.must_stage:
+        raise TargetError(
+            f"cannot overwrite {root.label}: the source's store may be another way to reach it; "
+            "write to another path, or delete the target first"
+        )
+    if root.is_transactional:
+        found.is_consolidated = False
+        changes["zarr_format"] = create_array_kwargs.get("zarr_format", 3)
+    destination.check_format(changes["zarr_format"])
     by_name = {} if where is None else masks_for(where, found)
     masks = {
         path: tuple(by_name.get(name or "") for name in found.nodes[path].dimension_names or ())
         for path in found.arrays
     }
     nodes = _nodes(found, masks, changes)
-    jobs = {
-        path: WritePlan(
-            destination.workspace,
-            path,
-            nodes[path],
-            grid.whole(layout_of(nodes[path]).shape),
-            (),
-            write_empty,
-        )
-        for path in found.arrays
-    }
+    arrays, bits = list(found.arrays.values()), {name: m.bits for name, m in by_name.items()}
+    options = settings.batch_bytes, write_empty
     destination = destination.identified(
-        [(place.label, place.stamp()) for place in places],
-        [array.layout for array in found.arrays.values()],
-        {path: node.objects() for path, node in nodes.items()},
-        {name: mask.bits for name, mask in by_name.items()},
-        (settings.batch_bytes, write_empty),
+        (
+            [array.location.lasting_name() for array in arrays],
+            origins.stamps(root),
+            [array.layout for array in arrays],
+            {path: node.objects() for path, node in nodes.items()},
+            bits,
+            options,
+        ),
+        lambda: earlier.of_copy(arrays, nodes, bits, *options),
     )
-    graphs = [
-        WriteGraph(destination, settings, verify=checks) for checks in (False, True)[: 1 + verify]
-    ]
-    for graph in graphs:
-        for path, job in jobs.items():
-            _add(
-                graph,
-                replace(job, resumed=graph.progress.is_resumed),
-                found.arrays[path],
-                masks[path],
-                settings,
-            )
+    graph = WriteGraph(destination, settings, nodes)
+    for path, array in found.arrays.items():
+        region = grid.whole(layout_of(nodes[path]).shape)
+        plan = WritePlan(destination.workspace, path, nodes[path], region, (), write_empty)
+        plan = _add(
+            graph, replace(plan, resumed=graph.progress.is_resumed), array, masks[path], settings
+        )
+        if verify:
+            original = Original(found.references[path], array.layout, masks[path])
+            graph.add_check(plan, verify_units, original)
     if found.not_carried:
         warnings.warn(
             "not carried over:\n  " + "\n  ".join(found.not_carried),
             NotCarriedWarning,
             stacklevel=2,
         )
-    graphs[0].run(nodes, True, *graphs[1:])
+    graph.run(keep_progress=True)
 
 
-def _check_apart(target: Readable, sources: list[Readable], found: Hierarchy) -> None:
+def _is_in_place(target: Readable, found: Hierarchy) -> bool:
     """A target may be the source itself, to be replaced, but not a part or a parent of it."""
-    for (path, _), place in zip(found.arrays.items(), sources):
-        if target.overlaps(place) and place.address != f"{target.address}/{path}".rstrip("/"):
-            raise TargetError(
-                f"{target.label} and the source {place.label} lie one inside the other"
-            )
+    in_place = False
+    for path, array in found.arrays.items():
+        source = array.location
+        if target.place.overlap(source.place) is Overlap.CERTAIN:
+            if source.place.path.strip("/") != f"{target.place.path}/{path}".strip("/"):
+                raise TargetError(
+                    f"{target.label} and the source {source.label} lie one inside the other"
+                )
+            in_place = True
+    return in_place
 
 
 def _nodes(found: Hierarchy, masks: dict[str, Masks], changes: dict[str, Any]) -> dict[str, Node]:
@@ -200,19 +208,21 @@ def _check_ranks(found: Hierarchy, changes: dict[str, Any]) -> None:
 
 
 def _add(
-    graph: WriteGraph, job: WritePlan, source: StoredArray, masks: Masks, settings: Settings
-) -> None:
-    layout = job.layout
-    job.check_size(settings)
-    source.check_chunk_size(settings.max_chunk_bytes)
+    graph: WriteGraph, plan: WritePlan, source: StoredArray, masks: Masks, settings: Settings
+) -> WritePlan:
+    """Gives the plan with its units."""
+    layout = plan.layout
+    plan.check_size(settings)
+    source.check_size(grid.whole(source.layout.shape), settings.max_chunk_bytes)
     if any(masks):
         pieces = Pieces(filtered_array(source, masks))
         extents = pieces.resolved_extents()
         tiling = pieces.tiler()(extents)
         conversion = Conversion(source.layout.dtype, layout.dtype, layout.fill[0])
-        graph.add_blocks(for_blocks(job, tiling), pieces, extents, tiling, conversion)
-    elif can_move_bytes(source.layout, layout) and not job.write_empty:
-        graph.add_reader(replace(job, unit=layout.object_shape), Verbatim(source))
+        graph.add_blocks(plan := for_blocks(plan, tiling), pieces, extents, tiling, conversion)
+    elif can_move_bytes(source.layout, layout) and not plan.write_empty:
+        graph.add_reader(plan := replace(plan, unit=layout.object_shape), Verbatim(source))
     else:
         view = ArrayView.of(source)
-        graph.add_reader(for_view(job, view, settings), view)
+        graph.add_reader(plan := for_view(plan, view, settings), view)
+    return plan

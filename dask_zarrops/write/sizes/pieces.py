@@ -8,13 +8,14 @@ from math import isnan, prod
 from typing import Any
 
 import dask
-import dask.array as da
 import numpy as np
+from dask.array.core import Array, blockwise
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
 from dask_zarrops.config import Settings
+from dask_zarrops.errors import TargetError
 from dask_zarrops.kernels.blocks import (
     Block,
     flattened,
@@ -24,7 +25,7 @@ from dask_zarrops.kernels.blocks import (
 )
 from dask_zarrops.rewrite.lineage import lineage_of
 from dask_zarrops.rewrite.results import ArrayDelayed
-from dask_zarrops.rewrite.selections import Selection, selection_in
+from dask_zarrops.rewrite.selections import Selection, is_masked_by_block, selection_in
 from dask_zarrops.scan.blocks import grown, view_array
 from dask_zarrops.scan.steps import Steps
 from dask_zarrops.scan.views import ArrayView
@@ -36,9 +37,9 @@ _MIN_RUN = 1 << 16
 
 @dataclass(frozen=True, eq=False)
 class Pieces:
-    array: da.Array
+    array: Array
     """Its blocks are arrays, or Runs if ``split`` is set."""
-    mask: da.Array | None = None
+    mask: Array | None = None
     axis: int | None = None
     """The axis that the mask filters; None if it has the shape of the data."""
     split: int | None = None
@@ -70,7 +71,12 @@ class Pieces:
         return list(product(*chunks))
 
 
-def pieces_of(array: da.Array, settings: Settings, can_stage: bool) -> Pieces:
+def pieces_of(array: Array, settings: Settings, can_stage: bool) -> Pieces:
+    if is_masked_by_block(array):
+        raise TargetError(
+            "Dask lists what a mask keeps of an array of unknown chunk sizes block by block, not "
+            "in NumPy's order; call compute_chunk_sizes() on that array before masking it"
+        )
     # A mask gives the sizes along one axis only.
     selection = selection_in(array) if sum(map(isnan, array.shape)) == 1 else None
     if selection is None or (selection.axis is None and not can_stage):
@@ -79,16 +85,16 @@ def pieces_of(array: da.Array, settings: Settings, can_stage: bool) -> Pieces:
         return _element_pieces(selection, settings)
     data, mask = _read_directly(selection, selection.data.chunks, selection.mask.chunks)
     axes = tuple(range(data.ndim))
-    filtered = da.blockwise(
+    filtered = blockwise(
         _filtered, axes, data, axes, mask, (selection.axis,), axis=selection.axis,
         align_arrays=False, meta=data._meta, token="zarr-filter",
     )  # fmt: skip
     return Pieces(
-        da.Array(filtered.dask, filtered.name, array.chunks, meta=data._meta), mask, selection.axis
+        Array(filtered.dask, filtered.name, array.chunks, meta=data._meta), mask, selection.axis
     )
 
 
-def direct_view(array: da.Array) -> ArrayView | None:
+def direct_view(array: Array) -> ArrayView | None:
     lineage = lineage_of(array)
     return lineage.view if lineage and not lineage.shuffles else None
 
@@ -109,13 +115,13 @@ def _element_pieces(selection: Selection, settings: Settings) -> Pieces:
             block[axis] = -(-block[axis] // 2)
     data, mask = _read_directly(selection, tuple(block), tuple(block))
     axes = tuple(range(data.ndim))
-    runs = da.blockwise(
+    runs = blockwise(
         _runs, axes, data, axes, mask, axes, split=split, meta=data._meta, token="zarr-filter"
     )
     return Pieces(runs, mask, None, split)
 
 
-def _read_directly(selection: Selection, data_chunks: Any, mask_chunks: Any) -> list[da.Array]:
+def _read_directly(selection: Selection, data_chunks: Any, mask_chunks: Any) -> list[Array]:
     """The data and the mask in these chunks, by this package's reader where they are views of Zarr."""
     arrays, chunks = selection[:2], (data_chunks, mask_chunks)
     views = [direct_view(array) for array in arrays]
@@ -140,7 +146,7 @@ def _evaluated(steps: Steps, values: Block) -> Block:
     return steps.value.evaluate(values)
 
 
-def _each_block(array: da.Array, function: Any, *arguments: Any) -> list[Any]:
+def _each_block(array: Array, function: Any, *arguments: Any) -> list[Any]:
     name = f"zarr-size-{dask.base.tokenize(array.name, function, arguments)}"
     keys = flatten(array.__dask_keys__())
     tasks: dict[Any, Task] = {

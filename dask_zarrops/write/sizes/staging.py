@@ -39,19 +39,21 @@ def note_key(workspace: Workspace, piece: int) -> str:
 
 
 def staged_before(workspace: Workspace, piece: int) -> Staged | None:
-    note = workspace.location.get(note_key(workspace, piece))
+    note = workspace.home.get(note_key(workspace, piece))
     if note is None:
         return None
     extent, shape, blank = json.loads(note)
     return Staged(tuple(extent), tuple(shape), blank)
 
 
-def stage(plan: tuple[Workspace, Conversion], piece: int, expected: Any, *block: Any) -> Staged:
+def stage(
+    workspace: Workspace, conversion: Conversion, piece: int, expected: Any, *block: Any
+) -> Staged:
     """The first version of a piece stands, since a task that is run again may draw other values."""
-    workspace, conversion = plan
     if before := staged_before(workspace, piece):
         return before
-    if not block:
+    record = workspace.check_ours()
+    if not block or (record and record.is_half_applied):
         raise _lost(workspace, piece)
     values, extent = conversion(block[0], expected)
     staged = Staged(extent, tuple(values.shape), is_fill(values, conversion.fill))
@@ -59,9 +61,9 @@ def stage(plan: tuple[Workspace, Conversion], piece: int, expected: Any, *block:
     with metered() as meter:
         started = perf_counter()
         if not staged.blank:
-            with workspace.task() as uploads:
+            with workspace.task(in_area=True) as uploads:
                 uploads.put(key.removesuffix(".json"), _encoded(to_host(values)))
-        with workspace.task() as uploads:
+        with workspace.task(in_area=True) as uploads:
             uploads.put(key, json.dumps(staged).encode())
         meter["put"] += perf_counter() - started
     return staged
@@ -93,7 +95,7 @@ class StagedReader:
 
     def _values_of(self, portions: Sequence[Portion]) -> Iterator[HostArray]:
         requests = ((self._request(portion), portion) for portion in portions)
-        return (self._decoded(*answer) for answer in self.workspace.location.fetch(requests))
+        return (self._decoded(*answer) for answer in self.workspace.home.fetch(requests))
 
     def _request(self, portion: Portion) -> Request | None:
         """Only the rows that are needed, where rows have a fixed size."""

@@ -1,9 +1,10 @@
 """HDF5 datasets, presented as format 2 Zarr arrays so that everything else can read them."""
 
+import operator
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import import_module
 from math import prod
 from typing import Any
@@ -11,42 +12,18 @@ from typing import Any
 import numcodecs
 import numpy as np
 
-from dask_zarrops.errors import SourceError, SourceNotFoundError
+from dask_zarrops.errors import DataChangedError, SourceError
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.location import Bytes, Readable, Request, Tag
+from dask_zarrops.storage.backends.places import Place
+from dask_zarrops.storage.hdf5.files import address_of, decoded_dataset, open_file
 from dask_zarrops.storage.metadata.layout import Layout, layout_of
 from dask_zarrops.storage.metadata.nodes import Document, new_array_node
 
-_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _DEFLATE, _SHUFFLE = 1, 2
 _METADATA_KEY = "dataset"
 _CONTIGUOUS_CHUNK_BYTES = 4 << 20
-
-
-def is_hdf5(path: str) -> bool:
-    """The signature is at 0, or after a user block of 512 bytes times a power of two."""
-    with open(path, "rb") as file:
-        for offset in (0, *(512 << power for power in range(20))):
-            file.seek(offset)
-            if file.read(8) == _SIGNATURE:
-                return True
-    return False
-
-
-def open_file(path: str) -> Any:
-    try:
-        h5py = import_module("h5py")
-    except ImportError as error:
-        raise SourceError(f"{path} is HDF5, which needs h5py: install the hdf5 extra") from error
-    if not os.path.exists(path):
-        raise SourceNotFoundError(f"{path} was deleted, or this process cannot see it")
-    try:
-        return h5py.File(path, "r")
-    except BlockingIOError:  # The caller's own process has it open for writing.
-        return h5py.File(path, "r", locking=False)
-    except OSError as error:
-        raise SourceError(f"cannot open {path}: {error}") from error
 
 
 @dataclass(eq=False)
@@ -55,31 +32,42 @@ class DatasetChunks(Readable):
 
     path: str
     name: str
+    """As it was reached from that file, which may be through links to other files."""
+    holder: str
+    """The file that those links lead to."""
+    facts: tuple[object, ...]
+    """What the dataset has to be like whenever it is opened again."""
     layout: Layout
     stored: HostArray | None
-    """The sorted C-order numbers of the chunks that exist; None if it is not chunked."""
+    """The sorted C-order numbers of the chunks that exist; None where only h5py can tell."""
     direct: bool
     """Whether the stored bytes can be handed over as they are, to be decoded outside h5py's lock."""
+    filtered: bool
 
     def __post_init__(self) -> None:
         self.label = self.path + self.name
 
-    @property
-    def address(self) -> str:
-        return os.path.realpath(self.path)
+    @cached_property
+    def place(self) -> Place:
+        return Place.of_file(self.path)
+
+    def lasting_name(self) -> object:
+        return self.place.path, self.name, self.facts
 
     def __dask_tokenize__(self) -> object:
         return self.path, self.name
 
     def stamp(self) -> object:
-        status = os.stat(self.path)
+        status = os.stat(self.holder)
         return status.st_size, status.st_mtime_ns
 
     def fetch(
         self, requests: Iterable[tuple[Request | None, Tag]]
     ) -> Iterator[tuple[Bytes | None, Tag]]:
-        with ExitStack() as stack:
-            dataset = stack.enter_context(open_file(self.path))[self.name]
+        with open_file(self.path) as file:
+            dataset = file.get(self.name)
+            if not hasattr(dataset, "chunks") or _facts(dataset) != self.facts:
+                raise DataChangedError(f"{self.label} has been changed since it was opened")
             for request, tag in requests:
                 try:
                     data = None if request is None else self._chunk(dataset, request.key)
@@ -97,15 +85,34 @@ class DatasetChunks(Readable):
             at = self.stored.searchsorted(number)
             if at == self.stored.size or self.stored[at] != number:
                 return None
-        if self.direct:
+        # An option that h5py cannot show leaves partial chunks unfiltered, without saying so.
+        partial = any(map(operator.gt, map(operator.add, corner, layout.chunk_shape), layout.shape))
+        if self.direct and not (partial and self.filtered):
             skipped_filters, data = dataset.id.read_direct_chunk(corner)
             if not skipped_filters:
                 return data
         box = tuple(slice(at, at + size) for at, size in zip(corner, layout.chunk_shape))
-        values = np.asarray((dataset.asstr("utf-8") if layout.dtype.kind == "T" else dataset)[box])
+        values = np.asarray(decoded_dataset(dataset)[box])
         chunk = np.array(layout.blank(layout.chunk_shape), order="C")
         chunk[tuple(slice(length) for length in values.shape)] = values
         return layout.codec.encode(chunk)
+
+
+def _facts(dataset: Any) -> tuple[object, ...]:
+    properties = dataset.id.get_create_plist()
+    filters = [properties.get_filter(i)[:3] for i in range(properties.get_nfilters())]
+    return address_of(dataset), dataset.shape, dataset.chunks, dataset.dtype.str, filters
+
+
+def _has_true_index(dataset: Any) -> bool:
+    """Whether HDF5 lists its chunks rightly, and reads the absent ones as the fill value.
+
+    With one unlimited axis that is not the first, newer files report wrong offsets.
+    """
+    unlimited = [axis for axis, length in enumerate(dataset.maxshape) if length is None]
+    never = import_module("h5py").h5d.FILL_TIME_NEVER
+    fills = dataset.id.get_create_plist().get_fill_time() != never or not has_own_fill(dataset)
+    return dataset.chunks is not None and fills and (len(unlimited) != 1 or unlimited == [0])
 
 
 def _chunk_number(corner: tuple[int, ...], layout: Layout) -> int:
@@ -115,8 +122,8 @@ def _chunk_number(corner: tuple[int, ...], layout: Layout) -> int:
     return number
 
 
-def dataset_array(path: str, dataset: Any) -> tuple[StoredArray, Document, list[str]]:
-    """A dataset to read; the metadata of its format 2 likeness; and filters that that lacks."""
+def dataset_array(path: str, name: str, dataset: Any) -> tuple[StoredArray, Document, list[str]]:
+    """A dataset to read; the metadata of a format 2 array like it; and filters that that lacks."""
     h5py = import_module("h5py")
     text = h5py.check_string_dtype(dataset.dtype)
     is_text = text is not None and text.length is None
@@ -140,29 +147,31 @@ def dataset_array(path: str, dataset: Any) -> tuple[StoredArray, Document, list[
         "zarr_format": 2,
     }
     shuffles = _SHUFFLE in codes and dtype.kind in "biufc"
-    foreign = [name.decode() or str(code) for code, _, _, name in filters if code > _SHUFFLE]
-    compresses = any(name != "fletcher32" for name in foreign)
-    likeness = new_array_node(
+    foreign = [word.decode() or str(code) for code, _, _, word in filters if code > _SHUFFLE]
+    compresses = any(word != "fletcher32" for word in foreign)
+    twin = new_array_node(
         **common,
         filters=[numcodecs.Shuffle(dtype.itemsize)] if shuffles else "auto" if is_text else None,
         compressors=numcodecs.Zlib(level) if level is not None else "auto" if compresses else None,
     )
     direct = (
-        dataset.chunks is not None
+        _has_true_index(dataset)
+        and all(options == (dtype.itemsize,) for code, _, options, _ in filters if code == _SHUFFLE)
         and codes in ([], [_DEFLATE], [_SHUFFLE], [_SHUFFLE, _DEFLATE])
         and dtype.kind in "iuf"
         and dataset.id.get_type().equal(h5py.h5t.py_create(dataset.dtype, logical=True))
     )
-    layout = layout_of(likeness if direct else new_array_node(**common, compressors=None))
+    layout = layout_of(twin if direct else new_array_node(**common, compressors=None))
     stored = None
-    if dataset.chunks is not None:
+    if _has_true_index(dataset):
         numbers: list[int] = []
         dataset.id.chunk_iter(
             lambda chunk: numbers.append(_chunk_number(chunk.chunk_offset, layout))
         )
         stored = np.sort(np.array(numbers, np.int64))
-    chunks = DatasetChunks(path, dataset.name, layout, stored, direct)
-    return StoredArray(chunks, layout, _METADATA_KEY), likeness.document, foreign
+    holder = os.path.abspath(dataset.file.filename)
+    chunks = DatasetChunks(path, name, holder, _facts(dataset), layout, stored, direct, bool(codes))
+    return StoredArray(chunks, layout, _METADATA_KEY), twin.document, foreign
 
 
 def has_own_fill(dataset: Any) -> bool:

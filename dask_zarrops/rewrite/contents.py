@@ -1,0 +1,105 @@
+"""Finding objects wherever a graph holds them: in arguments, partials, closures or globals."""
+
+import gc
+import logging
+import sys
+import sysconfig
+import threading
+from collections.abc import Callable, Iterator
+from enum import Enum
+from functools import cache
+from pathlib import Path
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+from dask.highlevelgraph import HighLevelGraph
+
+_LIBRARIES = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
+    str(Path(__file__).parents[1]),
+    "<frozen",
+)
+_MAX_OBJECT_ELEMENTS = 1 << 16
+_SCALARS = (int, float, complex, bytes, range, slice, np.generic, np.dtype, type(None))
+_MACHINERY = (ModuleType, FrameType, type, threading.Thread, logging.Logger)
+"""Each leads to everything else in the process."""
+
+
+class _Step(Enum):
+    SKIP, TAKE, ENTER, FUNCTION, ARRAY = range(5)
+
+
+def objects_in(graph: HighLevelGraph, is_wanted: Callable[[type], bool]) -> Iterator[Any]:
+    """Each wanted object once, without looking inside it. No layer is materialised."""
+
+    @cache
+    def step_for(kind: type) -> _Step:
+        if is_wanted(kind):
+            return _Step.TAKE
+        is_client = kind.__name__ in ("Client", "Worker", "Scheduler")
+        if issubclass(kind, _SCALARS + _MACHINERY) or is_client or "asyncio" in kind.__module__:
+            return _Step.SKIP
+        if issubclass(kind, np.ndarray):
+            return _Step.ARRAY
+        return _Step.FUNCTION if kind is FunctionType else _Step.ENTER
+
+    seen: dict[int, object] = {}
+    pending: list[Any] = list(graph.layers.values())
+    while pending:
+        entered, found = [], []
+        for value in pending:
+            step = step_for(type(value))  # type: ignore[arg-type]
+            if step is _Step.SKIP or id(value) in seen:
+                continue
+            seen[id(value)] = value
+            if step is _Step.ENTER:
+                entered.append(value)
+            elif step is _Step.TAKE:
+                yield value
+            elif step is _Step.FUNCTION:
+                found += _reached_by(value)
+            elif value.dtype.kind == "O" and value.size <= _MAX_OBJECT_ELEMENTS:
+                found += np.asarray(value).ravel().tolist()
+        for kind in set(map(type, entered)):
+            found += _own_attributes(kind)
+        pending = found + gc.get_referents(*entered)
+
+
+def is_unfinished(value: Any) -> bool:
+    """Whether something that hides what it reads may still read. A finished future will not."""
+    return getattr(value, "status", None) != "finished"
+
+
+def _reached_by(function: FunctionType) -> list[Any]:
+    """Globals are followed only from the user's own code, as far as it names them."""
+    found = [function.__closure__, function.__defaults__, function.__kwdefaults__]
+    found += vars(function).values()
+    if function.__code__.co_filename.startswith(_LIBRARIES):
+        return found
+    codes = list(_codes_in(function.__code__))
+    names = {name for code in codes for name in code.co_names}
+    named = [function.__globals__[name] for name in names & function.__globals__.keys()]
+    for scope in (value for value in list(named) if _is_users(value)):
+        named += [vars(scope)[name] for name in names & vars(scope).keys()]
+    return [*found, *named, *(value for code in codes for value in code.co_consts)]
+
+
+def _codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for value in code.co_consts:
+        if isinstance(value, CodeType):
+            yield from _codes_in(value)
+
+
+def _own_attributes(kind: type) -> list[Any]:
+    """The methods and class attributes of the user's own classes."""
+    return [value for base in kind.__mro__ if _is_users(base) for value in vars(base).values()]
+
+
+def _is_users(scope: object) -> bool:
+    """Whether a module or a class is from outside the installed libraries."""
+    if isinstance(scope, type):
+        return scope.__module__ == "__main__" or _is_users(sys.modules.get(scope.__module__))
+    file = vars(scope).get("__file__") if isinstance(scope, ModuleType) else None
+    return isinstance(file, str) and not file.startswith(_LIBRARIES)

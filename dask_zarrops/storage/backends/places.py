@@ -1,0 +1,79 @@
+"""Where stored objects really are, for telling whether a write can reach what a read needs."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+from functools import cached_property
+from itertools import islice
+
+_MAX_LINKS = 64
+
+
+class Overlap(IntEnum):
+    NONE = 0
+    """Proved."""
+    POSSIBLE = 1
+    CERTAIN = 2
+
+
+class Kind(Enum):
+    FILES = "files"
+    BUCKETS = "buckets"
+    """All object stores as one, since a bucket can have several protocols and endpoints."""
+    SERVER = "server"
+    """HTTP, SFTP and the like, which may be serving any file or bucket."""
+    PRIVATE = "private"
+    """Memory or a session, which nothing else can reach."""
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True, eq=False)
+class Place:
+    kind: Kind
+    root: str
+    """Paths can be compared between places that have the same kind and root."""
+    path: str
+    reach: str | None = None
+    """For a store whose own code may rename keys: the prefix that it cannot leave."""
+    store: str | None = None
+    """That store's identity. Within one store, different keys are different objects."""
+
+    @classmethod
+    def of_file(cls, path: str) -> "Place":
+        return cls(Kind.FILES, "", os.path.realpath(path).replace(os.sep, "/").rstrip("/"))
+
+    def overlap(self, other: "Place") -> Overlap:
+        kinds = {self.kind, other.kind}
+        if len(kinds) == 1 and self.root == other.root:
+            if _nested(self.path, other.path) or self._is_same_folder(other):
+                return Overlap.CERTAIN
+            if self.store is not None and self.store == other.store:
+                return Overlap.NONE
+        elif Kind.UNKNOWN in kinds or (Kind.SERVER in kinds and Kind.PRIVATE not in kinds):
+            return Overlap.POSSIBLE
+        elif kinds != {Kind.BUCKETS}:
+            return Overlap.NONE
+        shared = any(_nested(ours, theirs) for ours in self._prefixes for theirs in other._prefixes)
+        return Overlap.POSSIBLE if shared else Overlap.NONE
+
+    def _is_same_folder(self, other: "Place") -> bool:
+        """A bind mount, or a file system that ignores case, gives one folder two real paths."""
+        with suppress(OSError):
+            return self.kind is Kind.FILES and os.path.samefile(self.path, other.path)
+        return False
+
+    @cached_property
+    def _prefixes(self) -> set[str]:
+        """All that it may touch, with wherever the links at the top of a folder lead."""
+        found = {self.path if self.reach is None else self.reach}
+        if self.kind is Kind.FILES:
+            with suppress(OSError), os.scandir(self.path) as entries:
+                links = islice((entry for entry in entries if entry.is_symlink()), _MAX_LINKS)
+                found |= {Place.of_file(link.path).path for link in links}
+        return found
+
+
+def _nested(one: str, other: str) -> bool:
+    shorter, longer = sorted((one, other), key=len)
+    return not shorter or f"{longer}/".startswith(f"{shorter}/")

@@ -1,0 +1,113 @@
+"""Opening HDF5 files, and finding out which files a dataset really needs."""
+
+import os
+from collections.abc import Iterator
+from importlib import import_module
+from typing import Any
+
+from dask_zarrops.errors import SourceError, SourceNotFoundError
+
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+
+
+def is_hdf5(path: str) -> bool:
+    """The signature is at 0, or after a user block of 512 bytes times a power of two."""
+    with open(path, "rb") as file:
+        for offset in (0, *(512 << power for power in range(20))):
+            file.seek(offset)
+            if file.read(8) == _SIGNATURE:
+                return True
+    return False
+
+
+def is_h5py_object(value: object) -> bool:
+    return type(value).__module__.startswith("h5py")
+
+
+def open_file(path: str) -> Any:
+    try:
+        h5py = import_module("h5py")
+    except ImportError as error:
+        raise SourceError(f"{path} is HDF5, which needs h5py: install the hdf5 extra") from error
+    if not os.path.exists(path):
+        raise SourceNotFoundError(f"{path} was deleted, or this process cannot see it")
+    try:
+        return h5py.File(path, "r")
+    except BlockingIOError:  # The caller's own process has it open for writing.
+        return h5py.File(path, "r", locking=False)
+    except OSError as error:
+        raise SourceError(f"cannot open {path}: {error}") from error
+
+
+def decoded_dataset(dataset: Any) -> Any:
+    """A dataset whose variable-length strings are read as text."""
+    text = import_module("h5py").check_string_dtype(dataset.dtype)
+    return dataset.asstr("utf-8") if text is not None and text.length is None else dataset
+
+
+def address_of(item: Any) -> int:
+    """Where a dataset or group is within its own file."""
+    return int(import_module("h5py").h5o.get_info(item.id).addr)
+
+
+def path_and_name(item: Any) -> tuple[str, str]:
+    """What a task has to open to get this very dataset or group."""
+    file, path = item.file, os.path.abspath(item.file.filename)
+    if file.driver not in ("sec2", "stdio", "windows"):
+        raise SourceError(
+            f"tasks open an HDF5 file by its name, which its {file.driver} driver may "
+            "not reflect; pass the path of a file on disk"
+        )
+    if file.driver == "sec2" and not (
+        os.path.exists(path) and os.path.samestat(os.stat(path), os.fstat(file.id.get_vfd_handle()))
+    ):
+        raise SourceError(
+            f"{path} is not the file that h5py has open: it was moved or replaced, or the working "
+            "directory has changed; pass the file's path"
+        )
+    if file.mode != "r":
+        file.flush()
+    # Reached through a soft link and then an external one, it has a name from the other file.
+    if item.name and file.get(item.name) == item:
+        return path, item.name
+    if file["/"] == item:
+        return path, "/"
+    if name := file.visititems(lambda name, other: name if other == item else None):
+        return path, name
+    raise SourceError(f"tasks open a dataset by its name, and this one has none in {path}")
+
+
+def missing_sources(dataset: Any, seen: frozenset[tuple[str, str]] = frozenset()) -> Iterator[str]:
+    """The sources of a virtual dataset that HDF5 cannot find, and silently reads as fill."""
+    if not dataset.is_virtual:
+        return
+    own = os.path.abspath(dataset.file.filename)
+    properties = dataset.id.get_create_plist()
+    sources = dict.fromkeys(
+        (properties.get_virtual_filename(i), properties.get_virtual_dsetname(i))
+        for i in range(properties.get_virtual_count())
+    )
+    for file_name, name in sources:
+        if "%b" in file_name + name:  # A pattern, which stands for as many as there are.
+            continue
+        path = own if file_name == "." else _source_file(file_name.replace("%%", "%"), own)
+        if path is None:
+            yield f"{name} in {file_name}"
+        elif (path, name) in seen:
+            raise SourceError(f"the virtual dataset {name} in {path} is a source of itself")
+        else:
+            with open_file(path) as file:
+                if isinstance(source := file.get(name), type(dataset)):
+                    yield from missing_sources(source, seen | {(path, name)})
+                else:
+                    yield f"{name} in {file_name}"
+
+
+def _source_file(name: str, own: str) -> str | None:
+    """Look where HDF5 does: as it is if absolute, under each prefix, beside the file, and here."""
+    beside = os.path.dirname(own)
+    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", beside).split(os.pathsep)
+    folders = *filter(None, prefixes), beside, os.getcwd(), os.path.dirname(os.path.realpath(own))
+    relative = os.path.basename(name) if os.path.isabs(name) else name
+    tried = [name] * os.path.isabs(name) + [os.path.join(folder, relative) for folder in folders]
+    return next((path for path in tried if os.path.isfile(path) and is_hdf5(path)), None)

@@ -1,0 +1,292 @@
+"""Writing a new array or group: its objects in place, and its metadata last."""
+
+import os
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from dask.base import tokenize
+
+from dask_zarrops.errors import TargetError, TargetExistsError
+from dask_zarrops.storage.backends.local import LocalBackend
+from dask_zarrops.storage.backends.location import (
+    MARKERS,
+    WORK_AREA,
+    Location,
+    Request,
+    is_litter,
+    is_work_file,
+)
+from dask_zarrops.storage.backends.places import Overlap
+from dask_zarrops.storage.metadata.consolidation import refresh_above
+from dask_zarrops.storage.metadata.keys import KeySpace
+from dask_zarrops.storage.metadata.nodes import Node, group_node, read_node
+from dask_zarrops.write.commit import swap
+from dask_zarrops.write.commit.destination import Destination, check_writable
+from dask_zarrops.write.commit.record import Phase, Record
+from dask_zarrops.write.commit.workspace import Workspace
+from dask_zarrops.write.origins import Origins
+
+_WRITTEN, _REPLACED = "keys.json", "replaced.json"
+"""In the work area: the keys that may be deleted where it is, and in the folder swapped out."""
+
+_committed: dict[str, str | None] = {}
+"""The attempts that this process has finished, and what each left at its target."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class NewDestination(Destination):
+    """To replace a local folder, everything happens in a folder beside it."""
+
+    given: Location
+    """The target, by the path that the caller gave, which may run through links."""
+    parents: tuple[Location, ...]
+    """Groups to create above it."""
+    overwrite: bool
+    found: str | None
+    """What was at the target at the call."""
+    existed: bool
+
+    @property
+    def must_stage(self) -> bool:
+        return self.reads_target and not self._is_aside
+
+    def commit(self, nodes: dict[str, Node]) -> None:
+        workspace = self.workspace
+        if workspace.own_record() or not self._shows(nodes[""]):
+            workspace.check_ours()
+            self._publish(nodes)
+            if self._is_aside:
+                self._swap()
+            else:
+                self._mark_committed()
+        self._tidy(nodes[""])
+        _committed[workspace.attempt] = _occupant(self.target)
+
+    def check_format(self, zarr_format: int) -> None:
+        if self.target.is_transactional and zarr_format != 3:
+            raise TargetError("Icechunk holds only Zarr format 3")
+
+    def resumed_record(self) -> Record | None:
+        record = self._in_target.record() if self._is_aside else None
+        if record and record.phase is Phase.COMMITTED:  # It has been swapped in.
+            return replace(self, workspace=self._in_target).resumed_record()
+        return super().resumed_record()
+
+    @property
+    def _is_aside(self) -> bool:
+        return self.workspace.location.label != self.target.label
+
+    @property
+    def _in_target(self) -> Workspace:
+        return replace(self.workspace, location=self.target)
+
+    @property
+    def _replaces(self) -> str | None:
+        return self.found if self.reads_target else None
+
+    def _is_as_it_was(self, record: Record) -> bool:
+        untouched = self._is_aside or record.phase is Phase.STAGING
+        return not untouched or record.replaces in (None, self.found)
+
+    def _claim(self, record: Record) -> None:
+        if self._is_aside:
+            new, old = self._folders
+            swap.make_like(new, old)
+        super()._claim(record)
+
+    def _disown_progress(self) -> None:
+        keys = _noted_keys(self.workspace)
+        super()._disown_progress()
+        self.workspace.note_keys(_WRITTEN, keys)
+
+    def _finish_earlier(self) -> bool:
+        record = self._in_target.record()
+        if committed := record is not None and record.phase is Phase.COMMITTED:
+            self._tidy(read_node(self.target))
+        return committed
+
+    def _check_target(self, resumed: Record | None) -> bool:
+        if resumed and resumed.phase is not Phase.STAGING and not self._is_aside:
+            return True
+        now = _occupant(self.target)
+        if now is not None and (now != self.found or self.workspace.attempt in _committed):
+            if self.reads_target:
+                raise self.applied_twice()
+            if _committed.get(self.workspace.attempt) == now:
+                return False
+            raise TargetExistsError(
+                f"{self.target.label} has been written since this write was set up, perhaps by "
+                "this very write, so it is left as it is"
+            )
+        holds_zarr(self.target, self.overwrite)
+        return True
+
+    def _make_room(self, nodes: dict[str, Node]) -> None:
+        workspace, location = self.workspace, self.workspace.location
+        if self._is_aside:
+            location.clear(lambda key: not key.startswith(f"{WORK_AREA}/"))
+        old = KeySpace.stored_at(location) | _noted_keys(workspace)
+        workspace.note_keys(_WRITTEN, old | KeySpace.of(nodes))
+        if old.nodes or old.any_chunk:
+            self._clear(old)
+        if location.is_transactional:
+            self._create_parents(nodes[""])
+            self._publish(nodes)
+
+    def _discard(self, record: Record) -> None:
+        workspace, location = self.workspace, self.workspace.location
+        if record.phase is Phase.COMMITTED:
+            return
+        if record.phase is Phase.WRITING or _occupant(location) is None:
+            keys = _noted_keys(workspace)
+            self._disown_progress()
+            self._clear(keys)
+        workspace.remove()
+        if isinstance(location, LocalBackend) and (self._is_aside or not self.existed):
+            with suppress(OSError):
+                os.rmdir(location.path)
+
+    def _clear(self, keys: KeySpace) -> None:
+        own = (f"{WORK_AREA}/", self._ticket)
+        self.workspace.location.clear(
+            lambda key: not key.startswith(own) and (keys.owns(key) or is_work_file(key))
+        )
+
+    def _shows(self, node: Node) -> bool:
+        """Whether the target has this write's metadata, from an earlier run of the commit."""
+        if not self.workspace.home.can_delete:
+            return False
+        replaced = not self._is_aside or _occupant(self.target) != self.found
+        stored = read_node(self.target) if replaced else None
+        return stored is not None and _text(stored) == _text(node)
+
+    def _publish(self, nodes: dict[str, Node]) -> None:
+        """Members before their groups, so that nothing opens before all beneath it does."""
+        depths: dict[int, list[str]] = {}
+        for path in nodes:
+            depths.setdefault(path.count("/") + bool(path), []).append(path)
+        for depth in sorted(depths, reverse=not self.target.is_transactional):
+            objects = {path: list(nodes[path].objects().items()) for path in depths[depth]}
+            for turn in range(max(map(len, objects.values()))):
+                with self.workspace.uploads() as uploads:
+                    for path, own in objects.items():
+                        for key, data in own[turn : turn + 1]:
+                            uploads.put(f"{path}/{key}".lstrip("/"), data)
+
+    @property
+    def _folders(self) -> tuple[LocalBackend, LocalBackend]:
+        new, old = self.workspace.location, self.target
+        assert isinstance(new, LocalBackend)
+        assert isinstance(old, LocalBackend)
+        return new, old
+
+    def _swap(self) -> None:
+        if self.reads_target and _occupant(self.target) != self.found:
+            raise self.applied_twice()
+        self.workspace.note_keys(_REPLACED, _deletable_keys(self.target))
+        self._mark_committed()
+        swap.swap_in(*self._folders)
+
+    def _create_parents(self, root: Node) -> None:
+        for parent in self.parents:
+            if read_node(parent) is None:
+                for key, data in group_node(root.zarr_format).objects().items():
+                    with parent.uploads("") as uploads:
+                        uploads.put(key, data)
+
+    def _tidy(self, root: Node | None) -> None:
+        """The record stays until the end, so that no interruption hides that the write was made."""
+        workspace = self._in_target
+        record = workspace.record()
+        if record and record.phase is not Phase.COMMITTED:  # A later write has begun.
+            return
+        if root is not None:
+            self._create_parents(root)
+        for path in {self.given.label: self.given, self.target.label: self.target}.values():
+            refresh_above(path)
+        if isinstance(self.target, LocalBackend) and (keys := workspace.noted_keys(_REPLACED)):
+            swap.dispose_of_old(self.target, keys)
+        workspace.remove()
+
+
+def new_destination(
+    root: Location, component: str, overwrite: bool, resume: bool, origins: Origins
+) -> NewDestination:
+    """Check everything that can be checked without changing anything."""
+    check_writable(root, resume)
+    steps = [step for step in component.replace("\\", "/").split("/") if step]
+    if {".", ".."}.intersection(steps):
+        raise TargetError(f"component {component!r} must not contain '.' or '..'")
+    *parents, given = [root, *(root.child("/".join(steps[: n + 1])) for n in range(len(steps)))]
+    for parent in parents:
+        if (node := read_node(parent)) and node.is_array:
+            raise TargetError(f"{parent.label} is an array, so it cannot hold {component!r}")
+    target = given
+    if isinstance(given, LocalBackend):
+        target = LocalBackend(os.path.realpath(given.path))
+        swap.restore(target)
+    workspace = Workspace(target, WORK_AREA, uuid.uuid4().hex)
+    record = workspace.record()
+    under_way = resume and record and record.fingerprint and record.phase is not Phase.STAGING
+    occupied = not under_way and holds_zarr(target, overwrite)
+    at_risk = occupied or (record and record.reads_target)
+    overlap = origins.overlap(given) if at_risk else Overlap.NONE
+    if occupied and isinstance(target, LocalBackend):
+        workspace = replace(workspace, location=swap.beside(target, "new"))
+    elif occupied and (overlap is Overlap.CERTAIN or not target.can_delete):
+        cause = "is a source of this write" if overlap else "cannot have objects deleted"
+        raise TargetError(
+            f"cannot overwrite {target.label}: it {cause}, and only a local folder can be "
+            "replaced in one step; write to another path"
+        )
+    return NewDestination(
+        target=target,
+        workspace=workspace,
+        resume=resume,
+        reads_target=bool(overlap),
+        given=given,
+        parents=tuple(parents),
+        overwrite=overwrite,
+        found=_occupant(target),
+        existed=isinstance(target, LocalBackend) and os.path.isdir(target.path),
+    )
+
+
+def holds_zarr(target: Location, overwrite: bool) -> bool:
+    """Whether there is an array or a group to replace. Raises if what is there must stay."""
+    occupied = _occupant(target) is not None
+    if occupied and not overwrite:
+        raise TargetExistsError(f"{target.label} already exists; pass overwrite=True to replace it")
+    if target.is_transactional or not target.names():
+        return occupied
+    keys = _deletable_keys(target)
+    for key in target.keys():  # noqa: SIM118
+        if not (keys.owns(key) or is_work_file(key) or is_litter(key)):
+            raise TargetExistsError(
+                f"{target.label} holds files that are not Zarr, such as {key!r}, so it is left "
+                "as it is; move them, or write to another path"
+            )
+    return occupied
+
+
+def _deletable_keys(target: Location) -> KeySpace:
+    return KeySpace.stored_at(target) | _noted_keys(Workspace(target, WORK_AREA, ""))
+
+
+def _noted_keys(workspace: Workspace) -> KeySpace:
+    """What an unfinished write may have left. One whose record has no phase noted nothing."""
+    record = workspace.record()
+    unnoted = record is not None and not record.has_phase
+    return workspace.noted_keys(_WRITTEN) or KeySpace(any_chunk=unnoted)
+
+
+def _occupant(target: Location) -> str | None:
+    """Something that changes when the array or group there is replaced; None if there is none."""
+    answers = target.fetch((Request(key), key) for key in MARKERS)
+    markers = [(key, bytes(data)) for data, key in answers if data is not None]
+    return tokenize(markers, target.stamp()) if markers else None
+
+
+def _text(node: Node) -> list[bytes]:
+    return list(replace(node, consolidated=None).objects().values())

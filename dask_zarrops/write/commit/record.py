@@ -1,0 +1,57 @@
+"""The progress record: which write an area belongs to, and how far it has come."""
+
+import json
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+
+VERSION = 1
+
+
+class Phase(StrEnum):
+    STAGING = "staging"
+    """The old data is as it was."""
+    WRITING = "writing"
+    """Every read that might be of the old data is over, and it is being replaced."""
+    COMMITTED = "committed"
+    """The new data is whole. Only tidying is left."""
+
+
+@dataclass(frozen=True)
+class Record:
+    fingerprint: str | None
+    """Of the source and the layout. With none, what is in the area cannot be built on."""
+    attempt: str = ""
+    phase: Phase = Phase.STAGING
+    reads_target: bool = False
+    replaces: str | None = None
+    """For a write that reads its target: what was there when it was called."""
+    version: object = VERSION
+    has_phase: bool = True
+    """A record without one began writing at once, and has an earlier kind of fingerprint."""
+
+    @classmethod
+    def parse(cls, data: bytes) -> "Record":
+        """A damaged record has no version."""
+        try:
+            fields = json.loads(data)
+            return cls(
+                fields.get("fingerprint", ""),
+                fields.get("attempt", ""),
+                Phase(fields.get("phase", Phase.WRITING)),
+                bool(fields.get("reads_target")),
+                fields.get("replaces"),
+                fields.get("version"),
+                "phase" in fields,
+            )
+        except (ValueError, AttributeError, RecursionError):
+            return cls("", version=None, phase=Phase.WRITING)
+
+    def to_bytes(self) -> bytes:
+        fields = asdict(self)
+        del fields["has_phase"]
+        return json.dumps(fields).encode()
+
+    @property
+    def is_half_applied(self) -> bool:
+        """Whether the staged blocks are all that is left of data that the write has read."""
+        return self.reads_target and self.phase is Phase.WRITING and self.fingerprint is not None

@@ -1,0 +1,157 @@
+"""Raw chunks are read only where that gives what h5py gives."""
+
+import ctypes
+import itertools
+import os
+
+import h5py
+import numpy as np
+import pytest
+import zarr
+
+import dask_zarrops as zo
+from dask_zarrops.storage.array import StoredArray
+from dask_zarrops.storage.hdf5 import datasets
+from tests.support.arrays import assert_same, saved
+
+VALUES = np.arange(1, 100, dtype="i4").reshape(9, 11)
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def copied(source, **options):
+    zo.copy(source, "out", overwrite=True, **options)
+    return zarr.open("out")
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+@pytest.mark.parametrize("maxshape", [None, *itertools.product([20, None], repeat=2)])
+@pytest.mark.parametrize(
+    "options", [{}, {"compression": "gzip", "shuffle": True}, {"fill_time": "never"}]
+)
+def test_every_kind_of_chunk_index(libver, maxshape, options):
+    with h5py.File("a.h5", "w", libver=libver) as file:
+        x = file.create_dataset(
+            "x", (9, 11), "i4", chunks=(2, 3), maxshape=maxshape, fillvalue=7, **options
+        )
+        x[:4], x[6:, 3:] = VALUES[:4], VALUES[6:, 3:]
+    with h5py.File("a.h5") as file:
+        assert_same(copied("a.h5/x")[:], file["x"][:])
+
+
+def test_partial_chunks_that_are_stored_unfiltered():
+    properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    properties.set_chunk((2, 3))
+    properties.set_shuffle()
+    dont_filter_partial_chunks = 2
+    library = ctypes.CDLL(h5py.h5p.__file__)
+    assert library.H5Pset_chunk_opts(ctypes.c_int64(properties.id), dont_filter_partial_chunks) >= 0
+    with h5py.File("a.h5", "w", libver="latest") as file:
+        space = h5py.h5s.create_simple(VALUES.shape)
+        h5py.Dataset(h5py.h5d.create(file.id, b"x", h5py.h5t.STD_I32LE, space, properties))[:] = (
+            VALUES
+        )
+    assert_same(copied("a.h5/x", zarr_format=2)[:], VALUES)
+
+
+@pytest.mark.parametrize("name", ["run", "group/data", "soft"])
+def test_links_to_a_file_with_the_same_names(name):
+    with h5py.File("run.h5", "w") as file:
+        file.create_dataset("data", data=VALUES, chunks=(2, 3))
+        file["soft"] = VALUES * 0
+    with h5py.File("master.h5", "w") as file:
+        file.create_dataset("data", data=-VALUES, chunks=(2, 3))
+        file["run"], file["group"] = (h5py.ExternalLink("run.h5", path) for path in ("/data", "/"))
+        file["soft"] = h5py.SoftLink("/group/data")
+    assert_same(copied(f"master.h5/{name}")[:], VALUES)
+    assert_same(copied("master.h5")[name][:], VALUES)
+    with h5py.File("master.h5") as file:
+        assert_same(copied(file[name])[:], VALUES)
+
+
+def test_an_open_file_whose_name_now_means_another(tmp_path, monkeypatch):
+    (tmp_path / "other").mkdir()
+    for path, values in [("a.h5", VALUES), ("other/a.h5", -VALUES)]:
+        with h5py.File(path, "w") as file:
+            file["x"] = values
+    with h5py.File("a.h5") as file:
+        monkeypatch.chdir("other")
+        with pytest.raises(zo.SourceError, match="not the file that h5py has open"):
+            copied(file["x"])
+
+
+def test_loops_of_links_are_reported():
+    with h5py.File("a.h5", "w") as file:
+        file["x"], file["one"], file["two"] = VALUES, h5py.SoftLink("/two"), h5py.SoftLink("/one")
+        file["self"] = h5py.ExternalLink("a.h5", "/")
+    with pytest.warns(zo.NotCarriedWarning, match="(?s)one.*self.*two"):
+        assert list(copied("a.h5")) == ["x"]
+    with pytest.raises(zo.SourceNotFoundError):
+        copied("a.h5/one")
+
+
+@pytest.mark.parametrize(
+    ("file_name", "name", "missing"),
+    [
+        ("frames.h5", "x", None),
+        ("gone.h5", "x", "gone.h5"),
+        ("frames.h5", "y", "y in"),
+        (".", "inner", "lost.h5"),
+    ],
+)
+def test_a_virtual_dataset_with_a_missing_source(tmp_path, file_name, name, missing):
+    def virtual(*source):
+        layout = h5py.VirtualLayout(VALUES.shape, "i4")
+        layout[:] = h5py.VirtualSource(*source, VALUES.shape)
+        return layout
+
+    (tmp_path / "run").mkdir()
+    with h5py.File("run/frames.h5", "w") as file:
+        file["x"] = VALUES
+    with h5py.File("run/master.h5", "w") as file:
+        file.create_virtual_dataset("inner", virtual("lost.h5", "x"))
+        file.create_virtual_dataset("stack", virtual(file_name, name))
+    if missing is None:
+        assert_same(copied("run/master.h5/stack", verify=True)[:], VALUES)
+        return
+    with pytest.warns(zo.NotCarriedWarning, match=missing):
+        copied("run/master.h5/stack")
+    with h5py.File("run/master.h5") as file, pytest.warns(UserWarning, match=missing):
+        zo.median(file["stack"])
+
+
+@pytest.mark.parametrize("source", ["a.h5/x", "a.zarr"])
+@pytest.mark.parametrize("where", [None, {"y": np.arange(9) % 4 > 0}])
+def test_verify_does_not_trust_our_reader(monkeypatch, source, where):
+    def dropping_a_chunk(self, *arguments):
+        return (
+            (k, c, None if k in ("1.1", "c/1/1") else d) for k, c, d in pieces(self, *arguments)
+        )
+
+    saved("a.zarr", VALUES, (2, 3), dimension_names=["y", "x"])
+    with h5py.File("a.h5", "w") as file:
+        file.create_dataset("x", data=VALUES, chunks=(2, 3)).dims[0].label = "y"
+    assert_same(copied(source, verify=True, where=where)[:], VALUES[where["y"] if where else ...])
+    pieces = StoredArray.pieces
+    monkeypatch.setattr(StoredArray, "pieces", dropping_a_chunk)
+    with pytest.raises(zo.WriteError, match="verification failed"):
+        copied(source, verify=True, where=where)
+
+
+def test_a_dataset_that_changes_before_its_tasks_run(monkeypatch):
+    def then_replaced(*arguments):
+        found = dataset_array(*arguments)
+        with h5py.File("b.h5", "w") as file:
+            file.create_dataset("x", data=VALUES.view("f4"), chunks=(2, 3))
+        os.replace("b.h5", "a.h5")
+        return found
+
+    with h5py.File("a.h5", "w") as file:
+        file.create_dataset("x", data=VALUES, chunks=(2, 3))
+    dataset_array = datasets.dataset_array
+    monkeypatch.setattr(datasets, "dataset_array", then_replaced)
+    with pytest.raises(zo.DataChangedError):
+        copied("a.h5/x")
