@@ -16,6 +16,7 @@ SUITES = [
     "copying",
     "remote",
     "growth",
+    "members",
     "full_size",
 ]
 

@@ -190,13 +190,16 @@ class _Bounds:
         return cls(tuple(spans), (one, two), ())
 
     def meeting(self, box: Region) -> Iterator[Segment]:
-        if all(
-            along and low <= max(along[0], along[-1]) and min(along[0], along[-1]) < high
-            for along, (low, high) in zip(box, self.spans)
-        ):
-            yield from self.segments
-            for half in self.halves:
-                yield from half.meeting(box)
+        ends = [sorted((along[0], along[-1])) for along in box if along]
+        waiting = [self] if all(box) else []
+        while waiting:
+            node = waiting.pop()
+            for (first, last), (low, high) in zip(ends, node.spans):
+                if last < low or first >= high:
+                    break
+            else:
+                yield from node.segments
+                waiting += node.halves[::-1]
 
 
 def concatenated(views: list[ArrayView], axis: int) -> ArrayView:

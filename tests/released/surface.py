@@ -38,7 +38,7 @@ def tasks_and_metrics(folder):
     ):
         path, x = f"{folder}/a", da.from_zarr(f"{folder}/a")
         for lazy in zo.histogram(path), zo.median(path), zo.summarize(path), zo.value_counts(path):
-            dask.compute(lazy)
+            dask.compute(lazy, optimize_graph=False)
         dask.compute(x.min())
         dask.compute(x.min(), x.max())
         for sizes in ("compute", "stage"):

@@ -14,7 +14,7 @@ from zarr.storage import LocalStore, MemoryStore, WrapperStore
 
 import dask_zarrops as zo
 from tests.support.arrays import assert_same, saved
-from tests.support.stores import Watched, assert_plain_zarr, files_in
+from tests.support.stores import Watched, assert_plain_zarr, files_in, is_chunk
 
 A = np.arange(1, 65)
 either_store = pytest.mark.parametrize(
@@ -179,9 +179,12 @@ def test_numpy_input_resumes_and_never_mixes_two_arrays(tmp_path, changed):
     with pytest.raises(zo.WriteError):
         zo.to_zarr(A, store, chunks=(4,))
     store.fail, values = lambda *_: None, np.where(changed & (A < 9), 0, A)
+    done = set(filter(is_chunk, files_in(tmp_path / "a")))
+    store.reset()
     zo.to_zarr(values, store, chunks=(4,), resume=True)
     assert_same(read(store), values)
-    assert set(store.sets.values()) == {1}
+    assert done
+    assert done.isdisjoint(store.sets)
     assert_plain_zarr(tmp_path / "a")
 
 

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import xarray as xr
 import zarr
+from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
 from fsspec.implementations.dirfs import DirFileSystem
 from zarr.experimental.cache_store import CacheStore
 from zarr.storage import FsspecStore, LocalStore, LoggingStore, MemoryStore, WrapperStore
@@ -70,6 +71,10 @@ def opened(store, **options):
     return da.from_zarr(zarr.open_array(store, mode="r", **options))
 
 
+def asynchronous_files():
+    return AsyncFileSystemWrapper(fsspec.filesystem("file"), asynchronous=True)
+
+
 ROUTES = {
     "optimised": lambda z, _: dask.optimize(da.from_zarr(z, inline_array=True) + 0)[0],
     "a partial": lambda z, _: by_slices(functools.partial(operator.getitem, z)),
@@ -91,9 +96,7 @@ ROUTES = {
     ),
     "simplecache": lambda _, p: da.from_zarr(f"simplecache::file://{p}"),
     "a directory file system": lambda _, p: opened(
-        FsspecStore.from_mapper(
-            DirFileSystem(str(p.parent), fsspec.filesystem("file")).get_mapper("a")
-        )
+        FsspecStore(DirFileSystem(str(p.parent), asynchronous_files(), asynchronous=True), path="a")
     ),
     "other keys": lambda _, p: opened(Renaming(LocalStore(p.parent, read_only=True)), path="alias"),
     "a linked chunk folder": through_a_linked_chunk_folder,

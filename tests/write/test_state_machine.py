@@ -10,7 +10,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import zarr
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 from zarr.storage import MemoryStore
@@ -133,7 +133,7 @@ class Writes(RuleBasedStateMachine):
         array = zarr.open_array(self.place(name))
         if own:
             source, expected[region] = (
-                da.from_zarr(array)[region][::-1] + 1,
+                (da.from_zarr(array) + 1)[region][::-1],
                 expected[region][::-1] + 1,
             )
         else:
@@ -204,6 +204,8 @@ class WritesToAStore(Writes):
     is_folder = False
 
 
-QUICK = settings(max_examples=settings().max_examples // 3, stateful_step_count=10)
+QUICK = settings(
+    max_examples=settings().max_examples // 3, stateful_step_count=10, phases=[Phase.generate]
+)
 TestOnAFolder, TestOnAStore = Writes.TestCase, WritesToAStore.TestCase
 TestOnAFolder.settings = TestOnAStore.settings = QUICK
