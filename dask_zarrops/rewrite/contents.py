@@ -5,6 +5,7 @@ import logging
 import sys
 import sysconfig
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from enum import Enum
 from functools import cache
@@ -27,7 +28,7 @@ _MACHINERY = (ModuleType, FrameType, type, threading.Thread, logging.Logger)
 
 
 class _Step(Enum):
-    SKIP, TAKE, ENTER, FUNCTION, ARRAY = range(5)
+    SKIP, TAKE, ENTER, FUNCTION, ARRAY, WEAK = range(6)
 
 
 def objects_in(graph: HighLevelGraph, is_wanted: Callable[[type], bool]) -> Iterator[Any]:
@@ -40,6 +41,8 @@ def objects_in(graph: HighLevelGraph, is_wanted: Callable[[type], bool]) -> Iter
         is_client = kind.__name__ in ("Client", "Worker", "Scheduler")
         if issubclass(kind, _SCALARS + _MACHINERY) or is_client or "asyncio" in kind.__module__:
             return _Step.SKIP
+        if issubclass(kind, weakref.ref):
+            return _Step.WEAK
         if issubclass(kind, np.ndarray):
             return _Step.ARRAY
         return _Step.FUNCTION if kind is FunctionType else _Step.ENTER
@@ -59,7 +62,9 @@ def objects_in(graph: HighLevelGraph, is_wanted: Callable[[type], bool]) -> Iter
                 yield value
             elif step is _Step.FUNCTION:
                 found += _reached_by(value)
-            elif value.dtype.kind == "O" and value.size <= _MAX_OBJECT_ELEMENTS:
+            elif step is _Step.WEAK:  # Libraries' caches would lead to everything else.
+                found += [held for held in [value()] if is_wanted(type(held))]
+            elif value.dtype.kind in "OTU" and value.size <= _MAX_OBJECT_ELEMENTS:
                 found += np.asarray(value).ravel().tolist()
         for kind in set(map(type, entered)):
             found += _own_attributes(kind)

@@ -58,7 +58,7 @@ def value_counts(
     settings = current_settings()
     source = open_source(x, settings, storage_options).cropped(region)
     statistic = _ValueCounts(Distinct(source.dtype, settings.max_distinct))
-    graph, key = scanned("distinct", statistic, source, (), ignore)
+    graph, key = scanned("unique", statistic, source, (), ignore)
     return (
         lazy_array(graph, key, "values", itemgetter(0), (np.nan,), source.dtype),
         lazy_array(graph, key, "counts", itemgetter(1), (np.nan,), np.dtype(np.int64)),

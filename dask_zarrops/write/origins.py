@@ -9,17 +9,21 @@ from typing import Any
 
 import zarr
 from dask.highlevelgraph import HighLevelGraph
+from zarr.abc.buffer import Buffer
 from zarr.abc.store import Store
 from zarr.storage import StorePath
 
 from dask_zarrops.errors import SourceError
 from dask_zarrops.rewrite.contents import is_unfinished, objects_in
+from dask_zarrops.rewrite.reads import zarr_arrays_in
 from dask_zarrops.storage.backends.location import MARKERS, Location, Readable
 from dask_zarrops.storage.backends.paths import is_place, local_path, locate
-from dask_zarrops.storage.backends.places import Overlap, Place
+from dask_zarrops.storage.backends.places import Kind, Overlap, Place
+from dask_zarrops.storage.hdf5.files import is_h5py_object, missing_sources
 
 _MAX_PATH_LENGTH = 4096
 _SCHEME = re.compile(r".*://")
+_LOCAL_SCHEME = re.compile(r"^(.*::)?(file|local)://|^.*::(?!.*://)")
 
 
 @dataclass(frozen=True)
@@ -27,35 +31,44 @@ class Origins:
     arrays: tuple[Readable, ...] = ()
     """Read for certain."""
     stores: tuple[Readable, ...] = ()
-    """Stores and groups, of which tasks may read anything."""
+    """Stores, groups and arrays that tasks hold, and of which they may read anything."""
     texts: frozenset[str] = frozenset()
     """Any of these may be a path that a task opens."""
     opaque: bool = False
     """Whether something is read that cannot be looked into."""
+    in_memory: bool = False
+    """Whether tasks hold stored objects themselves, as in a dict that is used as a store."""
+    gaps: tuple[str, ...] = ()
+    """What is missing from virtual HDF5 datasets."""
 
     @classmethod
     def of(cls, graph: HighLevelGraph) -> "Origins":
-        arrays: dict[object, Readable] = {}
+        arrays = {array.__dask_tokenize__(): array for array in zarr_arrays_in(graph)}
         stores: dict[object, Readable] = {}
-        texts, opaque = set(), False
+        texts, gaps, opaque, in_memory = set(), [], False, False
         for value in objects_in(graph, _is_wanted):
             if isinstance(value, str | os.PathLike):
                 texts.add(str(value))
-            elif isinstance(value, zarr.Array | zarr.AsyncArray | Readable):
-                place = value if isinstance(value, Readable) else _located(value)
-                arrays.setdefault(place.__dask_tokenize__(), place)
+            elif isinstance(value, Readable):
+                arrays.setdefault(value.__dask_tokenize__(), value)
             elif _is_store(value):
                 place = _located(value)
                 stores.setdefault(place.__dask_tokenize__(), place)
+            elif isinstance(value, Buffer):
+                in_memory = True
+            elif is_h5py_object(value):
+                gaps += [f"{value.name}: its source {s} is missing" for s in missing_sources(value)]
             else:
                 opaque = opaque or is_unfinished(value)
-        return cls(tuple(arrays.values()), tuple(stores.values()), frozenset(texts), opaque)
+        others = tuple(store for token, store in stores.items() if token not in arrays)
+        return cls(tuple(arrays.values()), others, frozenset(texts), opaque, in_memory, tuple(gaps))
 
     def overlap(self, target: Location) -> Overlap:
         place = target.place
         certain = max((place.overlap(array.place) for array in self.arrays), default=Overlap.NONE)
         possible = (
             self.opaque
+            or (self.in_memory and place.kind is Kind.PRIVATE)
             or any(place.overlap(store.place) for store in self.stores)
             or any(self._paths_to(target))
         )
@@ -63,7 +76,7 @@ class Origins:
 
     def stamps(self, target: Location) -> list[str]:
         """What shows that a local source, other than the target, has been replaced."""
-        stamped = ((array, array.stamp()) for array in self.arrays)
+        stamped = ((array, array.stamp()) for array in (*self.arrays, *self.stores))
         return sorted(
             repr((array.place.path, stamp))
             for array, stamp in stamped
@@ -71,18 +84,25 @@ class Origins:
         )
 
     def _paths_to(self, target: Location) -> Iterator[bool]:
-        """Texts are many, so only those that share a name with the target's path are resolved."""
-        names = {*target.label.split("/"), *target.place.path.split("/")} - {""}
+        ours = f"{_SCHEME.sub('', target.label)}/"
         for text in self.texts:
-            if len(text) > _MAX_PATH_LENGTH or names.isdisjoint(text.split("/")):
+            if not 0 < len(text) <= _MAX_PATH_LENGTH:
                 continue
             with suppress(SourceError, ValueError, OSError):
-                if (path := local_path(text)) is not None:
-                    yield _is_zarr(path) and bool(Place.of_file(path).overlap(target.place))
-                else:
-                    ours = f"{_SCHEME.sub('', target.label)}/"
+                if (path := local_path(_LOCAL_SCHEME.sub("file://", text))) is None:
                     theirs = f"{_SCHEME.sub('', text).strip('/')}/"
                     yield ours.startswith(theirs) or theirs.startswith(ours)
+                elif os.path.isdir(path):
+                    yield self._may_open(Place.of_file(path), target.place)
+
+    def _may_open(self, folder: Place, target: Place) -> bool:
+        """A plain folder above the target, such as ".", counts only if the way down is named too."""
+        if _is_zarr(folder.path):
+            return bool(folder.overlap(target))
+        if not target.path.startswith(f"{folder.path}/"):
+            return False
+        step = target.path.removeprefix(f"{folder.path}/").partition("/")[0]
+        return any(step in text.split("/") for text in self.texts)
 
 
 def _is_zarr(path: str) -> bool:
@@ -91,8 +111,12 @@ def _is_zarr(path: str) -> bool:
 
 def _is_wanted(kind: type) -> bool:
     wanted = str, os.PathLike, Readable, zarr.Array, zarr.AsyncArray, zarr.Group, zarr.AsyncGroup
-    return issubclass(kind, (*wanted, Store, StorePath)) or (
+    return issubclass(kind, (*wanted, Store, StorePath, Buffer)) or (
         kind.__name__ in ("FSMap", "Future", "TensorStore")
+        or any(
+            base.__module__ == "h5py._hl.dataset" and base.__name__ == "Dataset"
+            for base in kind.__mro__
+        )
         or kind.__module__.startswith(("obstore.store", "icechunk.session"))
     )
 
@@ -100,7 +124,7 @@ def _is_wanted(kind: type) -> bool:
 def _is_store(value: Any) -> bool:
     return (
         is_place(value)
-        or isinstance(value, zarr.Group | zarr.AsyncGroup)
+        or isinstance(value, zarr.Array | zarr.AsyncArray | zarr.Group | zarr.AsyncGroup)
         or type(value).__module__ == "icechunk.session"
     )
 

@@ -26,9 +26,10 @@ from dask_zarrops.storage.backends.paths import locate, locate_target
 from dask_zarrops.storage.backends.store import StoreBackend
 from dask_zarrops.storage.metadata.derived import node_for
 from dask_zarrops.storage.metadata.layout import layout_of
-from dask_zarrops.storage.metadata.nodes import node_of
+from dask_zarrops.storage.metadata.nodes import node_of, read_node
 from dask_zarrops.write.commit.new import holds_zarr
 from dask_zarrops.write.origins import Origins
+from dask_zarrops.write.sizes.pieces import direct_view
 from dask_zarrops.write.to_zarr import to_zarr
 
 Call = dict[str, Any]
@@ -36,6 +37,8 @@ Call = dict[str, Any]
 
 # Array.to_zarr looks the function up in dask.array.core each time.
 _HOMES = (da, dask.array.core)
+_INTO_AN_ARRAY = "arr", "url", "region", "compute", "return_stored"
+"""Stock ignores the other arguments when it is given an array."""
 _installed: list[Any] = []
 """The wrapper, and what each home held before."""
 
@@ -83,12 +86,21 @@ def _as_stock(stock: Callable[..., Any], call: Call, may_create: bool) -> Any:
     with suppress(TypeError):  # One of zarr's own descriptions.
         if dtype is not None and np.dtype(dtype).kind not in "OT":
             call = call | {"arr": array.astype(dtype)}
+    if type(array._meta) is np.ndarray and array.dtype.kind in "biufc" and not direct_view(array):
+        cast = call["arr"]  # Its blocks may not have the dtype that it declares.
+        call = call | {"arr": cast.map_blocks(np.asanyarray, cast.dtype, meta=cast._meta)}
+    if isinstance(url, zarr.Array):
+        call = {name: value for name, value in call.items() if name in _INTO_AN_ARRAY}
+    elif call.get("mode") == "r+" and read_node(_target_of(call)) is None:
+        call = call | {"mode": "a"}  # Stock's mode is the store's.
     if not isinstance(url, zarr.Array) and call.get("region") is None:
         if call.get("chunks") is None and call.get("shards") is None:
             call = call | {"chunks": tuple(max(1, *sizes) for sizes in array.chunks)}
         if may_create and (lazy or _is_among_other_files(call)):
             call = _created_by(stock, call)
     result = to_zarr(**call)
+    if isinstance(result, Array) and not isinstance(url, zarr.Array):
+        return result.rechunk(array.chunksize) if result.size else result
     return _blocks_of_nothing(array, result) if isinstance(result, Delayed) else result
 
 

@@ -1,5 +1,6 @@
 """``to_zarr``."""
 
+import warnings
 from dataclasses import dataclass, replace
 from math import isnan
 from typing import Any
@@ -10,7 +11,7 @@ from dask.array.core import Array, asanyarray
 from dask.delayed import Delayed
 
 from dask_zarrops.config import Settings, current_settings
-from dask_zarrops.errors import TargetError
+from dask_zarrops.errors import NotCarriedWarning, TargetError
 from dask_zarrops.kernels.blocks import on_device
 from dask_zarrops.rewrite.reads import zarr_arrays_in
 from dask_zarrops.rewrite.results import as_graph_array, as_users_array
@@ -22,10 +23,10 @@ from dask_zarrops.storage.backends.paths import for_writing, is_place, locate_ta
 from dask_zarrops.storage.metadata.layout import layout_of
 from dask_zarrops.storage.metadata.nodes import Node, read_node
 from dask_zarrops.storage.opening import find_node
-from dask_zarrops.write.commit import earlier
+from dask_zarrops.write.commit import legacy
 from dask_zarrops.write.commit.destination import Destination
 from dask_zarrops.write.commit.existing import existing_destination
-from dask_zarrops.write.commit.new import new_destination
+from dask_zarrops.write.commit.new import NewDestination, new_destination
 from dask_zarrops.write.conversion import Conversion
 from dask_zarrops.write.graph import WriteGraph
 from dask_zarrops.write.origins import Origins
@@ -112,6 +113,8 @@ def to_zarr(
     component = str(arguments.pop("name", component) or "")
     overwrite = bool(arguments.pop("overwrite", False)) or mode == "w"
     source = _source(arr, settings)
+    for gap in source.origins.gaps:
+        warnings.warn(gap, NotCarriedWarning, stacklevel=2)
     destination: Destination
     if isinstance(url, zarr.Array) or region is not None or mode == "r+":
         source, destination, spec = _into_existing(
@@ -120,7 +123,7 @@ def to_zarr(
     else:
         root = locate_target(url, storage_options)
         destination = new_destination(root, component, overwrite, resume, source.origins)
-        _complete(arguments, destination.parents)
+        _complete(arguments, destination)
         destination.check_format(arguments["zarr_format"])
         write_empty, array = writes_empty_chunks(arguments), source.array
         spec = ArraySpec(
@@ -131,6 +134,7 @@ def to_zarr(
         raise ValueError(
             'with sizes="stage" the shape is not known yet, so return_stored needs compute=True'
         )
+    destination = replace(destination, is_read_back=return_stored)
     graph, plan = _planned(source, destination, spec, lazy_shape, not compute)
     if not compute:
         done = graph.delayed()
@@ -157,12 +161,13 @@ def _source(arr: Any, settings: Settings) -> _Source:
     return _Source(array, Origins.of(array.__dask_graph__()))
 
 
-def _complete(arguments: dict[str, Any], parents: tuple[Location, ...]) -> None:
+def _complete(arguments: dict[str, Any], destination: NewDestination) -> None:
     if "compressor" in arguments:  # The spelling of zarr.create, which older Dask calls.
         arguments["compressors"] = arguments.pop("compressor")
-    if arguments.get("zarr_format") is None:  # A group cannot see members of the other format.
-        formats = (node.zarr_format for node in map(read_node, reversed(parents)) if node)
-        arguments["zarr_format"] = next(formats, zarr.config.get("default_zarr_format"))
+    if arguments.get("zarr_format") is None:
+        arguments["zarr_format"] = destination.group_format or zarr.config.get(
+            "default_zarr_format"
+        )
 
 
 def _into_existing(
@@ -237,7 +242,7 @@ def _planned(
     blocks = repr(extents), repr(pieces.array.chunks), staged, spec.write_empty
     destination = destination.identified(
         (source.lasting_name, source.origins.stamps(target), shaped, blocks),
-        lambda: earlier.of_to_zarr(
+        lambda: legacy.of_to_zarr(
             source.stored or array.name, [*zarr_arrays_in(array.__dask_graph__())], shaped, blocks
         ),
     )

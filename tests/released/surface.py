@@ -16,7 +16,9 @@ from distributed.metrics import context_meter
 import dask_zarrops as zo
 from dask_zarrops.cli import main
 
-DOCUMENTED_TASKS = "histogram quantile summary distinct min scan merge read filter size check stage write verify commit"
+DOCUMENTED_TASKS = (
+    "histogram quantile summary min scan merge read filter size check stage write verify commit"
+)
 
 
 def parameters(function):

@@ -3,7 +3,9 @@
 import ctypes
 import itertools
 import os
+import zlib
 
+import dask.array as da
 import h5py
 import numpy as np
 import pytest
@@ -155,3 +157,21 @@ def test_a_dataset_that_changes_before_its_tasks_run(monkeypatch):
     monkeypatch.setattr(datasets, "dataset_array", then_replaced)
     with pytest.raises(zo.DataChangedError):
         copied("a.h5/x")
+
+
+def test_an_edge_chunk_that_inflates_to_far_too_much(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("a", (6,), "i8", chunks=(4,), compression="gzip")
+        dataset.id.write_direct_chunk((4,), zlib.compress(bytes(1 << 24)))
+    with pytest.raises(zo.ChunkError):
+        zo.copy(tmp_path / "a.h5/a", tmp_path / "b", chunks=(2,))
+
+
+@pytest.mark.parametrize("wrap", [lambda dataset: dataset, da.from_array])
+def test_to_zarr_reports_a_virtual_datasets_missing_source(tmp_path, wrap):
+    layout = h5py.VirtualLayout((4,), "i4")
+    layout[:] = h5py.VirtualSource("gone.h5", "a", (4,))
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        dataset = file.create_virtual_dataset("a", layout)
+        with pytest.warns(zo.NotCarriedWarning, match="gone.h5"):
+            zo.to_zarr(wrap(dataset), tmp_path / "b")

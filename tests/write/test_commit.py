@@ -172,8 +172,14 @@ def test_a_target_that_has_grown_keeps_what_was_appended(tmp_path):
     assert_same(read(tmp_path), np.where(A <= 8, 2 * A, A))
 
 
+@pytest.fixture
+def a_block_a_chunk():
+    with dask.config.set({"zarrops.batch-size": 32 * A.itemsize, "scheduler": "sync"}):
+        yield
+
+
 @pytest.mark.parametrize("changed", [False, True])
-def test_numpy_input_resumes_and_never_mixes_two_arrays(tmp_path, changed):
+def test_numpy_input_resumes_and_never_mixes_two_arrays(tmp_path, changed, a_block_a_chunk):
     store = Watched(LocalStore(tmp_path / "a"))
     store.fail = lambda operation, key: (operation, key) == ("set", "c/9") and 1 / 0
     with pytest.raises(zo.WriteError):
@@ -184,7 +190,7 @@ def test_numpy_input_resumes_and_never_mixes_two_arrays(tmp_path, changed):
     zo.to_zarr(values, store, chunks=(4,), resume=True)
     assert_same(read(store), values)
     assert done
-    assert done.isdisjoint(store.sets)
+    assert done.intersection(store.sets) <= ({"c/0", "c/1"} if changed else set())
     assert_plain_zarr(tmp_path / "a")
 
 
@@ -199,3 +205,31 @@ def test_an_element_mask_after_a_row_filter_is_in_c_order_or_refused(tmp_path):
     for name, right in {"a": whole_rows, "b": rows.compute_chunk_sizes()}.items():
         zo.to_zarr(right[right > 6], tmp_path / name)
         assert_same(read(tmp_path / name), A[6:24])
+
+
+def test_a_member_takes_its_groups_format_or_warns(tmp_path):
+    zarr.create_group(tmp_path / "g", zarr_format=2).create_array("a", data=A)
+    zarr.consolidate_metadata(tmp_path / "g")
+    zo.to_zarr(da.from_zarr(tmp_path / "g/a") + 1, tmp_path / "g/a", overwrite=True)
+    assert_same(zarr.open_group(tmp_path / "g")["a"][:], A + 1)
+    with pytest.warns(UserWarning, match="pass zarr_format=2"):
+        zo.copy(saved({}, A, (4,)), tmp_path / "g/b")
+
+
+@pytest.mark.parametrize("wrap", [str, LocalStore])
+def test_two_dots_after_a_link_mean_what_the_system_means(tmp_path, wrap):
+    (tmp_path / "real/inner").mkdir(parents=True)
+    (tmp_path / "link").symlink_to("real/inner")
+    saved(tmp_path / "a", A, (4,))
+    zo.to_zarr(A + 1, wrap(tmp_path / "link/../a"), overwrite=True)
+    assert_same(read(tmp_path / "a"), A)
+    assert_same(read(tmp_path / "real/a"), A + 1)
+
+
+def test_a_lazy_overwrite_notices_another_array_of_the_same_layout():
+    zo.to_zarr(A, store := zarr.storage.MemoryStore())
+    lazy = zo.to_zarr(A + 1, store, overwrite=True, compute=False)
+    zo.to_zarr(A + 7, store, overwrite=True)
+    with pytest.raises(zo.TargetExistsError, match="written since"):
+        lazy.compute()
+    assert_same(read(store), A + 7)

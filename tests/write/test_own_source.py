@@ -3,9 +3,11 @@
 import functools
 import operator
 import os
+import shutil
 import subprocess
 import sys
 import uuid
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import dask
@@ -75,6 +77,22 @@ def asynchronous_files():
     return AsyncFileSystemWrapper(fsspec.filesystem("file"), asynchronous=True)
 
 
+def by_text(text):
+    return by_slices(lambda span: zarr.open_array(text, mode="r")[span])
+
+
+def linked(path):
+    (link := path.parents[1] / "latest").symlink_to(path)
+    return str(link)
+
+
+def through_linked_chunks(_, path):
+    shutil.copytree(path, other := path.parents[1] / "other", copy_function=os.symlink)
+    (other / "zarr.json").unlink()
+    shutil.copy(path / "zarr.json", other)
+    return da.from_zarr(other)
+
+
 ROUTES = {
     "optimised": lambda z, _: dask.optimize(da.from_zarr(z, inline_array=True) + 0)[0],
     "a partial": lambda z, _: by_slices(functools.partial(operator.getitem, z)),
@@ -89,6 +107,17 @@ ROUTES = {
     "a store": lambda z, _: by_slices(
         lambda span, s=z.store: zarr.open_array(s, path=z.path)[span]
     ),
+    "a link's path": lambda _, p: by_text(linked(p)),
+    "a cached URL": lambda _, p: by_text(f"simplecache::file://{p}"),
+    "a local URL": lambda _, p: by_text(f"local://{p}"),
+    "a path in two parts": lambda _, p: by_slices(
+        lambda span, top=str(p.parents[1]): zarr.open_array(top, path="g/a")[span]
+    ),
+    "an array of paths": lambda _, p: by_slices(
+        lambda span, paths=np.array([str(p)]): zarr.open_array(str(paths[0]))[span]  # noqa: B008
+    ),
+    "a weak reference": lambda z, _: by_slices(lambda span, r=weakref.ref(z): r()[span]),  # noqa: B008
+    "linked chunks": through_linked_chunks,
     "xarray": lambda _, p: xr.open_zarr(p.parent, consolidated=False).a.data,
     "a wrapper": lambda _, p: opened(LoggingStore(LocalStore(p, read_only=True), "ERROR")),
     "a cache": lambda _, p: opened(
@@ -117,6 +146,25 @@ def test_reversing_an_array_into_itself(tmp_path, route, under_plugin):
         zo.to_zarr(x, z)
     assert_same(z[:], A[::-1])
     assert_plain_zarr(tmp_path / "g/a")
+
+
+def test_a_dict_that_a_task_opens_as_a_store():
+    z = zarr.create_array(objects := {}, data=A, chunks=(4,))
+    zo.to_zarr(by_slices(lambda span: zarr.open_array(objects)[span])[::-1], z)
+    assert_same(z[:], A[::-1])
+
+
+def test_an_array_that_a_task_only_holds_is_not_certainly_read(plugin):
+    z = zarr.create_array(store := MemoryStore(), data=A, chunks=(4,))
+    x = da.from_array(A, 4).map_blocks(lambda block: block + z.shape[0])
+    da.to_zarr(x, store, overwrite=True)
+    assert_same(zarr.open_array(store)[:], A + A.size)
+
+
+def test_what_a_lazy_write_returns_can_be_computed_twice(tmp_path, plugin):
+    z = zarr.create_array(tmp_path, data=A, chunks=(4,))
+    stored = da.to_zarr(da.from_zarr(z) + 1, z, compute=False, return_stored=True, order="C")
+    assert (stored.max().compute(), stored.min().compute()) == (A.max() + 1, A.min() + 1)
 
 
 def test_a_server_may_be_serving_the_target(tmp_path):

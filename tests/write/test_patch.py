@@ -73,3 +73,10 @@ def test_the_function_itself_refuses_what_stock_would_cut(tmp_path):
     with pytest.raises(ValueError, match="do not all fit"):
         zo.to_zarr(da.from_zarr(z) * 1.5, z)
     assert_same(z[:], np.arange(64))
+
+
+def test_blocks_of_another_dtype_are_cast_as_stock_does(tmp_path, plugin):
+    x = da.arange(32, chunks=4).map_blocks(lambda block: block / 2, dtype=int)
+    stored = da.to_zarr(x, tmp_path, chunks=(16,), return_stored=True)
+    assert stored.chunks == x.chunks
+    np.testing.assert_array_equal(stored.compute(), np.arange(32) // 2)

@@ -15,7 +15,7 @@ from typing import Any
 from zarr.storage import LocalStore, StorePath
 
 from dask_zarrops.storage.backends.location import MARKERS, Bytes, Location, Request, Tag, Uploads
-from dask_zarrops.storage.backends.places import Place
+from dask_zarrops.storage.backends.places import Place, absolute
 
 _READING = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 """Without O_NONBLOCK, opening a pipe that is named like a chunk would wait for ever."""
@@ -25,7 +25,7 @@ _GROUP = 16
 
 class LocalBackend(Location):
     def __init__(self, path: str, read_only: bool = False) -> None:
-        self.path = self.label = os.path.abspath(path)
+        self.path = self.label = absolute(path)
         self.read_only = read_only
 
     @cached_property

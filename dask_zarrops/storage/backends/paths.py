@@ -15,6 +15,7 @@ from dask_zarrops.storage.backends import stores
 from dask_zarrops.storage.backends.icechunk import IcechunkBackend
 from dask_zarrops.storage.backends.local import LocalBackend
 from dask_zarrops.storage.backends.location import Location
+from dask_zarrops.storage.backends.places import absolute
 from dask_zarrops.storage.backends.redaction import redacted, secrets_in
 from dask_zarrops.storage.backends.store import StoreBackend
 
@@ -75,7 +76,7 @@ def local_path(place: str | os.PathLike[str]) -> str | None:
         text = text if os.path.exists(text) else unquote(text)
     elif _URL.match(text):
         return None
-    return os.path.abspath(_METADATA_FILE.sub(r"\1", os.path.expanduser(text)))
+    return absolute(_METADATA_FILE.sub(r"\1", os.path.expanduser(text)))
 
 
 def split_at_file(path: str) -> tuple[str, str] | None:

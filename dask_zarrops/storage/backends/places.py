@@ -1,13 +1,14 @@
 """Where stored objects really are, for telling whether a write can reach what a read needs."""
 
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, IntEnum
 from functools import cached_property
 from itertools import islice
 
-_MAX_LINKS = 64
+_MAX_ENTRIES = 256
 
 
 class Overlap(IntEnum):
@@ -65,13 +66,30 @@ class Place:
 
     @cached_property
     def _prefixes(self) -> set[str]:
-        """All that it may touch, with wherever the links at the top of a folder lead."""
+        """All that it may touch, with wherever a sample of a folder's links lead."""
         found = {self.path if self.reach is None else self.reach}
         if self.kind is Kind.FILES:
-            with suppress(OSError), os.scandir(self.path) as entries:
-                links = islice((entry for entry in entries if entry.is_symlink()), _MAX_LINKS)
-                found |= {Place.of_file(link.path).path for link in links}
+            found |= {Place.of_file(link).path for link in _some_links(self.path)}
         return found
+
+
+def absolute(path: str) -> str:
+    """Links are kept, except before a ``..``, which the system applies to where they lead."""
+    above, dots, rest = f"{os.sep}{path}{os.sep}".rpartition(f"{os.sep}..{os.sep}")
+    if dots:
+        path = os.path.join(os.path.realpath(f"{above}{dots}"[1:]), rest.lstrip(os.sep))
+    return os.path.abspath(path)
+
+
+def _some_links(folder: str) -> Iterator[str]:
+    """Among the first entries of a folder, of one folder in it, and so on down."""
+    with suppress(OSError):
+        with os.scandir(folder) as listing:
+            entries = list(islice(listing, _MAX_ENTRIES))
+        yield from (entry.path for entry in entries if entry.is_symlink())
+        inner = (e.path for e in entries if e.is_dir(follow_symlinks=False) and e.name[0] != ".")
+        for path in islice(inner, 1):
+            yield from _some_links(path)
 
 
 def _nested(one: str, other: str) -> bool:

@@ -87,9 +87,10 @@ class DatasetChunks(Readable):
                 return None
         # An option that h5py cannot show leaves partial chunks unfiltered, without saying so.
         partial = any(map(operator.gt, map(operator.add, corner, layout.chunk_shape), layout.shape))
-        if self.direct and not (partial and self.filtered):
+        if self.direct:
             skipped_filters, data = dataset.id.read_direct_chunk(corner)
-            if not skipped_filters:
+            may_be_raw = partial and self.filtered and len(data) == layout.chunk_bytes
+            if not (skipped_filters or may_be_raw):
                 return data
         box = tuple(slice(at, at + size) for at, size in zip(corner, layout.chunk_shape))
         values = np.asarray(decoded_dataset(dataset)[box])

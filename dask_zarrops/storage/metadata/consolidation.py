@@ -52,6 +52,11 @@ def refresh_above(changed: Location) -> None:
         between[""] = node
 
 
+def format_above(location: Location) -> int | None:
+    """Of the group that it is in. A group cannot see members of the other format."""
+    return next((node.zarr_format for _, node, _, _ in _groups_above(location)), None)
+
+
 def _groups_above(location: Location) -> Iterator[tuple[Location, Node, str, str]]:
     """Each with its metadata, the location's path within it, and that path's first step."""
     path = ""

@@ -7,7 +7,7 @@ from typing import Self
 
 from dask.base import get_scheduler, named_schedulers, tokenize
 
-from dask_zarrops.errors import TargetError
+from dask_zarrops.errors import TargetError, TargetExistsError
 from dask_zarrops.storage.backends.local import LocalBackend
 from dask_zarrops.storage.backends.location import WORK_AREA, Location
 from dask_zarrops.storage.metadata.nodes import Node
@@ -27,16 +27,18 @@ class Destination(ABC):
     fingerprints: tuple[str, ...] = ("",)
     """This write's, and any other that a record of it may have."""
     has_ticket: bool = False
+    is_read_back: bool = False
+    """Whether the caller got an array that waits for the write, and may compute that many times."""
 
     @property
     def must_stage(self) -> bool:
         """Whether every block has to be computed before any object is changed."""
         return self.reads_target
 
-    def identified(self, facts: object, earlier: Callable[[], str]) -> Self:
-        """``earlier`` gives the fingerprint that a record without a phase would have."""
+    def identified(self, facts: object, legacy: Callable[[], str]) -> Self:
+        """``legacy`` gives the fingerprint that a record without a phase would have."""
         record = self.workspace.record() if self.resume else None
-        others = [earlier()] if record and not record.has_phase else []
+        others = [legacy()] if record and not record.has_phase else []
         return replace(self, fingerprints=(tokenize(facts), *others))
 
     def resumed_record(self) -> Record | None:
@@ -63,15 +65,16 @@ class Destination(ABC):
                 "would be applied to its result; write without resume if that is meant"
             )
         if record.fingerprint not in self.fingerprints or not self._is_as_it_was(record):
+            give_up = f"repeat that very call, or delete {self.workspace.area} in it to give it up"
             raise TargetError(
                 f"cannot resume {label}: the array or its layout differs from that "
-                f"of the unfinished write; {_AFRESH}"
+                f"of the unfinished write; {give_up if record.is_half_applied else _AFRESH}"
             )
         return record
 
     def for_later(self) -> Self:
         """Leave a ticket that the commit takes, where nothing else would show that it has run."""
-        if not self.must_stage:
+        if not self._needs_ticket:
             return self
         self.resumed_record()
         if isinstance(home := self.workspace.home, LocalBackend):
@@ -86,9 +89,11 @@ class Destination(ABC):
         if (own := workspace.own_record()) and own.phase is not Phase.COMMITTED:
             return True
         if self.has_ticket and workspace.home.get(self._ticket) is None:
-            raise self.applied_twice()
+            if self.is_read_back and self._has_committed_here:
+                return False
+            raise self.changed_since_call()
         resumed = own or self.resumed_record()
-        if self._finish_earlier() and resumed:
+        if self._tidy_if_committed() and resumed:
             return False
         if not self._check_target(resumed):
             return False
@@ -115,11 +120,25 @@ class Destination(ABC):
         if record and not record.is_half_applied:
             self._discard(record)
 
-    def applied_twice(self) -> TargetError:
+    def changed_since_call(self) -> TargetError:
+        if not self.reads_target:
+            return TargetExistsError(
+                f"{self.target.label} has been written since this write was set up, perhaps by "
+                "this very write, so it is left as it is"
+            )
         return TargetError(
             f"{self.target.label} may be this write's own source and has been changed since the "
             "call, perhaps by this very write; running it again would apply it twice"
         )
+
+    @property
+    def _needs_ticket(self) -> bool:
+        return self.must_stage
+
+    @property
+    @abstractmethod
+    def _has_committed_here(self) -> bool:
+        """Whether this process has finished this very call's write."""
 
     @property
     def _ticket(self) -> str:
@@ -146,7 +165,7 @@ class Destination(ABC):
         self.workspace.forget_progress()
 
     @abstractmethod
-    def _finish_earlier(self) -> bool:
+    def _tidy_if_committed(self) -> bool:
         """Tidy up after a write that was complete, and say whether there was one."""
 
     @abstractmethod

@@ -26,13 +26,17 @@ class ExistingDestination(Destination):
     array: StoredArray
     region: Region
 
+    @property
+    def _has_committed_here(self) -> bool:
+        return self.workspace.attempt in _committed
+
     def commit(self, nodes: dict[str, Node]) -> None:
-        if self.workspace.attempt not in _committed or self.workspace.own_record():
+        if not self._has_committed_here or self.workspace.own_record():
             self._mark_committed()
             self.workspace.remove()
             _committed.add(self.workspace.attempt)
 
-    def _finish_earlier(self) -> bool:
+    def _tidy_if_committed(self) -> bool:
         record = self.workspace.record()
         if committed := record is not None and record.phase is Phase.COMMITTED:
             self.workspace.remove()

@@ -2,8 +2,10 @@
 
 import os
 import uuid
+import warnings
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from dask.base import tokenize
 
@@ -18,7 +20,7 @@ from dask_zarrops.storage.backends.location import (
     is_work_file,
 )
 from dask_zarrops.storage.backends.places import Overlap
-from dask_zarrops.storage.metadata.consolidation import refresh_above
+from dask_zarrops.storage.metadata.consolidation import format_above, refresh_above
 from dask_zarrops.storage.metadata.keys import KeySpace
 from dask_zarrops.storage.metadata.nodes import Node, group_node, read_node
 from dask_zarrops.write.commit import swap
@@ -51,6 +53,21 @@ class NewDestination(Destination):
     def must_stage(self) -> bool:
         return self.reads_target and not self._is_aside
 
+    @cached_property
+    def group_format(self) -> int | None:
+        """Of the nearest group above the target."""
+        return next(filter(None, map(format_above, (self.given, *reversed(self.parents)))), None)
+
+    @property
+    def _needs_ticket(self) -> bool:
+        """Without a stamp, another array of the same layout looks like the one that the call saw."""
+        unstamped = self.found is not None and self.target.stamp() is None
+        return self.must_stage or (unstamped and not self.target.is_transactional)
+
+    @property
+    def _has_committed_here(self) -> bool:
+        return self.workspace.attempt in _committed
+
     def commit(self, nodes: dict[str, Node]) -> None:
         workspace = self.workspace
         if workspace.own_record() or not self._shows(nodes[""]):
@@ -66,6 +83,12 @@ class NewDestination(Destination):
     def check_format(self, zarr_format: int) -> None:
         if self.target.is_transactional and zarr_format != 3:
             raise TargetError("Icechunk holds only Zarr format 3")
+        if self.group_format not in (None, zarr_format):
+            warnings.warn(
+                f"{self.given.label} is in a format {self.group_format} group, which will not list "
+                f"a member of format {zarr_format}; pass zarr_format={self.group_format} if it should",
+                stacklevel=3,
+            )
 
     def resumed_record(self) -> Record | None:
         record = self._in_target.record() if self._is_aside else None
@@ -100,7 +123,7 @@ class NewDestination(Destination):
         super()._disown_progress()
         self.workspace.note_keys(_WRITTEN, keys)
 
-    def _finish_earlier(self) -> bool:
+    def _tidy_if_committed(self) -> bool:
         record = self._in_target.record()
         if committed := record is not None and record.phase is Phase.COMMITTED:
             self._tidy(read_node(self.target))
@@ -111,14 +134,10 @@ class NewDestination(Destination):
             return True
         now = _occupant(self.target)
         if now is not None and (now != self.found or self.workspace.attempt in _committed):
-            if self.reads_target:
-                raise self.applied_twice()
-            if _committed.get(self.workspace.attempt) == now:
+            is_harmless = self.is_read_back or not self.reads_target
+            if is_harmless and _committed.get(self.workspace.attempt) == now:
                 return False
-            raise TargetExistsError(
-                f"{self.target.label} has been written since this write was set up, perhaps by "
-                "this very write, so it is left as it is"
-            )
+            raise self.changed_since_call()
         holds_zarr(self.target, self.overwrite)
         return True
 
@@ -183,7 +202,7 @@ class NewDestination(Destination):
 
     def _swap(self) -> None:
         if self.reads_target and _occupant(self.target) != self.found:
-            raise self.applied_twice()
+            raise self.changed_since_call()
         self.workspace.note_keys(_REPLACED, _deletable_keys(self.target))
         self._mark_committed()
         swap.swap_in(*self._folders)
@@ -264,8 +283,8 @@ def holds_zarr(target: Location, overwrite: bool) -> bool:
     for key in target.keys():  # noqa: SIM118
         if not (keys.owns(key) or is_work_file(key) or is_litter(key)):
             raise TargetExistsError(
-                f"{target.label} holds files that are not Zarr, such as {key!r}, so it is left "
-                "as it is; move them, or write to another path"
+                f"{target.label} holds files that are not Zarr, or that its metadata does not "
+                f"account for, such as {key!r}, so it is left as it is; move them, or write to another path"
             )
     return occupied
 

@@ -27,7 +27,7 @@ class Record:
     """For a write that reads its target: what was there when it was called."""
     version: object = VERSION
     has_phase: bool = True
-    """A record without one began writing at once, and has an earlier kind of fingerprint."""
+    """A record without one began writing at once, and has a fingerprint from ``legacy``."""
 
     @classmethod
     def parse(cls, data: bytes) -> "Record":

@@ -20,7 +20,7 @@ from dask_zarrops.storage.metadata.layout import layout_of
 from dask_zarrops.storage.metadata.nodes import Node, group_node
 from dask_zarrops.storage.verbatim import can_move_bytes
 from dask_zarrops.write import shapes
-from dask_zarrops.write.commit import earlier
+from dask_zarrops.write.commit import legacy
 from dask_zarrops.write.commit.new import new_destination
 from dask_zarrops.write.conversion import Conversion
 from dask_zarrops.write.copy.filtering import Masks, filtered_array, masks_for
@@ -113,7 +113,7 @@ def copy(
             bits,
             options,
         ),
-        lambda: earlier.of_copy(arrays, nodes, bits, *options),
+        lambda: legacy.of_copy(arrays, nodes, bits, *options),
     )
     graph = WriteGraph(destination, settings, nodes)
     for path, array in found.arrays.items():
