@@ -181,7 +181,7 @@ def a_block_a_chunk():
 @pytest.mark.parametrize("changed", [False, True])
 def test_numpy_input_resumes_and_never_mixes_two_arrays(tmp_path, changed, a_block_a_chunk):
     store = Watched(LocalStore(tmp_path / "a"))
-    store.fail = lambda operation, key: (operation, key) == ("set", "c/9") and 1 / 0
+    store.fail = lambda operation, key: operation == "set" and len(store.sets) == 14 and 1 / 0
     with pytest.raises(zo.WriteError):
         zo.to_zarr(A, store, chunks=(4,))
     store.fail, values = lambda *_: None, np.where(changed & (A < 9), 0, A)
