@@ -1,6 +1,8 @@
 """Ten times as many small arrays should take ten times as long."""
 
+import os
 import shutil
+from pathlib import Path
 
 import dask.array as da
 import numpy as np
@@ -22,43 +24,50 @@ def _group(bench, count):
     return path
 
 
-def _stack(bench, count):
-    path = _group(bench, count)
+def _stack(path, count):
     planes = da.stack([da.from_zarr(path / str(number)) for number in range(count)])
-
-    def write():
-        zo.to_zarr(planes, target)
-        return target
-
-    target = bench.fresh("out.zarr")
-    return bench.race(
-        {"ours": write},
-        np.stack([PLANE] * count),
-        before=lambda: bench.fresh("out.zarr"),
-        answer=lambda written: zarr.open_array(written)[:],
-    )["ours"]
+    return lambda target: zo.to_zarr(planes, target), lambda target: zarr.open_array(target)[-1]
 
 
-def _copy(bench, count):
-    path, target = _group(bench, count), bench.fresh("out.zarr")
-
-    def last_member(_):
-        check("members", len(list(bench.folder.glob("out.zarr/*/c/1/0"))), count)
+def _copy(path, count):
+    def last_member(target):
         return zarr.open_array(target, path=str(count - 1))[:]
 
-    return bench.race(
-        {"ours": lambda: zo.copy(path, target)},
-        PLANE,
-        before=lambda: bench.fresh("out.zarr"),
-        answer=last_member,
-    )["ours"]
+    return lambda target: zo.copy(path, target), last_member
+
+
+def _race(bench, job, count):
+    """Ten jobs of ``count`` members against one of ten times as many, so that both run as long."""
+    folder = Path(bench.fresh("out"))
+
+    def contender(members, times):
+        write, last_member = job(_group(bench, members), members)
+
+        def run():
+            for turn in range(times):
+                write(folder / str(turn))
+            return last_member
+
+        return run
+
+    def answer(last_member):
+        check(
+            "chunks",
+            sum(name == "0" for *_, names in os.walk(folder) for name in names),
+            20 * count,
+        )
+        return last_member(folder / "0")
+
+    contenders = {"few": contender(count, 10), "many": contender(10 * count, 1)}
+    took = bench.race(contenders, PLANE, before=lambda: bench.fresh("out"), answer=answer)
+    return took["few"] / 10, took["many"]
 
 
 def run(bench):
     table("Ten times the members", "job", "members", "time", "time for many over few")
-    for title, measure, count in [("write a stack", _stack, 200), ("copy a group", _copy, 800)]:
+    for title, job, count in [("write a stack", _stack, 200), ("copy a group", _copy, 800)]:
         count = 2 if bench.small else count
-        few, many = measure(bench, count), measure(bench, 10 * count)
+        few, many = _race(bench, job, count)
         times = f"{seconds(few)}, {seconds(many)}"
         row(title, f"{count:,}, {10 * count:,}", times, ratio(many / few, most=13))
-    bench.fresh("out.zarr")
+    bench.fresh("out")
