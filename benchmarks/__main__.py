@@ -11,6 +11,7 @@ from benchmarks.harness import THREADS, Bench
 SUITES = [
     "histogram",
     "rewrites",
+    "axes",
     "statistics",
     "writing",
     "copying",

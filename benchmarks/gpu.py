@@ -6,7 +6,7 @@ import dask_zarrops as zo
 from benchmarks.harness import ratio, row, seconds, table
 from dask_zarrops.cli.sample import blobs
 from dask_zarrops.kernels import cuda
-from dask_zarrops.kernels.launch import require_cupy
+from dask_zarrops.kernels.cuda.launch import require_cupy
 from dask_zarrops.reducers.bins import bins_for
 
 # Bins and range; the least speed over cupy.histogram; the share of copy bandwidth aimed at.

@@ -32,13 +32,15 @@ class Bench:
         shutil.rmtree(self.folder / name, ignore_errors=True)
         return str(self.folder / name)
 
-    def race(self, contenders, expected=None, before=lambda: None, answer=lambda found: found):
+    def race(
+        self, contenders, expected=None, before=lambda: None, answer=lambda found: found, turns=5
+    ):
         """The best seconds of each, in turns: five runs, or fewer once it has had 6 s.
 
         Every answer must equal ``expected``, or else the first contender's.
         """
         runs = {name: [] for name in contenders}
-        for turn in range(1 if self.small else 5):
+        for turn in range(1 if self.small else turns):
             for name, function in contenders.items():
                 if (turn > 1 and sum(runs[name]) > 6) or sum(runs[name]) > 20:
                     continue
@@ -46,7 +48,7 @@ class Bench:
                 started = perf_counter()
                 found = function()
                 runs[name].append(perf_counter() - started)
-                if not name.startswith("floor"):
+                if not str(name).startswith("floor"):
                     found = answer(found)
                     expected = found if expected is None else expected
                     check(name, found, expected)
@@ -58,7 +60,9 @@ def check(name, found, expected):
         for ours, theirs in zip(found, expected, strict=True):
             check(name, ours, theirs)
     elif np.asarray(expected).dtype.kind == "f":
-        np.testing.assert_allclose(found, expected, rtol=1e-4, err_msg=name)
+        # Stock adds in float32, so a sum of both signs is right only to the size of its terms.
+        rounding = 1e-8 * np.abs(expected).max(where=np.isfinite(expected), initial=0)
+        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=rounding, err_msg=str(name))
     else:
         np.testing.assert_array_equal(found, expected, err_msg=name)
 

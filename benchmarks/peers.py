@@ -47,7 +47,7 @@ def tensorstore_histogram(path, bins, limits):
 def decode_only(path):
     """Read every file and decode it into a reused buffer."""
     array = zarr.open_array(path, mode="r")
-    codec = numcodecs.Zstd() if "Zstd" in repr(array.compressors) else numcodecs.Blosc()
+    codec = numcodecs.Zstd() if "ZstdCodec" in repr(array.compressors) else numcodecs.Blosc()
     slots = int(np.prod(array.shards) // np.prod(array.chunks)) if array.shards else 0
 
     def decode(files):

@@ -93,7 +93,7 @@ def _overhead(bench, path):
     for title, lazy in {
         "no Zarr": (plain + plain[::-1]).std(),
         "Zarr, unknown function": x.map_blocks(np.sort).rechunk((100, 200, 200)).sum(),
-        "Zarr, blocks needed twice": (x - x.mean()).max(),
+        "Zarr, blocks needed twice": (x - x.mean()).map_blocks(np.sort).max(),
     }.items():
         graph, keys = lazy.dask, lazy.__dask_keys__()
         alone = type(zo.optimize)(previous=lambda dsk, keys: dsk)

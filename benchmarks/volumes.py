@@ -27,6 +27,8 @@ def _recipe(bench, name):
     half = (bench.shape[0] // 2, *bench.shape[1:])
     if name == "lz4":
         return volume(bench.shape), {}
+    if name == "half":
+        return volume(half), {}
     if name == "float32":
         return volume(half, "float32", (32, 128, 128)), {}
     if name == "labels":
@@ -74,10 +76,8 @@ def _labels(block, shape, block_info):
 
 def tiled(bench, source, shape):
     """A larger array whose chunk files are hard links to the source's, and each file's number of uses."""
-    array, path = (
-        zarr.open_array(source, mode="r"),
-        bench.folder / f"tiled-{'x'.join(map(str, shape))}.zarr",
-    )
+    array = zarr.open_array(source, mode="r")
+    path = bench.folder / f"tiled-{array.dtype}-{'x'.join(map(str, shape))}.zarr"
     counts = [length // size for length, size in zip(shape, array.chunks)]
     files = list(np.ndindex(array.cdata_shape))
     if not (path / "zarr.json").exists():

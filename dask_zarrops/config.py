@@ -23,6 +23,8 @@ class Settings:
     max_chunk_bytes: int
     max_distinct: int
     max_state_bytes: int
+    task_bytes: int
+    min_compile_bytes: int
 
 
 def current_settings() -> Settings:
@@ -38,6 +40,8 @@ def current_settings() -> Settings:
         max_chunk_bytes=_whole_number("max-chunk-size"),
         max_distinct=_whole_number("max-distinct"),
         max_state_bytes=_whole_number("max-state-size"),
+        task_bytes=_whole_number("task-memory"),
+        min_compile_bytes=_whole_number("min-compile-size", least=0),
     )
 
 
@@ -52,6 +56,7 @@ def _whole_number(name: str, least: int = 1) -> int:
     except ValueError:
         value = None
     if not isinstance(value, Real) or value % 1 != 0 or value < least:
-        kind = "a size such as '32 MiB'" if name.endswith("size") else f"an integer >= {least}"
+        is_size = name.endswith(("size", "memory"))
+        kind = "a size such as '32 MiB'" if is_size else f"an integer >= {least}"
         raise ValueError(f"zarrops.{name} must be {kind}, not {given!r}")
     return int(float(value))

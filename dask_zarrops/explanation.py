@@ -7,17 +7,21 @@ from typing import Any
 from dask.base import unpack_collections
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
-from dask.utils import format_bytes, key_split
+from dask.utils import format_bytes
 
 from dask_zarrops.config import current_settings
+from dask_zarrops.plan.aggregations import Aggregation
+from dask_zarrops.plan.expressions import Call, Input, within
 from dask_zarrops.plugin import bypassing_mode, is_enabled
 from dask_zarrops.rewrite.decisions import Decisions, decide
 from dask_zarrops.rewrite.nodes import ancestors, layer_of
-from dask_zarrops.rewrite.reads import may_read_zarr
-from dask_zarrops.rewrite.splice import SharedScans, spliced
-from dask_zarrops.scan.footprint import footprint
-from dask_zarrops.scan.graph import Question
-from dask_zarrops.scan.plan import BlockScan, ChunkScan
+from dask_zarrops.rewrite.splice import SharedScan, spliced
+from dask_zarrops.rewrite.trace.reads import may_read_zarr
+from dask_zarrops.rewrite.vocabulary import advice_for, user_word
+from dask_zarrops.scan.footprint import task_bytes, traffic
+from dask_zarrops.scan.graph import OutputLayer
+from dask_zarrops.scan.requests import Request, scan_for
+from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.tables import html_table, printable, text_table
 
 _MAX_SOURCES_NAMED = 3
@@ -36,12 +40,15 @@ class ScanReport:
     bytes_to_read: int
     """Decoded, in one pass."""
     bytes_per_task: int
+    """With the states of all the reductions that share the read."""
+    kept_shape: tuple[int, ...] = ()
 
     def rows(self) -> list[list[str]]:
         passes = "one pass" if self.passes == 1 else f"up to {self.passes} passes"
         shared = f", shared with {self.shared_with} more" if self.shared_with else ""
+        cells = f", for each of {' × '.join(f'{n:,}' for n in self.kept_shape)} positions"
         return [
-            ["fused", f"{self.label} of {self.source}"],
+            ["fused", f"{self.label} of {self.source}" + cells * bool(self.kept_shape)],
             *([["steps", ", ".join(self.steps)]] if self.steps else []),
             [
                 "reads",
@@ -120,8 +127,9 @@ def explain(*collections: Any) -> Explanation:
     keys = [list(flatten([collection.__dask_keys__()])) for collection in found]
     decisions = decide(graph, keys, current_settings(), thorough=True)
     after, scans = spliced(graph, decisions)
-    reports = (_report(own, k, after, decisions, scans) for own, k in zip(graphs, keys))
-    needs_hook = decisions.fusions or any(len(questions) > 1 for _, questions in scans)
+    by_output = {name: report for scan in scans for name, report in _scan_reports(scan).items()}
+    reports = (_report(own, k, after, decisions, by_output) for own, k in zip(graphs, keys))
+    needs_hook = decisions.fusions or any(len(scan.requests) > 1 for scan in scans)
     off = "The plugin is off: this is what happens after dask_zarrops.enable()."
     return Explanation(
         tuple(reports), bypassing_mode() or (off if needs_hook and not is_enabled() else "")
@@ -140,66 +148,101 @@ def _report(
     keys: list[Any],
     after: HighLevelGraph,
     decisions: Decisions,
-    scans: SharedScans,
+    by_output: dict[str, ScanReport],
 ) -> ResultReport:
     outputs = {layer_of(before, key) for key in keys}
-    names = before.layers.keys() if None in outputs else outputs
-    own_before, own_after = (
-        ancestors(decisions.dependencies, names),
-        ancestors(after.dependencies, names),
-    )
-    own_after &= after.layers.keys()
-    # A shared scan waits for its other questions' earlier passes, which are not this result's.
-    answers = own_before.union(*(after.dependencies[name] for name in own_before & own_after))
-    passes: dict[str, list[tuple[ChunkScan, Question, int]]] = {}
-    for scan, questions in scans:
-        for question in questions:
-            if question.answer_key in answers:
-                alike = question.answer_key.rpartition("-pass-")[0] or question.answer_key
-                passes.setdefault(alike, []).append((scan, question, len(questions) - 1))
-    reports = tuple(_scan_report(*found[0], len(found)) for found in passes.values())
+    names = before.layers.keys() if None in outputs else set(filter(None, outputs))
+    own_before = ancestors(decisions.dependencies, names) & before.layers.keys()
+    own_after = ancestors(after.dependencies, names) & after.layers.keys()
+    cut = {name: set(fusion.output.request.needs) for name, fusion in decisions.fusions.items()}
+    live = sorted(own_before & ancestors(decisions.dependencies | cut, names), key=str)
+    reports = {id(by_output[name]): by_output[name] for name in live if name in by_output}
     reasons = [
-        f"{key_split(name).removesuffix('-aggregate')}: {reason}"
-        for name, reason in decisions.reasons.items()
-        if name in own_before and not _follows_fusion(name, after, decisions)
+        f"{user_word(name)}: {decisions.reasons[name]}"
+        for name in live
+        if name in decisions.reasons
+        and not _reduces_only_small_things(name, after, live, by_output)
     ]
-    fusions = (fusion for name, fusion in decisions.fusions.items() if name in own_before)
-    on_device = any(isinstance(fusion.scan, BlockScan) for fusion in fusions)
+    reasons += advice_for(name for name in live if not str(name).startswith("zarr-"))
+    on_device = any(name in decisions.fusions and name not in by_output for name in live)
     if not (reports or reasons or on_device):
-        ours = any(str(name).startswith("zarr-answer") for name in own_before)
+        ours = any(type(before.layers[name]) is OutputLayer for name in own_before)
         reasons = [
-            "its source is not one plain view of Zarr, so it is reduced block by block"
+            "its source is not made of Zarr arrays alone, so it is reduced block by block"
             if ours
-            else "it has no reduction over a whole array"
+            else "it has no reduction"
         ]
     return ResultReport(
-        name=key_split(keys[0]) if keys else "empty",
-        scans=reports,
+        name=user_word(keys[0][0] if isinstance(keys[0], tuple) else keys[0]) if keys else "empty",
+        scans=tuple(reports.values()),
         reasons=tuple(dict.fromkeys(reasons)),
-        tasks_before=sum(len(before.layers[name]) for name in own_before if name in before.layers),
+        tasks_before=sum(len(before.layers[name]) for name in own_before),
         tasks_after=sum(len(after.layers[name]) for name in own_after),
         on_device=on_device,
     )
 
 
-def _follows_fusion(name: str, after: HighLevelGraph, decisions: Decisions) -> bool:
-    """Whether an end only reduces the small results of fused ones, as a density's total does."""
+def _reduces_only_small_things(
+    name: str, after: HighLevelGraph, own: list[str], by_output: dict[str, ScanReport]
+) -> bool:
+    """Such as weights, or the results of fused reductions, in a result that has some."""
     upstream = ancestors(after.dependencies, [name]) & after.layers.keys()
     reads = any(may_read_zarr(after.layers[other]) for other in upstream)
-    return not reads and not upstream.isdisjoint(decisions.fusions)
+    return not reads and any(other in by_output for other in own)
 
 
-def _scan_report(scan: ChunkScan, question: Question, shared_with: int, passes: int) -> ScanReport:
-    parts = scan.view.segments
-    labels = list(dict.fromkeys(part.array.location.label for part in parts)) or ["nothing"]
-    more = (
-        f" and {len(labels) - _MAX_SOURCES_NAMED} more" if len(labels) > _MAX_SOURCES_NAMED else ""
+def _scan_reports(shared: SharedScan) -> dict[str, ScanReport]:
+    scan = scan_for(shared.requests)
+    if scan.plan.blocks:
+        return {}
+    chunks, _, decoded = traffic(scan)
+    memory = task_bytes(scan, [request.statistic for request in shared.requests])
+
+    def report(request: Request) -> ScanReport:
+        statistic, aggregation = request.statistic, request.aggregation
+        what = statistic.label, _source_text(aggregation), _steps(aggregation), statistic.passes
+        return ScanReport(
+            *what, len(shared.requests) - 1, chunks, decoded, memory, aggregation.kept_shape
+        )
+
+    reports = {request.token: report(request) for request in shared.requests}
+    return {output.name: reports[output.request.token] for output in shared.outputs}
+
+
+def _source_text(aggregation: Aggregation) -> str:
+    labels = [*dict.fromkeys(filter(None, map(_label, aggregation.inputs)))] or ["nothing"]
+    more = len(labels) - _MAX_SOURCES_NAMED
+    return ", ".join(labels[:_MAX_SOURCES_NAMED]) + f" and {more} more" * (more > 0)
+
+
+def _label(given: Input) -> str:
+    if not isinstance(array := given.source, StoredArray):
+        return ""
+    if prod(map(len, given.region)) == prod(array.layout.shape):
+        return array.location.label
+    steps = (f"{p.start}:{p[-1] + 1}" + f":{p.step}" * (p.step > 1) for p in given.region)
+    return f"{array.location.label}[{', '.join(steps)}]"
+
+
+def _steps(aggregation: Aggregation) -> tuple[str, ...]:
+    terms = aggregation.terms.mapped(
+        lambda view: max(
+            (
+                [e.operation.name for e in within([s.expression]) if isinstance(e, Call)]
+                for s in view.segments
+            ),
+            key=len,
+            default=[],
+        )
     )
-    source = f"{', '.join(labels[:_MAX_SOURCES_NAMED])}{more}"
-    if len(parts) == 1 and prod(parts[0].shape) != prod(parts[0].array.layout.shape):
-        steps = (f"{p.start}:{p[-1] + 1}" + f":{p.step}" * (p.step > 1) for p in parts[0].region)
-        source += f"[{', '.join(steps)}]"
-    described = max((steps.describe() for steps in question.query.steps), key=len, default=[])
-    return ScanReport(
-        question.label, source, tuple(described), passes, shared_with, *footprint(scan)
+    roles = [
+        *(("mask", names) for names in terms.selection),
+        ("where", terms.where),
+        ("weights", terms.weights),
+    ]
+    others = (
+        f"{role}({', '.join(names)})".removesuffix("()")
+        for role, names in roles
+        if names is not None
     )
+    return *others, *(name for names in terms.columns for name in names)

@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from dask_zarrops.allocator import reusing_memory
-
 PHASES = ("fetch", "decode", "kernel", "encode", "put")
 
 Meter = defaultdict[str, float]
@@ -31,12 +29,11 @@ def process_id() -> str:
 
 @contextmanager
 def metered() -> Iterator[Meter]:
-    """The context of one task. Its meter is published once, at the end, to keep inner loops cheap."""
+    """One task's meter. It is published once, at the end, to keep inner loops cheap."""
     meter: Meter = defaultdict(float)
     _loading.seconds = 0.0
     try:
-        with reusing_memory():
-            yield meter
+        yield meter
     finally:
         if "kernel" in meter:
             meter["kernel"] = max(0.0, meter["kernel"] - _loading.seconds)

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import dask_zarrops as zo
+from dask_zarrops.kernels.backends import kernels_for
 from tests.support import devices
 
 settings.register_profile(
@@ -60,12 +61,23 @@ def cupy(request):
 
 @pytest.fixture(
     params=[
+        "generic",
         "cpu",
         pytest.param("emulated", marks=pytest.mark.slow),
         pytest.param("cuda", marks=pytest.mark.gpu),
     ]
 )
-def xp(request):
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def xp(backend):
     """The array module of each back end."""
-    with devices.module_for(request.param) as module:
+    with devices.module_for("cpu" if backend == "generic" else backend) as module:
         yield module
+
+
+@pytest.fixture
+def kernels(backend, xp):
+    return kernels_for(xp.zeros(1), compiled=backend != "generic")

@@ -1,4 +1,4 @@
-"""Dask's own array tests with the plugin on: ``python -m tests.dask_suite [--all]``.
+"""Dask's own array tests, and xarray's tests of Dask, with the plugin on: ``python -m tests.dask_suite [--all]``.
 
 This module is also the pytest plugin that turns it on.
 """
@@ -40,6 +40,7 @@ if __name__ == "__main__":
     sys.path.insert(0, os.getcwd())
     names = [f"dask.array.tests.test_{name}" for name in MODULES]
     names = ["dask.array.tests"] if "--all" in sys.argv else names
+    names = [*names, "xarray.tests.test_dask", "xarray.tests.test_weighted"]
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)  # Away from this project's pytest settings.
         options = ["-q", "-n2", "-rfEx", "-m", "not slow and not gpu", "--disable-warnings"]

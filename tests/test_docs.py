@@ -56,7 +56,17 @@ def test_every_name_argument_setting_and_option_is_documented():
 @pytest.mark.slow
 def test_the_benchmarks_still_run(tmp_path):
     pytest.importorskip("ihist")
-    suites = ["histogram", "statistics", "writing", "copying", "remote", "rewrites", "full_size"]
+    suites = [
+        "histogram",
+        "statistics",
+        "writing",
+        "copying",
+        "remote",
+        "rewrites",
+        "full_size",
+        "axes",
+        "members",
+    ]
     command = [sys.executable, "-m", "benchmarks", "--small", "--data", tmp_path, *suites]
     assert subprocess.check_output(command, cwd=ROOT, text=True).count("###") >= 2 * len(suites)
 

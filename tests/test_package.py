@@ -20,8 +20,10 @@ LAYERS = [
     "kernels",
     "storage",
     "reducers",
+    "plan",
     "scan",
     "rewrite",
+    "sources",
     "write",
     "stats plugin profiling",
     "explanation",
@@ -130,13 +132,13 @@ def test_every_error_keeps_its_type_on_the_way_from_a_worker():
 def test_freed_memory_is_reused_only_while_a_task_runs():
     code = """
 from resource import getrusage
-from dask_zarrops.metrics import metered
+from dask_zarrops.allocator import reusing_memory
 def faults():
     before = getrusage(0).ru_minflt
     for _ in range(20):
         b"x" * int(1e6 + _)
     return getrusage(0).ru_minflt - before
-with metered():
+with reusing_memory():
     inside = faults()
 print(faults() > 5 * inside)
 """

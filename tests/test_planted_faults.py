@@ -1,15 +1,18 @@
 """The fuzzers are only worth having if they fail when the product is wrong."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from dask_zarrops.kernels import cpu, loops
+from dask_zarrops.kernels.cpu import cell_loops, counting_loops
 from dask_zarrops.reducers.histogram import Histogram
-from dask_zarrops.reducers.moments import Moments
+from dask_zarrops.reducers.moments import Spread
 from dask_zarrops.scan import tasks
+from dask_zarrops.scan.windows import Read
 from dask_zarrops.storage.encoder import ObjectWriter
-from tests.rewrite import test_fuzz
-from tests.stats import test_histograms, test_quantiles
+from tests.rewrite import test_axes, test_fuzz
+from tests.stats import test_histograms, test_quantiles, test_reductions
 from tests.write import test_to_zarr
 
 
@@ -24,8 +27,25 @@ def without_the_last(merge):
     return lambda self, states: merge(self, states[: max(1, len(states) - 1)])
 
 
-def slightly_more(function):
-    return lambda values: (lambda count, total: (count, total * (1 + 3e-5)))(*function(values))
+def slightly_more(loop):
+    def spoilt(values, where, weights, offsets, totals, *others):
+        loop(values, where, weights, offsets, totals, *others)
+        if totals is not None and totals.dtype.kind == "f":
+            totals *= 1 + 3e-5
+
+    return spoilt
+
+
+def without_the_condition(loop):
+    return lambda values, where, *others: loop(values, None, *others)
+
+
+def never_reversed(stored_box):
+    def spoilt(read, box):
+        inputs = [replace(given, positions=given.region) for given in read.inputs]
+        return stored_box(Read(read.array, inputs), box)
+
+    return spoilt
 
 
 def of_all_but_one(loop):
@@ -45,16 +65,34 @@ FAULTS = {
         raising,
         test_quantiles.test_median_along_axes,
     ),
-    "a merge drops moments": (Moments, "merge", without_the_last, CHAINS),
+    "a merge drops moments": (Spread, "combine", without_the_last, CHAINS),
     "a merge drops counts": (
         Histogram,
-        "merge",
+        "combine",
         without_the_last,
         test_histograms.test_any_layout_and_region_gives_numpys_answer,
     ),
-    "a sum is out by 3 in 100,000": (cpu, "count_and_sum", slightly_more, CHAINS),
-    "the counting loop skips a word": (loops, "count_words16", of_all_but_one, CHAINS),
-    "the mask kernel is broken": (loops, "compress", raising, CHAINS),
+    "a sum is out by 3 in 100,000": (cell_loops, "sum_rows", slightly_more, CHAINS),
+    "the counting loop skips a word": (counting_loops, "count_words16", of_all_but_one, CHAINS),
+    "the mask kernel is broken": (counting_loops, "compress", raising, CHAINS),
+    "no merge works along an axis": (
+        tasks,
+        "merge",
+        raising,
+        test_axes.test_random_expressions_along_random_axes,
+    ),
+    "a kernel ignores where": (
+        cell_loops,
+        "sum_columns",
+        without_the_condition,
+        test_reductions.test_any_axes_weights_and_condition,
+    ),
+    "a reversed operand is read forwards": (
+        Read,
+        "stored_box",
+        never_reversed,
+        test_reductions.test_any_axes_weights_and_condition,
+    ),
     "old chunks outlive a write of fill": (
         ObjectWriter,
         "put",

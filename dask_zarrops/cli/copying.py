@@ -10,7 +10,7 @@ from dask.utils import format_bytes
 from dask_zarrops.cli import parsing
 from dask_zarrops.cli.running import scheduled, watched
 from dask_zarrops.config import current_settings
-from dask_zarrops.stats.sources import open_source
+from dask_zarrops.sources import open_numbers
 from dask_zarrops.write.copy.function import copy
 
 
@@ -37,4 +37,4 @@ def run_copy(
 def _mask(path: str, storage_options: Any) -> Any:
     if path.endswith(".npy"):
         return np.load(os.path.expanduser(path), allow_pickle=False)
-    return open_source(path, current_settings(), storage_options).as_array()
+    return open_numbers(path, current_settings(), storage_options).as_array()

@@ -13,7 +13,8 @@ from dask_zarrops.cli.running import scheduled, watched
 from dask_zarrops.config import current_settings
 from dask_zarrops.errors import TargetError
 from dask_zarrops.explanation import explain as explained
-from dask_zarrops.stats.sources import open_source
+from dask_zarrops.sources import open_numbers
+from dask_zarrops.stats.operands import Operands
 from dask_zarrops.stats.summarize import lazy_summary
 from dask_zarrops.stats.summary import Summary
 from dask_zarrops.storage.backends.paths import locate_target
@@ -54,15 +55,16 @@ def report(
 ) -> None:
     """With no ``q``, only the histogram is reported."""
     options = parsing.storage_options(storage)
-    source = open_source(path, current_settings(), options).cropped(region)
-    segments = source.view.segments if source.view else ()
     axes = [name for names in axis for name in names] if axis else None
+    operands = Operands.of([open_numbers(path, current_settings(), options)], axes, region, ignore)
+    source = operands.first
+    arrays = source.view.stored if source.view else []
     wanted = q if q is not None else _WINDOW_QUANTILES if source.channels else ()
-    lazy = lazy_summary(source, wanted, bins, limits, axes, ignore, exact_otsu=q is not None)
+    lazy = lazy_summary(operands, wanted, bins, limits, exact_otsu=q is not None)
     output, plot = (name and os.path.expanduser(name) for name in (output, plot))
     if output:
         saving.check_output(output, overwrite, options)
-        origins = Origins(tuple(segment.array.location for segment in segments))
+        origins = Origins(tuple(array.location for array in arrays))
         if origins.overlap(locate_target(output, options)) is Overlap.CERTAIN:
             raise TargetError("--output would replace the source; write to another path")
     if plot:
@@ -79,7 +81,7 @@ def report(
     ):
         summary: Summary = lazy.compute()
     fields = summary.to_dict() if q is not None else _histogram_fields(summary)
-    name = segments[0].array.location.label if segments else ""
+    name = arrays[0].location.label if arrays else ""
     click.echo(
         json.dumps(fields, allow_nan=False)
         if as_json

@@ -1,1 +1,1 @@
-"""Loops over one block: Numba for NumPy blocks, CUDA through CuPy for CuPy blocks."""
+"""Loops over one block. ``backends.Kernels`` lists them; generic, cpu and cuda each provide them."""

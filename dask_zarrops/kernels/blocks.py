@@ -1,21 +1,17 @@
-"""What kind of block this is, where it lives, and which kernels serve it."""
+"""What kind of block this is, and where it lives."""
 
 import sys
-from functools import cache
-from importlib import import_module
-from time import perf_counter
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
-
-from dask_zarrops.metrics import note_loading
 
 Block: TypeAlias = Any
 """A NumPy or CuPy array."""
 
 HostArray: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
+Shape: TypeAlias = tuple[int, ...]
 
 
 def on_device(block: object) -> bool:
@@ -26,19 +22,6 @@ def on_device(block: object) -> bool:
 def namespace(block: Block) -> Any:
     """``cupy`` or ``numpy``."""
     return sys.modules["cupy"] if on_device(block) else np
-
-
-def kernels_for(block: Block) -> Any:
-    """The module ``cuda`` or ``cpu``. Both take flat, contiguous, native-endian blocks."""
-    return _kernel_module("cuda" if on_device(block) else "cpu")
-
-
-@cache
-def _kernel_module(name: str) -> Any:
-    started = perf_counter()
-    module = import_module(f"{__package__}.{name}")
-    note_loading(perf_counter() - started)
-    return module
 
 
 def to_host(block: Block) -> HostArray:
@@ -66,6 +49,21 @@ def flattened(block: Block) -> Block:
         aligned = flat.data.ptr % flat.dtype.itemsize == 0
         return flat if aligned else flat.view("u1").copy().view(flat.dtype)
     return flat if flat.flags.aligned else flat.copy()
+
+
+def unrepeated(block: Block) -> Block:
+    """A view with length 1 along each axis that only repeats one value."""
+    if all(block.strides):
+        return block
+    return block[(*(slice(None if stride else 1) for stride in block.strides), ...)]
+
+
+def accumulator_for(*dtypes: DType) -> DType:
+    """The dtype of at least 64 bits in which products of these are added."""
+    common = np.result_type(*dtypes)
+    if common.kind in "biu":
+        return np.dtype(np.uint64 if common == np.uint64 else np.int64)
+    return np.result_type(common, np.float64)
 
 
 def differs_from(values: Block, unwanted: Any) -> Block:

@@ -1,20 +1,25 @@
 """Counting the values of 8- and 16-bit blocks, wherever they live."""
 
 from functools import reduce
-from typing import Any
 
 import numpy as np
 
-from dask_zarrops.kernels.blocks import Block, DType, HostArray, bits_of, kernels_for, on_device
+from dask_zarrops.kernels.backends import ValueCounts, kernels_for
+from dask_zarrops.kernels.blocks import Block, DType, HostArray, bits_of, on_device
 
 SPARSE_VALUES = 1 << 15
 """Up to this many values are kept as they are: sorting them is cheaper than a table."""
 
 
+def table_bytes(dtype: DType) -> int:
+    """The memory of a counter."""
+    return 24 << 8 * dtype.itemsize
+
+
 class ValueCounter:
-    def __init__(self, dtype: DType) -> None:
-        self._dtype = dtype
-        self._tables: dict[bool, Any] = {}
+    def __init__(self, dtype: DType, compiled: bool = True) -> None:
+        self._dtype, self._compiled = dtype, compiled
+        self._tables: dict[bool, ValueCounts] = {}
         self._few: list[HostArray] = []
         self._room = SPARSE_VALUES
 
@@ -25,7 +30,9 @@ class ValueCounter:
             self._room -= values.size
             return
         if device not in self._tables:
-            self._tables[device] = kernels_for(values).ValueTable(self._dtype.itemsize)
+            self._tables[device] = kernels_for(values, self._compiled).ValueTable(
+                self._dtype.itemsize
+            )
             self._room = 0
         self._tables[device].add(values)
 

@@ -6,6 +6,7 @@ NaN, ``i + 1`` in bin ``i``, and ``bins + 1`` above the last edge.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,14 +20,20 @@ class Cuts:
     values: HostArray
     """The least value of each slot from 1 on. Slots that no value can reach have no cut."""
     slots: int
-    ruler: HostArray | None
+    offset_and_scale: HostArray | None
     """``origin, scale`` if ``(value - origin) * scale`` rounds to a cut next to the value."""
-    progression: tuple[HostArray, HostArray] | None
+    linspace: tuple[HostArray, HostArray] | None
     """``start, step`` if ``k * step + start`` rounds to edge ``k``; and no edges, for their dtype."""
 
     def slots_of(self, values: HostArray) -> HostArray:
         """The reference that the kernels must match."""
         return np.where(values == values, self.values.searchsorted(values, "right"), 0)
+
+    @cached_property
+    def table(self) -> HostArray:
+        """For an 8- or 16-bit dtype: the slot of every bit pattern."""
+        every = np.arange(1 << 8 * self.values.itemsize).astype(f"u{self.values.itemsize}")
+        return self.slots_of(every.view(self.values.dtype)).astype(np.uint32)
 
 
 def cuts_for(edges: HostArray, dtype: DType, limits: tuple[Any, Any] | None = None) -> Cuts:
@@ -38,14 +45,19 @@ def cuts_for(edges: HostArray, dtype: DType, limits: tuple[Any, Any] | None = No
     with np.errstate(all="ignore"):
         edges = edges.astype(np.result_type(edges, dtype))
         cuts = _float_cuts(edges, dtype) if dtype.kind == "f" else _int_cuts(edges, dtype, limits)
-        ruler = _ruler(edges, cuts)
-        computable = ruler is not None and cuts.size == edges.size and edges.dtype in ("f4", "f8")
+        offset_and_scale = _offset_and_scale(edges, cuts)
+        computable = (
+            offset_and_scale is not None and cuts.size == edges.size and edges.dtype in ("f4", "f8")
+        )
         return Cuts(
-            cuts, len(edges) + 1, ruler, _progression(edges, limits) if computable else None
+            cuts,
+            len(edges) + 1,
+            offset_and_scale,
+            _linspace_parameters(edges, limits) if computable else None,
         )
 
 
-def _progression(
+def _linspace_parameters(
     edges: HostArray, limits: tuple[Any, Any] | None
 ) -> tuple[HostArray, HostArray] | None:
     """Try the sums that linspace does, and keep one only if it gives every inner edge exactly."""
@@ -93,7 +105,7 @@ def _least_where(holds: Callable[[HostArray], HostArray], count: int, dtype: DTy
     return least[holds(least)]
 
 
-def _ruler(edges: HostArray, cuts: HostArray) -> HostArray | None:
+def _offset_and_scale(edges: HostArray, cuts: HostArray) -> HostArray | None:
     """An origin and scale that are proven for these cuts, or None if the edges are uneven.
 
     Rounded arithmetic is monotonic, so it is enough to try each cut and the value before it.
@@ -108,9 +120,11 @@ def _ruler(edges: HostArray, cuts: HostArray) -> HostArray | None:
     origin, span = float(edges[0]), np.float64(float(edges[-1]) - float(edges[0]))
     single = cuts.dtype == np.float32 and cuts.size < 1 << 18
     for working in (np.float32, np.float64) if single else (np.float64,):
-        ruler = np.array([origin, (len(edges) - 1) / span], working)
-        position = np.clip((probes.astype(working) - ruler[0]) * ruler[1], 0, cuts.size - 1)
-        normal = 1e-30 < ruler[1] < 1e30  # Flushing a subnormal then moves nothing.
+        offset_and_scale = np.array([origin, (len(edges) - 1) / span], working)
+        position = np.clip(
+            (probes.astype(working) - offset_and_scale[0]) * offset_and_scale[1], 0, cuts.size - 1
+        )
+        normal = 1e-30 < offset_and_scale[1] < 1e30  # Flushing a subnormal then moves nothing.
         if normal and np.all((position >= slots - 1.25) & (position <= slots + 0.25)):
-            return ruler
+            return offset_and_scale
     return None

@@ -11,10 +11,10 @@ from dask_zarrops.kernels.blocks import (
     HostArray,
     bits_of,
     flattened,
-    kernels_for,
     on_device,
 )
 from dask_zarrops.kernels.casts import LossyCastError, cast
+from dask_zarrops.kernels.cuda.counting import all_equal
 
 _SLAB_BYTES = 1 << 16
 _DEVICE_SLAB_BYTES = 1 << 24
@@ -122,7 +122,7 @@ def _device_is_fill(block: Block, fill: HostArray) -> bool:
     block = _compact(block)
     slabs = [block] if block.flags.c_contiguous else _slabs(block, _DEVICE_SLAB_BYTES)
     word = bits_of(fill.copy())[0]
-    return all(kernels_for(block).all_equal(bits_of(flattened(slab)), word) for slab in slabs)
+    return all(all_equal(bits_of(flattened(slab)), word) for slab in slabs)
 
 
 def _compact(block: Block) -> Block:

@@ -1,1 +1,1 @@
-"""Each statistic as a small frozen value that can start, update, seal and merge a state."""
+"""Reducers, whose states are arrays with a row for each cell, and the statistics made of them."""

@@ -1,72 +1,201 @@
-"""The interface of a reducer, and running several as one."""
+"""The interfaces of a reducer and of a statistic."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
-from dask_zarrops.kernels.blocks import Block, HostArray
+from dask_zarrops.errors import DataChangedError
+from dask_zarrops.kernels.backends import Kernels, kernels_for
+from dask_zarrops.kernels.batches import Batch
+from dask_zarrops.kernels.blocks import Block, HostArray, flattened
+
+State = TypeVar("State")
+Compact = TypeVar("Compact")
 
 
-class Reducer(ABC):
-    """A statistic that does not depend on the order of the values.
+class Reducer(ABC, Generic[State, Compact]):
+    """A reduction into cells that does not depend on the order of the values.
 
-    ``update`` may change the state in place. A sealed state is small, can be pickled and is never
-    changed again. The sealed state of no values at all must be valid.
+    A compact state is small, can be pickled and is never changed again. That of no values is valid.
     """
 
-    @abstractmethod
-    def start(self) -> Any: ...
+    takes_weights: ClassVar[bool] = True
+    """If so, one value with a count can stand for many."""
+    prefers_tables: ClassVar[bool] = False
+    """Whether 8- and 16-bit values are sooner counted first, and taken in once each."""
 
     @abstractmethod
-    def update(self, state: Any, values: Block) -> Any:
-        """Take in a flat, non-empty block of 32- or 64-bit values, on the host or a device."""
+    def start(self, cells: int) -> State: ...
 
     @abstractmethod
-    def update_repeated(self, state: Any, values: HostArray, repeats: HostArray) -> Any:
-        """Take in values of any real dtype, each many times: a table, or an absent chunk."""
+    def update(self, state: State, batch: Batch) -> None: ...
 
-    def seal(self, state: Any) -> Any:
+    @abstractmethod
+    def compact(self, state: State) -> Compact: ...
+
+    @abstractmethod
+    def combine(self, states: Sequence[Compact]) -> Compact: ...
+
+    @abstractmethod
+    def nbytes(self, cells: int) -> int: ...
+
+
+class DenseReducer(Reducer[State, State]):
+    """One whose state is compact already."""
+
+    def compact(self, state: State) -> State:
         return state
 
-    @abstractmethod
-    def merge(self, states: Sequence[Any]) -> Any:
-        """One sealed state from several."""
 
-    def state_bytes(self, count: int) -> int:
-        """About how much memory the state takes after this many values."""
-        return 256
-
-
-class RowReducer(Reducer):
-    """A reducer of several arrays side by side: ``update`` takes a list of blocks of any dtype."""
-
-    def update_repeated(self, state: Any, values: HostArray, repeats: HostArray) -> Any:
-        raise TypeError("rows of several arrays are never tabulated")
+AnyReducer: TypeAlias = Reducer[Any, Any]
+Reducers: TypeAlias = tuple[AnyReducer, ...]
+"""Those of one pass, each of another class. A pass that has none reads nothing."""
 
 
 @dataclass(frozen=True, eq=False)
-class Several(Reducer):
-    """Its state holds one state for each member, or None for a member that is None."""
+class Partial:
+    """What a pass has found so far in one tile of cells."""
 
-    members: tuple[Reducer | None, ...]
+    seen: int = 0
+    """The elements met, with those that were missing."""
+    states: Mapping[type, object] = field(default_factory=dict)
 
-    def start(self) -> list[Any]:
-        return [member and member.start() for member in self.members]
+    def of(self, kind: type[Reducer[Any, Compact]]) -> Compact:
+        return self.states[kind]  # type: ignore[return-value]
 
-    def update(self, state: list[Any], values: Block) -> list[Any]:
-        return [m and m.update(s, values) for m, s in zip(self.members, state)]
+    def has(self, kind: type[AnyReducer]) -> bool:
+        return kind in self.states
 
-    def update_repeated(self, state: list[Any], values: HostArray, repeats: HostArray) -> list[Any]:
-        return [m and m.update_repeated(s, values, repeats) for m, s in zip(self.members, state)]
 
-    def seal(self, state: list[Any]) -> list[Any]:
-        return [member and member.seal(s) for member, s in zip(self.members, state)]
+def combined(reducers: Reducers, partials: Sequence[Partial]) -> Partial:
+    states = {type(r): r.combine([partial.of(type(r)) for partial in partials]) for r in reducers}
+    return Partial(sum(partial.seen for partial in partials), states)
 
-    def merge(self, states: Sequence[list[Any]]) -> list[Any]:
-        return [
-            member and member.merge(column) for member, column in zip(self.members, zip(*states))
-        ]
 
-    def state_bytes(self, count: int) -> int:
-        return sum(member.state_bytes(count) for member in self.members if member)
+class Extent(NamedTuple):
+    ends: HostArray
+    """The least and greatest value that is not NaN. Empty if there is none."""
+    has_nan: bool
+
+
+Extents: TypeAlias = tuple[Extent, ...]
+"""Of each column, over all cells."""
+
+
+@dataclass(frozen=True, eq=False)
+class Progress:
+    """All that is known of one tile after some passes."""
+
+    cells: int
+    passes: tuple[Partial, ...]
+    extents: Extents
+    """Over every tile, after the first pass. Empty unless the statistic asked."""
+    compiled: bool
+
+    def __post_init__(self) -> None:
+        if len({partial.seen for partial in self.passes if partial.states}) > 1:
+            raise data_changed()
+
+    def of(self, kind: type[Reducer[Any, Compact]]) -> Compact:
+        """From the first pass that had such a reducer."""
+        return next(partial.of(kind) for partial in self.passes if partial.has(kind))
+
+    def has(self, kind: type[AnyReducer]) -> bool:
+        return any(partial.has(kind) for partial in self.passes)
+
+
+VALUES = "values"
+
+
+class Result(NamedTuple):
+    fields: Mapping[str, HostArray]
+    """Each with the cells first. A statistic that has only one calls it VALUES."""
+    edges: tuple[HostArray, ...] = ()
+
+
+class Statistic(ABC):
+    """What the functions and the hook both ask of a scan: its reducers, and what to make of them."""
+
+    @property
+    @abstractmethod
+    def label(self) -> str:
+        """A word for the tasks' names."""
+
+    @property
+    def passes(self) -> int:
+        """The most that it can need."""
+        return 1
+
+    @property
+    def needs_extents(self) -> bool:
+        return False
+
+    @abstractmethod
+    def first(self) -> Reducers: ...
+
+    def extents_in(self, first: Partial) -> Extents:
+        """One tile's share of ``Progress.extents``."""
+        return ()
+
+    def following(self, progress: Progress) -> Reducers:
+        return ()
+
+    @abstractmethod
+    def result(self, progress: Progress) -> Result: ...
+
+    def nbytes(self, cells: int) -> int:
+        """The memory for a tile's state, in the pass that needs most."""
+        return sum(reducer.nbytes(cells) for reducer in self.first())
+
+
+def data_changed() -> DataChangedError:
+    return DataChangedError(
+        "the data changed between two passes over it: it is being written to, or its graph gives "
+        "other values each time it is computed; persist it or save it first"
+    )
+
+
+def kernels_of(batch: Batch) -> Kernels:
+    return kernels_for(batch.values, batch.compiled)
+
+
+def valid_values(batch: Batch, array: Block) -> Block:
+    """One of a batch's arrays, flat and without what is missing."""
+    flat = batch.flat(array)
+    if batch.where is None:
+        return flat
+    return kernels_for(flat, batch.compiled).compress(flat, batch.flat(batch.where))
+
+
+class Row(NamedTuple):
+    cell: int
+    values: Block
+    weights: Block | None
+
+
+def rows_of(batch: Batch) -> Iterator[Row]:
+    """For reducers whose cells each hold so many values that a loop over them costs nothing."""
+    targets, compress = batch.targets, kernels_of(batch).compress
+    if batch.is_plain and targets.size == 1:
+        yield Row(targets.first, flattened(batch.values), None)
+        return
+    cells = targets.numbers().ravel().tolist()
+    values, weights, where = (
+        None if array is None else batch.by_cell(array)
+        for array in (batch.values, batch.weights, batch.where)
+    )
+
+    def valid(rows: Block, number: int) -> Block:
+        return rows[number] if where is None else compress(rows[number], where[number])
+
+    for number, cell in enumerate(cells):
+        if (own := valid(values, number)).size:
+            yield Row(cell, own, None if weights is None else valid(weights, number))
+
+
+def added(arrays: Sequence[HostArray]) -> HostArray:
+    total = arrays[0] + arrays[1] if len(arrays) > 1 else arrays[0]
+    for array in arrays[2:]:
+        total += array
+    return total

@@ -3,13 +3,17 @@
 import operator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from dask_zarrops.errors import LimitError
-from dask_zarrops.kernels.blocks import Block, DType, HostArray, kernels_for, namespace, to_host
+from dask_zarrops.kernels.backends import kernels_for
+from dask_zarrops.kernels.blocks import Block, DType, HostArray, namespace, to_host
 from dask_zarrops.kernels.cuts import Cuts, cuts_for
+
+Limits: TypeAlias = tuple[Any, Any]
+"""Python or NumPy numbers, as they were given: their types decide the dtype of the edges."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,7 +22,7 @@ class Bins:
 
     edges: HostArray
     dtype: DType
-    limits: tuple[Any, Any] | None = None
+    limits: Limits | None = None
 
     def __len__(self) -> int:
         return len(self.edges) - 1
@@ -30,10 +34,12 @@ class Bins:
     def cuts(self) -> Cuts:
         return cuts_for(self.edges, countable(self.dtype), self.limits)
 
-    def slots_of(self, values: Block) -> Block:
+    def slots_of(self, values: Block, compiled: bool = True) -> Block:
         if not self.cuts.values.size:
             return namespace(values).zeros(values.size, np.uint32)
-        return kernels_for(values).find_slots(values.view(countable(self.dtype)), self.cuts)
+        return kernels_for(values, compiled).find_slots(
+            values.view(countable(self.dtype)), self.cuts
+        )
 
 
 def countable(dtype: DType) -> DType:
@@ -41,20 +47,20 @@ def countable(dtype: DType) -> DType:
     return np.dtype(np.uint8) if dtype.kind == "b" else dtype
 
 
-def check_bin_count(count: int, most: int) -> None:
-    if count > most:
+def check_bin_count(count: int, max_bins: int) -> None:
+    if count > max_bins:
         raise LimitError(
-            f"{count:,} bins is over the limit of {most:,}; use fewer, or value_counts, "
+            f"{count:,} bins is over the limit of {max_bins:,}; use fewer, or value_counts, "
             "or raise zarrops.max-bins"
         )
 
 
-def checked_bins(bins: Any, most: int) -> int | HostArray:
+def checked_bins(bins: Any, max_bins: int) -> int | HostArray:
     """A number of bins, or an array of edges."""
     if isinstance(bins, str):
         raise ValueError(f"bins={bins!r} is not supported; give a number of bins or their edges")
     if not isinstance(bins, int) and np.ndim(bins) > 0:
-        check_bin_count(len(bins) - 1, most)
+        check_bin_count(len(bins) - 1, max_bins)
         return _checked_edges(np.array(to_host(bins)))
     try:
         count = operator.index(bins)
@@ -62,7 +68,7 @@ def checked_bins(bins: Any, most: int) -> int | HostArray:
         raise TypeError(f"bins must be an integer or an array of edges, not {bins!r}") from None
     if count < 1:
         raise ValueError(f"bins must be positive, not {count}")
-    check_bin_count(count, most)
+    check_bin_count(count, max_bins)
     return count
 
 
@@ -74,7 +80,7 @@ def _checked_edges(edges: HostArray) -> HostArray:
     return edges
 
 
-def checked_range(limits: Any) -> tuple[Any, Any]:
+def checked_range(limits: Any) -> Limits:
     try:
         low, high = (end[()] if isinstance(end, np.ndarray) else end for end in to_host(limits))
         finite = bool(np.isfinite(low) and np.isfinite(high))
@@ -87,7 +93,7 @@ def checked_range(limits: Any) -> tuple[Any, Any]:
     return low, high
 
 
-def bins_for(bins: int | HostArray, limits: tuple[Any, Any] | None, dtype: DType) -> Bins:
+def bins_for(bins: int | HostArray, limits: Limits | None, dtype: DType) -> Bins:
     """The bins of ``np.histogram``."""
     if not isinstance(bins, int):
         return Bins(bins, dtype)
@@ -98,7 +104,7 @@ def bins_for(bins: int | HostArray, limits: tuple[Any, Any] | None, dtype: DType
     return Bins(edges, dtype, _widened(limits))
 
 
-def joint_bins_for(bins: int | HostArray, limits: tuple[Any, Any] | None, dtype: DType) -> Bins:
+def joint_bins_for(bins: int | HostArray, limits: Limits | None, dtype: DType) -> Bins:
     """The bins of one dimension of ``np.histogramdd``, whose edges ignore the data's dtype."""
     if not isinstance(bins, int):
         return Bins(bins, dtype)
@@ -106,6 +112,6 @@ def joint_bins_for(bins: int | HostArray, limits: tuple[Any, Any] | None, dtype:
     return Bins(np.linspace(*_widened(limits), bins + 1), dtype)
 
 
-def _widened(limits: tuple[Any, Any]) -> tuple[Any, Any]:
+def _widened(limits: Limits) -> Limits:
     low, high = limits
     return (low - 0.5, high + 0.5) if low == high else limits

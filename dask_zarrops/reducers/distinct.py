@@ -7,20 +7,50 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_zarrops.errors import LimitError
-from dask_zarrops.kernels.blocks import Block, DType, HostArray, kernels_for, on_device
-from dask_zarrops.reducers.base import Reducer
+from dask_zarrops.kernels.backends import Kernels
+from dask_zarrops.kernels.batches import Batch
+from dask_zarrops.kernels.blocks import (
+    DType,
+    HostArray,
+    bits_of,
+    is_narrow,
+    on_device,
+    to_host,
+)
+from dask_zarrops.kernels.counter import SPARSE_VALUES
+from dask_zarrops.reducers.base import (
+    VALUES,
+    Progress,
+    Reducer,
+    Reducers,
+    Result,
+    Row,
+    Statistic,
+    kernels_of,
+    rows_of,
+    valid_values,
+)
 
+COUNTS = "counts"
 _MIN_PENDING = 1 << 17
 
 
 class Table(NamedTuple):
+    """Once combined: sorted by cell and value, with the two zeros as one and any NaNs as one, last."""
+
+    cells: HostArray
     values: HostArray
-    """Once sealed: sorted, with the two zeros as one and any NaNs as one, last."""
     counts: HostArray
 
-    def without_nan(self) -> "Table":
-        valid = self.values == self.values
-        return Table(self.values[valid], self.counts[valid])
+    @classmethod
+    def of_cell(cls, cell: int, values: HostArray, counts: HostArray) -> "Table":
+        return cls(np.full(values.size, cell, np.int32), values, counts)
+
+    def picked(self, index: HostArray | slice) -> "Table":
+        return Table(self.cells[index], self.values[index], self.counts[index])
+
+    def in_cell(self, cell: int) -> "Table":
+        return self.picked(slice(*self.cells.searchsorted(np.array([cell, cell + 1], np.int32))))
 
 
 def _firsts(ordered: HostArray) -> HostArray:
@@ -30,84 +60,137 @@ def _firsts(ordered: HostArray) -> HostArray:
     return firsts
 
 
-def combined(tables: Sequence[Table]) -> Table:
-    values = np.concatenate([table.values for table in tables])
-    counts = np.concatenate([table.counts for table in tables])
-    if not values.size:
-        return Table(values, counts)
-    order = values.argsort(kind="stable")  # Quick on sorted runs, and a radix sort for 16 bits.
-    values = values[order]
-    starts = np.flatnonzero(_firsts(values))
-    return Table(values[starts], np.add.reduceat(counts[order], starts))
+def combined_tables(tables: Sequence[Table]) -> Table:
+    table = Table(*map(np.concatenate, zip(*tables)))
+    if not table.values.size:
+        return table
+    # A stable sort is quick on sorted runs, and is a radix sort for 16 bits.
+    order = table.values.argsort(kind="stable")
+    if last := int(table.cells.max()):
+        order = order[table.cells.astype(np.min_scalar_type(last))[order].argsort(kind="stable")]
+    table = table.picked(order)
+    starts = np.flatnonzero(_firsts(table.values) | _firsts(table.cells))
+    return Table(table.cells[starts], table.values[starts], np.add.reduceat(table.counts, starts))
 
 
-@dataclass(frozen=True)
-class Distinct(Reducer):
-    """The state is a list of tables, combined whenever the rest outgrow the first."""
+@dataclass
+class Tables:
+    """Combined whenever the rest outgrow the first."""
 
+    tables: list[Table]
+    pending: int = 0
+
+    def add(self, table: Table) -> None:
+        self.tables.append(table)
+        self.pending += table.values.size + 512
+        if self.pending > max(_MIN_PENDING, self.tables[0].values.size):
+            self.tables, self.pending = [combined_tables(self.tables)], 0
+
+
+@dataclass(frozen=True, eq=False)
+class Distinct(Reducer[Tables, Table]):
     dtype: DType
-    most: int | None = None
-    """Refuse more values than this."""
+    max_values: int | None = None
     expected: int = 1 << 16
+    """About how many values a cell has at most."""
+    counts_dtype: DType = np.dtype(np.int64)  # noqa: RUF009
+    wanted: HostArray | None = None
+    """Which cells to look at, if not all."""
 
-    def start(self) -> list[Table]:
-        return [Table(np.empty(0, self.dtype), np.empty(0, np.int64))]
+    prefers_tables = True
 
-    def update(self, state: list[Table], values: Block) -> list[Table]:
-        return self.update_repeated(state, *kernels_for(values).distinct(values))
+    def start(self, cells: int) -> Tables:
+        return Tables([Table.of_cell(0, np.empty(0, self.dtype), np.empty(0, self.counts_dtype))])
 
-    def update_repeated(
-        self, state: list[Table], values: HostArray, repeats: HostArray
-    ) -> list[Table]:
-        state.append(Table(values, repeats))
-        pending = sum(table.values.size for table in state[1:])
-        crowded = len(state) > 256 or pending > max(_MIN_PENDING, state[0].values.size)
-        return [self.merge(state)] if crowded else state
+    def update(self, state: Tables, batch: Batch) -> None:
+        for row in rows_of(batch):
+            if self.wanted is None or self.wanted[row.cell]:
+                state.add(Table.of_cell(row.cell, *self._counted(row, kernels_of(batch))))
+        self._check_size(state.tables[0])
 
-    def seal(self, state: list[Table]) -> Table:
-        return self.merge(state)
+    def compact(self, state: Tables) -> Table:
+        return self.combine(state.tables)
 
-    def merge(self, states: Sequence[Table]) -> Table:
-        table = combined(states)
-        if self.most is not None and table.values.size > self.most:
-            raise LimitError(
-                f"there are more than {self.most:,} distinct values; use histogram, "
-                "or raise zarrops.max-distinct"
-            )
+    def combine(self, states: Sequence[Table]) -> Table:
+        self._check_size(table := combined_tables(states))
         return table
 
-    def state_bytes(self, count: int) -> int:
-        return (8 + self.dtype.itemsize) * min(count, self.expected) + 512
+    def nbytes(self, cells: int) -> int:
+        return (12 + self.dtype.itemsize) * min(self.expected, 1 << 8 * self.dtype.itemsize) * cells
+
+    def _counted(self, row: Row, kernels: Kernels) -> tuple[HostArray, HostArray]:
+        if is_narrow(self.dtype) and (row.values.size > SPARSE_VALUES or on_device(row.values)):
+            bits = bits_of(row.values)
+            slots, counts = bits.astype(np.uint32), np.zeros(1 << 8 * bits.dtype.itemsize, np.int64)
+            kernels.add_at(slots, None, counts)
+            present = np.flatnonzero(counts)
+            if row.weights is not None:
+                kernels.add_at(
+                    slots, row.weights, counts := np.zeros(counts.size, self.counts_dtype)
+                )
+            return present.astype(bits.dtype).view(self.dtype), counts[present]
+        if row.weights is not None:
+            return to_host(row.values).copy(), to_host(row.weights).astype(self.counts_dtype)
+        if is_narrow(self.dtype):
+            return np.unique(row.values, return_counts=True)
+        return kernels.distinct(row.values)
+
+    def _check_size(self, table: Table) -> None:
+        if self.max_values is not None and table.values.size > self.max_values:
+            raise LimitError(
+                f"there are more than {self.max_values:,} distinct values; use histogram, "
+                "or raise zarrops.max-distinct"
+            )
 
 
 @dataclass(frozen=True)
-class Unique(Reducer):
-    """The sorted distinct values alone, which a plain sort finds faster than a table's would."""
+class Unique(Reducer[list[HostArray], HostArray]):
+    """The sorted distinct values of all cells together, which a plain sort finds sooner."""
 
     dtype: DType
 
-    def start(self) -> list[HostArray]:
+    prefers_tables = True
+
+    def start(self, cells: int) -> list[HostArray]:
         return [np.empty(0, self.dtype)]
 
-    def update(self, state: list[HostArray], values: Block) -> list[HostArray]:
-        if on_device(values):
-            return self._with(state, kernels_for(values).distinct(values)[0])
-        return self._with(state, self.merge([values]))
+    def update(self, state: list[HostArray], batch: Batch) -> None:
+        values = valid_values(batch, batch.values)
+        state.append(
+            kernels_of(batch).distinct(values)[0] if on_device(values) else self.combine([values])
+        )
+        if sum(more.size + 512 for more in state[1:]) > max(16 * _MIN_PENDING, state[0].size):
+            state[:] = [self.combine(state)]
 
-    def update_repeated(
-        self, state: list[HostArray], values: HostArray, repeats: HostArray
-    ) -> list[HostArray]:
-        return self._with(state, values)
+    def compact(self, state: list[HostArray]) -> HostArray:
+        return self.combine(state)
 
-    def seal(self, state: list[HostArray]) -> HostArray:
-        return self.merge(state)
-
-    def merge(self, states: Sequence[HostArray]) -> HostArray:
+    def combine(self, states: Sequence[HostArray]) -> HostArray:
         values = np.concatenate(states)
         values.sort()
-        return kernels_for(values).compress(values, _firsts(values))
+        firsts = _firsts(values)
+        return values if firsts.all() else values.compress(firsts)
 
-    def _with(self, state: list[HostArray], values: HostArray) -> list[HostArray]:
-        state.append(values)
-        crowded = sum(more.size for more in state[1:]) > max(16 * _MIN_PENDING, state[0].size)
-        return [self.merge(state)] if crowded else state
+    def nbytes(self, cells: int) -> int:
+        return self.dtype.itemsize << 16
+
+
+@dataclass(frozen=True)
+class ValueCounts(Statistic):
+    """Of one cell."""
+
+    reducer: Distinct | Unique
+    word: str = "unique"
+
+    @property
+    def label(self) -> str:
+        return self.word
+
+    def first(self) -> Reducers:
+        return (self.reducer,)
+
+    def result(self, progress: Progress) -> Result:
+        if progress.has(Unique):
+            return Result({VALUES: progress.of(Unique)[None]})
+        table = progress.of(Distinct)
+        return Result({VALUES: table.values[None], COUNTS: table.counts[None]})

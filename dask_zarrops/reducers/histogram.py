@@ -1,124 +1,70 @@
-"""Counts and sums of weights in bins. States keep a slot at each end for what falls outside."""
+"""Counts and sums of weights in bins."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import prod
-from typing import Any
 
 import numpy as np
 
-from dask_zarrops.kernels.blocks import Block, DType, HostArray, bits_of, kernels_for
-from dask_zarrops.reducers.base import Reducer, RowReducer
-from dask_zarrops.reducers.bins import Bins, countable
-
-
-def _summed(states: Sequence[HostArray]) -> HostArray:
-    total = states[0].copy()
-    with np.errstate(all="ignore"):
-        for state in states[1:]:
-            total += state
-    return total
+from dask_zarrops.kernels.batches import Batch
+from dask_zarrops.kernels.blocks import Block, DType, HostArray, flattened, is_narrow, namespace
+from dask_zarrops.reducers.base import DenseReducer, added, kernels_of, valid_values
+from dask_zarrops.reducers.bins import Bins
 
 
 @dataclass(frozen=True, eq=False)
-class Histogram(Reducer):
-    """NaN is counted in the first slot, with the values below the range."""
+class Histogram(DenseReducer[HostArray]):
+    """Each cell has a slot at both ends for what falls outside. NaN is in the first.
 
-    bins: Bins
-
-    def start(self) -> HostArray:
-        return np.zeros(len(self.bins) + 2, np.int64)
-
-    def update(self, state: HostArray, values: Block) -> HostArray:
-        if self.bins.cuts.values.size:
-            kernels_for(values).count_slots(values, self.bins.cuts, state)
-        else:
-            state[0] += values.size
-        return state
-
-    def update_repeated(self, state: HostArray, values: HostArray, repeats: HostArray) -> HostArray:
-        np.add.at(state, self.bins.cuts.slots_of(values.view(countable(values.dtype))), repeats)
-        return state
-
-    def merge(self, states: Sequence[HostArray]) -> HostArray:
-        return _summed(states)
-
-    def state_bytes(self, count: int) -> int:
-        return 8 * len(self.bins) + 256
-
-
-def sum_dtype(weights: DType | None) -> DType:
-    """Weights are added in 64 bits, so that narrow ones neither wrap nor lose precision."""
-    if weights is None or weights.kind in "biu":
-        return np.dtype(np.uint64 if weights == np.uint64 else np.int64)
-    return np.dtype(np.complex128 if weights.kind == "c" else np.float64)
-
-
-@dataclass(frozen=True, eq=False)
-class JointHistogram(RowReducer):
-    """One column for each dimension, and then the weights if there are any."""
+    With several columns the bins are in C order, and all that is outside is in the first slot.
+    """
 
     bins: tuple[Bins, ...]
-    weights: DType | None
+    dtype: DType = np.dtype(np.int64)  # noqa: RUF009
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(len(bins) for bins in self.bins)
+    prefers_tables = True
 
-    def start(self) -> HostArray:
-        return np.zeros(prod(self.shape) + 1, sum_dtype(self.weights))
+    @cached_property
+    def slots(self) -> int:
+        return prod(map(len, self.bins)) + 2
 
-    def update(self, state: HostArray, values: list[Block]) -> HostArray:
-        """Cell ``i`` of the histogram is slot ``i + 1``; rows outside any dimension go to slot 0."""
-        cells: Any = None
-        for bins, column in zip(self.bins, values):
-            found = bins.slots_of(column)
-            found -= np.uint32(1)  # Slot 0 wraps round, so that one test finds both outsides.
-            if cells is None:
-                cells, inside = found, found < len(bins)
-            else:
-                inside &= found < len(bins)
-                cells *= np.uint32(len(bins))
-                cells += found
-        cells += np.uint32(1)
-        cells *= inside
-        kernels_for(cells).add_at(cells, None if self.weights is None else values[-1], state)
-        return state
+    def start(self, cells: int) -> HostArray:
+        return np.zeros((cells, self.slots), self.dtype)
 
-    def merge(self, states: Sequence[HostArray]) -> HostArray:
-        return _summed(states)
+    def update(self, state: HostArray, batch: Batch) -> None:
+        kernels, targets, cuts = kernels_of(batch), batch.targets, self.bins[0].cuts
+        is_alone = len(self.bins) == 1 and batch.weights is None and targets.size == 1
+        if is_alone and cuts.values.size and not is_narrow(batch.values.dtype):
+            if (values := valid_values(batch, batch.values)).size:
+                kernels.count_slots(values, cuts, state[targets.first])
+            return
+        slots, first, last = self._slots_of(batch), targets.first, 0
+        if targets.size > 1:
+            numbers = targets.numbers() - first
+            slots = slots + namespace(slots).asarray((numbers * self.slots).astype(np.uint32))
+            last = numbers.flat[-1]
+        reached = state[first : first + last + 1].reshape(-1)
+        weights = None if batch.weights is None else valid_values(batch, batch.weights)
+        if (slots := valid_values(batch, slots)).size:
+            kernels.add_at(slots, weights, reached)
 
-    def state_bytes(self, count: int) -> int:
-        return 8 * prod(self.shape) + 256
+    def combine(self, states: Sequence[HostArray]) -> HostArray:
+        return added(states)
 
+    def nbytes(self, cells: int) -> int:
+        return self.dtype.itemsize * self.slots * cells
 
-@dataclass(frozen=True)
-class WeightsByValue(RowReducer):
-    """For an 8- or 16-bit column and its weights: the values that occur, and each one's total."""
-
-    dtype: DType
-    weights: DType
-
-    def start(self) -> tuple[HostArray, HostArray]:
-        size = 1 << 8 * self.dtype.itemsize
-        return np.zeros(size, np.int64), np.zeros(size, sum_dtype(self.weights))
-
-    def update(self, state: Any, values: list[Block]) -> Any:
-        slots = bits_of(values[0]).astype(np.uint32)
-        kernels_for(slots).add_at(slots, None, state[0])
-        kernels_for(slots).add_at(slots, values[1], state[1])
-        return state
-
-    def seal(self, state: Any) -> tuple[HostArray, HostArray]:
-        present = np.flatnonzero(state[0])
-        return present.astype(f"u{self.dtype.itemsize}").view(self.dtype), state[1][present]
-
-    def merge(self, states: Sequence[Any]) -> tuple[HostArray, HostArray]:
-        present, sums = self.start()
-        for values, totals in states:
-            present[bits_of(values)] = 1
-            sums[bits_of(values)] += totals
-        return self.seal((present, sums))
-
-    def state_bytes(self, count: int) -> int:
-        return 16 << 8 * self.dtype.itemsize
+    def _slots_of(self, batch: Batch) -> Block:
+        each = (
+            bins.slots_of(flattened(column), batch.compiled).reshape(column.shape)
+            for bins, column in zip(self.bins, batch.columns)
+        )
+        if len(self.bins) == 1:
+            return next(each)
+        one = np.uint32(1)
+        slots, inside = np.uint32(0), np.True_
+        for bins, found in zip(self.bins, each):
+            found -= one  # Slot 0 wraps round, so that one test finds both outsides.
+            slots, inside = slots * np.uint32(len(bins)) + found, inside & (found < len(bins))
+        return (slots + one) * inside

@@ -39,7 +39,11 @@ def objects_in(graph: HighLevelGraph, is_wanted: Callable[[type], bool]) -> Iter
         if is_wanted(kind):
             return _Step.TAKE
         is_client = kind.__name__ in ("Client", "Worker", "Scheduler")
-        if issubclass(kind, _SCALARS + _MACHINERY) or is_client or "asyncio" in kind.__module__:
+        if (
+            issubclass(kind, _SCALARS + _MACHINERY)
+            or is_client
+            or "asyncio" in str(kind.__module__)
+        ):
             return _Step.SKIP
         if issubclass(kind, weakref.ref):
             return _Step.WEAK
@@ -105,6 +109,6 @@ def _own_attributes(kind: type) -> list[Any]:
 def _is_users(scope: object) -> bool:
     """Whether a module or a class is from outside the installed libraries."""
     if isinstance(scope, type):
-        return scope.__module__ == "__main__" or _is_users(sys.modules.get(scope.__module__))
+        return scope.__module__ == "__main__" or _is_users(sys.modules.get(str(scope.__module__)))
     file = vars(scope).get("__file__") if isinstance(scope, ModuleType) else None
     return isinstance(file, str) and not file.startswith(_LIBRARIES)

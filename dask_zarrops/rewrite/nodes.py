@@ -1,14 +1,15 @@
 """Reading Dask's layers and tasks, in both their old and their new form."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 from dask._task_spec import Alias, GraphNode, NestedContainer, Task, TaskRef
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer
-from dask.utils import funcname, key_split
 from tlz import curry
+
+from dask_zarrops.rewrite.vocabulary import user_word
 
 _PLACEHOLDER = "__dask_blockwise__"
 
@@ -17,9 +18,8 @@ class Unfusable(Exception):
     """The reason to leave a graph as it is."""
 
 
-def unknown(what: object) -> Unfusable:
-    name = key_split(what) if isinstance(what, str) else funcname(what)
-    return Unfusable(f"{name} is not a step that can be fused")
+def unknown(layer_name: str) -> Unfusable:
+    return Unfusable(f"{user_word(layer_name)} is not a step that can be fused")
 
 
 class Operand(NamedTuple):
@@ -29,23 +29,23 @@ class Operand(NamedTuple):
     indices: tuple[Any, ...]
 
 
-class Call(NamedTuple):
+class Invocation(NamedTuple):
     function: Any
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
 
 
-def unwrapped(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Call:
+def unwrapped(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Invocation:
     while type(function) in (partial, curry):
         arguments, keywords = (*function.args, *arguments), {**function.keywords, **keywords}
         function = function.func
-    return Call(function, arguments, keywords)
+    return Invocation(function, arguments, keywords)
 
 
-def blockwise_call(layer: Layer) -> Call:
+def blockwise_call(layer: Layer) -> Invocation:
     """What a Blockwise layer runs on each block, with Operands for the arrays."""
     if type(layer) is not Blockwise or layer.output_blocks is not None or layer.new_axes:
-        raise unknown(getattr(layer, "output", type(layer)))
+        raise unknown(getattr(layer, "output", type(layer).__name__))
 
     def resolved(argument: Any) -> Any:
         key = reference(argument)
@@ -101,11 +101,11 @@ def plain_layer(graph: HighLevelGraph, name: str) -> Layer:
         raise unknown(name)
     layer = graph.layers[name]
     if layer.annotations:
-        raise Unfusable(f"{key_split(name)} is annotated ({', '.join(sorted(layer.annotations))})")
+        raise Unfusable(f"{user_word(name)} is annotated ({', '.join(sorted(layer.annotations))})")
     return layer
 
 
-def ancestors(dependencies: Any, names: Any) -> set[str]:
+def ancestors(dependencies: Mapping[str, Iterable[str]], names: Iterable[str]) -> set[str]:
     """These layers and all that they depend on."""
     found, pending = set(), list(names)
     while pending:
@@ -114,6 +114,15 @@ def ancestors(dependencies: Any, names: Any) -> set[str]:
             found.add(name)
             pending.extend(dependencies.get(name, ()))
     return found
+
+
+def comes_from_delayed(graph: HighLevelGraph, name: str) -> bool:
+    """Then its meta is only a guess, and its blocks may be masked arrays or Python numbers."""
+    return any(
+        not graph.layers[other].collection_annotations
+        and not str(other).startswith(("original-", "zarr-"))
+        for other in ancestors(graph.dependencies, [name]) & graph.layers.keys()
+    )
 
 
 def layer_of(graph: HighLevelGraph, key: Any) -> str | None:

@@ -12,8 +12,8 @@ from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.utils import ensure_dict
 
-from dask_zarrops.rewrite.lineage import is_p2p_rechunk
 from dask_zarrops.rewrite.nodes import layer_of, salted
+from dask_zarrops.rewrite.trace.reshapes import is_p2p_rechunk
 
 
 class _Skipped:
@@ -31,7 +31,7 @@ class _Again:
         return self.node(dict(zip(self.inputs, values)))
 
 
-def replay(arrays: Sequence[Array], gate: str) -> tuple[HighLevelGraph, list[str]]:
+def replay(arrays: Sequence[Array], gate: str) -> tuple[HighLevelGraph, dict[str, str]]:
     """The copy runs once ``gate`` is computed, and does nothing if its value is None.
 
     Data in the graph, futures and the output of a P2P shuffle cannot be made again, and are shared.
@@ -69,7 +69,7 @@ def replay(arrays: Sequence[Array], gate: str) -> tuple[HighLevelGraph, list[str
     name = f"zarr-replay-{salt}"
     layer = MaterializedLayer(copies, annotations=graph.layers[arrays[0].name].annotations)
     copy = HighLevelGraph({name: layer}, {name: {gate, *(array.name for array in arrays)}})
-    return copy, [renamed(array.name) for array in arrays]
+    return copy, {array.name: renamed(array.name) for array in arrays}
 
 
 def _second(_: Any, value: Any) -> Any:

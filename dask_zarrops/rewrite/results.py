@@ -9,13 +9,13 @@ import dask
 import dask.array as da
 import numpy as np
 from dask._expr import Expr
-from dask._task_spec import Alias, Task, TaskRef
-from dask.array.core import Array
+from dask._task_spec import Alias
+from dask.array.core import Array, finalize
 from dask.array.optimization import optimize as stock_optimize
 from dask.base import collections_to_expr, is_dask_collection, tokenize
 from dask.core import flatten
 from dask.delayed import Delayed
-from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.highlevelgraph import HighLevelGraph
 from dask.utils import key_split
 
 from dask_zarrops.kernels.blocks import DType
@@ -41,32 +41,31 @@ def _array_optimizer(_: object) -> Callable[..., Any]:
     return _StockKeepingAnnotations() if configured is stock_optimize else configured
 
 
-def _neighbours_optimizer(collection: Delayed) -> Callable[..., Any] | None:
-    """The optimiser of a collection next to this one in ``dask.compute``; an array's if possible.
+def _neighbour(collection: Delayed) -> Any:
+    """A collection next to this one in ``dask.compute``, or None; an array if possible.
 
     Dask returns results in the order of their optimisers' groups, so a collection keeps its place
     only by joining a neighbour's. It asks without saying who those are, hence the look at its frame.
     """
     frame = inspect.currentframe()
-    for _ in range(3):
+    for _ in range(4):
         frame = frame and frame.f_back
         if frame and frame.f_code is collections_to_expr.__code__:
             break
     else:
-        return _array_optimizer(collection)
-    options = [
-        getattr(other, "__dask_optimize__", None) if _has_graph(other) else None
-        for other in _neighbours(frame.f_locals["collections"], collection)
-    ]
-    ours = _array_optimizer(collection)
-    return options[0] if options and ours not in options else ours
-
-
-def _neighbours(collections: Sequence[Any], collection: Delayed) -> list[Any]:
-    place = next(i for i, other in enumerate(collections) if other is collection)
+        return None
+    collections = frame.f_locals["collections"]
+    place = next((i for i, other in enumerate(collections) if other is collection), 0)
     sides = reversed(collections[:place]), collections[place + 1 :]
     nearest = (next((c for c in side if not isinstance(c, ArrayDelayed)), None) for side in sides)
-    return [other for other in nearest if other is not None]
+    found = [other for other in nearest if other is not None]
+    return min(found, key=lambda other: not isinstance(other, Array), default=None)
+
+
+def _neighbours_optimizer(collection: Delayed) -> Callable[..., Any] | None:
+    if (other := _neighbour(collection)) is None or isinstance(other, Array):
+        return _array_optimizer(collection)
+    return getattr(other, "__dask_optimize__", None) if _has_graph(other) else None
 
 
 def _has_graph(collection: Any) -> bool:
@@ -81,6 +80,11 @@ class ArrayDelayed(Delayed):
     __slots__ = ()
     __dask_optimize__ = property(_neighbours_optimizer)
 
+    def __dask_postcompute__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        """Dask 2025.4 groups by this too. An array's leaves anything but a sequence as it is."""
+        is_among_arrays = isinstance(_neighbour(self), Array)
+        return (finalize, ()) if is_among_arrays else super().__dask_postcompute__()
+
 
 class AnnotatedArray(Array):
     """A result made under ``dask.annotate``."""
@@ -90,21 +94,12 @@ class AnnotatedArray(Array):
 
 
 def lazy_array(
-    graph: HighLevelGraph,
-    key: str,
-    label: str,
-    pick: Callable[[Any], Any],
-    shape: tuple[float, ...],
-    dtype: DType,
+    graph: HighLevelGraph, name: str, chunks: Sequence[Sequence[float]], dtype: DType
 ) -> Array:
-    """An array of one block, which ``pick`` takes from the value of ``key``."""
-    name = f"zarr-{label}-{key.rpartition('-')[2]}"
-    block = (name, *(0,) * len(shape))
-    layer = MaterializedLayer({block: Task(block, pick, TaskRef(key))})
-    graph = HighLevelGraph({**graph.layers, name: layer}, {**graph.dependencies, name: {key}})
     kind = AnnotatedArray if dask.get_annotations() else Array
-    meta = np.empty((0,) * len(shape), dtype)
-    return as_users_array(kind(graph, name, tuple((n,) for n in shape), meta=meta))
+    return as_users_array(
+        kind(graph, name, tuple(chunks), meta=np.empty((0,) * len(chunks), dtype))
+    )
 
 
 def as_users_array(array: Array) -> Array:

@@ -11,10 +11,16 @@ from dask.array.slicing import getitem_variadic
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
-from dask_zarrops.rewrite.elementwise import is_masking
-from dask_zarrops.rewrite.lineage import first_input, is_p2p_rechunk, renamed_input, reshaped_chunks
 from dask_zarrops.rewrite.nodes import Operand, Unfusable, blockwise_call, plain_layer
-from dask_zarrops.rewrite.regroup import regrouping
+from dask_zarrops.rewrite.trace.elementwise import is_masking
+from dask_zarrops.rewrite.trace.regroup import regrouping
+from dask_zarrops.rewrite.trace.reshapes import (
+    first_input,
+    is_in_c_order,
+    is_p2p_rechunk,
+    renamed_input,
+    reshaped_chunks,
+)
 from dask_zarrops.storage.grid import whole
 
 
@@ -101,9 +107,10 @@ def _before_ravel(graph: HighLevelGraph, flat: Array) -> Array:
     if type(reshape) is not MaterializedLayer:
         raise Unfusable
     array = _array_at(graph, first_input(reshape))
-    split = max((axis for axis, count in enumerate(array.numblocks) if count > 1), default=0)
-    in_order = all(max(sizes) == 1 for sizes in array.chunks[:split])
-    if not in_order or reshaped_chunks(flat.name, reshape, array.chunks) != flat.chunks:
+    if (
+        not is_in_c_order(array.chunks)
+        or reshaped_chunks(flat.name, reshape, array.chunks) != flat.chunks
+    ):
         raise Unfusable
     while (
         str(array.name).startswith("rechunk-")

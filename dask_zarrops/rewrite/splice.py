@@ -1,116 +1,122 @@
-"""Putting fused scans into a graph in place of the ends that they answer."""
+"""Putting fused scans into a graph in place of the reductions that they answer."""
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Iterator
+from functools import cache
+from typing import NamedTuple
 
-from dask._task_spec import DataNode, GraphNode, Task, TaskRef
-from dask.base import tokenize
-from dask.core import reverse_dict
-from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
+from dask.highlevelgraph import HighLevelGraph, Layer
 
-from dask_zarrops.rewrite.decisions import Decisions, holds_cupy
-from dask_zarrops.rewrite.ends import is_end
-from dask_zarrops.rewrite.nodes import ancestors, salted
-from dask_zarrops.rewrite.reads import may_read_zarr
-from dask_zarrops.scan.graph import Question, ScanLayer, block_tasks, chunk_tasks
-from dask_zarrops.scan.plan import ChunkScan
+from dask_zarrops.plan.expressions import Input
+from dask_zarrops.rewrite.decisions import Decisions
+from dask_zarrops.rewrite.match.devices import holds_cupy
+from dask_zarrops.rewrite.match.reductions import is_reduction
+from dask_zarrops.rewrite.nodes import ancestors
+from dask_zarrops.rewrite.trace.reads import may_read_zarr
+from dask_zarrops.rewrite.wholes import Wholes
+from dask_zarrops.scan.graph import OutputLayer, ScanGraph
+from dask_zarrops.scan.requests import Output, Request
+from dask_zarrops.storage.array import StoredArray
 
-_INNER_LAYERS = ("zarr-shared-", "zarr-answer-", "zarr-reducer-", "zarr-result-")
 
-SharedScans = list[tuple[ChunkScan, list[Question]]]
+class SharedScan(NamedTuple):
+    requests: list[Request]
+    outputs: list[Output]
 
 
 def worth_a_look(graph: HighLevelGraph) -> bool:
     """One quick pass, which is all that a graph with nothing to fuse pays for."""
     layers = graph.layers
-    if any(map(is_end, layers)) and any(may_read_zarr(v) or holds_cupy(v) for v in layers.values()):
+    if any(map(is_reduction, layers)) and any(
+        may_read_zarr(v) or holds_cupy(v) for v in layers.values()
+    ):
         return True
-    return list(map(type, layers.values())).count(ScanLayer) > 1
+    return list(map(type, layers.values())).count(OutputLayer) > 1
 
 
-def spliced(graph: HighLevelGraph, decisions: Decisions) -> tuple[HighLevelGraph, SharedScans]:
-    """A new graph with the same output keys, and its scans of stored chunks. No layer is changed."""
+def spliced(graph: HighLevelGraph, decisions: Decisions) -> tuple[HighLevelGraph, list[SharedScan]]:
+    """A new graph with the same output keys, and its scans. No layer is changed."""
     layers: dict[str, Layer] = dict(graph.layers)
     needs = dict(decisions.dependencies)
-    alike: dict[Any, list[tuple[ChunkScan, Question]]] = defaultdict(list)
-
-    def add(name: str, tasks: dict[Any, Any], after: set[str]) -> None:
-        layers[name], needs[name] = MaterializedLayer(tasks), after
-
-    for name, fusion in decisions.fusions.items():
-        end, scan = fusion.end, fusion.scan
-        token = tokenize(name, scan, fusion.query)
-        gate, answer = f"zarr-reducer-{token}", f"zarr-answer-{token}"
-        question = Question(end.label, fusion.query, gate, answer)
-        lazy = isinstance(fusion.reducer, Task)
-        maker = fusion.reducer.substitute({}, key=gate) if lazy else DataNode(gate, fusion.reducer)
-        add(gate, {gate: maker}, set(end.waits_for))
-        add(name, {end.key: Task(end.key, fusion.finish, TaskRef(answer))}, {answer})
-        if isinstance(scan, ChunkScan):
-            # Lazy bins may themselves wait for a scan of this source, so they get their own.
-            alike[scan.token, answer if lazy else 0].append((scan, question))
-        else:
-            add(
-                answer, block_tasks(scan, [end.source], fusion.chunks, question), {gate, end.source}
-            )
-    live = ancestors(needs, decisions.outputs)
-    for name, layer in graph.layers.items():
-        if type(layer) is ScanLayer and name in live:
-            turn = name if layer.annotations else layer.depth
-            alike[layer.scan.token, turn].append((layer.scan, layer.question))
-
-    scans = []
-    for members in alike.values():
-        members.sort(key=lambda member: member[1].answer_key)
-        scan, questions = members[0][0], [question for _, question in members]
-        scans.append((scan, questions))
-        if len(questions) == 1 and questions[0].answer_key in layers:
-            continue
-        tasks, shared = chunk_tasks(scan, questions), f"zarr-shared-{questions[0].answer_key}"
-        for question in questions:
-            answer = question.answer_key
-            add(answer, {answer: tasks.pop(answer)}, {shared, question.reducers_key})
-        add(shared, tasks, {question.reducers_key for question in questions})
-
-    if shared_names := [
-        name for name in layers if name not in graph.layers and "zarr-shared-" in name
-    ]:
-        _salt_keys(layers, needs, shared_names, decisions.outputs)
+    outputs = {name: fusion.output for name, fusion in decisions.fusions.items()}
+    live = decisions.needed({name: set(output.request.needs) for name, output in outputs.items()})
+    for name in sorted(live & layers.keys(), key=str):
+        if type(layer := layers[name]) is OutputLayer and _has_stored(layer.output.request):
+            outputs[name] = layer.output
+    scans, replaced = _shared_scans(graph, needs, outputs), list[str]()
+    wholes = Wholes(graph, decisions)
+    for requests, own in scans:
+        if len(requests) > 1 or any(output.name in decisions.fusions for output in own):
+            scan = ScanGraph(requests)
+            for output in own:
+                if output.name in decisions.fusions and wholes.suits(output):
+                    wholes.add(scan, output)
+                else:
+                    scan.add_output(output)
+            layers |= scan.layers
+            needs |= scan.dependencies
+            replaced += [output.name for output in own]
+    if wholes.layers:
+        wholes.extend()
+        layers |= wholes.layers
+        needs |= wholes.dependencies
+        replaced += wholes.layers.keys() & graph.layers.keys()
     # Culling would drop these too, but only after materialising and fusing them.
-    dead = ancestors(decisions.dependencies, decisions.fusions) - ancestors(
-        needs, decisions.outputs
-    )
+    dead = ancestors(decisions.dependencies, replaced) - ancestors(needs, decisions.outputs)
     dead -= ancestors(needs, layers.keys() - dead)
     kept = {name: layer for name, layer in layers.items() if name not in dead}
     return HighLevelGraph(kept, {name: needs[name] for name in kept}), scans
 
 
-def _salt_keys(
-    layers: dict[str, Layer], needs: dict[str, set[str]], shared: list[str], outputs: set[str]
-) -> None:
-    """Give new keys to our own tasks after a shared scan.
+def _shared_scans(
+    graph: HighLevelGraph, needs: dict[str, set[str]], outputs: dict[str, Output]
+) -> list[SharedScan]:
+    """Requests share a scan if they read the same chunks, and neither waits for the other."""
+    waits = needs | {name: set(output.request.needs) for name, output in outputs.items()}
 
-    The scheduler may still hold the same statistic, computed alone or in other company, and one key
-    must never stand for two different tasks.
-    """
-    users = reverse_dict(needs)
+    @cache
+    def turn(name: str) -> int:
+        return 1 + max(map(turn, ancestors(waits, waits[name]) & outputs.keys()), default=0)
 
-    def is_rewritable(name: str) -> bool:
-        layer = layers[name]
-        return isinstance(layer, MaterializedLayer) and all(
-            isinstance(n, GraphNode) for n in layer.values()
-        )
+    leaders: dict[object, object] = {}
 
-    inner = [
-        name
-        for name in ancestors(users, shared) - outputs
-        if str(name).startswith(_INNER_LAYERS) and all(map(is_rewritable, users[name]))
+    def leader(mark: object) -> object:
+        while (above := leaders.setdefault(mark, mark)) != mark:
+            mark = above
+        return mark
+
+    for name, output in outputs.items():
+        request = output.request
+        kind = turn(name), request.aggregation.shape, request.settings
+        for chunks in () if graph.layers[name].annotations else _chunks_read(request):
+            leaders[leader(request.token)] = leader((kind, chunks))
+    groups: dict[object, list[Output]] = defaultdict(list)
+    for output in outputs.values():
+        groups[leader(output.request.token)].append(output)
+    return [
+        SharedScan(list({output.request.token: output.request for output in own}.values()), own)
+        for own in groups.values()
     ]
-    salt = tokenize(sorted(str(next(iter(layers[name]))) for name in shared))
-    renames = {key: salted(key, salt) for name in inner for key in layers[name]}
-    for name in set(inner).union(*(users[name] for name in inner)):
-        tasks = {}
-        for key, node in layers[name].items():
-            own = {used: renames[used] for used in node.dependencies if used in renames}
-            tasks[renames.get(key, key)] = node.substitute(own, key=renames.get(key, key))
-        layers[name] = MaterializedLayer(tasks, annotations=layers[name].annotations)
+
+
+def _has_stored(request: Request) -> bool:
+    return any(isinstance(given.source, StoredArray) for given in request.aggregation.inputs)
+
+
+def _chunks_read(request: Request) -> Iterator[object]:
+    """Broadcast arrays are small, and no reason to share."""
+    inputs = [
+        given for given in request.aggregation.inputs if isinstance(given.source, StoredArray)
+    ]
+    fewest = min((given.axes.count(None) for given in inputs), default=0)
+    return (_chunks_of(given) for given in inputs if given.axes.count(None) == fewest)
+
+
+def _chunks_of(given: Input) -> object:
+    assert isinstance(given.source, StoredArray)
+    lengths = given.source.layout.chunk_shape
+    places = (
+        positions if axis in given.axes else positions.start // length
+        for axis, (positions, length) in enumerate(zip(given.positions, lengths))
+    )
+    return given.source_token, given.axes, *places

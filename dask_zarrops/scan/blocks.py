@@ -3,7 +3,6 @@
 import uuid
 from itertools import accumulate, product
 from math import prod
-from typing import Any
 
 import numpy as np
 from dask.array.core import Array, getter, graph_from_arraylike, normalize_chunks
@@ -12,25 +11,26 @@ from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, Task, TaskRef
 
-from dask_zarrops.kernels.blocks import Block, DType, HostArray
+from dask_zarrops.allocator import reusing_memory
+from dask_zarrops.kernels.blocks import Block, DType, HostArray, Shape
 from dask_zarrops.metrics import metered
-from dask_zarrops.scan.views import ArrayView
+from dask_zarrops.plan.expressions import Chunks
+from dask_zarrops.plan.views import ArrayView, index_for
+from dask_zarrops.scan.reading import ViewReader
+from dask_zarrops.storage.grid import whole
 
 
-class ViewReader:
+class ViewSlicer(ViewReader):
     """A view as the array-like that Dask slices."""
 
-    def __init__(self, view: ArrayView) -> None:
-        self.view = view
-
-    def __dask_tokenize__(self) -> object:
-        return self.view.__dask_tokenize__()
-
-    def __getitem__(self, index: tuple[Any, ...]) -> HostArray:
-        shape = self.view.shape
-        index = (*index, *[slice(None)] * (len(shape) - len(index)))
-        with metered() as meter:
-            return self.view.read(tuple(range(n)[i] for i, n in zip(index, shape)), meter)
+    def __getitem__(self, index: tuple[slice | int, ...]) -> HostArray:
+        own = index_for(index, self.view.shape)
+        spans = tuple(entry for entry in own if isinstance(entry, range) and entry.step == 1)
+        with reusing_memory(), metered() as meter:
+            if len(spans) == len(own):
+                return self.read(spans, meter)
+            view = self.view.indexed(own)
+            return ViewReader(view).read(whole(view.shape), meter)
 
 
 def grown(
@@ -44,17 +44,17 @@ def grown(
     return tuple(block)
 
 
-def sliced_array(holder: Any, name: str, chunks: Any, dtype: DType) -> Array:
+def sliced_array(holder: object, name: str, chunks: Chunks, dtype: DType) -> Array:
     """An array whose blocks are slices of ``holder``, which is asked for nothing else."""
     graph = graph_from_arraylike(holder, chunks, tuple(map(sum, chunks)), name, getter)
     return Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
 
 
-def view_array(view: ArrayView, chunks: Any, after: Delayed | None = None) -> Array:
+def view_array(view: ArrayView, chunks: Chunks | Shape, after: Delayed | None = None) -> Array:
     """With ``after``, nothing is read until that has been computed."""
-    chunks = normalize_chunks(chunks, view.shape, dtype=view.dtype)
-    name = f"zarr-read-{tokenize(view, chunks, after)}"
-    array = sliced_array(ViewReader(view), name, chunks, view.dtype)
+    sizes = normalize_chunks(chunks, view.shape, dtype=view.dtype)
+    name = f"zarr-read-{tokenize(view, sizes, after)}"
+    array = sliced_array(ViewSlicer(view), name, sizes, view.dtype)
     if after is not None:
         graph = array.dask
         holder = f"original-{name}"
@@ -66,8 +66,8 @@ def view_array(view: ArrayView, chunks: Any, after: Delayed | None = None) -> Ar
     return array
 
 
-def _reader_after(view: ArrayView, _: Any) -> ViewReader:
-    return ViewReader(view)
+def _reader_after(view: ArrayView, _: object) -> ViewSlicer:
+    return ViewSlicer(view)
 
 
 def resident_array(array: Block, block_bytes: int) -> Array:

@@ -1,44 +1,98 @@
 """What a scan will read, and the memory that a task of it needs."""
 
+from bisect import bisect_left, bisect_right
+from math import ceil, log, prod
 from typing import NamedTuple
 
 from dask_zarrops.kernels.blocks import is_narrow
-from dask_zarrops.scan.plan import ChunkScan
-from dask_zarrops.scan.tasks import PACK_BYTES
-from dask_zarrops.scan.views import Segment
+from dask_zarrops.kernels.counter import table_bytes
+from dask_zarrops.plan.aggregations import Part
+from dask_zarrops.plan.expressions import Call, within
+from dask_zarrops.reducers.base import Statistic
+from dask_zarrops.scan.accumulator import PLAIN_VALUES
+from dask_zarrops.scan.reading import STRIP_BYTES
+from dask_zarrops.scan.requests import Scan
+from dask_zarrops.scan.tables import MAX_TABLES
+from dask_zarrops.scan.windows import Read, Windows
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.backends.local import LocalBackend
 from dask_zarrops.storage.backends.store import MAX_BYTES_IN_FLIGHT
 from dask_zarrops.storage.codecs.shards import MAX_LOCAL_BYTES
 
-_TABLE_BYTES = 3 << 19
 
+class Traffic(NamedTuple):
+    """In one pass."""
 
-class Footprint(NamedTuple):
     chunks: int
+    distinct_bytes: int
     decoded_bytes: int
-    task_bytes: int
+    """More, where tasks or windows cut through chunks."""
 
 
-def footprint(scan: ChunkScan) -> Footprint:
-    segments = scan.view.segments
-    counts = [
-        grid.cell_total(segment.region, segment.array.layout.chunk_shape) for segment in segments
-    ]
-    sizes = [count * segment.array.layout.chunk_bytes for count, segment in zip(counts, segments)]
-    batch_bytes = sum(sizes) // scan.batches
-    return Footprint(
-        sum(counts), sum(sizes), max((_task_bytes(p, batch_bytes) for p in segments), default=0)
-    )
+def traffic(scan: Scan) -> Traffic:
+    chunks = distinct = decoded = 0
+    for part, windows in zip(scan.plan.parts, scan.windows()):
+        for read in windows.reads:
+            layout = read.array.layout
+            chunks += (count := grid.cell_total(read.region, layout.chunk_shape))
+            distinct += count * layout.chunk_bytes
+            decoded += max(count, _decodings(scan, part, windows, read)) * layout.chunk_bytes
+    return Traffic(chunks, distinct, decoded)
 
 
-def _task_bytes(segment: Segment, batch_bytes: int) -> int:
+def _decodings(scan: Scan, part: Part, windows: Windows, read: Read) -> int:
+    total = 1
+    for axis, (cuts, span, steps) in enumerate(zip(scan.partition.cuts, part.box, windows.grids)):
+        stored = read.grid_along(axis, read.array.layout.chunk_shape)
+        if stored is not None:
+            pieces = max(
+                steps.size, bisect_left(cuts, span.stop) - bisect_right(cuts, span.start) + 1
+            )
+            nested = stored.has_cuts_of(steps) or steps.has_cuts_of(stored)
+            is_aligned = nested and not read.has_halo_along(axis)
+            total *= max(pieces, stored.size) if is_aligned else pieces + stored.size - 1
+    return total
+
+
+def task_bytes(scan: Scan, statistics: list[Statistic]) -> int:
+    """The most that a task holds: one that reads, or one that merges.
+
+    It includes a thread's share of the states that wait in the tree.
+    """
+    largest, counts = scan.partition.largest, scan.partition.counts
+    state, inputs = scan.state_bytes, 1
+    tables = 0
+    for aggregation, statistic in zip(scan.plan.aggregations, statistics):
+        cells = prod(largest[axis] for axis in aggregation.kept)
+        inputs = max(inputs, prod(n for a, n in enumerate(counts) if a not in aggregation.kept))
+        dtype = min(
+            (given.dtype for given in aggregation.inputs), key=lambda d: d.itemsize, default=None
+        )
+        if dtype is not None and is_narrow(dtype) and cells <= MAX_TABLES:
+            counted = any(reducer.prefers_tables for reducer in statistic.first())
+            tables = max(tables, counted * cells * table_bytes(dtype))
+    working = max(map(_working_bytes, scan.plan.parts, scan.windows()), default=0)
+    resident = sum(prod(map(sum, s.chunks)) * s.dtype.itemsize for s in scan.plan.in_memory)
+    width = min(scan.merge_width, inputs)
+    waiting = (width - 1) * (ceil(log(inputs, scan.merge_width)) - 1) * state
+    return waiting + max(state + tables + working + resident, (width + 1) * state)
+
+
+def _working_bytes(part: Part, windows: Windows) -> int:
     """Encoded bytes are taken to be as large as decoded ones."""
-    layout = segment.array.layout
-    if isinstance(segment.array.location, LocalBackend):
-        fetched = MAX_LOCAL_BYTES if layout.sharding else 0
-    else:
-        fetched = MAX_BYTES_IN_FLIGHT
-    pack = max(PACK_BYTES, layout.chunk_bytes)
-    working = _TABLE_BYTES if is_narrow(layout.dtype) else 2 * pack
-    return max(layout.chunk_bytes, min(fetched, batch_bytes)) + layout.chunk_bytes + pack + working
+    window = prod(along.reach for along in windows.grids)
+    calls = sum(isinstance(e, Call) for e in within(e for terms in part.terms for e in terms))
+    scratch = min(8 * window, STRIP_BYTES) * (calls + 2) if calls else min(window, PLAIN_VALUES)
+    is_lone = len(windows.reads) == 1 and len(windows.reads[0].inputs) == 1
+    buffers = sum(
+        2 * read.array.layout.chunk_bytes + _fetched_bytes(read) for read in windows.reads
+    )
+    return scratch + buffers + (0 if is_lone else windows.bytes_of(windows.grids))
+
+
+def _fetched_bytes(read: Read) -> int:
+    layout = read.array.layout
+    most = grid.cell_total(read.region, layout.chunk_shape) * layout.chunk_bytes
+    if isinstance(read.array.location, LocalBackend):
+        return min(layout.object_bytes, MAX_LOCAL_BYTES) if layout.sharding else 0
+    return min(most, MAX_BYTES_IN_FLIGHT)

@@ -1,19 +1,27 @@
-"""The tasks of a scan and its tree of merges."""
+"""The tasks of a scan: for each pass, a task for each box and a tree of merges for each tile."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import accumulate, product
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import product
 from math import prod
-from typing import Any
+from typing import Protocol, TypeAlias
 
 from dask.base import tokenize
-from dask.highlevelgraph import MaterializedLayer
-from dask.task_spec import DataNode, Task, TaskRef
+from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
+from dask.task_spec import DataNode, List, Task, TaskRef
 
+from dask_zarrops.kernels.blocks import Shape
+from dask_zarrops.reducers.base import Extents
+from dask_zarrops.reducers.extremes import all_joined
 from dask_zarrops.scan import tasks
-from dask_zarrops.scan.plan import BlockScan, ChunkScan, Query
+from dask_zarrops.scan.partition import Partition
+from dask_zarrops.scan.requests import Output, Request, Scan, scan_for
+from dask_zarrops.storage import grid
 
-Tasks = dict[Any, Any]
+Key: TypeAlias = str | tuple[object, ...]
+Tasks: TypeAlias = dict[Key, object]
+TileKey: TypeAlias = tuple[tuple[int, ...], Shape]
+"""Some kept axes, in rising order, and an index along each."""
 
 
 class NamedTask(Task):
@@ -26,76 +34,219 @@ class NamedTask(Task):
         return True
 
 
-@dataclass(frozen=True, eq=False)
-class Question:
-    """One query of a scan, with the keys that connect it to the rest of the graph."""
+class OutputLayer(MaterializedLayer):
+    """The blocks of a function's result. The plugin makes them again where they can share a read."""
 
-    label: str
-    """A word for the tasks' names."""
-    query: Query
-    reducers_key: str
-    answer_key: str
-    """Receives a list with the outcome of each group."""
+    def __init__(self, mapping: Tasks, output: Output) -> None:
+        super().__init__(mapping)
+        self.output = output
 
 
-class ScanLayer(MaterializedLayer):
-    """A scan of stored chunks that answers one question. The plugin joins those that read alike."""
-
-    def __init__(self, scan: ChunkScan, question: Question, depth: int) -> None:
-        super().__init__(chunk_tasks(scan, [question]))
-        self.scan, self.question = scan, question
-        self.depth = depth
-        """The number of passes before this one."""
+class Replay(Protocol):
+    def __call__(self, gate: str) -> tuple[HighLevelGraph, dict[str, str]]:
+        """Another copy of the plan's dask arrays that waits for ``gate``, and their names in it."""
 
 
-def chunk_tasks(scan: ChunkScan, questions: Sequence[Question]) -> Tasks:
-    token = tokenize(scan.token, [question.answer_key for question in questions])
-    labels = {question.label for question in questions}
-    name = f"zarr-{labels.pop() if len(labels) == 1 else 'scan'}-{token}"
-    plan = f"zarr-plan-{token}"
-    reducers = [TaskRef(question.reducers_key) for question in questions]
-    graph: Tasks = {plan: DataNode(plan, (scan, [question.query for question in questions]))}
-    keys = [(name, number) for number in range(scan.batches)]
-    for key in keys:
-        arguments = TaskRef(plan), key[1], *reducers
-        graph[key] = NamedTask(key, tasks.scan_batch, *arguments, _data_producer=True)
-    return graph | _tree(scan, keys, questions, token)
+class ScanGraph:
+    """Its keys depend on all its requests, so that no key ever stands for two different tasks."""
+
+    def __init__(self, requests: Sequence[Request], replay: Replay | None = None) -> None:
+        by_token = {request.token: request for request in requests}
+        self.requests = [by_token[token] for token in sorted(by_token)]
+        self.scan: Scan = scan_for(self.requests)
+        self.layers: dict[str, Layer] = {}
+        self.dependencies: dict[str, set[str]] = {}
+        self.token = tokenize(sorted(by_token))
+        self._numbers = {request.token: n for n, request in enumerate(self.requests)}
+        self._replay = replay
+        self._tasks: Tasks = {}
+        self._passes: dict[TileKey, list[TaskRef]] = defaultdict(list)
+        self._extents: dict[int, TaskRef] = {}
+        self._add_tasks()
+
+    def add_output(self, output: Output, is_a_function: bool = False) -> None:
+        number, aggregation = self._numbers[output.request.token], output.request.aggregation
+        tiles, rising = self.scan.partition.along(aggregation.kept), sorted(aggregation.kept)
+
+        # Where one block takes every tile and all their states are small, it finishes them itself.
+        is_one = all(len(sizes) == 1 for sizes in output.chunks or [()])
+        all_bytes = output.request.statistic.nbytes(prod(aggregation.kept_shape))
+        is_inline = is_one and all_bytes <= self.scan.settings.batch_bytes and aggregation.kept
+
+        def result(index: Shape) -> TaskRef | Task:
+            key = self._name("result"), number, *(index[aggregation.kept.index(a)] for a in rising)
+            return self.layers[self._name("result")][key] if is_inline else TaskRef(key)
+
+        blocks = Partition.of_blocks(output.chunks or tuple((n[0],) for n in tiles.chunks))
+        for index in blocks.indices():
+            box = blocks.box(index)
+            met = list(tiles.meeting(box))
+            spans = DataNode(None, [tiles.box(at) for at in met])
+            finish, place = DataNode(None, output.finish), DataNode(None, box)
+            self._add(output.key(index), tasks.block_of, finish, place, spans, *map(result, met))
+        own, self._tasks = self._tasks, {}
+        self.layers[output.name] = (
+            OutputLayer(own, output) if is_a_function else MaterializedLayer(own)
+        )
+        self.dependencies[output.name] = {
+            self._name("result"),
+            *self.dependencies[self._name("result")],
+        }
+
+    def _add_tasks(self) -> None:
+        plan, first = self.scan.plan, self._name("reducer")
+        self._tasks[self._name("plan")] = DataNode(self._name("plan"), self.scan)
+        for number, request in enumerate(self.requests):
+            key = self._statistic(number).key
+            maker = request.maker and request.maker.substitute({}, key=key)
+            self._tasks[key] = maker or DataNode(key, request.statistic)
+        operands = [
+            self._add(
+                (self._name("operand"), n),
+                tasks.gathered,
+                DataNode(None, s),
+                *_blocks(s.name, s.chunks),
+            )
+            for n, s in enumerate(plan.in_memory)
+        ]
+        wanted = self._add(
+            first, tasks.first_reducers, *map(self._statistic, range(len(self.requests)))
+        )
+        self._end_layer(first, {name for request in self.requests for name in request.needs})
+        names, after = {blocks.name: blocks.name for blocks in plan.blocks}, {first}
+        last = self._add_pass(0, lambda _: [wanted], names, operands, after | set(names))
+        for depth in range(1, max(request.statistic.passes for request in self.requests)):
+            gates, gate = self._add_gates(depth), self._name("reducer", depth)
+            self._add(gate, tasks.any_reducers, *(ref for own in gates.values() for ref in own))
+            self._end_layer(gate, {last})
+            after = {gate}
+            if self._replay:
+                copy, names = self._replay(gate)
+                self.layers |= copy.layers
+                self.dependencies |= copy.dependencies
+                after |= set(copy.layers)
+            last = self._add_pass(depth, gates.__getitem__, names, operands, after)
+        for number, tile in self._tiles():
+            self._add_step(self._name("result"), tasks.result_of, number, tile)
+        self._end_layer(self._name("result"), {last})
+
+    def _add_pass(
+        self,
+        depth: int,
+        wanted: Callable[[TileKey], list[TaskRef]],
+        names: dict[str, str],
+        operands: list[TaskRef],
+        after: set[str],
+    ) -> str:
+        groups: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for number, request in enumerate(self.requests):
+            if depth < request.statistic.passes:
+                groups[tuple(sorted(request.aggregation.kept))].append(number)
+        labels = {self.requests[n].statistic.label for numbers in groups.values() for n in numbers}
+        name = self._name(labels.pop() if len(labels) == 1 else "scan", depth)
+        below: dict[TileKey, list[TaskRef]] = defaultdict(list)
+        for position, index in enumerate(self.scan.partition.indices()):
+            tiles = [(kept, tuple(index[axis] for axis in kept)) for kept in groups]
+            reducers = {ref.key: ref for tile in tiles for ref in wanted(tile)}.values()
+            blocks = [
+                TaskRef((names[b.name], *(i if len(c) > 1 else 0 for i, c in zip(index, b.chunks))))
+                for b in self.scan.plan.blocks
+            ]
+            arguments = (
+                TaskRef(self._name("plan")),
+                index,
+                List(*reducers),
+                List(*blocks, *operands),
+            )
+            key = name, position
+            self._tasks[key] = (
+                Task(key, tasks.scan_box, *arguments)
+                if blocks
+                else NamedTask(key, tasks.scan_box, *arguments, _data_producer=True)
+            )
+            for tile in tiles:
+                below[tile].append(TaskRef(key))
+        for position, (tile, parts) in enumerate(below.items()):
+            self._passes[tile].append(
+                self._add_tree(depth, position, groups[tile[0]], wanted(tile), parts)
+            )
+        if not depth:
+            self._add_extents()
+        return self._end_layer(name, after)
+
+    def _add_tree(
+        self, depth: int, tile: int, numbers: list[int], wanted: list[TaskRef], parts: list[TaskRef]
+    ) -> TaskRef:
+        name, width, level = self._name("merge", depth), self.scan.merge_width, 0
+        while len(parts) > 1:
+            groups = [parts[start : start + width] for start in range(0, len(parts), width)]
+            parts, level = [], level + 1
+            for position, group in enumerate(groups):
+                key = name, tile, level, position
+                self._tasks[key] = NamedTask(
+                    key, tasks.merge, tuple(numbers), List(*wanted), *group
+                )
+                parts.append(TaskRef(key))
+        return parts[0]
+
+    def _add_extents(self) -> None:
+        name, each = self._name("range"), defaultdict(list)
+        for number, tile in self._tiles():
+            if self.requests[number].statistic.needs_extents:
+                arguments = number, self._statistic(number), self._passes[tile][0]
+                each[number].append(
+                    self._add((name, number, 0, *tile[1]), tasks.extents_in, *arguments)
+                )
+        self._extents = {n: self._add((name, n), _joined, *own) for n, own in each.items()}
+
+    def _add_gates(self, depth: int) -> dict[TileKey, list[TaskRef]]:
+        gates = defaultdict(list)
+        for number, tile in self._tiles():
+            if depth < self.requests[number].statistic.passes:
+                name = self._name("reducer", depth)
+                gates[tile].append(self._add_step(name, tasks.following_reducers, number, tile))
+        return gates
+
+    def _add_step(
+        self, name: str, function: Callable[..., object], number: int, tile: TileKey
+    ) -> TaskRef:
+        """A task that takes all that is known of one request's cells in a tile."""
+        request, (rising, index) = self.requests[number], tile
+        shape = grid.shape_of(self.scan.partition.along(rising).box(index))
+        order = tuple(map(rising.index, request.aggregation.kept))
+        known = self._extents.get(number, ()), *self._passes[tile][: request.statistic.passes]
+        own = tasks.Tile(number, shape, order, self.scan.compiled)
+        return self._add((name, number, *index), function, own, self._statistic(number), *known)
+
+    def _tiles(self) -> list[tuple[int, TileKey]]:
+        return [
+            (number, (kept, index))
+            for number, request in enumerate(self.requests)
+            for kept in [tuple(sorted(request.aggregation.kept))]
+            for index in self.scan.partition.along(kept).indices()
+        ]
+
+    def _statistic(self, number: int) -> TaskRef:
+        return TaskRef((self._name("statistic"), number))
+
+    def _name(self, word: str, depth: int = 0) -> str:
+        return f"zarr-{word}-{self.token}" + f"-pass-{depth}" * bool(depth)
+
+    def _add(self, key: Key, function: Callable[..., object], *arguments: object) -> TaskRef:
+        self._tasks[key] = Task(key, function, *arguments)
+        return TaskRef(key)
+
+    def _end_layer(self, name: str, after: set[str]) -> str:
+        """Each layer lists all the earlier ones, since its tasks may use any of them."""
+        earlier = {other for other in self.layers if self.token in other}
+        self.layers[name], self._tasks = MaterializedLayer(self._tasks), {}
+        self.dependencies[name] = after | earlier
+        return name
 
 
-def block_tasks(
-    scan: BlockScan, names: Sequence[str], chunks: tuple[tuple[Any, ...], ...], question: Question
-) -> Tasks:
-    """One task for each block of the arrays called ``names``."""
-    token = tokenize(names, question.answer_key)
-    plan = f"zarr-plan-{token}"
-    graph: Tasks = {plan: DataNode(plan, (scan, [question.query]))}
-    starts = [[0, *accumulate(chunks[axis])] for axis in scan.kept]
-    keys = []
-    for number, block in enumerate(product(*(range(len(sizes)) for sizes in chunks))):
-        key = f"zarr-{question.label}-{token}", number
-        corner = tuple(along[block[axis]] for along, axis in zip(starts, scan.kept))
-        blocks = [TaskRef((name, *block)) for name in names]
-        reducers = TaskRef(question.reducers_key)
-        graph[key] = Task(key, tasks.scan_block, TaskRef(plan), corner, reducers, *blocks)
-        keys.append(key)
-    return graph | _tree(scan, keys, [question], token)
+def _blocks(name: str, chunks: Sequence[Sequence[float]]) -> list[TaskRef]:
+    return [TaskRef(key) for key in product([name], *(range(len(sizes)) for sizes in chunks))]
 
 
-def _tree(
-    scan: ChunkScan | BlockScan, keys: list[Any], questions: Sequence[Question], token: str
-) -> Tasks:
-    graph: Tasks = {}
-    reducers = [TaskRef(question.reducers_key) for question in questions]
-    width, level = scan.settings.split_every, 0
-    while len(keys) > 1:
-        below, keys = keys, []
-        for start in range(0, len(below), width):
-            key = f"zarr-merge-{token}", level, start // width
-            partials = map(TaskRef, below[start : start + width])
-            graph[key] = NamedTask(key, tasks.merge, len(reducers), *reducers, *partials)
-            keys.append(key)
-        level += 1
-    for number, question in enumerate(questions):
-        arguments = TaskRef(keys[0]), number, reducers[number], prod(scan.kept_shape)
-        graph[question.answer_key] = NamedTask(question.answer_key, tasks.pick, *arguments)
-    return graph
+def _joined(*extents: Extents) -> Extents:
+    return all_joined(extents)

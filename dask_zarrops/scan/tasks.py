@@ -1,170 +1,205 @@
-"""The functions that a scan's tasks run."""
+"""The functions that a scan's tasks run. Requests are known to them by number."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
-from dask_zarrops.kernels.blocks import Block, flattened, native, to_host
+from dask_zarrops.allocator import reusing_memory
+from dask_zarrops.kernels.blocks import (
+    Block,
+    HostArray,
+    Shape,
+    native,
+    on_device,
+    to_host,
+    unrepeated,
+)
 from dask_zarrops.kernels.casts import as_declared
 from dask_zarrops.metrics import Meter, metered
-from dask_zarrops.scan.plan import (
-    BlockScan,
-    ChunkScan,
-    Outcome,
-    Outcomes,
-    Query,
+from dask_zarrops.plan.boxes import intersection, placed, relative, slices_of
+from dask_zarrops.plan.expressions import InMemory
+from dask_zarrops.reducers.base import (
+    Extents,
+    Partial,
+    Progress,
     Reducers,
-    reducer_of,
+    Result,
+    Statistic,
+    combined,
 )
-from dask_zarrops.scan.tally import Tally, rows_by_group
-from dask_zarrops.scan.views import Segment
+from dask_zarrops.scan.accumulator import Accumulator
+from dask_zarrops.scan.partition import Partition
+from dask_zarrops.scan.reading import blocks_in, can_be_packed, packs_in
+from dask_zarrops.scan.requests import Scan
 from dask_zarrops.storage import grid
-from dask_zarrops.storage.array import Piece
+from dask_zarrops.storage.grid import Region
 
-PACK_BYTES = 1 << 20
-"""Small chunks are decoded side by side up to this size and counted at once, while in cache."""
-
-
-def scan_batch(
-    plan: tuple[ChunkScan, Sequence[Query]], number: int, *reducers: Reducers
-) -> list[Outcomes]:
-    """Fetch, decode and reduce one batch of tiles."""
-    scan, queries = plan
-    if all(reducer is None for reducer in reducers):
-        return [{} for _ in queries]
-    with metered() as meter:
-        tally = Tally(queries, reducers, scan.settings.device, meter)
-        for index, numbers in scan.batch(number):
-            segment = scan.view.segments[index]
-            tally.begin(index, segment.array.layout.fill)
-            tiles = grid.walk(segment.region, scan.tile_shapes[index], numbers)
-            pieces = segment.array.pieces(segment.region, tiles, meter)
-            if scan.kept:
-                _tally_by_group(scan, segment, pieces, tally, meter)
-            else:
-                _tally_packed(segment, pieces, tally, meter)
-        return tally.outcomes()
+Wanted: TypeAlias = dict[int, Reducers]
+Found: TypeAlias = dict[int, Partial]
 
 
-def _tally_packed(segment: Segment, pieces: Iterable[Piece], tally: Tally, meter: Meter) -> None:
-    array, layout = segment.array, segment.array.layout
-    size = layout.codec.size
-    pack = np.empty(max(1, PACK_BYTES // layout.chunk_bytes) * size, layout.dtype)
-    spare = None
-    used = covered = 0
-    for key, cells, data in pieces:
-        count = prod([cell.size for cell in cells])
-        covered += count
-        if data is None:
-            tally.add_absent(0, count)
-            continue
-        if used + count > pack.size:
-            tally.add(0, pack[:used])
-            used = 0
-        if count == size:
-            array.decode_into(key, data, pack[used : used + size], meter)
-        else:  # Padding beyond the array's edge need not be fill, so it is always cropped.
-            spare = np.empty(size, layout.dtype) if spare is None else spare
-            array.decode_into(key, data, spare, meter)
-            values = layout.codec.shaped(spare)[grid.crops_of(cells)]
-            pack[used : used + count].reshape(values.shape)[...] = values
-        used += count
-    if used:
-        tally.add(0, pack[:used])
-    meter["covered-bytes"] += covered * layout.dtype.itemsize
+@dataclass(frozen=True)
+class Tile:
+    """One request's cells in a tile."""
+
+    number: int
+    shape: Shape
+    """Along the kept axes, in the order that the scan has them."""
+    order: tuple[int, ...]
+    """Those axes in the order of the result."""
+    compiled: bool
+
+    def progress(self, extents: Extents, passes: Sequence[Found]) -> Progress:
+        own = tuple(found.get(self.number, Partial()) for found in passes)
+        return Progress(prod(self.shape), own, extents, self.compiled)
 
 
-def _tally_by_group(
-    scan: ChunkScan, segment: Segment, pieces: Iterable[Piece], tally: Tally, meter: Meter
-) -> None:
-    layout = segment.array.layout
-    decoded = np.empty(layout.codec.size, layout.dtype)
-    for key, cells, data in pieces:
-        if data is None:
-            values = layout.blank(tuple(cell.size for cell in cells))
+def first_reducers(*statistics: Statistic) -> Wanted:
+    return {number: statistic.first() for number, statistic in enumerate(statistics)}
+
+
+def following_reducers(
+    tile: Tile, statistic: Statistic, extents: Extents, *passes: Found
+) -> Wanted:
+    with np.errstate(all="ignore"):
+        return {tile.number: statistic.following(tile.progress(extents, passes))}
+
+
+def any_reducers(*wanted: Wanted) -> bool | None:
+    return any(reducers for own in wanted for reducers in own.values()) or None
+
+
+def scan_box(scan: Scan, index: Shape, wanted: list[Wanted], given: list[Block]) -> Found:
+    """Fetch, decode and reduce one box. ``given`` has the plan's blocks, or its arrays in memory."""
+    reducers = _together(wanted)
+    if not reducers:
+        return {}
+    box = scan.partition.box(index)
+    with reusing_memory(), metered() as meter, np.errstate(all="ignore"):
+        accumulator = Accumulator(scan, box, reducers, meter)
+        if scan.plan.blocks:
+            _add_blocks(scan, box, given, accumulator, meter)
         else:
-            segment.array.decode_into(key, data, decoded, meter)
-            values = layout.codec.shaped(decoded)[grid.crops_of(cells)]
-        meter["covered-bytes"] += values.nbytes
-        values, corner = segment.arranged(values, tuple(cell.start for cell in cells))
-        starts = [corner[axis] for axis in scan.kept]
-        for group, row in rows_by_group(values, starts, scan.kept, scan.kept_shape):
-            if data is None:
-                tally.add_absent(group, row.size)
-            else:
-                tally.add(group, flattened(row))
+            _add_stored(scan, box, given, accumulator, meter)
+        return accumulator.partials()
 
 
-def scan_block(
-    plan: tuple[BlockScan, Sequence[Query]],
-    starts: tuple[int, ...],
-    reducers: Reducers,
-    *blocks: Any,
-) -> list[Outcomes]:
-    """Reduce one block of each array. ``starts`` is where its kept axes begin."""
-    scan, queries = plan
-    if reducers is None:
-        return [{}]
-    blocks = tuple(as_declared(block, native(dtype)) for block, dtype in zip(blocks, scan.dtypes))
-    if len({block.shape for block in blocks}) > 1:
-        shapes = " and ".join(str(block.shape) for block in blocks)
-        raise ValueError(f"the arrays must have one shape, but their blocks have shapes {shapes}")
-    with metered() as meter:
-        tally = Tally(queries, [reducers], scan.settings.device, meter)
-        tally.begin()
-        by_array = [rows_by_group(block, starts, scan.kept, scan.kept_shape) for block in blocks]
-        for rows in zip(*by_array) if blocks[0].size else ():
-            group, first = rows[0]
-            columns = _unmasked([row for _, row in rows])
-            tally.add_masked(group, first.size - columns[0].size)
-            if scan.rows:
-                tally.add_rows(group, columns, scan.samples)
-            else:
-                tally.add(group, columns[0])
-        meter["covered-bytes"] += blocks[0].nbytes
-        return tally.outcomes()
+def _together(wanted: Sequence[Wanted]) -> Wanted:
+    return {number: reducers for own in wanted for number, reducers in own.items() if reducers}
 
 
-def _unmasked(rows: list[Block]) -> list[Block]:
-    """The rows made flat, without the places where any of them is masked."""
-    masks = [np.ma.getmaskarray(row) for row in rows if np.ma.isMaskedArray(row)]
-    if not masks:
-        return [flattened(row) for row in rows]
-    keep = ~np.logical_or.reduce(masks)
-    return [flattened(np.ma.getdata(to_host(row))[keep]) for row in rows]
+def _add_stored(
+    scan: Scan, box: Region, given: list[HostArray], accumulator: Accumulator, meter: Meter
+) -> None:
+    in_memory = {source.name: array for source, array in zip(scan.plan.in_memory, given)}
+    for part in scan.plan.tree.meeting(box):
+        both, inputs = intersection(box, part.box), accumulator.begin(part)
+        own = relative(both, part.box)
+        if not accumulator.keeps_axes and can_be_packed(own, inputs):
+            for span, values in packs_in(own, inputs[0], scan.settings, meter):
+                accumulator.add(span, values)
+        else:
+            for window, values in blocks_in(own, inputs, in_memory, scan.settings, meter):
+                accumulator.add(placed(window, both), values)
 
 
-def merge(count: int, *arguments: Any) -> list[Outcomes]:
-    """Merge partial results. The first ``count`` arguments are the queries' reducers."""
-    merged = []
-    for number, reducers in enumerate(arguments[:count]):
-        by_group = defaultdict(list)
-        for partial in arguments[count:]:
-            for group, outcome in partial[number].items():
-                by_group[group].append(outcome)
-        merged.append({g: _merged(reducers, g, found) for g, found in by_group.items()})
-    return merged
+def _add_blocks(
+    scan: Scan, box: Region, given: list[Block], accumulator: Accumulator, meter: Meter
+) -> None:
+    sources = scan.plan.blocks
+    blocks = [as_declared(block, native(source.dtype)) for block, source in zip(given, sources)]
+    spans = list(box)
+    for axis in range(len(box)):
+        lengths = {b.shape[axis] for b, s in zip(blocks, sources) if s.chunks[axis] != (1,)}
+        is_kept = any(axis in aggregation.kept for aggregation in scan.plan.aggregations)
+        if len(lengths | {len(box[axis])} if is_kept else lengths) > 1:
+            shapes = " and ".join(str(block.shape) for block in blocks)
+            raise ValueError(
+                f"the arrays must have one shape, with the chunks that they declare, but their "
+                f"blocks have shapes {shapes}"
+            )
+        spans[axis] = (
+            box[axis] if is_kept else range(max(lengths or {b.shape[axis] for b in blocks}))
+        )
+    if not all(spans):
+        return
+    masks = [np.ma.getmaskarray(block) for block in blocks if np.ma.isMaskedArray(block)]
+    unmasked = ~np.logical_or.reduce(np.broadcast_arrays(*masks)) if masks else None
+    by_name = {
+        source.name: block
+        if on_device(block)
+        else np.ma.getdata(block)
+        if masks
+        else unrepeated(block)
+        for source, block in zip(sources, blocks)
+    }
+    inputs = accumulator.begin(scan.plan.parts[0])
+    meter["covered-bytes"] += blocks[0].nbytes
+    accumulator.add(tuple(spans), {i.token: by_name[i.source_token] for i in inputs}, unmasked)
 
 
-def _merged(reducers: Reducers, group: int, outcomes: list[Outcome]) -> Outcome:
-    reducer = reducer_of(reducers, group)
-    if len(outcomes) == 1 or reducer is None:
-        return outcomes[0]
-    return Outcome(sum(o.seen for o in outcomes), reducer.merge([o.state for o in outcomes]))
+def gathered(source: InMemory, *blocks: Block) -> HostArray:
+    """A small dask array, whole."""
+    partition = Partition.of_blocks(source.chunks)
+    boxes = [partition.box(index) for index in partition.indices()]
+    for block, box in zip(blocks, boxes):
+        if (is_masked := np.ma.is_masked(block)) or np.shape(block) != grid.shape_of(box):
+            found = "is masked" if is_masked else f"has shape {np.shape(block)}"
+            raise ValueError(
+                f"an operand declares a plain block of shape {grid.shape_of(box)}, but that block "
+                f"{found}; correct the meta or the chunks given to map_blocks"
+            )
+    arrays = [np.asarray(to_host(block)) for block in blocks]
+    if len(arrays) == 1:
+        return arrays[0].astype(native(arrays[0].dtype), copy=False)
+    whole = np.empty(tuple(map(sum, source.chunks)), np.result_type(*{a.dtype for a in arrays}))
+    for array, box in zip(arrays, boxes):
+        whole[slices_of(box)] = array
+    return whole
 
 
-def pick(
-    merged: list[Outcomes], number: int, reducers: Reducers, groups: int
-) -> list[Outcome | None]:
-    """One query's outcome for every group; None where it had no reducer."""
+def merge(numbers: Sequence[int], wanted: list[Wanted], *parts: Found) -> Found:
+    reducers = _together(wanted)
+    with reusing_memory(), np.errstate(all="ignore"):
+        return {
+            number: combined(reducers[number], [part[number] for part in parts])
+            for number in numbers
+            if number in reducers
+        }
 
-    def outcome(group: int) -> Outcome | None:
-        if group in merged[number]:
-            return merged[number][group]
-        reducer = reducer_of(reducers, group)
-        return None if reducer is None else Outcome(0, reducer.seal(reducer.start()))
 
-    return [outcome(group) for group in range(groups)]
+def extents_in(number: int, statistic: Statistic, found: Found) -> Extents:
+    return statistic.extents_in(found[number])
+
+
+def result_of(tile: Tile, statistic: Statistic, extents: Extents, *passes: Found) -> Result:
+    """With the kept axes in place of the cells."""
+    with np.errstate(all="ignore"):
+        fields, edges = statistic.result(tile.progress(extents, passes))
+
+    def shaped(array: HostArray) -> HostArray:
+        array = array.reshape(tile.shape + array.shape[1:])
+        return array.transpose(*tile.order, *range(len(tile.order), array.ndim))
+
+    return Result({name: shaped(array) for name, array in fields.items()}, edges)
+
+
+def block_of(
+    finish: Callable[[Result], object], box: Region, tiles: Sequence[Region], *results: Result
+) -> object:
+    """One block of an output, from the results of the tiles that it reaches into."""
+    if len(tiles) == 1 and tiles[0] == box:
+        # Several outputs may take one result, and whoever gets a block may change it.
+        copies = {name: array.copy() for name, array in results[0].fields.items()}
+        return finish(Result(copies, results[0].edges))
+    fields: dict[str, HostArray] = {}
+    for name, first in results[0].fields.items():
+        fields[name] = np.empty(grid.shape_of(box) + first.shape[len(box) :], first.dtype)
+        for tile, result in zip(tiles, results):
+            both = intersection(box, tile)
+            own = result.fields[name][slices_of(relative(both, tile))]
+            fields[name][slices_of(relative(both, box))] = own
+    return finish(Result(fields, results[0].edges))

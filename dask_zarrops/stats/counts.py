@@ -1,42 +1,30 @@
 """``value_counts``."""
 
-from dataclasses import dataclass
-from operator import itemgetter
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 from dask.array.core import Array
 
 from dask_zarrops.config import current_settings
-from dask_zarrops.reducers.distinct import Distinct, Table
-from dask_zarrops.rewrite.results import lazy_array
-from dask_zarrops.scan.passes import Answers
-from dask_zarrops.stats.sources import Options, open_source, scanned
-
-
-@dataclass(frozen=True)
-class _ValueCounts:
-    reducer: Distinct
-    passes: int = 1
-
-    def reducers(self, answers: Answers) -> Distinct:
-        return self.reducer
-
-    def result(self, answers: Answers) -> Table:
-        return answers[0][0].state
-
-    def state_bytes(self, count: int) -> int:
-        return self.reducer.state_bytes(count)
+from dask_zarrops.reducers.distinct import COUNTS, Distinct, ValueCounts
+from dask_zarrops.sources import Options, open_numbers
+from dask_zarrops.stats.lazy import LazyResult
+from dask_zarrops.stats.operands import Operands
 
 
 def value_counts(
-    x: Any, *, region: Any = None, ignore: Any = None, storage_options: Options = None
+    x: object,
+    *,
+    where: object = None,
+    region: object = None,
+    ignore: object = None,
+    storage_options: Options = None,
 ) -> tuple[Array, Array]:
     """Every distinct value and how often it occurs, in one scan.
 
     Parameters
     ----------
-    x, region, ignore, storage_options
+    x, where, region, ignore, storage_options
         As in :func:`histogram`.
 
     Returns
@@ -56,10 +44,10 @@ def value_counts(
     (array([-1,  7]), array([1, 3]))
     """
     settings = current_settings()
-    source = open_source(x, settings, storage_options).cropped(region)
-    statistic = _ValueCounts(Distinct(source.dtype, settings.max_distinct))
-    graph, key = scanned("unique", statistic, source, (), ignore)
+    source = replace(open_numbers(x, settings, storage_options), channel_axis=None)
+    operands = Operands.of([source], None, region, ignore, storage_options, where=where)
+    lazy = LazyResult(operands, ValueCounts(Distinct(source.dtype, settings.max_distinct)))
     return (
-        lazy_array(graph, key, "values", itemgetter(0), (np.nan,), source.dtype),
-        lazy_array(graph, key, "counts", itemgetter(1), (np.nan,), np.dtype(np.int64)),
+        lazy.array("values", source.dtype, after=[np.nan]),
+        lazy.array("counts", np.dtype(np.int64), COUNTS, after=[np.nan]),
     )

@@ -1,7 +1,8 @@
 """A stored array: fetching the chunks that a region touches, and decoding them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from math import prod
 from time import perf_counter
@@ -23,6 +24,9 @@ from dask_zarrops.storage.metadata.nodes import Node, parsed
 
 WHOLE_SHARD_BYTES = 64 << 20
 """A shard that decodes to more than this is always fetched by byte range."""
+
+PACK_BYTES = 1 << 20
+"""About as much as stays in the cache between decoding and reducing."""
 
 MAX_CHUNKS = 1 << 36
 """That one job may touch. Only asking whether so many exist would take weeks."""
@@ -82,10 +86,20 @@ class StoredArray:
         return tuple(tile)
 
     def pieces(
-        self, region: Region, tiles: Iterable[Cells], meter: Meter, keep_blank: bool = False
+        self,
+        region: Region,
+        tiles: Iterable[Cells],
+        meter: Meter,
+        keep_blank: bool = False,
+        reuses: bool = False,
     ) -> Iterator[Piece]:
-        """The chunks of some tiles of a region, those of each tile together."""
-        fetched = self._from_shards if self.layout.sharding else self._from_chunks
+        """The chunks of some tiles of a region, those of each tile together.
+
+        With ``reuses``, each one's bytes may be overwritten by the next.
+        """
+        fetched = (
+            self._from_shards if self.layout.sharding else partial(self._from_chunks, reuses=reuses)
+        )
         is_blank, skipped = self.layout.codec.is_blank, 0
         for key, cells, data in fetched(region, tiles, meter):
             if data is None or (not keep_blank and is_blank(data)):
@@ -113,25 +127,95 @@ class StoredArray:
 
     def read(self, region: Region, meter: Meter) -> HostArray:
         """A region's values. Where nothing is stored, a read-only block that takes no memory."""
-        layout, shape = self.layout, grid.shape_of(region)
-        out, blanks = None, []
-        decoded = np.empty(layout.codec.size, layout.dtype)
-        for key, cells, data in self.pieces(region, grid.walk(region, layout.object_shape), meter):
-            span = grid.spans_of(cells)
+        whole = grid.whole(grid.shape_of(region))
+        ((_, values),) = self.blocks(region, lambda: [whole], self.layout.object_shape, meter)
+        is_cropped = values.base is not None and any(values.strides)
+        return values.copy() if is_cropped and values.size < self.layout.codec.size else values
+
+    def blocks(
+        self,
+        region: Region,
+        boxes: Callable[[], Iterable[Region]] | None,
+        tile_shape: tuple[int, ...],
+        meter: Meter,
+    ) -> Iterator[tuple[Region, HostArray]]:
+        """The values in each box, counted from the start of the region.
+
+        Without ``boxes``, each chunk is one. Requests run ahead, over the boxes that follow. A block
+        may be a view of a buffer that the next one overwrites.
+        """
+        decoded = np.empty(self.layout.codec.size, self.layout.dtype)
+        if boxes is None:
+            for key, cells, data in self.pieces(
+                region, grid.walk(region, tile_shape), meter, reuses=True
+            ):
+                yield grid.box_of(cells), self._values(key, cells, data, decoded, meter)
+            return
+        tiles = (tile for box in boxes() for tile in grid.walk_box(region, box, tile_shape))
+        pieces = self.pieces(region, tiles, meter, reuses=True)
+        for box in boxes():
+            yield box, self._assembled(box, pieces, decoded, meter)
+        next(pieces, None)  # The metadata is checked after the last chunk.
+
+    def packs(
+        self, region: Region, tile_shape: tuple[int, ...], meter: Meter
+    ) -> Iterator[tuple[int, HostArray]]:
+        """For a reader to whom order means nothing: how many values, and those values flat.
+
+        Small chunks are decoded side by side. All the absent ones come last, as one value.
+        """
+        layout, size = self.layout, self.layout.codec.size
+        pack = np.empty(max(1, PACK_BYTES // layout.chunk_bytes) * size, layout.dtype)
+        decoded = np.empty(size, layout.dtype)
+        used = absent = 0
+        for key, cells, data in self.pieces(
+            region, grid.walk(region, tile_shape), meter, reuses=True
+        ):
+            count = prod([cell.size for cell in cells])
+            if data is None:
+                absent += count
+                continue
+            if count == size:
+                self.decode_into(key, data, pack[used : used + size], meter)
+            else:
+                values = self._values(key, cells, data, decoded, meter)
+                pack[used : used + count].reshape(values.shape)[...] = values
+            used += count
+            if used + size > pack.size:
+                yield used, pack[:used]
+                used = 0
+        yield from ((n, values) for n, values in [(used, pack[:used]), (absent, layout.fill)] if n)
+
+    def _values(
+        self, key: str, cells: Cells, data: Bytes | None, decoded: HostArray, meter: Meter
+    ) -> HostArray:
+        """Padding beyond the array's edge need not be fill, so it is always cropped."""
+        if data is None:
+            return self.layout.blank(tuple([cell.size for cell in cells]))
+        self.decode_into(key, data, decoded, meter)
+        return self.layout.codec.shaped(decoded)[grid.crops_of(cells)]
+
+    def _assembled(
+        self, box: Region, pieces: Iterator[Piece], decoded: HostArray, meter: Meter
+    ) -> HostArray:
+        shape = grid.shape_of(box)
+        out, blanks, missing = None, [], prod(shape)
+        while missing:
+            key, cells, data = next(pieces)
+            missing -= prod([cell.size for cell in cells])
+            span = grid.spans_of(cells, box)
             if data is None:
                 blanks.append(span)
                 continue
-            self.decode_into(key, data, decoded, meter)
-            values = layout.codec.shaped(decoded)[grid.crops_of(cells)]
-            if values.shape == shape and values.size == decoded.size:
-                out = values
-                continue
-            out = np.empty(shape, layout.dtype) if out is None else out
+            values = self._values(key, cells, data, decoded, meter)
+            if values.shape == shape:
+                return values
+            out = np.empty(shape, self.layout.dtype) if out is None else out
             out[span] = values
         if out is None:
-            return layout.blank(shape)
+            return self.layout.blank(shape)
         for span in blanks:
-            out[span] = layout.fill.reshape(())
+            out[span] = self.layout.fill.reshape(())
         return out
 
     def check_present(self) -> None:
@@ -193,11 +277,15 @@ class StoredArray:
             yield answer
             started = perf_counter()
 
-    def _from_chunks(self, region: Region, tiles: Iterable[Cells], meter: Meter) -> Iterator[Piece]:
+    def _from_chunks(
+        self, region: Region, tiles: Iterable[Cells], meter: Meter, reuses: bool
+    ) -> Iterator[Piece]:
         key_of, size = self.layout.key_of, self.layout.chunk_bytes
         keyed = ((key_of(tuple([cell.number for cell in cells])), cells) for cells in tiles)
         most = self.layout.max_object_bytes
-        requests = ((Request(tag[0], size, None, None, most), tag) for tag in keyed)
+        # Fresh memory for each chunk would be faulted in, which takes as long as reading it.
+        buffer = np.empty(size + 1024, np.uint8).data if reuses else None
+        requests = ((Request(tag[0], size, None, None, most, buffer), tag) for tag in keyed)
         for data, (key, cells) in self._fetch_checked(requests, meter):
             if data is None:
                 self._check_may_be_absent(key)

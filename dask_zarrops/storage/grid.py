@@ -32,9 +32,16 @@ def crops_of(cells: Cells) -> Any:
     return (*[cell.crop for cell in cells], ...)
 
 
-def spans_of(cells: Cells) -> Any:
-    """The index of those values within the whole selection."""
-    return (*[cell.span for cell in cells], ...)
+def spans_of(cells: Cells, box: Region | None = None) -> Any:
+    """The index of those values within the whole selection, or within a box of it."""
+    if box is None:
+        return (*[cell.span for cell in cells], ...)
+    starts = [cell.start - along.start for cell, along in zip(cells, box)]
+    return (*[slice(at, at + cell.size) for at, cell in zip(starts, cells)], ...)
+
+
+def box_of(cells: Cells) -> Region:
+    return tuple([range(cell.start, cell.start + cell.size) for cell in cells])
 
 
 def whole(shape: tuple[int, ...]) -> Region:
@@ -72,6 +79,21 @@ def walk(
     for box in _boxes(counts, which.start, which.stop):
         axes = zip(region, cell_shape, box)
         yield from product(*([_cell(p, length, i) for i in span] for p, length, span in axes))
+
+
+def walk_box(region: Region, box: Region, cell_shape: tuple[int, ...]) -> Iterator[Cells]:
+    """As ``walk``, for the cells that a box of the region touches."""
+    axes = []
+    for positions, span, length in zip(region, box, cell_shape):
+        inside = positions[span.start : span.stop]
+        cells = (_cell(inside, length, i) for i in range(*cell_counts((inside,), (length,))))
+        axes.append([Cell(c.number, c.crop, c.start + span.start, c.size) for c in cells])
+    return product(*axes)
+
+
+def cell_start(positions: range, length: int, nth: int) -> int:
+    """How many of the positions come before the nth cell that they touch."""
+    return _cell(positions, length, nth).start
 
 
 def _cell(positions: range, length: int, nth: int) -> Cell:

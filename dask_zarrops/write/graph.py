@@ -14,12 +14,13 @@ from dask_zarrops.errors import DataChangedError
 from dask_zarrops.metrics import metered
 from dask_zarrops.rewrite.results import ArrayDelayed
 from dask_zarrops.scan.graph import NamedTask
-from dask_zarrops.scan.plan import MAX_BATCHES, batch_count, share
+from dask_zarrops.scan.partition import MAX_BATCHES, batch_count, share
+from dask_zarrops.storage.grid import box_of
 from dask_zarrops.storage.metadata.nodes import Node
 from dask_zarrops.write.commit.destination import Destination
 from dask_zarrops.write.commit.progress import Progress
 from dask_zarrops.write.conversion import Conversion
-from dask_zarrops.write.plan import Gathered, Reader, WritePlan, box_of, write_units
+from dask_zarrops.write.plan import Gathered, Reader, WritePlan, write_units
 from dask_zarrops.write.sizes import staging
 from dask_zarrops.write.sizes.pieces import Pieces
 from dask_zarrops.write.sizes.tiling import Extent, Tiling

@@ -15,7 +15,7 @@ from zarr.storage import StorePath
 
 from dask_zarrops.errors import SourceError
 from dask_zarrops.rewrite.contents import is_unfinished, objects_in
-from dask_zarrops.rewrite.reads import zarr_arrays_in
+from dask_zarrops.rewrite.trace.reads import zarr_arrays_in
 from dask_zarrops.storage.backends.location import MARKERS, Location, Readable
 from dask_zarrops.storage.backends.paths import is_place, local_path, locate
 from dask_zarrops.storage.backends.places import Kind, Overlap, Place
@@ -117,7 +117,7 @@ def _is_wanted(kind: type) -> bool:
             base.__module__ == "h5py._hl.dataset" and base.__name__ == "Dataset"
             for base in kind.__mro__
         )
-        or kind.__module__.startswith(("obstore.store", "icechunk.session"))
+        or str(kind.__module__).startswith(("obstore.store", "icechunk.session"))
     )
 
 

@@ -19,8 +19,10 @@ from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
+from dask_zarrops.config import current_settings
 from dask_zarrops.errors import TargetExistsError
 from dask_zarrops.kernels.blocks import on_device
+from dask_zarrops.rewrite.trace.lineage import lineage_of
 from dask_zarrops.storage.backends.location import Location
 from dask_zarrops.storage.backends.paths import locate, locate_target
 from dask_zarrops.storage.backends.store import StoreBackend
@@ -29,7 +31,6 @@ from dask_zarrops.storage.metadata.layout import layout_of
 from dask_zarrops.storage.metadata.nodes import node_of, read_node
 from dask_zarrops.write.commit.new import holds_zarr
 from dask_zarrops.write.origins import Origins
-from dask_zarrops.write.sizes.pieces import direct_view
 from dask_zarrops.write.to_zarr import to_zarr
 
 Call = dict[str, Any]
@@ -86,7 +87,11 @@ def _as_stock(stock: Callable[..., Any], call: Call, may_create: bool) -> Any:
     with suppress(TypeError):  # One of zarr's own descriptions.
         if dtype is not None and np.dtype(dtype).kind not in "OT":
             call = call | {"arr": array.astype(dtype)}
-    if type(array._meta) is np.ndarray and array.dtype.kind in "biufc" and not direct_view(array):
+    if (
+        type(array._meta) is np.ndarray
+        and array.dtype.kind in "biufc"
+        and not lineage_of(array, current_settings())
+    ):
         cast = call["arr"]  # Its blocks may not have the dtype that it declares.
         call = call | {"arr": cast.map_blocks(np.asanyarray, cast.dtype, meta=cast._meta)}
     if isinstance(url, zarr.Array):

@@ -14,6 +14,7 @@ from typing import Protocol
 
 from dask.utils import format_bytes
 
+from dask_zarrops.allocator import reusing_memory
 from dask_zarrops.config import Settings
 from dask_zarrops.errors import ChunkError, LimitError, WriteError
 from dask_zarrops.kernels.blocks import Block, HostArray, to_host
@@ -22,7 +23,7 @@ from dask_zarrops.metrics import Meter, metered
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.encoder import ObjectWriter
-from dask_zarrops.storage.grid import Cells, Region
+from dask_zarrops.storage.grid import Cells, Region, box_of
 from dask_zarrops.storage.metadata.layout import Layout, layout_of
 from dask_zarrops.storage.metadata.nodes import Node
 from dask_zarrops.storage.verbatim import moved_objects
@@ -121,16 +122,12 @@ class WritePlan:
             )
 
 
-def box_of(unit: Cells) -> Region:
-    return tuple(range(cell.start, cell.start + cell.size) for cell in unit)
-
-
 def write_units(plan: WritePlan, reader: Reader, numbers: Sequence[int]) -> None:
     """Safe to run twice: objects are put whole, and their content does not depend on the run."""
     if not numbers:
         return
     workspace, layout = plan.workspace, plan.layout
-    with metered() as meter:
+    with reusing_memory(), metered() as meter:
         if plan.existing:
             check_layout(plan.array, plan.region, WriteError)
         with workspace.task() as uploads:

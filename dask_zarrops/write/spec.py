@@ -11,8 +11,10 @@ import zarr
 from dask_zarrops.config import Settings
 from dask_zarrops.errors import TargetError
 from dask_zarrops.kernels.blocks import DType, native
-from dask_zarrops.scan.views import ArrayView
+from dask_zarrops.plan.expressions import Input
+from dask_zarrops.plan.views import ArrayView, Segment
 from dask_zarrops.storage import grid
+from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.grid import Region
 from dask_zarrops.storage.metadata.derived import node_for
 from dask_zarrops.storage.metadata.nodes import Node
@@ -115,14 +117,22 @@ def for_view(plan: WritePlan, view: ArrayView, settings: Settings) -> WritePlan:
     )
 
 
-def _first_chunk_offset(segment: Any, axis: int) -> int:
+def has_one_grid(view: ArrayView) -> bool:
+    """Whether units that suit one of its inputs suit them all, so that no chunk is decoded twice."""
+    return all(len({_grid_of(given) for given in segment.inputs}) <= 1 for segment in view.segments)
+
+
+def _grid_of(given: Input) -> tuple[object, ...]:
+    assert isinstance(given.source, StoredArray)
+    lengths = given.source.layout.chunk_shape
+    return tuple(None if a is None else (given.positions[a], lengths[a]) for a in given.axes)
+
+
+def _first_chunk_offset(segment: Segment, axis: int) -> int:
     """How far into a stored chunk the view's axis would begin; -1 if it runs backwards or skips."""
-    stored = segment.axes[axis]
-    if stored is None:
+    given = next(iter(segment.inputs), None)
+    if given is None or (stored := given.axes[axis]) is None:
         return 0
-    positions = segment.positions[stored]
-    return (
-        (positions.start - segment.corner[axis]) % segment.array.layout.chunk_shape[stored]
-        if positions.step == 1
-        else -1
-    )
+    assert isinstance(given.source, StoredArray)
+    positions, length = given.positions[stored], given.source.layout.chunk_shape[stored]
+    return (positions.start - segment.box[axis].start) % length if positions.step == 1 else -1

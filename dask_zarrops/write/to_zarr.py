@@ -5,21 +5,21 @@ from dataclasses import dataclass, replace
 from math import isnan
 from typing import Any
 
-import numpy as np
 import zarr
-from dask.array.core import Array, asanyarray
+from dask.array.core import Array
 from dask.delayed import Delayed
 
 from dask_zarrops.config import Settings, current_settings
 from dask_zarrops.errors import NotCarriedWarning, TargetError
-from dask_zarrops.kernels.blocks import on_device
-from dask_zarrops.rewrite.reads import zarr_arrays_in
-from dask_zarrops.rewrite.results import as_graph_array, as_users_array
-from dask_zarrops.scan.blocks import resident_array, view_array
-from dask_zarrops.scan.views import ArrayView, index_for
+from dask_zarrops.plan.views import ArrayView, index_for
+from dask_zarrops.rewrite.results import as_users_array
+from dask_zarrops.rewrite.trace.reads import zarr_arrays_in
+from dask_zarrops.scan.blocks import view_array
+from dask_zarrops.scan.reading import ViewReader
+from dask_zarrops.sources import open_source
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.location import Location
-from dask_zarrops.storage.backends.paths import for_writing, is_place, locate_target
+from dask_zarrops.storage.backends.paths import for_writing, locate_target
 from dask_zarrops.storage.metadata.layout import layout_of
 from dask_zarrops.storage.metadata.nodes import Node, read_node
 from dask_zarrops.storage.opening import find_node
@@ -31,8 +31,8 @@ from dask_zarrops.write.conversion import Conversion
 from dask_zarrops.write.graph import WriteGraph
 from dask_zarrops.write.origins import Origins
 from dask_zarrops.write.plan import WritePlan
-from dask_zarrops.write.sizes.pieces import direct_view, pieces_of
-from dask_zarrops.write.spec import ArraySpec, for_view, writes_empty_chunks
+from dask_zarrops.write.sizes.pieces import pieces_of
+from dask_zarrops.write.spec import ArraySpec, for_view, has_one_grid, writes_empty_chunks
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +42,7 @@ class _Source:
     stored: StoredArray | None = None
     """If it was given as a path or a zarr array."""
     in_memory: bool = False
+    view: ArrayView | None = None
 
     @property
     def lasting_name(self) -> object:
@@ -146,19 +147,15 @@ def to_zarr(
     return _stored(destination.target, node, spec) if node else None
 
 
-def _source(arr: Any, settings: Settings) -> _Source:
-    if isinstance(arr, zarr.Array) or is_place(arr):
-        stored = find_node(arr).stored()
-        view = ArrayView.of(stored)
+def _source(arr: object, settings: Settings) -> _Source:
+    source = open_source(arr, settings, to_write=True)
+    if source.stored and (view := source.view):
         view.check_size(settings.max_chunk_bytes)
-        return _Source(view_array(view, view.chunk_shape()), Origins((stored.location,)), stored)
-    if isinstance(arr, np.ndarray) or on_device(arr):
-        return _Source(resident_array(arr, settings.batch_bytes // 8), Origins(), in_memory=True)
-    if type(arr).__module__.startswith("xarray.") and arr.chunks is not None:
-        arr = arr.data
-    array = as_graph_array(arr)
-    array = asanyarray(arr) if array is None else array
-    return _Source(array, Origins.of(array.__dask_graph__()))
+        array = source.as_array(view.chunk_shape())
+        return _Source(array, Origins((source.stored.location,)), source.stored, view=view)
+    assert source.array is not None
+    origins = Origins() if source.is_resident else Origins.of(source.array.__dask_graph__())
+    return _Source(source.array, origins, None, source.is_resident, source.direct_view)
 
 
 def _complete(arguments: dict[str, Any], destination: NewDestination) -> None:
@@ -193,12 +190,16 @@ def _into_existing(
             else "is a group"
         )
         raise TargetError(f"{found.location.label} {cause}")
-    array, target = source.array, for_writing(found.location)
+    array, view, target = source.array, source.view, for_writing(found.location)
     stored = replace(found, location=target, absent_is_fill=True).stored()
     layout = stored.layout
     index = index_for(() if region is None else region, layout.shape)
     if any(isinstance(entry, int) for entry in index) and array.ndim < len(index):
         array = array[tuple(None if isinstance(entry, int) else slice(None) for entry in index)]
+        lengths = iter(map(range, source.array.shape))
+        view = view and view.indexed(
+            tuple(None if isinstance(e, int) else next(lengths) for e in index)
+        )
     box = tuple(range(entry, entry + 1) if isinstance(entry, int) else entry for entry in index)
     if any(positions.step < 0 for positions in box):
         raise ValueError("region must not have a negative step; reverse the array instead")
@@ -213,7 +214,7 @@ def _into_existing(
         {},
         (found.node, box),
     )
-    return replace(source, array=array), destination, spec
+    return replace(source, array=array, view=view), destination, spec
 
 
 def _planned(
@@ -228,7 +229,7 @@ def _planned(
             f"{target.label} cannot have objects deleted, so nothing can be staged in it"
         )
     pieces = pieces_of(array, settings, target.can_delete)
-    view = None if staged else direct_view(array)
+    view = None if staged else _read_by_units(source.view, destination)
     extents: list[Any] = []
     plan = tiling = None
     if view:
@@ -256,8 +257,16 @@ def _planned(
     elif tiling:
         graph.add_blocks(spec.plan_for_blocks(tiling), pieces, extents, tiling, conversion)
     elif view and plan:
-        graph.add_reader(replace(plan, resumed=resumed), view)
+        graph.add_reader(replace(plan, resumed=resumed), ViewReader(view))
     return graph, plan
+
+
+def _read_by_units(view: ArrayView | None, destination: Destination) -> ArrayView | None:
+    """The view, if the writer's own tasks should read it. That decides how the write is cut up."""
+    record = destination.workspace.record() if destination.resume else None
+    if view and record and not record.has_phase:  # Such a write read only one array at a time.
+        return view if all(len(segment.inputs) == 1 for segment in view.segments) else None
+    return view if view and has_one_grid(view) else None
 
 
 def _stored(target: Location, node: Node, spec: ArraySpec, done: Delayed | None = None) -> Array:

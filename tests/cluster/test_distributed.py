@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 import zarr
 from distributed import get_task_stream, performance_report, wait
-from hypothesis import settings
 from hypothesis import strategies as st
 from zarr.storage import LocalStore, MemoryStore
 
@@ -88,14 +87,24 @@ def test_every_function(client, path, tmp_path):
 
 
 def test_random_chains(client, path):
-    @settings(max_examples=15)
-    @fuzzed(st.data())
+    @fuzzed(st.data(), examples=0.25)
     def check(data):
         with dask.config.set({"array.rechunk.method": "tasks"}):
             results = data.draw(chains(da.from_zarr(path)[:12, :16]))
         assert_fused_like_stock(*results)
 
     check()
+
+
+def test_along_axes_over_several_arrays(client, path, small_batches):
+    x, weights = da.from_zarr(path), np.arange(1.0, DATA.shape[1] + 1)
+    with dask.config.set({"array.rechunk.method": "tasks"}):
+        assert_fused_like_stock(
+            [(x * weights).std(0), (x - x.mean(0)).max(1), (x + x[::-1]).sum(0)]
+        )
+    np.testing.assert_allclose(
+        zo.mean(path, 1, weights=weights).compute(), np.average(DATA, 1, weights)
+    )
 
 
 def test_a_p2p_rechunk_vanishes_or_is_left_in_place(client, path, plugin):
@@ -110,7 +119,7 @@ def test_the_hook_uses_the_clients_settings_and_scans_queue(client, path, plugin
     with dask.config.set({"zarrops.batch-size": "128 KiB"}):
         held = da.histogram(da.from_zarr(path), 5, (0, 9))[0].persist()
     wait(held)
-    assert scan_tasks(client, lambda scheduler, task: scheduler.is_rootish(task)) == [True] * 20
+    assert scan_tasks(client, lambda scheduler, task: scheduler.is_rootish(task)) == [True] * 16
 
 
 @pytest.mark.parametrize("enabled", [False, True])

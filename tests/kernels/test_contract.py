@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 
 import dask_zarrops as zo
-from dask_zarrops.kernels import cpu, launch
-from dask_zarrops.kernels.blocks import differs_from, flattened, kernels_for, to_host
+from dask_zarrops.kernels import cpu
+from dask_zarrops.kernels.batches import Batch, NaNs, Targets
+from dask_zarrops.kernels.blocks import differs_from, flattened, to_host
 from dask_zarrops.kernels.counter import ValueCounter
+from dask_zarrops.kernels.cuda import launch
 from dask_zarrops.kernels.keys import KeyCounts, KeyRanges, from_keys, key_limits, to_keys
 from dask_zarrops.reducers.bins import bins_for
-from dask_zarrops.reducers.distinct import Table, combined
+from dask_zarrops.reducers.distinct import Table, combined_tables
 from tests.support.arrays import WIDE_DTYPES, assert_same, noise
 
 wide = pytest.mark.parametrize("dtype", WIDE_DTYPES)
@@ -32,13 +34,13 @@ def near(edges, dtype):
 
 @pytest.mark.parametrize("dtype", ["?", "u1", "i1", "u2", "i2", "f2"])
 @pytest.mark.parametrize("size", [0, 1, 15, 40_001])
-def test_value_counts(xp, dtype, size):
+def test_value_counts(xp, backend, dtype, size):
     values = noise(size, dtype, wild=True)
     values[size // 2 :] = values[:1]
-    counter = ValueCounter(values.dtype)
+    counter = ValueCounter(values.dtype, backend != "generic")
     for _ in range(2):
         counter.add(placed(xp, values))
-    found = combined([Table(*counter.counted())])
+    found = combined_tables([Table.of_cell(0, *counter.counted())])
     expected = np.unique(values, return_counts=True)
     assert_same(found.values, expected[0])
     assert_same(found.counts, 2 * expected[1])
@@ -61,33 +63,33 @@ def test_value_counts(xp, dtype, size):
         (np.array([0, 0.1, 0.2], "f4"), None),
     ],
 )
-def test_histogram_slots(xp, dtype, bins, limits):
+def test_histogram_slots(xp, kernels, dtype, bins, limits):
     found = bins_for(bins, limits, np.dtype(dtype))
     values = np.concatenate(
         [noise(3000, dtype, wild=True), near(found.edges[:: 1 + len(found) // 3000], dtype)]
     )
     with np.errstate(all="ignore"):
         expected = np.histogram(values, bins, limits)[0]
-    slots = to_host(found.slots_of(placed(xp, values)))
+    slots = to_host(found.slots_of(placed(xp, values), kernels is cpu))
     assert_same(np.bincount(slots, minlength=len(found) + 2)[1:-1], expected)
     if found.cuts.values.size:
         counts = np.zeros(len(found) + 2, np.int64)
-        kernels_for(xp.zeros(1)).count_slots(placed(xp, values), found.cuts, counts)
+        kernels.count_slots(placed(xp, values), found.cuts, counts)
         assert_same(counts, np.bincount(found.cuts.slots_of(values), minlength=counts.size))
         assert_same(counts[1:-1], expected)
 
 
 def test_even_edges_take_the_fast_path():
-    assert bins_for(256, (0, 1), np.dtype("f4")).cuts.ruler.dtype == np.float32
+    assert bins_for(256, (0, 1), np.dtype("f4")).cuts.offset_and_scale.dtype == np.float32
     for limits in [(0.1, 0.7), np.array([0.1, 0.7], "f4"), np.array([0.1, 0.7])]:
-        assert bins_for(255, tuple(limits), np.dtype("f4")).cuts.progression
-    assert bins_for(np.arange(0, 100, 5), None, np.dtype("i8")).cuts.ruler is not None
-    assert bins_for(np.geomspace(1, 100, 30), None, np.dtype("f8")).cuts.ruler is None
+        assert bins_for(255, tuple(limits), np.dtype("f4")).cuts.linspace
+    assert bins_for(np.arange(0, 100, 5), None, np.dtype("i8")).cuts.offset_and_scale is not None
+    assert bins_for(np.geomspace(1, 100, 30), None, np.dtype("f8")).cuts.offset_and_scale is None
 
 
 @pytest.mark.parametrize("dtype", ["i8", "u8", "f8", "c16"])
 @pytest.mark.parametrize("slots", [5, 40_000])
-def test_weights(xp, dtype, slots):
+def test_weights(xp, kernels, dtype, slots):
     where = np.sort(
         np.random.default_rng(0).integers(slots, size=(50, 100), dtype=np.uint32)
     ).ravel()
@@ -96,24 +98,26 @@ def test_weights(xp, dtype, slots):
     ).astype(dtype)
     found, expected = np.zeros(slots, dtype), np.zeros(slots, dtype)
     np.add.at(expected, where, weights)
-    kernels_for(xp.zeros(1)).add_at(xp.asarray(where), xp.asarray(weights), found)
+    kernels.add_at(xp.asarray(where), xp.asarray(weights), found)
     assert_same(found, expected)
 
 
 @wide
 @pytest.mark.parametrize("seed", range(3))
-def test_extremes(xp, dtype, seed):
+def test_extremes(xp, kernels, dtype, seed):
     values = noise(5003, dtype, seed, wild=True)
-    ends, has_nan = kernels_for(xp.zeros(1)).extremes(placed(xp, values))
+    ends, has_nan = kernels.extremes(placed(xp, values))
     assert_same(ends, np.array([np.nanmin(values), np.nanmax(values)]))
     assert has_nan == np.isnan(values).any()
 
 
-def test_extremes_of_nans_and_subnormals(xp):
-    kernels, tiny = kernels_for(xp.zeros(1)), np.array([2e-45, np.nan, 6e-45], "f4")
+def test_extremes_of_nans_and_subnormals(xp, kernels):
+    tiny = np.array([2e-45, np.nan, 6e-45], "f4")
     assert kernels.extremes(xp.asarray(tiny[1:2]))[0].size == 0
     assert_same(kernels.extremes(xp.asarray(tiny))[0], tiny[::2])
-    assert kernels.count_and_sum(xp.asarray(tiny)) == (2, tiny[::2].sum(dtype="f8"))
+    batch, total = Batch((xp.asarray(tiny[None]),), (1, 3), Targets.one(0, 1)), np.zeros(1)
+    kernels.add_sums(batch, total, None, NaNs.SKIP)
+    assert total == tiny[::2].sum(dtype="f8")
     assert to_host(differs_from(xp.asarray(np.array([0, -0.0, 2e-45], "f4")), 0)).tolist() == [
         False,
         False,
@@ -122,23 +126,10 @@ def test_extremes_of_nans_and_subnormals(xp):
 
 
 @wide
-def test_moments(xp, dtype):
-    values = noise(5003, dtype) + np.dtype(dtype).type(10**6)
-    if values.dtype.kind == "f":
-        values[::9] = np.nan
-    numbers, kernels = values[values == values].astype(float), kernels_for(xp.zeros(1))
-    count, total = kernels.count_and_sum(placed(xp, values))
-    assert (count, total) == (numbers.size, pytest.approx(numbers.sum(), rel=1e-13))
-    assert kernels.squared_deviations(placed(xp, values), total / count) == pytest.approx(
-        numbers.var() * count, rel=1e-11
-    )
-
-
-@wide
 @pytest.mark.parametrize("ranges", [1, 2, 9])
-def test_quantile_passes(xp, dtype, ranges):
+def test_quantile_passes(xp, kernels, dtype, ranges):
     values = noise(5003, dtype, wild=True)
-    keys, kernels = to_keys(values), kernels_for(xp.zeros(1))
+    keys = to_keys(values)
     present = np.unique(keys[values == values])
     ends = present[np.linspace(1, present.size - 2, 2 * ranges).astype(int)]
     ends = np.array(key_limits(values.dtype), keys.dtype) if ranges == 1 else ends
@@ -160,10 +151,10 @@ def test_quantile_passes(xp, dtype, ranges):
 
 @pytest.mark.parametrize("dtype", ["u4", "i8", "f4"])
 @pytest.mark.parametrize("labels", [3, 5000, 10**6])
-def test_distinct(xp, dtype, labels):
+def test_distinct(xp, kernels, dtype, labels):
     values = np.random.default_rng(0).integers(labels, size=100_000).repeat(2).astype(dtype)
-    found = combined([Table(*kernels_for(xp.zeros(1)).distinct(placed(xp, values)))])
-    for ours, theirs in zip(found, np.unique(values, return_counts=True)):
+    found = combined_tables([Table.of_cell(0, *kernels.distinct(placed(xp, values)))])
+    for ours, theirs in zip(found[1:], np.unique(values, return_counts=True)):
         assert_same(ours, theirs)
 
 
@@ -196,23 +187,23 @@ def test_strided_blocks_are_made_flat(xp):
     assert_same(to_host(flattened(xp.asarray(values)[::2, ::-3].T)), values[::2, ::-3].T.ravel())
 
 
-def test_narrow_counters_are_flushed_before_they_overflow(xp, monkeypatch):
-    monkeypatch.setattr(cpu, "_LANE_CAPACITY", 1000)
+def test_narrow_counters_are_flushed_before_they_overflow(xp, kernels, monkeypatch):
+    monkeypatch.setattr(cpu.counting, "_LANE_CAPACITY", 1000)
     monkeypatch.setattr(launch, "MAX_PER_LAUNCH", 1001)
     values = noise(9999, "u2")
-    table = kernels_for(xp.zeros(1)).ValueTable(2)
+    table = kernels.ValueTable(2)
     table.add(xp.asarray(values))
-    if xp is np:
+    if kernels is cpu:
         assert table._lanes.sum(axis=1).max() <= 1000
     assert_same(table.totals(), np.bincount(values, minlength=65536))
 
 
-def test_a_block_of_more_than_two_billion_elements(xp):
-    if xp.__name__.endswith("emulated_cupy"):
-        pytest.skip("too slow to emulate; the split into launches is tested above")
+def test_a_block_of_more_than_two_billion_elements(xp, kernels, backend):
+    if backend in ("generic", "emulated"):
+        pytest.skip("too slow there; the split into launches is tested above")
     values = xp.zeros(2**31 + 9, np.uint8)  # On the host, untouched pages take no memory.
     values[-1] = 5
-    table = kernels_for(values).ValueTable(1)
+    table = kernels.ValueTable(1)
     table.add(values)
     assert table.totals()[[0, 5]].tolist() == [2**31 + 8, 1]
     assert not zo.is_fill(values[:-1], 5)

@@ -8,7 +8,7 @@ import warnings
 
 import pytest
 
-from dask_zarrops.kernels import launch
+from dask_zarrops.kernels.cuda import launch
 
 pytestmark = pytest.mark.slow
 

@@ -43,6 +43,25 @@ def test_results_equal_the_cpus(cupy, dtype):
     assert moments == pytest.approx(expected_moments)
 
 
+@pytest.mark.parametrize("dtype", ["u2", "f4"])
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_reductions_equal_the_cpus(cupy, dtype, axis):
+    def reductions(x):
+        options = {"axis": axis, "where": noise((60, 1), "u1") > 3, "ignore": 3}
+        lazy = [function(x, axis=axis) for function in (zo.sum, zo.std, zo.min, zo.median)]
+        lazy += [function(x, weights=np.arange(1, 5), **options) for function in (zo.mean, zo.var)]
+        return dask.compute(
+            *lazy,
+            zo.count(x, **options),
+            zo.max(x, axis, ignore=3),
+            zo.histogram(x, 3, **options)[0],
+        )
+
+    data = noise((60, 4), dtype)
+    for ours, theirs in zip(reductions(resident(cupy, data, (30, 2))), reductions(data)):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-6, atol=1e-9, strict=True)
+
+
 def test_a_bare_device_array_and_a_mix_of_blocks(cupy):
     data = noise((40, 30), "u2")
     assert_same(
@@ -57,13 +76,13 @@ def test_a_bare_device_array_and_a_mix_of_blocks(cupy):
 @pytest.mark.parametrize("dtype", ["u2", "f4"])
 @pytest.mark.parametrize("device", ["auto", "cpu", "gpu"])
 def test_the_device_setting(cupy, dtype, device, monkeypatch):
-    from dask_zarrops.kernels.launch import Device
+    from dask_zarrops.kernels.cuda.launch import Device
 
     launches, run = [], Device.run
     monkeypatch.setattr(
         Device, "run", lambda *args, **kwargs: launches.append(run(*args, **kwargs))
     )
-    monkeypatch.setattr("dask_zarrops.scan.tasks.PACK_BYTES", 1)
+    monkeypatch.setattr("dask_zarrops.storage.array.PACK_BYTES", 1)
     data = noise((64, 30), dtype)
     expected = np.histogram(data, 9, (0, 50))[0]
     with dask.config.set({"zarrops.device": device}):

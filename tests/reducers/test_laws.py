@@ -9,53 +9,63 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dask_zarrops.kernels.batches import Batch, NaNs, Targets
 from dask_zarrops.kernels.keys import KeyRanges, key_limits
-from dask_zarrops.reducers.base import Reducer, RowReducer, Several
+from dask_zarrops.reducers.base import Reducer
 from dask_zarrops.reducers.bins import bins_for
 from dask_zarrops.reducers.distinct import Distinct, Unique
-from dask_zarrops.reducers.histogram import Histogram, JointHistogram, WeightsByValue
-from dask_zarrops.reducers.moments import ColumnExtremes, Count, Extremes, Moments, WrappingSum
+from dask_zarrops.reducers.extremes import Greatest, Least, Ranges
+from dask_zarrops.reducers.histogram import Histogram
+from dask_zarrops.reducers.moments import Spread
 from dask_zarrops.reducers.ranks import CollectKeys, CountKeys
+from dask_zarrops.reducers.samples import Samples
+from dask_zarrops.reducers.sums import Adder, Counter
 from tests.support.arrays import noise
 
-F4, I4, U1 = map(np.dtype, ("f4", "i4", "u1"))
+CELLS = 3
+F4, I4, I8, U1 = map(np.dtype, ("f4", "i4", "i8", "u1"))
 EVERY_KEY = KeyRanges(*(np.array([end], "u4") for end in key_limits(F4)), 8)
 BINS = bins_for(7, (-5, 30), F4)
 REDUCERS = [
-    (Count(), F4),
-    (Extremes(F4), F4),
-    (Extremes(F4, finite=True), F4),
-    (Moments(), I4),
-    (WrappingSum(I4), I4),
-    (Histogram(BINS), F4),
+    (Counter(NaNs.SKIP), F4),
+    (Adder(I8, NaNs.SPREAD, True), I4),
+    (Least(F4, True), F4),
+    (Greatest(F4, False), F4),
+    (Ranges((F4,), finite=True), F4),
+    (Spread(True), I4),
+    (Histogram((BINS,)), F4),
     (Distinct(F4), F4),
+    (Distinct(U1), U1),
     (Unique(F4), F4),
     (CountKeys(EVERY_KEY), F4),
-    (CollectKeys(EVERY_KEY), F4),
-    (Several((Count(), None, Extremes(I4))), I4),
-    (ColumnExtremes((F4, F4)), F4),
-    (JointHistogram((BINS, BINS), None), F4),
-    (WeightsByValue(U1, U1), U1),
+    (CollectKeys((EVERY_KEY, None, EVERY_KEY), np.dtype("u4")), F4),
+    (Samples(F4, 400), F4),
 ]
 
 
-def state_of(reducer, values, repeated=False):
-    state = reducer.start()
-    if isinstance(reducer, RowReducer):
-        state = reducer.update(state, [values, values.copy()]) if values.size else state
-    elif repeated:
-        state = reducer.update_repeated(state, *np.unique(values, return_counts=True))
+def state_of(reducer, values, repeated=False, compiled=False):
+    """``values`` has a row for each cell."""
+    state = reducer.start(CELLS)
+    if values.size and repeated and reducer.takes_weights:
+        for cell, row in enumerate(values):
+            distinct, counts = np.unique(row, return_counts=True)
+            targets = Targets.one(cell, CELLS)
+            reducer.update(
+                state,
+                Batch((distinct[None],), (1, counts.size), targets, None, counts[None], compiled),
+            )
     elif values.size:
-        state = reducer.update(state, values)
-    return pickle.loads(pickle.dumps(reducer.seal(state)))
+        targets = Targets((CELLS, 1), (0, 0), (CELLS, 1))
+        reducer.update(state, Batch((values,), values.shape, targets, compiled=compiled))
+    return pickle.loads(pickle.dumps(reducer.compact(state)))
 
 
 def assert_alike(found, expected):
     if isinstance(expected, tuple | list):
         for ours, theirs in zip(found, expected, strict=True):
             assert_alike(ours, theirs)
-    elif isinstance(expected, float):
-        assert found == pytest.approx(expected, rel=1e-12, abs=1e-6)
+    elif np.asarray(expected).dtype == float:
+        np.testing.assert_allclose(found, expected, rtol=1e-12, atol=1e-6)
     else:
         np.testing.assert_array_equal(found, expected)
 
@@ -64,19 +74,25 @@ def assert_alike(found, expected):
 @settings(max_examples=15)
 @given(st.data())
 def test_merging_is_associative_and_commutative_and_has_an_identity(reducer, dtype, data):
-    values = noise(data.draw(st.integers(0, 400)), dtype, data.draw(st.integers(0, 99)), wild=True)
+    size = data.draw(st.integers(0, 400))
+    values = noise((CELLS, size), dtype, data.draw(st.integers(0, 99)), wild=True)
     values = values + dtype.type(0)  # One zero, since np.unique would merge the two.
-    cuts = sorted(data.draw(st.lists(st.integers(0, values.size), max_size=5)))
-    spans = data.draw(st.permutations(list(pairwise([0, *cuts, values.size]))))
-    states = [state_of(reducer, values[a:b], data.draw(st.booleans())) for a, b in spans]
-    states.append(state_of(reducer, values[:0]))
-    while len(states) > 1:
-        at = data.draw(st.integers(0, len(states) - 2))
-        group = states[at : at + data.draw(st.integers(2, 4))]
-        before = copy.deepcopy(group)
-        states[at : at + len(group)] = [reducer.merge(group)]
-        assert_alike(group, before)
-    assert_alike(states[0], state_of(reducer, values))
+    cuts = sorted(data.draw(st.lists(st.integers(0, size), max_size=5)))
+    spans = data.draw(st.permutations(list(pairwise([0, *cuts, size]))))
+    with np.errstate(all="ignore"):
+        ways = st.tuples(st.booleans(), st.booleans())
+        states = [state_of(reducer, values[:, a:b], *data.draw(ways)) for a, b in spans]
+        states.append(state_of(reducer, values[:, :0]))
+        while len(states) > 1:
+            at = data.draw(st.integers(0, len(states) - 2))
+            group = states[at : at + data.draw(st.integers(2, 4))]
+            before = copy.deepcopy(group)
+            states[at : at + len(group)] = [reducer.combine(group)]
+            assert_alike(group, before)
+        both = states[0], state_of(reducer, values)
+    if isinstance(reducer, Samples):
+        both = [list(reducer.sorted_rows(state, np.full(CELLS, size))) for state in both]
+    assert_alike(*both)
 
 
 def test_no_reducer_is_left_out():

@@ -14,7 +14,7 @@ from dask.diagnostics import Callback
 from dask.task_spec import Task, TaskRef
 
 import dask_zarrops as zo
-from dask_zarrops.rewrite.lineage import Tracer
+from dask_zarrops.rewrite.trace.lineage import Tracer
 from tests.support.arrays import assert_same, noise, saved
 from tests.support.chains import assert_fused_like_stock
 from tests.support.stores import watched
@@ -117,19 +117,18 @@ def annotated(x):
         (lambda x: x.cumsum(0).max(), "not"),
         (lambda x: annotated(x).sum(), "annotated"),
         (lambda x: x.persist().sum(), "persisted"),
-        (lambda x: (x - x.mean()).max(), "another consumer"),
-        (lambda x: (x[1:] - x[:-1]).max(), "other elements"),
-        (lambda x: (x[:24, :24] + x[:24, :24].T).max(), "other elements"),
-        (lambda x: (x + np.arange(30)).max(), "broadcast"),
+        (lambda x: (x - x.mean()).map_blocks(np.sort).max(), "another consumer"),
+        (lambda x: x.reshape(4, 6, 30).sum(axis=0), "after a reshape"),
+        (lambda x: (x.ravel() + x.T.ravel()).sum(), "reshaped or masked differently"),
+        (lambda x: (x[:, None] + x[None]).sum(), "all broadcast"),
+        (lambda x: da.einsum("ij,ij->i", x, x), "accumulates in uint16"),
+        (lambda x: (x * da.ma.masked_less(da.arange(30), 3)).sum(axis=0), "not"),
         (lambda x: x[[3, 1, 1, 9]].sum(), "not"),
         (lambda x: x.ravel()[5:].sum(), "after a reshape"),
-        (lambda x: x.sum(axis=0), "whole array"),
-        (lambda x: x.rechunk(-1).sum(axis=0), "whole array"),
         (lambda x: x.prod(), "not one that"),
         (lambda x: x.argmax(), "not"),
         (lambda x: (x * 1j).sum(), "complex"),
         (lambda x: da.moment(x, 3), "not one that"),
-        (lambda x: da.histogram(x, 3, (0, 9), weights=x / 2)[0], "weights"),
         (lambda x: da.unique(x, return_index=True)[1], "indices"),
         (lambda x: da.from_array(saved({}, DATA, (5, 8)), lock=threading.Lock()).sum(), "lock"),
         (lambda x: da.from_array(DATA, 7).sum(), "memory"),

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 import dask_zarrops as zo
 from dask_zarrops.metrics import metered
-from dask_zarrops.scan.views import ArrayView, concatenated, index_for
+from dask_zarrops.plan.views import ArrayView, concatenated, index_for
+from dask_zarrops.scan.reading import ViewReader
 from dask_zarrops.storage.opening import find_array
 from tests.support.arrays import assert_same, noise, regions, saved, stored_arrays
 from tests.support.fuzzing import fuzzed
@@ -76,8 +77,9 @@ def test_memory_does_not_grow_with_the_array(tmp_path, statistic):
         tracemalloc.stop()
         return found
 
-    peak(1)
-    assert peak(160) < 1.5 * peak(16) + 2**22
+    with dask.config.set({"zarrops.min-compile-size": 0}):
+        peak(1)
+        assert peak(160) < 1.5 * peak(16) + 2**22
 
 
 @fuzzed(stored_arrays(dtypes=["i2"], layouts=["raw", "sharded", "transposed"]), st.data())
@@ -99,7 +101,7 @@ def test_a_view_reads_as_numpy_indexes(stored, data):
         order = tuple(axis for axis in order if axis < values.ndim)
         values, view = values.transpose(order), view.transposed(order)
     with metered() as meter:
-        assert_same(view.read(index_for((), view.shape), meter), values)
+        assert_same(ViewReader(view).read(index_for((), view.shape), meter), values)
 
 
 def test_kept_axes_of_a_stack(tmp_path):

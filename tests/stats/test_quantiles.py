@@ -9,8 +9,8 @@ import pytest
 from hypothesis import strategies as st
 
 import dask_zarrops as zo
-from dask_zarrops.stats import search
-from dask_zarrops.stats.methods import METHODS
+from dask_zarrops.reducers import search
+from dask_zarrops.reducers.methods import METHODS
 from tests.support.arrays import (
     REAL_DTYPES,
     WIDE_DTYPES,
@@ -174,6 +174,6 @@ def test_bad_arguments(arguments):
 
 def test_too_much_state_is_refused_with_an_alternative():
     with pytest.raises(zo.LimitError, match=r"max-state-size.*dask\.array\.quantile"):
-        zo.median(da.zeros((100, 5000, 5000)), axis=0)
+        zo.median(da.zeros((100, 5000, 5000), chunks=(1, -1, -1)), axis=0)
     with dask.config.set({"zarrops.max-state-size": "1 kB"}), pytest.raises(zo.LimitError):
-        zo.histogram(np.ones((3, 3)), axis=0)
+        zo.median(da.ones((30, 30)), axis=0)

@@ -184,8 +184,7 @@ def test_statistics_share_their_reads_under_the_plugin(plugin, dtype, passes):
         zo.value_counts(array)[1],
     )
     counts, median, tally, summary = dask.compute(lazy[0], *lazy[2:], lazy[1])
-    # Dask 2025.4 optimises a Delayed apart from arrays.
-    assert store.passes == passes * (2 if dask.__version__.startswith("2025.4") else 1)
+    assert store.passes == passes
     assert_same(counts, np.histogram(data, 5)[0])
     assert (summary.count, median, tally.sum()) == (900, np.median(data[data != 3]), 900)
     store.reset()

@@ -128,9 +128,10 @@ def test_a_virtual_dataset_with_a_missing_source(tmp_path, file_name, name, miss
 @pytest.mark.parametrize("source", ["a.h5/x", "a.zarr"])
 @pytest.mark.parametrize("where", [None, {"y": np.arange(9) % 4 > 0}])
 def test_verify_does_not_trust_our_reader(monkeypatch, source, where):
-    def dropping_a_chunk(self, *arguments):
+    def dropping_a_chunk(self, *arguments, **options):
         return (
-            (k, c, None if k in ("1.1", "c/1/1") else d) for k, c, d in pieces(self, *arguments)
+            (k, c, None if k in ("1.1", "c/1/1") else d)
+            for k, c, d in pieces(self, *arguments, **options)
         )
 
     saved("a.zarr", VALUES, (2, 3), dimension_names=["y", "x"])

@@ -20,19 +20,17 @@ STEPS = [
     lambda x: x.clip(2, 30),
     lambda x: np.sqrt(abs(x.astype("f8"))),
     lambda x: x * x,
+    lambda x: np.maximum(x[1:], x[:-1]) if len(x) > 1 else x,
     lambda x: da.where(x > 5, x, 0),
     lambda x: ((x > 3) & (x < 30)).astype("u1"),
     lambda x: da.round(x * 0.25, 1),
 ]
-ENDS = {
-    **{
-        name: getattr(da, name)
-        for name in ["min", "max", "sum", "mean", "var", "std", "count_nonzero"]
-    },
-    **{
-        name: getattr(da, name)
-        for name in ["nanmin", "nanmax", "nansum", "nanmean", "nanvar", "nanstd"]
-    },
+REDUCTIONS = [
+    *("min", "max", "sum", "mean", "var", "std", "count_nonzero", "any", "all"),
+    *("nanmin", "nanmax", "nansum", "nanmean", "nanvar", "nanstd"),
+]
+WHOLE = {
+    **{name: getattr(da, name) for name in REDUCTIONS},
     "ddof": lambda x: x.var(ddof=1, split_every=2, keepdims=True),
     "histogram": lambda x: da.histogram(x, bins=7, range=[0, 50])[0],
     "edges": lambda x: da.histogram(x, bins=[-9, 0, 0.5, 12, 1000], density=True)[0],
@@ -43,8 +41,8 @@ ENDS = {
 
 
 @st.composite
-def chains(draw, x):
-    """A view of ``x`` after some steps, and reductions of it."""
+def views(draw, x):
+    """``x`` after some steps that keep it an array with axes."""
     for _ in range(draw(st.integers(0, 4))):
         kind = draw(
             st.sampled_from(
@@ -64,6 +62,13 @@ def chains(draw, x):
             x = draw(st.sampled_from(STEPS))(x)
         else:
             x = getattr(da, kind)([x, draw(st.sampled_from([x, x + 1]))], axis)
+    return x
+
+
+@st.composite
+def chains(draw, x):
+    """Reductions over the whole of a view of ``x``, and their oracles."""
+    x = draw(views(x))
     last = draw(st.sampled_from(["none", "ravel", "reshape", "mask", "masks"]))
     if last == "ravel":
         x = x.ravel().rechunk(11) * 2
@@ -73,15 +78,16 @@ def chains(draw, x):
         x = x[x > 2]
         x = (x + 1)[x < 40] if last == "masks" else x
     names = [
-        name for name in ENDS if last[:4] != "mask" or name not in ("nanmin", "nanmax", "counts")
+        name for name in WHOLE if last[:4] != "mask" or name not in ("nanmin", "nanmax", "counts")
     ]
-    ends = [ENDS[name] for name in draw(st.lists(st.sampled_from(names), min_size=1, max_size=3))]
+    ends = [WHOLE[name] for name in draw(st.lists(st.sampled_from(names), min_size=1, max_size=3))]
     # Stock's variance is NaN when a block is empty, so a mask's oracle gets its values in one block.
     whole = da.from_array(x.compute(scheduler="sync"), -1) if last[:4] == "mask" else x
     return [end(x) for end in ends], [end(whole) for end in ends]
 
 
-def assert_fused_like_stock(results, oracles=None):
+def assert_fused_like_stock(results, oracles=None, beside=None):
+    """Reasons are allowed only if they have the word ``beside``."""
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         try:
@@ -89,9 +95,9 @@ def assert_fused_like_stock(results, oracles=None):
         except ValueError:  # The minimum of nothing.
             expected = None
         explanation = zo.explain(*results)
-        assert all(report.fused and not report.reasons for report in explanation.results), (
-            explanation
-        )
+        for report in explanation.results:
+            assert report.fused, explanation
+            assert all(beside and beside in reason for reason in report.reasons), explanation
         with zo.enable(), zo.profile() as measured:
             try:
                 found = dask.compute(*results)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from dask_zarrops.kernels import launch
+from dask_zarrops.kernels.cuda import launch
 
 
 def real_cupy():

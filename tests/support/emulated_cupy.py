@@ -17,7 +17,7 @@ from types import SimpleNamespace
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from dask_zarrops.kernels import launch
+from dask_zarrops.kernels.cuda import launch
 
 SHIM = Path(__file__).with_name("cuda_shim.h")
 ATTRIBUTES = {
@@ -69,6 +69,7 @@ class ndarray(NDArrayOperatorsMixin):
             return _outer(getattr(self._values, name))
         if name in (
             "all",
+            "any",
             "astype",
             "copy",
             "max",

@@ -4,7 +4,8 @@ import sys
 
 import numpy as np
 
-from dask_zarrops.kernels import cuda, launch
+from dask_zarrops.kernels import cuda
+from dask_zarrops.kernels.cuda import launch
 from dask_zarrops.kernels.cuts import cuts_for
 from dask_zarrops.kernels.keys import KeyCounts, KeyRanges, key_limits
 from tests.support import emulated_cupy as cupy
@@ -16,7 +17,7 @@ def launch_all():
         cuda.ValueTable(size).add(cupy.asarray(data.astype(f"u{size}")))
     for size in (1, 2, 4, 8):
         bits = data.astype(f"u{size}")
-        cuda.all_equal(cupy.asarray(bits), bits[0])
+        cuda.counting.all_equal(cupy.asarray(bits), bits[0])
     for dtype in map(np.dtype, ("u4", "i4", "u8", "i8", "f4", "f8")):
         values = cupy.asarray(data.astype(dtype))
         for edges in (np.linspace(0, 50, 6), np.geomspace(1, 50, 9), np.linspace(0, 50, 200_000)):
@@ -25,7 +26,7 @@ def launch_all():
             slots = cuda.find_slots(values, cuts)
         cuda.add_at(slots, values, np.zeros(cuts.slots, f"{dtype.kind}8"))
         cuda.extremes(values)
-        cuda.squared_deviations(values, 1.0)
+        cuda.cells.deviations(values, 1.0, squared=True)
         ranges = KeyRanges(*np.array(key_limits(dtype), f"u{dtype.itemsize}")[:, None], 16)
         cuda.count_keys(values, ranges, KeyCounts.empty(ranges))
         cuda.select_keys(values, ranges)

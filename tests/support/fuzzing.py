@@ -9,30 +9,45 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from dask_zarrops.kernels import counter, cpu
+from dask_zarrops.kernels import counter
+from dask_zarrops.kernels.cpu import cells, counting
+from dask_zarrops.scan import accumulator, reading, tables, windows
 
 PLANS = st.fixed_dictionaries(
     {
         "batch-size": st.sampled_from([16, 1024, 1 << 17, 1 << 20, 32 << 20]),
         "split-every": st.sampled_from([2, 3, 8]),
-        "kernels": st.sampled_from([True, True, False]),
+        "task-memory": st.sampled_from([1 << 16, 1 << 22, 128 << 20]),
+        "min-compile-size": st.sampled_from([0, 0, 32 << 20]),
+        "window": st.sampled_from([1, 300, 1 << 20]),
+        "strip": st.sampled_from([56, 1000, 1 << 19]),
     }
 )
 
 
 @contextmanager
 def planned(plan):
-    """With ``kernels``, no block is too small for the compiled loops."""
-    options = {f"zarrops.{name}": value for name, value in plan.items() if name != "kernels"}
+    """Where kernels are compiled, no block is too small for them."""
+    options = {
+        f"zarrops.{name}": value for name, value in plan.items() if name not in ("strip", "window")
+    }
     with dask.config.set(options), pytest.MonkeyPatch.context() as patch:
-        if plan["kernels"]:
+        patch.setattr(windows, "_TASK_OVER_WINDOW", max(1, plan["task-memory"] // plan["window"]))
+        patch.setattr(reading, "STRIP_BYTES", plan["strip"])
+        patch.setattr(accumulator, "_MIN_RUN", plan["strip"] // 8)
+        if not plan["min-compile-size"]:
             patch.setattr(counter, "SPARSE_VALUES", 0)
-            patch.setattr(cpu, "_FEW_VALUES", 0)
+            patch.setattr(counting, "_FEW_VALUES", 0)
+            patch.setattr(cells, "_MIN_VALUES", 0)
+            patch.setattr(tables, "_MIN_ROW", 3)
         yield
 
 
-def fuzzed(*strategies):
-    """The test's ``until_it_fails`` is the same without shrinking, for faults planted on purpose."""
+def fuzzed(*strategies, examples=1):
+    """The test's ``until_it_fails`` is the same without shrinking, for faults planted on purpose.
+
+    It runs ``examples`` times as many as other tests.
+    """
 
     def decorate(test):
         def drawing():
@@ -45,8 +60,8 @@ def fuzzed(*strategies):
             run.__signature__ = inspect.signature(lambda plan, drawn: None)
             return given(PLANS, st.tuples(*strategies))(run)
 
-        fuzzer = drawing()
-        quick = settings(phases=[Phase.generate], report_multiple_bugs=False, max_examples=100)
+        fuzzer = settings(max_examples=int(examples * settings().max_examples))(drawing())
+        quick = settings(phases=[Phase.generate], report_multiple_bugs=False, max_examples=400)
         fuzzer.until_it_fails = quick(drawing())
         return fuzzer
 

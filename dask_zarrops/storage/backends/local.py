@@ -173,11 +173,11 @@ def _read_ahead(root: str, requests: list[Any]) -> list[Bytes | None]:
     """A full group of small objects at once. Whatever is left as None is read in the usual way."""
     if len(requests) < _GROUP or os.name != "posix" or not all(map(_is_small, requests)):
         return [None] * len(requests)
-    read = import_module("dask_zarrops.kernels.files").read_small_files
+    read = import_module("dask_zarrops.kernels.cpu.files").read_small_files
     return read([root + request.key for request in requests], requests[0].expected_bytes + 1024)
 
 
-def _read(path: str, request: Request) -> bytes:
+def _read(path: str, request: Request) -> Bytes:
     descriptor = os.open(path, _READING)
     try:
         start, stop, data = request.start or 0, request.stop, b""
@@ -185,6 +185,11 @@ def _read(path: str, request: Request) -> bytes:
             stop = os.fstat(descriptor).st_size
             if request.max_bytes is not None and stop > request.max_bytes:
                 raise OSError(f"it has {stop} bytes, far more than a chunk can")
+        if request.buffer is not None and stop <= len(request.buffer) and not start:
+            with open(descriptor, "rb", buffering=0, closefd=False) as file:
+                while start < stop and (count := file.readinto(request.buffer[start:stop])):
+                    start += count
+            return request.buffer[:start]
         if start:
             start = os.lseek(descriptor, start if start > 0 else max(0, stop + start), os.SEEK_SET)
         while len(data) < stop - start and (more := os.read(descriptor, stop - start - len(data))):

@@ -49,6 +49,8 @@ class Request(NamedTuple):
     stop: int | None = None
     max_bytes: int | None = None
     """A whole object that is larger is damaged, and need not be read."""
+    buffer: memoryview | None = None
+    """May be used for the answer, which then lasts only until the next one is asked for."""
 
 
 class Uploads(Protocol):

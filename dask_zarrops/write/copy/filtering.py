@@ -10,6 +10,7 @@ import numpy as np
 from dask.array.core import Array
 from dask.base import tokenize
 
+from dask_zarrops.allocator import reusing_memory
 from dask_zarrops.kernels.blocks import HostArray, to_host
 from dask_zarrops.metrics import metered
 from dask_zarrops.scan.blocks import sliced_array
@@ -112,7 +113,7 @@ class _FilteredChunks:
             range(n * size, min((n + 1) * size, end))
             for n, size, end in zip(numbers, layout.chunk_shape, layout.shape)
         )
-        with metered() as meter:
+        with reusing_memory(), metered() as meter:
             values = self.array.read(box, meter) if all(shape) else layout.blank(shape)
         if not any(values.strides):
             return layout.blank(shape)

@@ -7,7 +7,8 @@ from typing import Any
 
 from dask_zarrops.config import Settings, current_settings
 from dask_zarrops.errors import NotCarriedWarning, TargetError
-from dask_zarrops.scan.views import ArrayView
+from dask_zarrops.plan.views import ArrayView
+from dask_zarrops.scan.reading import ViewReader
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.location import Readable
@@ -224,5 +225,5 @@ def _add(
         graph.add_reader(plan := replace(plan, unit=layout.object_shape), Verbatim(source))
     else:
         view = ArrayView.of(source)
-        graph.add_reader(plan := for_view(plan, view, settings), view)
+        graph.add_reader(plan := for_view(plan, view, settings), ViewReader(view))
     return plan

@@ -6,16 +6,17 @@ from itertools import product
 
 import numpy as np
 
+from dask_zarrops.allocator import reusing_memory
 from dask_zarrops.errors import WriteError
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.kernels.casts import cast, same_bits
 from dask_zarrops.metrics import metered
 from dask_zarrops.storage import grid
-from dask_zarrops.storage.grid import Region
+from dask_zarrops.storage.grid import Region, box_of
 from dask_zarrops.storage.metadata.layout import Layout
 from dask_zarrops.storage.reference import Indexable, Reference, ZarrReference, values_in
 from dask_zarrops.write.copy.filtering import Masks
-from dask_zarrops.write.plan import WritePlan, box_of
+from dask_zarrops.write.plan import WritePlan
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +46,12 @@ class Original:
 
 def verify_units(plan: WritePlan, original: Original, numbers: Sequence[int]) -> None:
     written = ZarrReference(plan.workspace.location.child(plan.path), plan.node, is_published=False)
-    with metered() as meter, original.reference.opened() as source, written.opened() as target:
+    with (
+        reusing_memory(),
+        metered() as meter,
+        original.reference.opened() as source,
+        written.opened() as target,
+    ):
         for unit in plan.units(numbers):
             box, key = box_of(unit), next(plan.keys_in(unit))
             failed = (

@@ -16,19 +16,19 @@ from dask.task_spec import Task, TaskRef
 
 from dask_zarrops.config import Settings
 from dask_zarrops.errors import TargetError
+from dask_zarrops.kernels.backends import kernels_for
 from dask_zarrops.kernels.blocks import (
     Block,
     flattened,
-    kernels_for,
     on_device,
     to_host,
 )
-from dask_zarrops.rewrite.lineage import lineage_of
+from dask_zarrops.plan.expressions import Evaluator, Expr
+from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.rewrite.results import ArrayDelayed
 from dask_zarrops.rewrite.selections import Selection, is_masked_by_block, selection_in
 from dask_zarrops.scan.blocks import grown, view_array
-from dask_zarrops.scan.steps import Steps
-from dask_zarrops.scan.views import ArrayView
+from dask_zarrops.sources import open_source
 from dask_zarrops.write.sizes.tiling import Extent, GridTiling, Runs, RunTiling
 
 _MIN_RUN = 1 << 16
@@ -83,7 +83,7 @@ def pieces_of(array: Array, settings: Settings, can_stage: bool) -> Pieces:
         return Pieces(array)
     if selection.axis is None:
         return _element_pieces(selection, settings)
-    data, mask = _read_directly(selection, selection.data.chunks, selection.mask.chunks)
+    data, mask = _read_directly(selection, selection.data.chunks, selection.mask.chunks, settings)
     axes = tuple(range(data.ndim))
     filtered = blockwise(
         _filtered, axes, data, axes, mask, (selection.axis,), axis=selection.axis,
@@ -94,14 +94,18 @@ def pieces_of(array: Array, settings: Settings, can_stage: bool) -> Pieces:
     )
 
 
-def direct_view(array: Array) -> ArrayView | None:
-    lineage = lineage_of(array)
-    return lineage.view if lineage and not lineage.shuffles else None
+def _direct_view(array: Array, settings: Settings) -> ArrayView | None:
+    view = open_source(array, settings).direct_view
+    return view if view and all(len(segment.inputs) == 1 for segment in view.segments) else None
 
 
 def _element_pieces(selection: Selection, settings: Settings) -> Pieces:
     """Blocks that are long in C order, in place of the all-to-all rechunk behind ``ravel``."""
-    view, shape, dtype = direct_view(selection.data), selection.data.shape, selection.data.dtype
+    view, shape, dtype = (
+        _direct_view(selection.data, settings),
+        selection.data.shape,
+        selection.data.dtype,
+    )
     unit = view.chunk_shape() if view else selection.data.chunksize
     target_bytes = settings.batch_bytes // 4
     while True:
@@ -113,7 +117,7 @@ def _element_pieces(selection: Selection, settings: Settings) -> Pieces:
     for axis in range(split + 1):  # Reading a chunk more than once is better than running out.
         while prod(block) * dtype.itemsize > 4 * settings.batch_bytes and block[axis] > 1:
             block[axis] = -(-block[axis] // 2)
-    data, mask = _read_directly(selection, tuple(block), tuple(block))
+    data, mask = _read_directly(selection, tuple(block), tuple(block), settings)
     axes = tuple(range(data.ndim))
     runs = blockwise(
         _runs, axes, data, axes, mask, axes, split=split, meta=data._meta, token="zarr-filter"
@@ -121,17 +125,23 @@ def _element_pieces(selection: Selection, settings: Settings) -> Pieces:
     return Pieces(runs, mask, None, split)
 
 
-def _read_directly(selection: Selection, data_chunks: Any, mask_chunks: Any) -> list[Array]:
+def _read_directly(
+    selection: Selection, data_chunks: Any, mask_chunks: Any, settings: Settings
+) -> list[Array]:
     """The data and the mask in these chunks, by this package's reader where they are views of Zarr."""
     arrays, chunks = selection[:2], (data_chunks, mask_chunks)
-    views = [direct_view(array) for array in arrays]
+    views = [_direct_view(array, settings) for array in arrays]
     first, second = views
-    if first and second and len(first.segments) == 1 and first.placement == second.placement:
-        stored = view_array(first.with_steps([Steps()]), data_chunks)  # One read serves both.
-        return [
-            stored.map_blocks(partial(_evaluated, m.segments[0].steps), dtype=m.dtype, meta=a._meta)
-            for m, a in zip((first, second), arrays)
-        ]
+    if first and second and len(first.segments) == len(second.segments) == 1:
+        (given,), (other,) = first.inputs, second.inputs
+        if given.token == other.token:  # One read serves both.
+            stored = view_array(ArrayView.filled(given, first.shape, given.dtype), data_chunks)
+            return [
+                stored.map_blocks(
+                    partial(_evaluated, v.segments[0].expression), dtype=v.dtype, meta=a._meta
+                )
+                for v, a in zip((first, second), arrays)
+            ]
     return [
         view_array(view, sizes)
         if view
@@ -142,8 +152,8 @@ def _read_directly(selection: Selection, data_chunks: Any, mask_chunks: Any) -> 
     ]
 
 
-def _evaluated(steps: Steps, values: Block) -> Block:
-    return steps.value.evaluate(values)
+def _evaluated(expression: Expr, values: Block) -> Block:
+    return Evaluator(lambda _: values, values.ndim).array(expression)
 
 
 def _each_block(array: Array, function: Any, *arguments: Any) -> list[Any]:

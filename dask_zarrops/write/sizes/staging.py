@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numcodecs
 import numpy as np
 
+from dask_zarrops.allocator import reusing_memory
 from dask_zarrops.errors import WriteError
 from dask_zarrops.kernels.blocks import DType, HostArray, to_host
 from dask_zarrops.kernels.fill import is_fill
@@ -58,7 +59,7 @@ def stage(
     values, extent = conversion(block[0], expected)
     staged = Staged(extent, tuple(values.shape), is_fill(values, conversion.fill))
     key = note_key(workspace, piece)
-    with metered() as meter:
+    with reusing_memory(), metered() as meter:
         started = perf_counter()
         if not staged.blank:
             with workspace.task(in_area=True) as uploads:

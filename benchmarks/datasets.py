@@ -1,0 +1,92 @@
+"""Seeded climate, satellite and genotype data: smooth fields with noise, made once for each folder."""
+
+import numpy as np
+import zarr
+from zarr.codecs import BloscCodec, ZstdCodec
+
+from benchmarks.volumes import LZ4
+
+
+def _made(bench, name, fill):
+    path = bench.folder / f"{name}.zarr"
+    if not (path / "done").exists():
+        group = zarr.create_group(bench.fresh(path.name))
+        fill(group, np.random.default_rng(0))
+        zarr.consolidate_metadata(group.store)
+        (path / "done").touch()
+    return str(path)
+
+
+def _waves(random, height, width, count=6):
+    """Between about -1 and 1."""
+    y, x = np.ogrid[0 : 1 : height * 1j, 0 : 1 : width * 1j]
+    phases = random.uniform(0, 7, (count, 4))
+    return sum(np.sin(2 * a * y + b) * np.sin(3 * c * x + d) for a, b, c, d in phases) / count**0.5
+
+
+def climate(bench):
+    """Three years of daily one-degree maps, ten to a chunk. ``sst`` is NaN over land."""
+    days, height, width = (40, 18, 36) if bench.small else (1095, 180, 360)
+
+    def fill(group, random):
+        lat = np.linspace(-89.5, 89.5, height)
+        axes = {"time": np.arange(days), "lat": lat, "lon": np.linspace(0.5, 359.5, width)}
+        for name, values in axes.items():
+            group.create_array(name, data=values, dimension_names=[name])
+        group["time"].attrs["units"] = "days since 2001-01-01"
+        warmth, land = np.cos(np.deg2rad(lat))[:, None], _waves(random, height, width) > 0.3
+        season = np.sin(2 * np.pi * np.arange(days) / 365)[:, None, None] * lat[:, None] / 90
+        means = {
+            "t2m": 245 + 55 * warmth,
+            "u": 4 * warmth,
+            "v": 0 * warmth,
+            "sst": 271 + 30 * warmth,
+        }
+        for name, mean in means.items():
+            values = mean + 4 * _waves(random, height, width) + 8 * season
+            values = values.astype("f4") + 2 * random.standard_normal(values.shape, "f4")
+            values[:, land & (name == "sst")] = np.nan
+            layout = {"chunks": (10, height, width), "compressors": LZ4, "fill_value": np.nan}
+            group.create_array(name, data=values, dimension_names=[*axes], **layout)
+
+    return _made(bench, "climate", fill)
+
+
+def satellite(bench):
+    """A stack of scenes with two reflectance bands."""
+    scenes, side = (4, 128) if bench.small else (64, 1024)
+
+    def fill(group, random):
+        for name, mean in {"red": 900, "nir": 2600}.items():
+            layout = {"chunks": (1, side // 2, side // 2), "compressors": ZstdCodec()}
+            names = ["time", "y", "x"]
+            band = group.create_array(
+                name, shape=(scenes, side, side), dtype="u2", dimension_names=names, **layout
+            )
+            ground = mean * (1 + 0.3 * _waves(random, side, side))
+            for scene in range(scenes):
+                band[scene] = (
+                    ground * random.uniform(0.8, 1.2) + random.normal(0, 40, ground.shape)
+                ).clip(1)
+
+    return _made(bench, "satellite", fill)
+
+
+def genotypes(bench):
+    """Diploid calls, mostly of rare variants."""
+    variants, samples = (1000, 200) if bench.small else (60_000, 2000)
+
+    def fill(group, random):
+        chunks, codec = (
+            (variants // 12, samples // 2, 2),
+            BloscCodec(cname="zstd", clevel=7, shuffle="bitshuffle"),
+        )
+        calls = group.create_array(
+            "gt", shape=(variants, samples, 2), dtype="i1", chunks=chunks, compressors=codec
+        )
+        for start in range(0, variants, chunks[0]):
+            rows = min(chunks[0], variants - start)
+            frequencies = random.beta(0.2, 2, (rows, 1, 1)).astype("f4")
+            calls[start : start + rows] = random.random((rows, samples, 2), "f4") < frequencies
+
+    return _made(bench, "genotypes", fill)

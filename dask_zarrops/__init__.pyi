@@ -1,0 +1,39 @@
+from .errors import ChunkError as ChunkError
+from .errors import DataChangedError as DataChangedError
+from .errors import DeviceError as DeviceError
+from .errors import LimitError as LimitError
+from .errors import NotCarriedWarning as NotCarriedWarning
+from .errors import SourceError as SourceError
+from .errors import SourceNotFoundError as SourceNotFoundError
+from .errors import TargetError as TargetError
+from .errors import TargetExistsError as TargetExistsError
+from .errors import WriteError as WriteError
+from .errors import ZarropsError as ZarropsError
+from .explanation import explain as explain
+from .kernels.fill import is_fill as is_fill
+from .plugin import disable as disable
+from .plugin import enable as enable
+from .plugin import optimize as optimize
+from .profiling import profile as profile
+from .stats.counts import value_counts as value_counts
+from .stats.histograms import histogram as histogram
+from .stats.histograms import histogram2d as histogram2d
+from .stats.histograms import histogramdd as histogramdd
+from .stats.quantiles import median as median
+from .stats.quantiles import percentile as percentile
+from .stats.quantiles import quantile as quantile
+from .stats.reductions import count as count
+from .stats.reductions import max as max
+from .stats.reductions import mean as mean
+from .stats.reductions import min as min
+from .stats.reductions import std as std
+from .stats.reductions import sum as sum
+from .stats.reductions import var as var
+from .stats.summarize import summarize as summarize
+from .stats.summary import Summary as Summary
+from .write.copy.function import copy as copy
+from .write.to_zarr import to_zarr as to_zarr
+
+__version__: str
+
+def dask_setup(client: object) -> None: ...

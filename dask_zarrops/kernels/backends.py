@@ -1,0 +1,80 @@
+"""What every back end provides, and which of them serves a block."""
+
+from collections.abc import Callable
+from functools import cache
+from time import perf_counter
+from typing import Protocol
+
+from dask_zarrops.kernels import cuda, generic
+from dask_zarrops.kernels.batches import Batch, Moments, NaNs
+from dask_zarrops.kernels.blocks import Block, HostArray, on_device
+from dask_zarrops.kernels.cuts import Cuts
+from dask_zarrops.kernels.keys import KeyCounts, KeyRanges
+from dask_zarrops.metrics import note_loading
+
+
+class ValueCounts(Protocol):
+    """A count for every bit pattern of an 8- or 16-bit dtype."""
+
+    def add(self, values: Block) -> None: ...
+
+    def totals(self) -> HostArray:
+        """The last call on a table."""
+
+
+class Kernels(Protocol):
+    """States and results are on the host. ``values`` are flat, contiguous and native-endian."""
+
+    @property
+    def ValueTable(self) -> Callable[[int], ValueCounts]:
+        """Takes the values' itemsize."""
+
+    def add_sums(
+        self, batch: Batch, totals: HostArray | None, counts: HostArray | None, nans: NaNs
+    ) -> None:
+        """Add each value times its weight to its cell's total, and the weight to its count."""
+
+    def add_moments(self, batch: Batch, state: Moments, skipna: bool) -> None: ...
+
+    def add_extremes(self, batch: Batch, state: HostArray, greatest: bool, skipna: bool) -> None:
+        """With ``skipna``, a NaN in the state means that the cell has no value yet."""
+
+    def extremes(self, values: Block) -> tuple[HostArray, bool]:
+        """The least and greatest value that is not NaN, or neither; and whether there is a NaN."""
+
+    def count_slots(self, values: Block, cuts: Cuts, counts: HostArray) -> None:
+        """Add to ``counts`` the number of values in each slot."""
+
+    def find_slots(self, values: Block, cuts: Cuts) -> Block:
+        """Each value's slot, as uint32."""
+
+    def add_at(self, slots: Block, weights: Block | None, sums: HostArray) -> None:
+        """Add each weight, or 1, to its slot of ``sums``, which has a 64-bit or complex dtype."""
+
+    def compress(self, values: Block, keep: Block) -> Block:
+        """``values[keep]``."""
+
+    def distinct(self, values: Block) -> tuple[HostArray, HostArray]:
+        """Values and their counts, in no order and with a value possibly listed more than once."""
+
+    def count_keys(self, values: Block, ranges: KeyRanges, found: KeyCounts) -> None:
+        """Add the values' keys to ``found``."""
+
+    def select_keys(self, values: Block, ranges: KeyRanges) -> HostArray:
+        """The keys that lie in the ranges, in no order."""
+
+
+def kernels_for(block: Block, compiled: bool = True) -> Kernels:
+    """Numba takes over a second to load, so small jobs ask for kernels that are not ``compiled``."""
+    if on_device(block):
+        return cuda
+    return _cpu() if compiled and block.dtype.itemsize <= 8 else generic
+
+
+@cache
+def _cpu() -> Kernels:
+    started = perf_counter()
+    from dask_zarrops.kernels import cpu
+
+    note_loading(perf_counter() - started)
+    return cpu

@@ -1,0 +1,144 @@
+"""What a kernel is given: some values, and the cells of a state that they belong to."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import Enum
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_zarrops.kernels.blocks import Block, HostArray, Shape, flattened
+
+
+class NaNs(Enum):
+    """What a sum does with a value that is NaN."""
+
+    SPREAD = "spread"
+    SKIP = "skip"
+    AS_ZERO = "as zero"
+    """Unlike skipping, this multiplies its weight by zero, for the total and for the count."""
+
+
+class Targets(NamedTuple):
+    """A box of a task's cells. A state has a row for each cell of ``tile``, in C order."""
+
+    tile: Shape
+    """Of length 1 along the reduced axes."""
+    corner: Shape
+    shape: Shape
+
+    @classmethod
+    def one(cls, cell: int, cells: int) -> "Targets":
+        """For a batch of shape (1, n)."""
+        return cls((cells, 1), (cell, 0), (1, 1))
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def strides(self) -> Shape:
+        return tuple(prod(self.tile[axis + 1 :]) for axis in range(len(self.tile)))
+
+    @property
+    def first(self) -> int:
+        number = 0
+        for at, length in zip(self.corner, self.tile):
+            number = number * length + at
+        return number
+
+    def numbers(self) -> HostArray:
+        """The row of each cell, in an array of the box's shape."""
+        steps = np.ix_(*(np.arange(n) * stride for n, stride in zip(self.shape, self.strides)))
+        return sum(steps, np.array(self.first))
+
+    def view_of(self, state: HostArray) -> HostArray:
+        box = [slice(at, at + length) for at, length in zip(self.corner, self.shape)]
+        return state.reshape(self.tile)[tuple(box)]
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """All its arrays are in one place, have its number of axes, and broadcast to its shape."""
+
+    columns: tuple[Block, ...]
+    shape: Shape
+    """It has an axis, and is never empty."""
+    targets: Targets
+    where: Block | None = None
+    weights: Block | None = None
+    """A value that stands for many, as in an absent chunk, has their number as its weight."""
+    compiled: bool = False
+
+    @property
+    def values(self) -> Block:
+        return self.columns[0]
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def reduced(self) -> tuple[int, ...]:
+        return tuple(a for a, (n, m) in enumerate(zip(self.shape, self.targets.shape)) if n != m)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is one whole array, of which every value counts once."""
+        alone = len(self.columns) == 1 and self.where is None and self.weights is None
+        return alone and self.values.shape == self.shape
+
+    @property
+    def arrays(self) -> list[Block]:
+        return [a for a in (*self.columns, self.where, self.weights) if a is not None]
+
+    def mapped(self, function: Callable[[Block], Block]) -> "Batch":
+        where, weights = (None if a is None else function(a) for a in (self.where, self.weights))
+        columns = tuple(map(function, self.columns))
+        return replace(self, columns=columns, where=where, weights=weights)
+
+    def expanded(self, array: Block) -> Block:
+        return array if array.shape == self.shape else np.broadcast_to(array, self.shape)
+
+    def flat(self, array: Block) -> Block:
+        return flattened(self.expanded(array))
+
+    def by_cell(self, array: Block) -> Block:
+        """With a row for each target."""
+        reduced = self.reduced
+        kept = tuple(axis for axis in range(len(self.shape)) if axis not in reduced)
+        return flattened(self.expanded(array).transpose(kept + reduced)).reshape(
+            self.targets.size, -1
+        )
+
+    def into_same_cell(self, values: Block) -> "Batch":
+        """Other flat values, for a batch that has one target."""
+        targets = Targets.one(self.targets.first, prod(self.targets.tile))
+        row = values.reshape(1, -1)
+        return replace(self, columns=(row,), shape=row.shape, targets=targets)
+
+
+class Moments(NamedTuple):
+    """For each cell, in float64."""
+
+    weights: HostArray
+    means: HostArray
+    squares: HostArray
+    """The weighted sum of squared deviations from the mean."""
+
+    def within(self, targets: Targets) -> "Moments":
+        return Moments(*map(targets.view_of, self))
+
+    def absorb(self, other: "Moments") -> None:
+        """Add another part in place, by Chan's formula, which is stable."""
+        weights, means, squares = self
+        if not (weights.any() or means.any()):
+            weights[...], means[...], squares[...] = other
+            return
+        together = weights + other.weights
+        share = np.divide(other.weights, together, out=np.zeros_like(means), where=together != 0)
+        shift = other.means - means
+        squares += other.squares + shift * (weights * share) * shift
+        means += shift * share
+        weights[...] = together

@@ -1,0 +1,131 @@
+"""Reducing a NumPy batch along its axes, by laying it out as the rows that the loops take."""
+
+from functools import cache, lru_cache
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_zarrops.kernels.batches import Batch, Moments, NaNs, Targets
+from dask_zarrops.kernels.blocks import DType, HostArray, Shape
+from dask_zarrops.kernels.cpu import cell_loops as loops
+from dask_zarrops.kernels.generic import cells as generic
+
+_MIN_VALUES = 256
+_LONG_ROW = 1024
+"""From here on NumPy's own minimum and maximum are as fast as a loop of ours."""
+
+
+class _Layout(NamedTuple):
+    """A row is a run of a batch's last axes that goes to one cell, or to adjacent cells."""
+
+    length: int
+    into_one: bool
+    offsets: HostArray
+    """Each row's first cell, counted from the batch's."""
+
+
+def add_sums(batch: Batch, totals: HostArray | None, counts: HostArray | None, nans: NaNs) -> None:
+    skipna = nans is NaNs.SKIP and batch.values.dtype.kind == "f"
+    counts_all = nans is NaNs.SPREAD or batch.values.dtype.kind != "f"
+    if counts is not None and counts_all and batch.where is None and batch.weights is None:
+        generic.add_sums(batch, None, counts, nans)
+        counts = None
+    state = totals if totals is not None else counts
+    if state is None:
+        return
+    if (layout := _layout_of(batch)) is None or state.itemsize > 8:
+        return generic.add_sums(batch, totals, counts, nans)
+    first = batch.targets.first
+    (loops.sum_rows if layout.into_one else loops.sum_columns)(
+        *_rows(batch, layout, state.dtype),
+        None if totals is None else totals[first:],
+        None if counts is None else counts[first:],
+        state.dtype.type(0),
+        skipna,
+        nans is NaNs.AS_ZERO,
+    )
+
+
+def add_moments(batch: Batch, state: Moments, skipna: bool) -> None:
+    if (layout := _layout_of(batch)) is None:
+        return generic.add_moments(batch, state, skipna)
+    rows, cells = _rows(batch, layout, state.means.dtype), [a[batch.targets.first :] for a in state]
+    if layout.into_one:
+        loops.spread_rows(*rows, *cells, skipna, 0.0)
+    else:
+        loops.spread_columns(*rows, *cells, skipna)
+
+
+def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -> None:
+    layout, skipna = _layout_of(batch), skipna and state.dtype.kind == "f"
+    if layout is None or state.dtype == np.float16:
+        return generic.add_extremes(batch, state, greatest, skipna)
+    if batch.where is None and not skipna and layout.length >= _LONG_ROW:
+        return generic.add_extremes(batch, state, greatest, skipna)
+    values, where, _, offsets = _rows(batch, layout, None)
+    cells = _numeric(state)[batch.targets.first :]
+    if layout.into_one:
+        constants = _key_constants(values.dtype, greatest)
+        bits = values.view(constants.dtype)
+        loops.extreme_rows(bits, where, offsets, cells, constants, greatest, skipna)
+    else:
+        loops.extreme_columns(values, where, offsets, cells, greatest, skipna)
+
+
+@cache
+def _key_constants(dtype: DType, greatest: bool) -> HostArray:
+    word = np.dtype(f"i{dtype.itemsize}") if dtype.kind == "f" else dtype
+    limits = np.iinfo(word)
+    floats = (limits.max, np.array(np.inf, dtype).view(word)) if dtype.kind == "f" else (0, 0)
+    return np.array([*floats, limits.min, 0 if greatest else limits.min + limits.max], word)
+
+
+def _layout_of(batch: Batch) -> _Layout | None:
+    if batch.size < _MIN_VALUES:
+        return None
+    return _layout(batch.shape, batch.targets.shape, batch.targets.tile)
+
+
+@lru_cache(maxsize=16)
+def _layout(shape: Shape, cells: Shape, tile: Shape) -> _Layout | None:
+    """None if the last axis is kept but its cells lie apart."""
+    targets = Targets(tile, (0,) * len(tile), cells)
+    steps = [stride if count > 1 else 0 for count, stride in zip(cells, targets.strides)]
+    axes = [axis for axis, length in enumerate(shape) if length > 1]
+    into_one, length = not axes or not steps[axes[-1]], 1
+    while axes and steps[axes[-1]] == (0 if into_one else length):
+        length *= shape[axes.pop()]
+    if length == 1:
+        return None
+    offsets = sum(np.ix_(*(np.arange(shape[axis]) * steps[axis] for axis in axes)), np.array(0))
+    return _Layout(length, into_one, offsets.astype(np.uint64).reshape(-1))
+
+
+def _rows(
+    batch: Batch, layout: _Layout, weights_dtype: DType | None
+) -> tuple[HostArray, HostArray | None, HostArray | None, HostArray]:
+    """The values, the condition, the weights and the offsets. The loops cycle through the weights."""
+    where = weights = None
+    if batch.where is not None:
+        where = _as_rows(batch.flat(batch.where), layout)
+    if batch.weights is not None and weights_dtype is not None:
+        shape, axis = batch.shape, 0
+        while batch.weights.shape[axis] == 1 and prod(shape[axis + 1 :]) >= layout.length:
+            axis += 1
+        period = np.broadcast_to(batch.weights[(0,) * axis], shape[axis:])
+        weights = _as_rows(np.ascontiguousarray(period, weights_dtype), layout)
+    return _as_rows(batch.flat(batch.values), layout), where, weights, layout.offsets
+
+
+def _as_rows(flat: HostArray, layout: _Layout) -> HostArray:
+    """Always read-only, since Numba compiles a loop again for each kind of array."""
+    rows = _numeric(flat).reshape(-1, layout.length)
+    rows.flags.writeable = False
+    return rows
+
+
+def _numeric(array: HostArray) -> HostArray:
+    if array.dtype.kind == "b":
+        return array.view(np.uint8)
+    return array.astype(np.float32) if array.dtype == np.float16 else array

@@ -1,0 +1,132 @@
+"""Counting, binning and selecting flat NumPy blocks with compiled loops."""
+
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from dask_zarrops.kernels.blocks import DType, HostArray, bits_of
+from dask_zarrops.kernels.cpu import counting_loops as loops
+from dask_zarrops.kernels.cuts import Cuts
+from dask_zarrops.kernels.generic import counting as generic
+from dask_zarrops.kernels.keys import KeyCounts, KeyRanges, key_masks
+
+_LANE_CAPACITY = (1 << 32) - 1
+_MAX_HASHED = 1 << 16
+_MAX_SLOTS_IN_LANES = 4096
+_FEW_VALUES = 256
+
+_spare_lanes: dict[int, deque[HostArray]] = {1: deque(maxlen=8), 2: deque(maxlen=8)}
+"""Zeroed lanes to use again: faulting in fresh pages takes as long as counting a chunk."""
+
+
+class ValueTable:
+    def __init__(self, itemsize: int) -> None:
+        size = 1 << 8 * itemsize
+        self._totals = np.zeros(size, np.int64)
+        self._spares = _spare_lanes[itemsize]
+        try:
+            self._lanes = self._spares.pop()
+        except IndexError:
+            self._lanes = np.zeros((8 // itemsize, size + loops.LANE_PAD), np.uint32)
+        self._loop = loops.count_words8 if itemsize == 1 else loops.count_words16
+        self._room = _LANE_CAPACITY
+
+    def add(self, values: HostArray) -> None:
+        bits = bits_of(values)
+        whole = bits.size - bits.size % len(self._lanes)
+        if whole < bits.size:
+            np.add.at(self._totals, bits[whole:], 1)
+        words = bits[:whole].view(np.uint64)
+        while words.size > self._room:  # A word adds at most 1 to any 32-bit counter.
+            self._loop(words[: self._room], self._lanes)
+            words = words[self._room :]
+            self._flush()
+        self._loop(words, self._lanes)
+        self._room -= words.size
+
+    def totals(self) -> HostArray:
+        self._flush()
+        self._spares.append(self._lanes)
+        del self._lanes
+        return self._totals
+
+    def _flush(self) -> None:
+        loops.drain(self._lanes, self._totals)
+        self._room = _LANE_CAPACITY
+
+
+def count_slots(values: HostArray, cuts: Cuts, counts: HostArray) -> None:
+    if values.itemsize not in (4, 8):
+        return generic.count_slots(values, cuts, counts)
+    if cuts.slots > _MAX_SLOTS_IN_LANES:
+        loops.count_slots(values, _described(cuts), counts, 0)
+        return
+    lanes = np.zeros((4, cuts.slots + loops.LANE_PAD), np.int64)
+    loops.count_slots(values, _described(cuts), lanes.reshape(-1), lanes.shape[1])
+    counts += lanes.sum(axis=0)[: cuts.slots]
+
+
+def find_slots(values: HostArray, cuts: Cuts) -> HostArray:
+    if values.itemsize not in (4, 8):
+        return generic.find_slots(values, cuts)
+    slots = np.empty(values.size, np.uint32)
+    loops.find_slots(values, _described(cuts), slots)
+    return slots
+
+
+def _described(cuts: Cuts) -> tuple[Any, ...]:
+    """Numba takes its types from these arrays, so what is missing is an empty one."""
+    missing = np.empty(0)
+    offset_and_scale = missing if cuts.offset_and_scale is None else cuts.offset_and_scale
+    linspace, edges = cuts.linspace or (missing, missing)
+    return (
+        cuts.values,
+        offset_and_scale,
+        offset_and_scale.dtype.type(cuts.values.size - 1),
+        linspace,
+        edges,
+    )
+
+
+def add_at(slots: HostArray, weights: HostArray | None, sums: HostArray) -> None:
+    if weights is None:
+        weights = np.broadcast_to(np.ones(1, sums.dtype), slots.shape)
+    loops.add_at(slots, weights.astype(sums.dtype, copy=False), sums)
+
+
+def compress(values: HostArray, keep: HostArray) -> HostArray:
+    if values.size < _FEW_VALUES or not _is_word(values.dtype):
+        return values[keep]
+    out = np.empty(np.count_nonzero(keep) + 1, values.dtype)
+    return out[: loops.compress(bits_of(values), keep.view(np.uint8), bits_of(out))]
+
+
+def _is_word(dtype: DType) -> bool:
+    return dtype.kind in "biuf" and dtype.itemsize <= 8
+
+
+def distinct(values: HostArray) -> tuple[HostArray, HostArray]:
+    keys, counts, done = loops.hash_count(bits_of(values), _MAX_HASHED)
+    if done < values.size:  # Sorting beats a hash table that has outgrown the cache.
+        return np.unique(values, return_counts=True)
+    used = np.flatnonzero(counts)
+    return keys[used].view(values.dtype), counts[used]
+
+
+def count_keys(values: HostArray, ranges: KeyRanges, found: KeyCounts) -> None:
+    loops.count_keys(
+        bits_of(values),
+        key_masks(values.dtype),
+        (ranges.lows, ranges.highs, ranges.shifts, ranges.offsets),
+        ranges.prefixes,
+        (found.counts, found.least, found.greatest),
+    )
+
+
+def select_keys(values: HostArray, ranges: KeyRanges) -> HostArray:
+    bits = bits_of(values)
+    out = np.empty_like(bits)
+    masks = key_masks(values.dtype)
+    found = loops.select_keys(bits, masks, ranges.lows, ranges.highs, ranges.prefixes, out)
+    return out[:found].copy()

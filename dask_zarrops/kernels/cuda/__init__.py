@@ -1,0 +1,29 @@
+"""The kernels for CuPy blocks. Each runs on the block's device, and copies back only its result."""
+
+from dask_zarrops.kernels.cuda.cells import add_extremes, add_moments, add_sums
+from dask_zarrops.kernels.cuda.counting import (
+    ValueTable,
+    add_at,
+    compress,
+    count_keys,
+    count_slots,
+    distinct,
+    extremes,
+    find_slots,
+    select_keys,
+)
+
+__all__ = [
+    "ValueTable",
+    "add_at",
+    "add_extremes",
+    "add_moments",
+    "add_sums",
+    "compress",
+    "count_keys",
+    "count_slots",
+    "distinct",
+    "extremes",
+    "find_slots",
+    "select_keys",
+]

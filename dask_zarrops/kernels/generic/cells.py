@@ -1,0 +1,78 @@
+"""Reducing a NumPy or CuPy batch along its axes. Only the reduced values reach the host."""
+
+import numpy as np
+
+from dask_zarrops.kernels.batches import Batch, Moments, NaNs
+from dask_zarrops.kernels.blocks import Block, DType, HostArray, is_narrow, to_host
+
+
+def add_sums(batch: Batch, totals: HostArray | None, counts: HostArray | None, nans: NaNs) -> None:
+    valid = _valid(batch, nans is NaNs.SKIP)
+    if counts is not None and nans is NaNs.AS_ZERO:
+        numbers = _summed(batch, batch.values == batch.values, valid, counts.dtype)
+        batch.targets.view_of(counts)[...] += to_host(numbers)
+    elif counts is not None:
+        batch.targets.view_of(counts)[...] += to_host(_counted(batch, valid, counts.dtype))
+    if totals is not None:
+        values = batch.values
+        if nans is NaNs.AS_ZERO:
+            values = np.where(values == values, values, values.dtype.type(0))
+        batch.targets.view_of(totals)[...] += to_host(_summed(batch, values, valid, totals.dtype))
+
+
+def add_moments(batch: Batch, state: Moments, skipna: bool) -> None:
+    valid, dtype = _valid(batch, skipna), state.means.dtype
+    weights = _counted(batch, valid, dtype)
+    means = _summed(batch, batch.values, valid, dtype)
+    means /= weights + (weights == 0)
+    deviations = batch.values - means
+    deviations *= deviations
+    squares = _summed(batch, deviations, valid, dtype)
+    state.within(batch.targets).absorb(Moments(*map(to_host, (weights, means, squares))))
+
+
+def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -> None:
+    values, cells = batch.values, batch.targets.view_of(state)
+    better: np.ufunc = np.maximum if greatest else np.minimum
+    if (valid := _valid(batch, skipna)) is not None:
+        values = np.where(valid, values, worst(values.dtype, greatest))
+    found = values
+    if axes := tuple(axis for axis in batch.reduced if values.shape[axis] > 1):
+        found = (values.max if greatest else values.min)(axis=axes, keepdims=True)
+    found = to_host(found)
+    if valid is not None and skipna and state.dtype.kind == "f":
+        has_any = to_host(valid.max(axis=batch.reduced, keepdims=True))
+        found, better = np.where(has_any, found, np.nan), np.fmax if greatest else np.fmin
+    better(cells, found, out=cells)
+
+
+def worst(dtype: DType, greatest: bool) -> np.generic:
+    """The value that any other equals or beats."""
+    if dtype.kind in "iu":
+        return dtype.type(np.iinfo(dtype).min if greatest else np.iinfo(dtype).max)
+    return dtype.type(not greatest if dtype.kind == "b" else -np.inf if greatest else np.inf)
+
+
+def _valid(batch: Batch, skipna: bool) -> Block | None:
+    if not skipna or batch.values.dtype.kind != "f":
+        return batch.where
+    numbers = batch.values == batch.values
+    return numbers if batch.where is None else numbers & batch.where
+
+
+def _counted(batch: Batch, valid: Block | None, dtype: DType) -> Block | int:
+    if valid is None and batch.weights is None:
+        return batch.size // batch.targets.size
+    ones = np.ones_like(batch.weights, bool) if valid is None else valid
+    return _summed(batch, ones, None if batch.weights is None else valid, dtype)
+
+
+def _summed(batch: Batch, values: Block, valid: Block | None, dtype: DType) -> Block:
+    if batch.weights is not None:
+        values = values.astype(dtype, copy=False) * batch.weights.astype(dtype, copy=False)
+    if valid is not None:
+        values = np.where(valid, values, values.dtype.type(0))
+    is_short = is_narrow(values.dtype) and batch.size < batch.targets.size << 15
+    if is_short and dtype.kind in "iu" and np.can_cast(values.dtype, dtype):
+        dtype = np.dtype(f"{dtype.kind}4")  # It cannot overflow, and is twice as fast.
+    return batch.expanded(values).sum(axis=batch.reduced, dtype=dtype, keepdims=True)

@@ -1,0 +1,228 @@
+"""An array described by expressions over stored arrays, so that it can be read without its graph."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from math import prod
+
+import numpy as np
+
+from dask_zarrops.kernels.blocks import DType, Shape, is_narrow, native
+from dask_zarrops.plan.boxes import BoxTree, intersection, relative
+from dask_zarrops.plan.expressions import (
+    Call,
+    Constant,
+    Expr,
+    Index,
+    Input,
+    Operation,
+    Source,
+    digest,
+    inputs_of,
+    with_inputs,
+)
+from dask_zarrops.storage import grid
+from dask_zarrops.storage.array import StoredArray
+from dask_zarrops.storage.grid import Region
+
+_MAX_TABLES = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """A box of a view, and the values in it. Each input's positions start at the box's corner."""
+
+    box: Region
+    expression: Expr
+
+    @cached_property
+    def inputs(self) -> list[Input]:
+        return inputs_of([self.expression])
+
+    def indexed(self, index: Index) -> "Segment | None":
+        box, own, spans = [], list[range | int | None](), iter(self.box)
+        for entry in index:
+            if entry is None:
+                box.append(range(1))
+                own.append(None)
+                continue
+            span = next(spans)
+            wanted = entry if isinstance(entry, range) else range(entry, entry + 1)
+            first, ours = _overlap(wanted, span.start, span.stop)
+            if not ours:
+                return None
+            ours = range(ours.start - span.start, ours.stop - span.start, ours.step)
+            own.append(ours if isinstance(entry, range) else ours[0])
+            box += [range(first, first + len(ours))] * isinstance(entry, range)
+        return Segment(tuple(box), with_inputs(self.expression, lambda i: i.indexed(tuple(own))))
+
+
+@dataclass(frozen=True, eq=False)
+class ArrayView:
+    segments: tuple[Segment, ...]
+    """They fill the shape, and none is empty."""
+    shape: Shape
+    dtype: DType
+
+    @classmethod
+    def of(cls, source: Source, shape: Shape | None = None) -> "ArrayView":
+        """A stored array has a shape of its own."""
+        if shape is None:
+            assert isinstance(source, StoredArray)
+            shape = source.layout.shape
+        whole = Input(source, grid.whole(shape), tuple(range(len(shape))))
+        return cls.filled(whole, shape, native(whole.dtype))
+
+    @classmethod
+    def filled(cls, expression: Expr, shape: Shape, dtype: DType) -> "ArrayView":
+        return cls((Segment(grid.whole(shape), expression),) if prod(shape) else (), shape, dtype)
+
+    @cached_property
+    def token(self) -> str:
+        return digest(self.shape, self.dtype, [(s.box, s.expression.token) for s in self.segments])
+
+    def __dask_tokenize__(self) -> object:
+        return self.token
+
+    @cached_property
+    def inputs(self) -> list[Input]:
+        return inputs_of(segment.expression for segment in self.segments)
+
+    @property
+    def stored(self) -> list[StoredArray]:
+        return [i.source for i in self.inputs if isinstance(i.source, StoredArray)]
+
+    @property
+    def depth(self) -> int:
+        return max((segment.expression.depth for segment in self.segments), default=0)
+
+    @cached_property
+    def tree(self) -> BoxTree[Segment]:
+        return BoxTree.of(self.segments)
+
+    @property
+    def has_few_values(self) -> bool:
+        """Whether every value comes from a few tables of at most 65,536."""
+        if is_narrow(self.dtype):
+            return True
+        if not all(len(s.inputs) == 1 and is_narrow(s.inputs[0].dtype) for s in self.segments):
+            return False
+        same = self.segments[0].inputs[0] if self.segments else None
+        formulas = {with_inputs(s.expression, lambda i: same or i).token for s in self.segments}
+        return len(formulas) <= _MAX_TABLES
+
+    def check_size(self, max_chunk_bytes: int) -> None:
+        for given in self.inputs:
+            if isinstance(given.source, StoredArray):
+                given.source.check_size(given.region, max_chunk_bytes)
+
+    def chunk_shape(self) -> Shape:
+        """About how far the longest stored chunk reaches along each axis."""
+        if not self.segments:
+            return tuple(max(1, length) for length in self.shape)
+        reach = [1] * len(self.shape)
+        for given in self.segments[0].inputs:
+            for axis, own in enumerate(given.axes):
+                if own is not None and isinstance(given.source, StoredArray):
+                    length = given.source.layout.chunk_shape[own]
+                    reach[axis] = max(reach[axis], -(-length // given.region[own].step))
+        return tuple(reach)
+
+    def indexed(self, index: Index) -> "ArrayView":
+        segments = (segment.indexed(index) for segment in self.segments)
+        shape = (1 if i is None else len(i) for i in index if not isinstance(i, int))
+        return ArrayView(tuple(filter(None, segments)), tuple(shape), self.dtype)
+
+    def transposed(self, order: Sequence[int]) -> "ArrayView":
+        return self.spread(order, tuple(self.shape[axis] for axis in order))
+
+    def spread(self, order: Sequence[int | None], shape: Shape) -> "ArrayView":
+        """With these of its axes, or None for a new one; broadcast where they have length 1."""
+        if shape == self.shape and list(order) == list(range(len(shape))):
+            return self
+        own = [None if a is None or self.shape[a] != n else a for a, n in zip(order, shape)]
+        segments = (
+            Segment(
+                tuple(range(n) if a is None else segment.box[a] for a, n in zip(own, shape)),
+                with_inputs(segment.expression, lambda given: given.with_axes(own)),
+            )
+            for segment in self.segments
+        )
+        return ArrayView(tuple(segments) if prod(shape) else (), shape, self.dtype)
+
+    def mapped(self, change: Callable[[Expr], Expr], dtype: DType) -> "ArrayView":
+        segments = (Segment(segment.box, change(segment.expression)) for segment in self.segments)
+        return ArrayView(tuple(segments), self.shape, dtype)
+
+
+def applied(operation: Operation, *arguments: ArrayView | Constant) -> ArrayView:
+    """The views have one shape."""
+    samples = (a.value if isinstance(a, Constant) else np.empty(0, a.dtype) for a in arguments)
+    dtype = native(operation.function(*samples, **operation.keywords).dtype)
+    views = [argument for argument in arguments if isinstance(argument, ArrayView)]
+    segments = []
+    for box, expressions in side_by_side(views):
+        own = iter(expressions)
+        given = tuple(a if isinstance(a, Constant) else next(own) for a in arguments)
+        segments.append(Segment(box, Call(operation, given)))
+    return ArrayView(tuple(segments), views[0].shape, dtype)
+
+
+def side_by_side(views: Sequence[ArrayView]) -> list[tuple[Region, tuple[Expr, ...]]]:
+    """The boxes in which each of some views of one shape is a single expression."""
+    parts: list[tuple[Region, tuple[Expr, ...]]] = [
+        (s.box, (s.expression,)) for s in views[0].segments
+    ]
+    for view in views[1:]:
+        if [box for box, _ in parts] == [segment.box for segment in view.segments]:
+            parts = [(box, (*own, s.expression)) for (box, own), s in zip(parts, view.segments)]
+            continue
+        parts = [
+            (both, (*(_cropped(e, box, both) for e in own), _cropped(s.expression, s.box, both)))
+            for box, own in parts
+            for s in view.tree.meeting(box)
+            for both in [intersection(box, s.box)]
+        ]
+    return parts
+
+
+def _cropped(expression: Expr, box: Region, inner: Region) -> Expr:
+    index = relative(inner, box)
+    return expression if inner == box else with_inputs(expression, lambda i: i.indexed(index))
+
+
+def concatenated(views: Sequence[ArrayView], axis: int) -> ArrayView:
+    segments, offset = list[Segment](), 0
+    for view in views:
+        for segment in view.segments:
+            box, span = segment.box, segment.box[axis]
+            moved = range(span.start + offset, span.stop + offset)
+            segments.append(Segment((*box[:axis], moved, *box[axis + 1 :]), segment.expression))
+        offset += view.shape[axis]
+    shape = views[0].shape
+    return ArrayView(tuple(segments), (*shape[:axis], offset, *shape[axis + 1 :]), views[0].dtype)
+
+
+def index_for(region: object, shape: tuple[int, ...]) -> tuple[range | int, ...]:
+    """A user's tuple of slices and integers, checked and completed."""
+    entries = list(region) if isinstance(region, tuple | list) else [region]
+    at = next((i for i, entry in enumerate(entries) if entry is ...), len(entries))
+    entries = entries[:at] + entries[at + 1 :]
+    if len(entries) > len(shape):
+        raise IndexError(f"region has {len(entries)} entries but the array has {len(shape)} axes")
+    entries[at:at] = [slice(None)] * (len(shape) - len(entries))
+    index = []
+    for axis, (entry, length) in enumerate(zip(entries, shape)):
+        if not isinstance(entry, slice | int | np.integer) or isinstance(entry, bool):
+            raise TypeError(f"region must be a tuple of slices or integers, not {region!r}")
+        if not isinstance(entry, slice) and not -length <= entry < length:
+            raise IndexError(f"region index {entry} is outside axis {axis}, of length {length}")
+        index.append(range(length)[entry])
+    return tuple(index)
+
+
+def _overlap(wanted: range, low: int, high: int) -> tuple[int, range]:
+    """The wanted positions from ``low`` up to ``high``, and how many come before them."""
+    near, far = (low, high) if wanted.step > 0 else (high - 1, low - 1)
+    first, stop = (max(0, -((wanted.start - end) // wanted.step)) for end in (near, far))
+    return first, wanted[first:stop]

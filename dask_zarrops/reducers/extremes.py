@@ -1,0 +1,128 @@
+"""Least and greatest values."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from dask_zarrops.kernels.backends import kernels_for
+from dask_zarrops.kernels.batches import Batch
+from dask_zarrops.kernels.blocks import Block, DType, HostArray, is_narrow, on_device
+from dask_zarrops.kernels.generic.cells import worst
+from dask_zarrops.reducers.base import (
+    VALUES,
+    DenseReducer,
+    Extent,
+    Extents,
+    Progress,
+    Reducer,
+    Reducers,
+    Result,
+    Statistic,
+    kernels_of,
+    valid_values,
+)
+from dask_zarrops.reducers.sums import Counter
+
+
+@dataclass(frozen=True)
+class Least(DenseReducer[HostArray]):
+    dtype: DType
+    skipna: bool
+
+    is_greatest: ClassVar[bool] = False
+
+    def start(self, cells: int) -> HostArray:
+        return np.full(
+            cells, np.nan if self._skips else worst(self.dtype, self.is_greatest), self.dtype
+        )
+
+    def update(self, state: HostArray, batch: Batch) -> None:
+        kernels_of(batch).add_extremes(batch, state, self.is_greatest, self._skips)
+
+    def combine(self, states: Sequence[HostArray]) -> HostArray:
+        functions = (np.fmin, np.fmax) if self._skips else (np.minimum, np.maximum)
+        best = states[0].copy()
+        for state in states[1:]:
+            functions[self.is_greatest](best, state, out=best)
+        return best
+
+    def nbytes(self, cells: int) -> int:
+        return self.dtype.itemsize * cells
+
+    @property
+    def _skips(self) -> bool:
+        return self.skipna and self.dtype.kind == "f"
+
+
+class Greatest(Least):
+    is_greatest = True
+
+
+@dataclass(frozen=True)
+class Extreme(Statistic):
+    reducer: Least
+    when_empty: str | None = None
+    """The message of the error for a cell without values, or "" for NaN. None if there is no need
+    to look: every cell has values, or the reducer's first state is the answer."""
+
+    @property
+    def label(self) -> str:
+        return "max" if self.reducer.is_greatest else "min"
+
+    def first(self) -> Reducers:
+        return (self.reducer,) if self.when_empty is None else (self.reducer, Counter())
+
+    def result(self, progress: Progress) -> Result:
+        values = progress.of(type(self.reducer))
+        if self.when_empty is not None and not (counts := progress.of(Counter)).all():
+            if self.when_empty:
+                raise ValueError(self.when_empty)
+            values = np.where(counts == 0, values.dtype.type(np.nan), values)
+        return Result({VALUES: values})
+
+
+@dataclass(frozen=True)
+class Ranges(Reducer[list[Extent], Extents]):
+    """The extent of each column, over all cells together."""
+
+    dtypes: tuple[DType, ...]
+    finite: bool = False
+    """Whether to leave out infinities."""
+
+    def start(self, cells: int) -> list[Extent]:
+        return [Extent(np.empty(0, dtype), False) for dtype in self.dtypes]
+
+    def update(self, state: list[Extent], batch: Batch) -> None:
+        for number, column in enumerate(batch.columns):
+            found = extent_of(valid_values(batch, column), self.finite)
+            state[number] = joined([state[number], found])
+
+    def compact(self, state: list[Extent]) -> Extents:
+        return tuple(state)
+
+    def combine(self, states: Sequence[Extents]) -> Extents:
+        return all_joined(states)
+
+    def nbytes(self, cells: int) -> int:
+        return 64 * len(self.dtypes)
+
+
+def extent_of(values: Block, finite: bool = False) -> Extent:
+    if not values.size:
+        return Extent(np.empty(0, values.dtype), False)
+    widened = values.astype(np.float32) if on_device(values) and is_narrow(values.dtype) else values
+    ends, has_nan = kernels_for(values, compiled=False).extremes(widened)
+    if finite and np.isinf(ends).any():
+        return extent_of(values[~np.isinf(values)])
+    return Extent(ends.astype(values.dtype), has_nan)
+
+
+def joined(extents: Sequence[Extent]) -> Extent:
+    ends = extent_of(np.concatenate([extent.ends for extent in extents])).ends
+    return Extent(ends, any(extent.has_nan for extent in extents))
+
+
+def all_joined(extents: Sequence[Extents]) -> Extents:
+    return tuple(joined(column) for column in zip(*extents))

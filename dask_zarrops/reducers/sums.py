@@ -1,0 +1,119 @@
+"""Counts, sums and means."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_zarrops.kernels.batches import Batch, NaNs
+from dask_zarrops.kernels.blocks import DType, HostArray, accumulator_for, is_narrow
+from dask_zarrops.reducers.base import (
+    VALUES,
+    DenseReducer,
+    Progress,
+    Reducers,
+    Result,
+    Statistic,
+    added,
+    kernels_of,
+)
+
+
+@dataclass(frozen=True)
+class Counter(DenseReducer[HostArray]):
+    nans: NaNs = NaNs.SPREAD
+    dtype: DType = np.dtype(np.int64)  # noqa: RUF009
+
+    def start(self, cells: int) -> HostArray:
+        return np.zeros(cells, self.dtype)
+
+    def update(self, state: HostArray, batch: Batch) -> None:
+        kernels_of(batch).add_sums(batch, None, state, self.nans)
+
+    def combine(self, states: Sequence[HostArray]) -> HostArray:
+        return added(states)
+
+    def nbytes(self, cells: int) -> int:
+        return 8 * cells
+
+
+class Sums(NamedTuple):
+    totals: HostArray
+    weights: HostArray | None
+
+
+@dataclass(frozen=True)
+class Adder(DenseReducer[Sums]):
+    """Integers wrap round, as NumPy's do."""
+
+    dtype: DType
+    nans: NaNs
+    adds_weights: bool
+
+    def start(self, cells: int) -> Sums:
+        weights = np.zeros(cells, self.dtype) if self.adds_weights else None
+        return Sums(np.zeros(cells, self.dtype), weights)
+
+    def update(self, state: Sums, batch: Batch) -> None:
+        kernels_of(batch).add_sums(batch, state.totals, state.weights, self.nans)
+
+    def combine(self, states: Sequence[Sums]) -> Sums:
+        weights = [state.weights for state in states if state.weights is not None]
+        return Sums(added([state.totals for state in states]), added(weights) if weights else None)
+
+    def nbytes(self, cells: int) -> int:
+        return self.dtype.itemsize * (1 + self.adds_weights) * cells
+
+
+@dataclass(frozen=True)
+class Count(Statistic):
+    """Of the values that are not NaN, or the sum of their weights."""
+
+    dtype: DType = np.dtype(np.int64)  # noqa: RUF009
+    nans: NaNs = NaNs.SKIP
+
+    label = "count"
+
+    def first(self) -> Reducers:
+        return (Counter(self.nans, accumulator_for(self.dtype)),)
+
+    def result(self, progress: Progress) -> Result:
+        return Result({VALUES: progress.of(Counter).astype(self.dtype, copy=False)})
+
+
+@dataclass(frozen=True)
+class Sum(Statistic):
+    dtype: DType
+    """Of the result."""
+    nans: NaNs
+
+    label = "sum"
+
+    def first(self) -> Reducers:
+        return (Adder(accumulator_for(self.dtype), self.nans, False),)
+
+    def result(self, progress: Progress) -> Result:
+        return Result({VALUES: progress.of(Adder).totals.astype(self.dtype, copy=False)})
+
+
+@dataclass(frozen=True)
+class Mean(Statistic):
+    dtype: DType
+    nans: NaNs
+    of: DType
+    """The dtype of the values times their weights."""
+    is_weighted: bool = False
+
+    label = "mean"
+
+    def first(self) -> Reducers:
+        # 64 bits hold the exact sum of 2**47 narrow integers, and adding them is quicker.
+        exact = is_narrow(self.of) and not self.is_weighted
+        dtype = accumulator_for(self.of, *[] if exact else [np.dtype(float)])
+        return (Adder(dtype, self.nans, True),)
+
+    def result(self, progress: Progress) -> Result:
+        totals, weights = progress.of(Adder)
+        assert weights is not None
+        return Result({VALUES: (totals / weights).astype(self.dtype, copy=False)})

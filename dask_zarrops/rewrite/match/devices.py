@@ -1,0 +1,51 @@
+"""CuPy blocks as the source of a reduction, whatever made them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from dask.blockwise import Blockwise
+from dask.highlevelgraph import HighLevelGraph, Layer
+
+from dask_zarrops.kernels.blocks import native
+from dask_zarrops.plan.expressions import DaskBlocks
+from dask_zarrops.plan.views import ArrayView
+from dask_zarrops.rewrite.match.matches import Fusion
+from dask_zarrops.rewrite.nodes import Invocation, Unfusable
+from dask_zarrops.rewrite.trace.lineage import Lineage
+from dask_zarrops.scan.partition import Partition
+from dask_zarrops.scan.requests import OnDevice
+
+_STAYS = "CuPy blocks are fused only in a reduction of one whole array"
+
+
+def holds_cupy(layer: Layer) -> bool:
+    return str((layer.collection_annotations or {}).get("chunk_type")).startswith("cupy.")
+
+
+class DeviceBlocks:
+    """Our states are on the host, so along an axis stock Dask, which keeps its own there, is quicker."""
+
+    def __init__(self, graph: HighLevelGraph) -> None:
+        self._graph = graph
+
+    def trace(self, name: str) -> Lineage:
+        described: Any = self._graph.layers[name].collection_annotations
+        blocks = DaskBlocks(name, described["chunks"], native(described["dtype"]))
+        shape = tuple(cuts[-1] for cuts in Partition.of_blocks(blocks.chunks).cuts)
+        return Lineage(ArrayView.of(blocks, shape), described["chunks"])
+
+    def operands(self, layer: Blockwise, call: Invocation) -> list[Lineage]:
+        raise Unfusable(_STAYS)
+
+    def side_by_side(self, names: Sequence[str]) -> list[Lineage]:
+        if len(names) > 1:
+            raise Unfusable(_STAYS)
+        return [self.trace(names[0])]
+
+
+def on_device(fusion: Fusion) -> Fusion:
+    output = fusion.output
+    if output.request.aggregation.kept:
+        raise Unfusable(_STAYS)
+    return Fusion(replace(output, finish=OnDevice(output.finish)), frozenset())

@@ -1,0 +1,52 @@
+"""What a rule gives: a stock reduction that was recognised, and how to ask a scan for the same."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from dask.blockwise import Blockwise
+
+from dask_zarrops.kernels.blocks import DType
+from dask_zarrops.plan.aggregations import Aggregation, Terms
+from dask_zarrops.plan.views import ArrayView
+from dask_zarrops.rewrite.nodes import Invocation, Unfusable
+from dask_zarrops.rewrite.trace.lineage import Lineage
+from dask_zarrops.scan.requests import Output
+
+
+class Sources(Protocol):
+    def trace(self, name: str) -> Lineage: ...
+
+    def operands(self, layer: Blockwise, call: Invocation) -> list[Lineage]: ...
+
+    def side_by_side(self, names: Sequence[str]) -> list[Lineage]: ...
+
+
+class Fusion(NamedTuple):
+    output: Output
+    reads: frozenset[str]
+    """The stock layers that read the same chunks."""
+
+
+@dataclass(frozen=True)
+class Match:
+    source: str
+    """The layer that is reduced."""
+    fuse: Callable[[Sources], Fusion]
+    """Traces the source and checks every task, so it is put off until it may be of use."""
+
+
+def aggregation_of(terms: Terms[ArrayView], kept: tuple[int, ...] = ()) -> Aggregation:
+    aggregation = Aggregation(terms, kept)
+    for dtype in {term.dtype for terms in (terms, aggregation.inputs) for term in terms}:
+        _check_real(dtype)
+    return aggregation.as_stored()
+
+
+def reads_of(lineages: Sequence[Lineage]) -> frozenset[str]:
+    return frozenset().union(*(lineage.reads for lineage in lineages))
+
+
+def _check_real(dtype: DType) -> None:
+    if dtype.kind not in "biuf" or dtype.itemsize > 8:
+        raise Unfusable(f"its values are {dtype}")

@@ -1,0 +1,89 @@
+"""Steps before a reduction that its kernel can do by itself, in the same loop."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from dask.array import chunk
+
+from dask_zarrops.kernels.blocks import DType, native
+from dask_zarrops.plan.aggregations import Terms
+from dask_zarrops.plan.expressions import Call, Constant, Evaluator, Expr
+from dask_zarrops.plan.views import ArrayView, Segment
+
+_NOT = (operator.invert, np.invert, np.logical_not)
+
+
+def without_zeroed_nans(view: ArrayView) -> ArrayView | None:
+    """``x``, if the view is ``x`` with zero for NaN, as xarray's sums and ``fillna(0)`` make it."""
+
+    def inner(expression: Expr) -> Expr | None:
+        if not (arguments := _arguments(expression, np.where)):
+            return None
+        test, zero, values = arguments
+        if negated := _arguments(test, *_NOT):
+            test, zero, values = negated[0], values, zero
+        tested = _arguments(test, np.isnan)
+        is_zero = isinstance(zero, Constant) and zero.value == 0
+        return values if tested and is_zero and tested[0].token == values.token else None
+
+    found = _inside(view, inner)
+    return found if found and found.dtype == view.dtype and view.dtype.kind == "f" else None
+
+
+def tested_for_nan(view: ArrayView) -> ArrayView | None:
+    """``x``, if the view is ``~isnan(x)``, whose sum is how xarray counts."""
+
+    def inner(expression: Expr) -> Expr | None:
+        negated = _arguments(expression, *_NOT)
+        return next(iter(_arguments(negated[0], np.isnan)), None) if negated else None
+
+    found = _inside(view, inner)
+    return found if found and found.dtype.kind == "f" else None
+
+
+def with_where(terms: Terms[ArrayView]) -> Terms[ArrayView]:
+    """For a reduction that skips NaN: ``where(condition, x, nan)`` as ``x`` under that condition."""
+
+    def argument(number: int) -> Callable[[Expr], Expr | None]:
+        def inner(expression: Expr) -> Expr | None:
+            own = _arguments(expression, np.where)
+            is_nan = own and isinstance(own[2], Constant) and own[2].value != own[2].value
+            return own[number] if is_nan else None
+
+        return inner
+
+    (view,) = terms.columns
+    condition, values = _inside(view, argument(0)), _inside(view, argument(1))
+    if condition and values and (condition.dtype, values.dtype) == (np.dtype(bool), view.dtype):
+        return replace(terms, columns=(values,), where=condition)
+    return terms
+
+
+def without_widening(view: ArrayView) -> ArrayView:
+    """For a sum of integers, as in ``count_nonzero``: the values before a cast that changes none."""
+    found = _inside(view, lambda expression: next(iter(_arguments(expression, chunk.astype)), None))
+    is_safe = found and view.dtype.kind in "iu" and np.can_cast(found.dtype, view.dtype)
+    return found if found and is_safe else view
+
+
+def _arguments(expression: Expr, *functions: object) -> tuple[Expr, ...]:
+    is_match = isinstance(expression, Call) and expression.operation.function in functions
+    return expression.arguments if isinstance(expression, Call) and is_match else ()
+
+
+def _inside(view: ArrayView, inner: Callable[[Expr], Expr | None]) -> ArrayView | None:
+    """A part of each segment's expression, if all have one, and of one dtype."""
+    segments = []
+    for segment in view.segments:
+        if (expression := inner(segment.expression)) is None or isinstance(expression, Constant):
+            return None
+        segments.append(Segment(segment.box, expression))
+    dtypes = {_dtype_of(segment.expression) for segment in segments}
+    return ArrayView(tuple(segments), view.shape, dtypes.pop()) if len(dtypes) == 1 else None
+
+
+def _dtype_of(expression: Expr) -> DType:
+    with np.errstate(all="ignore"):
+        return Evaluator(lambda given: np.empty(0, native(given.dtype)), 1).array(expression).dtype

@@ -1,0 +1,116 @@
+"""Recognising the layers that read a Zarr array, directly or through xarray's adapters."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import zarr
+from dask._task_spec import DataNode, TaskRef
+from dask.array.core import getter, getter_inline, getter_nofancy
+from dask.blockwise import Blockwise
+from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
+from dask.layers import ArraySliceDep
+
+from dask_zarrops.errors import SourceError
+from dask_zarrops.plan.expressions import Chunks, Operation
+from dask_zarrops.plan.views import ArrayView, applied, index_for
+from dask_zarrops.rewrite.nodes import Invocation, Operand, Unfusable, unwrapped
+from dask_zarrops.scan.blocks import ViewSlicer
+from dask_zarrops.storage.backends.location import Readable
+from dask_zarrops.storage.backends.paths import locate
+from dask_zarrops.storage.opening import find_node
+
+GETTERS = (getter, getter_inline, getter_nofancy)
+
+_TRANSPARENT = {
+    "ImplicitToExplicitIndexingAdapter",
+    "CopyOnWriteArray",
+    "MemoryCachedArray",
+    "NativeEndiannessArray",
+}
+_DECODERS = {"_apply_mask": "mask the fill value", "_scale_offset_decoding": "scale and offset"}
+
+
+def read_by(graph: HighLevelGraph, layer: Blockwise, call: Invocation) -> tuple[ArrayView, Chunks]:
+    """What a layer of getters reads, and its chunks."""
+    if call.keywords.get("lock"):
+        raise Unfusable("the source is read under a lock")
+    holder, slices = call.arguments if len(call.arguments) == 2 else (None, None)
+    blocks: Any = layer.io_deps.get(slices.name) if isinstance(slices, Operand) else None
+    if type(blocks) is not ArraySliceDep:
+        raise Unfusable("the source is not read block by block")
+    if isinstance(holder, TaskRef):
+        holder = graph.layers[holder.key][holder.key] if holder.key in graph.layers else None
+    view = _view_in(_held(holder))
+    if tuple(sum(sizes) for sizes in blocks.chunks) != view.shape:
+        raise Unfusable("the source has changed shape since the dask array was made")
+    return view, blocks.chunks
+
+
+def may_read_zarr(layer: Layer) -> bool:
+    """A quick test that passes for every layer that ``read_by`` accepts."""
+    return type(layer) is Blockwise and layer.task.func in GETTERS
+
+
+def zarr_arrays_in(graph: HighLevelGraph) -> Iterator[Readable]:
+    """The arrays that layers of their own read. Earlier progress records hash exactly these."""
+    for layer in graph.layers.values():
+        if isinstance(layer, Blockwise):
+            holders = [value for value, indices in layer.indices if indices is None]
+        elif type(layer) is MaterializedLayer:  # Blocks have tuples for keys, and an array has not.
+            holders = [value for key, value in layer.mapping.items() if type(key) is str]
+        else:
+            holders = []
+        for holder in map(_held, holders):
+            while _xarray_class(holder) and not isinstance(holder, zarr.Array):
+                holder = getattr(holder, "_array", getattr(holder, "array", None))
+            if isinstance(holder, zarr.Array):
+                yield locate(holder.store_path, pin=False)
+            elif isinstance(view := getattr(holder, "view", None), ArrayView):
+                yield from (array.location for array in view.stored)
+
+
+def _held(node: Any) -> Any:
+    return node.value if isinstance(node, DataNode) else node
+
+
+def _xarray_class(holder: Any) -> str | None:
+    kind = type(holder)
+    return kind.__name__ if kind.__module__.startswith("xarray.") else None
+
+
+def _view_in(holder: Any) -> ArrayView:
+    if type(holder) is ViewSlicer:
+        return holder.view
+    if type(holder) is zarr.Array:
+        if not getattr(holder.config, "read_missing_chunks", True):
+            raise Unfusable("the source is set to refuse missing chunks")
+        try:
+            view = ArrayView.of(find_node(holder, pin=False).stored())
+        except SourceError as error:
+            raise Unfusable(str(error)) from None
+        if not view.segments or view.dtype.kind not in "biufc":
+            raise Unfusable("the source is empty or not numeric")
+        return view
+    kind = _xarray_class(holder)
+    if kind == "ZarrArrayWrapper":
+        return _view_in(holder.get_array())
+    if kind in _TRANSPARENT:
+        return _view_in(holder.array)
+    if kind == "LazilyIndexedArray" and _xarray_class(holder.key) == "BasicIndexer":
+        inner = _view_in(holder.array)
+        if (cropped := inner.indexed(index_for(holder.key.tuple, inner.shape))).segments:
+            return cropped
+    if kind == "BooleanTypeArray":
+        return _decoded(_view_in(holder.array), np.asarray, {"dtype": bool})
+    if kind == "_ElementwiseFunctionArray":
+        function, arguments, keywords = unwrapped(holder.func, (), {})
+        coding = sys.modules["xarray.coding.variables"]
+        if not arguments and any(function is getattr(coding, name, None) for name in _DECODERS):
+            return _decoded(_view_in(holder.array), function, keywords)
+    raise Unfusable(f"the source is a {type(holder).__name__}, not a plain Zarr array")
+
+
+def _decoded(view: ArrayView, function: Any, keywords: dict[str, Any]) -> ArrayView:
+    return applied(Operation(function, _DECODERS.get(function.__name__, "astype"), keywords), view)

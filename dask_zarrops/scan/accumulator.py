@@ -1,0 +1,296 @@
+"""The running state of one scan task: from blocks of its inputs to batches for its reducers."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from math import prod
+from time import perf_counter
+
+import numpy as np
+
+from dask_zarrops.kernels.backends import kernels_for
+from dask_zarrops.kernels.batches import Batch, Targets
+from dask_zarrops.kernels.blocks import (
+    Block,
+    HostArray,
+    Shape,
+    accumulator_for,
+    flattened,
+    is_narrow,
+    on_device,
+)
+from dask_zarrops.kernels.placement import Placement
+from dask_zarrops.metrics import Meter
+from dask_zarrops.plan.aggregations import Aggregation, Part, Terms
+from dask_zarrops.plan.boxes import cut, placed, strips
+from dask_zarrops.plan.expressions import Call, Evaluator, Expr, Input, inputs_of, within
+from dask_zarrops.reducers.base import Partial, Reducers
+from dask_zarrops.scan.reading import Values, strip_size, varying_shape
+from dask_zarrops.scan.requests import Scan
+from dask_zarrops.scan.tables import ValueTables
+from dask_zarrops.storage import grid
+from dask_zarrops.storage.grid import Region
+
+PLAIN_VALUES = 1 << 21
+"""Without expressions there is little to keep in the cache, so a batch may be this large."""
+
+_MIN_RUN = 8192
+
+
+class _Cells:
+    """One aggregation's states for the cells in a task's box."""
+
+    def __init__(
+        self, aggregation: Aggregation, box: Region, reducers: Reducers, compiled: bool
+    ) -> None:
+        self.kept, self._box, self.reducers = frozenset(aggregation.kept), box, reducers
+        self.is_wide = not is_narrow(aggregation.terms.columns[0].dtype)
+        self.tile = tuple(len(span) if axis in self.kept else 1 for axis, span in enumerate(box))
+        self.takes_weights = all(reducer.takes_weights for reducer in reducers)
+        self.prefers_tables = any(reducer.prefers_tables for reducer in reducers)
+        self.terms: Terms[Expr] = Terms(())
+        """In the part that is being read."""
+        self.seen = 0
+        self._states = [reducer.start(prod(self.tile)) for reducer in reducers]
+        self._tables = ValueTables(prod(self.tile), compiled)
+
+    def targets(self, box: Region) -> Targets:
+        if not self.kept:
+            ones = (1,) * len(box)
+            return Targets(ones, (0,) * len(box), ones)
+        corner = [s.start - o.start if n > 1 else 0 for s, o, n in zip(box, self._box, self.tile)]
+        shape = [len(span) if n > 1 else 1 for span, n in zip(box, self.tile)]
+        return Targets(self.tile, tuple(corner), tuple(shape))
+
+    def add(self, batch: Batch) -> None:
+        if self.prefers_tables and self.takes_weights and self._tables.accepts(batch):
+            self._tables.add(batch)
+        else:
+            self.update(batch)
+
+    def update(self, batch: Batch) -> None:
+        for reducer, state in zip(self.reducers, self._states):
+            reducer.update(state, batch)
+
+    def partial(self) -> Partial:
+        for batch in self._tables.drained():
+            self.update(batch)
+        pairs = zip(self.reducers, self._states)
+        return Partial(self.seen, {type(r): r.compact(state) for r, state in pairs})
+
+
+class _Elements:
+    """Some elements of the inputs, and what has been computed from them."""
+
+    def __init__(
+        self,
+        read: Callable[[Input], Block],
+        shape: Shape,
+        repeats: HostArray | None,
+        compiled: bool,
+    ) -> None:
+        self.shape, self.repeats, self._compiled = shape, repeats, compiled
+        self.array = Evaluator(read, len(shape)).array
+        self._selected: dict[str, _Elements] = {}
+
+    @property
+    def count(self) -> int:
+        return prod(self.shape) if self.repeats is None else int(self.repeats.sum())
+
+    def selected(self, condition: Expr) -> "_Elements":
+        """Those that pass, as one row."""
+        if condition.token not in self._selected:
+            keep = self.array(condition)
+            if keep.size == 1:
+                count = prod(self.shape) * bool(keep)
+            else:
+                count = int(np.count_nonzero(keep := self._flat(keep)))
+
+            def compressed(block: Block) -> Block:
+                if block.size == 1:
+                    return block.reshape(1, 1)
+                flat = self._flat(block)
+                if keep.size == 1:
+                    return flat[None, :count]
+                return kernels_for(flat, self._compiled).compress(flat, keep)[None]
+
+            array, repeats = self.array, None if self.repeats is None else compressed(self.repeats)
+            self._selected[condition.token] = _Elements(
+                lambda given: compressed(array(given)), (1, count), repeats, self._compiled
+            )
+        return self._selected[condition.token]
+
+    def forget(self) -> None:
+        """Break the cycle through ``selected``, so that the arrays are freed at once."""
+        while self._selected:
+            self._selected.popitem()[1].forget()
+
+    def _flat(self, block: Block) -> Block:
+        return flattened(block if block.shape == self.shape else np.broadcast_to(block, self.shape))
+
+
+class Accumulator:
+    """Evaluates each block's expressions, and feeds the reducers of every request.
+
+    Where a part has only one input, of 8 or 16 bits, its values may be only counted as they arrive.
+    Expressions and reducers then run once, on the table.
+    """
+
+    def __init__(
+        self, scan: Scan, box: Region, reducers: Mapping[int, Reducers], meter: Meter
+    ) -> None:
+        self._compiled, self._meter = scan.compiled, meter
+        self._placement = Placement(scan.settings.device)
+        self._cells = {
+            number: _Cells(scan.plan.aggregations[number], box, own, scan.compiled)
+            for number, own in reducers.items()
+            if own
+        }
+        self._only_input = ""
+        self.keeps_axes = any(cells.kept for cells in self._cells.values())
+        self._tabulated: list[tuple[ValueTables, list[_Cells]]] = []
+        self._direct: list[_Cells] = []
+        self._views = [view for aggregation in scan.plan.aggregations for view in aggregation.terms]
+        self._strip_values = PLAIN_VALUES
+
+    def begin(self, part: Part) -> list[Input]:
+        """Start on another part, and say which inputs are needed."""
+        self._flush()
+        everything = list(self._cells.values())
+        for number, cells in self._cells.items():
+            cells.terms = part.terms[number]
+        inputs = inputs_of(term for cells in everything for term in cells.terms)
+        self._only_input = inputs[0].token if len(inputs) == 1 else ""
+        self._strip_values = (
+            strip_size([*self._views, *inputs]) if _calls_in(everything) else PLAIN_VALUES
+        )
+        self._tabulated, self._direct = [], []
+        for kept in dict.fromkeys(cells.kept for cells in everything):
+            alike = [cells for cells in everything if cells.kept == kept]
+            if self._only_input and is_narrow(inputs[0].dtype) and _is_worth_a_table(alike):
+                self._tabulated.append((ValueTables(prod(alike[0].tile), self._compiled), alike))
+            else:
+                self._direct += alike
+        return inputs
+
+    def add(self, box: Region, values: Values, unmasked: Block | None = None) -> None:
+        """The caller may overwrite the blocks afterwards."""
+        started = perf_counter()
+        if any(map(on_device, values.values())):
+            values = dict(zip(values, self._placement.together(list(values.values()))))
+        if not box:
+            box, values = (range(1),), {token: block.reshape(1) for token, block in values.items()}
+            unmasked = None if unmasked is None else unmasked.reshape(1)
+        self._add(box, values, unmasked)
+        self._meter["kernel"] += perf_counter() - started
+
+    def partials(self) -> dict[int, Partial]:
+        self._flush()
+        started = perf_counter()
+        found = {number: cells.partial() for number, cells in self._cells.items()}
+        self._meter["kernel"] += perf_counter() - started
+        return found
+
+    def _add(self, box: Region, values: Values, unmasked: Block | None) -> None:
+        shape, direct = grid.shape_of(box), self._direct
+        for tables, alike in self._tabulated:
+            batch = Batch(
+                (values[self._only_input],), shape, alike[0].targets(box), compiled=self._compiled
+            )
+            if unmasked is None and tables.accepts(batch):
+                self._placement.send(batch, tables.add)
+            else:
+                direct = direct + alike
+        for strip in self._strips(shape, values) if direct else ():
+            elements = _Elements(
+                partial(_cut, values, strip), grid.shape_of(strip), None, self._compiled
+            )
+            for cells in direct:
+                valid = None if unmasked is None else cut(unmasked, strip)
+                self._feed(cells, elements, cells.targets(placed(strip, box)), valid)
+            elements.forget()
+
+    def _strips(self, shape: Shape, values: Values) -> Iterator[Region]:
+        varying = varying_shape(values, len(shape))
+        if prod(varying) <= self._strip_values or any(map(on_device, values.values())):
+            return iter([grid.whole(shape)])
+        # A strip that is whole along the leading reduced axes touches each cell's state only once.
+        leading = min((min(cells.kept, default=0) for cells in self._cells.values()), default=0)
+        run = min(
+            prod(varying[leading:]), max(_MIN_RUN, self._strip_values // prod(varying[:leading]))
+        )
+        outer = [*strips(shape[:leading], varying[:leading], max(1, self._strip_values // run))]
+        return (a + b for b in strips(shape[leading:], varying[leading:], run) for a in outer)
+
+    def _feed(
+        self, cells: _Cells, elements: _Elements, targets: Targets, where: Block | None
+    ) -> None:
+        terms = cells.terms
+        for condition in terms.selection:
+            elements, targets = elements.selected(condition), Targets.one(0, 1)
+            if not prod(elements.shape):
+                return
+        cells.seen += elements.count
+        if terms.where is not None:
+            own = elements.array(terms.where)
+            where = own if where is None else where & own
+        if where is not None and where.size == 1:
+            if not where:
+                return
+            where = None
+        weights = None if terms.weights is None else elements.array(terms.weights)
+        columns = tuple(map(elements.array, terms.columns))
+        batch = Batch(columns, elements.shape, targets, where, weights, self._compiled)
+        if elements.repeats is not None:
+            cells.update(_weighed(batch, elements.repeats))
+            return
+        if cells.takes_weights and batch.values.shape != batch.shape:
+            batch = _collapsed(batch)
+        self._placement.send(batch, cells.add)
+
+    def _flush(self) -> None:
+        started = perf_counter()
+        self._placement.drain()
+        for tables, alike in self._tabulated:
+            for batch in tables.drained():
+                read = partial(_cut, {self._only_input: batch.values}, grid.whole(batch.shape))
+                elements = _Elements(read, batch.shape, batch.weights, self._compiled)
+                for cells in alike:
+                    self._feed(cells, elements, batch.targets, None)
+                elements.forget()
+        self._meter["kernel"] += perf_counter() - started
+
+
+def _cut(values: Values, box: Region, given: Input) -> Block:
+    return cut(values[given.token], box)
+
+
+def _calls_in(everything: Sequence[_Cells]) -> int:
+    expressions = within(term for cells in everything for term in cells.terms)
+    return sum(isinstance(expression, Call) for expression in expressions)
+
+
+def _is_worth_a_table(alike: Sequence[_Cells]) -> bool:
+    """Counting takes about as long as three cheap operations on narrow values."""
+    is_costly = any(cells.prefers_tables or cells.is_wide for cells in alike)
+    return all(cells.takes_weights for cells in alike) and (
+        is_costly or len(alike) + _calls_in(alike) > 3
+    )
+
+
+def _collapsed(batch: Batch) -> Batch:
+    """Along a reduced axis where nothing varies, one value with a count stands for all."""
+    shapes = zip(batch.targets.shape, *(array.shape for array in batch.arrays))
+    shape = tuple(map(max, shapes))
+    if shape == batch.shape:
+        return batch
+    count = np.full((1,) * len(shape), batch.size // prod(shape))
+    return _weighed(replace(batch, shape=shape), count)
+
+
+def _weighed(batch: Batch, repeats: HostArray) -> Batch:
+    if batch.weights is not None:
+        dtype = accumulator_for(batch.weights.dtype)
+        own = repeats.astype(dtype)
+        repeats = batch.weights.astype(dtype) * (own.flat[0] if own.size == 1 else own)
+    return replace(batch, weights=repeats)

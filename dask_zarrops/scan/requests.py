@@ -1,0 +1,144 @@
+"""What is asked of a scan, and the scan that answers several requests with one read."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import import_module
+from math import prod
+
+import numpy as np
+from dask.base import tokenize
+from dask.task_spec import Task
+
+from dask_zarrops.config import Settings
+from dask_zarrops.kernels.blocks import Block, DType, Shape
+from dask_zarrops.plan.aggregations import Aggregation, Plan
+from dask_zarrops.plan.expressions import Chunks
+from dask_zarrops.reducers.base import VALUES, Result, Statistic
+from dask_zarrops.scan.partition import Partition, partitioned, windows_of
+from dask_zarrops.scan.windows import Windows
+from dask_zarrops.storage.array import StoredArray
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    aggregation: Aggregation
+    statistic: Statistic
+    settings: Settings
+    maker: Task | None = None
+    """If the statistic depends on lazy values: the task that makes the real one."""
+    maker_needs: frozenset[str] = frozenset()
+
+    def __post_init__(self) -> None:
+        for view in self.aggregation.terms:
+            view.check_size(self.settings.max_chunk_bytes)
+
+    @cached_property
+    def token(self) -> str:
+        return tokenize(self.aggregation.token, self.statistic, repr(self.settings), self.maker)
+
+    @cached_property
+    def needs(self) -> frozenset[str]:
+        """The layers whose values it takes."""
+        sources = (given.source for given in self.aggregation.inputs)
+        return self.maker_needs.union(s.name for s in sources if not isinstance(s, StoredArray))
+
+
+@dataclass(frozen=True, eq=False)
+class Output:
+    """The keys that a request's result is wanted under."""
+
+    name: str
+    request: Request
+    finish: Callable[[Result], object]
+    """Makes a block from the result for its cells."""
+    chunks: Chunks | None
+    """Along the kept axes. None for one block that needs only the result's edges."""
+    key_axes: tuple[int | None, ...] | None
+    """For each index of a block's key, the kept axis, or None for 0. None if the key is the name."""
+
+    def key(self, index: Shape) -> str | tuple[str | int, ...]:
+        if self.key_axes is None:
+            return self.name
+        return self.name, *(0 if axis is None else index[axis] for axis in self.key_axes)
+
+
+@dataclass(frozen=True)
+class Field:
+    """The usual finish: one of a result's fields."""
+
+    name: str = VALUES
+    leading: int = 0
+    """How many of its own axes go before the cells."""
+    new_axes: tuple[int, ...] = ()
+    dtype: DType | None = None
+
+    def __call__(self, result: Result) -> Block:
+        values = result.fields[self.name]
+        values = np.moveaxis(values, range(-self.leading, 0), range(self.leading))
+        with np.errstate(all="ignore"):
+            return np.expand_dims(values, self.new_axes).astype(
+                self.dtype or values.dtype, copy=False
+            )[()]
+
+
+@dataclass(frozen=True)
+class Edges:
+    dimension: int
+
+    def __call__(self, result: Result) -> Block:
+        return result.edges[self.dimension]
+
+
+@dataclass(frozen=True)
+class OnDevice:
+    """Where stock's block would be a CuPy array, later tasks may rely on that."""
+
+    finish: Callable[[Result], object]
+
+    def __call__(self, result: Result) -> Block:
+        return import_module("cupy").asarray(self.finish(result))
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """All that a task needs, besides its own index and its reducers."""
+
+    plan: Plan
+    partition: Partition
+    settings: Settings
+    compiled: bool
+    state_bytes: int
+    """Of the largest task."""
+
+    @property
+    def merge_width(self) -> int:
+        """Narrower than ``split-every`` where the states are large."""
+        fits = self.settings.batch_bytes // max(1, 4 * self.state_bytes)
+        return max(2, min(self.settings.split_every, fits))
+
+    def windows(self) -> list[Windows]:
+        return [windows_of(part, self.settings) for part in self.plan.parts]
+
+
+def scan_for(requests: Sequence[Request]) -> Scan:
+    """The requests have one shape and the same settings."""
+    plan, settings = Plan(tuple(r.aggregation for r in requests)), requests[0].settings
+
+    def state_bytes(shape: Shape) -> int:
+        return sum(r.statistic.nbytes(prod(shape[a] for a in r.aggregation.kept)) for r in requests)
+
+    if plan.blocks:
+        along = zip(*(blocks.chunks for blocks in plan.blocks))
+        partition = Partition.of_blocks(
+            [next((c for c in own if c != (1,)), (1,)) for own in along]
+        )
+        is_unknown = any(size != size for blocks in plan.blocks for size in map(sum, blocks.chunks))
+    else:
+        windows = [windows_of(part, settings) for part in plan.parts]
+        partition, is_unknown = partitioned(plan, windows, state_bytes, settings), False
+    itemsizes = (
+        view.dtype.itemsize for aggregation in plan.aggregations for view in aggregation.terms
+    )
+    compiled = is_unknown or prod(plan.shape) * sum(itemsizes) >= settings.min_compile_bytes
+    return Scan(plan, partition, settings, compiled, state_bytes(partition.largest))

@@ -1,0 +1,258 @@
+"""The one opener: from whatever a function was given to a view of stored arrays, or a dask array."""
+
+import operator
+import sys
+import warnings
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from math import inf, isnan, prod
+from typing import Any, TypeAlias
+
+import numpy as np
+import zarr
+from dask.array.core import Array, asanyarray, from_array
+from dask.base import tokenize
+
+from dask_zarrops.config import Settings
+from dask_zarrops.errors import SourceError
+from dask_zarrops.kernels.blocks import DType, Shape, is_narrow, native, on_device
+from dask_zarrops.plan.aggregations import Terms
+from dask_zarrops.plan.expressions import Chunks
+from dask_zarrops.plan.views import ArrayView, index_for
+from dask_zarrops.rewrite.results import as_graph_array
+from dask_zarrops.rewrite.trace.lineage import lineage_of
+from dask_zarrops.scan.blocks import grown, resident_array, sliced_array, view_array
+from dask_zarrops.storage.array import StoredArray
+from dask_zarrops.storage.backends.paths import is_place
+from dask_zarrops.storage.hdf5.files import is_h5py_object, missing_sources
+from dask_zarrops.storage.metadata.layout import IrregularGridError
+from dask_zarrops.storage.metadata.ome import Image
+from dask_zarrops.storage.opening import Found, find_array, find_node
+
+Axis: TypeAlias = int | str | Sequence[int | str] | None
+Options: TypeAlias = dict[str, Any] | None
+
+_MAX_CHANNELS = 1 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """It has a view, a dask array, or both."""
+
+    settings: Settings
+    view: ArrayView | None = None
+    array: Array | None = None
+    scattered: Terms[ArrayView] | None = None
+    """For an array that was reshaped or masked: views that have its values, in other places."""
+    stored: StoredArray | None = None
+    """If it was given as a path or a zarr array."""
+    is_resident: bool = False
+    """Whether its blocks are slices of an array in memory."""
+    names: tuple[Hashable, ...] | None = None
+    labels: Mapping[Hashable, Any] = field(default_factory=dict)
+    """xarray's indexes."""
+    channels: tuple[str, ...] | None = None
+    channel_axis: int | None = None
+
+    @property
+    def shape(self) -> Shape:
+        """NaN along an axis whose chunk sizes are unknown."""
+        return self._placed.shape
+
+    @property
+    def dtype(self) -> DType:
+        return native(self._placed.dtype)
+
+    @property
+    def has_few_values(self) -> bool:
+        view = self.scattered.columns[0] if self.scattered else self.view
+        return view.has_few_values if view else is_narrow(self.dtype)
+
+    @property
+    def direct_view(self) -> ArrayView | None:
+        """The view, unless it needs something from the dask array's graph."""
+        return self.view if self.view and len(self.view.stored) == len(self.view.inputs) else None
+
+    @property
+    def _placed(self) -> ArrayView | Array:
+        return self.view or self.array
+
+    def cropped(self, region: object) -> "Source":
+        if region is None:
+            return self
+        unknown = any(map(isnan, self.shape))
+        index = index_for(region, tuple(0 if isnan(n) else n for n in self.shape))
+        stays = [axis for axis, entry in enumerate(index) if isinstance(entry, range)]
+        in_dask = tuple(region) if isinstance(region, list) else region
+        in_dask = in_dask if unknown else tuple(map(_as_slice, index))
+        cropped = replace(
+            self,
+            view=self.view and self.view.indexed(index),
+            array=None if self.array is None or self.direct_view else self.array[in_dask],
+            scattered=None,
+            names=self.names and tuple(self.names[axis] for axis in stays),
+        )
+        if self.channels is None or self.channel_axis not in stays:
+            return replace(cropped, channels=None, channel_axis=None)
+        channels = self.channels[_as_slice(index[self.channel_axis])]
+        return replace(cropped, channels=channels, channel_axis=stays.index(self.channel_axis))
+
+    def with_axes(self, order: Sequence[int | None]) -> "Source":
+        """All its axes in a new order, with None for a new one of length 1."""
+        if list(order) == list(range(len(self.shape))):
+            return self
+        view, array = self.view, self.array
+        if view is not None:
+            view = view.spread(order, tuple(1 if a is None else view.shape[a] for a in order))
+        if array is not None:
+            array = array.transpose([axis for axis in order if axis is not None])
+            array = array[tuple(None if axis is None else slice(None) for axis in order)]
+        return Source(self.settings, view, array, is_resident=self.is_resident)
+
+    def kept_axes(self, axis: Axis) -> tuple[int, ...]:
+        """The axes that a reduction over ``axis`` leaves."""
+        ndim = len(self.shape)
+        if axis is None:
+            return () if self.channel_axis is None else (self.channel_axis,)
+        given = (
+            axis
+            if isinstance(axis, Sequence | np.ndarray) and not isinstance(axis, str)
+            else [axis]
+        )
+        reduced = np.lib.array_utils.normalize_axis_tuple(
+            [self._number(a) for a in given], ndim, "axis"
+        )
+        kept = tuple(a for a in range(ndim) if a not in reduced)
+        if any(isnan(self.shape[a]) for a in kept):
+            raise ValueError(
+                "a kept axis has unknown chunk sizes; call compute_chunk_sizes() first"
+            )
+        return kept
+
+    def cell_size(self, kept: tuple[int, ...]) -> float:
+        """The number of elements behind each result, or infinity if it is not known."""
+        size = prod(length for axis, length in enumerate(self.shape) if axis not in kept)
+        return inf if isnan(size) else size
+
+    def as_array(self, chunks: Chunks | Shape | None = None) -> Array:
+        if self.array is not None and not self.direct_view:
+            return self.array if chunks in (None, self.array.chunks) else self.array.rechunk(chunks)
+        assert self.view is not None
+        self.view.check_size(self.settings.max_chunk_bytes)
+        block = grown(
+            self.view.chunk_shape(), self.shape, self.dtype, self.settings.batch_bytes // 4
+        )
+        return view_array(self.view, block if chunks is None else chunks)
+
+    def _number(self, axis: Any) -> int:
+        if not isinstance(axis, str):
+            return operator.index(axis)
+        if not self.names or self.names.count(axis) != 1:
+            known = (
+                f"its dimensions are {self.names}" if self.names else "its dimensions have no names"
+            )
+            raise ValueError(f"the source has no single dimension named {axis!r}; {known}")
+        return self.names.index(axis)
+
+
+def open_numbers(
+    x: object, settings: Settings, storage_options: Options = None, kinds: str = "biuf"
+) -> Source:
+    source = open_source(x, settings, storage_options)
+    dataset: Any = x
+    for missing in missing_sources(x) if is_h5py_object(x) else ():
+        message = f"{dataset.name}: its source {missing} is missing, so that part is fill"
+        warnings.warn(message, stacklevel=2)
+    if source.dtype.kind not in kinds:
+        raise NotNumericError(
+            f"statistics need real numbers, but the array's dtype is {source.dtype}"
+        )
+    return source
+
+
+class NotNumericError(SourceError, TypeError):
+    pass
+
+
+def open_source(
+    x: Any, settings: Settings, storage_options: Options = None, to_write: bool = False
+) -> Source:
+    """What is opened ``to_write`` is never an image, of which only one level would be written."""
+    if isinstance(x, zarr.Array | zarr.Group) or is_place(x):
+        found = (find_node if to_write else find_array)(x, storage_options)
+        return _stored(x, found, settings, storage_options)
+    if xarray := sys.modules.get("xarray"):
+        if isinstance(x, xarray.DataArray | xarray.Variable):
+            # An array that xarray has not loaded would be read whole by asking for its data.
+            lazy = x.chunks is None and not getattr(x, "variable", x)._in_memory
+            data = (x.chunk("auto") if lazy else x).data
+            source, labels = (
+                open_source(data, settings, None, to_write),
+                dict(getattr(x, "indexes", {})),
+            )
+            return replace(source, names=tuple(x.dims), labels=labels)
+        if isinstance(x, xarray.Dataset):
+            raise SourceError(
+                f"pass one variable of the Dataset: {', '.join(map(str, x.data_vars))}"
+            )
+    if (array := as_graph_array(x)) is not None:
+        return _traced(array, settings)
+    if hasattr(x, "to_dask_array"):
+        return open_source(x.to_dask_array(), settings)
+    if not isinstance(x, np.ndarray) and not on_device(x):
+        if all(hasattr(x, name) for name in ("shape", "dtype", "chunks")):  # As in HDF5.
+            return Source(settings, array=from_array(x, name=False))
+        if hasattr(x, "todense"):
+            return Source(settings, array=asanyarray(x))
+        x = np.asarray(x)
+    block_bytes = (
+        settings.batch_bytes // 8
+        if to_write
+        else settings.batch_bytes * (32 if on_device(x) else 1)
+    )
+    return Source(settings, array=resident_array(x, block_bytes), is_resident=True)
+
+
+def _traced(array: Array, settings: Settings) -> Source:
+    lineage = lineage_of(array, settings)
+    if lineage is None:
+        return Source(settings, array=array)
+    if lineage.reorderings:
+        scattered = Terms((lineage.view,), selection=lineage.selection)
+        return Source(settings, array=array, scattered=scattered)
+    return Source(settings, lineage.view, array)
+
+
+def _stored(x: Any, found: Found, settings: Settings, storage_options: Options) -> Source:
+    try:
+        stored = found.stored()
+        source = Source(settings, ArrayView.of(stored), stored=stored, names=found.dimension_names)
+    except IrregularGridError:
+        array = (
+            x
+            if isinstance(x, zarr.Array)
+            else zarr.open_array(x, mode="r", storage_options=storage_options)
+        )
+        blocks = sliced_array(
+            array, f"zarr-read-{tokenize(array)}", array.read_chunk_sizes, array.dtype
+        )
+        return Source(settings, array=blocks, names=found.dimension_names)
+    image: Image | None = found.image
+    if image is None or image.channel_axis is None or image.channel_axis >= len(source.shape):
+        return source
+    if source.shape[image.channel_axis] > _MAX_CHANNELS:
+        raise SourceError(
+            f"{found.location.label} claims {source.shape[image.channel_axis]:,} channels"
+        )
+    channels = tuple(map(image.channel_name, range(source.shape[image.channel_axis])))
+    return replace(source, channels=channels, channel_axis=image.channel_axis)
+
+
+def _as_slice(entry: range | int) -> Any:
+    if not isinstance(entry, range):
+        return entry
+    return (
+        slice(entry.start, entry.stop if entry.stop >= 0 else None, entry.step)
+        if entry
+        else slice(0)
+    )
