@@ -12,6 +12,7 @@ SUITES = [
     "histogram",
     "rewrites",
     "axes",
+    "groups",
     "statistics",
     "writing",
     "copying",

@@ -53,7 +53,7 @@ def climate(bench):
 
 
 def satellite(bench):
-    """A stack of scenes with two reflectance bands."""
+    """A stack of scenes with two reflectance bands, and classes that say where clouds are."""
     scenes, side = (4, 128) if bench.small else (64, 1024)
 
     def fill(group, random):
@@ -68,8 +68,42 @@ def satellite(bench):
                 band[scene] = (
                     ground * random.uniform(0.8, 1.2) + random.normal(0, 40, ground.shape)
                 ).clip(1)
+        classes = group.create_array(
+            "scl", shape=(scenes, side, side), dtype="u1", dimension_names=names, **layout
+        )
+        for scene in range(scenes):
+            clouds = np.digitize(_waves(random, side, side), [-0.3, 0.2, 0.3, 0.6])
+            classes[scene] = np.array([4, 5, 3, 8, 9], "u1")[clouds]
 
     return _made(bench, "satellite", fill)
+
+
+def zones(height, width, count):
+    """Each pixel's nearest of some seeded points."""
+    y, x = np.random.default_rng(0).random((2, count)) * [[height], [width]]
+    rows = (
+        np.hypot(row - y, np.arange(width)[:, None] - x).argmin(axis=1) for row in range(height)
+    )
+    return np.stack([*rows])
+
+
+def objects(bench, shape, chunks):
+    """About 20,000 balls of many sizes, numbered in no order, on a background of zeros."""
+
+    def fill(group, random):
+        labels = np.zeros(shape, "u4")
+        for label in random.permutation(200 if bench.small else 20_000) + 1:
+            radius = random.integers(4, 14)
+            box = tuple(
+                slice(max(0, c - radius), min(n, c + radius + 1))
+                for n in shape
+                for c in [random.integers(n)]
+            )
+            distances = sum((axis - axis.mean()) ** 2 for axis in np.ogrid[box])
+            labels[box][distances <= radius**2] = label
+        group.create_array("labels", data=labels, chunks=chunks, compressors=ZstdCodec())
+
+    return f"{_made(bench, 'objects', fill)}/labels"
 
 
 def genotypes(bench):

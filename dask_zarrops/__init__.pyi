@@ -16,6 +16,9 @@ from .plugin import enable as enable
 from .plugin import optimize as optimize
 from .profiling import profile as profile
 from .stats.counts import value_counts as value_counts
+from .stats.groups.groupby import Groups as Groups
+from .stats.groups.groupby import groupby as groupby
+from .stats.groups.regionprops import regionprops as regionprops
 from .stats.histograms import histogram as histogram
 from .stats.histograms import histogram2d as histogram2d
 from .stats.histograms import histogramdd as histogramdd

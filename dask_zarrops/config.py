@@ -1,5 +1,6 @@
 """The ``zarrops.*`` settings of ``dask.config``."""
 
+import os
 from dataclasses import dataclass
 from importlib.resources import files
 from numbers import Real
@@ -25,6 +26,9 @@ class Settings:
     max_state_bytes: int
     task_bytes: int
     min_compile_bytes: int
+    max_labels: int
+    scratch: str | None
+    is_on_cluster: bool
 
 
 def current_settings() -> Settings:
@@ -42,7 +46,25 @@ def current_settings() -> Settings:
         max_state_bytes=_whole_number("max-state-size"),
         task_bytes=_whole_number("task-memory"),
         min_compile_bytes=_whole_number("min-compile-size", least=0),
+        max_labels=_whole_number("max-labels"),
+        scratch=_folder("scratch"),
+        is_on_cluster=_is_on_cluster(),
     )
+
+
+def _is_on_cluster() -> bool:
+    scheduler = dask.config.get("scheduler", None)
+    return scheduler in ("dask.distributed", "distributed") or hasattr(
+        scheduler, "run_on_scheduler"
+    )
+
+
+def _folder(name: str) -> str | None:
+    if (given := _lookup(name)) is None:
+        return None
+    if not isinstance(given, str | os.PathLike) or "://" in str(given):
+        raise ValueError(f"zarrops.{name} must be the path of a local folder, not {given!r}")
+    return os.path.abspath(os.path.expanduser(given))
 
 
 def _lookup(name: str) -> object:

@@ -18,11 +18,13 @@ from dask_zarrops.rewrite.nodes import ancestors, layer_of
 from dask_zarrops.rewrite.splice import SharedScan, spliced
 from dask_zarrops.rewrite.trace.reads import may_read_zarr
 from dask_zarrops.rewrite.vocabulary import advice_for, user_word
-from dask_zarrops.scan.footprint import task_bytes, traffic
+from dask_zarrops.scan.footprint import task_bytes
 from dask_zarrops.scan.graph import OutputLayer
 from dask_zarrops.scan.requests import Request, scan_for
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.tables import html_table, printable, text_table
+from dask_zarrops.write.graph import WriteLayer
+from dask_zarrops.write.relayout import RelayoutNote
 
 _MAX_SOURCES_NAMED = 3
 
@@ -42,6 +44,8 @@ class ScanReport:
     bytes_per_task: int
     """With the states of all the reductions that share the read."""
     kept_shape: tuple[int, ...] = ()
+    scratch_bytes: int = 0
+    """That a change of layout saves and loads again."""
 
     def rows(self) -> list[list[str]]:
         passes = "one pass" if self.passes == 1 else f"up to {self.passes} passes"
@@ -54,8 +58,13 @@ class ScanReport:
                 "reads",
                 f"{self.chunks:,} chunks, {format_bytes(self.bytes_to_read)}, in {passes}{shared}",
             ],
+            *([["scratch", _scratch_text(self.scratch_bytes)]] if self.scratch_bytes else []),
             ["memory", f"about {format_bytes(self.bytes_per_task)} per task"],
         ]
+
+
+def _scratch_text(size: int) -> str:
+    return f"{format_bytes(size)}, written and read once to change the layout"
 
 
 @dataclass(frozen=True)
@@ -157,15 +166,23 @@ def _report(
     cut = {name: set(fusion.output.request.needs) for name, fusion in decisions.fusions.items()}
     live = sorted(own_before & ancestors(decisions.dependencies | cut, names), key=str)
     reports = {id(by_output[name]): by_output[name] for name in live if name in by_output}
+    writes = [
+        r
+        for name in live
+        if type(layer := before.layers[name]) is WriteLayer
+        for r in layer.relayouts
+    ]
     reasons = [
         f"{user_word(name)}: {decisions.reasons[name]}"
         for name in live
         if name in decisions.reasons
         and not _reduces_only_small_things(name, after, live, by_output)
     ]
-    reasons += advice_for(name for name in live if not str(name).startswith("zarr-"))
+    reasons += advice_for(
+        name for name in live if not str(name).startswith("zarr-") and name not in by_output
+    )
     on_device = any(name in decisions.fusions and name not in by_output for name in live)
-    if not (reports or reasons or on_device):
+    if not (reports or writes or reasons or on_device):
         ours = any(type(before.layers[name]) is OutputLayer for name in own_before)
         reasons = [
             "its source is not made of Zarr arrays alone, so it is reduced block by block"
@@ -174,12 +191,17 @@ def _report(
         ]
     return ResultReport(
         name=user_word(keys[0][0] if isinstance(keys[0], tuple) else keys[0]) if keys else "empty",
-        scans=tuple(reports.values()),
+        scans=(*reports.values(), *map(_write_report, writes)),
         reasons=tuple(dict.fromkeys(reasons)),
         tasks_before=sum(len(before.layers[name]) for name in own_before),
         tasks_after=sum(len(after.layers[name]) for name in own_after),
         on_device=on_device,
     )
+
+
+def _write_report(write: RelayoutNote) -> ScanReport:
+    what = "rechunking write", write.source, (), 1, 0, write.chunks, write.scratch_bytes
+    return ScanReport(*what, write.task_bytes, (), write.scratch_bytes)
 
 
 def _reduces_only_small_things(
@@ -193,16 +215,24 @@ def _reduces_only_small_things(
 
 def _scan_reports(shared: SharedScan) -> dict[str, ScanReport]:
     scan = scan_for(shared.requests)
-    if scan.plan.blocks:
+    if scan.plan.blocks and not scan.slabs:
         return {}
-    chunks, _, decoded = traffic(scan)
+    chunks, _, decoded = scan.traffic
     memory = task_bytes(scan, [request.statistic for request in shared.requests])
 
     def report(request: Request) -> ScanReport:
         statistic, aggregation = request.statistic, request.aggregation
-        what = statistic.label, _source_text(aggregation), _steps(aggregation), statistic.passes
+        label = f"grouped {statistic.label}" if aggregation.terms.by else statistic.label
+        what = label, _source_text(aggregation), _steps(aggregation), statistic.passes
+        scratch = prod(aggregation.shape) * statistic.held_bytes if scan.slabs else 0
         return ScanReport(
-            *what, len(shared.requests) - 1, chunks, decoded, memory, aggregation.kept_shape
+            *what,
+            len(shared.requests) - 1,
+            chunks,
+            decoded,
+            memory,
+            aggregation.kept_shape,
+            scratch,
         )
 
     reports = {request.token: report(request) for request in shared.requests}
@@ -210,7 +240,7 @@ def _scan_reports(shared: SharedScan) -> dict[str, ScanReport]:
 
 
 def _source_text(aggregation: Aggregation) -> str:
-    labels = [*dict.fromkeys(filter(None, map(_label, aggregation.inputs)))] or ["nothing"]
+    labels = [*dict.fromkeys(filter(None, map(_label, aggregation.inputs)))] or ["a dask array"]
     more = len(labels) - _MAX_SOURCES_NAMED
     return ", ".join(labels[:_MAX_SOURCES_NAMED]) + f" and {more} more" * (more > 0)
 

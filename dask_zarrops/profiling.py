@@ -69,8 +69,10 @@ class Profile:
 
     @property
     def bytes(self) -> dict[str, int]:
-        """Fetched, decoded and written; covered, with absent chunks; and planned by writes."""
-        return self._counted("bytes", "fetched", "decoded", "written", "covered", "planned")
+        """Fetched, decoded, written and spilled; covered, with absent chunks; and planned by writes."""
+        return self._counted(
+            "bytes", "fetched", "decoded", "written", "spilled", "covered", "planned"
+        )
 
     @property
     def chunks(self) -> dict[str, int]:

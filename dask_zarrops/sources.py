@@ -82,7 +82,7 @@ class Source:
             return self
         unknown = any(map(isnan, self.shape))
         index = index_for(region, tuple(0 if isnan(n) else n for n in self.shape))
-        stays = [axis for axis, entry in enumerate(index) if isinstance(entry, range)]
+        stays = self.axes_within(region)
         in_dask = tuple(region) if isinstance(region, list) else region
         in_dask = in_dask if unknown else tuple(map(_as_slice, index))
         cropped = replace(
@@ -114,20 +114,25 @@ class Source:
         ndim = len(self.shape)
         if axis is None:
             return () if self.channel_axis is None else (self.channel_axis,)
-        given = (
-            axis
-            if isinstance(axis, Sequence | np.ndarray) and not isinstance(axis, str)
-            else [axis]
-        )
-        reduced = np.lib.array_utils.normalize_axis_tuple(
-            [self._number(a) for a in given], ndim, "axis"
-        )
+        reduced = self.axis_numbers(axis)
         kept = tuple(a for a in range(ndim) if a not in reduced)
         if any(isnan(self.shape[a]) for a in kept):
             raise ValueError(
                 "a kept axis has unknown chunk sizes; call compute_chunk_sizes() first"
             )
         return kept
+
+    def axis_numbers(self, axis: Axis) -> tuple[int, ...]:
+        is_several = isinstance(axis, Sequence | np.ndarray) and not isinstance(axis, str)
+        given: Any = axis if is_several else [axis]
+        numbers = [self._number(one) for one in given]
+        return np.lib.array_utils.normalize_axis_tuple(numbers, len(self.shape), "axis")
+
+    def axes_within(self, region: object) -> list[int]:
+        """The axes that a region leaves."""
+        lengths = tuple(0 if isnan(n) else n for n in self.shape)
+        index = index_for(() if region is None else region, lengths)
+        return [axis for axis, entry in enumerate(index) if isinstance(entry, range)]
 
     def cell_size(self, kept: tuple[int, ...]) -> float:
         """The number of elements behind each result, or infinity if it is not known."""

@@ -3,8 +3,10 @@ zarrops:
   batch-size: 32 MiB        # decoded bytes that one task reads or writes
   task-memory: 128 MiB      # running state of one task
   min-compile-size: 32 MiB  # a smaller job does not load Numba
+  scratch: null             # where a change of layout spills; null: Dask's temporary directory
   device: auto              # auto: where the block lives; cpu; gpu: upload host blocks too
   max-bins: 16777216        # bins of one histogram, over all its dimensions
   max-chunk-size: 2 GiB     # decoded size of one stored chunk
   max-distinct: 10000000    # distinct values in value_counts
+  max-labels: 10000000      # groups of one groupby, or objects of one regionprops
   max-state-size: 1 GiB     # state that cannot be cut into tiles, or a summary

@@ -133,6 +133,22 @@ def summarize(q: tuple[list[float], ...], **options: Any) -> None:
 
 
 @main.command()
+@click.argument("labels_path", metavar="LABELS")
+@click.argument("image", required=False)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of CSV.")
+@click.option("--output", metavar="FILE", help="Save to a .csv or .json file instead of printing.")
+@_running
+def labels(**options: Any) -> None:
+    """The area, bounding box, centroid and intensity of every labelled object.
+
+    LABELS is an array of integers, in which 0 is background. IMAGE holds the intensities.
+    """
+    from dask_zarrops.cli.objects import measure
+
+    measure(**options)
+
+
+@main.command()
 @click.argument("source")
 @click.argument("target")
 @click.option("--chunks", type=parsing.shape, metavar="SHAPE", help="Such as 64,128,128.")

@@ -9,7 +9,7 @@ from dask_zarrops.kernels import cuda, generic
 from dask_zarrops.kernels.batches import Batch, Moments, NaNs
 from dask_zarrops.kernels.blocks import Block, HostArray, on_device
 from dask_zarrops.kernels.cuts import Cuts
-from dask_zarrops.kernels.keys import KeyCounts, KeyRanges
+from dask_zarrops.kernels.keys import KeyCounts, KeyRanges, KeySpans
 from dask_zarrops.metrics import note_loading
 
 
@@ -38,6 +38,12 @@ class Kernels(Protocol):
 
     def add_extremes(self, batch: Batch, state: HostArray, greatest: bool, skipna: bool) -> None:
         """With ``skipna``, a NaN in the state means that the cell has no value yet."""
+
+    def find_runs(self, labels: HostArray, row_length: int) -> HostArray:
+        """Where each run of equal labels starts, and then their number. Every row starts one."""
+
+    def find_spans(self, keys: HostArray, cells: HostArray, spans: KeySpans) -> HostArray:
+        """The span of its own cell that each key lies in, or -1."""
 
     def extremes(self, values: Block) -> tuple[HostArray, bool]:
         """The least and greatest value that is not NaN, or neither; and whether there is a NaN."""

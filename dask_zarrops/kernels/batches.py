@@ -58,6 +58,33 @@ class Targets(NamedTuple):
         return state.reshape(self.tile)[tuple(box)]
 
 
+class Place(NamedTuple):
+    """Where a batch lies, for the reducers to which that matters."""
+
+    corner: Shape
+    origin: Shape
+    """The corner of its task's box."""
+    extent: Shape
+    """The shape of that box."""
+    kept: tuple[int, ...]
+
+
+class Runs(NamedTuple):
+    """The groups of a batch's elements. A state has all the cells of one group, then the next's."""
+
+    shape: Shape
+    """Of the labels. It broadcasts to the batch's, and equals it from ``row_axis`` on."""
+    row_axis: int
+    """The axes from here on are all reduced. They make a row, and no run passes a row's end."""
+    starts: HostArray
+    """In C order, and then the size."""
+    slots: HostArray
+    """Each run's group, or -1 for none."""
+
+    def expanded(self) -> HostArray:
+        return self.slots.repeat(np.diff(self.starts)).reshape(self.shape)
+
+
 @dataclass(frozen=True, eq=False)
 class Batch:
     """All its arrays are in one place, have its number of axes, and broadcast to its shape."""
@@ -70,6 +97,10 @@ class Batch:
     weights: Block | None = None
     """A value that stands for many, as in an absent chunk, has their number as its weight."""
     compiled: bool = False
+    labels: Block | None = None
+    """As they were given, perhaps masked. Kernels take ``groups`` instead."""
+    groups: Runs | None = None
+    place: Place | None = None
 
     @property
     def values(self) -> Block:
@@ -91,12 +122,19 @@ class Batch:
 
     @property
     def arrays(self) -> list[Block]:
-        return [a for a in (*self.columns, self.where, self.weights) if a is not None]
+        return [a for a in (*self.columns, self.where, self.weights, self.labels) if a is not None]
 
     def mapped(self, function: Callable[[Block], Block]) -> "Batch":
-        where, weights = (None if a is None else function(a) for a in (self.where, self.weights))
+        optional = self.where, self.weights, self.labels
+        where, weights, labels = (None if a is None else function(a) for a in optional)
         columns = tuple(map(function, self.columns))
-        return replace(self, columns=columns, where=where, weights=weights)
+        return replace(self, columns=columns, where=where, weights=weights, labels=labels)
+
+    def cell_numbers(self) -> HostArray:
+        """Each element's row of the state, which is negative if it is in no group."""
+        if self.groups is None:
+            return self.targets.numbers()
+        return self.groups.expanded() * prod(self.targets.tile) + self.targets.numbers()
 
     def expanded(self, array: Block) -> Block:
         return array if array.shape == self.shape else np.broadcast_to(array, self.shape)

@@ -6,7 +6,7 @@ bits flipped too when it is negative. NaNs land outside the keys of the two infi
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -70,6 +70,15 @@ class KeyRanges:
         for low, high in zip(self.lows >> shift, self.highs >> shift):
             wanted[int(low) : int(high) + 1] = 1
         return wanted
+
+
+class KeySpans(NamedTuple):
+    """Disjoint, inclusive ranges of keys for each of many cells, sorted by cell and key."""
+
+    firsts: HostArray
+    """Each cell's first span, and then their number."""
+    lows: HostArray
+    highs: HostArray
 
 
 @dataclass

@@ -26,7 +26,7 @@ class Placement:
         """Have ``use`` called with the batch, now or by the next ``send`` or ``drain``."""
         if self._device == "auto" and not any(map(on_device, batch.arrays)):
             use(batch)
-        elif self._device == "cpu" or batch.values.dtype.itemsize > 8:
+        elif self._device == "cpu" or batch.values.dtype.itemsize > 8 or batch.labels is not None:
             use(batch.mapped(to_host))
         elif batch.is_plain and not on_device(batch.values):
             self._upload(batch, use)

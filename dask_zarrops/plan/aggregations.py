@@ -5,9 +5,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Generic, NamedTuple, TypeVar
 
-from dask_zarrops.kernels.blocks import Shape
-from dask_zarrops.plan.boxes import BoxTree
-from dask_zarrops.plan.expressions import DaskBlocks, Expr, InMemory, Input, digest, inputs_of
+from dask_zarrops.kernels.blocks import HostArray, Shape
+from dask_zarrops.plan.boxes import BoxTree, slices_of
+from dask_zarrops.plan.expressions import (
+    Codes,
+    DaskBlocks,
+    Expr,
+    InMemory,
+    Input,
+    digest,
+    inputs_of,
+)
 from dask_zarrops.plan.views import ArrayView, side_by_side
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.grid import Region
@@ -27,16 +35,28 @@ class Terms(Generic[Term]):
     """Elements that fail it are met, but missing."""
     selection: tuple[Term, ...] = ()
     """Boolean indexes, applied in turn. Nothing later is computed for the elements that fail one."""
+    by: Term | None = None
+    """Labels, which vary only along the reduced axes."""
 
     def __iter__(self) -> Iterator[Term]:
-        optional = (term for term in (self.weights, self.where) if term is not None)
+        optional = (term for term in (self.weights, self.where, self.by) if term is not None)
         return iter((*self.columns, *optional, *self.selection))
 
     def mapped(self, change: Callable[[Term], Other]) -> "Terms[Other]":
         """In the order of iteration."""
         columns = tuple(map(change, self.columns))
-        weights, where = (None if t is None else change(t) for t in (self.weights, self.where))
-        return Terms(columns, weights, where, tuple(map(change, self.selection)))
+        optional = self.weights, self.where, self.by
+        weights, where, by = (None if term is None else change(term) for term in optional)
+        return Terms(columns, weights, where, tuple(map(change, self.selection)), by)
+
+
+GROUP_AXIS = -1
+"""Groups that are numbered beforehand are partitioned as one more axis, after the plan's own."""
+
+
+class CodesAlong(NamedTuple):
+    axis: int
+    codes: HostArray
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +65,9 @@ class Aggregation:
     """Of one shape."""
     kept: tuple[int, ...] = ()
     """The axes that tell the cells apart, in the result's order. A selection keeps none."""
+    groups: int | None = None
+    """If the labels are the numbers up to this, and every cell has a state for each of them.
+    Otherwise it is for the reducers to find the labels."""
 
     @property
     def shape(self) -> Shape:
@@ -54,9 +77,28 @@ class Aggregation:
     def kept_shape(self) -> Shape:
         return tuple(self.shape[axis] for axis in self.kept)
 
+    @property
+    def result_axes(self) -> tuple[int, ...]:
+        return self.kept if self.groups is None else (*self.kept, GROUP_AXIS)
+
+    @property
+    def result_shape(self) -> Shape:
+        return self.kept_shape if self.groups is None else (*self.kept_shape, self.groups)
+
+    @cached_property
+    def codes_along(self) -> CodesAlong | None:
+        """If the plan holds the groups' codes, and they vary along only one axis."""
+        by = self.terms.by
+        given = by.segments[0].expression if by and len(by.segments) == 1 else None
+        if not isinstance(given, Input) or not isinstance(given.source, Codes):
+            return None
+        codes = given.arranged(given.source.values[slices_of(given.region)])
+        axes = [axis for axis, length in enumerate(codes.shape) if length > 1]
+        return CodesAlong(axes[0], codes.reshape(-1)) if len(axes) == 1 else None
+
     @cached_property
     def token(self) -> str:
-        return digest(self.terms.mapped(lambda view: view.token), self.kept)
+        return digest(self.terms.mapped(lambda view: view.token), self.kept, self.groups)
 
     @cached_property
     def inputs(self) -> list[Input]:
@@ -97,7 +139,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Aggregations of one shape, which share one read."""
+    """Aggregations of one shape, which share one read. If one numbers its groups, all do so alike."""
 
     aggregations: tuple[Aggregation, ...]
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from dask.base import tokenize
 
-from dask_zarrops.kernels.blocks import Block, DType
+from dask_zarrops.kernels.blocks import Block, DType, HostArray
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.grid import Region
 
@@ -32,6 +32,21 @@ class InMemory(NamedTuple):
     dtype: DType
 
 
+@dataclass(frozen=True, eq=False)
+class Codes:
+    """Each position's group, from 0, or -1 for none. The plan holds them, and can plan by them."""
+
+    values: HostArray
+
+    @cached_property
+    def name(self) -> str:
+        return f"codes-{tokenize(self.values)}"
+
+    @property
+    def dtype(self) -> DType:
+        return self.values.dtype
+
+
 class DaskBlocks(NamedTuple):
     """A dask array of which each task is handed one block."""
 
@@ -40,7 +55,7 @@ class DaskBlocks(NamedTuple):
     dtype: DType
 
 
-Source: TypeAlias = StoredArray | InMemory | DaskBlocks
+Source: TypeAlias = StoredArray | InMemory | Codes | DaskBlocks
 
 
 @dataclass(frozen=True, eq=False)

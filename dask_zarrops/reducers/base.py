@@ -24,6 +24,8 @@ class Reducer(ABC, Generic[State, Compact]):
     """If so, one value with a count can stand for many."""
     prefers_tables: ClassVar[bool] = False
     """Whether 8- and 16-bit values are sooner counted first, and taken in once each."""
+    needs_places: ClassVar[bool] = False
+    """Whether it must be told where each batch lies."""
 
     @abstractmethod
     def start(self, cells: int) -> State: ...
@@ -112,6 +114,8 @@ class Result(NamedTuple):
     fields: Mapping[str, HostArray]
     """Each with the cells first. A statistic that has only one calls it VALUES."""
     edges: tuple[HostArray, ...] = ()
+    labels: HostArray | None = None
+    """If the statistic found groups by itself: the fields have all the cells of each in turn."""
 
 
 class Statistic(ABC):
@@ -130,6 +134,11 @@ class Statistic(ABC):
     @property
     def needs_extents(self) -> bool:
         return False
+
+    @property
+    def held_bytes(self) -> int:
+        """For each element, if the state is the values themselves. Merging then saves nothing."""
+        return 0
 
     @abstractmethod
     def first(self) -> Reducers: ...

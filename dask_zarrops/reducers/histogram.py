@@ -1,7 +1,7 @@
 """Counts and sums of weights in bins."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from dask_zarrops.kernels.batches import Batch
 from dask_zarrops.kernels.blocks import Block, DType, HostArray, flattened, is_narrow, namespace
+from dask_zarrops.kernels.generic.groups import members
 from dask_zarrops.reducers.base import DenseReducer, added, kernels_of, valid_values
 from dask_zarrops.reducers.bins import Bins
 
@@ -34,6 +35,14 @@ class Histogram(DenseReducer[HostArray]):
 
     def update(self, state: HostArray, batch: Batch) -> None:
         kernels, targets, cuts = kernels_of(batch), batch.targets, self.bins[0].cuts
+        if batch.groups:
+            cells, slots, weights = members(
+                replace(batch, columns=(self._slots_of(batch),)), batch.where
+            )
+            kernels.add_at(
+                (cells * self.slots + slots).astype(np.uint32), weights, state.reshape(-1)
+            )
+            return
         is_alone = len(self.bins) == 1 and batch.weights is None and targets.size == 1
         if is_alone and cuts.values.size and not is_narrow(batch.values.dtype):
             if (values := valid_values(batch, batch.values)).size:

@@ -4,7 +4,7 @@ The arithmetic is done in NumPy's order, because that decides the last bit of th
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -26,6 +26,11 @@ METHODS = (
 )
 MEDIAN = "median"
 """``np.median`` takes the mean of the middle values, which can differ from any quantile."""
+WEIGHTED_MEAN = "weighted mean"
+"""The linear method as Dask and numbagg have it: in float64, and blind to a neighbour of no weight."""
+
+Sizes: TypeAlias = int | HostArray
+"""The number of values, or a column with that of each cell."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,38 +52,48 @@ class Quantiles:
             np.asarray(given / scale) if scale > 1 else given, method, type(q) in (int, float)
         )
 
-    def ranks(self, size: int) -> HostArray:
-        """For each q, the two ranks to blend, as an array of shape (2, q.size)."""
+    @classmethod
+    def middle(cls, method: str = "linear") -> "Quantiles":
+        return cls(np.array(0.5), MEDIAN) if method == "linear" else cls.checked(0.5, method)
+
+    def ranks(self, size: Sizes) -> HostArray:
+        """For each q, the two ranks to blend: of shape (2, q.size), or (2, cells, q.size)."""
         position, _ = self._positions(size)
         below = np.floor(position).astype(np.int64) if position.dtype.kind == "f" else position
         above = below + 1 if position.dtype.kind == "f" else below
-        if self.method == MEDIAN:
-            above = below + (size % 2 == 0)
-        return np.clip([below, above], 0, size - 1)
+        if self.method in (MEDIAN, WEIGHTED_MEAN):
+            above = np.ceil(position).astype(np.int64)
+        return np.clip([below, above], 0, np.maximum(size - 1, 0))
 
-    def blended(self, size: int, values: HostArray) -> HostArray:
-        """The quantiles, from the values at ``ranks(size)``, which may have cells before q."""
+    def blended(self, size: Sizes, values: HostArray) -> HostArray:
+        """The quantiles, from the values at ``ranks(size)``."""
         _, weight = self._positions(size)
         if weight is None:
             return values[0]
         values = values.view(countable(values.dtype))
-        if self.method == MEDIAN:
-            return values[: 2 - size % 2].mean(axis=0)
         low, high = values
+        if self.method == MEDIAN:
+            return np.where(size % 2, values[:1].mean(axis=0), values.mean(axis=0))
+        if self.method == WEIGHTED_MEAN:
+            return np.where(low == high, low, high * weight + low * (1 - weight))
         # NumPy lets this difference wrap round for signed integers; unsigned, it cannot.
         gap = bits_of(high) - bits_of(low) if values.dtype.kind == "i" else high - low
-        share = float(weight[0]) if self.weak else weight
-        return np.where(weight >= 0.5, high - gap * (1 - share), low + gap * share)
+        dtype = np.result_type(gap, 0.5) if self.weak else weight.dtype
+        share, rest = weight.astype(dtype), (1 - weight).astype(dtype)
+        return np.where(weight >= 0.5, high - gap * rest, low + gap * share)
 
     def dtype_for(self, dtype: DType) -> DType:
         return self.blended(2, np.zeros((2, self.q.size), dtype)).dtype
 
-    def _positions(self, size: int) -> tuple[HostArray, HostArray | None]:
+    def _positions(self, size: Sizes) -> tuple[HostArray, HostArray | None]:
         """Fractional ranks and the upper neighbour's weight, or whole ranks and None."""
         q, method = self.q.reshape(-1), self.method
-        if method in _ROUNDINGS or (method == "linear" and q.dtype.kind == "i"):
-            return _ROUNDINGS.get(method, np.floor)((size - 1) * q).astype(np.int64), None
-        q = q.astype(float) if q.dtype.kind == "i" else q
+        is_whole = method in _ROUNDINGS or (method == "linear" and q.dtype.kind == "i")
+        q = q.astype(float) if q.dtype.kind == "i" and not is_whole else q
+        # In q's dtype, as NumPy's Python integer would be.
+        size, last = (np.asarray(number).astype(q.dtype) for number in (size, size - 1))
+        if is_whole:
+            return _ROUNDINGS.get(method, np.floor)(last * q).astype(np.int64), None
         if method in ("inverted_cdf", "closest_observation"):
             position = size * q - 1 if method == "inverted_cdf" else size * q - 1 - 0.5
             floor = np.floor(position)
@@ -90,9 +105,9 @@ class Quantiles:
         elif method == "averaged_inverted_cdf":
             position = size * q - 1
         elif method == "midpoint":
-            position = 0.5 * (np.floor((size - 1) * q) + np.ceil((size - 1) * q))
+            position = 0.5 * (np.floor(last * q) + np.ceil(last * q))
         else:
-            position = (size - 1) * q
+            position = last * q
         weight = position - np.floor(position)
         if method == "averaged_inverted_cdf":
             weight = np.where(weight == 0, 0.5, 1.0).astype(q.dtype)

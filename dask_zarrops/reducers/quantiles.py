@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import inf
+from typing import NamedTuple
 
 import numpy as np
 
+from dask_zarrops.config import Settings
 from dask_zarrops.kernels.blocks import DType, HostArray
 from dask_zarrops.reducers.base import VALUES, Progress, Reducers, Result, Statistic
 from dask_zarrops.reducers.distinct import Distinct
@@ -19,37 +22,78 @@ _MAX_SAMPLED = 1 << 16
 _MAX_SAMPLED_BYTES = 2 << 20
 
 
-def holder_for(
-    dtype: DType, has_few_values: bool, per_cell: float, cells: int, max_distinct: int
-) -> Samples | Distinct | None:
-    """The reducer that finds all of a cell's order in one pass, if one is small enough."""
-    most = _MAX_SAMPLED if has_few_values else _MAX_SAMPLED_BYTES // dtype.itemsize
-    if cells > 1 and 0 < per_cell <= most:
-        return Samples(dtype, int(per_cell))
+def is_short(samples: Samples, has_few_values: bool) -> bool:
+    """Whether a cell's values take less room than the counters that would stand for them."""
+    most = _MAX_SAMPLED if has_few_values else _MAX_SAMPLED_BYTES // samples.dtype.itemsize
+    return samples.per_cell <= most
+
+
+def table_for(
+    dtype: DType, has_few_values: bool, per_cell: float, max_distinct: int
+) -> Distinct | None:
+    """The table that finds all of a large cell's order in one pass, if one is small enough."""
     if has_few_values or not per_cell:
         return Distinct(dtype, expected=int(min(per_cell, 1 << 16)))
     return Distinct(dtype, max_distinct) if dtype.itemsize > 8 else None
 
 
-def holding(holder: Samples | Distinct) -> Reducers:
-    return (holder, Counter()) if isinstance(holder, Samples) else (holder,)
+class Series(NamedTuple):
+    """What decides how to find the order of each cell's values."""
+
+    dtype: DType
+    has_few_values: bool
+    length: float
+    """Infinite if it is not known."""
+    cells: int
+    cells_of_a_chunk: int
+    may_be_missing: bool
+
+    def samples(self, skipna: bool) -> Samples | None:
+        if self.cells < 2 or not 0 < self.length < inf:
+            return None
+        is_told_by_nan = skipna and self.dtype.kind == "f"
+        return Samples(self.dtype, int(self.length), self.may_be_missing and not is_told_by_nan)
+
+    def finders(
+        self, quantiles: Quantiles, skipna: bool, settings: Settings
+    ) -> tuple[Search, Samples | Distinct | None]:
+        """Long series are sorted too, where a task could not count for all the cells of a chunk."""
+        search, samples = Search(self.dtype, quantiles, max(1, self.cells)), self.samples(skipna)
+        table = table_for(self.dtype, self.has_few_values, self.length, settings.max_distinct)
+        counting = (table.nbytes(1) if table else search.state_bytes) * self.cells_of_a_chunk
+        if samples and (
+            is_short(samples, self.has_few_values)
+            or samples.nbytes(1) <= settings.task_bytes < counting
+        ):
+            return search, samples
+        return search, table
 
 
 def sorted_rows(holder: Samples | Distinct, progress: Progress) -> Iterator[SortedRows]:
     if isinstance(holder, Samples):
-        return holder.sorted_rows(progress.of(Samples), progress.of(Counter))
+        return holder.sorted_rows(progress.of(Samples))
     return SortedRows.of_table(progress.of(Distinct), progress.cells)
 
 
 def quantiles_of(rows: SortedRows, quantiles: Quantiles) -> HostArray:
-    """A row for each cell, which is zero if the cell has no values."""
-    found = np.zeros((rows.sizes.size, quantiles.q.size), quantiles.dtype_for(rows.values.dtype))
-    order = rows.sizes.argsort(kind="stable")
-    sizes, starts = np.unique(rows.sizes[order], return_index=True)
-    for size, alike in zip(sizes.tolist(), np.split(order, starts[1:])):
-        if size:
-            found[alike] = quantiles.blended(size, rows.at(alike, quantiles.ranks(size)))
-    return found
+    """A row for each cell, which means nothing if the cell has no values."""
+    sizes = np.maximum(rows.sizes, 1)[:, None]
+    sizes = sizes[:1] if (sizes == sizes[:1]).all() else sizes
+    return quantiles.blended(sizes, rows.at(quantiles.ranks(sizes)))
+
+
+def answers_of(rows: SortedRows, quantiles: Quantiles, skipna: bool) -> HostArray:
+    return with_nans(quantiles_of(rows, quantiles), (rows.sizes > 0) & (skipna | ~rows.has_nan))
+
+
+def with_nans(values: HostArray, has_answer: HostArray) -> HostArray:
+    if values.size and not has_answer.all():
+        if values.dtype.kind != "f":
+            raise ValueError(
+                f"there are no values to take a quantile of, and {values.dtype} has no NaN"
+            )
+        values[~has_answer] = np.nan
+    return values
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,11 +108,16 @@ class Quantile(Statistic):
     def passes(self) -> int:
         return 1 if self.holder else self.search.passes
 
+    @property
+    def held_bytes(self) -> int:
+        return self.holder.element_bytes if isinstance(self.holder, Samples) else 0
+
     def nbytes(self, cells: int) -> int:
-        return super().nbytes(cells) if self.holder else self.search.state_bytes * cells
+        order = super().nbytes(cells) if self.holder else self.search.state_bytes * cells
+        return order + 16 * self.search.quantiles.q.size * cells
 
     def first(self) -> Reducers:
-        return holding(self.holder) if self.holder else (self.search.first(), Counter())
+        return (self.holder,) if self.holder else (self.search.first(), Counter())
 
     def following(self, progress: Progress) -> Reducers:
         return self.search.advanced(progress, self._has_answer(progress)).reducers
@@ -76,20 +125,11 @@ class Quantile(Statistic):
     def result(self, progress: Progress) -> Result:
         quantiles = self.search.quantiles
         if self.holder:
-            found = [
-                (quantiles_of(rows, quantiles), (rows.sizes > 0) & (self.skipna | ~rows.has_nan))
-                for rows in sorted_rows(self.holder, progress)
-            ]
-            values, has_answer = map(np.concatenate, zip(*found))
+            groups = sorted_rows(self.holder, progress)
+            values = np.concatenate([answers_of(rows, quantiles, self.skipna) for rows in groups])
         else:
             has_answer = self._has_answer(progress)
-            values = self.search.advanced(progress, has_answer).quantiles
-        if quantiles.q.size and not has_answer.all():
-            if values.dtype.kind != "f":
-                raise ValueError(
-                    f"there are no values to take a quantile of, and {values.dtype} has no NaN"
-                )
-            values[~has_answer] = np.nan
+            values = with_nans(self.search.advanced(progress, has_answer).quantiles, has_answer)
         return Result({VALUES: values.reshape(progress.cells, *quantiles.q.shape)})
 
     def _has_answer(self, progress: Progress) -> HostArray:

@@ -2,78 +2,134 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product, starmap
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
-from dask_zarrops.kernels.batches import Batch
-from dask_zarrops.kernels.blocks import DType, HostArray, to_host
+from dask_zarrops.kernels.batches import Batch, Place
+from dask_zarrops.kernels.blocks import DType, HostArray, Shape, to_host
 from dask_zarrops.kernels.generic.cells import worst
 from dask_zarrops.reducers.base import Reducer
 from dask_zarrops.reducers.distinct import Table
 
 _GROUP_VALUES = 1 << 19
+_CACHED_BYTES = 1 << 20
 
 
 class Sample(NamedTuple):
-    """A row of values for each of some cells."""
+    """A box of the plan's elements, in their places."""
 
-    cells: HostArray
-    rows: HostArray
+    origin: Shape
+    kept: tuple[int, ...]
+    values: HostArray
+    """A missing value is kept as one that sorts last."""
+    valid: HostArray | None
+    """Unless nothing can be missing, or NaN says so."""
+    labels: HostArray | None
+    """Masked, and of length 1 along the kept axes."""
+
+    def flat_labels(self) -> HostArray:
+        assert self.labels is not None
+        return self.labels.reshape(-1)
+
+    def rows(self) -> Iterator[tuple[HostArray, HostArray | None]]:
+        """New arrays of the values and their validity, with a row for each of a few hundred cells."""
+        shape, kept = self.values.shape, self.kept
+        reduced = [axis for axis in range(len(shape)) if axis not in kept]
+        width = prod(shape[axis] for axis in reduced)
+        cells, spans = max(1, _CACHED_BYTES // (width * self.values.itemsize)), []
+        for axis, length in reversed([*enumerate(shape)]):
+            step = max(1, cells) if axis in kept else length
+            spans.append([slice(start, start + step) for start in range(0, length, step)])
+            cells //= length if axis in kept else 1
+
+        def transposed(part: HostArray) -> HostArray:
+            # Made compact first, since strides as long as a whole map would thrash the cache.
+            part = np.ascontiguousarray(part).transpose(*kept, *reduced)
+            return np.array(part, order="C").reshape(-1, width)
+
+        for box in product(*reversed(spans)):
+            yield (
+                transposed(self.values[box]),
+                None if self.valid is None else transposed(self.valid[box]),
+            )
+
+
+def joined(samples: Sequence[Sample]) -> Sample:
+    """The box that they fill."""
+    if len(samples) == 1:
+        return samples[0]
+    origin = np.min([sample.origin for sample in samples], axis=0)
+
+    def whole(parts: list[HostArray | None]) -> HostArray | None:
+        placed = [(s.origin - origin, part) for s, part in zip(samples, parts) if part is not None]
+        if not placed:
+            return None
+        array = np.empty_like(parts[0], shape=np.max([at + p.shape for at, p in placed], axis=0))
+        for at, part in placed:
+            array[tuple(map(slice, at, at + part.shape))] = part
+        return array
+
+    values = whole([sample.values for sample in samples])
+    assert values is not None
+    valid, labels = whole([s.valid for s in samples]), whole([s.labels for s in samples])
+    return Sample(tuple(origin.tolist()), samples[0].kept, values, valid, labels)
 
 
 @dataclass(frozen=True)
 class Samples(Reducer[list[Sample], tuple[Sample, ...]]):
-    """A missing value is kept as one that sorts last, so a count of the others must go with them."""
-
     dtype: DType
     per_cell: int
+    marks_valid: bool
 
     takes_weights = False
+    needs_places = True
 
     def start(self, cells: int) -> list[Sample]:
         return []
 
     def update(self, state: list[Sample], batch: Batch) -> None:
-        values = batch.values
-        if batch.where is not None:
-            values = np.where(batch.where, values, self._last)
-        rows = to_host(batch.by_cell(values))
-        is_borrowed = isinstance(values, np.ndarray) and np.may_share_memory(rows, batch.values)
-        state.append(Sample(batch.targets.numbers().ravel(), rows.copy() if is_borrowed else rows))
+        batch, place = batch.mapped(to_host), batch.place
+        assert place is not None
+        if not state:
+            state.append(self._blank(place, batch.labels))
+        (sample,), starts = state, np.subtract(place.corner, place.origin)
+        box = tuple(map(slice, starts, starts + batch.shape))
+        if batch.where is None:
+            sample.values[box] = batch.values
+        else:
+            sample.values[box] = np.where(batch.where, batch.values, self._last)
+        if sample.valid is not None:
+            sample.valid[box] = True if batch.where is None else batch.where
+        if sample.labels is not None:
+            own = tuple(slice(None) if a in place.kept else span for a, span in enumerate(box))
+            sample.labels[own] = batch.labels
 
     def compact(self, state: list[Sample]) -> tuple[Sample, ...]:
-        """Samples of the same cells are joined, so that their numbers are held once."""
-        alike: dict[bytes, list[Sample]] = {}
-        while state:
-            sample = state.pop()
-            alike.setdefault(sample.cells.tobytes(), []).append(sample)
-        return tuple(
-            Sample(own[0].cells, np.concatenate([sample.rows for sample in own], axis=1))
-            for own in alike.values()
-        )
+        return tuple(state)
 
     def combine(self, states: Sequence[tuple[Sample, ...]]) -> tuple[Sample, ...]:
         return tuple(sample for state in states for sample in state)
 
-    def nbytes(self, cells: int) -> int:
-        return (2 * self.dtype.itemsize * self.per_cell + 32) * cells
+    @property
+    def element_bytes(self) -> int:
+        return self.dtype.itemsize + self.marks_valid
 
-    def sorted_rows(self, samples: Sequence[Sample], counts: HostArray) -> Iterator["SortedRows"]:
-        """``counts`` includes NaNs."""
-        values = np.full((counts.size, self.per_cell), self._last)
-        filled = np.zeros(counts.size, np.intp)
-        for cells, rows in samples:
-            starts = filled[cells]
-            for start in np.unique(starts).tolist():
-                which = slice(None) if starts.min() == starts.max() else starts == start
-                values[cells[which], start : start + rows.shape[1]] = rows[which]
-            filled[cells] += rows.shape[1]
-        for group in _groups(*values.shape):
-            rows = values[group]
-            rows.sort()
-            sizes = (rows == rows).sum(axis=1) if self.dtype.kind == "f" else counts[group]
-            yield SortedRows(rows, None, sizes, sizes < counts[group])
+    def nbytes(self, cells: int) -> int:
+        return self.element_bytes * self.per_cell * cells
+
+    def sorted_rows(self, samples: Sequence[Sample]) -> Iterator["SortedRows"]:
+        nothing = [(np.empty((0, 1), self.dtype), None)]
+        return starmap(SortedRows.of_rows, joined(samples).rows() if samples else nothing)
+
+    def _blank(self, place: Place, labels: HostArray | None) -> Sample:
+        valid = np.empty(place.extent, bool) if self.marks_valid else None
+        if labels is not None:
+            shape = [1 if axis in place.kept else n for axis, n in enumerate(place.extent)]
+            labels = np.ma.masked_array(np.empty(shape, labels.dtype), True)
+        return Sample(place.origin, place.kept, np.empty(place.extent, self.dtype), valid, labels)
 
     @property
     def _last(self) -> np.generic:
@@ -88,6 +144,15 @@ class SortedRows(NamedTuple):
     """How often each value occurs; None for once."""
     sizes: HostArray
     has_nan: HostArray
+
+    @classmethod
+    def of_rows(cls, rows: HostArray, valid: HostArray | None) -> "SortedRows":
+        """Sorts the rows in place."""
+        rows.sort()
+        sizes = counts = np.full(len(rows), rows.shape[1]) if valid is None else _row_counts(valid)
+        if rows.dtype.kind == "f" and np.isnan(rows[:, -1]).any():
+            sizes = _row_counts(rows == rows)
+        return cls(rows, None, sizes, sizes < counts)
 
     @classmethod
     def of_table(cls, table: Table, cells: int) -> Iterator["SortedRows"]:
@@ -115,15 +180,20 @@ class SortedRows(NamedTuple):
             return np.arange(self.values.shape[1]) < self.sizes[:, None]
         return self.repeats
 
-    def at(self, rows: HostArray, ranks: HostArray) -> HostArray:
-        """For ranks of shape (2, q), values of shape (2, rows, q)."""
+    def at(self, ranks: HostArray) -> HostArray:
+        """For ranks of shape (2, cells, q). Of a cell without values, any value."""
+        flat = self.values.reshape(-1)
         if self.repeats is None:
-            return self.values[rows[:, None], ranks[:, None]]
-        ends = self.repeats[rows].cumsum()
-        before = self.sizes[rows].cumsum() - self.sizes[rows]
-        return self.values[rows].ravel()[
-            ends.searchsorted(before[:, None] + ranks[:, None], "right")
-        ]
+            return flat.take(ranks + np.arange(len(self.values))[:, None] * self.values.shape[1])
+        before = self.sizes.cumsum() - self.sizes
+        places = self.repeats.cumsum().searchsorted(before[:, None] + ranks, "right")
+        return flat.take(places, mode="clip")
+
+
+def _row_counts(marks: HostArray) -> HostArray:
+    """The narrowest accumulator is the fastest."""
+    dtype = np.min_scalar_type(marks.shape[1])
+    return marks.view(np.uint8).sum(axis=1, dtype=dtype).astype(np.int64)
 
 
 def _groups(cells: int, width: int) -> Iterator[slice]:

@@ -18,12 +18,10 @@ from dask_zarrops.rewrite.nodes import Unfusable, ancestors, layer_of
 from dask_zarrops.rewrite.trace.lineage import Tracer
 from dask_zarrops.rewrite.trace.reads import may_read_zarr
 from dask_zarrops.rewrite.vocabulary import user_word
-from dask_zarrops.scan.footprint import traffic
 from dask_zarrops.scan.requests import scan_for
 
 logger = logging.getLogger("dask_zarrops")
 
-_MAX_DECODINGS = 3
 _NEGLIGIBLE_BYTES = 256 << 20
 
 Found = TypeVar("Found")
@@ -82,17 +80,18 @@ def decide(
 
 def _fused(graph: HighLevelGraph, match: Match, tracer: Tracer) -> Fusion:
     if holds_cupy(graph.layers[match.source]):
+        if not match.takes_device_blocks:
+            raise Unfusable("its blocks are on a GPU")
         return on_device(match.fuse(DeviceBlocks(graph)))
     fusion = match.fuse(tracer)
     request = fusion.output.request
-    if request.aggregation.kept or len(request.aggregation.inputs) > len(
-        request.aggregation.terms.columns[0].segments
-    ):
-        _, once, decoded = traffic(scan_for([request]))
-        if decoded > max(_MAX_DECODINGS * once, once + _NEGLIGIBLE_BYTES):
-            raise Unfusable(
-                f"within zarrops.task-memory each chunk would be decoded {decoded / once:.0f} times"
-            )
+    aggregation = request.aggregation
+    may_repeat = aggregation.kept or len(aggregation.inputs) > len(
+        aggregation.terms.columns[0].segments
+    )
+    if may_repeat and (traffic := scan_for([request]).traffic).is_excessive(_NEGLIGIBLE_BYTES):
+        times = traffic.decoded_bytes / traffic.distinct_bytes
+        raise Unfusable(f"within zarrops.task-memory each chunk would be decoded {times:.0f} times")
     return fusion
 
 

@@ -4,11 +4,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from dask._task_spec import Alias, GraphNode, NestedContainer, Task, TaskRef
+import numpy as np
+from dask._task_spec import Alias, DataNode, GraphNode, NestedContainer, Task, TaskRef
 from dask.blockwise import Blockwise
-from dask.highlevelgraph import HighLevelGraph, Layer
+from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from tlz import curry
 
+from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.rewrite.vocabulary import user_word
 
 _PLACEHOLDER = "__dask_blockwise__"
@@ -42,9 +44,13 @@ def unwrapped(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any
     return Invocation(function, arguments, keywords)
 
 
-def blockwise_call(layer: Layer) -> Invocation:
+def blockwise_call(layer: Layer, adds_axes: bool = False) -> Invocation:
     """What a Blockwise layer runs on each block, with Operands for the arrays."""
-    if type(layer) is not Blockwise or layer.output_blocks is not None or layer.new_axes:
+    if (
+        type(layer) is not Blockwise
+        or layer.output_blocks is not None
+        or (layer.new_axes and not adds_axes)
+    ):
         raise unknown(getattr(layer, "output", type(layer).__name__))
 
     def resolved(argument: Any) -> Any:
@@ -103,6 +109,19 @@ def plain_layer(graph: HighLevelGraph, name: str) -> Layer:
     if layer.annotations:
         raise Unfusable(f"{user_word(name)} is annotated ({', '.join(sorted(layer.annotations))})")
     return layer
+
+
+def literal_array(graph: HighLevelGraph, name: str) -> HostArray | None:
+    """The NumPy array whose blocks a layer holds, as ``from_array`` leaves them."""
+    if type(layer := plain_layer(graph, name)) is not MaterializedLayer:
+        return None
+    blocks = {key: node.value if type(node) is DataNode else node for key, node in layer.items()}
+    if not all(type(block) is np.ndarray and key[0] == name for key, block in blocks.items()):
+        return None
+    nested = np.empty([last + 1 for last in max(blocks)[1:]], object)
+    for key, block in blocks.items():
+        nested[key[1:]] = block
+    return np.block(nested.tolist())
 
 
 def ancestors(dependencies: Mapping[str, Iterable[str]], names: Iterable[str]) -> set[str]:

@@ -15,7 +15,7 @@ from dask_zarrops.rewrite.nodes import ancestors
 from dask_zarrops.rewrite.trace.reads import may_read_zarr
 from dask_zarrops.rewrite.wholes import Wholes
 from dask_zarrops.scan.graph import OutputLayer, ScanGraph
-from dask_zarrops.scan.requests import Output, Request
+from dask_zarrops.scan.requests import Output, Request, scan_for
 from dask_zarrops.storage.array import StoredArray
 
 
@@ -41,7 +41,9 @@ def spliced(graph: HighLevelGraph, decisions: Decisions) -> tuple[HighLevelGraph
     outputs = {name: fusion.output for name, fusion in decisions.fusions.items()}
     live = decisions.needed({name: set(output.request.needs) for name, output in outputs.items()})
     for name in sorted(live & layers.keys(), key=str):
-        if type(layer := layers[name]) is OutputLayer and _has_stored(layer.output.request):
+        if type(layer := layers[name]) is OutputLayer and (
+            _has_stored(layer.output.request) or _changes_layout(layer.output.request)
+        ):
             outputs[name] = layer.output
     scans, replaced = _shared_scans(graph, needs, outputs), list[str]()
     wholes = Wholes(graph, decisions)
@@ -87,8 +89,9 @@ def _shared_scans(
 
     for name, output in outputs.items():
         request = output.request
-        kind = turn(name), request.aggregation.shape, request.settings
-        for chunks in () if graph.layers[name].annotations else _chunks_read(request):
+        kind = turn(name), request.aggregation.shape, request.settings, _numbering(request)
+        is_alone = graph.layers[name].annotations or _changes_layout(request)
+        for chunks in () if is_alone else _chunks_read(request):
             leaders[leader(request.token)] = leader((kind, chunks))
     groups: dict[object, list[Output]] = defaultdict(list)
     for output in outputs.values():
@@ -97,6 +100,20 @@ def _shared_scans(
         SharedScan(list({output.request.token: output.request for output in own}.values()), own)
         for own in groups.values()
     ]
+
+
+def _numbering(request: Request) -> object:
+    """Numbered groups decide which chunks a task reads."""
+    by, groups = request.aggregation.terms.by, request.aggregation.groups
+    return (
+        None
+        if by is None or groups is None
+        else (by.token, groups, bool(request.statistic.held_bytes))
+    )
+
+
+def _changes_layout(request: Request) -> bool:
+    return bool(request.statistic.held_bytes and scan_for([request]).slabs)
 
 
 def _has_stored(request: Request) -> bool:

@@ -53,7 +53,7 @@ class Wholes:
     def suits(self, output: Output) -> bool:
         """Each block will wait for every tile, so all must be wanted."""
         is_small = (
-            8 * prod(output.request.aggregation.kept_shape) <= output.request.settings.batch_bytes
+            8 * prod(output.request.aggregation.result_shape) <= output.request.settings.batch_bytes
         )
         return is_small and output.name in self._wanted and len(self._graph.layers[output.name]) > 1
 
@@ -65,6 +65,7 @@ class Wholes:
             replace(output, name=key, chunks=tuple((sum(c),) for c in output.chunks), key_axes=None)
         )
         chunks = tuple((1,) if axis is None else output.chunks[axis] for axis in output.key_axes)
+        chunks = (*((length,) for length in output.leading), *chunks[len(output.leading) :])
         self._slice(output.name, _Whole(key, chunks))
 
     def extend(self) -> None:

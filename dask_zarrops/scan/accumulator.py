@@ -9,7 +9,7 @@ from time import perf_counter
 import numpy as np
 
 from dask_zarrops.kernels.backends import kernels_for
-from dask_zarrops.kernels.batches import Batch, Targets
+from dask_zarrops.kernels.batches import Batch, Place, Targets
 from dask_zarrops.kernels.blocks import (
     Block,
     HostArray,
@@ -25,6 +25,7 @@ from dask_zarrops.plan.aggregations import Aggregation, Part, Terms
 from dask_zarrops.plan.boxes import cut, placed, strips
 from dask_zarrops.plan.expressions import Call, Evaluator, Expr, Input, inputs_of, within
 from dask_zarrops.reducers.base import Partial, Reducers
+from dask_zarrops.reducers.groups.slots import in_groups
 from dask_zarrops.scan.reading import Values, strip_size, varying_shape
 from dask_zarrops.scan.requests import Scan
 from dask_zarrops.scan.tables import ValueTables
@@ -34,6 +35,9 @@ from dask_zarrops.storage.grid import Region
 PLAIN_VALUES = 1 << 21
 """Without expressions there is little to keep in the cache, so a batch may be this large."""
 
+LABEL_MASK = "label mask"
+"""Among a box's values, if its labels are a masked array."""
+
 _MIN_RUN = 8192
 
 
@@ -41,17 +45,26 @@ class _Cells:
     """One aggregation's states for the cells in a task's box."""
 
     def __init__(
-        self, aggregation: Aggregation, box: Region, reducers: Reducers, compiled: bool
+        self,
+        aggregation: Aggregation,
+        box: Region,
+        groups: range | None,
+        reducers: Reducers,
+        compiled: bool,
     ) -> None:
         self.kept, self._box, self.reducers = frozenset(aggregation.kept), box, reducers
         self.is_wide = not is_narrow(aggregation.terms.columns[0].dtype)
         self.tile = tuple(len(span) if axis in self.kept else 1 for axis, span in enumerate(box))
         self.takes_weights = all(reducer.takes_weights for reducer in reducers)
-        self.prefers_tables = any(reducer.prefers_tables for reducer in reducers)
+        self.needs_places = any(reducer.needs_places for reducer in reducers)
+        self.takes_tables = self.takes_weights and aggregation.terms.by is None
+        self.prefers_tables = self.takes_tables and any(r.prefers_tables for r in reducers)
         self.terms: Terms[Expr] = Terms(())
         """In the part that is being read."""
         self.seen = 0
-        self._states = [reducer.start(prod(self.tile)) for reducer in reducers]
+        self._groups = None if self.needs_places else groups
+        cells = prod(self.tile) * (1 if groups is None else len(groups))
+        self._states = [reducer.start(cells) for reducer in reducers]
         self._tables = ValueTables(prod(self.tile), compiled)
 
     def targets(self, box: Region) -> Targets:
@@ -63,10 +76,21 @@ class _Cells:
         return Targets(self.tile, tuple(corner), tuple(shape))
 
     def add(self, batch: Batch) -> None:
-        if self.prefers_tables and self.takes_weights and self._tables.accepts(batch):
+        if self.prefers_tables and self._tables.accepts(batch):
             self._tables.add(batch)
-        else:
-            self.update(batch)
+        elif own := batch if self._groups is None else in_groups(batch, self._slots_of):
+            self.update(own)
+
+    def place(self, box: Region) -> Place | None:
+        if not self.needs_places:
+            return None
+        corner, origin = (tuple(span.start for span in own) for own in (box, self._box))
+        return Place(corner, origin, grid.shape_of(self._box), tuple(sorted(self.kept)))
+
+    def _slots_of(self, codes: HostArray) -> HostArray:
+        assert self._groups is not None
+        first, stop = self._groups.start, self._groups.stop
+        return np.where((codes >= first) & (codes < stop), codes.astype(np.intp) - first, -1)
 
     def update(self, batch: Batch) -> None:
         for reducer, state in zip(self.reducers, self._states):
@@ -137,17 +161,23 @@ class Accumulator:
     """
 
     def __init__(
-        self, scan: Scan, box: Region, reducers: Mapping[int, Reducers], meter: Meter
+        self,
+        scan: Scan,
+        box: Region,
+        groups: range | None,
+        reducers: Mapping[int, Reducers],
+        meter: Meter,
     ) -> None:
         self._compiled, self._meter = scan.compiled, meter
         self._placement = Placement(scan.settings.device)
         self._cells = {
-            number: _Cells(scan.plan.aggregations[number], box, own, scan.compiled)
+            number: _Cells(scan.plan.aggregations[number], box, groups, own, scan.compiled)
             for number, own in reducers.items()
             if own
         }
         self._only_input = ""
-        self.keeps_axes = any(cells.kept for cells in self._cells.values())
+        self.needs_places = any(cells.needs_places for cells in self._cells.values())
+        self.needs_axes = self.needs_places or any(cells.kept for cells in self._cells.values())
         self._tabulated: list[tuple[ValueTables, list[_Cells]]] = []
         self._direct: list[_Cells] = []
         self._views = [view for aggregation in scan.plan.aggregations for view in aggregation.terms]
@@ -205,9 +235,10 @@ class Accumulator:
             elements = _Elements(
                 partial(_cut, values, strip), grid.shape_of(strip), None, self._compiled
             )
+            own, masks = placed(strip, box), (unmasked, values.get(LABEL_MASK))
+            valid, label_mask = (None if mask is None else cut(mask, strip) for mask in masks)
             for cells in direct:
-                valid = None if unmasked is None else cut(unmasked, strip)
-                self._feed(cells, elements, cells.targets(placed(strip, box)), valid)
+                self._feed(cells, elements, cells.targets(own), valid, cells.place(own), label_mask)
             elements.forget()
 
     def _strips(self, shape: Shape, values: Values) -> Iterator[Region]:
@@ -223,7 +254,13 @@ class Accumulator:
         return (a + b for b in strips(shape[leading:], varying[leading:], run) for a in outer)
 
     def _feed(
-        self, cells: _Cells, elements: _Elements, targets: Targets, where: Block | None
+        self,
+        cells: _Cells,
+        elements: _Elements,
+        targets: Targets,
+        where: Block | None = None,
+        place: Place | None = None,
+        label_mask: HostArray | None = None,
     ) -> None:
         terms = cells.terms
         for condition in terms.selection:
@@ -235,12 +272,20 @@ class Accumulator:
             own = elements.array(terms.where)
             where = own if where is None else where & own
         if where is not None and where.size == 1:
-            if not where:
+            if where:
+                where = None
+            elif (
+                cells.takes_tables
+            ):  # The others need to know of what is missing, or of its labels.
                 return
-            where = None
         weights = None if terms.weights is None else elements.array(terms.weights)
         columns = tuple(map(elements.array, terms.columns))
-        batch = Batch(columns, elements.shape, targets, where, weights, self._compiled)
+        labels = None if terms.by is None else elements.array(terms.by)
+        if labels is not None and label_mask is not None:
+            labels = np.ma.masked_array(np.broadcast_to(labels, label_mask.shape), label_mask)
+        batch = Batch(
+            columns, elements.shape, targets, where, weights, self._compiled, labels, None, place
+        )
         if elements.repeats is not None:
             cells.update(_weighed(batch, elements.repeats))
             return
@@ -256,7 +301,7 @@ class Accumulator:
                 read = partial(_cut, {self._only_input: batch.values}, grid.whole(batch.shape))
                 elements = _Elements(read, batch.shape, batch.weights, self._compiled)
                 for cells in alike:
-                    self._feed(cells, elements, batch.targets, None)
+                    self._feed(cells, elements, batch.targets)
                 elements.forget()
         self._meter["kernel"] += perf_counter() - started
 
@@ -273,7 +318,7 @@ def _calls_in(everything: Sequence[_Cells]) -> int:
 def _is_worth_a_table(alike: Sequence[_Cells]) -> bool:
     """Counting takes about as long as three cheap operations on narrow values."""
     is_costly = any(cells.prefers_tables or cells.is_wide for cells in alike)
-    return all(cells.takes_weights for cells in alike) and (
+    return all(cells.takes_tables for cells in alike) and (
         is_costly or len(alike) + _calls_in(alike) > 3
     )
 

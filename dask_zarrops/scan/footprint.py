@@ -1,8 +1,6 @@
-"""What a scan will read, and the memory that a task of it needs."""
+"""The memory that a task of a scan needs."""
 
-from bisect import bisect_left, bisect_right
 from math import ceil, log, prod
-from typing import NamedTuple
 
 from dask_zarrops.kernels.blocks import is_narrow
 from dask_zarrops.kernels.counter import table_bytes
@@ -20,40 +18,6 @@ from dask_zarrops.storage.backends.store import MAX_BYTES_IN_FLIGHT
 from dask_zarrops.storage.codecs.shards import MAX_LOCAL_BYTES
 
 
-class Traffic(NamedTuple):
-    """In one pass."""
-
-    chunks: int
-    distinct_bytes: int
-    decoded_bytes: int
-    """More, where tasks or windows cut through chunks."""
-
-
-def traffic(scan: Scan) -> Traffic:
-    chunks = distinct = decoded = 0
-    for part, windows in zip(scan.plan.parts, scan.windows()):
-        for read in windows.reads:
-            layout = read.array.layout
-            chunks += (count := grid.cell_total(read.region, layout.chunk_shape))
-            distinct += count * layout.chunk_bytes
-            decoded += max(count, _decodings(scan, part, windows, read)) * layout.chunk_bytes
-    return Traffic(chunks, distinct, decoded)
-
-
-def _decodings(scan: Scan, part: Part, windows: Windows, read: Read) -> int:
-    total = 1
-    for axis, (cuts, span, steps) in enumerate(zip(scan.partition.cuts, part.box, windows.grids)):
-        stored = read.grid_along(axis, read.array.layout.chunk_shape)
-        if stored is not None:
-            pieces = max(
-                steps.size, bisect_left(cuts, span.stop) - bisect_right(cuts, span.start) + 1
-            )
-            nested = stored.has_cuts_of(steps) or steps.has_cuts_of(stored)
-            is_aligned = nested and not read.has_halo_along(axis)
-            total *= max(pieces, stored.size) if is_aligned else pieces + stored.size - 1
-    return total
-
-
 def task_bytes(scan: Scan, statistics: list[Statistic]) -> int:
     """The most that a task holds: one that reads, or one that merges.
 
@@ -64,11 +28,16 @@ def task_bytes(scan: Scan, statistics: list[Statistic]) -> int:
     tables = 0
     for aggregation, statistic in zip(scan.plan.aggregations, statistics):
         cells = prod(largest[axis] for axis in aggregation.kept)
-        inputs = max(inputs, prod(n for a, n in enumerate(counts) if a not in aggregation.kept))
+        inputs = max(inputs, prod(counts) // prod(counts[axis] for axis in aggregation.result_axes))
         dtype = min(
             (given.dtype for given in aggregation.inputs), key=lambda d: d.itemsize, default=None
         )
-        if dtype is not None and is_narrow(dtype) and cells <= MAX_TABLES:
+        if (
+            dtype is not None
+            and is_narrow(dtype)
+            and cells <= MAX_TABLES
+            and not aggregation.terms.by
+        ):
             counted = any(reducer.prefers_tables for reducer in statistic.first())
             tables = max(tables, counted * cells * table_bytes(dtype))
     working = max(map(_working_bytes, scan.plan.parts, scan.windows()), default=0)

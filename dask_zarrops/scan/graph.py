@@ -1,11 +1,12 @@
 """The tasks of a scan: for each pass, a task for each box and a tree of merges for each tile."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import product
 from math import prod
-from typing import Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
+from dask.array.core import Array
 from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.task_spec import DataNode, List, Task, TaskRef
@@ -13,8 +14,12 @@ from dask.task_spec import DataNode, List, Task, TaskRef
 from dask_zarrops.kernels.blocks import Shape
 from dask_zarrops.reducers.base import Extents
 from dask_zarrops.reducers.extremes import all_joined
+from dask_zarrops.reducers.samples import Samples
 from dask_zarrops.scan import tasks
 from dask_zarrops.scan.partition import Partition
+from dask_zarrops.scan.relayout import tasks as moving
+from dask_zarrops.scan.relayout.pieces import Relayout
+from dask_zarrops.scan.relayout.scratch import watch_for_scratch
 from dask_zarrops.scan.requests import Output, Request, Scan, scan_for
 from dask_zarrops.storage import grid
 
@@ -22,6 +27,17 @@ Key: TypeAlias = str | tuple[object, ...]
 Tasks: TypeAlias = dict[Key, object]
 TileKey: TypeAlias = tuple[tuple[int, ...], Shape]
 """Some kept axes, in rising order, and an index along each."""
+
+
+Slabs: TypeAlias = dict[Shape, tuple[object, ...]]
+"""For each, the arguments of a task that reads it."""
+
+
+class Moved(NamedTuple):
+    remainder: TaskRef
+    arrays: Callable[[Shape], object]
+    """What gives a tile's."""
+    layers: set[str]
 
 
 class NamedTask(Task):
@@ -66,15 +82,24 @@ class ScanGraph:
 
     def add_output(self, output: Output, is_a_function: bool = False) -> None:
         number, aggregation = self._numbers[output.request.token], output.request.aggregation
-        tiles, rising = self.scan.partition.along(aggregation.kept), sorted(aggregation.kept)
+        tiles, rising = (
+            self.scan.partition.along(aggregation.result_axes),
+            sorted(aggregation.result_axes),
+        )
 
         # Where one block takes every tile and all their states are small, it finishes them itself.
         is_one = all(len(sizes) == 1 for sizes in output.chunks or [()])
-        all_bytes = output.request.statistic.nbytes(prod(aggregation.kept_shape))
-        is_inline = is_one and all_bytes <= self.scan.settings.batch_bytes and aggregation.kept
+        all_bytes = output.request.statistic.nbytes(prod(aggregation.result_shape))
+        is_inline = (
+            is_one and all_bytes <= self.scan.settings.batch_bytes and aggregation.result_axes
+        )
 
         def result(index: Shape) -> TaskRef | Task:
-            key = self._name("result"), number, *(index[aggregation.kept.index(a)] for a in rising)
+            key = (
+                self._name("result"),
+                number,
+                *(index[aggregation.result_axes.index(a)] for a in rising),
+            )
             return self.layers[self._name("result")][key] if is_inline else TaskRef(key)
 
         blocks = Partition.of_blocks(output.chunks or tuple((n[0],) for n in tiles.chunks))
@@ -114,7 +139,10 @@ class ScanGraph:
         )
         self._end_layer(first, {name for request in self.requests for name in request.needs})
         names, after = {blocks.name: blocks.name for blocks in plan.blocks}, {first}
-        last = self._add_pass(0, lambda _: [wanted], names, operands, after | set(names))
+        if self.scan.slabs:
+            last = self._add_relayout(wanted, names, operands, after | set(names))
+        else:
+            last = self._add_pass(0, lambda _: [wanted], names, operands, after | set(names))
         for depth in range(1, max(request.statistic.passes for request in self.requests)):
             gates, gate = self._add_gates(depth), self._name("reducer", depth)
             self._add(gate, tasks.any_reducers, *(ref for own in gates.values() for ref in own))
@@ -141,31 +169,17 @@ class ScanGraph:
         groups: dict[tuple[int, ...], list[int]] = defaultdict(list)
         for number, request in enumerate(self.requests):
             if depth < request.statistic.passes:
-                groups[tuple(sorted(request.aggregation.kept))].append(number)
+                groups[tuple(sorted(request.aggregation.result_axes))].append(number)
         labels = {self.requests[n].statistic.label for numbers in groups.values() for n in numbers}
         name = self._name(labels.pop() if len(labels) == 1 else "scan", depth)
         below: dict[TileKey, list[TaskRef]] = defaultdict(list)
         for position, index in enumerate(self.scan.partition.indices()):
             tiles = [(kept, tuple(index[axis] for axis in kept)) for kept in groups]
             reducers = {ref.key: ref for tile in tiles for ref in wanted(tile)}.values()
-            blocks = [
-                TaskRef((names[b.name], *(i if len(c) > 1 else 0 for i, c in zip(index, b.chunks))))
-                for b in self.scan.plan.blocks
-            ]
-            arguments = (
-                TaskRef(self._name("plan")),
-                index,
-                List(*reducers),
-                List(*blocks, *operands),
-            )
-            key = name, position
-            self._tasks[key] = (
-                Task(key, tasks.scan_box, *arguments)
-                if blocks
-                else NamedTask(key, tasks.scan_box, *arguments, _data_producer=True)
-            )
+            arguments = self._box_arguments(index, reducers, names, operands)
+            found = self._add_reader((name, position), tasks.scan_box, *arguments)
             for tile in tiles:
-                below[tile].append(TaskRef(key))
+                below[tile].append(found)
         for position, (tile, parts) in enumerate(below.items()):
             self._passes[tile].append(
                 self._add_tree(depth, position, groups[tile[0]], wanted(tile), parts)
@@ -173,6 +187,97 @@ class ScanGraph:
         if not depth:
             self._add_extents()
         return self._end_layer(name, after)
+
+    def _box_arguments(
+        self,
+        index: Shape,
+        reducers: Iterable[TaskRef],
+        names: dict[str, str],
+        operands: list[TaskRef],
+    ) -> tuple[object, ...]:
+        blocks = [
+            TaskRef((names[b.name], *(i if len(c) > 1 else 0 for i, c in zip(index, b.chunks))))
+            for b in self.scan.plan.blocks
+        ]
+        return TaskRef(self._name("plan")), index, List(*reducers), List(*blocks, *operands)
+
+    def _add_reader(self, key: Key, function: Callable[..., object], *arguments: object) -> TaskRef:
+        if self.scan.plan.blocks:
+            return self._add(key, function, *arguments)
+        self._tasks[key] = NamedTask(key, function, *arguments, _data_producer=True)
+        return TaskRef(key)
+
+    def _add_relayout(
+        self, wanted: TaskRef, names: dict[str, str], operands: list[TaskRef], after: set[str]
+    ) -> str:
+        """In place of a pass: the one request's samples are read in slabs, and moved to their tiles."""
+        (request,), scan = self.requests, self.scan
+        (samples,), ndim = request.statistic.first(), len(scan.plan.shape)
+        assert isinstance(samples, Samples)
+        slabs = {
+            index[:ndim]: self._box_arguments(index, [wanted], names, operands)
+            for index in scan.boxes_read.indices()
+        }
+        move = self._shuffled if scan.settings.is_on_cluster else self._spilled
+        remainder, arrays, after = move(moving.relayouts_for(scan, samples), slabs, after)
+        name, kept = self._name(request.statistic.label), tuple(sorted(request.aggregation.kept))
+        rising = tuple(sorted(request.aggregation.result_axes))
+        for position, index in enumerate(scan.partition.indices()):
+            found = self._add(
+                (name, position), moving.as_found, kept, remainder, arrays(index[:ndim])
+            )
+            self._passes[rising, tuple(index[axis] for axis in rising)].append(found)
+        return self._end_layer(name, after)
+
+    def _spilled(self, relayouts: list[Relayout], slabs: Slabs, after: set[str]) -> Moved:
+        watch_for_scratch()
+        layouts = DataNode(None, relayouts)
+        scratch = self._add(
+            self._name("scratch"), moving.open_scratch, self.scan.settings.scratch, layouts
+        )
+        saved = [
+            self._add_reader(
+                (self._name("slab"), *index),
+                moving.save_slab,
+                layouts,
+                scratch,
+                index,
+                Task(None, moving.read_slab, *arguments),
+            )
+            for index, arguments in slabs.items()
+        ]
+        remainder = self._add(self._name("spilled"), moving.gather, *saved)
+        return Moved(
+            remainder,
+            lambda at: Task(None, moving.load_tile, layouts, scratch, at, remainder),
+            after,
+        )
+
+    def _shuffled(self, relayouts: list[Relayout], slabs: Slabs, after: set[str]) -> Moved:
+        """Workers may share no disk, and Dask's P2P rechunk needs none."""
+        read = {
+            index: self._add_reader((self._name("slab"), *index), moving.read_slab, *arguments)
+            for index, arguments in slabs.items()
+        }
+        small = (
+            self._add((self._name("labels"), *i), moving.remainder_of, s) for i, s in read.items()
+        )
+        remainder = self._add(self._name("spilled"), moving.gather, *small)
+        after, names = {self._end_layer(self._name("slab"), after)}, []
+        for relayout in relayouts:
+            name = self._name(relayout.name)
+            for index, sample in read.items():
+                self._add((name, *index), moving.field_of, DataNode(None, relayout), index, sample)
+            graph = HighLevelGraph({name: self.layers[self._end_layer(name, after)]}, {name: set()})
+            array = Array(graph, name, relayout.slabs.chunks, dtype=relayout.dtype)
+            array = array.rechunk(relayout.tiles.chunks, method="p2p")
+            for other in array.dask.layers.keys() - {name}:
+                self.layers[other] = array.dask.layers[other]
+                self.dependencies[other] = array.dask.dependencies[other]
+            names.append(array.name)
+        return Moved(
+            remainder, lambda at: List(*(TaskRef((name, *at)) for name in names)), {*after, *names}
+        )
 
     def _add_tree(
         self, depth: int, tile: int, numbers: list[int], wanted: list[TaskRef], parts: list[TaskRef]
@@ -213,7 +318,7 @@ class ScanGraph:
         """A task that takes all that is known of one request's cells in a tile."""
         request, (rising, index) = self.requests[number], tile
         shape = grid.shape_of(self.scan.partition.along(rising).box(index))
-        order = tuple(map(rising.index, request.aggregation.kept))
+        order = tuple(map(rising.index, request.aggregation.result_axes))
         known = self._extents.get(number, ()), *self._passes[tile][: request.statistic.passes]
         own = tasks.Tile(number, shape, order, self.scan.compiled)
         return self._add((name, number, *index), function, own, self._statistic(number), *known)
@@ -222,7 +327,7 @@ class ScanGraph:
         return [
             (number, (kept, index))
             for number, request in enumerate(self.requests)
-            for kept in [tuple(sorted(request.aggregation.kept))]
+            for kept in [tuple(sorted(request.aggregation.result_axes))]
             for index in self.scan.partition.along(kept).indices()
         ]
 

@@ -6,16 +6,19 @@ only for more tasks, whose states then have to be merged.
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise, product
-from math import isnan, prod
+from math import inf, isnan, prod
 from typing import TypeAlias
+
+import numpy as np
 
 from dask_zarrops.config import Settings
 from dask_zarrops.errors import LimitError
 from dask_zarrops.kernels.blocks import Shape
-from dask_zarrops.plan.aggregations import Part, Plan
+from dask_zarrops.plan.aggregations import CodesAlong, Part, Plan
 from dask_zarrops.plan.expressions import inputs_of
 from dask_zarrops.scan.windows import AxisGrid, Windows, reads_for
 from dask_zarrops.storage import grid
@@ -27,6 +30,10 @@ _MIN_TILE_BYTES = 64 << 10
 """A smaller chunk costs about as much as one of this size."""
 _READ_OVER_STATE = 8
 """A task should read this many times its state, or merging would take longer than reading."""
+_FEW_VISITS = 1.25
+"""Reading each chunk this often is sooner done than merging large states."""
+_MORE_VISITS = 1.6
+"""Halving a state by cutting through chunks doubles their decodings, so anything less is a gain."""
 
 StateBytes: TypeAlias = Callable[[Shape], int]
 """The memory for the states of a box of this shape."""
@@ -127,37 +134,152 @@ class _Axis:
         return start + along.cut(unit - self._firsts[number])
 
 
-def partitioned(
-    plan: Plan, windows: Sequence[Windows], state_bytes: StateBytes, settings: Settings
-) -> Partition:
-    """``windows`` are those of the plan's parts."""
-    if not plan.parts:
-        return Partition(tuple((0, length) for length in plan.shape))
-    axes = [_axis(plan, windows, number) for number in range(len(plan.shape))]
+class GroupAxis(_Axis):
+    """Groups can be cut apart as far as their members lie in different chunks, as months do."""
 
-    def state(halved: int | None = None) -> int:
-        return state_bytes(tuple(-(-a.extent // (1 + (n == halved))) for n, a in enumerate(axes)))
-
-    def count() -> int:
-        return prod(axis.count for axis in axes)
-
-    kept = sorted({number for aggregation in plan.aggregations for number in aggregation.kept})
-    while state() > settings.task_bytes and (long := [n for n in kept if state(n) < state()]):
-        axes[min(long, key=lambda n: (axes[n].together == 1, state(n) > 0.6 * state()))].halve()
-        if count() > _MAX_TILES:
-            raise LimitError(
-                f"the result would take over {_MAX_TILES:,} tasks of zarrops.task-memory each; "
-                "keep fewer axes, or choose a region"
+    def __init__(self, groups: int, along: CodesAlong | None, chunk_length: int) -> None:
+        super().__init__([(0, AxisGrid(range(groups), 1))], groups)
+        self._pairs = None
+        """Each chunk along the labels' axis with each group in it, sorted."""
+        if along is not None:
+            codes, chunks = along.codes, np.arange(along.codes.size) // chunk_length
+            is_new = (np.diff(codes, prepend=-1) | np.diff(chunks, prepend=-1)) != 0
+            self._pairs = np.divmod(
+                np.unique((chunks * groups + codes)[is_new & (codes >= 0)]), groups
             )
+
+    @classmethod
+    def of(cls, plan: Plan, settings: Settings) -> "GroupAxis":
+        groups, along = plan.aggregations[0].groups, plan.aggregations[0].codes_along
+        assert groups is not None
+        return cls(groups, along, chunk_reach(plan.parts[0], along.axis, settings) if along else 1)
+
+    def visits(self, cuts: Sequence[int]) -> float:
+        """How often each chunk would be read."""
+        if self._pairs is None or not self._pairs[0].size:
+            return len(cuts) - 1
+        chunks, tiles = self._pairs[0], np.searchsorted(cuts, self._pairs[1], "right")
+        changes = np.diff(chunks)
+        return (1 + np.count_nonzero(changes | np.diff(tiles))) / (1 + np.count_nonzero(changes))
+
+    def visits_if_halved(self) -> float:
+        halved = copy(self)
+        halved.halve()
+        return self.visits(halved.cuts()) if self.together > 1 else inf
+
+
+def chunk_reach(part: Part, axis: int, settings: Settings) -> int:
+    return windows_of(part, settings).grids[axis].reach
+
+
+def partitioned(
+    plan: Plan, state_bytes: StateBytes, holds_values: bool, settings: Settings
+) -> Partition:
+    """A state that ``holds_values`` is cut only along the kept axes."""
+    numbered = [] if (count := plan.aggregations[0].groups) is None else [count]
+    if not plan.parts:
+        return Partition(tuple((0, length) for length in (*plan.shape, *numbered)))
+    windows = [windows_of(part, settings) for part in plan.parts]
+    axes = [_axis(plan, windows, number) for number in range(len(plan.shape))]
+    kept = sorted({number for aggregation in plan.aggregations for number in aggregation.kept})
+    reduced = [number for number in range(len(axes)) if number not in kept and not holds_values]
+    groups = GroupAxis.of(plan, settings) if numbered else None
+    cutter = _Cutter([*axes, groups] if groups else axes, state_bytes)
     work = sum(map(_work_bytes, windows))
     target = batch_count(work, prod(axis.units for axis in axes), settings.batch_bytes)
-    for number in (*kept, *(n for n in range(len(axes)) if n not in kept)):
-        if number not in kept:
-            target = min(target, max(4, work // max(1, _READ_OVER_STATE * state())))
-        axis, others = axes[number], count() // axes[number].count
+    max_bytes = settings.task_bytes
+    if holds_values:  # Sorting takes longer than decoding twice, so it is shared.
+        max_bytes = min(max_bytes, max(settings.batch_bytes // 4, cutter.state() * 3 // 5))
+        groups = None
+    cutter.fit(kept, groups, max_bytes)
+    for number in kept:
+        cutter.share_out(number, target)
+    while groups and 2 * cutter.count <= target:
+        is_large = cutter.state() > settings.batch_bytes // 8
+        if groups.visits_if_halved() > (_FEW_VISITS if is_large else 1):
+            break
+        groups.halve()
+    for number in reduced:
+        target = min(target, max(4, work // max(1, _READ_OVER_STATE * cutter.state())))
+        cutter.share_out(number, target)
+    return cutter.partition()
+
+
+@dataclass(frozen=True)
+class _Cutter:
+    axes: list[_Axis]
+    state_bytes: StateBytes
+
+    @property
+    def count(self) -> int:
+        return prod(axis.count for axis in self.axes)
+
+    def state(self, halved: int | None = None) -> int:
+        extents = (-(-axis.extent // (1 + (n == halved))) for n, axis in enumerate(self.axes))
+        return self.state_bytes(tuple(extents))
+
+    def fit(self, kept: list[int], groups: GroupAxis | None, max_bytes: int) -> None:
+        """Between chunks if possible, then between groups that lie apart, and last through chunks."""
+        while (state := self.state()) > max_bytes:
+            long = [n for n in kept if self.state(n) < state]
+            is_free = any(self.axes[n].together > 1 for n in long)
+            if (
+                groups
+                and not is_free
+                and groups.visits_if_halved() <= _MORE_VISITS * groups.visits(groups.cuts())
+            ):
+                groups.halve()
+            elif long:
+                best = min(
+                    long, key=lambda n: (self.axes[n].together == 1, self.state(n) > 0.6 * state)
+                )
+                self.axes[best].halve()
+            else:
+                return
+            if self.count > _MAX_TILES:
+                raise LimitError(
+                    f"the result would take over {_MAX_TILES:,} tasks of zarrops.task-memory each; "
+                    "keep fewer axes, or choose a region"
+                )
+
+    def share_out(self, number: int, target: int) -> None:
+        axis, others = self.axes[number], self.count // self.axes[number].count
         wanted = min(round(target / others), MAX_BATCHES // others)
         if wanted > axis.count:
             axis.together = -(-axis.units // wanted)
+
+    def partition(self) -> Partition:
+        return Partition(tuple(axis.cuts() for axis in self.axes))
+
+
+def halved_until(
+    partition: Partition, kept: Sequence[int], state_bytes: StateBytes, max_bytes: int
+) -> Partition:
+    """Tiles within a grid of blocks, which are whole along the other axes."""
+    cuts = [along if a in kept else (0, along[-1]) for a, along in enumerate(partition.cuts)]
+    for axis in sorted(kept):
+        while (shape := Partition(tuple(cuts)).largest)[axis] > 1 and state_bytes(
+            shape
+        ) > max_bytes:
+            cuts[axis] = tuple(
+                sorted({*cuts[axis], *((a + b) // 2 for a, b in pairwise(cuts[axis]))})
+            )
+    return Partition(tuple(cuts))
+
+
+def slabs_for(plan: Plan, tile: Shape, element_bytes: int, settings: Settings) -> Partition:
+    """Boxes of whole chunks, half a task's memory each, that share large pieces with such tiles."""
+    windows = [windows_of(part, settings) for part in plan.parts]
+    axes = [_axis(plan, windows, number) for number in range(len(plan.shape))]
+    while prod(axis.extent for axis in axes) * element_bytes > settings.task_bytes // 2:
+        long = [
+            (axis.extent / n, -a)
+            for a, (axis, n) in enumerate(zip(axes, tile))
+            if axis.together > 1
+        ]
+        if not long:
+            break
+        axes[-max(long)[1]].halve()
     return Partition(tuple(axis.cuts() for axis in axes))
 
 

@@ -12,7 +12,7 @@ from dask_zarrops.config import Settings
 from dask_zarrops.kernels.blocks import Block, HostArray, Shape, unrepeated
 from dask_zarrops.metrics import Meter
 from dask_zarrops.plan.boxes import cut, intersection, relative, slices_of, strips
-from dask_zarrops.plan.expressions import Evaluator, Expr, InMemory, Input
+from dask_zarrops.plan.expressions import Codes, Evaluator, Expr, InMemory, Input
 from dask_zarrops.plan.views import ArrayView, Segment
 from dask_zarrops.scan.windows import Read, Windows, reads_for
 from dask_zarrops.storage import grid
@@ -36,11 +36,11 @@ def blocks_in(
     """Boxes that fill a box of the inputs, counted from its corner. Each replaces the one before."""
     shape = grid.shape_of(box)
     cropped = {given.token: given.indexed(box) for given in inputs}
-    resident = {
-        token: given.arranged(in_memory[given.source.name][(*slices_of(given.region), ...)])
-        for token, given in cropped.items()
-        if isinstance(given.source, InMemory)
-    }
+    resident = {}
+    for token, given in cropped.items():
+        if isinstance(source := given.source, InMemory | Codes):
+            array: Block = source.values if isinstance(source, Codes) else in_memory[source.name]
+            resident[token] = given.arranged(array[(*slices_of(given.region), ...)])
     tokens = {id(given): token for token, given in cropped.items()}
     for window, stored in _stored_blocks(
         Windows(reads_for(cropped.values()), shape, settings), meter

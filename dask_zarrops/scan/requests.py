@@ -13,11 +13,11 @@ from dask.task_spec import Task
 from dask_zarrops.config import Settings
 from dask_zarrops.kernels.blocks import Block, DType, Shape
 from dask_zarrops.plan.aggregations import Aggregation, Plan
-from dask_zarrops.plan.expressions import Chunks
+from dask_zarrops.plan.expressions import Chunks, DaskBlocks, InMemory
 from dask_zarrops.reducers.base import VALUES, Result, Statistic
-from dask_zarrops.scan.partition import Partition, partitioned, windows_of
+from dask_zarrops.scan.partition import Partition, halved_until, partitioned, slabs_for, windows_of
+from dask_zarrops.scan.traffic import Traffic, traffic
 from dask_zarrops.scan.windows import Windows
-from dask_zarrops.storage.array import StoredArray
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +41,9 @@ class Request:
     def needs(self) -> frozenset[str]:
         """The layers whose values it takes."""
         sources = (given.source for given in self.aggregation.inputs)
-        return self.maker_needs.union(s.name for s in sources if not isinstance(s, StoredArray))
+        return self.maker_needs.union(
+            s.name for s in sources if isinstance(s, InMemory | DaskBlocks)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,9 +55,11 @@ class Output:
     finish: Callable[[Result], object]
     """Makes a block from the result for its cells."""
     chunks: Chunks | None
-    """Along the kept axes. None for one block that needs only the result's edges."""
+    """Along the kept axes and any numbered groups. None for one block that needs only the result's edges."""
     key_axes: tuple[int | None, ...] | None
     """For each index of a block's key, the kept axis, or None for 0. None if the key is the name."""
+    leading: Shape = ()
+    """The lengths of the axes that a block has before the kept ones."""
 
     def key(self, index: Shape) -> str | tuple[str | int, ...]:
         if self.key_axes is None:
@@ -90,6 +94,10 @@ class Edges:
         return result.edges[self.dimension]
 
 
+def labels_of(result: Result) -> Block:
+    return result.labels
+
+
 @dataclass(frozen=True)
 class OnDevice:
     """Where stock's block would be a CuPy array, later tasks may rely on that."""
@@ -110,6 +118,16 @@ class Scan:
     compiled: bool
     state_bytes: int
     """Of the largest task."""
+    slabs: Partition | None = None
+    """If the values are read in these boxes, and change layout on the way to the partition's."""
+
+    @property
+    def boxes_read(self) -> Partition:
+        return self.slabs or self.partition
+
+    @property
+    def traffic(self) -> Traffic:
+        return traffic(self.plan, self.boxes_read, self.settings)
 
     @property
     def merge_width(self) -> int:
@@ -126,19 +144,33 @@ def scan_for(requests: Sequence[Request]) -> Scan:
     plan, settings = Plan(tuple(r.aggregation for r in requests)), requests[0].settings
 
     def state_bytes(shape: Shape) -> int:
-        return sum(r.statistic.nbytes(prod(shape[a] for a in r.aggregation.kept)) for r in requests)
+        return sum(
+            r.statistic.nbytes(prod(shape[a] for a in r.aggregation.result_axes)) for r in requests
+        )
 
+    held = requests[0].statistic.held_bytes if len(requests) == 1 else 0
+    slabs, is_unknown = None, False
     if plan.blocks:
         along = zip(*(blocks.chunks for blocks in plan.blocks))
         partition = Partition.of_blocks(
             [next((c for c in own if c != (1,)), (1,)) for own in along]
         )
         is_unknown = any(size != size for blocks in plan.blocks for size in map(sum, blocks.chunks))
+        kept = plan.aggregations[0].kept
+        is_cut = any(count > 1 for axis, count in enumerate(partition.counts) if axis not in kept)
+        if held and is_cut and state_bytes(partition.largest) > 2 * settings.task_bytes:
+            slabs, partition = (
+                partition,
+                halved_until(partition, kept, state_bytes, settings.task_bytes),
+            )
     else:
-        windows = [windows_of(part, settings) for part in plan.parts]
-        partition, is_unknown = partitioned(plan, windows, state_bytes, settings), False
+        holds_values = all(request.statistic.held_bytes for request in requests)
+        partition = partitioned(plan, state_bytes, holds_values, settings)
+        if held and traffic(plan, partition, settings).is_excessive(2 * settings.task_bytes):
+            own = slabs_for(plan, partition.largest, held, settings)
+            slabs = Partition(own.cuts + partition.cuts[len(own.cuts) :])
     itemsizes = (
         view.dtype.itemsize for aggregation in plan.aggregations for view in aggregation.terms
     )
     compiled = is_unknown or prod(plan.shape) * sum(itemsizes) >= settings.min_compile_bytes
-    return Scan(plan, partition, settings, compiled, state_bytes(partition.largest))
+    return Scan(plan, partition, settings, compiled, state_bytes(partition.largest), slabs)

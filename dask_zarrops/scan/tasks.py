@@ -29,9 +29,10 @@ from dask_zarrops.reducers.base import (
     Result,
     Statistic,
     combined,
+    data_changed,
 )
-from dask_zarrops.scan.accumulator import Accumulator
-from dask_zarrops.scan.partition import Partition
+from dask_zarrops.scan.accumulator import LABEL_MASK, Accumulator
+from dask_zarrops.scan.partition import Partition, chunk_reach
 from dask_zarrops.scan.reading import blocks_in, can_be_packed, packs_in
 from dask_zarrops.scan.requests import Scan
 from dask_zarrops.storage import grid
@@ -77,18 +78,34 @@ def scan_box(scan: Scan, index: Shape, wanted: list[Wanted], given: list[Block])
     reducers = _together(wanted)
     if not reducers:
         return {}
-    box = scan.partition.box(index)
+    box, ndim = scan.boxes_read.box(index), len(scan.plan.shape)
+    box, groups = box[:ndim], next(iter(box[ndim:]), None)
     with reusing_memory(), metered() as meter, np.errstate(all="ignore"):
-        accumulator = Accumulator(scan, box, reducers, meter)
+        accumulator = Accumulator(scan, box, groups, reducers, meter)
         if scan.plan.blocks:
             _add_blocks(scan, box, given, accumulator, meter)
         else:
-            _add_stored(scan, box, given, accumulator, meter)
+            for own in _boxes_with(groups, box, scan, reducers):
+                _add_stored(scan, own, given, accumulator, meter)
         return accumulator.partials()
 
 
 def _together(wanted: Sequence[Wanted]) -> Wanted:
     return {number: reducers for own in wanted for number, reducers in own.items() if reducers}
+
+
+def _boxes_with(groups: range | None, box: Region, scan: Scan, reducers: Wanted) -> list[Region]:
+    """The box, less the chunks in which these groups have no member."""
+    along = scan.plan.aggregations[0].codes_along
+    needs_all = any(reducer.needs_places for own in reducers.values() for reducer in own)
+    if groups is None or along is None or needs_all or not all(box):
+        return [box]
+    axis, span = along.axis, box[along.axis]
+    codes = along.codes[span.start : span.stop]
+    members = span.start + np.flatnonzero((codes >= groups.start) & (codes < groups.stop))
+    gaps = np.diff(members) >= max(2, chunk_reach(scan.plan.parts[0], axis, scan.settings))
+    runs = np.split(members, np.flatnonzero(gaps) + 1) if members.size else []
+    return [(*box[:axis], range(run[0], run[-1] + 1), *box[axis + 1 :]) for run in runs]
 
 
 def _add_stored(
@@ -98,7 +115,7 @@ def _add_stored(
     for part in scan.plan.tree.meeting(box):
         both, inputs = intersection(box, part.box), accumulator.begin(part)
         own = relative(both, part.box)
-        if not accumulator.keeps_axes and can_be_packed(own, inputs):
+        if not accumulator.needs_axes and can_be_packed(own, inputs):
             for span, values in packs_in(own, inputs[0], scan.settings, meter):
                 accumulator.add(span, values)
         else:
@@ -114,7 +131,7 @@ def _add_blocks(
     spans = list(box)
     for axis in range(len(box)):
         lengths = {b.shape[axis] for b, s in zip(blocks, sources) if s.chunks[axis] != (1,)}
-        is_kept = any(axis in aggregation.kept for aggregation in scan.plan.aggregations)
+        is_kept = accumulator.needs_places or any(axis in a.kept for a in scan.plan.aggregations)
         if len(lengths | {len(box[axis])} if is_kept else lengths) > 1:
             shapes = " and ".join(str(block.shape) for block in blocks)
             raise ValueError(
@@ -138,7 +155,11 @@ def _add_blocks(
     }
     inputs = accumulator.begin(scan.plan.parts[0])
     meter["covered-bytes"] += blocks[0].nbytes
-    accumulator.add(tuple(spans), {i.token: by_name[i.source_token] for i in inputs}, unmasked)
+    values = {given.token: by_name[given.source_token] for given in inputs}
+    if by := scan.plan.aggregations[0].terms.by:
+        labels = blocks[[source.name for source in sources].index(by.inputs[0].source_token)]
+        values |= {LABEL_MASK: np.ma.getmaskarray(labels)} if np.ma.is_masked(labels) else {}
+    accumulator.add(tuple(spans), values, unmasked)
 
 
 def gathered(source: InMemory, *blocks: Block) -> HostArray:
@@ -176,15 +197,18 @@ def extents_in(number: int, statistic: Statistic, found: Found) -> Extents:
 
 
 def result_of(tile: Tile, statistic: Statistic, extents: Extents, *passes: Found) -> Result:
-    """With the kept axes in place of the cells."""
-    with np.errstate(all="ignore"):
-        fields, edges = statistic.result(tile.progress(extents, passes))
+    """With the kept axes, and then any groups, in place of the cells."""
+    with reusing_memory(), np.errstate(all="ignore"):
+        result = statistic.result(tile.progress(extents, passes))
+    shape, order = tile.shape, tile.order
+    if result.labels is not None:
+        shape, order = (result.labels.size, *shape), (*(1 + axis for axis in order), 0)
 
     def shaped(array: HostArray) -> HostArray:
-        array = array.reshape(tile.shape + array.shape[1:])
-        return array.transpose(*tile.order, *range(len(tile.order), array.ndim))
+        array = array.reshape(shape + array.shape[1:])
+        return array.transpose(*order, *range(len(order), array.ndim))
 
-    return Result({name: shaped(array) for name, array in fields.items()}, edges)
+    return result._replace(fields={name: shaped(array) for name, array in result.fields.items()})
 
 
 def block_of(
@@ -193,13 +217,17 @@ def block_of(
     """One block of an output, from the results of the tiles that it reaches into."""
     if len(tiles) == 1 and tiles[0] == box:
         # Several outputs may take one result, and whoever gets a block may change it.
-        copies = {name: array.copy() for name, array in results[0].fields.items()}
-        return finish(Result(copies, results[0].edges))
+        copies = {name: array.copy("K") for name, array in results[0].fields.items()}
+        return finish(results[0]._replace(fields=copies))
+    if (labels := results[0].labels) is not None and not all(
+        np.array_equal(np.asarray(other.labels), labels) for other in results
+    ):
+        raise data_changed()
     fields: dict[str, HostArray] = {}
     for name, first in results[0].fields.items():
-        fields[name] = np.empty(grid.shape_of(box) + first.shape[len(box) :], first.dtype)
+        fields[name] = np.empty_like(first, shape=grid.shape_of(box) + first.shape[len(box) :])
         for tile, result in zip(tiles, results):
             both = intersection(box, tile)
             own = result.fields[name][slices_of(relative(both, tile))]
             fields[name][slices_of(relative(both, box))] = own
-    return finish(Result(fields, results[0].edges))
+    return finish(results[0]._replace(fields=fields))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from math import isnan, prod
+from math import isnan, nan, prod
 
 from dask.array.core import Array
 from dask.base import tokenize
@@ -16,7 +16,7 @@ from dask_zarrops.rewrite.nodes import ancestors
 from dask_zarrops.rewrite.replay import replay
 from dask_zarrops.rewrite.results import ArrayDelayed, lazy_array
 from dask_zarrops.scan.graph import ScanGraph
-from dask_zarrops.scan.requests import Edges, Field, Output, Request
+from dask_zarrops.scan.requests import Edges, Field, Output, Request, labels_of
 from dask_zarrops.stats.operands import Operands
 
 
@@ -26,11 +26,15 @@ class LazyResult:
         operands: Operands,
         statistic: Statistic,
         change: Callable[[Aggregation], Aggregation] | None = None,
+        keeps_axes: bool = False,
     ) -> None:
+        """With ``keeps_axes`` the statistic sees the axes as they are, not as they are stored."""
         aggregation, arrays = operands.aggregation(statistic)
         aggregation = change(aggregation) if change else aggregation
         self._operands, self._settings = operands, operands.first.settings
-        self._request = Request(aggregation.as_stored(), statistic, self._settings)
+        self._request = Request(
+            aggregation if keeps_axes else aggregation.as_stored(), statistic, self._settings
+        )
         used = [array for array in arrays if array.name in self._request.needs]
         is_blockwise = not any(view.stored for view in aggregation.terms)
         self._scan = ScanGraph(
@@ -51,10 +55,14 @@ class LazyResult:
 
         It is one block if that is small, and otherwise has one for each tile of cells.
         """
-        kept, shape = self._operands.kept, self._operands.kept_shape
+        aggregation = self._request.aggregation
+        kept, shape = (
+            (*self._operands.kept, *aggregation.result_axes[len(aggregation.kept) :]),
+            aggregation.result_shape,
+        )
         size = prod((*before, *shape, *after)) * dtype.itemsize
-        tiles = self._scan.scan.partition.along(self._request.aggregation.kept).chunks
-        is_large = not isnan(size) and size > self._settings.batch_bytes // 4
+        tiles = self._scan.scan.partition.along(aggregation.result_axes).chunks
+        is_large = isnan(size) or size > self._settings.batch_bytes // 4
         chunks = tiles if is_large else tuple((length,) for length in shape)
         axes = range(len(self._operands.first.shape)) if keepdims else kept
         middle = [kept.index(axis) if axis in kept else None for axis in axes]
@@ -70,6 +78,10 @@ class LazyResult:
             self._name("edges", dimension), self._request, Edges(dimension), None, (None,)
         )
         return lazy_array(self._graph(output), output.name, [(size,)], dtype)
+
+    def labels(self, dtype: DType) -> Array:
+        output = Output(self._name("labels", None), self._request, labels_of, None, (None,))
+        return lazy_array(self._graph(output), output.name, [(nan,)], dtype)
 
     def delayed(self, word: str, finish: Callable[[Result], object]) -> Delayed:
         """``finish`` gets all the cells at once."""

@@ -13,6 +13,7 @@ from dask_zarrops.plan.aggregations import Aggregation, Terms
 from dask_zarrops.plan.expressions import Constant, DaskBlocks, InMemory, Operation
 from dask_zarrops.plan.views import ArrayView, applied, index_for
 from dask_zarrops.reducers.base import Statistic
+from dask_zarrops.reducers.quantiles import Series
 from dask_zarrops.rewrite.nodes import comes_from_delayed
 from dask_zarrops.scan.partition import Partition
 from dask_zarrops.sources import Axis, NotNumericError, Options, Source, open_numbers
@@ -29,6 +30,8 @@ class Operands:
     sources: Terms[Source]
     ignore: tuple[object, ...]
     kept: tuple[int, ...]
+    groups: int | None = None
+    """If the labels are codes up to this, which the plan is to hold."""
 
     @classmethod
     def of(
@@ -50,10 +53,9 @@ class Operands:
         def operand(name: str, given: object, kinds: str) -> Source | None:
             if given is None:
                 return None
-            is_url = isinstance(given, str) and "://" in given
             try:
                 source = open_numbers(
-                    given, first.settings, storage_options if is_url else None, kinds
+                    given, first.settings, options_for(given, storage_options), kinds
                 )
             except NotNumericError as error:
                 raise NotNumericError(f"{name}: {error}") from None
@@ -63,7 +65,7 @@ class Operands:
                 and set(source.names or ()).isdisjoint(first.names or ())
             ):
                 source = replace(source, names=None)
-            return _cropped(_lined_up(name, source, first), first, region)
+            return cropped_like(lined_up(name, source, first), first, region)
 
         condition = operand("where", where, "biuf")
         if condition and condition.dtype.kind == "f":
@@ -99,12 +101,25 @@ class Operands:
         reach = first.view.chunk_shape() if first.view else first.as_array().chunksize
         return prod(min(reach[axis], first.shape[axis]) for axis in self.kept)
 
+    @property
+    def reads_views(self) -> bool:
+        """Whether a scan's tasks can read the arrays for themselves, rather than take their blocks."""
+        sources = list(self.sources)
+        return any(s.view for s in sources) and all(s.view or _is_small(s) for s in sources)
+
+    @property
+    def series(self) -> Series:
+        first, is_masked = self.first, not self.reads_views
+        may_be_missing = bool(is_masked or self.ignore or self.sources.where)
+        sizes = self.cell_size, self.cells, self.cells_of_a_chunk
+        return Series(first.dtype, first.has_few_values, *sizes, may_be_missing)
+
     def aggregation(self, statistic: Statistic) -> tuple[Aggregation, list[Array]]:
         """And the dask arrays that it takes values from."""
         sources, first = list(self.sources), self.first
         if first.scattered and len(sources) == 1 and not self.kept:
             terms, arrays = first.scattered, [first.as_array()]
-        elif any(s.view for s in sources) and all(s.view or _is_small(s) for s in sources):
+        elif self.reads_views:
             terms = self.sources.mapped(lambda source: _broadcast_view(source, first.shape))
             arrays = [source.array for source in sources if source.array is not None]
         else:
@@ -120,7 +135,7 @@ class Operands:
                 where if where.dtype == bool else applied(_NONZERO, where, Constant(0))
             )
         where = reduce(lambda a, b: applied(_BOTH, a, b), conditions) if conditions else None
-        return Aggregation(replace(terms, where=where), self.kept), arrays
+        return Aggregation(replace(terms, where=where), self.kept, self.groups), arrays
 
     def _with_the_same_blocks(self, statistic: Statistic) -> list[Array]:
         """Those read from Zarr can take any. Blocks are cut up if their cells would not fit a task."""
@@ -128,9 +143,12 @@ class Operands:
         whole = [source for source in sources if str(source.shape) == str(shape)]
         if any(map(isnan, shape)) and len({source.as_array().numblocks for source in whole}) > 1:
             raise ValueError("arrays of unknown chunk sizes must have the same number of blocks")
-        lead = max((source.as_array() for source in whole), key=lambda array: array.npartitions)
+        lazy = [source for source in whole if not source.is_resident] or whole
+        lead = max((source.as_array() for source in lazy), key=lambda array: array.npartitions)
         chunks = list(lead.chunks)
-        for axis in self.kept:
+        is_cut = any(len(sizes) > 1 for axis, sizes in enumerate(chunks) if axis not in self.kept)
+        changes_layout = statistic.held_bytes and is_cut and not self.first.is_resident
+        for axis in () if changes_layout else self.kept:
             while max(chunks[axis]) > 1 and (
                 statistic.nbytes(prod(max(chunks[a]) for a in self.kept))
                 > self.first.settings.task_bytes
@@ -148,7 +166,11 @@ class Operands:
         return arrays
 
 
-def _lined_up(name: str, source: Source, like: Source) -> Source:
+def options_for(operand: object, storage_options: Options) -> Options:
+    return storage_options if isinstance(operand, str) and "://" in operand else None
+
+
+def lined_up(name: str, source: Source, like: Source) -> Source:
     """By dimension name where both have names, and otherwise as NumPy does."""
     ours, theirs = source.names or (), like.names or ()
     extra = len(like.shape) - len(source.shape)
@@ -181,7 +203,7 @@ def _lined_up(name: str, source: Source, like: Source) -> Source:
     return source.with_axes(order)
 
 
-def _cropped(source: Source, like: Source, region: object) -> Source:
+def cropped_like(source: Source, like: Source, region: object) -> Source:
     if region is None or str(source.shape) == str(like.shape):
         return source.cropped(region)
     entries = list(region) if isinstance(region, tuple | list) else [region]

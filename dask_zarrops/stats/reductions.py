@@ -69,8 +69,8 @@ def sum(
     array([13, 24])
     """
     operands = _operands(x, axis, region, ignore, storage_options, weights, where)
-    dtype = np.empty(0, _product_dtype(operands)).sum().dtype
-    return _lazy(operands, Sum(dtype, _nans(skipna)), dtype, keepdims)
+    statistic = sum_of(operands, skipna)
+    return _lazy(operands, statistic, statistic.dtype, keepdims)
 
 
 def mean(
@@ -96,9 +96,8 @@ def mean(
     """
     operands = _operands(x, axis, region, ignore, storage_options, weights, where)
     _check_unambiguous(operands, weights)
-    dtype = _inexact_dtype(operands)
-    statistic = Mean(dtype, _nans(skipna), _product_dtype(operands), weights is not None)
-    return _lazy(operands, statistic, dtype, keepdims)
+    statistic = mean_of(operands, skipna)
+    return _lazy(operands, statistic, statistic.dtype, keepdims)
 
 
 def var(
@@ -269,13 +268,26 @@ def _inexact_dtype(operands: Operands) -> DType:
     return dtype if operands.first.dtype.kind == "f" else np.result_type(dtype, np.float64)
 
 
+def sum_of(operands: Operands, skipna: bool) -> Sum:
+    return Sum(np.empty(0, _product_dtype(operands)).sum().dtype, _nans(skipna))
+
+
+def mean_of(operands: Operands, skipna: bool) -> Mean:
+    is_weighted = operands.sources.weights is not None
+    return Mean(_inexact_dtype(operands), _nans(skipna), _product_dtype(operands), is_weighted)
+
+
 def _spread(operands: Operands, ddof: float, skipna: bool, keepdims: bool, is_root: bool) -> Array:
+    statistic = variance_of(operands, ddof, skipna, is_root)
+    return _lazy(operands, statistic, statistic.dtype, keepdims, _without_negative_weights)
+
+
+def variance_of(operands: Operands, ddof: float, skipna: bool, is_root: bool) -> Variance:
     if not isinstance(ddof, Real) or not isfinite(ddof):
         raise TypeError(f"ddof must be a finite number, not {ddof!r}")
     dtype = _inexact_dtype(operands)
     is_nanvar = skipna and operands.first.dtype.kind == "f"
-    statistic = Variance(dtype, bool(skipna), float(ddof), ulp(0) if is_nanvar else -inf, is_root)
-    return _lazy(operands, statistic, dtype, keepdims, _without_negative_weights)
+    return Variance(dtype, bool(skipna), float(ddof), ulp(0) if is_nanvar else -inf, is_root)
 
 
 def _without_negative_weights(aggregation: Aggregation) -> Aggregation:
@@ -292,8 +304,12 @@ def _nan_if_negative(weights: Block) -> Block:
 
 
 def _extreme(operands: Operands, reducer: Least, keepdims: bool) -> Array:
+    return _lazy(operands, extreme_of(operands, reducer), reducer.dtype, keepdims)
+
+
+def extreme_of(operands: Operands, reducer: Least) -> Extreme:
     word, dtype = "maximum" if reducer.is_greatest else "minimum", reducer.dtype
     if not operands.cell_size:
         raise ValueError(f"there are no values to take the {word} of: a reduced axis is empty")
     message = f"some result has no values to take the {word} of, and {dtype} has no NaN"
-    return _lazy(operands, Extreme(reducer, "" if dtype.kind == "f" else message), dtype, keepdims)
+    return Extreme(reducer, "" if dtype.kind == "f" else message)

@@ -10,14 +10,13 @@ from dask.utils import format_bytes
 from dask_zarrops.config import current_settings
 from dask_zarrops.errors import LimitError
 from dask_zarrops.kernels.blocks import HostArray
-from dask_zarrops.reducers.base import Result
+from dask_zarrops.reducers.base import Result, Statistic
 from dask_zarrops.reducers.bins import bins_for
 from dask_zarrops.reducers.methods import Quantiles
 from dask_zarrops.sources import Axis, Options, open_numbers
 from dask_zarrops.stats.histograms import dimension_for
 from dask_zarrops.stats.lazy import LazyResult
 from dask_zarrops.stats.operands import Operands
-from dask_zarrops.stats.quantiles import check_state, order_finders
 from dask_zarrops.stats.summarizing import CellSummaries, Summarizing
 from dask_zarrops.stats.summary import PlottableHistogram, Summary
 
@@ -72,7 +71,9 @@ def lazy_summary(
     if dimension.is_known:  # Bad edges are refused now, not in a task.
         bins_for(dimension.bins, dimension.limits, source.dtype)
     statistic = Summarizing(
-        *order_finders(operands, quantiles), dimension, exact_otsu and source.dtype.kind != "f"
+        *operands.series.finders(quantiles, True, source.settings),
+        dimension,
+        exact_otsu and source.dtype.kind != "f",
     )
     if operands.kept and (size := statistic.result_bytes(operands.cells)) > limit:
         raise LimitError(
@@ -80,13 +81,23 @@ def lazy_summary(
             f"limit of {format_bytes(limit)} in zarrops.max-state-size; use fewer bins, take a slab "
             "at a time with region=, or call mean, std or histogram, whose results come in blocks"
         )
-    check_state(operands, statistic)
+    _check_state(operands, statistic)
     if statistic.holder and not dimension.is_known and statistic.nbytes(operands.cells) > limit:
         statistic = replace(statistic, finds_range_first=True)
     channels = source.channels if operands.kept == (source.channel_axis,) else None
     return LazyResult(operands, statistic).delayed(
         "summarized", _Finish(quantiles.q, source.dtype.name, channels)
     )
+
+
+def _check_state(operands: Operands, statistic: Statistic) -> None:
+    cells, limit = operands.cells_of_a_chunk, operands.first.settings.max_state_bytes
+    if operands.kept and (size := statistic.nbytes(cells)) > limit:
+        raise LimitError(
+            f"the {cells:,} results that one chunk reaches need {format_bytes(size)} of state, "
+            f"over the limit of {format_bytes(limit)} in zarrops.max-state-size; take a slab at a "
+            "time with region=, or call quantile, mean and std, which have no such limit"
+        )
 
 
 @dataclass(frozen=True, eq=False)

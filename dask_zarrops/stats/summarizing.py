@@ -23,7 +23,7 @@ from dask_zarrops.reducers.distinct import Distinct
 from dask_zarrops.reducers.extremes import Greatest, Least, Ranges, extent_of
 from dask_zarrops.reducers.histogram import Histogram
 from dask_zarrops.reducers.moments import Spread
-from dask_zarrops.reducers.quantiles import holding, quantiles_of, sorted_rows
+from dask_zarrops.reducers.quantiles import quantiles_of, sorted_rows
 from dask_zarrops.reducers.samples import Samples, SortedRows
 from dask_zarrops.reducers.search import Search
 from dask_zarrops.reducers.sums import Adder, Counter
@@ -80,6 +80,7 @@ class Summarizing(Statistic):
 
     def nbytes(self, cells: int) -> int:
         order = self.holder.nbytes(cells) if self.holder else self.search.state_bytes * cells
+        order *= 1 + isinstance(self.holder, Samples)  # Those of several tasks are joined.
         return order + self.result_bytes(cells)
 
     def result_bytes(self, cells: int) -> int:
@@ -90,7 +91,7 @@ class Summarizing(Statistic):
         if self.finds_range_first:
             return ranges
         if self.holder:
-            return holding(self.holder) + ranges * isinstance(self.holder, Samples)
+            return self.holder, *ranges * isinstance(self.holder, Samples)
         histogram = () if self.needs_extents else (Histogram((self._bins(()),)),)
         search = (self.search.first(),) * bool(self.search.quantiles.q.size)
         return *search, *histogram, *ranges, *self._basics, Counter()
@@ -102,7 +103,7 @@ class Summarizing(Statistic):
 
     def following(self, progress: Progress) -> Reducers:
         if self.holder:
-            return holding(self.holder)
+            return (self.holder,)
         reducers = self.search.advanced(progress, _sizes(progress) > 0).reducers
         if len(progress.passes) == 1 and self.needs_extents:
             reducers += (Histogram((self._bins(progress.extents),)),)

@@ -11,22 +11,35 @@ from dask.task_spec import DataNode, Task, TaskRef
 
 from dask_zarrops.config import Settings
 from dask_zarrops.errors import DataChangedError
+from dask_zarrops.kernels.blocks import Shape
 from dask_zarrops.metrics import metered
+from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.rewrite.results import ArrayDelayed
 from dask_zarrops.scan.graph import NamedTask
 from dask_zarrops.scan.partition import MAX_BATCHES, batch_count, share
+from dask_zarrops.scan.reading import ViewReader
+from dask_zarrops.scan.relayout.pieces import Relayout
+from dask_zarrops.scan.relayout.scratch import Scratch, watch_for_scratch
 from dask_zarrops.storage.grid import box_of
 from dask_zarrops.storage.metadata.nodes import Node
+from dask_zarrops.write import relayout
 from dask_zarrops.write.commit.destination import Destination
 from dask_zarrops.write.commit.progress import Progress
 from dask_zarrops.write.conversion import Conversion
 from dask_zarrops.write.plan import Gathered, Reader, WritePlan, write_units
+from dask_zarrops.write.relayout import RelayoutNote
 from dask_zarrops.write.sizes import staging
 from dask_zarrops.write.sizes.pieces import Pieces
 from dask_zarrops.write.sizes.tiling import Extent, Tiling
 
 Nodes = dict[str, Node]
 PlanFor = Callable[[Tiling], WritePlan]
+
+
+class WriteLayer(MaterializedLayer):
+    def __init__(self, mapping: dict[Any, Any], relayouts: list[RelayoutNote]) -> None:
+        super().__init__(mapping)
+        self.relayouts = relayouts
 
 
 class WriteGraph:
@@ -52,12 +65,24 @@ class WriteGraph:
         self._checks: list[Any] = []
         self._late_plan: str | None = None
         self._planned_bytes = 0
+        self._scratches: list[tuple[Scratch, RelayoutNote]] = []
+        self._last_removal: list[TaskRef] = []
         self._names = 0
         self._begun = self._name("begin")
 
     def add_reader(self, plan: WritePlan, reader: Reader) -> None:
         """Tasks that each read a run of units for themselves."""
         self._results += self._in_batches("write", write_units, plan, reader, self.progress)
+
+    def add_view(self, plan: WritePlan, view: ArrayView) -> None:
+        """Through a change of layout, if each unit would otherwise decode most of the chunks."""
+        layout = relayout.for_view(plan, view, self._settings)
+        if not (
+            layout and (scratch := self._scratch_for(plan, layout, relayout.note_of(layout, view)))
+        ):
+            return self.add_reader(plan, ViewReader(view))
+        reader = self._shared(ViewReader(view))
+        self._add_relayout(plan, layout, scratch, lambda _: reader, is_read=True)
 
     def add_check(self, plan: WritePlan, check: Callable[..., None], reference: object) -> None:
         """Tasks that call ``check`` on every run of units, after the write and before the commit."""
@@ -78,6 +103,12 @@ class WriteGraph:
             self._add(Task((checked, piece), conversion, TaskRef(key), extent))
         # No unit takes a block that was resolved as empty, but it has to be seen to be empty.
         self._results += [(checked, piece) for piece, extent in enumerate(extents) if 0 in extent]
+        layout = relayout.for_blocks(plan, tiling, self._settings)
+        if layout and (scratch := self._scratch_for(plan, layout, relayout.note_of(layout))):
+            pieces_at = {index: piece for piece, index in enumerate(layout.slabs.indices())}
+            return self._add_relayout(
+                plan, layout, scratch, lambda at: TaskRef((checked, pieces_at[at]))
+            )
         shared, name = self._shared(plan, tiling), self._name("write")
         numbers = self.progress.missing(plan, range(plan.unit_count))
         self._planned_bytes += plan.bytes_in(numbers)
@@ -135,6 +166,8 @@ class WriteGraph:
                 self._collection(checked).compute()
         except BaseException as error:
             destination.workspace.stop()
+            for scratch, _ in self._scratches:
+                scratch.remove()
             # Resuming would trust what may have failed a check.
             suspect = isinstance(error, DataChangedError) or (
                 checking and isinstance(error, Exception)
@@ -149,6 +182,66 @@ class WriteGraph:
     def _early_nodes(self) -> Nodes:
         """The metadata, unless the target must be left alone until every block is staged."""
         return {} if self._late_plan else self._nodes
+
+    def _scratch_for(self, plan: WritePlan, layout: Relayout, note: RelayoutNote) -> Scratch | None:
+        scratch = relayout.scratch_for(plan.workspace, layout, self._settings, len(self._scratches))
+        self._scratches += [(scratch, note)] if scratch else []
+        return scratch
+
+    def _add_relayout(
+        self,
+        plan: WritePlan,
+        layout: Relayout,
+        scratch: Scratch,
+        source: Callable[[Shape], TaskRef],
+        is_read: bool = False,
+    ) -> None:
+        """A resumed write saves again the slabs that it still needs. One array spills at a time."""
+        watch_for_scratch()
+        numbers = self.progress.missing(plan, range(plan.unit_count))
+        self._planned_bytes += plan.bytes_in(numbers)
+        folder = TaskRef(
+            self._single(
+                "scratch",
+                _unless_done,
+                Scratch.made,
+                self._shared(scratch, after=self._last_removal),
+            )
+        )
+        shared, name = self._shared(plan, layout), self._name("slab")
+        saved = [
+            NamedTask(
+                (name, *index),
+                _unless_done,
+                relayout.save_slab,
+                shared,
+                folder,
+                index,
+                source(index),
+                _data_producer=is_read,
+            )
+            for index in relayout.slabs_meeting(layout, plan, numbers)
+        ]
+        reader = TaskRef(
+            self._single(
+                "spilled",
+                _unless_done,
+                relayout.reader_of,
+                shared,
+                folder,
+                *(TaskRef(self._add(task)) for task in saved),
+            )
+        )
+        name = self._name("write")
+        written = [
+            self._add(
+                NamedTask((name, n), _unless_done, write_units, reader, [n], _data_producer=True)
+            )
+            for n in numbers
+        ]
+        removal = self._single("remove", _remove, folder, *map(TaskRef, written))
+        self._last_removal = [TaskRef(removal)]
+        self._results.append(removal)
 
     def _in_batches(
         self,
@@ -187,7 +280,7 @@ class WriteGraph:
         if len(sources) > 1:
             flat = MaterializedLayer({k: v for layer in layers.values() for k, v in layer.items()})
             layers, needs, sources = {f"{key}-blocks": flat}, {f"{key}-blocks": set()}, {}
-        own = MaterializedLayer(self._tasks)
+        own = WriteLayer(self._tasks, [note for _, note in self._scratches])
         after = set(sources or layers)
         return ArrayDelayed(key, HighLevelGraph({**layers, key: own}, {**needs, key: after}))
 
@@ -202,10 +295,10 @@ class WriteGraph:
     def _single(self, word: str, function: Any, *arguments: Any) -> str:
         return self._add(NamedTask(self._name(word), function, *arguments))
 
-    def _shared(self, *contents: Any) -> TaskRef:
+    def _shared(self, *contents: Any, after: Sequence[TaskRef] = ()) -> TaskRef:
         """What some tasks share, held back until the write has begun; None if it is complete."""
         begun = TaskRef(self._begun) if self._lazy else True
-        return TaskRef(self._single("plan", _if_begun, DataNode(None, contents), begun))
+        return TaskRef(self._single("plan", _if_begun, DataNode(None, contents), begun, *after))
 
 
 def _begin(destination: Destination, nodes: Nodes) -> bool:
@@ -219,8 +312,13 @@ def _commit(destination: Destination, begun: bool, nodes: Nodes) -> None:
         destination.commit(nodes)
 
 
-def _if_begun(contents: Any, begun: bool) -> Any:
+def _if_begun(contents: Any, begun: bool, *_: object) -> Any:
     return contents if begun else None
+
+
+def _remove(scratch: Scratch | None, *_: object) -> None:
+    if scratch:
+        scratch.remove()
 
 
 def _unless_done(function: Callable[..., Any], shared: Any, *arguments: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from math import isnan
+from math import isnan, prod
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from dask_zarrops.storage.metadata.nodes import Node
 from dask_zarrops.write import shapes
 from dask_zarrops.write.commit.workspace import Workspace
 from dask_zarrops.write.plan import WritePlan
-from dask_zarrops.write.sizes.tiling import Tiling
+from dask_zarrops.write.sizes.tiling import GridTiling, Tiling
 
 
 def writes_empty_chunks(arguments: dict[str, Any]) -> bool:
@@ -100,6 +100,21 @@ class ArraySpec:
 
 def for_blocks(plan: WritePlan, tiling: Tiling) -> WritePlan:
     return replace(plan, unit=shapes.unit_for_blocks(plan.layout.object_shape, tiling.chunks))
+
+
+def with_bounded_units(plan: WritePlan, tiling: Tiling, settings: Settings) -> WritePlan:
+    """Where blocks and objects cross, as maps and series do, a unit of whole ones is far too large."""
+    layout, most = plan.layout, 4 * settings.batch_bytes // max(1, plan.layout.dtype.itemsize)
+    if not isinstance(tiling, GridTiling) or not all(tiling.shape):
+        return plan
+    block = tuple(map(max, tiling.chunks))
+    size = prod(map(min, plan.unit, tiling.shape))
+    if size <= 4 * max(most, prod(block)) or layout.dtype.kind in "OT":
+        return plan
+    aligned = [True] * len(block)
+    return replace(
+        plan, unit=shapes.unit_for_chunks(layout.object_shape, block, aligned, layout.shape, most)
+    )
 
 
 def for_view(plan: WritePlan, view: ArrayView, settings: Settings) -> WritePlan:

@@ -15,7 +15,6 @@ from dask_zarrops.plan.views import ArrayView, index_for
 from dask_zarrops.rewrite.results import as_users_array
 from dask_zarrops.rewrite.trace.reads import zarr_arrays_in
 from dask_zarrops.scan.blocks import view_array
-from dask_zarrops.scan.reading import ViewReader
 from dask_zarrops.sources import open_source
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.location import Location
@@ -32,7 +31,13 @@ from dask_zarrops.write.graph import WriteGraph
 from dask_zarrops.write.origins import Origins
 from dask_zarrops.write.plan import WritePlan
 from dask_zarrops.write.sizes.pieces import pieces_of
-from dask_zarrops.write.spec import ArraySpec, for_view, has_one_grid, writes_empty_chunks
+from dask_zarrops.write.spec import (
+    ArraySpec,
+    for_view,
+    has_one_grid,
+    with_bounded_units,
+    writes_empty_chunks,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -239,6 +244,8 @@ def _planned(
     else:
         extents = pieces.resolved_extents()
         plan = spec.plan_for_blocks(tiling := pieces.tiler()(extents))
+        if not (staged or source.in_memory or destination.resumes_legacy):
+            plan = with_bounded_units(plan, tiling, settings)
     shaped = (plan.node.objects(), plan.unit) if plan else spec.node(array.shape).objects()
     blocks = repr(extents), repr(pieces.array.chunks), staged, spec.write_empty
     destination = destination.identified(
@@ -254,17 +261,18 @@ def _planned(
     conversion = Conversion(array.dtype, layout.dtype, layout.fill[0])
     if staged or pieces.split:
         graph.add_staged(spec.plan_for_blocks, pieces, extents, conversion)
-    elif tiling:
-        graph.add_blocks(spec.plan_for_blocks(tiling), pieces, extents, tiling, conversion)
+    elif tiling and plan:
+        graph.add_blocks(
+            replace(spec.plan(tiling.shape), unit=plan.unit), pieces, extents, tiling, conversion
+        )
     elif view and plan:
-        graph.add_reader(replace(plan, resumed=resumed), ViewReader(view))
+        graph.add_view(replace(plan, resumed=resumed), view)
     return graph, plan
 
 
 def _read_by_units(view: ArrayView | None, destination: Destination) -> ArrayView | None:
     """The view, if the writer's own tasks should read it. That decides how the write is cut up."""
-    record = destination.workspace.record() if destination.resume else None
-    if view and record and not record.has_phase:  # Such a write read only one array at a time.
+    if view and destination.resumes_legacy:  # Such a write read only one array at a time.
         return view if all(len(segment.inputs) == 1 for segment in view.segments) else None
     return view if view and has_one_grid(view) else None
 

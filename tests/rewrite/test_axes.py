@@ -91,7 +91,7 @@ XARRAY_STEPS = [
     lambda ds: ds.b.where(~ds.b.isin([3, 8, 9])),
     lambda ds: ds.a.fillna(0),
     lambda ds: ds.a.fillna(ds.b),
-    lambda ds: ds.a - ds.a.mean("t"),
+    lambda ds: ds.packed - ds.packed.mean("t"),
     lambda ds: ds.a.transpose("x", "t", "y") * np.cos(ds.y),
     lambda ds: ds.a.isel(t=slice(1, None), x=slice(None, None, 2)),
     lambda ds: ds[["a", "b", "packed"]],

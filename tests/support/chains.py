@@ -86,8 +86,11 @@ def chains(draw, x):
     return [end(x) for end in ends], [end(whole) for end in ends]
 
 
-def assert_fused_like_stock(results, oracles=None, beside=None):
-    """Reasons are allowed only if they have the word ``beside``."""
+def assert_fused_like_stock(results, oracles=None, beside=None, of_singles=False):
+    """Reasons are allowed only if they have the word ``beside``.
+
+    ``of_singles`` says that stock rounds to float32 on the way to a float64 result.
+    """
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
         try:
@@ -106,11 +109,13 @@ def assert_fused_like_stock(results, oracles=None, beside=None):
                 return
     assert measured.bytes["covered"] > 0
     for ours, theirs in zip(found, expected, strict=True):
+        if of_singles and np.isnan(theirs).any():  # NumPy may then give the data's dtype instead.
+            theirs = theirs.astype(ours.dtype)
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         if ours.dtype.kind == "f":
             # Stock adds float32 in float32, so its own error is a few units in the last place of the
             # values' size, whatever a sum of both signs comes to.
-            rtol = 4e-6 if ours.dtype == np.float32 else 1e-11
+            rtol = 4e-6 if of_singles or ours.dtype == np.float32 else 1e-11
             np.testing.assert_allclose(ours, theirs, rtol=rtol, atol=20 * rtol)
         else:
             np.testing.assert_array_equal(ours, theirs)

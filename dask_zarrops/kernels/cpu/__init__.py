@@ -11,6 +11,7 @@ from dask_zarrops.kernels.cpu.counting import (
     find_slots,
     select_keys,
 )
+from dask_zarrops.kernels.cpu.groups import find_runs, find_spans
 from dask_zarrops.kernels.generic.counting import extremes
 
 __all__ = [
@@ -24,6 +25,8 @@ __all__ = [
     "count_slots",
     "distinct",
     "extremes",
+    "find_runs",
     "find_slots",
+    "find_spans",
     "select_keys",
 ]

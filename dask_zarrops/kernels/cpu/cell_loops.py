@@ -15,6 +15,9 @@ from dask_zarrops.kernels.cpu.compiling import compiled
 _STRIP = 1024
 _u = np.uint64
 
+NO_CELL = _u(2**64 - 1)
+"""The offset of a row that a ``columns`` loop is to leave out."""
+
 
 @compiled(fastmath={"reassoc"})
 def sum_rows(
@@ -65,7 +68,7 @@ def sum_columns(
             offset = offsets[row]
             if weights is not None:
                 turn = _u(row % weights.shape[0])
-            for step in range(min(_STRIP, values.shape[1] - start)):
+            for step in range(min(_STRIP, values.shape[1] - start) * (offset != NO_CELL)):
                 i = _u(start + step)
                 is_nan, weight = values[row, i] != values[row, i], type(zero)(1)
                 valid, is_zeroed = not (is_nan & skipna), is_nan & nan_is_zero
@@ -83,7 +86,7 @@ def sum_columns(
 
 
 @compiled(fastmath={"reassoc"})
-def _strip_sums(
+def strip_sums(
     values: HostArray,
     where: HostArray | None,
     weights: HostArray | None,
@@ -110,7 +113,7 @@ def _strip_sums(
 
 
 @compiled(fastmath={"reassoc"})
-def _strip_squares(
+def strip_squares(
     values: HostArray,
     where: HostArray | None,
     weights: HostArray | None,
@@ -152,9 +155,9 @@ def spread_rows(
         cell = offsets[row]
         for start in range(0, values.shape[1], 4 * _STRIP):
             place = row, start, min(4 * _STRIP, values.shape[1] - start)
-            count, total = _strip_sums(values, where, weights, place, skipna, zero)
+            count, total = strip_sums(values, where, weights, place, skipna, zero)
             mean = total / count if count != 0 else total
-            own = _strip_squares(values, where, weights, place, skipna, mean)
+            own = strip_squares(values, where, weights, place, skipna, mean)
             share = count / (counts[cell] + count) if count != 0 else 0.0
             shift = mean - means[cell]
             squares[cell] += own + shift * (counts[cell] * share) * shift
@@ -179,7 +182,7 @@ def spread_columns(
             offset = offsets[row]
             if weights is not None:
                 turn = _u(row % weights.shape[0])
-            for step in range(min(_STRIP, values.shape[1] - start)):
+            for step in range(min(_STRIP, values.shape[1] - start) * (offset != NO_CELL)):
                 i = _u(start + step)
                 value, weight = np.float64(values[row, i]), np.float64(1)
                 valid = (value == value) | (not skipna)
@@ -196,7 +199,7 @@ def spread_columns(
 
 
 @compiled(inline="always")
-def _beats(value: Any, best: Any, greatest: bool, skipna: bool) -> bool:
+def beats(value: Any, best: Any, greatest: bool, skipna: bool) -> bool:
     ahead = (greatest & (value > best)) | ((not greatest) & (value < best))
     return ahead | ((value == value) & (best != best) if skipna else value != value)
 
@@ -237,7 +240,7 @@ def extreme_rows(
         takes = (nans != 0) & (not skipna)
         if takes:
             found[0] = magnitude
-        if takes | ((value == value) & _beats(value, cells[cell], greatest, skipna)):
+        if takes | ((value == value) & beats(value, cells[cell], greatest, skipna)):
             cells[cell] = as_value[0]
 
 
@@ -253,10 +256,10 @@ def extreme_columns(
     for start in range(0, values.shape[1], 4 * _STRIP):
         for row in range(values.shape[0]):
             offset = offsets[row]
-            for step in range(min(4 * _STRIP, values.shape[1] - start)):
+            for step in range(min(4 * _STRIP, values.shape[1] - start) * (offset != NO_CELL)):
                 i = _u(start + step)
                 value, best = values[row, i], cells[offset + i]
-                takes = _beats(value, best, greatest, skipna)
+                takes = beats(value, best, greatest, skipna)
                 if where is not None:
                     takes &= where[row, i] != 0
                 cells[offset + i] = value if takes else best

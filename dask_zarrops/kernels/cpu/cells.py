@@ -9,6 +9,8 @@ import numpy as np
 from dask_zarrops.kernels.batches import Batch, Moments, NaNs, Targets
 from dask_zarrops.kernels.blocks import DType, HostArray, Shape
 from dask_zarrops.kernels.cpu import cell_loops as loops
+from dask_zarrops.kernels.cpu import group_loops
+from dask_zarrops.kernels.cpu.groups import row_runs
 from dask_zarrops.kernels.generic import cells as generic
 
 _MIN_VALUES = 256
@@ -28,7 +30,8 @@ class _Layout(NamedTuple):
 def add_sums(batch: Batch, totals: HostArray | None, counts: HostArray | None, nans: NaNs) -> None:
     skipna = nans is NaNs.SKIP and batch.values.dtype.kind == "f"
     counts_all = nans is NaNs.SPREAD or batch.values.dtype.kind != "f"
-    if counts is not None and counts_all and batch.where is None and batch.weights is None:
+    is_whole = batch.where is None and batch.weights is None and not batch.groups
+    if counts is not None and counts_all and is_whole:
         generic.add_sums(batch, None, counts, nans)
         counts = None
     state = totals if totals is not None else counts
@@ -37,21 +40,23 @@ def add_sums(batch: Batch, totals: HostArray | None, counts: HostArray | None, n
     if (layout := _layout_of(batch)) is None or state.itemsize > 8:
         return generic.add_sums(batch, totals, counts, nans)
     first = batch.targets.first
-    (loops.sum_rows if layout.into_one else loops.sum_columns)(
-        *_rows(batch, layout, state.dtype),
-        None if totals is None else totals[first:],
-        None if counts is None else counts[first:],
-        state.dtype.type(0),
-        skipna,
-        nans is NaNs.AS_ZERO,
-    )
+    rows = _rows(batch, layout, state.dtype)
+    sums = [None if array is None else array[first:] for array in (totals, counts)]
+    if batch.groups and layout.into_one:
+        runs = row_runs(batch, layout.offsets)
+        group_loops.sum_runs(*rows[:2], runs, *sums, state.dtype.type(0), skipna)
+    else:
+        loop = loops.sum_rows if layout.into_one else loops.sum_columns
+        loop(*rows, *sums, state.dtype.type(0), skipna, nans is NaNs.AS_ZERO)
 
 
 def add_moments(batch: Batch, state: Moments, skipna: bool) -> None:
     if (layout := _layout_of(batch)) is None:
         return generic.add_moments(batch, state, skipna)
     rows, cells = _rows(batch, layout, state.means.dtype), [a[batch.targets.first :] for a in state]
-    if layout.into_one:
+    if batch.groups and layout.into_one:
+        group_loops.spread_runs(*rows[:2], row_runs(batch, layout.offsets), *cells, skipna, 0.0)
+    elif layout.into_one:
         loops.spread_rows(*rows, *cells, skipna, 0.0)
     else:
         loops.spread_columns(*rows, *cells, skipna)
@@ -61,11 +66,13 @@ def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -
     layout, skipna = _layout_of(batch), skipna and state.dtype.kind == "f"
     if layout is None or state.dtype == np.float16:
         return generic.add_extremes(batch, state, greatest, skipna)
-    if batch.where is None and not skipna and layout.length >= _LONG_ROW:
+    if batch.where is None and not (skipna or batch.groups) and layout.length >= _LONG_ROW:
         return generic.add_extremes(batch, state, greatest, skipna)
     values, where, _, offsets = _rows(batch, layout, None)
     cells = _numeric(state)[batch.targets.first :]
-    if layout.into_one:
+    if batch.groups and layout.into_one:
+        group_loops.extreme_runs(values, where, row_runs(batch, offsets), cells, greatest, skipna)
+    elif layout.into_one:
         constants = _key_constants(values.dtype, greatest)
         bits = values.view(constants.dtype)
         loops.extreme_rows(bits, where, offsets, cells, constants, greatest, skipna)
@@ -84,7 +91,28 @@ def _key_constants(dtype: DType, greatest: bool) -> HostArray:
 def _layout_of(batch: Batch) -> _Layout | None:
     if batch.size < _MIN_VALUES:
         return None
-    return _layout(batch.shape, batch.targets.shape, batch.targets.tile)
+    targets, runs = batch.targets, batch.groups
+    if runs is None:
+        return _layout(batch.shape, targets.shape, targets.tile)
+    if batch.weights is not None:
+        return None
+    layout, length = (
+        _layout(batch.shape, targets.shape, targets.tile),
+        prod(batch.shape[runs.row_axis :]),
+    )
+    if length > 1 or (layout and layout.into_one):
+        cells = np.broadcast_to(
+            targets.numbers() - targets.first,
+            batch.shape[: runs.row_axis] + targets.shape[runs.row_axis :],
+        )
+        return _Layout(length, True, cells.astype(np.uint64).reshape(-1))
+    if layout is None:
+        return None
+    axis = next(a for a in range(len(batch.shape)) if prod(batch.shape[a:]) == layout.length)
+    slots = np.broadcast_to(runs.expanded(), batch.shape[:axis] + runs.shape[axis:]).reshape(-1)
+    offsets = layout.offsets + (slots * prod(targets.tile)).astype(np.uint64)
+    offsets[slots < 0] = loops.NO_CELL
+    return layout._replace(offsets=offsets)
 
 
 @lru_cache(maxsize=16)

@@ -12,6 +12,7 @@ from dask_zarrops.kernels.cuda.counting import (
     find_slots,
     select_keys,
 )
+from dask_zarrops.kernels.generic.groups import find_runs, find_spans
 
 __all__ = [
     "ValueTable",
@@ -24,6 +25,8 @@ __all__ = [
     "count_slots",
     "distinct",
     "extremes",
+    "find_runs",
     "find_slots",
+    "find_spans",
     "select_keys",
 ]

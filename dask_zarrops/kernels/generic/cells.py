@@ -4,10 +4,13 @@ import numpy as np
 
 from dask_zarrops.kernels.batches import Batch, Moments, NaNs
 from dask_zarrops.kernels.blocks import Block, DType, HostArray, is_narrow, to_host
+from dask_zarrops.kernels.generic import groups
 
 
 def add_sums(batch: Batch, totals: HostArray | None, counts: HostArray | None, nans: NaNs) -> None:
     valid = _valid(batch, nans is NaNs.SKIP)
+    if batch.groups:
+        return groups.add_sums(groups.members(batch, valid), totals, counts)
     if counts is not None and nans is NaNs.AS_ZERO:
         numbers = _summed(batch, batch.values == batch.values, valid, counts.dtype)
         batch.targets.view_of(counts)[...] += to_host(numbers)
@@ -22,6 +25,8 @@ def add_sums(batch: Batch, totals: HostArray | None, counts: HostArray | None, n
 
 def add_moments(batch: Batch, state: Moments, skipna: bool) -> None:
     valid, dtype = _valid(batch, skipna), state.means.dtype
+    if batch.groups:
+        return groups.add_moments(groups.members(batch, valid), state)
     weights = _counted(batch, valid, dtype)
     means = _summed(batch, batch.values, valid, dtype)
     means /= weights + (weights == 0)
@@ -32,6 +37,9 @@ def add_moments(batch: Batch, state: Moments, skipna: bool) -> None:
 
 
 def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -> None:
+    if batch.groups:
+        members = groups.members(batch, _valid(batch, skipna))
+        return groups.add_extremes(members, state, greatest, skipna)
     values, cells = batch.values, batch.targets.view_of(state)
     better: np.ufunc = np.maximum if greatest else np.minimum
     if (valid := _valid(batch, skipna)) is not None:

@@ -34,10 +34,13 @@ class Match:
     """The layer that is reduced."""
     fuse: Callable[[Sources], Fusion]
     """Traces the source and checks every task, so it is put off until it may be of use."""
+    takes_device_blocks: bool = True
 
 
-def aggregation_of(terms: Terms[ArrayView], kept: tuple[int, ...] = ()) -> Aggregation:
-    aggregation = Aggregation(terms, kept)
+def aggregation_of(
+    terms: Terms[ArrayView], kept: tuple[int, ...] = (), groups: int | None = None
+) -> Aggregation:
+    aggregation = Aggregation(terms, kept, groups)
     for dtype in {term.dtype for terms in (terms, aggregation.inputs) for term in terms}:
         _check_real(dtype)
     return aggregation.as_stored()

@@ -18,7 +18,7 @@ from dask_zarrops.reducers.base import Statistic
 from dask_zarrops.reducers.extremes import Extreme, Greatest, Least
 from dask_zarrops.reducers.moments import Variance
 from dask_zarrops.reducers.sums import Count, Mean, Sum
-from dask_zarrops.rewrite.match import counting, simplify
+from dask_zarrops.rewrite.match import counting, groups, quantiles, simplify
 from dask_zarrops.rewrite.match.matches import Fusion, Match, Sources, aggregation_of, reads_of
 from dask_zarrops.rewrite.nodes import Unfusable, blockwise_call, call_of, plain_layer
 from dask_zarrops.rewrite.trace.lineage import Lineage
@@ -45,10 +45,18 @@ _MERGES: dict[object, tuple[object, ...]] = {
 
 def is_reduction(name: object) -> bool:
     """Only a filter: what is fused is decided by the identity of functions."""
-    return isinstance(name, str) and "-aggregate-" in name
+    return isinstance(name, str) and (
+        ("-aggregate-" in name and not name.startswith("groupby_"))
+        or groups.is_result(name)
+        or quantiles.is_quantile(name)
+    )
 
 
 def match_at(graph: HighLevelGraph, name: str, settings: Settings) -> Match:
+    if groups.is_result(name):
+        return groups.match(graph, name, settings)
+    if quantiles.is_quantile(name):
+        return quantiles.match(graph, name, settings)
     if call_of(next(iter(plain_layer(graph, name).values()), None))[0] is routines._unique_internal:
         return counting.unique(graph, name, settings)
     tree = tree_at(graph, name)

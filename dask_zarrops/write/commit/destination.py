@@ -35,10 +35,15 @@ class Destination(ABC):
         """Whether every block has to be computed before any object is changed."""
         return self.reads_target
 
+    @property
+    def resumes_legacy(self) -> bool:
+        """Whether it continues from a record without a phase, whose units it then has to keep."""
+        record = self.workspace.record() if self.resume else None
+        return record is not None and not record.has_phase
+
     def identified(self, facts: object, legacy: Callable[[], str]) -> Self:
         """``legacy`` gives the fingerprint that a record without a phase would have."""
-        record = self.workspace.record() if self.resume else None
-        others = [legacy()] if record and not record.has_phase else []
+        others = [legacy()] if self.resumes_legacy else []
         return replace(self, fingerprints=(tokenize(facts), *others))
 
     def resumed_record(self) -> Record | None:

@@ -8,7 +8,6 @@ from typing import Any
 from dask_zarrops.config import Settings, current_settings
 from dask_zarrops.errors import NotCarriedWarning, TargetError
 from dask_zarrops.plan.views import ArrayView
-from dask_zarrops.scan.reading import ViewReader
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.location import Readable
@@ -30,7 +29,7 @@ from dask_zarrops.write.graph import WriteGraph
 from dask_zarrops.write.origins import Origins
 from dask_zarrops.write.plan import Verbatim, WritePlan
 from dask_zarrops.write.sizes.pieces import Pieces
-from dask_zarrops.write.spec import for_blocks, for_view, writes_empty_chunks
+from dask_zarrops.write.spec import for_blocks, for_view, with_bounded_units, writes_empty_chunks
 
 
 def copy(
@@ -116,12 +115,17 @@ def copy(
         ),
         lambda: legacy.of_copy(arrays, nodes, bits, *options),
     )
-    graph = WriteGraph(destination, settings, nodes)
+    graph, is_legacy = WriteGraph(destination, settings, nodes), destination.resumes_legacy
     for path, array in found.arrays.items():
         region = grid.whole(layout_of(nodes[path]).shape)
         plan = WritePlan(destination.workspace, path, nodes[path], region, (), write_empty)
         plan = _add(
-            graph, replace(plan, resumed=graph.progress.is_resumed), array, masks[path], settings
+            graph,
+            replace(plan, resumed=graph.progress.is_resumed),
+            array,
+            masks[path],
+            settings,
+            is_legacy,
         )
         if verify:
             original = Original(found.references[path], array.layout, masks[path])
@@ -209,7 +213,12 @@ def _check_ranks(found: Hierarchy, changes: dict[str, Any]) -> None:
 
 
 def _add(
-    graph: WriteGraph, plan: WritePlan, source: StoredArray, masks: Masks, settings: Settings
+    graph: WriteGraph,
+    plan: WritePlan,
+    source: StoredArray,
+    masks: Masks,
+    settings: Settings,
+    is_legacy: bool,
 ) -> WritePlan:
     """Gives the plan with its units."""
     layout = plan.layout
@@ -220,10 +229,12 @@ def _add(
         extents = pieces.resolved_extents()
         tiling = pieces.tiler()(extents)
         conversion = Conversion(source.layout.dtype, layout.dtype, layout.fill[0])
-        graph.add_blocks(plan := for_blocks(plan, tiling), pieces, extents, tiling, conversion)
+        plan = for_blocks(plan, tiling)
+        plan = plan if is_legacy else with_bounded_units(plan, tiling, settings)
+        graph.add_blocks(plan, pieces, extents, tiling, conversion)
     elif can_move_bytes(source.layout, layout) and not plan.write_empty:
         graph.add_reader(plan := replace(plan, unit=layout.object_shape), Verbatim(source))
     else:
         view = ArrayView.of(source)
-        graph.add_reader(plan := for_view(plan, view, settings), ViewReader(view))
+        graph.add_view(plan := for_view(plan, view, settings), view)
     return plan

@@ -1,0 +1,153 @@
+"""The Numba loops that reduce by group. Labels come in runs, and a run is reduced in registers."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_zarrops.kernels.blocks import HostArray
+from dask_zarrops.kernels.cpu.cell_loops import beats, strip_squares, strip_sums
+from dask_zarrops.kernels.cpu.compiling import compiled
+
+_STRIP = 4096
+_GLANCE = 16
+_u = np.uint64
+
+
+class RowRuns(NamedTuple):
+    """Several rows of values may share one row of labels."""
+
+    offsets: HostArray
+    turns: HostArray
+    """Each row's row of labels."""
+    firsts: HostArray
+    """The first run in each row of labels, and then their number."""
+    starts: HostArray
+    cells: HostArray
+    """The first cell of each run's group; negative for none."""
+
+
+@compiled()
+def run_starts(labels: HostArray, starts: HostArray) -> int:
+    """A vectorised glance passes over the stretches in which nothing changes."""
+    count, length = 0, labels.shape[1]
+    for row in range(labels.shape[0]):
+        starts[count] = row * length
+        count += 1
+        for start in range(1, length, _GLANCE):
+            if start + _GLANCE <= length:
+                changes = labels.dtype.type(0)
+                for step in range(_GLANCE):
+                    i = _u(start + step)
+                    changes |= labels[row, i] ^ labels[row, i - _u(1)]
+                if not changes:
+                    continue
+            for at in range(start, min(start + _GLANCE, length)):
+                starts[_u(count)] = row * length + at
+                count += labels[row, _u(at)] != labels[row, _u(at - 1)]
+    starts[count] = labels.size
+    return count + 1
+
+
+@compiled(fastmath={"reassoc"})
+def sum_runs(
+    values: HostArray,
+    where: HostArray | None,
+    runs: RowRuns,
+    totals: HostArray | None,
+    counts: HostArray | None,
+    zero: Any,
+    skipna: bool,
+) -> None:
+    offsets, turns, firsts, starts, cells = runs
+    for row in range(values.shape[0]):
+        before = turns[row] * values.shape[1]
+        for run in range(firsts[turns[row]], firsts[turns[row] + 1]):
+            if cells[run] < 0:
+                continue
+            total = count = zero
+            start = starts[run] - before
+            for step in range(starts[run + 1] - starts[run]):
+                i = _u(start + step)
+                valid = (values[row, i] == values[row, i]) | (not skipna)
+                if where is not None:
+                    valid &= where[row, i] != 0
+                total += type(zero)(values[row, i]) if valid else zero
+                count += type(zero)(1) if valid else zero
+            if totals is not None:
+                totals[_u(cells[run] + offsets[row])] += total
+            if counts is not None:
+                counts[_u(cells[run] + offsets[row])] += count
+
+
+@compiled(error_model="numpy", fastmath={"reassoc"})
+def spread_runs(
+    values: HostArray,
+    where: HostArray | None,
+    runs: RowRuns,
+    counts: HostArray,
+    means: HostArray,
+    squares: HostArray,
+    skipna: bool,
+    zero: float,
+) -> None:
+    """Two passes over each run while it is in cache, and then Chan's formula."""
+    offsets, turns, firsts, starts, cells = runs
+    for row in range(values.shape[0]):
+        before = turns[row] * values.shape[1]
+        for run in range(firsts[turns[row]], firsts[turns[row] + 1]):
+            if cells[run] < 0:
+                continue
+            cell = _u(cells[run] + offsets[row])
+            for start in range(starts[run], starts[run + 1], _STRIP):
+                place = row, start - before, min(_STRIP, starts[run + 1] - start)
+                count, total = strip_sums(values, where, None, place, skipna, zero)
+                if count:
+                    own = strip_squares(values, where, None, place, skipna, total / count)
+                    share, shift = count / (counts[cell] + count), total / count - means[cell]
+                    squares[cell] += own + shift * (counts[cell] * share) * shift
+                    means[cell] += shift * share
+                    counts[cell] += count
+
+
+@compiled()
+def extreme_runs(
+    values: HostArray,
+    where: HostArray | None,
+    runs: RowRuns,
+    state: HostArray,
+    greatest: bool,
+    skipna: bool,
+) -> None:
+    offsets, turns, firsts, starts, cells = runs
+    for row in range(values.shape[0]):
+        before = turns[row] * values.shape[1]
+        for run in range(firsts[turns[row]], firsts[turns[row] + 1]):
+            if cells[run] < 0:
+                continue
+            cell, start = _u(cells[run] + offsets[row]), starts[run] - before
+            best = state[cell]
+            for step in range(starts[run + 1] - starts[run]):
+                i = _u(start + step)
+                takes = beats(values[row, i], best, greatest, skipna)
+                if where is not None:
+                    takes &= where[row, i] != 0
+                best = values[row, i] if takes else best
+            state[cell] = best
+
+
+@compiled()
+def span_numbers(
+    keys: HostArray,
+    cells: HostArray,
+    firsts: HostArray,
+    lows: HostArray,
+    highs: HostArray,
+    found: HostArray,
+) -> None:
+    for i in range(keys.size):
+        span, left = firsts[cells[i]], firsts[cells[i] + 1] - firsts[cells[i]]
+        while left > 1:
+            span += left // 2 if lows[_u(span + left // 2)] <= keys[i] else 0
+            left -= left // 2
+        inside = left > 0 and (lows[_u(span)] <= keys[i]) & (keys[i] <= highs[_u(span)])
+        found[i] = span if inside else -1

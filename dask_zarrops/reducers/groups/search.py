@@ -1,0 +1,257 @@
+"""Quantiles of groups of any number and size, by closing in on all their ranks at once.
+
+The first pass counts each group and finds its extremes. Each later one cuts every open span of
+keys into buckets and keeps the one that holds the rank, until the candidates are few enough to collect.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_zarrops.kernels.batches import Batch, NaNs
+from dask_zarrops.kernels.blocks import DType, HostArray
+from dask_zarrops.kernels.generic.groups import members
+from dask_zarrops.kernels.keys import KeySpans, from_keys, to_keys
+from dask_zarrops.reducers.base import (
+    VALUES,
+    Progress,
+    Reducer,
+    Reducers,
+    Result,
+    Statistic,
+    data_changed,
+    kernels_of,
+)
+from dask_zarrops.reducers.bins import countable
+from dask_zarrops.reducers.extremes import Greatest, Least
+from dask_zarrops.reducers.groups.labelled import ByLabel, Labelling, unwrapped
+from dask_zarrops.reducers.groups.slots import in_groups, places_in
+from dask_zarrops.reducers.methods import Quantiles
+from dask_zarrops.reducers.quantiles import with_nans
+from dask_zarrops.reducers.sums import Counter
+
+_MIN_BITS, _MAX_BITS = 4, 16
+_BYTES_FOR_A_RANK = 8 << _MIN_BITS
+
+
+class _Spans(NamedTuple):
+    """Sorted by cell and key."""
+
+    cells: HostArray
+    lows: HostArray
+    highs: HostArray
+    sizes: HostArray
+
+
+class _Candidates(NamedTuple):
+    """Keys, or buckets, each with its span and how many it stands for."""
+
+    spans: HostArray
+    keys: HostArray
+    counts: HostArray
+
+
+@dataclass(frozen=True, eq=False)
+class _Pass:
+    labels: HostArray
+    cells: int
+    """Of all the groups."""
+    spans: _Spans
+
+    @cached_property
+    def _lookup(self) -> KeySpans:
+        firsts = self.spans.cells.searchsorted(np.arange(self.cells + 1))
+        return KeySpans(firsts, self.spans.lows, self.spans.highs)
+
+    def inside(self, batch: Batch) -> tuple[HostArray, HostArray, HostArray | None]:
+        """The span, the key and the weight of each element that is in a span."""
+        grouped = in_groups(batch, partial(places_in, self.labels))
+        if grouped is None:
+            return np.empty(0, np.intp), self.spans.lows[:0], None
+        cells, values, weights = members(grouped, grouped.where)
+        keys = to_keys(values.view(countable(values.dtype)))
+        spans = kernels_of(grouped).find_spans(keys, cells, self._lookup)
+        inside = np.flatnonzero(spans >= 0)
+        return spans[inside], keys[inside], None if weights is None else weights[inside]
+
+
+@dataclass(frozen=True, eq=False)
+class _CountBuckets(_Pass, Reducer[HostArray, _Candidates]):
+    bits: int
+
+    @cached_property
+    def shifts(self) -> HostArray:
+        widths = self.spans.highs - self.spans.lows
+        lengths = (np.uint64(1) << np.arange(64, dtype=np.uint64)).searchsorted(widths, "right")
+        return np.maximum(lengths - self.bits, 0).astype(widths.dtype)
+
+    def start(self, cells: int) -> HostArray:
+        return np.zeros(self.spans.sizes.size << self.bits, np.int64)
+
+    def update(self, state: HostArray, batch: Batch) -> None:
+        spans, keys, weights = self.inside(batch)
+        buckets = ((keys - self.spans.lows[spans]) >> self.shifts[spans]).astype(np.intp)
+        np.add.at(state, (spans << self.bits) + buckets, 1 if weights is None else weights)
+
+    def compact(self, state: HostArray) -> _Candidates:
+        spans, buckets = np.divmod(used := np.flatnonzero(state), 1 << self.bits)
+        return _Candidates(spans, buckets.astype(self.spans.lows.dtype), state[used])
+
+    def combine(self, states: Sequence[_Candidates]) -> _Candidates:
+        whole = self.start(0)
+        for spans, buckets, counts in states:
+            whole[(spans << self.bits) + buckets.astype(np.intp)] += counts
+        return self.compact(whole)
+
+    def nbytes(self, cells: int) -> int:
+        return 8 * self.spans.sizes.size << self.bits
+
+    def bounds(self, found: _Candidates) -> tuple[HostArray, HostArray]:
+        shifts, highs = self.shifts[found.spans], self.spans.highs[found.spans]
+        lows = self.spans.lows[found.spans] + (found.keys << shifts)
+        return lows, lows + np.minimum(highs - lows, (np.ones_like(lows) << shifts) - 1)
+
+
+@dataclass(frozen=True, eq=False)
+class _Collect(_Pass, Reducer[list[_Candidates], _Candidates]):
+    def start(self, cells: int) -> list[_Candidates]:
+        return [_Candidates(np.empty(0, np.intp), self.spans.lows[:0], np.empty(0, np.int64))]
+
+    def update(self, state: list[_Candidates], batch: Batch) -> None:
+        spans, keys, weights = self.inside(batch)
+        counts = np.ones(keys.size, np.int64) if weights is None else weights
+        state.append(_Candidates(spans, keys, counts))
+
+    def compact(self, state: list[_Candidates]) -> _Candidates:
+        return self.combine(state)
+
+    def combine(self, states: Sequence[_Candidates]) -> _Candidates:
+        return _Candidates(*map(np.concatenate, zip(*states)))
+
+    def nbytes(self, cells: int) -> int:
+        return 24 * int(self.spans.sizes.sum())
+
+    def bounds(self, found: _Candidates) -> tuple[HostArray, HostArray]:
+        return found.keys, found.keys
+
+
+class _Advance(NamedTuple):
+    labels: HostArray
+    reducers: Reducers
+    quantiles: HostArray | None
+    """Once there are no reducers."""
+
+
+@dataclass(frozen=True, eq=False)
+class SearchedGroups(Statistic):
+    dtype: DType
+    quantiles: Quantiles
+    labelling: Labelling
+    skipna: bool
+    elements: float
+    """In the whole array; infinite if that is not known."""
+    cells: int
+    counters: int
+    """The most buckets or collected keys of a pass, unless the spans are more."""
+
+    label = "quantile"
+
+    @property
+    def passes(self) -> int:
+        if self.elements <= self.counters:
+            return 2
+        known = self.labelling.known
+        groups = self.labelling.max_labels if known is None else known.size
+        return 1 - -8 * self.dtype.itemsize // self._bits(
+            2 * self.quantiles.q.size * groups * self.cells
+        )
+
+    def nbytes(self, cells: int) -> int:
+        ranks = 2 * self.quantiles.q.size * self.labelling.expected * cells
+        return 8 * int(min(self.counters, self.elements)) + _BYTES_FOR_A_RANK * ranks
+
+    def first(self) -> Reducers:
+        return (self._basics,)
+
+    def following(self, progress: Progress) -> Reducers:
+        return self._advanced(progress).reducers
+
+    def result(self, progress: Progress) -> Result:
+        labels, _, values = self._advanced(progress)
+        assert values is not None
+        return Result({VALUES: values.reshape(len(values), *self.quantiles.q.shape)}, labels=labels)
+
+    @property
+    def _basics(self) -> ByLabel:
+        dtype, skipna = self.dtype, self.skipna
+        return ByLabel(
+            (Counter(NaNs.SKIP), Least(dtype, skipna), Greatest(dtype, skipna)), self.labelling
+        )
+
+    def _bits(self, spans: int) -> int:
+        return max(_MIN_BITS, min(_MAX_BITS, (self.counters // max(1, spans)).bit_length() - 1))
+
+    def _advanced(self, progress: Progress) -> _Advance:
+        """Goes through the passes so far again, so that no task needs another's conclusions."""
+        labels, first = unwrapped(self._basics, progress)
+        counts, least = first.of(Counter), first.of(Least)
+        has_answer = (counts > 0) & (least == least)
+        cells, sizes = np.flatnonzero(has_answer), np.maximum(counts, 1)[:, None]
+        ranks = self.quantiles.ranks(sizes)
+        ends = _outer_keys(least[cells], first.of(Greatest)[cells])
+        spans, keys = _Spans(cells, *ends, counts[cells]), np.zeros(ranks.size, ends[0].dtype)
+        # For each rank that is still sought: its place in ``keys``, its span, and its rank in that.
+        places = np.arange(ranks.size).reshape(ranks.shape)[:, cells]
+        which = np.broadcast_to(np.arange(cells.size)[:, None], places.shape).reshape(-1)
+        places, within = places.reshape(-1), ranks[:, cells].reshape(-1)
+        later = iter(progress.passes[1:])
+        while True:
+            keys[places] = spans.lows[which]
+            is_open = (spans.lows < spans.highs)[which]
+            places, within = places[is_open], within[is_open]
+            used, which = np.unique(which[is_open], return_inverse=True)
+            if not used.size:
+                break
+            step = self._step(labels, first.cells, _Spans(*(array[used] for array in spans)))
+            if (partial := next(later, None)) is None:
+                return _Advance(labels, (step,), None)
+            spans, which, within = _narrowed(step, partial.of(type(step)), which, within)
+        values = from_keys(keys, countable(self.dtype)).view(self.dtype).reshape(ranks.shape)
+        return _Advance(labels, (), with_nans(self.quantiles.blended(sizes, values), has_answer))
+
+    def _step(self, labels: HostArray, cells: int, spans: _Spans) -> _CountBuckets | _Collect:
+        if spans.sizes.sum() <= self.counters:
+            return _Collect(labels, cells, spans)
+        bits = min(self._bits(spans.sizes.size), 8 * self.dtype.itemsize)
+        self.labelling.check(labels.size, (8 * spans.sizes.size << bits) // labels.size)
+        return _CountBuckets(labels, cells, spans, bits)
+
+
+def _outer_keys(least: HostArray, greatest: HostArray) -> tuple[HostArray, HostArray]:
+    """An extreme that is zero may stand for both zeros, whose keys differ."""
+    if least.dtype.kind == "f":
+        least, greatest = np.where(least == 0, -0.0, least), np.where(greatest == 0, 0.0, greatest)
+    dtype = countable(least.dtype)
+    return to_keys(least.view(dtype)), to_keys(greatest.view(dtype))
+
+
+def _narrowed(
+    step: _CountBuckets | _Collect, found: _Candidates, which: HostArray, within: HostArray
+) -> tuple[_Spans, HostArray, HostArray]:
+    """The spans that the ranks turn out to lie in, each rank's span, and its rank within that."""
+    sizes = np.zeros_like(step.spans.sizes)
+    np.add.at(sizes, found.spans, found.counts)
+    if not np.array_equal(sizes, step.spans.sizes):
+        raise data_changed()
+    if isinstance(step, _Collect):
+        order = np.lexsort((found.keys, found.spans))
+        found = _Candidates(*(array[order] for array in found))
+    ends, overall = found.counts.cumsum(), (sizes.cumsum() - sizes)[which] + within
+    at = ends.searchsorted(overall, "right")
+    used, which = np.unique(at, return_inverse=True)
+    holding = _Candidates(*(array[used] for array in found))
+    spans = _Spans(step.spans.cells[holding.spans], *step.bounds(holding), holding.counts)
+    return spans, which, overall - (ends - found.counts)[at]

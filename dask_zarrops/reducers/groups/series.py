@@ -1,0 +1,75 @@
+"""Quantiles by group where each cell's series is short: by sorting each group's share of it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dask_zarrops.kernels.blocks import HostArray
+from dask_zarrops.reducers.base import VALUES, Progress, Reducers, Result, Statistic
+from dask_zarrops.reducers.groups.labelled import Labelling, check_label_count
+from dask_zarrops.reducers.groups.slots import distinct_labels, places_in
+from dask_zarrops.reducers.methods import Quantiles
+from dask_zarrops.reducers.quantiles import answers_of, with_nans
+from dask_zarrops.reducers.samples import Samples, SortedRows, joined
+
+
+@dataclass(frozen=True, eq=False)
+class SortedGroups(Statistic):
+    quantiles: Quantiles
+    samples: Samples
+    labelling: Labelling
+    skipna: bool
+    is_numbered: bool = False
+    """Whether the groups are an axis of the plan, and so are counted among its cells."""
+
+    label = "quantile"
+
+    @property
+    def held_bytes(self) -> int:
+        return self.samples.element_bytes
+
+    def nbytes(self, cells: int) -> int:
+        groups = max(1, self.labelling.expected)
+        cells //= groups if self.is_numbered else 1
+        return self.samples.nbytes(cells) + 16 * self.quantiles.q.size * groups * cells
+
+    def first(self) -> Reducers:
+        return (self.samples,)
+
+    def result(self, progress: Progress) -> Result:
+        quantiles, labels, samples = self.quantiles, self.labelling.known, progress.of(Samples)
+        sample = joined(samples) if samples else None
+        given = sample.flat_labels() if sample else np.empty(0, self.labelling.dtype)
+        labels = distinct_labels(given) if labels is None else labels
+        check_label_count(labels.size, self.labelling.max_labels)
+        cells = progress.cells // labels.size if self.is_numbered else progress.cells
+        dtype = quantiles.dtype_for(self.samples.dtype)
+        found = np.empty((labels.size, cells, quantiles.q.size), dtype)
+        alike, start = _by_size(given, labels), 0
+        for rows, valid in sample.rows() if sample else ():
+            for groups, columns in alike:
+                size = columns.shape[1]
+                marks = None if valid is None else valid.take(columns, 1).reshape(-1, size)
+                ordered = SortedRows.of_rows(rows.take(columns, 1).reshape(-1, size), marks)
+                answers = answers_of(ordered, quantiles, self.skipna)
+                answers = answers.reshape(len(rows), groups.size, quantiles.q.size)
+                found[groups, start : start + len(rows)] = answers.swapaxes(0, 1)
+            start += len(rows)
+        has_members = np.zeros(labels.size, bool)
+        for groups, _ in alike:
+            has_members[groups] = True
+        values = with_nans(found, has_members).reshape(labels.size * cells, *quantiles.q.shape)
+        return Result({VALUES: values}, labels=None if self.is_numbered else labels)
+
+
+def _by_size(given: HostArray, labels: HostArray) -> list[tuple[HostArray, HostArray]]:
+    """The groups of each size, and a row with the positions of each one's members."""
+    slots = np.where(np.ma.getmaskarray(given), -1, places_in(labels, np.ma.getdata(given)))
+    order = np.argsort(slots, kind="stable")
+    starts = slots[order].searchsorted(np.arange(labels.size + 1))
+    sizes = np.diff(starts)
+    return [
+        (groups, order[starts[groups, None] + np.arange(size)])
+        for size in np.unique(sizes[sizes > 0])
+        for groups in [np.flatnonzero(sizes == size)]
+    ]

@@ -1,0 +1,139 @@
+"""From the labels of a batch to the slots of their groups."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from math import prod
+from typing import TypeAlias
+
+import numpy as np
+
+from dask_zarrops.kernels.backends import kernels_for
+from dask_zarrops.kernels.batches import Batch, Runs, Targets
+from dask_zarrops.kernels.blocks import DType, HostArray, flattened, to_host
+
+SlotFinder: TypeAlias = Callable[[HostArray], HostArray]
+"""Gives each label's slot, or -1."""
+
+_MAX_TABLE = 1 << 22
+_MIN_GAIN = 16
+
+
+def places_in(ordered: HostArray, labels: HostArray) -> HostArray:
+    """Where each label is among some that are sorted, or -1."""
+    if not ordered.size:
+        return np.full(labels.shape, -1)
+    at = np.minimum(np.searchsorted(ordered, labels), ordered.size - 1)
+    return np.where(ordered[at] == labels, at, -1)
+
+
+def distinct_labels(labels: HostArray) -> HostArray:
+    """Sorted, and without NaN, NaT and what is masked."""
+    flat = np.ma.compressed(labels)
+    flat = np.concatenate([flat[:1], flat[1:][flat[1:] != flat[:-1]]])
+    flat = np.sort(flat[flat == flat])
+    return np.concatenate([flat[:1], flat[1:][flat[1:] != flat[:-1]]])
+
+
+class LabelSlots:
+    """Gives a slot to each label when it is first met."""
+
+    def __init__(self, dtype: DType, is_wanted: Callable[[HostArray], HostArray]) -> None:
+        self.labels, self.slots = np.empty(0, dtype), np.empty(0, np.intp)
+        """Those met so far, sorted, and their slots."""
+        self._is_wanted = is_wanted
+        self._table = np.zeros(0, np.int32)
+        """For small integers, which need no search: the slot plus 2, or 0 if it is not known."""
+
+    def __call__(self, labels: HostArray) -> HostArray:
+        if (
+            labels.dtype.kind not in "iu"
+            or labels.min() < 0
+            or (most := int(labels.max())) >= _MAX_TABLE
+        ):
+            return self._searched(labels)
+        if most >= self._table.size:
+            self._table = np.pad(self._table, (0, min(2 * most + 1, _MAX_TABLE) - self._table.size))
+        index = labels.astype(np.intp)
+        if not (found := self._table.take(index)).all():
+            new = distinct_labels(labels[found == 0])
+            self._table[new] = self._searched(new) + 2
+            found = self._table.take(index)
+        return found.astype(np.intp) - 2
+
+    def _searched(self, labels: HostArray) -> HostArray:
+        at = places_in(self.labels, labels)
+        new = distinct_labels(labels[at < 0])
+        if (new := new[self._is_wanted(new)]).size:
+            order = np.argsort(both := np.concatenate([self.labels, new]), kind="stable")
+            self.slots = np.concatenate([self.slots, np.arange(self.slots.size, both.size)])[order]
+            self.labels = both[order]
+            at = places_in(self.labels, labels)
+        return np.where(at < 0, -1, self.slots[at]) if self.slots.size else at
+
+
+def in_groups(batch: Batch, slots_of: SlotFinder, by_line: bool = False) -> Batch | None:
+    """The batch as kernels take it, or None if it has no member of any group.
+
+    With ``by_line`` every element's run is listed, and none passes the end of the last axis.
+    """
+    batch = batch.mapped(to_host)
+    labels, batch = batch.labels, replace(batch, labels=None)
+    assert labels is not None
+    if labels.size == 1:
+        slot = -1 if np.ma.is_masked(labels) else int(slots_of(np.ma.compressed(labels))[0])
+        if slot < 0 or not by_line:
+            return None if slot < 0 else _in_one_group(batch, slot)
+    runs = _runs_of(labels, batch, slots_of, by_line)
+    if runs.slots.max() < 0:
+        return None
+    batch = replace(batch, groups=runs)
+    is_constant = all(array.size == 1 for array in batch.arrays)
+    return _counted(batch, runs) if is_constant and not by_line else batch
+
+
+def _in_one_group(batch: Batch, slot: int) -> Batch:
+    tile, corner, shape = batch.targets
+    targets = Targets((-1, *tile), (slot, *corner), (1, *shape))
+    return replace(
+        batch.mapped(lambda array: array[None]), shape=(1, *batch.shape), targets=targets
+    )
+
+
+def _runs_of(labels: HostArray, batch: Batch, slots_of: SlotFinder, by_line: bool) -> Runs:
+    shape, cells = batch.shape, batch.targets.shape
+    row_axis = 1 + max((axis for axis, count in enumerate(cells) if count > 1), default=-1)
+    whole = labels.shape[:row_axis] + shape[row_axis:]
+    if by_line:
+        row_axis = max(row_axis, len(shape) - 1)
+        whole = tuple(1 if count > 1 else length for count, length in zip(cells, shape))
+    end = len(shape)  # From here on the labels are only repeated.
+    while end > row_axis and labels.shape[end - 1] == 1:
+        end -= 1
+    searched = whole[:end] + labels.shape[end:]
+    flat = flattened(np.broadcast_to(np.ma.getdata(labels), searched))
+    if np.ma.is_masked(labels):
+        has_label = ~np.broadcast_to(np.ma.getmaskarray(labels), searched).reshape(-1)
+        slots = np.full(flat.size, -1)
+        slots[has_label] = slots_of(flat[has_label]) if has_label.any() else -1
+        flat, slots_of = slots, lambda found: found
+    starts = kernels_for(flat, batch.compiled).find_runs(flat, prod(searched[row_axis:]))
+    slots = slots_of(flat[starts[:-1]])
+    return Runs(whole, row_axis, starts * prod(whole[end:]), slots)
+
+
+def _counted(batch: Batch, runs: Runs) -> Batch:
+    """An absent chunk is one value in each of its groups, with a count."""
+    slots, which = np.unique(runs.slots, return_inverse=True)
+    if _MIN_GAIN * slots.size * batch.targets.size > batch.size:
+        return batch
+    repeats = batch.size // batch.targets.size // prod(runs.shape)
+    counts = np.bincount(which, np.diff(runs.starts)).astype(np.int64) * repeats
+    counts = counts.reshape((1,) * len(batch.shape) + (-1,))
+    tile, corner, shape = batch.targets
+    return replace(
+        batch.mapped(lambda array: array[..., None]),
+        shape=(*shape, slots.size),
+        targets=Targets((*tile, 1), (*corner, 0), (*shape, 1)),
+        weights=counts if batch.weights is None else counts * batch.weights[..., None],
+        groups=Runs(counts.shape, len(shape), np.arange(slots.size + 1), slots),
+    )

@@ -1,0 +1,54 @@
+"""How much a partition has decoded, and when that is too much."""
+
+from bisect import bisect_left, bisect_right
+from typing import NamedTuple
+
+from dask_zarrops.config import Settings
+from dask_zarrops.plan.aggregations import GROUP_AXIS, Part, Plan
+from dask_zarrops.scan.partition import GroupAxis, Partition, windows_of
+from dask_zarrops.scan.windows import Read, Windows
+from dask_zarrops.storage import grid
+
+_MAX_DECODINGS = 3
+
+
+class Traffic(NamedTuple):
+    """In one pass."""
+
+    chunks: int
+    distinct_bytes: int
+    decoded_bytes: int
+    """More, where tasks or windows cut through chunks."""
+
+    def is_excessive(self, negligible_bytes: int) -> bool:
+        """Saving an array and loading it again takes about as long as decoding it twice more."""
+        once = self.distinct_bytes
+        return self.decoded_bytes > max(_MAX_DECODINGS * once, once + negligible_bytes)
+
+
+def traffic(plan: Plan, partition: Partition, settings: Settings) -> Traffic:
+    chunks = distinct = decoded = 0
+    for part in plan.parts:
+        windows = windows_of(part, settings)
+        for read in windows.reads:
+            layout = read.array.layout
+            chunks += (count := grid.cell_total(read.region, layout.chunk_shape))
+            distinct += count * layout.chunk_bytes
+            decoded += max(count, _decodings(partition, part, windows, read)) * layout.chunk_bytes
+    if plan.aggregations[0].groups is not None and plan.parts:
+        decoded = round(decoded * GroupAxis.of(plan, settings).visits(partition.cuts[GROUP_AXIS]))
+    return Traffic(chunks, distinct, decoded)
+
+
+def _decodings(partition: Partition, part: Part, windows: Windows, read: Read) -> int:
+    total = 1
+    for axis, (cuts, span, steps) in enumerate(zip(partition.cuts, part.box, windows.grids)):
+        stored = read.grid_along(axis, read.array.layout.chunk_shape)
+        if stored is not None:
+            pieces = max(
+                steps.size, bisect_left(cuts, span.stop) - bisect_right(cuts, span.start) + 1
+            )
+            nested = stored.has_cuts_of(steps) or steps.has_cuts_of(stored)
+            is_aligned = nested and not read.has_halo_along(axis)
+            total *= max(pieces, stored.size) if is_aligned else pieces + stored.size - 1
+    return total

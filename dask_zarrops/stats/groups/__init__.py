@@ -1,0 +1,1 @@
+"""``groupby`` and ``regionprops``."""

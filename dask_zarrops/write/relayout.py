@@ -1,0 +1,135 @@
+"""A write whose source and target are chunked across each other, through a change of layout."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import lcm, prod
+from typing import NamedTuple
+
+from dask_zarrops.allocator import reusing_memory
+from dask_zarrops.config import Settings
+from dask_zarrops.errors import LimitError
+from dask_zarrops.kernels.blocks import HostArray, Shape, to_host
+from dask_zarrops.metrics import Meter, metered
+from dask_zarrops.plan.aggregations import Aggregation, Plan, Terms
+from dask_zarrops.plan.views import ArrayView
+from dask_zarrops.scan.partition import Partition, slabs_for
+from dask_zarrops.scan.reading import ViewReader
+from dask_zarrops.scan.relayout.pieces import Constants, Relayout, together
+from dask_zarrops.scan.relayout.scratch import Scratch
+from dask_zarrops.scan.traffic import Traffic
+from dask_zarrops.scan.windows import AxisGrid
+from dask_zarrops.storage import grid
+from dask_zarrops.storage.grid import Region
+from dask_zarrops.write.commit.workspace import Workspace
+from dask_zarrops.write.plan import WritePlan
+from dask_zarrops.write.sizes.tiling import GridTiling, Runs, Tiling
+
+
+class RelayoutNote(NamedTuple):
+    """For ``explain``."""
+
+    source: str
+    chunks: int
+    scratch_bytes: int
+    task_bytes: int
+
+
+def for_view(plan: WritePlan, view: ArrayView, settings: Settings) -> Relayout | None:
+    if (
+        not view.stored
+        or not _is_worth_it(plan, view.chunk_shape(), settings)
+        or view.dtype.kind in "OT"
+    ):
+        return None
+    reading, tiles = Plan((Aggregation(Terms((view,))),)), _tiles(plan)
+    widest = max(view.dtype.itemsize, *(given.dtype.itemsize for given in view.inputs))
+    return Relayout(slabs_for(reading, tiles.largest, widest, settings), tiles, view.dtype)
+
+
+def for_blocks(plan: WritePlan, tiling: Tiling, settings: Settings) -> Relayout | None:
+    """Without it, Dask would hold every block until the last unit that takes a piece of it."""
+    if not isinstance(tiling, GridTiling) or plan.layout.dtype.kind in "OT":
+        return None
+    block = tuple(max(1, *sizes) for sizes in tiling.chunks)
+    taken = prod(map(min, map(max, block, plan.unit), tiling.shape)) * plan.layout.dtype.itemsize
+    is_crossed = taken > 2 * max(settings.task_bytes, prod(block) * plan.layout.dtype.itemsize)
+    if not (is_crossed and _is_worth_it(plan, block, settings)):
+        return None
+    return Relayout(Partition.of_blocks(tiling.chunks), _tiles(plan), plan.layout.dtype)
+
+
+def _is_worth_it(plan: WritePlan, chunk: Shape, settings: Settings) -> bool:
+    chunks = decodings = 1
+    for length, own, unit in zip(grid.shape_of(plan.region), chunk, plan.unit):
+        count, units, shared = (-(-length // step) for step in (own, unit, lcm(own, unit)))
+        chunks, decodings = chunks * count, decodings * (count + units - shared)
+    size = prod(chunk) * plan.layout.dtype.itemsize
+    return Traffic(chunks, chunks * size, decodings * size).is_excessive(2 * settings.task_bytes)
+
+
+def _tiles(plan: WritePlan) -> Partition:
+    spans = (AxisGrid(*along).spans() for along in zip(plan.region, plan.unit))
+    return Partition.of_blocks([[len(span) for span in along] for along in spans])
+
+
+def note_of(layout: Relayout, view: ArrayView | None = None) -> RelayoutNote:
+    size = max(2 * prod(layout.slabs.largest), prod(layout.tiles.largest)) * layout.dtype.itemsize
+    if view is None:
+        return RelayoutNote("a dask array", prod(layout.slabs.counts), layout.nbytes, size)
+    chunks = grid.cell_total(grid.whole(view.shape), view.chunk_shape())
+    return RelayoutNote(view.stored[0].location.label, chunks, layout.nbytes, size)
+
+
+def scratch_for(
+    workspace: Workspace, layout: Relayout, settings: Settings, number: int
+) -> Scratch | None:
+    """In the work area, which every worker can reach, unless ``zarrops.scratch`` says otherwise."""
+    if settings.scratch or not workspace.home.can_delete:
+        if settings.is_on_cluster and not settings.scratch:
+            return None
+        scratch = Scratch.under(settings.scratch)
+    else:
+        scratch = Scratch(workspace.home, f"{workspace.area}/staged/layout-{number}")
+    try:
+        scratch.check_room(layout.nbytes)
+    except LimitError as error:
+        warnings.warn(f"{error}. Without it, this write is much slower or larger", stacklevel=2)
+        return None
+    return scratch
+
+
+def slabs_meeting(layout: Relayout, plan: WritePlan, numbers: Sequence[int]) -> list[Shape]:
+    """Those of the smallest box that holds these units."""
+    boxes = [grid.box_of(unit) for unit in plan.units(numbers)]
+    bounds = (range(min(s.start for s in own), max(s.stop for s in own)) for own in zip(*boxes))
+    return list(layout.slabs.meeting(tuple(bounds))) if boxes else []
+
+
+def save_slab(
+    plan: WritePlan,
+    layout: Relayout,
+    scratch: Scratch,
+    index: Shape,
+    source: tuple[ViewReader] | Runs,
+) -> Constants:
+    with reusing_memory(), metered() as meter, plan.workspace.task(in_area=True):
+        box = layout.slabs.box(index)
+        values = to_host(source.values) if isinstance(source, Runs) else source[0].read(box, meter)
+        return layout.save(scratch.folder, index, values, meter)
+
+
+@dataclass(frozen=True, eq=False)
+class _SpilledReader:
+    layout: Relayout
+    scratch: Scratch
+    constants: Constants
+
+    def read(self, box: Region, meter: Meter) -> HostArray:
+        return self.layout.load(self.scratch.folder, box, self.constants, meter)
+
+
+def reader_of(
+    plan: WritePlan, layout: Relayout, scratch: Scratch, *constants: Constants
+) -> tuple[WritePlan, _SpilledReader]:
+    return plan, _SpilledReader(layout, scratch, together(constants))

@@ -1,0 +1,77 @@
+import dask.array as da
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+from skimage.measure import regionprops_table
+
+import dask_zarrops as zo
+from tests.support.arrays import assert_same, chunk_shapes, noise, saved
+from tests.support.fuzzing import fuzzed
+from tests.support.grouping import assert_like_skimage, blobs
+from tests.support.stores import watched
+
+
+@fuzzed(
+    st.lists(st.integers(2, 14), min_size=2, max_size=3).map(tuple),
+    st.integers(1, 20),
+    st.sampled_from(["u2", "f8", "?", None]),
+    st.sampled_from([(), (), (3,)]),
+    st.data(),
+)
+def test_random_objects(shape, count, dtype, channels, data):
+    def given(values):
+        chunks = (*data.draw(chunk_shapes(len(shape))), 2)[: values.ndim]
+        stored = saved({}, values, chunks, fill_value=values.flat[0])
+        flipped = da.from_zarr(saved({}, values.T[::-1], chunks[::-1]))[::-1].T
+        return data.draw(
+            st.sampled_from([stored, stored, values, da.from_array(values, chunks), flipped])
+        )
+
+    labels = blobs(shape, count, count)
+    labels[0, 0] = 1
+    image = dtype and noise(shape + channels, dtype)
+    found = zo.regionprops(given(labels), dtype and given(image)).compute()
+    assert_like_skimage(found, labels, image)
+
+
+def test_one_pass(small_batches):
+    labels, image = blobs((20, 30, 40), 50), noise((20, 30, 40), "u2")
+    (a, one), (b, other) = watched(labels, (5, 10, 10)), watched(image, (10, 10, 20))
+    assert_like_skimage(zo.regionprops(a, b).compute(), labels, image)
+    assert (one.passes, other.passes) == (1, 1)
+
+
+def test_no_objects_give_empty_columns():
+    found = zo.regionprops(np.full((3, 4), -1), np.ones((3, 4))).compute()
+    expected = regionprops_table(np.zeros((3, 4), int), properties=("label", "area", "bbox"))
+    assert set(expected) < set(found)
+    assert not any(column.size for column in found.values())
+
+
+def test_labels_beyond_int64_stay_as_they_are():
+    labels = np.array([[0, 2**64 - 1], [5, 2**64 - 1]], "u8")
+    found = zo.regionprops(labels).compute()
+    assert_same(found["label"], np.array([5, 2**64 - 1], "u8"))
+    assert_same(found["area"], np.array([1.0, 2.0]))
+
+
+def test_axes_are_lined_up_by_name():
+    labels, image = blobs((9, 9), 6), noise((9, 9, 2), "f8")
+    a = saved({}, labels, (4, 4), dimension_names=["y", "x"])
+    b = saved({}, image.transpose(2, 1, 0), (1, 5, 5), dimension_names=["c", "x", "y"])
+    assert_like_skimage(zo.regionprops(a, b).compute(), labels, image)
+
+
+@pytest.mark.parametrize(
+    ("labels", "image", "error", "words"),
+    [
+        (np.ones((2, 2), bool), None, TypeError, "labelled first"),
+        (np.ones((2, 2)), None, TypeError, "integers"),
+        (np.ones((2, 2), int), np.ones((2, 3)), ValueError, r"\(2, 3\).*\(2, 2\)"),
+        (np.ones((2, 2), int), np.ones(2), ValueError, "must be the same"),
+        (np.int8(1), None, ValueError, "one axis"),
+    ],
+)
+def test_bad_input(labels, image, error, words):
+    with pytest.raises(error, match=words):
+        zo.regionprops(labels, image)
