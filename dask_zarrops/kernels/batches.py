@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
@@ -69,7 +70,8 @@ class Place(NamedTuple):
     kept: tuple[int, ...]
 
 
-class Runs(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Runs:
     """The groups of a batch's elements. A state has all the cells of one group, then the next's."""
 
     shape: Shape
@@ -80,6 +82,12 @@ class Runs(NamedTuple):
     """In C order, and then the size."""
     slots: HostArray
     """Each run's group, or -1 for none."""
+
+    @cached_property
+    def firsts(self) -> HostArray:
+        """The first run of each row, and then their number."""
+        length = prod(self.shape[self.row_axis :])
+        return self.starts.searchsorted(np.arange(0, prod(self.shape) + 1, length))
 
     def expanded(self) -> HostArray:
         return self.slots.repeat(np.diff(self.starts)).reshape(self.shape)

@@ -71,6 +71,15 @@ class KeyRanges:
             wanted[int(low) : int(high) + 1] = 1
         return wanted
 
+    @cached_property
+    def directory(self) -> tuple[np.uint64, HostArray]:
+        """A shift, and for each ``(key - lows[0]) >> shift`` the first range that it may lie in."""
+        width = int(self.highs[-1] - self.lows[0])
+        shift = max(0, width.bit_length() - (PREFIX_BITS if self.lows.size > 1 else 0))
+        cuts = self.lows[0] + (np.arange((width >> shift) + 1, dtype=np.uint64) << np.uint64(shift))
+        firsts = np.append(self.lows.searchsorted(cuts, "right"), self.lows.size) - 1
+        return np.uint64(min(shift, 63)), np.append(firsts, firsts[-1]).astype(np.uint32)
+
 
 class KeySpans(NamedTuple):
     """Disjoint, inclusive ranges of keys for each of many cells, sorted by cell and key."""

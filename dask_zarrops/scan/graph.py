@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import product
 from math import prod
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
-from dask.array.core import Array
 from dask.base import tokenize
-from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, List, Task, TaskRef
 
 from dask_zarrops.kernels.blocks import Shape
@@ -16,38 +16,15 @@ from dask_zarrops.reducers.base import Extents
 from dask_zarrops.reducers.extremes import all_joined
 from dask_zarrops.reducers.samples import Samples
 from dask_zarrops.scan import tasks
+from dask_zarrops.scan.layers import LayerBuilder, NamedTask, Tasks
 from dask_zarrops.scan.partition import Partition
 from dask_zarrops.scan.relayout import tasks as moving
-from dask_zarrops.scan.relayout.pieces import Relayout
-from dask_zarrops.scan.relayout.scratch import watch_for_scratch
+from dask_zarrops.scan.relayout.graph import shuffled, spilled
 from dask_zarrops.scan.requests import Output, Request, Scan, scan_for
 from dask_zarrops.storage import grid
 
-Key: TypeAlias = str | tuple[object, ...]
-Tasks: TypeAlias = dict[Key, object]
 TileKey: TypeAlias = tuple[tuple[int, ...], Shape]
 """Some kept axes, in rising order, and an index along each."""
-
-
-Slabs: TypeAlias = dict[Shape, tuple[object, ...]]
-"""For each, the arguments of a task that reads it."""
-
-
-class Moved(NamedTuple):
-    remainder: TaskRef
-    arrays: Callable[[Shape], object]
-    """What gives a tile's."""
-    layers: set[str]
-
-
-class NamedTask(Task):
-    """A task that Dask does not fuse, so that it keeps its name in the dashboard."""
-
-    __slots__ = ()
-
-    @property
-    def block_fusion(self) -> bool:
-        return True
 
 
 class OutputLayer(MaterializedLayer):
@@ -63,19 +40,16 @@ class Replay(Protocol):
         """Another copy of the plan's dask arrays that waits for ``gate``, and their names in it."""
 
 
-class ScanGraph:
+class ScanGraph(LayerBuilder):
     """Its keys depend on all its requests, so that no key ever stands for two different tasks."""
 
     def __init__(self, requests: Sequence[Request], replay: Replay | None = None) -> None:
         by_token = {request.token: request for request in requests}
         self.requests = [by_token[token] for token in sorted(by_token)]
         self.scan: Scan = scan_for(self.requests)
-        self.layers: dict[str, Layer] = {}
-        self.dependencies: dict[str, set[str]] = {}
-        self.token = tokenize(sorted(by_token))
+        super().__init__(tokenize(sorted(by_token)), bool(self.scan.plan.blocks))
         self._numbers = {request.token: n for n, request in enumerate(self.requests)}
         self._replay = replay
-        self._tasks: Tasks = {}
         self._passes: dict[TileKey, list[TaskRef]] = defaultdict(list)
         self._extents: dict[int, TaskRef] = {}
         self._add_tasks()
@@ -96,11 +70,11 @@ class ScanGraph:
 
         def result(index: Shape) -> TaskRef | Task:
             key = (
-                self._name("result"),
+                self.name("result"),
                 number,
                 *(index[aggregation.result_axes.index(a)] for a in rising),
             )
-            return self.layers[self._name("result")][key] if is_inline else TaskRef(key)
+            return self.layers[self.name("result")][key] if is_inline else TaskRef(key)
 
         blocks = Partition.of_blocks(output.chunks or tuple((n[0],) for n in tiles.chunks))
         for index in blocks.indices():
@@ -108,45 +82,45 @@ class ScanGraph:
             met = list(tiles.meeting(box))
             spans = DataNode(None, [tiles.box(at) for at in met])
             finish, place = DataNode(None, output.finish), DataNode(None, box)
-            self._add(output.key(index), tasks.block_of, finish, place, spans, *map(result, met))
-        own, self._tasks = self._tasks, {}
+            self.add(output.key(index), tasks.block_of, finish, place, spans, *map(result, met))
+        own, self.tasks = self.tasks, {}
         self.layers[output.name] = (
             OutputLayer(own, output) if is_a_function else MaterializedLayer(own)
         )
         self.dependencies[output.name] = {
-            self._name("result"),
-            *self.dependencies[self._name("result")],
+            self.name("result"),
+            *self.dependencies[self.name("result")],
         }
 
     def _add_tasks(self) -> None:
-        plan, first = self.scan.plan, self._name("reducer")
-        self._tasks[self._name("plan")] = DataNode(self._name("plan"), self.scan)
+        plan, first = self.scan.plan, self.name("reducer")
+        self.tasks[self.name("plan")] = DataNode(self.name("plan"), self.scan)
         for number, request in enumerate(self.requests):
             key = self._statistic(number).key
             maker = request.maker and request.maker.substitute({}, key=key)
-            self._tasks[key] = maker or DataNode(key, request.statistic)
+            self.tasks[key] = maker or DataNode(key, request.statistic)
         operands = [
-            self._add(
-                (self._name("operand"), n),
+            self.add(
+                (self.name("operand"), n),
                 tasks.gathered,
                 DataNode(None, s),
                 *_blocks(s.name, s.chunks),
             )
             for n, s in enumerate(plan.in_memory)
         ]
-        wanted = self._add(
+        wanted = self.add(
             first, tasks.first_reducers, *map(self._statistic, range(len(self.requests)))
         )
-        self._end_layer(first, {name for request in self.requests for name in request.needs})
+        self.end_layer(first, {name for request in self.requests for name in request.needs})
         names, after = {blocks.name: blocks.name for blocks in plan.blocks}, {first}
         if self.scan.slabs:
             last = self._add_relayout(wanted, names, operands, after | set(names))
         else:
             last = self._add_pass(0, lambda _: [wanted], names, operands, after | set(names))
         for depth in range(1, max(request.statistic.passes for request in self.requests)):
-            gates, gate = self._add_gates(depth), self._name("reducer", depth)
-            self._add(gate, tasks.any_reducers, *(ref for own in gates.values() for ref in own))
-            self._end_layer(gate, {last})
+            gates, gate = self._add_gates(depth), self.name("reducer", depth)
+            self.add(gate, tasks.any_reducers, *(ref for own in gates.values() for ref in own))
+            self.end_layer(gate, {last})
             after = {gate}
             if self._replay:
                 copy, names = self._replay(gate)
@@ -155,8 +129,8 @@ class ScanGraph:
                 after |= set(copy.layers)
             last = self._add_pass(depth, gates.__getitem__, names, operands, after)
         for number, tile in self._tiles():
-            self._add_step(self._name("result"), tasks.result_of, number, tile)
-        self._end_layer(self._name("result"), {last})
+            self._add_step(self.name("result"), tasks.result_of, number, tile)
+        self.end_layer(self.name("result"), {last})
 
     def _add_pass(
         self,
@@ -171,13 +145,13 @@ class ScanGraph:
             if depth < request.statistic.passes:
                 groups[tuple(sorted(request.aggregation.result_axes))].append(number)
         labels = {self.requests[n].statistic.label for numbers in groups.values() for n in numbers}
-        name = self._name(labels.pop() if len(labels) == 1 else "scan", depth)
+        name = self.name(labels.pop() if len(labels) == 1 else "scan", depth)
         below: dict[TileKey, list[TaskRef]] = defaultdict(list)
         for position, index in enumerate(self.scan.partition.indices()):
             tiles = [(kept, tuple(index[axis] for axis in kept)) for kept in groups]
             reducers = {ref.key: ref for tile in tiles for ref in wanted(tile)}.values()
             arguments = self._box_arguments(index, reducers, names, operands)
-            found = self._add_reader((name, position), tasks.scan_box, *arguments)
+            found = self.add_reader((name, position), tasks.scan_box, *arguments)
             for tile in tiles:
                 below[tile].append(found)
         for position, (tile, parts) in enumerate(below.items()):
@@ -186,7 +160,7 @@ class ScanGraph:
             )
         if not depth:
             self._add_extents()
-        return self._end_layer(name, after)
+        return self.end_layer(name, after)
 
     def _box_arguments(
         self,
@@ -199,13 +173,7 @@ class ScanGraph:
             TaskRef((names[b.name], *(i if len(c) > 1 else 0 for i, c in zip(index, b.chunks))))
             for b in self.scan.plan.blocks
         ]
-        return TaskRef(self._name("plan")), index, List(*reducers), List(*blocks, *operands)
-
-    def _add_reader(self, key: Key, function: Callable[..., object], *arguments: object) -> TaskRef:
-        if self.scan.plan.blocks:
-            return self._add(key, function, *arguments)
-        self._tasks[key] = NamedTask(key, function, *arguments, _data_producer=True)
-        return TaskRef(key)
+        return TaskRef(self.name("plan")), index, List(*reducers), List(*blocks, *operands)
 
     def _add_relayout(
         self, wanted: TaskRef, names: dict[str, str], operands: list[TaskRef], after: set[str]
@@ -218,97 +186,47 @@ class ScanGraph:
             index[:ndim]: self._box_arguments(index, [wanted], names, operands)
             for index in scan.boxes_read.indices()
         }
-        move = self._shuffled if scan.settings.is_on_cluster else self._spilled
+        move = (
+            partial(shuffled, self) if scan.settings.is_on_cluster else partial(spilled, self, scan)
+        )
         remainder, arrays, after = move(moving.relayouts_for(scan, samples), slabs, after)
-        name, kept = self._name(request.statistic.label), tuple(sorted(request.aggregation.kept))
+        name, kept = self.name(request.statistic.label), tuple(sorted(request.aggregation.kept))
         rising = tuple(sorted(request.aggregation.result_axes))
         for position, index in enumerate(scan.partition.indices()):
-            found = self._add(
+            found = self.add(
                 (name, position), moving.as_found, kept, remainder, arrays(index[:ndim])
             )
             self._passes[rising, tuple(index[axis] for axis in rising)].append(found)
-        return self._end_layer(name, after)
-
-    def _spilled(self, relayouts: list[Relayout], slabs: Slabs, after: set[str]) -> Moved:
-        watch_for_scratch()
-        layouts = DataNode(None, relayouts)
-        scratch = self._add(
-            self._name("scratch"), moving.open_scratch, self.scan.settings.scratch, layouts
-        )
-        saved = [
-            self._add_reader(
-                (self._name("slab"), *index),
-                moving.save_slab,
-                layouts,
-                scratch,
-                index,
-                Task(None, moving.read_slab, *arguments),
-            )
-            for index, arguments in slabs.items()
-        ]
-        remainder = self._add(self._name("spilled"), moving.gather, *saved)
-        return Moved(
-            remainder,
-            lambda at: Task(None, moving.load_tile, layouts, scratch, at, remainder),
-            after,
-        )
-
-    def _shuffled(self, relayouts: list[Relayout], slabs: Slabs, after: set[str]) -> Moved:
-        """Workers may share no disk, and Dask's P2P rechunk needs none."""
-        read = {
-            index: self._add_reader((self._name("slab"), *index), moving.read_slab, *arguments)
-            for index, arguments in slabs.items()
-        }
-        small = (
-            self._add((self._name("labels"), *i), moving.remainder_of, s) for i, s in read.items()
-        )
-        remainder = self._add(self._name("spilled"), moving.gather, *small)
-        after, names = {self._end_layer(self._name("slab"), after)}, []
-        for relayout in relayouts:
-            name = self._name(relayout.name)
-            for index, sample in read.items():
-                self._add((name, *index), moving.field_of, DataNode(None, relayout), index, sample)
-            graph = HighLevelGraph({name: self.layers[self._end_layer(name, after)]}, {name: set()})
-            array = Array(graph, name, relayout.slabs.chunks, dtype=relayout.dtype)
-            array = array.rechunk(relayout.tiles.chunks, method="p2p")
-            for other in array.dask.layers.keys() - {name}:
-                self.layers[other] = array.dask.layers[other]
-                self.dependencies[other] = array.dask.dependencies[other]
-            names.append(array.name)
-        return Moved(
-            remainder, lambda at: List(*(TaskRef((name, *at)) for name in names)), {*after, *names}
-        )
+        return self.end_layer(name, after)
 
     def _add_tree(
         self, depth: int, tile: int, numbers: list[int], wanted: list[TaskRef], parts: list[TaskRef]
     ) -> TaskRef:
-        name, width, level = self._name("merge", depth), self.scan.merge_width, 0
+        name, width, level = self.name("merge", depth), self.scan.merge_width, 0
         while len(parts) > 1:
             groups = [parts[start : start + width] for start in range(0, len(parts), width)]
             parts, level = [], level + 1
             for position, group in enumerate(groups):
                 key = name, tile, level, position
-                self._tasks[key] = NamedTask(
-                    key, tasks.merge, tuple(numbers), List(*wanted), *group
-                )
+                self.tasks[key] = NamedTask(key, tasks.merge, tuple(numbers), List(*wanted), *group)
                 parts.append(TaskRef(key))
         return parts[0]
 
     def _add_extents(self) -> None:
-        name, each = self._name("range"), defaultdict(list)
+        name, each = self.name("range"), defaultdict(list)
         for number, tile in self._tiles():
             if self.requests[number].statistic.needs_extents:
                 arguments = number, self._statistic(number), self._passes[tile][0]
                 each[number].append(
-                    self._add((name, number, 0, *tile[1]), tasks.extents_in, *arguments)
+                    self.add((name, number, 0, *tile[1]), tasks.extents_in, *arguments)
                 )
-        self._extents = {n: self._add((name, n), _joined, *own) for n, own in each.items()}
+        self._extents = {n: self.add((name, n), _joined, *own) for n, own in each.items()}
 
     def _add_gates(self, depth: int) -> dict[TileKey, list[TaskRef]]:
         gates = defaultdict(list)
         for number, tile in self._tiles():
             if depth < self.requests[number].statistic.passes:
-                name = self._name("reducer", depth)
+                name = self.name("reducer", depth)
                 gates[tile].append(self._add_step(name, tasks.following_reducers, number, tile))
         return gates
 
@@ -321,7 +239,7 @@ class ScanGraph:
         order = tuple(map(rising.index, request.aggregation.result_axes))
         known = self._extents.get(number, ()), *self._passes[tile][: request.statistic.passes]
         own = tasks.Tile(number, shape, order, self.scan.compiled)
-        return self._add((name, number, *index), function, own, self._statistic(number), *known)
+        return self.add((name, number, *index), function, own, self._statistic(number), *known)
 
     def _tiles(self) -> list[tuple[int, TileKey]]:
         return [
@@ -332,21 +250,7 @@ class ScanGraph:
         ]
 
     def _statistic(self, number: int) -> TaskRef:
-        return TaskRef((self._name("statistic"), number))
-
-    def _name(self, word: str, depth: int = 0) -> str:
-        return f"zarr-{word}-{self.token}" + f"-pass-{depth}" * bool(depth)
-
-    def _add(self, key: Key, function: Callable[..., object], *arguments: object) -> TaskRef:
-        self._tasks[key] = Task(key, function, *arguments)
-        return TaskRef(key)
-
-    def _end_layer(self, name: str, after: set[str]) -> str:
-        """Each layer lists all the earlier ones, since its tasks may use any of them."""
-        earlier = {other for other in self.layers if self.token in other}
-        self.layers[name], self._tasks = MaterializedLayer(self._tasks), {}
-        self.dependencies[name] = after | earlier
-        return name
+        return TaskRef((self.name("statistic"), number))
 
 
 def _blocks(name: str, chunks: Sequence[Sequence[float]]) -> list[TaskRef]:

@@ -15,7 +15,8 @@ from dask_zarrops.kernels.blocks import Block, DType, Shape
 from dask_zarrops.plan.aggregations import Aggregation, Plan
 from dask_zarrops.plan.expressions import Chunks, DaskBlocks, InMemory
 from dask_zarrops.reducers.base import VALUES, Result, Statistic
-from dask_zarrops.scan.partition import Partition, halved_until, partitioned, slabs_for, windows_of
+from dask_zarrops.scan.axes import windows_of
+from dask_zarrops.scan.partition import Partition, halved_until, partitioned, slabs_for
 from dask_zarrops.scan.traffic import Traffic, traffic
 from dask_zarrops.scan.windows import Windows
 

@@ -32,7 +32,8 @@ from dask_zarrops.reducers.base import (
     data_changed,
 )
 from dask_zarrops.scan.accumulator import LABEL_MASK, Accumulator
-from dask_zarrops.scan.partition import Partition, chunk_reach
+from dask_zarrops.scan.axes import chunk_reach
+from dask_zarrops.scan.partition import Partition
 from dask_zarrops.scan.reading import blocks_in, can_be_packed, packs_in
 from dask_zarrops.scan.requests import Scan
 from dask_zarrops.storage import grid

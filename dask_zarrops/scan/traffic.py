@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from dask_zarrops.config import Settings
 from dask_zarrops.plan.aggregations import GROUP_AXIS, Part, Plan
-from dask_zarrops.scan.partition import GroupAxis, Partition, windows_of
+from dask_zarrops.scan.axes import GroupAxis, windows_of
+from dask_zarrops.scan.partition import Partition
 from dask_zarrops.scan.windows import Read, Windows
 from dask_zarrops.storage import grid
 

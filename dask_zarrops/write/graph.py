@@ -15,7 +15,7 @@ from dask_zarrops.kernels.blocks import Shape
 from dask_zarrops.metrics import metered
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.rewrite.results import ArrayDelayed
-from dask_zarrops.scan.graph import NamedTask
+from dask_zarrops.scan.layers import NamedTask
 from dask_zarrops.scan.partition import MAX_BATCHES, batch_count, share
 from dask_zarrops.scan.reading import ViewReader
 from dask_zarrops.scan.relayout.pieces import Relayout

@@ -14,6 +14,7 @@ from click.testing import CliRunner
 
 from dask_zarrops.cli import main
 from tests.support.arrays import assert_same, noise, saved
+from tests.support.grouping import assert_like_skimage, blobs
 from tests.support.servers import cluster, http_server
 from tests.support.stores import assert_plain_zarr
 
@@ -167,3 +168,35 @@ def test_a_progress_bar_then_ctrl_c_then_resume(tmp_path):
         subprocess.run([*command, "--resume"], env=environment, check=True)
     assert_same(zarr.open_array("b")[:], data)
     assert_plain_zarr(tmp_path / "b")
+
+
+def test_labels_as_csv_and_json_with_a_column_for_each_channel():
+    labels = blobs(DATA.shape[1:], 9)
+    saved("labels", labels, (7, 7))
+    printed = run("labels labels image").stdout
+    assert "Saved" in run("labels labels image --output out.csv").stdout
+    assert run("labels labels image --output out.json").exit_code == 0
+    with open("out.csv") as table, open("out.json") as document:
+        assert table.read() == printed
+        columns = json.load(document)
+    assert columns == json.loads(run("labels labels image --json").stdout)
+    assert columns.pop("version") == 1
+    found = {name: np.array(column) for name, column in columns.items()}
+    assert_like_skimage(found, labels, np.moveaxis(DATA, 0, -1))
+    header, *rows = csv.reader(printed.splitlines())
+    assert header == list(columns)
+    assert_same(np.array(rows, float).T, np.array([*found.values()]))
+
+
+def test_labels_with_nan_and_bad_input():
+    saved("labels", np.array([[1, 2]]), (1, 1))
+    saved("values", np.array([[np.nan, 2]]), (1, 1))
+    assert json.loads(run("labels labels values --json").stdout)["intensity_mean"] == [None, 2]
+    for line, words in {
+        "values": "integers",
+        "labels --output a.txt": ".csv or .json",
+        "labels image": "shape",
+    }.items():
+        result = run(f"labels {line}")
+        assert result.exit_code
+        assert words in result.stderr

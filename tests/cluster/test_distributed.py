@@ -20,6 +20,7 @@ import dask_zarrops as zo
 from tests.support.arrays import assert_same, noise, saved
 from tests.support.chains import assert_fused_like_stock, chains
 from tests.support.fuzzing import fuzzed
+from tests.support.grouping import assert_like_skimage, blobs, by_group
 from tests.support.servers import cluster
 from tests.support.stores import assert_plain_zarr
 
@@ -189,6 +190,53 @@ class Killing(LocalStore):
 def test_killing_a_worker_during_a_scan(client, path, small_batches):
     assert_same(zo.histogram(Killing(path), 7)[0].compute(), np.histogram(DATA, 7)[0])
     assert Path(f"{path}.killed").exists()
+
+
+@pytest.mark.parametrize("name", ["mean", "median", "regionprops"])
+def test_killing_a_worker_during_a_groupby(client, path, tmp_path, small_batches, name):
+    labels = blobs(DATA.shape, 30)
+    saved(tmp_path / "labels", labels, (12, 10))
+    if name == "regionprops":
+        found = zo.regionprops(tmp_path / "labels", Killing(path)).compute()
+        assert_like_skimage(found, labels, DATA.astype(float))
+    else:
+        found = getattr(zo.groupby(Killing(path), tmp_path / "labels"), name)().compute()
+        expected = by_group(getattr(np, name), DATA, labels, (0, 1), np.unique(labels))
+        np.testing.assert_allclose(found, expected, rtol=1e-5)
+    assert Path(f"{path}.killed").exists()
+
+
+@pytest.mark.parametrize("job", ["function", "groups", "hook", "copy"])
+def test_killing_a_worker_during_a_change_of_layout(client, path, tmp_path, plugin, job):
+    """No worker could make the scratch folder, so a scan must not ask for one."""
+    months, small = np.arange(48) % 5, {"zarrops.task-memory": 256, "zarrops.batch-size": 64}
+    with dask.config.set(small):
+        if job == "copy":
+            zo.copy(Killing(path), tmp_path / "a", chunks=(48, 1))
+            assert_plain_zarr(tmp_path / "a")
+            found, expected = zarr.open_array(tmp_path / "a")[:], DATA
+        else:
+            with dask.config.set({"zarrops.scratch": path / "zarr.json"}):
+                lazy = {
+                    "function": lambda: zo.median(Killing(path), axis=0, ignore=1000),
+                    "groups": lambda: zo.groupby(Killing(path), months, 0).median(),
+                    "hook": lambda: da.median(da.from_zarr(zarr.open_array(Killing(path))), axis=0),
+                }[job]()
+                assert zo.explain(lazy).results[0].scans[0].scratch_bytes
+                found, expected = lazy.compute(), np.median(DATA, axis=0)
+    if job == "groups":
+        expected = by_group(np.median, DATA, months, (0,), range(5))
+    assert_same(found, expected)
+    assert Path(f"{path}.killed").exists()
+
+
+def test_flox_under_the_hook(client, path):
+    flox = pytest.importorskip("flox")
+    for method in ("map-reduce", "cohorts"):
+        result, _ = flox.groupby_reduce(
+            da.from_zarr(path), np.arange(40) // 3, func="nanmax", method=method
+        )
+        assert_fused_like_stock([result])
 
 
 @pytest.mark.parametrize("sizes", ["compute", "stage"])

@@ -120,6 +120,7 @@ def count_keys(values: HostArray, ranges: KeyRanges, found: KeyCounts) -> None:
         key_masks(values.dtype),
         (ranges.lows, ranges.highs, ranges.shifts, ranges.offsets),
         ranges.prefixes,
+        *ranges.directory,
         (found.counts, found.least, found.greatest),
     )
 
@@ -128,5 +129,7 @@ def select_keys(values: HostArray, ranges: KeyRanges) -> HostArray:
     bits = bits_of(values)
     out = np.empty_like(bits)
     masks = key_masks(values.dtype)
-    found = loops.select_keys(bits, masks, ranges.lows, ranges.highs, ranges.prefixes, out)
+    found = loops.select_keys(
+        bits, masks, ranges.lows, ranges.highs, ranges.prefixes, *ranges.directory, out
+    )
     return out[:found].copy()

@@ -203,9 +203,10 @@ def _candidates(keys: HostArray, prefixes: HostArray) -> int:
 
 
 @compiled()
-def _range_of(key: Any, lows: HostArray) -> Any:
+def _range_of(key: Any, lows: HostArray, shift: Any, firsts: HostArray) -> Any:
     """The last range that starts at or below the key, or the first range."""
-    found, width = _u(0), _u(lows.size)
+    at = min((_u(max(key, lows[0])) - _u(lows[0])) >> shift, _u(firsts.size - 2))
+    found, width = _u(firsts[at]), _u(firsts[at + _u(1)] - firsts[at] + 1)
     while width > _u(1):
         step = width >> _u(1)
         found += step * _u(key >= lows[found + step])
@@ -219,6 +220,8 @@ def count_keys(
     masks: tuple[Any, Any],
     ranges: tuple[HostArray, HostArray, HostArray, HostArray],
     prefixes: HostArray,
+    shift_to_first: Any,
+    firsts: HostArray,
     out: tuple[HostArray, HostArray, HostArray],
 ) -> None:
     lows, highs, shifts, offsets = ranges
@@ -239,7 +242,7 @@ def count_keys(
                 continue
         for i in range(_candidates(keys[: tile.size], prefixes)):
             key = keys[i]
-            r = _range_of(key, lows)
+            r = _range_of(key, lows, shift_to_first, firsts)
             if lows[r] <= key <= highs[r]:
                 counts[_u(offsets[r]) + (_u(key - lows[r]) >> _u(shifts[r]))] += 1
                 least[r], greatest[r] = min(least[r], key), max(greatest[r], key)
@@ -252,6 +255,8 @@ def select_keys(
     lows: HostArray,
     highs: HostArray,
     prefixes: HostArray,
+    shift_to_first: Any,
+    firsts: HostArray,
     out: HostArray,
 ) -> int:
     keys, found = np.empty(_TILE, bits.dtype), 0
@@ -259,7 +264,7 @@ def select_keys(
         tile = bits[start : start + _TILE]
         _keys_of(tile, masks[0], masks[1], keys)
         for i in range(_candidates(keys[: tile.size], prefixes)):
-            r = _range_of(keys[i], lows)
+            r = _range_of(keys[i], lows, shift_to_first, firsts)
             if lows[r] <= keys[i] <= highs[r]:
                 out[found] = keys[i]
                 found += 1

@@ -9,7 +9,6 @@ from dask_zarrops.kernels.cpu.cell_loops import beats, strip_squares, strip_sums
 from dask_zarrops.kernels.cpu.compiling import compiled
 
 _STRIP = 4096
-_GLANCE = 16
 _u = np.uint64
 
 
@@ -27,23 +26,26 @@ class RowRuns(NamedTuple):
 
 
 @compiled()
-def run_starts(labels: HostArray, starts: HostArray) -> int:
-    """A vectorised glance passes over the stretches in which nothing changes."""
-    count, length = 0, labels.shape[1]
-    for row in range(labels.shape[0]):
-        starts[count] = row * length
-        count += 1
-        for start in range(1, length, _GLANCE):
-            if start + _GLANCE <= length:
-                changes = labels.dtype.type(0)
-                for step in range(_GLANCE):
-                    i = _u(start + step)
-                    changes |= labels[row, i] ^ labels[row, i - _u(1)]
-                if not changes:
-                    continue
-            for at in range(start, min(start + _GLANCE, length)):
-                starts[_u(count)] = row * length + at
-                count += labels[row, _u(at)] != labels[row, _u(at - 1)]
+def run_starts(labels: HostArray, row_length: int, starts: HostArray) -> int:
+    """No branch depends on the labels, since none could be predicted.
+
+    Changes are marked with vector comparisons, and only the words of 8 marks that have any are read.
+    """
+    marks, used = np.empty(_STRIP, np.uint8), np.empty(_STRIP // 8, np.intp)
+    starts[0], count, words = 0, 1, marks.view(np.uint64)
+    for start in range(1, labels.size, _STRIP):
+        length, found = min(_STRIP, labels.size - start), 0
+        for i in range(length):
+            marks[i] = labels[_u(start + i)] != labels[_u(start + i - 1)]
+        marks[-start % row_length : length : row_length] = 1
+        marks[length:] = 0
+        for word in range(words.size):
+            used[_u(found)] = 8 * word
+            found += words[word] != 0
+        for first in used[:found]:
+            for step in range(8):
+                starts[_u(count)] = start + first + step
+                count += marks[_u(first + step)]
     starts[count] = labels.size
     return count + 1
 

@@ -14,9 +14,9 @@ from dask_zarrops.kernels.keys import KeySpans
 def find_runs(labels: HostArray, row_length: int) -> HostArray:
     if labels.dtype.kind not in "biufmM":
         return generic.find_runs(labels, row_length)
-    starts, rows = np.empty(labels.size + 1, np.intp), bits_of(labels).reshape(-1, row_length)
-    rows.flags.writeable = False
-    return starts[: loops.run_starts(rows, starts)]
+    starts, bits = np.empty(labels.size + 1, np.intp), bits_of(labels)
+    bits.flags.writeable = False
+    return starts[: loops.run_starts(bits, row_length, starts)]
 
 
 def find_spans(keys: HostArray, cells: HostArray, spans: KeySpans) -> HostArray:
@@ -29,8 +29,7 @@ def row_runs(batch: Batch, offsets: HostArray) -> loops.RowRuns:
     """``offsets`` has each row's cell within a group."""
     runs = batch.groups
     assert runs is not None
-    outer, length = runs.shape[: runs.row_axis], prod(runs.shape[runs.row_axis :])
+    outer = runs.shape[: runs.row_axis]
     turns = np.broadcast_to(np.arange(prod(outer)).reshape(outer), batch.shape[: runs.row_axis])
-    firsts = runs.starts.searchsorted(np.arange(prod(outer) + 1) * length)
     cells = runs.slots * prod(batch.targets.tile)
-    return loops.RowRuns(offsets.astype(np.intp), turns.flatten(), firsts, runs.starts, cells)
+    return loops.RowRuns(offsets.astype(np.intp), turns.flatten(), runs.firsts, runs.starts, cells)

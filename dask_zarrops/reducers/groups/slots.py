@@ -52,11 +52,14 @@ class LabelSlots:
         ):
             return self._searched(labels)
         if most >= self._table.size:
-            self._table = np.pad(self._table, (0, min(2 * most + 1, _MAX_TABLE) - self._table.size))
+            old, self._table = self._table, np.zeros(min(2 * most + 1, _MAX_TABLE), np.int32)
+            self._table[: old.size] = old
         index = labels.astype(np.intp)
         if not (found := self._table.take(index)).all():
-            new = distinct_labels(labels[found == 0])
-            self._table[new] = self._searched(new) + 2
+            unknown = index[found == 0]
+            self._table[unknown] = turns = np.arange(unknown.size, dtype=np.int32)
+            new = unknown[self._table.take(unknown) == turns]  # Each once, without a sort.
+            self._table[new] = self._searched(new.astype(labels.dtype)) + 2
             found = self._table.take(index)
         return found.astype(np.intp) - 2
 
@@ -118,7 +121,7 @@ def _runs_of(labels: HostArray, batch: Batch, slots_of: SlotFinder, by_line: boo
         flat, slots_of = slots, lambda found: found
     starts = kernels_for(flat, batch.compiled).find_runs(flat, prod(searched[row_axis:]))
     slots = slots_of(flat[starts[:-1]])
-    return Runs(whole, row_axis, starts * prod(whole[end:]), slots)
+    return Runs(whole, row_axis, starts if searched == whole else starts * prod(whole[end:]), slots)
 
 
 def _counted(batch: Batch, runs: Runs) -> Batch:
