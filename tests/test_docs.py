@@ -65,6 +65,7 @@ def test_the_benchmarks_still_run(tmp_path):
         "rewrites",
         "full_size",
         "axes",
+        "groups",
         "members",
     ]
     command = [sys.executable, "-m", "benchmarks", "--small", "--data", tmp_path, *suites]

@@ -23,6 +23,7 @@ def make_inputs():
     """The files that the pages take for granted."""
     data = volume((16, 128, 128), block=(8, 64, 64))
     zo.to_zarr(data, "volume.zarr", dimension_names=["z", "y", "x"])
+    zo.to_zarr((data // 8 % 5).astype("u4"), "labels.zarr", dimension_names=["z", "y", "x"])
     with h5py.File("scan.h5", "w") as file:
         file.create_dataset(
             "raw/volume", data=data.compute(), chunks=(8, 64, 64), compression="gzip"
