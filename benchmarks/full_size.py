@@ -1,5 +1,6 @@
 """309 GB, with every chunk present and decoded. Its files are hard links to the 1 GiB volume's."""
 
+import gc
 from time import perf_counter
 
 import dask.array as da
@@ -15,6 +16,7 @@ from benchmarks.volumes import CHUNKS, stored, tiled
 
 
 def timed(function):
+    gc.collect()
     started = perf_counter()
     return function(), perf_counter() - started
 
@@ -27,6 +29,7 @@ def run(bench):
     base = stored(bench, "lz4")
     path, repeats = tiled(bench, base, (128, 256, 512) if bench.small else (2304, 8192, 8192))
     expected = stock(base) * repeats
+    planned(zo.histogram(base, 255, (0, 65535))[0])  # The first call imports the package's modules.
     table("Planning a histogram", "array and route", "time", "tasks")
     tasks, took = timed(lambda: planned(zo.histogram(path, 255, (0, 65535))[0]))
     row("309 GB, `zo.histogram`", seconds(took), f"{tasks:,}")

@@ -9,12 +9,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dask_zarrops.kernels.batches import Batch, NaNs, Targets
+from dask_zarrops.kernels.batches import Batch, NaNs, Place, Targets
 from dask_zarrops.kernels.keys import KeyRanges, key_limits
 from dask_zarrops.reducers.base import Reducer
 from dask_zarrops.reducers.bins import bins_for
 from dask_zarrops.reducers.distinct import Distinct, Unique
 from dask_zarrops.reducers.extremes import Greatest, Least, Ranges
+from dask_zarrops.reducers.groups import search
+from dask_zarrops.reducers.groups.labelled import ByLabel, Labelling
+from dask_zarrops.reducers.groups.objects import Outliner
 from dask_zarrops.reducers.histogram import Histogram
 from dask_zarrops.reducers.moments import Spread
 from dask_zarrops.reducers.ranks import CollectKeys, CountKeys
@@ -26,6 +29,10 @@ CELLS = 3
 F4, I4, I8, U1 = map(np.dtype, ("f4", "i4", "i8", "u1"))
 EVERY_KEY = KeyRanges(*(np.array([end], "u4") for end in key_limits(F4)), 8)
 BINS = bins_for(7, (-5, 30), F4)
+LABELS = noise((1, 100), I4).repeat(4, axis=1) % 5
+POSITIVE = Labelling(I4, None, 4, 10, 1 << 20, only_positive=True)
+SPANS = search._Spans(np.arange(6), EVERY_KEY.lows.repeat(6), EVERY_KEY.highs.repeat(6), np.ones(6))
+GROUPED = (ByLabel, search._Pass)
 REDUCERS = [
     (Counter(NaNs.SKIP), F4),
     (Adder(I8, NaNs.SPREAD, True), I4),
@@ -39,14 +46,25 @@ REDUCERS = [
     (Unique(F4), F4),
     (CountKeys(EVERY_KEY), F4),
     (CollectKeys((EVERY_KEY, None, EVERY_KEY), np.dtype("u4")), F4),
-    (Samples(F4, 400), F4),
+    (Samples(F4, 400, True), F4),
+    (
+        ByLabel(
+            (Adder(I8, NaNs.SPREAD, True), Spread(True), Histogram((bins_for(7, (-5, 30), I4),))),
+            POSITIVE,
+        ),
+        I4,
+    ),
+    (ByLabel((Outliner(1), Least(F4, True)), POSITIVE), F4),
+    (search._CountBuckets(np.array([1, 3], I4), 2 * CELLS, SPANS, 8), F4),
+    (search._Collect(np.array([1, 3], I4), 2 * CELLS, SPANS), F4),
 ]
 
 
-def state_of(reducer, values, repeated=False, compiled=False):
-    """``values`` has a row for each cell."""
-    state = reducer.start(CELLS)
-    if values.size and repeated and reducer.takes_weights:
+def state_of(reducer, whole, span, repeated=False, compiled=False):
+    """``whole`` has a row for each cell."""
+    state, values, corner = reducer.start(CELLS), whole[:, slice(*span)], (0, span[0])
+    labels = LABELS[:, slice(*span)] if isinstance(reducer, GROUPED) else None
+    if values.size and repeated and reducer.takes_weights and labels is None:
         for cell, row in enumerate(values):
             distinct, counts = np.unique(row, return_counts=True)
             targets = Targets.one(cell, CELLS)
@@ -55,8 +73,14 @@ def state_of(reducer, values, repeated=False, compiled=False):
                 Batch((distinct[None],), (1, counts.size), targets, None, counts[None], compiled),
             )
     elif values.size:
-        targets = Targets((CELLS, 1), (0, 0), (CELLS, 1))
-        reducer.update(state, Batch((values,), values.shape, targets, compiled=compiled))
+        targets, place = (
+            Targets((CELLS, 1), (0, 0), (CELLS, 1)),
+            Place(corner, corner, values.shape, (0,)),
+        )
+        reducer.update(
+            state,
+            Batch((values,), values.shape, targets, compiled=compiled, labels=labels, place=place),
+        )
     return pickle.loads(pickle.dumps(reducer.compact(state)))
 
 
@@ -81,17 +105,19 @@ def test_merging_is_associative_and_commutative_and_has_an_identity(reducer, dty
     spans = data.draw(st.permutations(list(pairwise([0, *cuts, size]))))
     with np.errstate(all="ignore"):
         ways = st.tuples(st.booleans(), st.booleans())
-        states = [state_of(reducer, values[:, a:b], *data.draw(ways)) for a, b in spans]
-        states.append(state_of(reducer, values[:, :0]))
+        states = [state_of(reducer, values, span, *data.draw(ways)) for span in spans]
+        states.append(state_of(reducer, values, (0, 0)))
         while len(states) > 1:
             at = data.draw(st.integers(0, len(states) - 2))
             group = states[at : at + data.draw(st.integers(2, 4))]
             before = copy.deepcopy(group)
             states[at : at + len(group)] = [reducer.combine(group)]
             assert_alike(group, before)
-        both = states[0], state_of(reducer, values)
+        both = states[0], state_of(reducer, values, (0, size))
     if isinstance(reducer, Samples):
-        both = [list(reducer.sorted_rows(state, np.full(CELLS, size))) for state in both]
+        both = [list(reducer.sorted_rows(state)) for state in both]
+    if isinstance(reducer, search._Collect):
+        both = [sorted(zip(*state)) for state in both]
     assert_alike(*both)
 
 
@@ -100,4 +126,5 @@ def test_no_reducer_is_left_out():
         own = {kind} if not kind.__abstractmethods__ else set()
         return own.union(*map(concrete, kind.__subclasses__()))
 
-    assert concrete(Reducer) == {type(reducer) for reducer, _ in REDUCERS}
+    tried = [own for reducer, _ in REDUCERS for own in (reducer, *getattr(reducer, "inner", ()))]
+    assert concrete(Reducer) == set(map(type, tried))

@@ -2,7 +2,6 @@ import itertools
 import warnings
 import weakref
 
-import dask
 import dask.array as da
 import numpy as np
 import pytest
@@ -172,8 +171,7 @@ def test_bad_arguments(arguments):
         zo.quantile([1], **arguments)
 
 
-def test_too_much_state_is_refused_with_an_alternative():
-    with pytest.raises(zo.LimitError, match=r"max-state-size.*dask\.array\.quantile"):
-        zo.median(da.zeros((100, 5000, 5000), chunks=(1, -1, -1)), axis=0)
-    with dask.config.set({"zarrops.max-state-size": "1 kB"}), pytest.raises(zo.LimitError):
-        zo.median(da.ones((30, 30)), axis=0)
+def test_any_number_of_kept_positions_is_cut_into_tiles():
+    median = zo.median(da.ones((100, 5000, 5000), chunks=(100, 100, 100)), axis=0)
+    assert median.shape == (5000, 5000)
+    assert (median[:10, -10:].compute() == 1).all()
