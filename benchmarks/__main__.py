@@ -1,4 +1,5 @@
 import platform
+import sys
 import tempfile
 from importlib import import_module, metadata
 from pathlib import Path
@@ -29,6 +30,8 @@ SUITES = [
 @click.option("--small", is_flag=True, help="Tiny sizes, to check that the benchmarks still run.")
 def main(suites, data, small):
     """Run the suites; by default all but gpu."""
+    if small:
+        sys.modules["numbagg"] = None  # Stock would spend most of the run compiling it.
     versions = (f"{name} {metadata.version(name)}" for name in ("dask", "zarr", "numpy", "numba"))
     print(f"Python {platform.python_version()}, {', '.join(versions)}; {THREADS} threads")
     with tempfile.TemporaryDirectory() as temporary, dask.config.set(num_workers=THREADS):

@@ -68,7 +68,9 @@ def computed(build, data, path, plugin):
 
 
 def run(bench):
-    for name in ("flox", "numbagg"):  # Stock is timed with all the help that it can have.
+    for name in (
+        () if bench.small else ("flox", "numbagg")
+    ):  # Stock is timed with all the help that it can have.
         import_module(name)
     paths = paths_in(bench)
     table(
@@ -148,7 +150,7 @@ def _ten_times_longer(bench, paths):
         ("`nanmean(sst, axis=0)`", f"{paths['ds']}/sst", "da.nanmean(x, axis=0)"),
     ]
     with tempfile.TemporaryDirectory() as folder, cluster(folder) as client:
-        for title, path, code in jobs:
+        for title, path, code in jobs[: 1 if bench.small else None]:
             array = zarr.open_array(path)
             length = array.cdata_shape[0] * array.chunks[0]
             longer = tiled(bench, path, (10 * length, *array.shape[1:]))[0]

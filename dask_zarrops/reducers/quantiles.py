@@ -20,6 +20,8 @@ from dask_zarrops.reducers.sums import Counter
 _MAX_SAMPLED = 1 << 16
 """Values in a cell, beyond which a table of narrow ones is smaller."""
 _MAX_SAMPLED_BYTES = 2 << 20
+_MAX_SEARCHED = 64
+"""More quantiles are sooner found by sorting, if the values fit a task."""
 
 
 def is_short(samples: Samples, has_few_values: bool) -> bool:
@@ -48,8 +50,8 @@ class Series(NamedTuple):
     cells_of_a_chunk: int
     may_be_missing: bool
 
-    def samples(self, skipna: bool) -> Samples | None:
-        if self.cells < 2 or not 0 < self.length < inf:
+    def samples(self, skipna: bool, min_cells: int = 2) -> Samples | None:
+        if self.cells < min_cells or not 0 < self.length < inf:
             return None
         is_told_by_nan = skipna and self.dtype.kind == "f"
         return Samples(self.dtype, int(self.length), self.may_be_missing and not is_told_by_nan)
@@ -66,6 +68,10 @@ class Series(NamedTuple):
             or samples.nbytes(1) <= settings.task_bytes < counting
         ):
             return search, samples
+        if not table and quantiles.q.size > _MAX_SEARCHED:
+            samples = self.samples(skipna, min_cells=1)
+            if samples and samples.nbytes(1) <= settings.task_bytes:
+                return search, samples
         return search, table
 
 

@@ -15,6 +15,7 @@ from dask_zarrops.rewrite.match.devices import DeviceBlocks, holds_cupy, on_devi
 from dask_zarrops.rewrite.match.matches import Fusion, Match
 from dask_zarrops.rewrite.match.reductions import is_reduction, match_at
 from dask_zarrops.rewrite.nodes import Unfusable, ancestors, layer_of
+from dask_zarrops.rewrite.portions import sooner_done_by_stock
 from dask_zarrops.rewrite.trace.lineage import Tracer
 from dask_zarrops.rewrite.trace.reads import may_read_zarr
 from dask_zarrops.rewrite.vocabulary import user_word
@@ -74,6 +75,9 @@ def decide(
             decisions.fusions[name] = fusion
             continue
         del waiting[name]
+    for name in sooner_done_by_stock(graph, dependencies, keys, decisions.fusions):
+        del decisions.fusions[name]
+        decisions.reasons[name] = "only a small part of it is used, which needs few of the chunks"
     _drop_shared(decisions)
     return decisions
 

@@ -1,11 +1,13 @@
 """The optimiser that Dask calls."""
 
 import logging
+import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dask.array.optimization import optimize as stock_optimize
+from dask.base import compute, compute_as_if_collection, persist
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 
@@ -29,7 +31,7 @@ class Hook:
 
     def __call__(self, dsk: Any, keys: Any, **kwargs: Any) -> Any:
         if isinstance(dsk, HighLevelGraph) and worth_a_look(dsk):
-            settings = self.settings or current_settings()
+            settings = _for_this_computation(self.settings or current_settings())
             try:
                 dsk, _ = spliced(dsk, decide(dsk, keys, settings))
             except Exception:  # Stock's graph is still right.
@@ -38,6 +40,18 @@ class Hook:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Hook, (self.previous, self.settings or current_settings())
+
+
+def _for_this_computation(settings: Settings) -> Settings:
+    """``compute(scheduler=...)`` overrides the configuration, and only its frame says so."""
+    callers = [function.__code__ for function in (compute, compute_as_if_collection, persist)]
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__") in ("distributed.client", "distributed.scheduler"):
+            return replace(settings, is_on_cluster=True)
+        if frame.f_code in callers and (schedule := frame.f_locals.get("schedule")):
+            owner = getattr(schedule, "__self__", schedule)
+            return replace(settings, is_on_cluster=hasattr(owner, "run_on_scheduler"))
+    return settings
 
 
 def optimize_keeping_annotations(dsk: Any, keys: Any, **kwargs: Any) -> Any:

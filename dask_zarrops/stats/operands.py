@@ -187,12 +187,7 @@ def lined_up(name: str, source: Source, like: Source) -> Source:
         ]
     elif any(a != b and None not in (a, b) for a, b in zip(ours[::-1], theirs[::-1])):
         raise ValueError(f"the dimensions of {name}, {ours}, are not all among {theirs}")
-    for dimension, labels in source.labels.items():
-        if dimension in like.labels and not labels.equals(like.labels[dimension]):
-            raise ValueError(
-                f"the {dimension!r} coordinates of {name} are not the array's; "
-                "line them up with reindex_like or xarray.align first"
-            )
+    check_coordinates(name, source, like)
     lengths = zip((1 if axis is None else source.shape[axis] for axis in order), like.shape)
     if extra < 0 or not all(n in (1, m) or (isnan(n) and isnan(m)) for n, m in lengths):
         raise ValueError(
@@ -201,6 +196,15 @@ def lined_up(name: str, source: Source, like: Source) -> Source:
             "the last, so insert any that are missing, as in [:, None]"
         )
     return source.with_axes(order)
+
+
+def check_coordinates(name: str, source: Source, like: Source) -> None:
+    for dimension, labels in source.labels.items():
+        if dimension in like.labels and not labels.equals(like.labels[dimension]):
+            raise ValueError(
+                f"the {dimension!r} coordinates of {name} are not the array's; "
+                "line them up with reindex_like or xarray.align first"
+            )
 
 
 def cropped_like(source: Source, like: Source, region: object) -> Source:

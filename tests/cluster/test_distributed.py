@@ -230,6 +230,19 @@ def test_killing_a_worker_during_a_change_of_layout(client, path, tmp_path, plug
     assert Path(f"{path}.killed").exists()
 
 
+def test_a_change_of_layout_suits_the_scheduler_that_runs_it(client, tmp_path, plugin):
+    values = noise((16, 24, 30), "f4")
+    saved(tmp_path / "x", values, (1, 24, 30))
+    with dask.config.set({"zarrops.task-memory": "8 KiB", "zarrops.scratch": tmp_path / "s"}):
+        lazy = da.median(da.from_zarr(tmp_path / "x"), axis=0)
+        with dask.config.set(scheduler="threads"):
+            found = [lazy.compute(scheduler=client), client.compute(lazy).result()]
+        assert not (tmp_path / "s").exists()
+        found.append(lazy.compute(scheduler="threads"))
+    assert (tmp_path / "s").exists()
+    assert all((own == np.median(values, axis=0)).all() for own in found)
+
+
 def test_flox_under_the_hook(client, path):
     flox = pytest.importorskip("flox")
     for method in ("map-reduce", "cohorts"):

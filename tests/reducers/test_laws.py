@@ -95,7 +95,7 @@ def assert_alike(found, expected):
 
 
 @pytest.mark.parametrize(("reducer", "dtype"), REDUCERS, ids=lambda value: type(value).__name__)
-@settings(max_examples=15)
+@settings(max_examples=settings().max_examples // 3)
 @given(st.data())
 def test_merging_is_associative_and_commutative_and_has_an_identity(reducer, dtype, data):
     size = data.draw(st.integers(0, 400))

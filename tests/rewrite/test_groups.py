@@ -1,5 +1,7 @@
 """xarray's groupby and resample through flox, and medians and quantiles along axes."""
 
+from importlib.util import find_spec
+
 import dask
 import dask.array as da
 import numpy as np
@@ -22,6 +24,16 @@ SHAPE = (26, 5, 6)
 @pytest.fixture(scope="module")
 def flox():
     return pytest.importorskip("flox")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def without_numbagg():
+    """Stock would take minutes to compile it for every reduction and dtype."""
+    with xr.set_options(use_numbagg=False), pytest.MonkeyPatch.context() as patch:
+        patch.setattr("dask.array.reductions.HAS_NUMBAGG", False, raising=False)
+        if find_spec("flox"):
+            patch.setattr("flox.core.HAS_NUMBAGG", False)
+        yield
 
 
 def dataset(chunks, store=None):
@@ -72,7 +84,6 @@ REDUCTIONS = [
     st.sampled_from(GROUPINGS),
     st.sampled_from(REDUCTIONS),
     st.sampled_from([None, "map-reduce", "cohorts"]),
-    examples=2,
 )
 def test_random_xarray_groupings(chunks, variable, grouping, reduction, method):
     pytest.importorskip("flox")
@@ -103,6 +114,52 @@ def test_groups_that_lie_within_blocks(variable, grouping, reduction):
     array = array.copy(data=array.variable.chunk(whole).data)
     result = getattr(grouping(array), reduction[0])(**reduction[1])
     assert_fused_like_stock([result.data], of_singles=array.dtype == np.float32)
+
+
+def test_graphs_made_for_numbagg(flox, monkeypatch):
+    pytest.importorskip("numbagg")
+
+    def results(array):
+        months = array.groupby("time.month")
+        grouped = [getattr(months, name)(**options) for name, options in REDUCTIONS]
+        return [result.data for result in (*grouped, array.chunk(time=-1).quantile(0.9, "time"))]
+
+    array = dataset((3, 2, 4)).a
+    expected = [lazy.compute() for lazy in results(array)]  # flox names ignore ddof.
+    monkeypatch.setattr("flox.core.HAS_NUMBAGG", True)
+    monkeypatch.setattr("dask.array.reductions.HAS_NUMBAGG", True, raising=False)
+    with xr.set_options(use_numbagg=True), zo.enable():
+        for lazy, wanted in zip(results(array), expected, strict=True):
+            assert zo.explain(lazy).results[0].fused
+            np.testing.assert_allclose(lazy.compute(), wanted, atol=1e-9)
+
+
+def test_a_small_part_of_a_result_reads_no_more_than_on_stock(flox):
+    array = dataset((1, 5, 6), store := Watched()).a
+    parts = [
+        array.resample(time="QS").median().isel(time=2),
+        array.groupby("time.year").mean(method="cohorts").isel(year=1, y=[1, 0]),
+        array.median(("y", "x")).isel(time=9),
+        array.mean(("y", "x")).isel(time=[5, 9]),
+    ]
+    for part in parts:
+        store.reset()
+        expected, reads = part.compute(), sum(store.gets.values())
+        store.reset()
+        with zo.enable():
+            xr.testing.assert_allclose(part.compute(), expected)
+        assert 0 < sum(store.gets.values()) <= 3 * reads
+    assert "small part" in zo.explain(parts[0].data).results[0].reasons[0]
+    for others in ([array.mean().data], []):
+        wanted = parts[2] if others else array.median(("y", "x"))[1:]
+        assert all(result.fused for result in zo.explain(wanted.data, *others).results)
+
+
+def test_a_fill_that_widens_an_extreme_is_stocks(flox, plugin):
+    x = da.from_zarr(saved({}, np.arange(5, 9, dtype="u1"), (2,)))
+    options = {"fill_value": np.nan, "min_count": 0, "expected_groups": np.arange(3)}
+    result, _ = flox.groupby_reduce(x, np.array([1, 1, 2, 2]), func="min", **options)
+    assert_same(result.compute(), result.compute(optimize_graph=False))
 
 
 def test_resampling_block_by_block(flox):
@@ -173,7 +230,7 @@ QUANTILES = [
 ]
 
 
-@fuzzed(stored_arrays(["u1", "i4", "f4", "f8"], ("zstd",), False), st.data(), examples=2)
+@fuzzed(stored_arrays(["u1", "i4", "f4", "f8"], ("zstd",), False), st.data())
 def test_random_quantiles(drawn, data):
     values, array = drawn
     if values.dtype.kind == "f":

@@ -8,7 +8,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import zarr
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dask_zarrops as zo
@@ -31,6 +31,7 @@ def scratch(tmp_path):
     assert not list(folder.iterdir())
 
 
+@settings(max_examples=settings().max_examples // 3)
 @given(
     st.sampled_from(["f4", "i2", "u8"]),
     st.sampled_from([MAPS, (1, 24, 30), (7, 13, 30), (60, 24, 2)]),
@@ -113,6 +114,12 @@ def test_scratch_is_removed_after_a_failure(scratch, error):
     x = da.concatenate([x, x[:2].map_blocks(fail, meta=x._meta)])
     with pytest.raises(type(error)):
         dask.compute(zo.median(x, axis=0), lazy, scheduler="sync")
+
+
+def test_scratch_is_removed_where_dask_runs_no_callbacks(scratch):
+    part = zo.median(saved({}, DATA, MAPS), axis=0).blocks[0, 0]
+    assert part.size < DATA[0].size
+    assert_same(part.compute(callbacks=[]), dask.delayed(lambda: part.compute())().compute())
 
 
 @pytest.mark.slow

@@ -298,7 +298,7 @@ def test_too_many_labels_are_refused():
         (np.zeros(3), {"axis": (0, 1)}, ValueError, "shape"),
         (np.zeros((2, 3, 4)), {}, ValueError, "shape"),
         (np.zeros(4, complex), {}, TypeError, "complex"),
-        (5, {}, ValueError, "shape"),
+        (np.array(5), {}, ValueError, "shape"),
         (np.zeros(4), {"axis": 2}, np.exceptions.AxisError, "out of bounds"),
         (np.zeros(4), {"labels": ["a"]}, TypeError, "by holds float64"),
         (np.zeros(4), {"labels": [[1]]}, ValueError, "1-D"),
@@ -309,3 +309,43 @@ def test_too_many_labels_are_refused():
 def test_bad_labels_are_refused_at_the_call(by, options, error, words):
     with pytest.raises(error, match=words):
         zo.groupby(np.zeros((3, 4)), by, **options)
+
+
+WITH_GAPS = ["b", np.nan, "a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("by", "labels"),
+    [
+        (pd.Series([2**60 + 2, None, 2**60 + 1, 2**60 + 2], dtype="Int64"), [2**60 + 1, 2**60 + 2]),
+        (pd.Categorical([2**60 + 2, None, 2**60 + 1, 2**60 + 2]), [2**60 + 1, 2**60 + 2]),
+        ([2**63 + 2, np.nan, 2**63 + 1, 2**63 + 2], [2**63 + 1, 2**63 + 2]),
+        (WITH_GAPS, ["a", "b"]),
+        (pd.Categorical(WITH_GAPS), ["a", "b"]),
+        (np.array(WITH_GAPS, np.dtypes.StringDType(na_object=np.nan)), ["a", "b"]),
+        (np.array(["b", None, "a", "b"], np.dtypes.StringDType(na_object=None)), ["a", "b"]),
+        (da.from_array(np.array(WITH_GAPS, object), 3), ["a", "b"]),
+        (da.from_array(np.array(["b", None, "a", "b"], object), 1), ["a", "b"]),
+    ],
+)
+def test_missing_labels_change_none_of_the_others(by, labels):
+    groups = zo.groupby([1, 2, 4, 8], by)
+    found = dask.compute(groups.labels, groups.sum(), groups.median())
+    assert [own.tolist() for own in found] == [labels, [4, 9], [4, 4.5]]
+
+
+def test_a_date_is_not_cut_to_the_unit_of_the_labels():
+    days = np.array(["2000-01-01", "2000-01-02"], "M8[D]")
+    groups = zo.groupby([1, 2], days, labels=["2000-01-01T12:00", "2000-01-02"])
+    assert groups.sum().compute().tolist() == [0, 2]
+
+
+def test_no_positions_still_have_every_group():
+    groups = zo.groupby(np.zeros((0, 3)), saved({}, np.array([1, 1, 2]), (2,)))
+    assert groups.sum().compute().shape == groups.median().compute().shape == (0, 2)
+
+
+@pytest.mark.parametrize("by", [None, 3, {"a": 1}, "t.month"])
+def test_by_must_be_labels(by):
+    with pytest.raises(TypeError, match="by must be"):
+        zo.groupby(xr.DataArray([1, 2], {"t": pd.date_range("2000", periods=2)}), by)

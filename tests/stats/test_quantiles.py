@@ -2,6 +2,7 @@ import itertools
 import warnings
 import weakref
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
@@ -175,3 +176,21 @@ def test_any_number_of_kept_positions_is_cut_into_tiles():
     median = zo.median(da.ones((100, 5000, 5000), chunks=(100, 100, 100)), axis=0)
     assert median.shape == (5000, 5000)
     assert (median[:10, -10:].compute() == 1).all()
+
+
+@pytest.mark.parametrize("form", ["stored", "blocks", "reshaped", "selected"])
+@pytest.mark.parametrize("task_memory", ["64 KiB", "128 MiB"])
+def test_many_quantiles_are_sorted_if_they_fit_a_task(form, task_memory):
+    values, q = noise((150, 200), "f4"), np.linspace(0, 1, 101)
+    values[::7, 3] = np.nan
+    x = (
+        da.from_array(values, (40, 70))
+        if form == "blocks"
+        else da.from_zarr(saved({}, values, (40, 70)))
+    )
+    x = {"reshaped": x[::-1].ravel(), "selected": x[x == x]}.get(form, x)
+    with dask.config.set({"zarrops.task-memory": task_memory}):
+        lazy = zo.quantile(x, q, skipna=True)
+    assert_same(lazy.compute(), np.nanquantile(values, q))
+    if form == "stored":
+        assert (zo.explain(lazy).results[0].scans[0].passes == 1) is (task_memory == "128 MiB")

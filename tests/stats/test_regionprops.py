@@ -1,6 +1,7 @@
 import dask.array as da
 import numpy as np
 import pytest
+import xarray as xr
 from hypothesis import strategies as st
 from skimage.measure import regionprops_table
 
@@ -75,3 +76,17 @@ def test_axes_are_lined_up_by_name():
 def test_bad_input(labels, image, error, words):
     with pytest.raises(error, match=words):
         zo.regionprops(labels, image)
+
+
+def test_masked_intensities_are_left_out():
+    image = np.ma.masked_equal([[10, 99, 20, 99]], 99)
+    table = zo.regionprops([[1, 1, 1, 2]], image).compute()
+    assert table["area"].tolist() == [3, 1]
+    for name, value in {"mean": 15, "std": 5, "min": 10, "max": 20}.items():
+        assert_same(table[f"intensity_{name}"], np.array([value, np.nan]))
+
+
+def test_coordinates_that_differ_are_refused():
+    labels = xr.DataArray([[1, 2]], {"x": [0, 1]}, ("y", "x"))
+    with pytest.raises(ValueError, match="'x' coordinates of labels"):
+        zo.regionprops(labels, labels.sortby("x", ascending=False))

@@ -93,8 +93,11 @@ class ObjectProperties(Statistic):
             "centroid": sums / areas[:, None],
         }
         if self.intensity is not None:
-            fields["intensity_mean"] = progress.of(Adder).totals / areas
-            fields["intensity_std"] = np.sqrt(progress.of(Spread).squares / areas)
-            fields["intensity_min"] = progress.of(Least).astype(float)
-            fields["intensity_max"] = progress.of(Greatest).astype(float)
+            counts, _, squares = progress.of(
+                Spread
+            )  # Less than the areas where the image is masked.
+            fields["intensity_mean"] = progress.of(Adder).totals / counts
+            fields["intensity_std"] = np.sqrt(squares / counts)
+            for name, kind in (("intensity_min", Least), ("intensity_max", Greatest)):
+                fields[name] = np.where(counts > 0, progress.of(kind).astype(float), np.nan)
         return Result(fields)

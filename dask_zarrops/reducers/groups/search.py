@@ -238,6 +238,15 @@ def _outer_keys(least: HostArray, greatest: HostArray) -> tuple[HostArray, HostA
     return to_keys(least.view(dtype)), to_keys(greatest.view(dtype))
 
 
+def _sorted(found: _Candidates) -> _Candidates:
+    """Sorting one array is many times faster than finding the order of two."""
+    if found.keys.itemsize > 4 or (found.counts != 1).any():
+        order = np.lexsort((found.keys, found.spans))
+        return _Candidates(*(array[order] for array in found))
+    both = np.sort(found.spans.astype(np.int64) << 32 | found.keys)
+    return _Candidates(both >> 32, both.astype(found.keys.dtype), found.counts)
+
+
 def _narrowed(
     step: _CountBuckets | _Collect, found: _Candidates, which: HostArray, within: HostArray
 ) -> tuple[_Spans, HostArray, HostArray]:
@@ -247,8 +256,7 @@ def _narrowed(
     if not np.array_equal(sizes, step.spans.sizes):
         raise data_changed()
     if isinstance(step, _Collect):
-        order = np.lexsort((found.keys, found.spans))
-        found = _Candidates(*(array[order] for array in found))
+        found = _sorted(found)
     ends, overall = found.counts.cumsum(), (sizes.cumsum() - sizes)[which] + within
     at = ends.searchsorted(overall, "right")
     used, which = np.unique(at, return_inverse=True)

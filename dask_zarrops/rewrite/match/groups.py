@@ -145,6 +145,8 @@ def _with_fills(
             raise Unfusable("a group has no members, and flox is not to reindex each block")
         min_count = 1
     if not min_count:
+        if isinstance(statistic, Extreme) and aggregation.dtype["final"] != dtype:
+            raise Unfusable("its fill value changes the dtype, and it has no min_count")
         return statistic
     if repr(fill) == "<NA>" and np.dtype(aggregation.dtype["final"]).kind == "f":
         fill = np.nan

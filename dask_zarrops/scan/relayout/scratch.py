@@ -4,8 +4,9 @@ import os
 import shutil
 import tempfile
 import uuid
+import weakref
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import dask.config
@@ -23,6 +24,12 @@ _OPENED = "zarrops-scratch"
 class Scratch:
     parent: Location
     name: str
+    _finalizers: list["weakref.finalize[..., Scratch]"] = field(default_factory=list)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        for finalizer in self._finalizers:  # A copy elsewhere may need the folder for longer.
+            finalizer.detach()
+        return Scratch, (self.parent, self.name)
 
     @classmethod
     def under(cls, path: str | None) -> "Scratch":
@@ -53,6 +60,11 @@ class Scratch:
                 os.makedirs(folder.path, 0o700, exist_ok=True)
             except OSError as error:
                 raise self.parent.unwritable(self.name, error) from error
+        return self
+
+    def removed_when_dropped(self) -> "Scratch":
+        """Dask forgets its callbacks in nested and overlapping computations, but it drops results."""
+        self._finalizers.append(weakref.finalize(self, Scratch(self.parent, self.name).remove))
         return self
 
     def remove(self) -> None:

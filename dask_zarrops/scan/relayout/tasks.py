@@ -35,7 +35,7 @@ def relayouts_for(scan: Scan, samples: Samples) -> list[Relayout]:
 def open_scratch(path: str | None, relayouts: list[Relayout]) -> Scratch:
     scratch = Scratch.under(path)
     scratch.check_room(sum(relayout.nbytes for relayout in relayouts))
-    return scratch.made()
+    return scratch.made().removed_when_dropped()
 
 
 def read_slab(scan: Scan, index: Shape, wanted: list[Wanted], given: list[Block]) -> Sample | None:

@@ -78,7 +78,11 @@ def groupby(
     kept = tuple(number for number, own in enumerate(staying) if own not in reduced)
     if len(kept) == len(staying):
         raise ValueError("region picks one position on every labelled axis; use a slice there")
-    return Groups(replace(operands, kept=kept), labels_in(opened, values, labels, source, region))
+    operands = replace(operands, kept=kept)
+    groups = Groups(operands, labels_in(opened, values, labels, source, region))
+    if not operands.cells and not isinstance(groups.labels, np.ndarray):  # No task would meet them.
+        return Groups(operands, labels_in(opened, values, groups.labels.compute(), source, region))
+    return groups
 
 
 class Groups:

@@ -3,6 +3,7 @@
 import sys
 from dataclasses import dataclass, replace
 from math import prod
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -34,11 +35,17 @@ def open_labels(
     by: Any, x: Source, axis: Axis, storage_options: Options
 ) -> tuple[Source, HostArray | None, tuple[int, ...]]:
     """The labels with the array's axes, their values if those are in memory, and the reduced axes."""
-    if isinstance(by, str) and by in x.labels:
+    if by is None or isinstance(by, Number | dict):
+        raise TypeError(f"by must be an array of labels, not {by!r}")
+    if isinstance(by, str) and by.partition(".")[0] in x.labels and not by.endswith(".zarr"):
         raise TypeError(f"by must be the labels themselves, such as x[{by!r}], not their name")
     values = _in_memory(by)
     if values is None:
         source = open_source(by, x.settings, options_for(by, storage_options))
+        if source.view is None and _has_objects(source.dtype):
+            array = source.as_array()
+            meta = np.ma.empty((0,) * array.ndim, object)
+            source = replace(source, array=array.map_blocks(_masked_objects, meta=meta))
     else:
         source = _resident(values, x.settings)
         source = replace(
@@ -102,12 +109,28 @@ def _in_memory(by: Any) -> HostArray | None:
     if not (is_pandas or on_device(by) or isinstance(by, np.ndarray | list | tuple | range)):
         return None
     values = np.asanyarray(to_host(by))
-    if values.dtype.kind == "O" and pandas:
-        missing = pandas.isna(np.ma.getdata(values)) | np.ma.getmaskarray(values)
-        return np.ma.masked_array(values, missing)
-    if values.dtype.kind == "O":
-        return np.ma.masked_where(np.equal(values, np.array(None)), values)
+    if is_pandas and values.dtype.kind == "f" and not isinstance(by.dtype, np.dtype):
+        codes, distinct = by.factorize()  # Integers became floats, for the sake of a NaN.
+        if len(distinct):
+            return np.ma.masked_array(np.asarray(distinct)[codes], codes < 0)
+    if isinstance(by, list | tuple) and values.dtype.kind in "fSU":
+        given = np.array(by, object)  # NumPy rounds large integers, and spells NaN among strings.
+        is_same = (values.astype(object) == given) | (values != values)
+        values = values if is_same.all() else given
+    if _has_objects(values.dtype):
+        return _masked_objects(values)
     return values.astype(native(values.dtype), copy=False)
+
+
+def _has_objects(dtype: DType) -> bool:
+    return dtype.kind == "O" or hasattr(dtype, "na_object")
+
+
+def _masked_objects(values: HostArray) -> HostArray:
+    """None and NaN cannot be sorted among strings."""
+    data, pandas = np.ma.getdata(values).astype(object, copy=False), sys.modules.get("pandas")
+    missing = pandas.isna(data) if pandas else np.equal(data, np.array(None)) | (data != data)
+    return np.ma.masked_array(data, missing | np.ma.getmaskarray(values))
 
 
 def _resident(values: HostArray, settings: Settings) -> Source:
@@ -128,7 +151,8 @@ def labels_in(
         values = source.as_array().compute(scheduler="sync")
     assert values is not None
     try:
-        shown = distinct_labels(values) if shown is None else shown
+        given, repeats = _without_repeats(values)
+        shown = distinct_labels(given) if shown is None else shown
     except TypeError as error:
         raise TypeError(f"the labels cannot be sorted: {error}") from None
     check_label_count(shown.size, settings.max_labels)
@@ -136,9 +160,18 @@ def labels_in(
     is_plain = values.dtype.kind in "biuf" and not np.ma.isMaskedArray(values)
     if is_plain and prod(values.shape) * 4 > settings.batch_bytes:
         return Labels(source, shown, sought)
-    codes, has_label = np.full(values.shape, -1, np.int32), ~np.ma.getmaskarray(values)
-    codes[has_label] = places_in(sought, np.ma.getdata(values)[has_label])
+    codes = np.full(values.shape, -1, np.int32)
+    codes[~np.ma.getmaskarray(values)] = places_in(sought, given)[repeats]
     return Labels(_resident(codes, settings), shown, np.arange(shown.size, dtype=np.int32), codes)
+
+
+def _without_repeats(values: HostArray) -> tuple[HostArray, HostArray | slice]:
+    """The labels that are not masked, and an index that lists them all. Objects sort slowly."""
+    flat = np.ma.compressed(values)
+    if flat.dtype.kind != "O":
+        return flat, slice(None)
+    places = {label: place for place, label in enumerate(dict.fromkeys(flat))}
+    return np.fromiter(places, object), np.fromiter(map(places.get, flat), np.intp)
 
 
 def _checked(wanted: Any, dtype: DType) -> HostArray:
@@ -155,9 +188,9 @@ def _checked(wanted: Any, dtype: DType) -> HostArray:
         and "O" not in (dtype.kind, given.dtype.kind)
     ):
         raise TypeError(f"labels are {given.dtype}, but by holds {dtype}")
-    return distinct_labels(
-        given.astype(dtype) if dtype.kind in "mM" and given.dtype.kind not in "mM" else given
-    )
+    if dtype.kind in "mM" and given.dtype.kind not in "mM":
+        given = given.astype(dtype.kind + "8" if given.size else dtype)
+    return distinct_labels(given)
 
 
 def _as_stored(shown: HostArray, dtype: DType) -> HostArray:

@@ -14,7 +14,7 @@ from dask_zarrops.reducers.groups.objects import ObjectProperties
 from dask_zarrops.sources import Options, Source, open_numbers
 from dask_zarrops.stats.groups.groupby import labelling_for
 from dask_zarrops.stats.lazy import LazyResult
-from dask_zarrops.stats.operands import Operands, options_for
+from dask_zarrops.stats.operands import Operands, check_coordinates, options_for
 
 
 def regionprops(
@@ -58,6 +58,10 @@ def regionprops(
         )
     if not by.shape or any(map(isnan, by.shape)):
         raise ValueError(f"labels must have at least one axis, and known sizes, not {by.shape}")
+    if values is not None:
+        check_coordinates("labels", by, values)
+    if (channel := by.channel_axis) is not None and by.shape[channel] == 1 < len(by.shape):
+        by = by.cropped((slice(None),) * channel + (0,))
     first, by, kept = (by, by, ()) if values is None else _channels_first(values, by)
     properties = ObjectProperties(len(by.shape) - len(kept), values.dtype if values else None)
     statistic = Labelled(properties, replace(labelling_for(by, None), only_positive=True))
