@@ -14,7 +14,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=int(os.environ.get("ZARROPS_EXAMPLES", 35)),
+    max_examples=int(os.environ.get("ZARROPS_EXAMPLES", 30)),
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")

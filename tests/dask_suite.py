@@ -11,8 +11,9 @@ import pytest
 
 import dask_zarrops as zo
 
-MODULES = ["array_core", "optimization", "reductions", "routines", "xarray"]
-"""Those that reach the hook's rules or ``to_zarr``. ``--all`` runs every module."""
+MODULES = ["array_core", "optimization", "xarray"]
+CHOSEN = "not test_array_core or zarr or store or persist or delayed or optimiz"
+"""The hook passes over graphs that read no Zarr, so the rest is left to ``--all``."""
 
 EXPECTED_TO_DIFFER = {
     "test_to_zarr_unknown_chunks_raises": "expects the refusal of unknown chunk sizes",
@@ -39,8 +40,11 @@ if __name__ == "__main__":
     os.environ["PYTHONPATH"] = os.getcwd()
     sys.path.insert(0, os.getcwd())
     names = [f"dask.array.tests.test_{name}" for name in MODULES]
-    names = ["dask.array.tests"] if "--all" in sys.argv else names
-    names = [*names, "xarray.tests.test_dask", "xarray.tests.test_weighted"]
+    everything = ["dask.array.tests", "xarray.tests.test_weighted"]
+    names = [
+        "xarray.tests.test_dask",
+        *(everything if "--all" in sys.argv else [*names, "-k", CHOSEN]),
+    ]
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)  # Away from this project's pytest settings.
         options = ["-q", "-n2", "-rfEx", "-m", "not slow and not gpu", "--disable-warnings"]

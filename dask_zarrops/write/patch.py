@@ -99,24 +99,25 @@ def _as_stock(stock: Callable[..., Any], call: Call, may_create: bool) -> Any:
     elif call.get("mode") == "r+" and read_node(_target_of(call)) is None:
         call = call | {"mode": "a"}  # Stock's mode is the store's.
     if not isinstance(url, zarr.Array) and call.get("region") is None:
-        if call.get("chunks") is None and call.get("shards") is None:
+        creates = may_create and (lazy or _is_among_other_files(call))
+        if creates and (filling := _created_by(stock, call)):
+            call = filling
+        elif call.get("chunks") is None and call.get("shards") is None:
             call = call | {"chunks": tuple(max(1, *sizes) for sizes in array.chunks)}
-        if may_create and (lazy or _is_among_other_files(call)):
-            call = _created_by(stock, call)
     result = to_zarr(**call)
     if isinstance(result, Array) and not isinstance(url, zarr.Array):
         return result.rechunk(array.chunksize) if result.size else result
     return _blocks_of_nothing(array, result) if isinstance(result, Delayed) else result
 
 
-def _created_by(stock: Callable[..., Any], call: Call) -> Call:
+def _created_by(stock: Callable[..., Any], call: Call) -> Call | None:
     """Have stock create the array and write nothing; the call that then fills it."""
     with suppress(TypeError, ValueError), warnings.catch_warnings(action="ignore"):
         stock(**(call | {"compute": False, "return_stored": False}))
         kept = "arr", "url", "storage_options", "compute", "return_stored", "config"
         inside = {"mode": "r+", "component": call.get("component") or call.get("name")}
         return {name: call[name] for name in (*kept, "write_empty_chunks") if name in call} | inside
-    return call  # Stock would refuse it.
+    return None  # Stock would refuse it.
 
 
 def _blocks_of_nothing(array: Array, done: Delayed) -> Array:

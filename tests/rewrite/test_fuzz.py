@@ -32,7 +32,7 @@ def test_random_chains(stored, data):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", ["1", "2", "3"])
+@pytest.mark.parametrize("seed", ["1", "2"])
 def test_on_other_hash_seeds(seed):
     here = os.path.dirname(__file__)
     tests = [

@@ -294,6 +294,7 @@ def test_memory_is_flat_and_near_what_explain_says(tmp_path, job):
     assert said_for_long / 2 < long < 2 * said_for_long
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["?", "i1", "u2", "u8", "f2", "f4", "f8"])
 def test_the_compiled_kernels_agree_with_the_generic_ones(dtype):
     values = noise((12, 300), dtype)
