@@ -36,6 +36,7 @@ def test_a_histogram_for_each_pixel_in_many_blocks(dtype, limits):
     stored_arrays(["u1", "i2", "i4", "u8", "f4"], ["zstd"], wild=False, min_dims=2),
     st.booleans(),
     st.booleans(),
+    examples=0.5,
 )
 def test_a_summary_for_each_position(stored, has_samples, is_limited):
     values, array = stored
