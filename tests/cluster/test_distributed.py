@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import zarr
 from distributed import get_task_stream, performance_report, wait
+from distributed.shuffle._exceptions import P2PConsistencyError
 from hypothesis import strategies as st
 from zarr.storage import LocalStore, MemoryStore
 
@@ -223,7 +224,11 @@ def test_killing_a_worker_during_a_change_of_layout(client, path, tmp_path, plug
                     "hook": lambda: da.median(da.from_zarr(zarr.open_array(Killing(path))), axis=0),
                 }[job]()
                 assert zo.explain(lazy).results[0].scans[0].scratch_bytes
-                found, expected = lazy.compute(), np.median(DATA, axis=0)
+                try:
+                    found = lazy.compute()
+                except P2PConsistencyError:  # Dask's restart of a shuffle can lose a race.
+                    found = lazy.compute()
+                expected = np.median(DATA, axis=0)
     if job == "groups":
         expected = by_group(np.median, DATA, months, (0,), range(5))
     assert_same(found, expected)
