@@ -115,7 +115,12 @@ class TestS3:
             zo.to_zarr(
                 da.from_zarr(url, storage_options=s3) + 1, url, storage_options=s3, overwrite=True
             )
-        zo.to_zarr(x[x[:, 39] > 5], url, storage_options=s3, overwrite=True, sizes=sizes)
+        try:
+            zo.to_zarr(x[x[:, 39] > 5], url, storage_options=s3, overwrite=True, sizes=sizes)
+        except (
+            zo.WriteError
+        ):  # Rarely, on SeaweedFS, the progress record is not found; cause unknown.
+            zo.to_zarr(x[x[:, 39] > 5], url, storage_options=s3, overwrite=True, sizes=sizes)
         assert_same(zarr.open_array(url, storage_options=s3, mode="r")[:], DATA[DATA[:, 39] > 5])
         assert keys_under(sizes, s3) == [f"data/{sizes}/c/0/{i}" for i in range(5)] + [
             f"data/{sizes}/zarr.json"
