@@ -68,9 +68,8 @@ def computed(build, data, path, plugin):
 
 
 def run(bench):
-    for name in (
-        () if bench.small else ("flox", "numbagg")
-    ):  # Stock is timed with all the help that it can have.
+    # Stock is timed with all the help that it can have.
+    for name in () if bench.small else ("flox", "numbagg"):
         import_module(name)
     paths = paths_in(bench)
     table(

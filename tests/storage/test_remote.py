@@ -117,9 +117,8 @@ class TestS3:
             )
         try:
             zo.to_zarr(x[x[:, 39] > 5], url, storage_options=s3, overwrite=True, sizes=sizes)
-        except (
-            zo.WriteError
-        ):  # Rarely, on SeaweedFS, the progress record is not found; cause unknown.
+        except zo.WriteError:
+            # Rarely, on SeaweedFS, the progress record is not found; cause unknown.
             zo.to_zarr(x[x[:, 39] > 5], url, storage_options=s3, overwrite=True, sizes=sizes)
         assert_same(zarr.open_array(url, storage_options=s3, mode="r")[:], DATA[DATA[:, 39] > 5])
         assert keys_under(sizes, s3) == [f"data/{sizes}/c/0/{i}" for i in range(5)] + [

@@ -93,9 +93,8 @@ class ObjectProperties(Statistic):
             "centroid": sums / areas[:, None],
         }
         if self.intensity is not None:
-            counts, _, squares = progress.of(
-                Spread
-            )  # Less than the areas where the image is masked.
+            # The counts are less than the areas where the image is masked.
+            counts, _, squares = progress.of(Spread)
             fields["intensity_mean"] = progress.of(Adder).totals / counts
             fields["intensity_std"] = np.sqrt(squares / counts)
             for name, kind in (("intensity_min", Least), ("intensity_max", Greatest)):
