@@ -1,5 +1,6 @@
 """Object storage, against real servers on the loopback interface."""
 
+import json
 import traceback
 
 import dask
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import zarr
 from zarr.core.sync import sync
+from zarr.storage import FsspecStore, WrapperStore
 
 import dask_zarrops as zo
 from dask_zarrops.storage.backends import store as store_backend
@@ -115,11 +117,7 @@ class TestS3:
             zo.to_zarr(
                 da.from_zarr(url, storage_options=s3) + 1, url, storage_options=s3, overwrite=True
             )
-        try:
-            zo.to_zarr(x[x[:, 39] > 5], url, storage_options=s3, overwrite=True, sizes=sizes)
-        except zo.WriteError:
-            # Rarely, on SeaweedFS, the progress record is not found; cause unknown.
-            zo.to_zarr(x[x[:, 39] > 5], url, storage_options=s3, overwrite=True, sizes=sizes)
+        zo.to_zarr(x[x[:, 39] > 5], url, storage_options=s3, overwrite=True, sizes=sizes)
         assert_same(zarr.open_array(url, storage_options=s3, mode="r")[:], DATA[DATA[:, 39] > 5])
         assert keys_under(sizes, s3) == [f"data/{sizes}/c/0/{i}" for i in range(5)] + [
             f"data/{sizes}/zarr.json"
@@ -128,6 +126,24 @@ class TestS3:
             assert (
                 da.from_zarr(f"{url}-neighbour", storage_options=s3).sum().compute() == DATA.sum()
             )
+
+    def test_a_refused_delete_is_an_error(self, tmp_path):
+        """Or else the old chunk would show where the new array has only its fill value."""
+        s3fs = pytest.importorskip("s3fs")
+        pytest.importorskip("moto")
+        arn = "arn:aws:s3:::data"
+        everything = {"Principal": "*", "Action": "s3:*", "Resource": [arn, f"{arn}/*"]}
+        one_chunk = {"Action": "s3:DeleteObject", "Resource": f"{arn}/*/c/0/0"}
+        rules = [{"Effect": "Allow", **everything}, {"Effect": "Deny", **everything, **one_chunk}]
+        policy = json.dumps({"Version": "2012-10-17", "Statement": rules})
+        # SeaweedFS does not apply a policy to the keys of a bulk delete.
+        with s3_server(tmp_path, mock=True) as s3:
+            s3fs.S3FileSystem(**s3).call_s3("put_bucket_policy", Bucket="data", Policy=policy)
+            plain, other = (FsspecStore.from_url(f"s3://data/{name}", s3) for name in "ab")
+            for store in (plain, WrapperStore(other)):
+                zo.to_zarr(DATA + 1, store, chunks=(20, 20))
+                with pytest.raises(zo.WriteError, match="c/0/0"):
+                    zo.to_zarr(DATA, store, chunks=(20, 20), overwrite=True)
 
     def test_copying_a_group_there_and_back(self, s3, tmp_path):
         zarr.create_group(tmp_path / "a").create_array("raw/image", data=DATA, chunks=(9, 9))

@@ -77,10 +77,10 @@ def http_server(folder, delay=0.0):
 
 
 @contextmanager
-def s3_server(folder):
+def s3_server(folder, mock=False):
     """SeaweedFS if ``weed`` is on the path, or else moto. Gives s3fs options; the bucket is ``data``."""
     port, *others = free_ports(8)
-    if shutil.which("weed"):
+    if shutil.which("weed") and not mock:
         names = "s3.port.grpc master.port master.port.grpc volume.port volume.port.grpc filer.port filer.port.grpc"
         command = [
             "weed",
@@ -127,10 +127,22 @@ def _wait_for_bucket(process, options):
                 (HOST, urllib.parse.urlsplit(options["endpoint_url"]).port), 1
             ).close()
             files = s3fs.S3FileSystem(**options, skip_instance_cache=True)
-            files.makedirs("data", exist_ok=True)
-            return files.pipe_file("data/ready", b"1")
+            if not files.exists("data"):
+                files.call_s3("create_bucket", Bucket="data")
+            return _wait_for_quick_writes(files)
         time.sleep(0.3)
     raise RuntimeError("the S3 server did not start; see its server.log")
+
+
+def _wait_for_quick_writes(files):
+    """SeaweedFS holds its first writes for up to 20 s. s3fs sends a request again after 15 s, and the
+    first one still lands, on top of whatever a test has done to that key since."""
+    quick = 0
+    while quick < 5:
+        started = time.monotonic()
+        files.pipe_file(f"data/ready/{started}", bytes(1000))
+        quick = quick + 1 if time.monotonic() - started < 2 else 0
+        time.sleep(0.2)
 
 
 @contextmanager

@@ -45,8 +45,9 @@ class StoreBackend(Location):
         self._pin = stores.identity_of(store) if pinned else None
         self._path = path.strip("/")
         self._secrets = stores.secrets_of(store)
+        self._is_s3 = "s3" in stores.protocols_of(store)
         # Without a range, s3fs first asks for the size: a second request, or a stale listing's word.
-        self._whole = OffsetByteRequest(0) if "s3" in stores.protocols_of(store) else None
+        self._whole = OffsetByteRequest(0) if self._is_s3 else None
         self._retry = not stores.retries_itself(store)
         self._address = " ".join(stores.address_of(store).split("\n")).strip()
         self.label = f"{self._address}/{self._path}".rstrip("/")
@@ -193,14 +194,18 @@ class StoreBackend(Location):
             self._wait(self._start(self.store.delete_dir, self._path), "", self.unwritable)
 
     async def _delete(self, key: str) -> None:
+        """zarr deletes with fsspec's ``rm``, which expands patterns, and on S3 ignores a refusal."""
         store = self.store
-        if not stores.has_glob(store, key):
-            await store.delete(key)
-        elif isinstance(store, FsspecStore):
+        is_pattern = stores.has_glob(store, key)
+        if isinstance(store, FsspecStore) and (is_pattern or self._is_s3):
             with suppress(FileNotFoundError):
                 await store.fs._rm_file(f"{store.path.rstrip('/')}/{key}")
-        else:
+        elif is_pattern:
             raise ValueError("fsspec would delete whatever matches that path as a pattern")
+        else:
+            await store.delete(key)
+            if self._is_s3 and await store.exists(key):
+                raise PermissionError("the store did not delete it")
 
     def _at(self, path: str) -> Self:
         other = object.__new__(type(self))
