@@ -39,8 +39,14 @@ class Kernels(Protocol):
     def add_extremes(self, batch: Batch, state: HostArray, greatest: bool, skipna: bool) -> None:
         """With ``skipna``, a NaN in the state means that the cell has no value yet."""
 
-    def find_runs(self, labels: HostArray, row_length: int) -> HostArray:
-        """Where each run of equal labels starts, and then their number. Every row starts one."""
+    def find_runs(self, labels: HostArray, row_length: int) -> tuple[HostArray, HostArray]:
+        """The start of each run of equal labels, with the end of the last; and each run's label.
+
+        Every row starts a run.
+        """
+
+    def mark_new(self, labels: HostArray, table: HostArray, unknown: int) -> HostArray:
+        """The distinct labels whose entries in the table are ``unknown``, and then no longer are."""
 
     def find_spans(self, keys: HostArray, cells: HostArray, spans: KeySpans) -> HostArray:
         """The span of its own cell that each key lies in, or -1."""

@@ -62,7 +62,8 @@ def _converted(fill_value: Any, dtype: DType) -> HostArray | None:
         return fill
     try:
         if type(fill_value) is int and dtype.kind in "iu":  # Most calls, for which a cast is slow.
-            return np.array([fill_value], dtype) if _fits(fill_value, dtype) else None
+            limits = np.iinfo(dtype)
+            return np.array([fill_value], dtype) if limits.min <= fill_value <= limits.max else None
         if dtype.names or dtype.kind in "OV":  # A tuple or bytes, which only assignment takes.
             fill[0] = fill_value
             return fill
@@ -76,11 +77,6 @@ def _converted(fill_value: Any, dtype: DType) -> HostArray | None:
         return None
     except (OverflowError, ValueError, TypeError) as error:
         raise TypeError(f"fill_value {fill_value!r} is not a value of dtype {dtype}") from error
-
-
-def _fits(number: int, dtype: DType) -> bool:
-    span = 1 << 8 * dtype.itemsize
-    return 0 <= number + (span // 2 if dtype.kind == "i" else 0) < span
 
 
 def _host_is_fill(block: HostArray, fill: HostArray) -> bool:

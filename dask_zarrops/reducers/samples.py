@@ -16,6 +16,8 @@ from dask_zarrops.reducers.distinct import Table
 
 _GROUP_VALUES = 1 << 19
 _CACHED_BYTES = 1 << 20
+_MIN_RUN_BYTES = 128
+"""Taking fewer adjacent cells, however long their series, would waste most of each cache line."""
 
 
 class Sample(NamedTuple):
@@ -39,16 +41,21 @@ class Sample(NamedTuple):
         shape, kept = self.values.shape, self.kept
         reduced = [axis for axis in range(len(shape)) if axis not in kept]
         width = prod(shape[axis] for axis in reduced)
-        cells, spans = max(1, _CACHED_BYTES // (width * self.values.itemsize)), []
+        cells, spans = max(_MIN_RUN_BYTES, _CACHED_BYTES // width) // self.values.itemsize, []
         for axis, length in reversed([*enumerate(shape)]):
             step = max(1, cells) if axis in kept else length
             spans.append([slice(start, start + step) for start in range(0, length, step)])
             cells //= length if axis in kept else 1
 
         def transposed(part: HostArray) -> HostArray:
-            # Made compact first, since strides as long as a whole map would thrash the cache.
-            part = np.ascontiguousarray(part).transpose(*kept, *reduced)
-            return np.array(part, order="C").reshape(-1, width)
+            order = *kept, *reduced
+            rows = np.empty([part.shape[axis] for axis in order], part.dtype)
+            in_place = rows.transpose(np.argsort(order))
+            axis, count = int(np.argmax(part.shape)), 1 + 4 * part.nbytes // _CACHED_BYTES
+            for into, strip in zip(*(np.array_split(own, count, axis) for own in (in_place, part))):
+                # Made compact first, since strides as long as a whole map would thrash the cache.
+                into[...] = np.ascontiguousarray(strip)
+            return rows.reshape(-1, width)
 
         for box in product(*reversed(spans)):
             yield (

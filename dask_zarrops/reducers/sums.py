@@ -116,4 +116,5 @@ class Mean(Statistic):
     def result(self, progress: Progress) -> Result:
         totals, weights = progress.of(Adder)
         assert weights is not None
-        return Result({VALUES: (totals / weights).astype(self.dtype, copy=False)})
+        means = np.empty(totals.shape, self.dtype)  # With no temporary array in 64 bits.
+        return Result({VALUES: np.divide(totals, weights, out=means, casting="unsafe")})

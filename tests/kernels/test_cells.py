@@ -7,7 +7,7 @@ from dask_zarrops.kernels.batches import Batch, Moments, NaNs, Targets
 from dask_zarrops.kernels.generic.cells import worst
 from tests.support.arrays import assert_same, noise
 
-SHAPE = (6, 10, 140)
+SHAPES = [(6, 10, 140), (5, 70, 3)]
 KEPT = [(), (0,), (2,), (1, 2), (0, 2), (0, 1)]
 
 pytestmark = [
@@ -18,21 +18,25 @@ pytestmark = [
 
 
 def batches(xp, dtype, is_plain, wild=False):
+    return (case for shape in SHAPES for case in batches_of(shape, xp, dtype, is_plain, wild))
+
+
+def batches_of(whole, xp, dtype, is_plain, wild):
     """Into a box of a larger tile, with the values, the condition and the weights that it stands for."""
-    values = noise(SHAPE, dtype, wild=wild)
+    values = noise(whole, dtype, wild=wild)
     if values.dtype.kind == "f":
-        values[noise(SHAPE, "u1", 1) > 50] = values[0, 0] = np.nan
-        values.view("u4")[1, 1, 3] = 0x7FA00000  # A signalling NaN.
-    where = np.array(True) if is_plain else ~noise((6, 1, 140), "?", 2)
-    weights = np.array(1) if is_plain else noise((1, 10, 1), "u1", 3)
+        values[noise(whole, "u1", 1) > 50] = values[0, 0] = np.nan
+        values.view("u4")[1, 1, 2] = 0x7FA00000  # A signalling NaN.
+    where = np.array(True) if is_plain else ~noise((whole[0], 1, whole[2]), "?", 2)
+    weights = np.array(1) if is_plain else noise((1, whole[1], 1), "u1", 3)
     for kept in KEPT:
-        shape = tuple(n if axis in kept else 1 for axis, n in enumerate(SHAPE))
+        shape = tuple(n if axis in kept else 1 for axis, n in enumerate(whole))
         corner = tuple(2 * (axis in kept and axis < 2) for axis in range(3))
         targets = Targets(tuple(map(sum, zip(shape, corner))), corner, shape)
         extras = () if is_plain else (xp.asarray(where), xp.asarray(weights))
         over = {"axis": tuple({0, 1, 2} - set(kept)), "keepdims": True}
-        full = (np.broadcast_to(array, SHAPE) for array in (where, weights))
-        yield Batch((xp.asarray(values),), SHAPE, targets, *extras), over, values, *full
+        full = (np.broadcast_to(array, whole) for array in (where, weights))
+        yield Batch((xp.asarray(values),), whole, targets, *extras), over, values, *full
 
 
 @pytest.mark.parametrize("nans", NaNs)

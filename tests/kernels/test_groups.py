@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 
 from dask_zarrops.kernels.backends import kernels_for
+from dask_zarrops.kernels.batches import Batch, Moments, NaNs, Targets
+from dask_zarrops.kernels.blocks import accumulator_for
 from dask_zarrops.kernels.keys import KeySpans
-from tests.support.arrays import noise
+from dask_zarrops.reducers.groups.slots import in_groups
+from tests.support.arrays import assert_same, noise
 
 
 @pytest.fixture(params=[False, True], ids=["generic", "cpu"])
@@ -18,7 +21,46 @@ def kernels(request):
 def test_runs_end_at_each_change_and_each_row(kernels, dtype, row_length):
     labels = (noise((70,), "u1") % 3).repeat(3).astype(dtype)
     starts = [at for at in range(210) if at % row_length == 0 or labels[at] != labels[at - 1]]
-    assert kernels.find_runs(labels, row_length).tolist() == [*starts, 210]
+    found, own = kernels.find_runs(labels, row_length)
+    assert found.tolist() == [*starts, 210]
+    assert_same(own, labels[starts])
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i8"])
+def test_new_labels_are_given_once_and_marked(kernels, dtype):
+    table = np.array([-2, 0, -2, -1, -2, -2], "i4")
+    new = kernels.mark_new(np.array([5, 1, 0, 5, 3, 0, 2], dtype), table, -2)
+    assert sorted(new.tolist()) == [0, 2, 5]
+    assert np.flatnonzero(table == -2).tolist() == [4]
+    assert table[[1, 3]].tolist() == [0, -1]
+
+
+@pytest.mark.parametrize("dtype", ["u2", "i8", "f4"])
+@pytest.mark.parametrize("shape", [(37, 1, 1100), (2, 19, 1100), (2, 19, 2048)])
+@pytest.mark.parametrize("run_length", [5, 1024])
+def test_rows_that_share_labels_and_runs_that_pass_strips(kernels, dtype, shape, run_length):
+    """The labels vary along the first axis and the last. The int64 sums overflow."""
+    values = noise(shape, dtype, wild=dtype == "i8")
+    slots = np.random.default_rng(0).integers(-1, 4, (shape[0], 1, shape[2]))
+    slots = slots.repeat(run_length, axis=2)[..., : shape[2]]
+    cells = (1, shape[1], 1)
+    batch = Batch((values,), shape, Targets(cells, (0, 0, 0), cells), labels=slots)
+    batch = in_groups(batch, lambda own: own)
+    totals, counts = np.zeros((2, 4, shape[1]), accumulator_for(values.dtype))
+    greatest, moments = np.full(totals.shape, values.min()), Moments(*np.zeros((3, totals.size)))
+    kernels.add_sums(batch, totals.reshape(-1), counts.reshape(-1), NaNs.SPREAD)
+    kernels.add_extremes(batch, greatest.reshape(-1), True, False)
+    kernels.add_moments(batch, moments, False)
+    for slot in np.unique(slots[slots >= 0]):
+        over = {"axis": (0, 2), "where": np.broadcast_to(slots == slot, shape)}
+        expected = values.sum(dtype=totals.dtype, **over)
+        assert totals[slot].tolist() == (pytest.approx if dtype == "f4" else list)(
+            expected.tolist()
+        )
+        assert (counts[slot] == (slots == slot).sum()).all()
+        assert_same(greatest[slot], values.max(initial=values.min(), **over))
+        variances = (moments.squares / moments.weights.clip(1)).reshape(4, -1)
+        np.testing.assert_allclose(variances[slot], values.astype(float).var(**over))
 
 
 @pytest.mark.parametrize("dtype", ["u1", "u4", "u8"])

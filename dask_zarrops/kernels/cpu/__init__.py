@@ -11,7 +11,7 @@ from dask_zarrops.kernels.cpu.counting import (
     find_slots,
     select_keys,
 )
-from dask_zarrops.kernels.cpu.groups import find_runs, find_spans
+from dask_zarrops.kernels.cpu.groups import find_runs, find_spans, mark_new
 from dask_zarrops.kernels.generic.counting import extremes
 
 __all__ = [
@@ -28,5 +28,6 @@ __all__ = [
     "find_runs",
     "find_slots",
     "find_spans",
+    "mark_new",
     "select_keys",
 ]

@@ -1,5 +1,6 @@
 """Reducing a NumPy batch along its axes, by laying it out as the rows that the loops take."""
 
+from dataclasses import replace
 from functools import cache, lru_cache
 from math import prod
 from typing import NamedTuple
@@ -14,6 +15,9 @@ from dask_zarrops.kernels.cpu.groups import row_runs
 from dask_zarrops.kernels.generic import cells as generic
 
 _MIN_VALUES = 256
+_SHORT_RUN = 128
+"""Below this mean length, leaving each run's loop costs more than vectors gain in it."""
+_SHORT_ROW = 16
 _LONG_ROW = 1024
 """From here on NumPy's own minimum and maximum are as fast as a loop of ours."""
 
@@ -37,6 +41,7 @@ def add_sums(batch: Batch, totals: HostArray | None, counts: HostArray | None, n
     state = totals if totals is not None else counts
     if state is None:
         return
+    batch = _with_long_rows(batch)
     if (layout := _layout_of(batch)) is None or state.itemsize > 8:
         return generic.add_sums(batch, totals, counts, nans)
     first = batch.targets.first
@@ -44,13 +49,19 @@ def add_sums(batch: Batch, totals: HostArray | None, counts: HostArray | None, n
     sums = [None if array is None else array[first:] for array in (totals, counts)]
     if batch.groups and layout.into_one:
         runs = row_runs(batch, layout.offsets)
-        group_loops.sum_runs(*rows[:2], runs, *sums, state.dtype.type(0), skipna)
+        is_exact = state.dtype.kind in "iu" and batch.values.dtype.kind != "f"
+        is_short = prod(batch.groups.shape) < _SHORT_RUN * runs.cells.size
+        if is_exact and is_short and totals is not None and batch.where is None:
+            group_loops.sum_integer_runs(rows[0], runs, *sums)
+        else:
+            group_loops.sum_runs(*rows[:2], runs, *sums, state.dtype.type(0), skipna)
     else:
         loop = loops.sum_rows if layout.into_one else loops.sum_columns
         loop(*rows, *sums, state.dtype.type(0), skipna, nans is NaNs.AS_ZERO)
 
 
 def add_moments(batch: Batch, state: Moments, skipna: bool) -> None:
+    batch = _with_long_rows(batch)
     if (layout := _layout_of(batch)) is None:
         return generic.add_moments(batch, state, skipna)
     rows, cells = _rows(batch, layout, state.means.dtype), [a[batch.targets.first :] for a in state]
@@ -63,10 +74,12 @@ def add_moments(batch: Batch, state: Moments, skipna: bool) -> None:
 
 
 def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -> None:
+    given, batch = batch, _with_long_rows(batch)
     layout, skipna = _layout_of(batch), skipna and state.dtype.kind == "f"
     if layout is None or state.dtype == np.float16:
         return generic.add_extremes(batch, state, greatest, skipna)
-    if batch.where is None and not (skipna or batch.groups) and layout.length >= _LONG_ROW:
+    is_plain = batch is given and batch.where is None and not (skipna or batch.groups)
+    if is_plain and layout.length >= _LONG_ROW:
         return generic.add_extremes(batch, state, greatest, skipna)
     values, where, _, offsets = _rows(batch, layout, None)
     cells = _numeric(state)[batch.targets.first :]
@@ -86,6 +99,22 @@ def _key_constants(dtype: DType, greatest: bool) -> HostArray:
     limits = np.iinfo(word)
     floats = (limits.max, np.array(np.inf, dtype).view(word)) if dtype.kind == "f" else (0, 0)
     return np.array([*floats, limits.min, 0 if greatest else limits.min + limits.max], word)
+
+
+def _with_long_rows(batch: Batch) -> Batch:
+    """Where the last axes are short, as three channels are, the reduced ones are moved to the end."""
+    targets, shape = batch.targets, batch.shape
+    if batch.groups or batch.size < _MIN_VALUES or shape[-1] >= _SHORT_ROW:
+        return batch
+    layout, reduced = _layout(shape, targets.shape, targets.tile), batch.reduced
+    if (layout and layout.length >= _SHORT_ROW) or prod(shape[a] for a in reduced) < 4 * _SHORT_ROW:
+        return batch
+    order = [axis for axis in range(len(shape)) if axis not in reduced] + [*reduced]
+    return replace(
+        batch.mapped(lambda array: array.transpose(order)),
+        shape=tuple(shape[axis] for axis in order),
+        targets=Targets(*(tuple(field[axis] for axis in order) for field in targets)),
+    )
 
 
 def _layout_of(batch: Batch) -> _Layout | None:

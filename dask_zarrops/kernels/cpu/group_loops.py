@@ -9,6 +9,7 @@ from dask_zarrops.kernels.cpu.cell_loops import beats, strip_squares, strip_sums
 from dask_zarrops.kernels.cpu.compiling import compiled
 
 _STRIP = 4096
+_BUNDLE = 16
 _u = np.uint64
 
 
@@ -26,15 +27,15 @@ class RowRuns(NamedTuple):
 
 
 @compiled()
-def run_starts(labels: HostArray, row_length: int, starts: HostArray) -> int:
+def run_starts(labels: HostArray, row_length: int, starts: HostArray, own: HostArray) -> int:
     """No branch depends on the labels, since none could be predicted.
 
     Changes are marked with vector comparisons, and only the words of 8 marks that have any are read.
     """
     marks, used = np.empty(_STRIP, np.uint8), np.empty(_STRIP // 8, np.intp)
-    starts[0], count, words = 0, 1, marks.view(np.uint64)
+    starts[0], own[0], count, words = 0, labels[0], 1, marks.view(np.uint64)
     for start in range(1, labels.size, _STRIP):
-        length, found = min(_STRIP, labels.size - start), 0
+        length, found, before = min(_STRIP, labels.size - start), 0, count
         for i in range(length):
             marks[i] = labels[_u(start + i)] != labels[_u(start + i - 1)]
         marks[-start % row_length : length : row_length] = 1
@@ -46,8 +47,29 @@ def run_starts(labels: HostArray, row_length: int, starts: HostArray) -> int:
             for step in range(8):
                 starts[_u(count)] = start + first + step
                 count += marks[_u(first + step)]
+        for run in range(before, count):  # While the strip is still in the cache.
+            own[_u(run)] = labels[_u(starts[_u(run)])]
     starts[count] = labels.size
-    return count + 1
+    return count
+
+
+@compiled()
+def unmarked(labels: HostArray, table: HostArray, unknown: int, found: HostArray) -> int:
+    count = 0
+    for label in labels:
+        if table[_u(label)] == unknown:
+            table[_u(label)], found[count] = unknown + 1, label
+            count += 1
+    return count
+
+
+@compiled(inline="always")
+def _bundle_end(turns: HostArray, top: int) -> int:
+    """Rows that share their labels take each run together, so the loop's length can be predicted."""
+    end = top + 1
+    while end < min(turns.size, top + _BUNDLE) and turns[end] == turns[top]:
+        end += 1
+    return end
 
 
 @compiled(fastmath={"reassoc"})
@@ -61,24 +83,53 @@ def sum_runs(
     skipna: bool,
 ) -> None:
     offsets, turns, firsts, starts, cells = runs
+    end = 0
+    while (top := end) < values.shape[0]:
+        end, before = _bundle_end(turns, top), turns[top] * values.shape[1]
+        for run in range(firsts[turns[top]], firsts[turns[top] + 1]):
+            start, length, cell = starts[run] - before, starts[run + 1] - starts[run], cells[run]
+            for row in range(top, end if cell >= 0 else top):
+                total = count = zero
+                for step in range(length):
+                    value = values[_u(row), _u(start + step)]
+                    valid = (value == value) | (not skipna)
+                    if where is not None:
+                        valid &= where[_u(row), _u(start + step)] != 0
+                    total += type(zero)(value) if valid else zero
+                    count += type(zero)(1) if valid else zero
+                if totals is not None:
+                    totals[_u(cell + offsets[_u(row)])] += total
+                if counts is not None:
+                    counts[_u(cell + offsets[_u(row)])] += count
+
+
+@compiled()
+def sum_integer_runs(
+    values: HostArray, runs: RowRuns, totals: HostArray, counts: HostArray | None
+) -> None:
+    """A run's sum is the difference of two running sums, so no loop has the length of a run.
+
+    Integers wrap round, so that is exact even where the running sum overflows.
+    """
+    offsets, turns, firsts, starts, cells = runs
+    running, word = np.empty(_STRIP // 4, totals.dtype), totals.dtype.type
     for row in range(values.shape[0]):
-        before = turns[row] * values.shape[1]
-        for run in range(firsts[turns[row]], firsts[turns[row] + 1]):
-            if cells[run] < 0:
-                continue
-            total = count = zero
-            start = starts[run] - before
-            for step in range(starts[run + 1] - starts[run]):
-                i = _u(start + step)
-                valid = (values[row, i] == values[row, i]) | (not skipna)
-                if where is not None:
-                    valid &= where[row, i] != 0
-                total += type(zero)(values[row, i]) if valid else zero
-                count += type(zero)(1) if valid else zero
-            if totals is not None:
-                totals[_u(cells[run] + offsets[row])] += total
-            if counts is not None:
-                counts[_u(cells[run] + offsets[row])] += count
+        run, last = _u(firsts[turns[row]]), _u(firsts[turns[row] + 1])
+        total = taken = word(0)
+        for start in range(0, values.shape[1], running.size):
+            length = min(running.size, values.shape[1] - start)
+            for step in range(length):
+                total += word(values[row, _u(start + step)])
+                running[step] = total
+            before = turns[row] * values.shape[1] + start
+            while run < last and starts[run + _u(1)] <= before + length:
+                stop = starts[run + _u(1)]
+                reached = running[_u(stop - before - 1)]
+                if cells[run] >= 0:
+                    totals[_u(cells[run] + offsets[row])] += reached - taken
+                    if counts is not None:
+                        counts[_u(cells[run] + offsets[row])] += word(stop - starts[run])
+                taken, run = reached, run + _u(1)
 
 
 @compiled(error_model="numpy", fastmath={"reassoc"})
@@ -94,21 +145,21 @@ def spread_runs(
 ) -> None:
     """Two passes over each run while it is in cache, and then Chan's formula."""
     offsets, turns, firsts, starts, cells = runs
-    for row in range(values.shape[0]):
-        before = turns[row] * values.shape[1]
-        for run in range(firsts[turns[row]], firsts[turns[row] + 1]):
-            if cells[run] < 0:
-                continue
-            cell = _u(cells[run] + offsets[row])
-            for start in range(starts[run], starts[run + 1], _STRIP):
-                place = row, start - before, min(_STRIP, starts[run + 1] - start)
-                count, total = strip_sums(values, where, None, place, skipna, zero)
-                if count:
-                    own = strip_squares(values, where, None, place, skipna, total / count)
-                    share, shift = count / (counts[cell] + count), total / count - means[cell]
-                    squares[cell] += own + shift * (counts[cell] * share) * shift
-                    means[cell] += shift * share
-                    counts[cell] += count
+    end = 0
+    while (top := end) < values.shape[0]:
+        end, before = _bundle_end(turns, top), turns[top] * values.shape[1]
+        for run in range(firsts[turns[top]], firsts[turns[top] + 1]):
+            for row in range(top, end if cells[run] >= 0 else top):
+                cell = _u(cells[run] + offsets[row])
+                for start in range(starts[run], starts[run + 1], _STRIP):
+                    place = row, start - before, min(_STRIP, starts[run + 1] - start)
+                    count, total = strip_sums(values, where, None, place, skipna, zero)
+                    if count:
+                        own = strip_squares(values, where, None, place, skipna, total / count)
+                        share, shift = count / (counts[cell] + count), total / count - means[cell]
+                        squares[cell] += own + shift * (counts[cell] * share) * shift
+                        means[cell] += shift * share
+                        counts[cell] += count
 
 
 @compiled()
@@ -121,20 +172,20 @@ def extreme_runs(
     skipna: bool,
 ) -> None:
     offsets, turns, firsts, starts, cells = runs
-    for row in range(values.shape[0]):
-        before = turns[row] * values.shape[1]
-        for run in range(firsts[turns[row]], firsts[turns[row] + 1]):
-            if cells[run] < 0:
-                continue
-            cell, start = _u(cells[run] + offsets[row]), starts[run] - before
-            best = state[cell]
-            for step in range(starts[run + 1] - starts[run]):
-                i = _u(start + step)
-                takes = beats(values[row, i], best, greatest, skipna)
-                if where is not None:
-                    takes &= where[row, i] != 0
-                best = values[row, i] if takes else best
-            state[cell] = best
+    end = 0
+    while (top := end) < values.shape[0]:
+        end, before = _bundle_end(turns, top), turns[top] * values.shape[1]
+        for run in range(firsts[turns[top]], firsts[turns[top] + 1]):
+            start, length, cell = starts[run] - before, starts[run + 1] - starts[run], cells[run]
+            for row in range(top, end if cell >= 0 else top):
+                best = state[_u(cell + offsets[_u(row)])]
+                for step in range(length):
+                    value = values[_u(row), _u(start + step)]
+                    takes = beats(value, best, greatest, skipna)
+                    if where is not None:
+                        takes &= where[_u(row), _u(start + step)] != 0
+                    best = value if takes else best
+                state[_u(cell + offsets[_u(row)])] = best
 
 
 @compiled()

@@ -11,12 +11,19 @@ from dask_zarrops.kernels.generic import groups as generic
 from dask_zarrops.kernels.keys import KeySpans
 
 
-def find_runs(labels: HostArray, row_length: int) -> HostArray:
+def find_runs(labels: HostArray, row_length: int) -> tuple[HostArray, HostArray]:
     if labels.dtype.kind not in "biufmM":
         return generic.find_runs(labels, row_length)
     starts, bits = np.empty(labels.size + 1, np.intp), bits_of(labels)
     bits.flags.writeable = False
-    return starts[: loops.run_starts(bits, row_length, starts)]
+    own = np.empty_like(bits)
+    count = loops.run_starts(bits, row_length, starts, own)
+    return starts[: count + 1], own[:count].view(labels.dtype)
+
+
+def mark_new(labels: HostArray, table: HostArray, unknown: int) -> HostArray:
+    found = np.empty_like(labels)
+    return found[: loops.unmarked(labels, table, unknown, found)]
 
 
 def find_spans(keys: HostArray, cells: HostArray, spans: KeySpans) -> HostArray:

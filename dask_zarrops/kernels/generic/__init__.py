@@ -12,7 +12,7 @@ from dask_zarrops.kernels.generic.counting import (
     find_slots,
     select_keys,
 )
-from dask_zarrops.kernels.generic.groups import find_runs, find_spans
+from dask_zarrops.kernels.generic.groups import find_runs, find_spans, mark_new
 
 __all__ = [
     "ValueTable",
@@ -28,5 +28,6 @@ __all__ = [
     "find_runs",
     "find_slots",
     "find_spans",
+    "mark_new",
     "select_keys",
 ]

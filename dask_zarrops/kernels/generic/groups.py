@@ -53,11 +53,18 @@ def add_extremes(found: Members, state: HostArray, greatest: bool, skipna: bool)
     functions[greatest].at(state, found.cells, found.values)
 
 
-def find_runs(labels: HostArray, row_length: int) -> HostArray:
+def find_runs(labels: HostArray, row_length: int) -> tuple[HostArray, HostArray]:
     is_start = np.ones(labels.size + 1, bool)
     is_start[1:-1] = labels[1:] != labels[:-1]
     is_start[::row_length] = True
-    return np.flatnonzero(is_start)
+    starts = np.flatnonzero(is_start)
+    return starts, labels[starts[:-1]]
+
+
+def mark_new(labels: HostArray, table: HostArray, unknown: int) -> HostArray:
+    new = labels[table[labels] == unknown]
+    table[new] = turns = np.arange(new.size) + unknown + 1
+    return new[table[new] == turns]  # Each once, without a sort.
 
 
 def find_spans(keys: HostArray, cells: HostArray, spans: KeySpans) -> HostArray:

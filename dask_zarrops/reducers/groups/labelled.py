@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -85,7 +86,7 @@ class ByLabel(Reducer[_Growing, Groups]):
         return _Growing(slots, cells, 0, [reducer.start(0) for reducer in self.inner])
 
     def update(self, state: _Growing, batch: Batch) -> None:
-        grouped = in_groups(batch, state.slots, self.needs_places)
+        grouped = in_groups(batch, partial(state.slots, compiled=batch.compiled), self.needs_places)
         if (count := state.slots.labels.size) > state.capacity:
             self._check(count, state.cells)
             state.capacity = max(count, state.capacity * 3 // 2)

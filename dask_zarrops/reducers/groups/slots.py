@@ -15,6 +15,7 @@ SlotFinder: TypeAlias = Callable[[HostArray], HostArray]
 """Gives each label's slot, or -1."""
 
 _MAX_TABLE = 1 << 22
+_UNKNOWN = -2
 _MIN_GAIN = 16
 
 
@@ -42,9 +43,9 @@ class LabelSlots:
         """Those met so far, sorted, and their slots."""
         self._is_wanted = is_wanted
         self._table = np.zeros(0, np.int32)
-        """For small integers, which need no search: the slot plus 2, or 0 if it is not known."""
+        """For small integers, which need no search: the slot, -1 or _UNKNOWN."""
 
-    def __call__(self, labels: HostArray) -> HostArray:
+    def __call__(self, labels: HostArray, compiled: bool) -> HostArray:
         if (
             labels.dtype.kind not in "iu"
             or labels.min() < 0
@@ -52,16 +53,11 @@ class LabelSlots:
         ):
             return self._searched(labels)
         if most >= self._table.size:
-            old, self._table = self._table, np.zeros(min(2 * most + 1, _MAX_TABLE), np.int32)
+            old, self._table = self._table, np.full(min(2 * most + 1, _MAX_TABLE), _UNKNOWN, "i4")
             self._table[: old.size] = old
-        index = labels.astype(np.intp)
-        if not (found := self._table.take(index)).all():
-            unknown = index[found == 0]
-            self._table[unknown] = turns = np.arange(unknown.size, dtype=np.int32)
-            new = unknown[self._table.take(unknown) == turns]  # Each once, without a sort.
-            self._table[new] = self._searched(new.astype(labels.dtype)) + 2
-            found = self._table.take(index)
-        return found.astype(np.intp) - 2
+        if (new := kernels_for(labels, compiled).mark_new(labels, self._table, _UNKNOWN)).size:
+            self._table[new] = self._searched(new)
+        return self._table.take(labels).astype(np.intp)
 
     def _searched(self, labels: HostArray) -> HostArray:
         at = places_in(self.labels, labels)
@@ -119,8 +115,8 @@ def _runs_of(labels: HostArray, batch: Batch, slots_of: SlotFinder, by_line: boo
         slots = np.full(flat.size, -1)
         slots[has_label] = slots_of(flat[has_label]) if has_label.any() else -1
         flat, slots_of = slots, lambda found: found
-    starts = kernels_for(flat, batch.compiled).find_runs(flat, prod(searched[row_axis:]))
-    slots = slots_of(flat[starts[:-1]])
+    starts, own = kernels_for(flat, batch.compiled).find_runs(flat, prod(searched[row_axis:]))
+    slots = slots_of(own)
     return Runs(whole, row_axis, starts if searched == whole else starts * prod(whole[end:]), slots)
 
 
