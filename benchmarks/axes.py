@@ -13,7 +13,7 @@ import zarr
 
 import dask_zarrops as zo
 from benchmarks import datasets
-from benchmarks.harness import in_new_process, ratio, row, seconds, table
+from benchmarks.harness import THREADS, in_new_process, ratio, row, seconds, table
 from benchmarks.peers import decode_only
 from benchmarks.volumes import LZ4, stored, tiled
 from tests.support.servers import cluster
@@ -139,8 +139,8 @@ def _ten_times_longer(bench, paths):
         "Ten times the reduced axis",
         "job",
         "peak memory",
-        "growth for a thread",
-        "`explain` says",
+        "growth",
+        "over what `explain` says",
         "two workers' share of the threaded speed",
     )
     jobs = [
@@ -155,7 +155,8 @@ def _ten_times_longer(bench, paths):
             longer = tiled(bench, path, (10 * length, *array.shape[1:]))[0]
             (_, short), (before, peak) = (_peaks(path, own, code) for own in (path, longer))
             lazy = eval(code, {"x": da.from_zarr(longer), "da": da})
-            said = zo.explain(lazy).results[0].scans[0].bytes_per_task / 2**20
+            (report,) = zo.explain(lazy).results
+            said = (THREADS * report.scans[0].bytes_per_task + 2 * report.result_bytes) / 2**20
             with zo.enable(), dask.config.set(scheduler="threads"):
                 took = bench.race(
                     {n: partial(lazy.compute, scheduler=n) for n in ("threads", client)}
@@ -164,8 +165,8 @@ def _ten_times_longer(bench, paths):
             row(
                 title,
                 f"{short}, {peak} MiB",
-                f"{(peak - before) / 2:.0f} MiB",
-                f"{said:.0f} MiB",
+                f"{peak - before} MiB",
+                ratio((peak - before) / said, most=2),
                 share,
             )
 

@@ -48,15 +48,14 @@ def current_settings() -> Settings:
         min_compile_bytes=_whole_number("min-compile-size", least=0),
         max_labels=_whole_number("max-labels"),
         scratch=_folder("scratch"),
-        is_on_cluster=_is_on_cluster(),
+        is_on_cluster=is_a_cluster(dask.config.get("scheduler", None)),
     )
 
 
-def _is_on_cluster() -> bool:
-    scheduler = dask.config.get("scheduler", None)
-    return scheduler in ("dask.distributed", "distributed") or hasattr(
-        scheduler, "run_on_scheduler"
-    )
+def is_a_cluster(scheduler: object) -> bool:
+    """Takes a scheduler's name, a client, or the function that runs graphs."""
+    owner = getattr(scheduler, "__self__", scheduler)
+    return scheduler in ("dask.distributed", "distributed") or hasattr(owner, "run_on_scheduler")
 
 
 def _folder(name: str) -> str | None:

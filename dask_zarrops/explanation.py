@@ -1,7 +1,7 @@
 """``explain``: what the plugin would do with some results, without running anything."""
 
-from dataclasses import dataclass
-from math import prod
+from dataclasses import dataclass, replace
+from math import isnan, prod
 from typing import Any
 
 from dask.base import unpack_collections
@@ -27,6 +27,7 @@ from dask_zarrops.write.graph import WriteLayer
 from dask_zarrops.write.relayout import RelayoutNote
 
 _MAX_SOURCES_NAMED = 3
+_LARGE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -77,17 +78,21 @@ class ResultReport:
     tasks_after: int
     on_device: bool = False
     """Whether CuPy blocks go to this package's kernels."""
+    result_bytes: int = 0
+    """Of the result itself, if that is known."""
 
     @property
     def fused(self) -> bool:
         return bool(self.scans) or self.on_device
 
     def rows(self) -> list[list[str]]:
+        size = f"{format_bytes(self.result_bytes)}, held twice while compute joins its blocks"
         return [
             ["result", self.name],
             *(row for scan in self.scans for row in scan.rows()),
             *([["fused", "CuPy blocks, each reduced on its device"]] if self.on_device else []),
             *(["not fused", reason] for reason in self.reasons),
+            *([["size", size]] if self.scans and self.result_bytes >= _LARGE_BYTES else []),
             ["tasks", f"{self.tasks_before:,} before, {self.tasks_after:,} after"],
         ]
 
@@ -117,7 +122,7 @@ def explain(*collections: Any) -> Explanation:
     -------
     Explanation
         Prints as text and displays as HTML. ``results`` holds a report for each collection, with
-        ``fused``, ``scans``, ``reasons``, ``tasks_before`` and ``tasks_after``.
+        ``fused``, ``scans``, ``reasons``, ``result_bytes``, ``tasks_before`` and ``tasks_after``.
 
     Examples
     --------
@@ -137,7 +142,10 @@ def explain(*collections: Any) -> Explanation:
     decisions = decide(graph, keys, current_settings(), thorough=True)
     after, scans = spliced(graph, decisions)
     by_output = {name: report for scan in scans for name, report in _scan_reports(scan).items()}
-    reports = (_report(own, k, after, decisions, by_output) for own, k in zip(graphs, keys))
+    reports = (
+        replace(_report(own, k, after, decisions, by_output), result_bytes=_size_of(collection))
+        for own, k, collection in zip(graphs, keys, found)
+    )
     needs_hook = decisions.fusions or any(len(scan.requests) > 1 for scan in scans)
     off = "The plugin is off: this is what happens after dask_zarrops.enable()."
     return Explanation(
@@ -150,6 +158,11 @@ def _graph_of(collection: Any) -> HighLevelGraph:
     if isinstance(graph, HighLevelGraph):
         return graph
     return HighLevelGraph.from_collections(f"graph-{id(collection)}", graph)
+
+
+def _size_of(collection: Any) -> int:
+    size = getattr(collection, "nbytes", 0)  # That of a Delayed is another Delayed.
+    return int(size) if isinstance(size, int | float) and not isnan(size) else 0
 
 
 def _report(
@@ -184,9 +197,12 @@ def _report(
     on_device = any(name in decisions.fusions and name not in by_output for name in live)
     if not (reports or writes or reasons or on_device):
         ours = any(type(before.layers[name]) is OutputLayer for name in own_before)
+        is_write = any(type(before.layers[name]) is WriteLayer for name in own_before)
         reasons = [
             "its source is not made of Zarr arrays alone, so it is reduced block by block"
             if ours
+            else "it is a write of this package's, which needs no change of layout"
+            if is_write
             else "it has no reduction"
         ]
     return ResultReport(

@@ -11,7 +11,7 @@ from dask.base import compute, compute_as_if_collection, persist
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 
-from dask_zarrops.config import Settings, current_settings
+from dask_zarrops.config import Settings, current_settings, is_a_cluster
 from dask_zarrops.rewrite.decisions import decide
 from dask_zarrops.rewrite.splice import spliced, worth_a_look
 
@@ -49,8 +49,7 @@ def _for_this_computation(settings: Settings) -> Settings:
         if frame.f_globals.get("__name__") in ("distributed.client", "distributed.scheduler"):
             return replace(settings, is_on_cluster=True)
         if frame.f_code in callers and (schedule := frame.f_locals.get("schedule")):
-            owner = getattr(schedule, "__self__", schedule)
-            return replace(settings, is_on_cluster=hasattr(owner, "run_on_scheduler"))
+            return replace(settings, is_on_cluster=is_a_cluster(schedule))
     return settings
 
 

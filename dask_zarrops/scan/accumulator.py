@@ -170,6 +170,7 @@ class Accumulator:
     ) -> None:
         self._compiled, self._meter = scan.compiled, meter
         self._placement = Placement(scan.settings.device)
+        self._uploads = scan.settings.device == "gpu"
         self._cells = {
             number: _Cells(scan.plan.aggregations[number], box, groups, own, scan.compiled)
             for number, own in reducers.items()
@@ -212,6 +213,15 @@ class Accumulator:
             box, values = (range(1),), {token: block.reshape(1) for token, block in values.items()}
             unmasked = None if unmasked is None else unmasked.reshape(1)
         self._add(box, values, unmasked)
+        self._meter["kernel"] += perf_counter() - started
+
+    def add_pack(self, box: Region, values: Values) -> None:
+        """Flat values of the only input. Counting them is so quick that a batch would add a tenth."""
+        (pack,) = values.values()
+        if self._direct or self._uploads or pack.size != len(box[0]):
+            return self.add(box, values)
+        started, ((tables, _),) = perf_counter(), self._tabulated
+        tables.count(0, flattened(pack))
         self._meter["kernel"] += perf_counter() - started
 
     def partials(self) -> dict[int, Partial]:

@@ -170,8 +170,9 @@ def scan_for(requests: Sequence[Request]) -> Scan:
         if held and traffic(plan, partition, settings).is_excessive(2 * settings.task_bytes):
             own = slabs_for(plan, partition.largest, held, settings)
             slabs = Partition(own.cuts + partition.cuts[len(own.cuts) :])
+    views = (view for aggregation in plan.aggregations for view in aggregation.terms)
     itemsizes = (
-        view.dtype.itemsize for aggregation in plan.aggregations for view in aggregation.terms
+        max([view.dtype.itemsize, *(i.dtype.itemsize for i in view.inputs)]) for view in views
     )
     compiled = is_unknown or prod(plan.shape) * sum(itemsizes) >= settings.min_compile_bytes
     return Scan(plan, partition, settings, compiled, state_bytes(partition.largest), slabs)

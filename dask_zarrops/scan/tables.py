@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dask_zarrops.kernels.batches import Batch, Targets
-from dask_zarrops.kernels.blocks import is_narrow
+from dask_zarrops.kernels.blocks import Block, is_narrow
 from dask_zarrops.kernels.counter import ValueCounter
 from dask_zarrops.reducers.base import rows_of
 
@@ -26,9 +26,12 @@ class ValueTables:
 
     def add(self, batch: Batch) -> None:
         for cell, values, _ in rows_of(batch):
-            if cell not in self._counters:
-                self._counters[cell] = ValueCounter(values.dtype, self._compiled)
-            self._counters[cell].add(values)
+            self.count(cell, values)
+
+    def count(self, cell: int, values: Block) -> None:
+        if cell not in self._counters:
+            self._counters[cell] = ValueCounter(values.dtype, self._compiled)
+        self._counters[cell].add(values)
 
     def drained(self) -> Iterator[Batch]:
         """For each cell the values that occurred, weighted by their counts."""

@@ -118,7 +118,7 @@ def _add_stored(
         own = relative(both, part.box)
         if not accumulator.needs_axes and can_be_packed(own, inputs):
             for span, values in packs_in(own, inputs[0], scan.settings, meter):
-                accumulator.add(span, values)
+                accumulator.add_pack(span, values)
         else:
             for window, values in blocks_in(own, inputs, in_memory, scan.settings, meter):
                 accumulator.add(placed(window, both), values)

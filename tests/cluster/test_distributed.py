@@ -248,6 +248,27 @@ def test_a_change_of_layout_suits_the_scheduler_that_runs_it(client, tmp_path, p
     assert all((own == np.median(values, axis=0)).all() for own in found)
 
 
+@pytest.mark.parametrize("ending", ["whole", "part", "failure"])
+def test_scratch_that_was_planned_without_the_cluster_is_removed(client, tmp_path, ending):
+    values, scratch = noise((16, 24, 30), "f4"), tmp_path / "s"
+    saved(tmp_path / "x", values, (1, 24, 30))
+    small = {"zarrops.task-memory": "2 KiB", "zarrops.batch-size": "1 KiB"}
+    with dask.config.set({**small, "zarrops.scratch": scratch}, scheduler="threads"):
+        lazy = zo.median(tmp_path / "x", axis=0)
+    if ending == "failure":
+        (tmp_path / "x/c/9/0/0").write_bytes(b"damaged")
+        with pytest.raises(zo.ChunkError):
+            lazy.compute()
+    else:
+        found = (lazy.blocks[0, 0] if ending == "part" else lazy).compute()
+        assert (found.size < lazy.size) == (ending == "part")
+        assert_same(found, np.median(values, axis=0)[: len(found), : found.shape[1]])
+    deadline = time.monotonic() + 30
+    while list(scratch.iterdir()) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not list(scratch.iterdir())
+
+
 def test_flox_under_the_hook(client, path):
     flox = pytest.importorskip("flox")
     for method in ("map-reduce", "cohorts"):

@@ -228,3 +228,12 @@ def test_explain_runs_nothing_and_escapes_names(tmp_path):
     assert "&lt;b&gt;&amp;" in explanation._repr_html_()
     assert "\x1b" not in repr(explanation)
     assert "The plugin is off" in repr(explanation)
+
+
+def test_explain_gives_the_size_of_a_large_result(tmp_path):
+    x = da.from_zarr(zarr.create_array({}, shape=(4, 512, 1024), chunks=(2, 64, 64), dtype="u2"))
+    large, small = zo.explain(x.mean(axis=0)), zo.explain(x.mean(axis=(0, 1)))
+    assert [own.results[0].result_bytes for own in (large, small)] == [4 << 20, 8 << 10]
+    assert "4.00 MiB, held twice" in repr(large)
+    assert "held twice" not in repr(small)
+    assert "it is a write" in repr(zo.explain(zo.to_zarr(x, tmp_path / "a", compute=False)))

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dask_zarrops as zo
+from dask_zarrops.reducers.samples import Sample
 from dask_zarrops.storage.encoder import ObjectWriter
 from tests.support.arrays import assert_same, noise, saved
 from tests.support.grouping import by_group, codes_for
@@ -211,3 +212,12 @@ def test_an_interrupted_write_leaves_no_slabs_and_resumes(scratch, tmp_path, wri
     assert set(target.sets.values()) == {1}
     assert_same(zarr.open_array(tmp_path / "a")[:], DATA)
     assert_plain_zarr(tmp_path / "a")
+
+
+@pytest.mark.parametrize("kept", [(0,), (1,), (0, 2)])
+def test_series_longer_than_the_cache_are_transposed_in_strips(kept):
+    values = noise((40, 9000, 3) if 0 in kept else (9000, 40, 3), "f4")
+    axis = tuple({0, 1, 2} - set(kept))
+    rows = [own for own, _ in Sample((0, 0, 0), kept, values, None, None).rows()]
+    assert len(rows) > 1
+    assert_same(np.concatenate(rows), values.transpose(*kept, *axis).reshape(-1, rows[0].shape[1]))

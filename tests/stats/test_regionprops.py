@@ -2,6 +2,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import xarray as xr
+import zarr
 from hypothesis import strategies as st
 from skimage.measure import regionprops_table
 
@@ -61,6 +62,23 @@ def test_axes_are_lined_up_by_name():
     a = saved({}, labels, (4, 4), dimension_names=["y", "x"])
     b = saved({}, image.transpose(2, 1, 0), (1, 5, 5), dimension_names=["c", "x", "y"])
     assert_like_skimage(zo.regionprops(a, b).compute(), labels, image)
+
+
+def ome_image(path, values):
+    axes = [{"name": "c", "type": "channel"}, *({"name": n, "type": "space"} for n in "yx")]
+    scales = [{"axes": axes, "datasets": [{"path": "0"}]}]
+    group = zarr.create_group(path, attributes={"ome": {"version": "0.5", "multiscales": scales}})
+    group.create_array("0", data=values, chunks=(1, 4, 4), dimension_names=["c", "y", "x"])
+    return path
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+@pytest.mark.parametrize("is_ome", [False, True])
+def test_labels_may_keep_an_axis_for_the_channels(tmp_path, channels, is_ome):
+    labels, image = blobs((9, 9), 6), noise((9, 9, channels), "f8")
+    given = ome_image(tmp_path / "labels", labels[None]) if is_ome else labels[None]
+    found = zo.regionprops(given, ome_image(tmp_path / "image", image.transpose(2, 0, 1)))
+    assert_like_skimage(found.compute(), labels, image)
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,8 @@ def _fused(
     tree.check(_MERGES[tree.first.function], first.block_counts)
     places = [tree.kept.index(axis) if axis in tree.kept else None for axis in range(tree.ndim)]
     key_axes = tuple(place for place in places if tree.keepdims or place is not None)
-    finish = Field(new_axes=tree.axes if tree.keepdims else ())
+    dtype = np.dtype(bool) if tree.first.function in (chunk.any, chunk.all) else None
+    finish = Field(new_axes=tree.axes if tree.keepdims else (), dtype=dtype)
     chunks = tuple(first.chunks[axis] for axis in tree.kept)
     return Fusion(Output(name, request, finish, chunks, key_axes), reads_of(lineages))
 
@@ -124,7 +125,8 @@ def _factors(graph: HighLevelGraph, tree: Tree, sources: Sources) -> list[Lineag
 def _statistic(tree: Tree, terms: Terms[ArrayView]) -> tuple[Terms[ArrayView], Statistic]:
     function, (view,) = tree.first.function, terms.columns
     if function in (chunk.any, chunk.all):
-        truth = view if view.dtype == bool else applied(_TRUTH, view)
+        # Zero is the least unsigned value, so only their extreme need be tested.
+        truth = view if view.dtype.kind in "bu" else applied(_TRUTH, view)
         reducer = (Greatest if function is chunk.any else Least)(truth.dtype, False)
         return replace(terms, columns=(truth,)), Extreme(reducer)
     if function in (chunk.sum, chunk.nansum):

@@ -1,10 +1,14 @@
 """The folder that a change of layout spills to, and removing it however the computation ends."""
 
+import asyncio
 import os
 import shutil
+import sys
 import tempfile
+import threading
 import uuid
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +22,8 @@ from dask_zarrops.storage.backends.local import LocalBackend
 from dask_zarrops.storage.backends.location import Location
 
 _OPENED = "zarrops-scratch"
+_HELD = ("executing", "cancelled", "resumed", "memory")
+_POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,13 +69,39 @@ class Scratch:
         return self
 
     def removed_when_dropped(self) -> "Scratch":
-        """Dask forgets its callbacks in nested and overlapping computations, but it drops results."""
-        self._finalizers.append(weakref.finalize(self, Scratch(self.parent, self.name).remove))
+        """For a task's result, which Dask drops once the tasks that take it have run.
+
+        Local schedulers forget their callbacks in nested and overlapping computations, and a
+        cluster has none.
+        """
+        remove = Scratch(self.parent, self.name).remove
+        if worker := _this_worker():
+            watching = _when_released(worker, worker.get_current_task(), remove)
+            asyncio.run_coroutine_threadsafe(watching, worker.loop.asyncio_loop)
+        else:
+            self._finalizers.append(weakref.finalize(self, remove))
         return self
 
     def remove(self) -> None:
         with suppress(OSError):
             self.parent.remove(self.name)
+
+
+def _this_worker() -> Any:
+    with suppress(KeyError, ValueError):
+        return sys.modules["distributed"].get_worker()
+
+
+async def _when_released(worker: Any, key: object, action: Callable[[], None]) -> None:
+    """Once no worker holds this task's result, or this worker closes."""
+    try:
+        with suppress(OSError):
+            while ((task := worker.state.tasks.get(key)) and task.state in _HELD) or (
+                await worker.scheduler.who_has(keys=[key])
+            )[key]:
+                await asyncio.sleep(_POLL_SECONDS)
+    finally:
+        threading.Thread(target=action).start()
 
 
 def watch_for_scratch() -> None:

@@ -80,18 +80,12 @@ def gather(*parts: Remainder) -> Remainder:
 def load_tile(
     relayouts: list[Relayout], scratch: Scratch, index: Shape, remainder: Remainder
 ) -> list[HostArray]:
-    """The last tile to be loaded removes the folder, since a cluster has no callback that would."""
     folder, tiles = scratch.folder, relayouts[0].tiles
     with reusing_memory(), metered() as meter:
-        arrays = [
+        return [
             own.load(folder, tiles.box(index), remainder.constants[own.name], meter)
             for own in relayouts
         ]
-    with folder.uploads("") as uploads:
-        uploads.put(f"loaded/{'-'.join(map(str, index))}", b"")
-    if len(folder.child("loaded").names()) == np.prod(tiles.counts):
-        scratch.remove()
-    return arrays
 
 
 def as_found(kept: tuple[int, ...], remainder: Remainder, arrays: list[HostArray]) -> Found:

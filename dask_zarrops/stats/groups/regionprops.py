@@ -60,8 +60,7 @@ def regionprops(
         raise ValueError(f"labels must have at least one axis, and known sizes, not {by.shape}")
     if values is not None:
         check_coordinates("labels", by, values)
-    if (channel := by.channel_axis) is not None and by.shape[channel] == 1 < len(by.shape):
-        by = by.cropped((slice(None),) * channel + (0,))
+    by = _without_lone_channel(by, values)
     first, by, kept = (by, by, ()) if values is None else _channels_first(values, by)
     properties = ObjectProperties(len(by.shape) - len(kept), values.dtype if values else None)
     statistic = Labelled(properties, replace(labelling_for(by, None), only_positive=True))
@@ -69,19 +68,21 @@ def regionprops(
     return LazyResult(operands, statistic, keeps_axes=True).delayed("regionprops", _columns)
 
 
+def _without_lone_channel(labels: Source, image: Source | None) -> Source:
+    """OME-Zarr labels keep the image's axis of channels, with length 1, and may not name it."""
+    channel = labels.channel_axis
+    if channel is None and image is not None and len(labels.shape) == len(image.shape):
+        channel = image.channel_axis
+    if channel is None or not labels.shape[channel] == 1 < len(labels.shape):
+        return labels
+    return labels.cropped((slice(None),) * channel + (0,))
+
+
 def _channels_first(image: Source, labels: Source) -> tuple[Source, Source, tuple[int, ...]]:
     """The two with the same axes, and the axis of channels if there is one."""
     names, own, ndim = image.names or (), labels.names or (), len(image.shape)
-    shapes, channel = (
-        f"the image has shape {image.shape} and the labels {labels.shape}",
-        image.channel_axis,
-    )
-    if channel is not None and len(labels.shape) == ndim:
-        if labels.shape[channel] == 1 < image.shape[channel]:
-            labels = labels.cropped((slice(None),) * channel + (0,))
-            own = labels.names or ()
-        else:
-            channel = None
+    shapes = f"the image has shape {image.shape} and the labels {labels.shape}"
+    channel = None if len(labels.shape) == ndim else image.channel_axis
     is_named = (
         bool(own) and None not in own and len(set(own)) == len(own) and set(own) <= set(names)
     )
