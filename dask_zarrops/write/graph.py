@@ -26,7 +26,7 @@ from dask_zarrops.write import relayout
 from dask_zarrops.write.commit.destination import Destination
 from dask_zarrops.write.commit.progress import Progress
 from dask_zarrops.write.conversion import Conversion
-from dask_zarrops.write.plan import Gathered, Reader, WritePlan, write_units
+from dask_zarrops.write.plan import Gathered, Reader, WritePlan, write_regions
 from dask_zarrops.write.relayout import RelayoutNote
 from dask_zarrops.write.sizes import staging
 from dask_zarrops.write.sizes.pieces import Pieces
@@ -71,11 +71,11 @@ class WriteGraph:
         self._begun = self._name("begin")
 
     def add_reader(self, plan: WritePlan, reader: Reader) -> None:
-        """Tasks that each read a run of units for themselves."""
-        self._results += self._in_batches("write", write_units, plan, reader, self.progress)
+        """Tasks that each read a run of regions for themselves."""
+        self._results += self._in_batches("write", write_regions, plan, reader, self.progress)
 
     def add_view(self, plan: WritePlan, view: ArrayView) -> None:
-        """Through a change of layout, if each unit would otherwise decode most of the chunks."""
+        """Through a change of layout, if each region would otherwise decode most of the chunks."""
         layout = relayout.for_view(plan, view, self._settings)
         if not (
             layout and (scratch := self._scratch_for(plan, layout, relayout.note_of(layout, view)))
@@ -85,7 +85,7 @@ class WriteGraph:
         self._add_relayout(plan, layout, scratch, lambda _: reader, is_read=True)
 
     def add_check(self, plan: WritePlan, check: Callable[..., None], reference: object) -> None:
-        """Tasks that call ``check`` on every run of units, after the write and before the commit."""
+        """Tasks that call ``check`` on every run of regions, after the write and before the commit."""
         self._checks += self._in_batches("verify", check, plan, reference, Progress())
 
     def add_blocks(
@@ -96,12 +96,12 @@ class WriteGraph:
         tiling: Tiling,
         conversion: Conversion,
     ) -> None:
-        """A task for each unit, which takes the blocks that reach into it."""
+        """A task for each region, which takes the blocks that reach into it."""
         checked = self._name("check")
         self._sources[pieces.array.name] = pieces.array.__dask_graph__()
         for piece, (key, extent) in enumerate(zip(pieces.keys, extents)):
             self._add(Task((checked, piece), conversion, TaskRef(key), extent))
-        # No unit takes a block that was resolved as empty, but it has to be seen to be empty.
+        # No region takes a block that was resolved as empty, but it has to be seen to be empty.
         self._results += [(checked, piece) for piece, extent in enumerate(extents) if 0 in extent]
         layout = relayout.for_blocks(plan, tiling, self._settings)
         if layout and (scratch := self._scratch_for(plan, layout, relayout.note_of(layout))):
@@ -110,10 +110,12 @@ class WriteGraph:
                 plan, layout, scratch, lambda at: TaskRef((checked, pieces_at[at]))
             )
         shared, name = self._shared(plan, tiling), self._name("write")
-        numbers = self.progress.missing(plan, range(plan.unit_count))
+        numbers = self.progress.missing(plan, range(plan.region_count))
         self._planned_bytes += plan.bytes_in(numbers)
-        for number, unit in zip(numbers, plan.units(numbers)):
-            used = tuple(dict.fromkeys(portion.piece for portion in tiling.portions(box_of(unit))))
+        for number, region in zip(numbers, plan.regions(numbers)):
+            used = tuple(
+                dict.fromkeys(portion.piece for portion in tiling.portions(box_of(region)))
+            )
             blocks = [TaskRef((checked, piece)) for piece in used]
             task = Task((name, number), _unless_done, _from_blocks, shared, number, used, *blocks)
             self._results.append(self._add(task))
@@ -121,7 +123,7 @@ class WriteGraph:
     def add_staged(
         self, plan_for: PlanFor, pieces: Pieces, extents: Sequence[Any], conversion: Conversion
     ) -> None:
-        """Stage every block, then work out the layout, then assemble the units from the store."""
+        """Stage every block, then work out the layout, then assemble the regions from the store."""
         workspace = self._destination.workspace
         self._sources[pieces.array.name] = pieces.array.__dask_graph__()
         shared, name, staged = self._shared(workspace, conversion), self._name("stage"), []
@@ -198,7 +200,7 @@ class WriteGraph:
     ) -> None:
         """A resumed write saves again the slabs that it still needs. One array spills at a time."""
         watch_for_scratch()
-        numbers = self.progress.missing(plan, range(plan.unit_count))
+        numbers = self.progress.missing(plan, range(plan.region_count))
         self._planned_bytes += plan.bytes_in(numbers)
         folder = TaskRef(
             self._single(
@@ -235,7 +237,7 @@ class WriteGraph:
         name = self._name("write")
         written = [
             self._add(
-                NamedTask((name, n), _unless_done, write_units, reader, [n], _data_producer=True)
+                NamedTask((name, n), _unless_done, write_regions, reader, [n], _data_producer=True)
             )
             for n in numbers
         ]
@@ -252,15 +254,15 @@ class WriteGraph:
         done: Progress,
     ) -> list[Any]:
         shared, name, keys = self._shared(plan, source), self._name(verb), []
-        unit_bytes = max(64 << 10, prod(plan.unit) * plan.layout.dtype.itemsize)
+        region_bytes = max(64 << 10, prod(plan.region_shape) * plan.layout.dtype.itemsize)
         count = batch_count(
-            unit_bytes * plan.unit_count, plan.unit_count, self._settings.batch_bytes
+            region_bytes * plan.region_count, plan.region_count, self._settings.batch_bytes
         )
         for number in range(count):
-            if units := done.missing(plan, share(plan.unit_count, count, number)):
-                self._planned_bytes += plan.bytes_in(units)
+            if regions := done.missing(plan, share(plan.region_count, count, number)):
+                self._planned_bytes += plan.bytes_in(regions)
                 task = NamedTask(
-                    (name, number), _unless_done, action, shared, units, _data_producer=True
+                    (name, number), _unless_done, action, shared, regions, _data_producer=True
                 )
                 keys.append(self._add(task))
         return keys
@@ -332,7 +334,7 @@ def _nodes(nodes: Nodes, late: tuple[WritePlan, Reader, Progress] | None, *_: An
 def _from_blocks(
     plan: WritePlan, tiling: Tiling, number: int, used: tuple[int, ...], *blocks: Any
 ) -> None:
-    write_units(plan, Gathered(tiling, dict(zip(used, blocks))), [number])
+    write_regions(plan, Gathered(tiling, dict(zip(used, blocks))), [number])
 
 
 def _lay_out(
@@ -353,4 +355,4 @@ def _lay_out(
 def _from_stage(
     plan: WritePlan, reader: Reader, progress: Progress, count: int, number: int
 ) -> None:
-    write_units(plan, reader, progress.missing(plan, share(plan.unit_count, count, number)))
+    write_regions(plan, reader, progress.missing(plan, share(plan.region_count, count, number)))

@@ -1,7 +1,7 @@
-"""One array's share of a write, and the task that writes some of its units.
+"""One array's share of a write, and the task that writes some of its regions.
 
-A *unit* is a box of whole objects. Units do not overlap and each belongs to one task, so no
-object has two writers and no lock is needed.
+A *write region* is a box of whole objects. They do not overlap and each belongs to one task, so
+no object has two writers and no lock is needed.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -34,7 +34,7 @@ from dask_zarrops.write.sizes.tiling import Runs, Tiling, assembled
 
 class Reader(Protocol):
     def read(self, box: Region, meter: Meter) -> Block:
-        """A box of the values to write, counted from the start of the plan's region."""
+        """A box of the values to write, counted from the start of the plan's selection."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,13 +71,14 @@ class WritePlan:
     path: str
     """Of the array, within the workspace's location."""
     node: Node
-    region: Region
-    unit: tuple[int, ...]
+    selection: Region
+    """All that is written."""
+    region_shape: tuple[int, ...]
     write_empty: bool
     existing: bool = False
     resumed: bool = False
     compares: bool = False
-    """Whether to find the units that are done by reading them, for a source that has no name."""
+    """Whether to find the regions that are done by reading them, for a source that has no name."""
 
     @cached_property
     def layout(self) -> Layout:
@@ -94,24 +95,26 @@ class WritePlan:
         return StoredArray(location, self.layout, self.node.marker if self.existing else None)
 
     @cached_property
-    def unit_count(self) -> int:
-        return grid.cell_total(self.region, self.unit)
+    def region_count(self) -> int:
+        return grid.cell_total(self.selection, self.region_shape)
 
-    def units(self, numbers: Iterable[int]) -> Iterator[Cells]:
+    def regions(self, numbers: Iterable[int]) -> Iterator[Cells]:
         runs = [numbers] if isinstance(numbers, range) else (range(n, n + 1) for n in numbers)
-        return (cells for run in runs for cells in grid.walk(self.region, self.unit, run))
+        return (
+            cells for run in runs for cells in grid.walk(self.selection, self.region_shape, run)
+        )
 
     def bytes_in(self, numbers: Sequence[int]) -> int:
-        """These units' share of the region, taking all units as equal. It is for showing progress."""
-        total = prod(grid.shape_of(self.region)) * self.layout.dtype.itemsize
-        return total * len(numbers) // max(1, self.unit_count)
+        """For showing progress: these regions' share of the selection, as if all were equal."""
+        total = prod(grid.shape_of(self.selection)) * self.layout.dtype.itemsize
+        return total * len(numbers) // max(1, self.region_count)
 
-    def keys_in(self, unit: Cells) -> Iterator[str]:
-        for cells in grid.walk(grid.within(self.region, unit), self.layout.object_shape):
+    def keys_in(self, region: Cells) -> Iterator[str]:
+        for cells in grid.walk(grid.within(self.selection, region), self.layout.object_shape):
             yield self.prefix + self.layout.key_of(tuple(cell.number for cell in cells))
 
     def mark(self, numbers: Sequence[int]) -> str:
-        """The key that says that these units are done. It names no task, so any batching can use it."""
+        """The key that says that these regions are done. It names no task, so any batching can use it."""
         return f"{self.workspace.area}/done/{self.prefix}units-{numbers[0]}-{numbers[-1]}"
 
     def check_size(self, settings: Settings) -> None:
@@ -122,14 +125,14 @@ class WritePlan:
             )
 
 
-def write_units(plan: WritePlan, reader: Reader, numbers: Sequence[int]) -> None:
+def write_regions(plan: WritePlan, reader: Reader, numbers: Sequence[int]) -> None:
     """Safe to run twice: objects are put whole, and their content does not depend on the run."""
     if not numbers:
         return
     workspace, layout = plan.workspace, plan.layout
     with reusing_memory(), metered() as meter:
         if plan.existing:
-            check_layout(plan.array, plan.region, WriteError)
+            check_layout(plan.array, plan.selection, WriteError)
         with workspace.task() as uploads:
             writer = ObjectWriter(
                 plan.array,
@@ -140,14 +143,16 @@ def write_units(plan: WritePlan, reader: Reader, numbers: Sequence[int]) -> None
                 may_exist=plan.existing or plan.resumed,
             )
             if isinstance(reader, Verbatim):
-                for place, data in moved_objects(reader.array, layout, plan.units(numbers), meter):
+                for place, data in moved_objects(
+                    reader.array, layout, plan.regions(numbers), meter
+                ):
                     writer.put(place, data)
             else:
-                for unit in plan.units(numbers):
-                    block = cast(reader.read(box_of(unit), meter), layout.dtype)
-                    region = grid.within(plan.region, unit)
-                    if not (plan.compares and _holds(plan.array, region, block, meter)):
-                        writer.write(region, block)
+                for region in plan.regions(numbers):
+                    block = cast(reader.read(box_of(region), meter), layout.dtype)
+                    own = grid.within(plan.selection, region)
+                    if not (plan.compares and _holds(plan.array, own, block, meter)):
+                        writer.write(own, block)
             started = perf_counter()
         # In a new array an object that exists is done, so only what leaves none needs a mark.
         if (plan.existing or writer.left_any_out) and workspace.home.can_delete:

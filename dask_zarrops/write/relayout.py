@@ -48,12 +48,13 @@ def for_view(plan: WritePlan, view: ArrayView, settings: Settings) -> Relayout |
 
 
 def for_blocks(plan: WritePlan, tiling: Tiling, settings: Settings) -> Relayout | None:
-    """Without it, Dask would hold every block until the last unit that takes a piece of it."""
+    """Without it, Dask would hold every block until the last region that takes a piece of it."""
     if not isinstance(tiling, GridTiling) or plan.layout.dtype.kind in "OT":
         return None
     block = tuple(max(1, *sizes) for sizes in tiling.chunks)
-    taken = prod(map(min, map(max, block, plan.unit), tiling.shape)) * plan.layout.dtype.itemsize
-    is_crossed = taken > 2 * max(settings.task_bytes, prod(block) * plan.layout.dtype.itemsize)
+    itemsize = plan.layout.dtype.itemsize
+    taken = prod(map(min, map(max, block, plan.region_shape), tiling.shape)) * itemsize
+    is_crossed = taken > 2 * max(settings.task_bytes, prod(block) * itemsize)
     if not (is_crossed and _is_worth_it(plan, block, settings)):
         return None
     return Relayout(Partition.of_blocks(tiling.chunks), _tiles(plan), plan.layout.dtype)
@@ -61,15 +62,15 @@ def for_blocks(plan: WritePlan, tiling: Tiling, settings: Settings) -> Relayout 
 
 def _is_worth_it(plan: WritePlan, chunk: Shape, settings: Settings) -> bool:
     chunks = decodings = 1
-    for length, own, unit in zip(grid.shape_of(plan.region), chunk, plan.unit):
-        count, units, shared = (-(-length // step) for step in (own, unit, lcm(own, unit)))
-        chunks, decodings = chunks * count, decodings * (count + units - shared)
+    for length, own, region in zip(grid.shape_of(plan.selection), chunk, plan.region_shape):
+        count, regions, shared = (-(-length // step) for step in (own, region, lcm(own, region)))
+        chunks, decodings = chunks * count, decodings * (count + regions - shared)
     size = prod(chunk) * plan.layout.dtype.itemsize
     return Traffic(chunks, chunks * size, decodings * size).is_excessive(2 * settings.task_bytes)
 
 
 def _tiles(plan: WritePlan) -> Partition:
-    spans = (AxisGrid(*along).spans() for along in zip(plan.region, plan.unit))
+    spans = (AxisGrid(*along).spans() for along in zip(plan.selection, plan.region_shape))
     return Partition.of_blocks([[len(span) for span in along] for along in spans])
 
 
@@ -100,8 +101,8 @@ def scratch_for(
 
 
 def slabs_meeting(layout: Relayout, plan: WritePlan, numbers: Sequence[int]) -> list[Shape]:
-    """Those of the smallest box that holds these units."""
-    boxes = [grid.box_of(unit) for unit in plan.units(numbers)]
+    """Those of the smallest box that holds these regions."""
+    boxes = [grid.box_of(region) for region in plan.regions(numbers)]
     bounds = (range(min(s.start for s in own), max(s.stop for s in own)) for own in zip(*boxes))
     return list(layout.slabs.meeting(tuple(bounds))) if boxes else []
 

@@ -1,4 +1,4 @@
-"""Choosing the output's chunks, and the units that tasks own."""
+"""Choosing the output's chunks, and the regions that tasks own."""
 
 from collections.abc import Sequence
 from math import isnan, lcm, prod
@@ -37,7 +37,7 @@ def dividing(chunks: Shape, shards: Shape) -> Shape:
     return tuple(map(divisor, chunks, shards))
 
 
-def unit_for_blocks(objects: Shape, blocks: Sequence[Sequence[int]]) -> Shape:
+def region_shape_for_blocks(objects: Shape, blocks: Sequence[Sequence[int]]) -> Shape:
     """Whole objects that make up about one block, so that a task needs few blocks."""
     typical = (sum(sizes) / max(1, sum(size > 0 for size in sizes)) for sizes in blocks)
     sizes = (
@@ -46,12 +46,12 @@ def unit_for_blocks(objects: Shape, blocks: Sequence[Sequence[int]]) -> Shape:
     return tuple(length * max(1, round(size / length)) for length, size in zip(objects, sizes))
 
 
-def unit_for_chunks(
-    objects: Shape, chunks: Shape, aligned: Sequence[bool], shape: Shape, most_elements: int
+def region_shape_for_chunks(
+    objects: Shape, chunks: Shape, aligned: Sequence[bool], shape: Shape, max_elements: int
 ) -> Shape:
     """Whole objects that hold whole source chunks, so that each is decoded once, if that fits.
 
-    Along an axis where the two grids are offset, a longer unit makes the straddling chunks fewer.
+    Along an axis where the two grids are offset, a longer region makes the straddling chunks fewer.
     """
     times = [
         min(
@@ -60,7 +60,7 @@ def unit_for_chunks(
         )
         for length, chunk, even, end in zip(objects, chunks, aligned, shape)
     ]
-    while prod(times) * prod(objects) > most_elements and max(times, default=1) > 1:
+    while prod(times) * prod(objects) > max_elements and max(times, default=1) > 1:
         covered = [(t > 1, t * length / chunk) for t, length, chunk in zip(times, objects, chunks)]
         times[covered.index(max(covered))] //= 2
     return tuple(count * length for count, length in zip(times, objects))

@@ -68,7 +68,7 @@ class ArraySpec:
         return node_for(arguments)
 
     def plan(self, shape: tuple[int, ...]) -> WritePlan:
-        """With one object to a unit."""
+        """With one object to a region."""
         region = self.existing[1] if self.existing else grid.whole(shape)
         if grid.shape_of(region) != shape:
             raise TargetError(
@@ -87,7 +87,7 @@ class ArraySpec:
             self.compares,
         )
         plan.check_size(self.settings)
-        return replace(plan, unit=plan.layout.object_shape)
+        return replace(plan, region_shape=plan.layout.object_shape)
 
     def plan_for_blocks(self, tiling: Tiling) -> WritePlan:
         return for_blocks(self.plan(tiling.shape), tiling)
@@ -99,21 +99,26 @@ class ArraySpec:
 
 
 def for_blocks(plan: WritePlan, tiling: Tiling) -> WritePlan:
-    return replace(plan, unit=shapes.unit_for_blocks(plan.layout.object_shape, tiling.chunks))
+    return replace(
+        plan, region_shape=shapes.region_shape_for_blocks(plan.layout.object_shape, tiling.chunks)
+    )
 
 
-def with_bounded_units(plan: WritePlan, tiling: Tiling, settings: Settings) -> WritePlan:
-    """Where blocks and objects cross, as maps and series do, a unit of whole ones is far too large."""
+def with_bounded_regions(plan: WritePlan, tiling: Tiling, settings: Settings) -> WritePlan:
+    """Where blocks and objects cross, as maps and series do, a region of whole ones is far too large."""
     layout, most = plan.layout, 4 * settings.batch_bytes // max(1, plan.layout.dtype.itemsize)
     if not isinstance(tiling, GridTiling) or not all(tiling.shape):
         return plan
     block = tuple(map(max, tiling.chunks))
-    size = prod(map(min, plan.unit, tiling.shape))
+    size = prod(map(min, plan.region_shape, tiling.shape))
     if size <= 4 * max(most, prod(block)) or layout.dtype.kind in "OT":
         return plan
     aligned = [True] * len(block)
     return replace(
-        plan, unit=shapes.unit_for_chunks(layout.object_shape, block, aligned, layout.shape, most)
+        plan,
+        region_shape=shapes.region_shape_for_chunks(
+            layout.object_shape, block, aligned, layout.shape, most
+        ),
     )
 
 
@@ -124,16 +129,19 @@ def for_view(plan: WritePlan, view: ArrayView, settings: Settings) -> WritePlan:
             _first_chunk_offset(segment, axis) == positions.start % chunks[axis]
             for segment in view.segments[:2]
         )
-        for axis, positions in enumerate(plan.region)
+        for axis, positions in enumerate(plan.selection)
     ]
     most = 4 * settings.batch_bytes // max(1, layout.dtype.itemsize, view.dtype.itemsize)
     return replace(
-        plan, unit=shapes.unit_for_chunks(layout.object_shape, chunks, aligned, layout.shape, most)
+        plan,
+        region_shape=shapes.region_shape_for_chunks(
+            layout.object_shape, chunks, aligned, layout.shape, most
+        ),
     )
 
 
 def has_one_grid(view: ArrayView) -> bool:
-    """Whether units that suit one of its inputs suit them all, so that no chunk is decoded twice."""
+    """Whether regions that suit one of its inputs suit them all, so that no chunk is decoded twice."""
     return all(len({_grid_of(given) for given in segment.inputs}) <= 1 for segment in view.segments)
 
 

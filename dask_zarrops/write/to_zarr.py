@@ -35,7 +35,7 @@ from dask_zarrops.write.spec import (
     ArraySpec,
     for_view,
     has_one_grid,
-    with_bounded_units,
+    with_bounded_regions,
     writes_empty_chunks,
 )
 
@@ -234,7 +234,7 @@ def _planned(
             f"{target.label} cannot have objects deleted, so nothing can be staged in it"
         )
     pieces = pieces_of(array, settings, target.can_delete)
-    view = None if staged else _read_by_units(source.view, destination)
+    view = None if staged else _read_by_regions(source.view, destination)
     extents: list[Any] = []
     plan = tiling = None
     if view:
@@ -245,8 +245,8 @@ def _planned(
         extents = pieces.resolved_extents()
         plan = spec.plan_for_blocks(tiling := pieces.tiler()(extents))
         if not (staged or source.in_memory or destination.resumes_legacy):
-            plan = with_bounded_units(plan, tiling, settings)
-    shaped = (plan.node.objects(), plan.unit) if plan else spec.node(array.shape).objects()
+            plan = with_bounded_regions(plan, tiling, settings)
+    shaped = (plan.node.objects(), plan.region_shape) if plan else spec.node(array.shape).objects()
     blocks = repr(extents), repr(pieces.array.chunks), staged, spec.write_empty
     destination = destination.identified(
         (source.lasting_name, source.origins.stamps(target), shaped, blocks),
@@ -263,14 +263,18 @@ def _planned(
         graph.add_staged(spec.plan_for_blocks, pieces, extents, conversion)
     elif tiling and plan:
         graph.add_blocks(
-            replace(spec.plan(tiling.shape), unit=plan.unit), pieces, extents, tiling, conversion
+            replace(spec.plan(tiling.shape), region_shape=plan.region_shape),
+            pieces,
+            extents,
+            tiling,
+            conversion,
         )
     elif view and plan:
         graph.add_view(replace(plan, resumed=resumed), view)
     return graph, plan
 
 
-def _read_by_units(view: ArrayView | None, destination: Destination) -> ArrayView | None:
+def _read_by_regions(view: ArrayView | None, destination: Destination) -> ArrayView | None:
     """The view, if the writer's own tasks should read it. That decides how the write is cut up."""
     if view and destination.resumes_legacy:  # Such a write read only one array at a time.
         return view if all(len(segment.inputs) == 1 for segment in view.segments) else None

@@ -31,7 +31,7 @@ class ValueTable:
             if device.number not in self._by_device:
                 self._by_device[device.number] = cupy.zeros(self._size, np.int64)
             bits = bits_of(values)
-            device.tally("count_values", (bits.dtype,), bits, self._by_device[device.number])
+            device.accumulate("count_values", (bits.dtype,), bits, self._by_device[device.number])
 
     def totals(self) -> HostArray:
         tables = (table.get() for table in self._by_device.values())
@@ -42,7 +42,7 @@ def count_slots(values: Block, cuts: Cuts, counts: HostArray) -> None:
     with device_of(values) as (cupy, device):
         totals = cupy.zeros(cuts.slots, np.int64)
         types, arguments = _cut_arguments(cupy, cuts)
-        device.tally("count_slots", types, values, totals, *arguments)
+        device.accumulate("count_slots", types, values, totals, *arguments)
         counts += totals.get()
 
 
@@ -112,7 +112,9 @@ def count_keys(values: Block, ranges: KeyRanges, found: KeyCounts) -> None:
         tables = map(cupy.asarray, (ranges.lows, ranges.highs, ranges.shifts, ranges.offsets))
         least, greatest = cupy.asarray(found.least), cupy.asarray(found.greatest)
         arguments = *tables, np.int32(ranges.lows.size), least, greatest
-        device.tally("count_keys", (values.dtype, ranges.lows.dtype), values, totals, *arguments)
+        device.accumulate(
+            "count_keys", (values.dtype, ranges.lows.dtype), values, totals, *arguments
+        )
         found.counts += totals.get()
         found.least[:], found.greatest[:] = least.get(), greatest.get()
 

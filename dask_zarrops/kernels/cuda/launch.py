@@ -86,7 +86,7 @@ class Device:
             shared_mem=shared_bytes,
         )
 
-    def tally(
+    def accumulate(
         self, kernel: str, types: tuple[DType, ...], values: Block, totals: Block, *arguments: Any
     ) -> None:
         """Run a counting kernel with as much of ``totals`` in shared memory as pays."""

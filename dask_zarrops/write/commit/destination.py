@@ -37,7 +37,7 @@ class Destination(ABC):
 
     @property
     def resumes_legacy(self) -> bool:
-        """Whether it continues from a record without a phase, whose units it then has to keep."""
+        """Whether it continues from a record without a phase, whose regions it then has to keep."""
         record = self.workspace.record() if self.resume else None
         return record is not None and not record.has_phase
 

@@ -32,7 +32,7 @@ class Progress:
         marked = self._marked.get(plan.prefix, set())
         return [
             number
-            for number, unit in zip(numbers, plan.units(numbers))
+            for number, region in zip(numbers, plan.regions(numbers))
             if number not in marked
-            and (plan.existing or not self.keys.issuperset(plan.keys_in(unit)))
+            and (plan.existing or not self.keys.issuperset(plan.keys_in(region)))
         ]

@@ -24,12 +24,12 @@ from dask_zarrops.write.commit import legacy
 from dask_zarrops.write.commit.new import new_destination
 from dask_zarrops.write.conversion import Conversion
 from dask_zarrops.write.copy.filtering import Masks, filtered_array, masks_for
-from dask_zarrops.write.copy.verification import Original, verify_units
+from dask_zarrops.write.copy.verification import Original, verify_regions
 from dask_zarrops.write.graph import WriteGraph
 from dask_zarrops.write.origins import Origins
 from dask_zarrops.write.plan import Verbatim, WritePlan
 from dask_zarrops.write.sizes.pieces import Pieces
-from dask_zarrops.write.spec import for_blocks, for_view, with_bounded_units, writes_empty_chunks
+from dask_zarrops.write.spec import for_blocks, for_view, with_bounded_regions, writes_empty_chunks
 
 
 def copy(
@@ -129,7 +129,7 @@ def copy(
         )
         if verify:
             original = Original(found.references[path], array.layout, masks[path])
-            graph.add_check(plan, verify_units, original)
+            graph.add_check(plan, verify_regions, original)
     if found.not_carried:
         warnings.warn(
             "not carried over:\n  " + "\n  ".join(found.not_carried),
@@ -220,7 +220,7 @@ def _add(
     settings: Settings,
     is_legacy: bool,
 ) -> WritePlan:
-    """Gives the plan with its units."""
+    """Gives the plan with its regions."""
     layout = plan.layout
     plan.check_size(settings)
     source.check_size(grid.whole(source.layout.shape), settings.max_chunk_bytes)
@@ -230,10 +230,10 @@ def _add(
         tiling = pieces.tiler()(extents)
         conversion = Conversion(source.layout.dtype, layout.dtype, layout.fill[0])
         plan = for_blocks(plan, tiling)
-        plan = plan if is_legacy else with_bounded_units(plan, tiling, settings)
+        plan = plan if is_legacy else with_bounded_regions(plan, tiling, settings)
         graph.add_blocks(plan, pieces, extents, tiling, conversion)
     elif can_move_bytes(source.layout, layout) and not plan.write_empty:
-        graph.add_reader(plan := replace(plan, unit=layout.object_shape), Verbatim(source))
+        graph.add_reader(plan := replace(plan, region_shape=layout.object_shape), Verbatim(source))
     else:
         view = ArrayView.of(source)
         graph.add_view(plan := for_view(plan, view, settings), view)

@@ -44,7 +44,7 @@ class Original:
         return values
 
 
-def verify_units(plan: WritePlan, original: Original, numbers: Sequence[int]) -> None:
+def verify_regions(plan: WritePlan, original: Original, numbers: Sequence[int]) -> None:
     written = ZarrReference(plan.workspace.location.child(plan.path), plan.node, is_published=False)
     with (
         reusing_memory(),
@@ -52,8 +52,8 @@ def verify_units(plan: WritePlan, original: Original, numbers: Sequence[int]) ->
         original.reference.opened() as source,
         written.opened() as target,
     ):
-        for unit in plan.units(numbers):
-            box, key = box_of(unit), next(plan.keys_in(unit))
+        for region in plan.regions(numbers):
+            box, key = box_of(region), next(plan.keys_in(region))
             failed = (
                 f"verification failed: the values at {key!r} in {plan.workspace.location.label}"
             )

@@ -106,10 +106,10 @@ def _element_pieces(selection: Selection, settings: Settings) -> Pieces:
         selection.data.shape,
         selection.data.dtype,
     )
-    unit = view.chunk_shape() if view else selection.data.chunksize
+    chunk = view.chunk_shape() if view else selection.data.chunksize
     target_bytes = settings.batch_bytes // 4
     while True:
-        block = list(grown(unit, shape, dtype, target_bytes))
+        block = list(grown(chunk, shape, dtype, target_bytes))
         split = max((axis for axis, n in enumerate(block) if n < shape[axis]), default=0)
         if split == 0 or prod(block[split:]) >= min(_MIN_RUN, settings.batch_bytes // 512):
             break
