@@ -77,8 +77,11 @@ def ome_image(path, values):
 def test_labels_may_keep_an_axis_for_the_channels(tmp_path, channels, is_ome):
     labels, image = blobs((9, 9), 6), noise((9, 9, channels), "f8")
     given = ome_image(tmp_path / "labels", labels[None]) if is_ome else labels[None]
-    found = zo.regionprops(given, ome_image(tmp_path / "image", image.transpose(2, 0, 1)))
-    assert_like_skimage(found.compute(), labels, image)
+    stored = ome_image(tmp_path / "image", image.transpose(2, 0, 1))
+    assert_like_skimage(zo.regionprops(given, stored).compute(), labels, image)
+    if is_ome:
+        expected = [image[labels == label].mean(axis=0) for label in np.unique(labels)]
+        np.testing.assert_allclose(zo.groupby(stored, given).mean().compute().T, expected)
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,7 @@ def open_labels(
     values = _in_memory(by)
     if values is None:
         source = open_source(by, x.settings, options_for(by, storage_options))
+        source = without_lone_channel(source, x) if axis is None else source
         if source.view is None and _has_objects(source.dtype):
             array = source.as_array()
             meta = np.ma.empty((0,) * array.ndim, object)
@@ -69,6 +70,16 @@ def open_labels(
         values,
         reduced,
     )
+
+
+def without_lone_channel(labels: Source, image: Source | None) -> Source:
+    """OME-Zarr labels keep the image's axis of channels, with length 1, and may not name it."""
+    channel = labels.channel_axis
+    if channel is None and image is not None and len(labels.shape) == len(image.shape):
+        channel = image.channel_axis
+    if channel is None or not labels.shape[channel] == 1 < len(labels.shape):
+        return labels
+    return labels.cropped((slice(None),) * channel + (0,))
 
 
 def _reduced_axes(by: Source, x: Source, axis: Axis) -> tuple[int, ...]:

@@ -13,6 +13,7 @@ from dask_zarrops.reducers.groups.labelled import Labelled
 from dask_zarrops.reducers.groups.objects import ObjectProperties
 from dask_zarrops.sources import Options, Source, open_numbers
 from dask_zarrops.stats.groups.groupby import labelling_for
+from dask_zarrops.stats.groups.labels import without_lone_channel
 from dask_zarrops.stats.lazy import LazyResult
 from dask_zarrops.stats.operands import Operands, check_coordinates, options_for
 
@@ -60,22 +61,12 @@ def regionprops(
         raise ValueError(f"labels must have at least one axis, and known sizes, not {by.shape}")
     if values is not None:
         check_coordinates("labels", by, values)
-    by = _without_lone_channel(by, values)
+    by = without_lone_channel(by, values)
     first, by, kept = (by, by, ()) if values is None else _channels_first(values, by)
     properties = ObjectProperties(len(by.shape) - len(kept), values.dtype if values else None)
     statistic = Labelled(properties, replace(labelling_for(by, None), only_positive=True))
     operands = Operands(Terms((first,), by=by), (), kept)
     return LazyResult(operands, statistic, keeps_axes=True).delayed("regionprops", _columns)
-
-
-def _without_lone_channel(labels: Source, image: Source | None) -> Source:
-    """OME-Zarr labels keep the image's axis of channels, with length 1, and may not name it."""
-    channel = labels.channel_axis
-    if channel is None and image is not None and len(labels.shape) == len(image.shape):
-        channel = image.channel_axis
-    if channel is None or not labels.shape[channel] == 1 < len(labels.shape):
-        return labels
-    return labels.cropped((slice(None),) * channel + (0,))
 
 
 def _channels_first(image: Source, labels: Source) -> tuple[Source, Source, tuple[int, ...]]:
