@@ -46,7 +46,10 @@ class Kernels(Protocol):
         """
 
     def mark_new(self, labels: HostArray, table: HostArray, unknown: int) -> HostArray:
-        """The distinct labels whose entries in the table are ``unknown``, and then no longer are."""
+        """The distinct labels whose entries in the table are ``unknown``.
+
+        It leaves placeholders in those entries, which the caller must replace.
+        """
 
     def find_spans(self, keys: HostArray, cells: HostArray, spans: KeySpans) -> HostArray:
         """The span of its own cell that each key lies in, or -1."""

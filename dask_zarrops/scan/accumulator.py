@@ -216,9 +216,10 @@ class Accumulator:
         self._meter["kernel"] += perf_counter() - started
 
     def add_pack(self, box: Region, values: Values) -> None:
-        """Flat values of the only input. Counting them is so quick that a batch would add a tenth."""
+        """Flat values of the only input. Making a batch would add a tenth to a histogram's time."""
         (pack,) = values.values()
-        if self._direct or self._uploads or pack.size != len(box[0]):
+        stands_for_absent = pack.size != len(box[0])
+        if self._direct or self._uploads or stands_for_absent:
             return self.add(box, values)
         started, ((tables, _),) = perf_counter(), self._tabulated
         tables.count(0, flattened(pack))

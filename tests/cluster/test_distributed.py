@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 import pytest
 import zarr
-from distributed import get_task_stream, performance_report, wait
+from distributed import get_task_stream, performance_report, secede, wait
 from distributed.shuffle._exceptions import P2PConsistencyError
 from hypothesis import strategies as st
 from zarr.storage import LocalStore, MemoryStore
@@ -248,7 +248,12 @@ def test_a_change_of_layout_suits_the_scheduler_that_runs_it(client, tmp_path, p
     assert all((own == np.median(values, axis=0)).all() for own in found)
 
 
-@pytest.mark.parametrize("ending", ["whole", "part", "failure"])
+def computed_after_seceding(held):
+    secede()
+    return held[0].compute(scheduler="sync")
+
+
+@pytest.mark.parametrize("ending", ["whole", "part", "failure", "nested"])
 def test_scratch_that_was_planned_without_the_cluster_is_removed(client, tmp_path, ending):
     values, scratch = noise((16, 24, 30), "f4"), tmp_path / "s"
     saved(tmp_path / "x", values, (1, 24, 30))
@@ -259,14 +264,51 @@ def test_scratch_that_was_planned_without_the_cluster_is_removed(client, tmp_pat
         (tmp_path / "x/c/9/0/0").write_bytes(b"damaged")
         with pytest.raises(zo.ChunkError):
             lazy.compute()
+    elif ending == "nested":
+        found = client.submit(computed_after_seceding, [lazy]).result()
+        assert_same(found, np.median(values, axis=0))
     else:
         found = (lazy.blocks[0, 0] if ending == "part" else lazy).compute()
         assert (found.size < lazy.size) == (ending == "part")
         assert_same(found, np.median(values, axis=0)[: len(found), : found.shape[1]])
+    assert_emptied(scratch)
+
+
+def test_scratch_outlives_the_worker_that_made_it(tmp_path):
+    values, scratch = noise((16, 24, 30), "f4"), tmp_path / "s"
+
+    def last_map():
+        secede()
+        while not (tmp_path / "go").exists():
+            time.sleep(0.05)
+        return values[-1:]
+
+    x = da.from_array(values, (1, 24, 30))
+    with cluster(tmp_path) as own:
+        own.get_task_stream()
+        late = own.submit(last_map)
+        x = da.concatenate([x[:-1], da.from_delayed(late, (1, 24, 30), "f4")])
+        with dask.config.set({"zarrops.task-memory": "1 KiB", "zarrops.scratch": scratch}):
+            future = own.compute(zo.median(x, axis=0))
+        while not (scratch.exists() and list(scratch.glob("*/values-*"))):
+            time.sleep(0.05)
+        (maker,) = (
+            event["worker"]
+            for event in own.get_task_stream()
+            if str(event["key"]).startswith("zarr-scratch")
+        )
+        own.retire_workers([maker])
+        time.sleep(1)
+        (tmp_path / "go").touch()
+        assert_same(future.result(), np.median(values, axis=0))
+        assert_emptied(scratch)
+
+
+def assert_emptied(folder):
     deadline = time.monotonic() + 30
-    while list(scratch.iterdir()) and time.monotonic() < deadline:
+    while list(folder.iterdir()) and time.monotonic() < deadline:
         time.sleep(0.1)
-    assert not list(scratch.iterdir())
+    assert not list(folder.iterdir())
 
 
 def test_flox_under_the_hook(client, path):

@@ -130,3 +130,8 @@ def test_bad_settings_are_named(name, value):
         pytest.raises(ValueError, match=f"zarrops.{name}"),
     ):
         zo.median([1])
+
+
+def test_uint64_labels_index_a_table_on_every_numpy():
+    table = zo.regionprops(np.array([[0, 7, 7], [2, 0, 7]], "u8")).compute()
+    assert table["area"].tolist() == [1, 3]

@@ -72,7 +72,7 @@ def ome_image(path, values):
     return path
 
 
-@pytest.mark.parametrize("channels", [1, 2])
+@pytest.mark.parametrize("channels", [1, 9])
 @pytest.mark.parametrize("is_ome", [False, True])
 def test_labels_may_keep_an_axis_for_the_channels(tmp_path, channels, is_ome):
     labels, image = blobs((9, 9), 6), noise((9, 9, channels), "f8")
@@ -80,6 +80,8 @@ def test_labels_may_keep_an_axis_for_the_channels(tmp_path, channels, is_ome):
     stored = ome_image(tmp_path / "image", image.transpose(2, 0, 1))
     assert_like_skimage(zo.regionprops(given, stored).compute(), labels, image)
     if is_ome:
+        plain = zo.regionprops(given, image.transpose(2, 0, 1))
+        assert_like_skimage(plain.compute(), labels, image)
         expected = [image[labels == label].mean(axis=0) for label in np.unique(labels)]
         np.testing.assert_allclose(zo.groupby(stored, given).mean().compute().T, expected)
 

@@ -142,7 +142,7 @@ class TestS3:
             plain, other = (FsspecStore.from_url(f"s3://data/{name}", s3) for name in "ab")
             for store in (plain, WrapperStore(other)):
                 zo.to_zarr(DATA + 1, store, chunks=(20, 20))
-                with pytest.raises(zo.WriteError, match="c/0/0"):
+                with pytest.raises(zo.WriteError, match="cannot delete 'c/0/0'"):
                     zo.to_zarr(DATA, store, chunks=(20, 20), overwrite=True)
 
     def test_copying_a_group_there_and_back(self, s3, tmp_path):

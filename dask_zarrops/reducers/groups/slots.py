@@ -57,7 +57,7 @@ class LabelSlots:
             self._table[: old.size] = old
         if (new := kernels_for(labels, compiled).mark_new(labels, self._table, _UNKNOWN)).size:
             self._table[new] = self._searched(new)
-        return self._table.take(labels).astype(np.intp)
+        return self._table.take(labels.astype(np.intp)).astype(np.intp)
 
     def _searched(self, labels: HostArray) -> HostArray:
         at = places_in(self.labels, labels)

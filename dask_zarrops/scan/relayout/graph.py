@@ -31,7 +31,8 @@ def spilled(
     """Through files in a scratch folder."""
     watch_for_scratch()
     layouts = DataNode(None, relayouts)
-    scratch = built.add(built.name("scratch"), tasks.open_scratch, scan.settings.scratch, layouts)
+    key = built.name("scratch")
+    scratch = built.add(key, tasks.open_scratch, key, scan.settings.scratch, layouts)
     saved = [
         built.add_reader(
             (built.name("slab"), *index),

@@ -1,16 +1,13 @@
 """The folder that a change of layout spills to, and removing it however the computation ends."""
 
-import asyncio
 import os
 import shutil
 import sys
 import tempfile
-import threading
 import uuid
 import weakref
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import dask.config
@@ -22,20 +19,20 @@ from dask_zarrops.storage.backends.local import LocalBackend
 from dask_zarrops.storage.backends.location import Location
 
 _OPENED = "zarrops-scratch"
-_HELD = ("executing", "cancelled", "resumed", "memory")
-_POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True, eq=False)
 class Scratch:
     parent: Location
     name: str
+    key: str | None = None
+    """Of the task on a cluster whose result it is."""
     _finalizers: list["weakref.finalize[..., Scratch]"] = field(default_factory=list)
 
     def __reduce__(self) -> tuple[Any, ...]:
         for finalizer in self._finalizers:  # A copy elsewhere may need the folder for longer.
             finalizer.detach()
-        return Scratch, (self.parent, self.name)
+        return Scratch, (self.parent, self.name, self.key)
 
     @classmethod
     def under(cls, path: str | None) -> "Scratch":
@@ -68,18 +65,23 @@ class Scratch:
                 raise self.parent.unwritable(self.name, error) from error
         return self
 
-    def removed_when_dropped(self) -> "Scratch":
-        """For a task's result, which Dask drops once the tasks that take it have run.
+    def removed_when_dropped(self, key: str) -> "Scratch":
+        """As the result of the task with this key, which Dask drops once its dependents have run.
 
-        Local schedulers forget their callbacks in nested and overlapping computations, and a
-        cluster has none.
+        A worker may copy or spill the result, so there it is the key that is watched. Elsewhere it
+        is the object, since Dask forgets its callbacks in nested and overlapping computations.
         """
-        remove = Scratch(self.parent, self.name).remove
-        if worker := _this_worker():
-            watching = _when_released(worker, worker.get_current_task(), remove)
-            asyncio.run_coroutine_threadsafe(watching, worker.loop.asyncio_loop)
-        else:
-            self._finalizers.append(weakref.finalize(self, remove))
+        if (worker := _this_worker()) and worker.get_current_task() == key:
+            return replace(self, key=key).in_use()
+        self._finalizers.append(weakref.finalize(self, Scratch(self.parent, self.name).remove))
+        return self
+
+    def in_use(self) -> "Scratch":
+        """Every worker that uses it watches its key, since any of them may be the last."""
+        if self.key and (worker := _this_worker()):
+            from dask_zarrops.scan.relayout.workers import when_released
+
+            when_released(worker, self.key, self.name, self.remove)
         return self
 
     def remove(self) -> None:
@@ -90,18 +92,6 @@ class Scratch:
 def _this_worker() -> Any:
     with suppress(KeyError, ValueError):
         return sys.modules["distributed"].get_worker()
-
-
-async def _when_released(worker: Any, key: object, action: Callable[[], None]) -> None:
-    """Once no worker holds this task's result, or this worker closes."""
-    try:
-        with suppress(OSError):
-            while ((task := worker.state.tasks.get(key)) and task.state in _HELD) or (
-                await worker.scheduler.who_has(keys=[key])
-            )[key]:
-                await asyncio.sleep(_POLL_SECONDS)
-    finally:
-        threading.Thread(target=action).start()
 
 
 def watch_for_scratch() -> None:

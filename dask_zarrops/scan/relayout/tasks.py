@@ -32,10 +32,10 @@ def relayouts_for(scan: Scan, samples: Samples) -> list[Relayout]:
     return [values, *[replace(values, dtype=np.dtype(bool), name="valid")] * samples.marks_valid]
 
 
-def open_scratch(path: str | None, relayouts: list[Relayout]) -> Scratch:
+def open_scratch(key: str, path: str | None, relayouts: list[Relayout]) -> Scratch:
     scratch = Scratch.under(path)
     scratch.check_room(sum(relayout.nbytes for relayout in relayouts))
-    return scratch.made().removed_when_dropped()
+    return scratch.made().removed_when_dropped(key)
 
 
 def read_slab(scan: Scan, index: Shape, wanted: list[Wanted], given: list[Block]) -> Sample | None:
@@ -50,7 +50,7 @@ def save_slab(
         return Remainder((), {})
     with reusing_memory(), metered() as meter:
         constants = {
-            own.name: own.save(scratch.folder, index, getattr(sample, own.name), meter)
+            own.name: own.save(scratch.in_use().folder, index, getattr(sample, own.name), meter)
             for own in relayouts
         }
     return Remainder(remainder_of(sample).labels, constants)
@@ -80,7 +80,7 @@ def gather(*parts: Remainder) -> Remainder:
 def load_tile(
     relayouts: list[Relayout], scratch: Scratch, index: Shape, remainder: Remainder
 ) -> list[HostArray]:
-    folder, tiles = scratch.folder, relayouts[0].tiles
+    folder, tiles = scratch.in_use().folder, relayouts[0].tiles
     with reusing_memory(), metered() as meter:
         return [
             own.load(folder, tiles.box(index), remainder.constants[own.name], meter)

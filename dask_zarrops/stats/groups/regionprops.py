@@ -61,6 +61,10 @@ def regionprops(
         raise ValueError(f"labels must have at least one axis, and known sizes, not {by.shape}")
     if values is not None:
         check_coordinates("labels", by, values)
+    if values is not None and values.channel_axis is None and len(values.shape) == len(by.shape):
+        channel = by.channel_axis
+        is_placed = channel is not None and by.shape[channel] == 1 and not values.names
+        values = replace(values, channel_axis=channel) if is_placed else values
     by = without_lone_channel(by, values)
     first, by, kept = (by, by, ()) if values is None else _channels_first(values, by)
     properties = ObjectProperties(len(by.shape) - len(kept), values.dtype if values else None)

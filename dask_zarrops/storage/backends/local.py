@@ -236,4 +236,4 @@ class _Files:
             with suppress(FileNotFoundError):
                 os.unlink(os.path.join(self._folder.path, key))
         except OSError as error:
-            raise self._folder.unwritable(key, error) from error
+            raise self._folder.unwritable(key, error, "delete") from error

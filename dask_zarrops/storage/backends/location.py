@@ -157,7 +157,7 @@ class Location(Readable):
     def clear(self, is_ours: Callable[[str], bool]) -> None:
         """Delete the keys that pass a test. What makes it open as Zarr goes first."""
 
-    def unwritable(self, key: str, cause: object) -> WriteError:
-        error = WriteError(f"cannot write {key!r} in {self.label}: {self.describe(cause)}")
+    def unwritable(self, key: str, cause: object, verb: str = "write") -> WriteError:
+        error = WriteError(f"cannot {verb} {key!r} in {self.label}: {self.describe(cause)}")
         error.errno = getattr(cause, "errno", None)
         return error

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 from dask.base import tokenize
@@ -254,7 +254,8 @@ class _Uploads:
     def __init__(self, backend: StoreBackend) -> None:
         self._backend = backend
         self._bytes_in_flight = 0
-        self.window: deque[tuple[Future[Any], str, int]] = deque()
+        self.window: deque[tuple[Future[Any], str, int | None]] = deque()
+        """Each request, its key, and its size unless it is a delete."""
 
     def put(self, key: str, data: Any) -> None:
         data = bytes(data)  # The caller may reuse its buffer.
@@ -263,18 +264,21 @@ class _Uploads:
         )
 
     def delete(self, key: str) -> None:
-        self._start(self._backend._delete, key, 0)
+        self._start(self._backend._delete, key, None)
 
     def finish_oldest(self) -> None:
         future, key, size = self.window.popleft()
-        self._bytes_in_flight -= size
-        self._backend._wait(future, key, self._backend.unwritable)
+        self._bytes_in_flight -= size or 0
+        verb = "delete" if size is None else "write"
+        self._backend._wait(future, key, partial(self._backend.unwritable, verb=verb))
 
-    def _start(self, call: Callable[..., Awaitable[Any]], key: str, size: int, *more: Any) -> None:
-        while self.window and _no_room(len(self.window), self._bytes_in_flight + size):
+    def _start(
+        self, call: Callable[..., Awaitable[Any]], key: str, size: int | None, *more: Any
+    ) -> None:
+        while self.window and _no_room(len(self.window), self._bytes_in_flight + (size or 0)):
             self.finish_oldest()
         self.window.append((self._backend._start(call, self._backend._full(key), *more), key, size))
-        self._bytes_in_flight += size
+        self._bytes_in_flight += size or 0
 
 
 def _no_room(requests: int, size: int) -> bool:
