@@ -49,10 +49,11 @@ class Adder(DenseReducer[Sums]):
 
     dtype: DType
     nans: NaNs
-    adds_weights: bool
+    weights_dtype: DType | None = None
+    """If it adds up the weights too."""
 
     def start(self, cells: int) -> Sums:
-        weights = np.zeros(cells, self.dtype) if self.adds_weights else None
+        weights = None if self.weights_dtype is None else np.zeros(cells, self.weights_dtype)
         return Sums(np.zeros(cells, self.dtype), weights)
 
     def update(self, state: Sums, batch: Batch) -> None:
@@ -63,7 +64,8 @@ class Adder(DenseReducer[Sums]):
         return Sums(added([state.totals for state in states]), added(weights) if weights else None)
 
     def nbytes(self, cells: int) -> int:
-        return self.dtype.itemsize * (1 + self.adds_weights) * cells
+        weight = 0 if self.weights_dtype is None else self.weights_dtype.itemsize
+        return (self.dtype.itemsize + weight) * cells
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ class Sum(Statistic):
     label = "sum"
 
     def first(self) -> Reducers:
-        return (Adder(accumulator_for(self.dtype), self.nans, False),)
+        return (Adder(accumulator_for(self.dtype), self.nans),)
 
     def result(self, progress: Progress) -> Result:
         return Result({VALUES: progress.of(Adder).totals.astype(self.dtype, copy=False)})
@@ -104,6 +106,8 @@ class Mean(Statistic):
     of: DType
     """The dtype of the values times their weights."""
     is_weighted: bool = False
+    is_short: bool = False
+    """Whether each cell's count fits 32 bits. A climatology's time goes on its state's memory."""
 
     label = "mean"
 
@@ -111,7 +115,8 @@ class Mean(Statistic):
         # 64 bits hold the exact sum of 2**47 narrow integers, and adding them is quicker.
         exact = is_narrow(self.of) and not self.is_weighted
         dtype = accumulator_for(self.of, *[] if exact else [np.dtype(float)])
-        return (Adder(dtype, self.nans, True),)
+        is_narrowed = self.is_short and not self.is_weighted and dtype == np.float64
+        return (Adder(dtype, self.nans, np.dtype(np.int32) if is_narrowed else dtype),)
 
     def result(self, progress: Progress) -> Result:
         totals, weights = progress.of(Adder)

@@ -135,7 +135,7 @@ class Summarizing(Statistic):
     @property
     def _basics(self) -> Reducers:
         dtype = self.dimension.dtype
-        adder = Adder(accumulator_for(dtype, np.dtype(float)), NaNs.SKIP, False)
+        adder = Adder(accumulator_for(dtype, np.dtype(float)), NaNs.SKIP)
         return adder, Spread(True), Least(dtype, True), Greatest(dtype, True)
 
     def _bins(self, extents: Extents) -> Bins:

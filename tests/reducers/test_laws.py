@@ -35,7 +35,8 @@ SPANS = search._Spans(np.arange(6), EVERY_KEY.lows.repeat(6), EVERY_KEY.highs.re
 GROUPED = (ByLabel, search._Pass)
 REDUCERS = [
     (Counter(NaNs.SKIP), F4),
-    (Adder(I8, NaNs.SPREAD, True), I4),
+    (Adder(I8, NaNs.SPREAD, I8), I4),
+    (Adder(np.dtype(float), NaNs.SKIP, I4), I4),
     (Least(F4, True), F4),
     (Greatest(F4, False), F4),
     (Ranges((F4,), finite=True), F4),
@@ -49,7 +50,7 @@ REDUCERS = [
     (Samples(F4, 400, True), F4),
     (
         ByLabel(
-            (Adder(I8, NaNs.SPREAD, True), Spread(True), Histogram((bins_for(7, (-5, 30), I4),))),
+            (Adder(I8, NaNs.SPREAD, I8), Spread(True), Histogram((bins_for(7, (-5, 30), I4),))),
             POSITIVE,
         ),
         I4,

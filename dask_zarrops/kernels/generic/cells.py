@@ -1,10 +1,14 @@
 """Reducing a NumPy or CuPy batch along its axes. Only the reduced values reach the host."""
 
+from functools import reduce
+
 import numpy as np
 
 from dask_zarrops.kernels.batches import Batch, Moments, NaNs
-from dask_zarrops.kernels.blocks import Block, DType, HostArray, is_narrow, to_host
+from dask_zarrops.kernels.blocks import Block, DType, HostArray, is_narrow, on_device, to_host
 from dask_zarrops.kernels.generic import groups
+
+_SHORT_ROW = 16
 
 
 def add_sums(batch: Batch, totals: HostArray | None, counts: HostArray | None, nans: NaNs) -> None:
@@ -46,7 +50,10 @@ def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -
         values = np.where(valid, values, worst(values.dtype, greatest))
     found = values
     if axes := tuple(axis for axis in batch.reduced if values.shape[axis] > 1):
-        found = (values.max if greatest else values.min)(axis=axes, keepdims=True)
+        if 1 < values.shape[-1] < _SHORT_ROW and not on_device(values):
+            found = _folded(values, better, axes)
+        else:
+            found = (values.max if greatest else values.min)(axis=axes, keepdims=True)
     found = to_host(found)
     if valid is not None and skipna and state.dtype.kind == "f":
         has_any = to_host(valid.max(axis=batch.reduced, keepdims=True))
@@ -59,6 +66,17 @@ def worst(dtype: DType, greatest: bool) -> np.generic:
     if dtype.kind in "iu":
         return dtype.type(np.iinfo(dtype).min if greatest else np.iinfo(dtype).max)
     return dtype.type(not greatest if dtype.kind == "b" else -np.inf if greatest else np.inf)
+
+
+def _folded(values: Block, better: np.ufunc, axes: tuple[int, ...]) -> Block:
+    """NumPy would reduce one short row at a time. Columns and halves are long, and may overlap."""
+    for axis in axes:
+        if axis == values.ndim - 1:
+            return reduce(better, np.split(values, values.shape[axis], axis))
+        while (length := values.shape[axis]) > 1:
+            before, half = (slice(None),) * axis, (length + 1) // 2
+            values = better(values[*before, :half], values[*before, -half:])
+    return values
 
 
 def _valid(batch: Batch, skipna: bool) -> Block | None:

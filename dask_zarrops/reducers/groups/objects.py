@@ -76,7 +76,7 @@ class ObjectProperties(Statistic):
     def first(self) -> Reducers:
         if (dtype := self.intensity) is None:
             return (Outliner(self.ndim),)
-        adder = Adder(np.dtype(float), NaNs.SPREAD, False)
+        adder = Adder(np.dtype(float), NaNs.SPREAD)
         return (
             Outliner(self.ndim),
             adder,

@@ -4,6 +4,7 @@ import re
 import sys
 from dataclasses import dataclass
 from functools import partial
+from math import prod
 from numbers import Real
 from typing import Any
 
@@ -114,7 +115,7 @@ def _statistic(
     if name == "sum":
         return Sum(dtype, nans)
     if name == "mean":
-        return Mean(dtype, nans, view.dtype)
+        return Mean(dtype, nans, view.dtype, is_short=prod(view.shape[len(found.kept) :]) < 2**31)
     if name in ("var", "std"):
         return Variance(dtype, skipna, options.get("ddof", 0), 0, name == "std")
     if name in ("any", "all") and view.dtype != bool:
