@@ -202,14 +202,8 @@ class WriteGraph:
         watch_for_scratch()
         numbers = self.progress.missing(plan, range(plan.region_count))
         self._planned_bytes += plan.bytes_in(numbers)
-        folder = TaskRef(
-            self._single(
-                "scratch",
-                _unless_done,
-                Scratch.made,
-                self._shared(scratch, after=self._last_removal),
-            )
-        )
+        key, place = self._name("scratch"), self._shared(scratch, after=self._last_removal)
+        folder = TaskRef(self._add(NamedTask(key, _unless_done, _opened, place, key, self._lazy)))
         shared, name = self._shared(plan, layout), self._name("slab")
         saved = [
             NamedTask(
@@ -316,6 +310,11 @@ def _commit(destination: Destination, begun: bool, nodes: Nodes) -> None:
 
 def _if_begun(contents: Any, begun: bool, *_: object) -> Any:
     return contents if begun else None
+
+
+def _opened(scratch: Scratch, key: str, lazy: bool) -> Scratch:
+    """No code of ours is around a lazy write to see it fail."""
+    return scratch.made().removed_when_dropped(key) if lazy else scratch.made()
 
 
 def _remove(scratch: Scratch | None, *_: object) -> None:

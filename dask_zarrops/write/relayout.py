@@ -91,7 +91,7 @@ def scratch_for(
             return None
         scratch = Scratch.under(settings.scratch)
     else:
-        scratch = Scratch(workspace.home, f"{workspace.area}/staged/layout-{number}")
+        scratch = Scratch(workspace.home, f"{workspace.scratch}/layout-{number}")
     try:
         scratch.check_room(layout.nbytes)
     except LimitError as error:
@@ -117,7 +117,7 @@ def save_slab(
     with reusing_memory(), metered() as meter, plan.workspace.task(in_area=True):
         box = layout.slabs.box(index)
         values = to_host(source.values) if isinstance(source, Runs) else source[0].read(box, meter)
-        return layout.save(scratch.folder, index, values, meter)
+        return layout.save(scratch.in_use().folder, index, values, meter)
 
 
 @dataclass(frozen=True, eq=False)
@@ -127,7 +127,7 @@ class _SpilledReader:
     constants: Constants
 
     def read(self, box: Region, meter: Meter) -> HostArray:
-        return self.layout.load(self.scratch.folder, box, self.constants, meter)
+        return self.layout.load(self.scratch.in_use().folder, box, self.constants, meter)
 
 
 def reader_of(

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import time
+from functools import partial
 from pathlib import Path
 
 import dask
@@ -272,6 +273,26 @@ def test_scratch_that_was_planned_without_the_cluster_is_removed(client, tmp_pat
         assert (found.size < lazy.size) == (ending == "part")
         assert_same(found, np.median(values, axis=0)[: len(found), : found.shape[1]])
     assert_emptied(scratch)
+
+
+@pytest.mark.parametrize("is_in_work_area", [False, True])
+def test_a_lazy_write_that_fails_leaves_no_slabs(client, tmp_path, is_in_work_area):
+    values = noise((16, 24, 30), "f4")
+    saved(tmp_path / "x", values, (1, 24, 30))
+    scratch = None if is_in_work_area else tmp_path / "s"
+    small = {"zarrops.task-memory": "2 KiB", "zarrops.batch-size": "1 KiB"}
+    write = partial(zo.to_zarr, tmp_path / "x", tmp_path / "a", chunks=(16, 4, 4), compute=False)
+    with dask.config.set({**small, "zarrops.scratch": scratch}):
+        lazy = write()
+        assert zo.explain(lazy).results[0].scans[0].scratch_bytes
+        whole = (chunk := tmp_path / "x/c/9/0/0").read_bytes()
+        chunk.write_bytes(b"damaged")
+        with pytest.raises(zo.ChunkError):
+            lazy.compute()
+        assert_emptied(scratch or next(tmp_path.glob("a/.zarrops/partial-*")))
+        chunk.write_bytes(whole)
+        write(resume=True).compute()
+    assert_same(zarr.open_array(tmp_path / "a")[:], values)
 
 
 def test_scratch_outlives_the_worker_that_made_it(tmp_path):

@@ -36,7 +36,8 @@ class Workspace:
         return self.location.work_home()
 
     @property
-    def _scratch(self) -> str:
+    def scratch(self) -> str:
+        """For what no later attempt can use."""
         return f"{self.area}/partial-{self.attempt}"
 
     def record(self) -> Record | None:
@@ -56,7 +57,7 @@ class Workspace:
                 for name in self.home.child(self.area).names():
                     if name.startswith("partial-"):
                         self.home.remove(f"{self.area}/{name}")
-                self.home.make(self._scratch)
+                self.home.make(self.scratch)
             except OSError as error:
                 raise self.home.unwritable(self.area, error) from error
         self._put(RECORD, replace(record, attempt=self.attempt).to_bytes())
@@ -96,7 +97,7 @@ class Workspace:
             area.remove(name)
 
     def uploads(self) -> AbstractContextManager[Uploads]:
-        return self.location.uploads(self._scratch)
+        return self.location.uploads(self.scratch)
 
     @contextmanager
     def task(self, in_area: bool = False) -> Iterator[Uploads]:
@@ -107,7 +108,7 @@ class Workspace:
             _running[self.attempt] += 1
         try:
             self.check_ours()
-            with (self.home if in_area else self.location).uploads(self._scratch) as uploads:
+            with (self.home if in_area else self.location).uploads(self.scratch) as uploads:
                 yield uploads
         finally:
             with _changed:
@@ -135,5 +136,5 @@ class Workspace:
                 os.rmdir(self.home.path)
 
     def _put(self, name: str, data: bytes) -> None:
-        with self.home.uploads(self._scratch) as uploads:
+        with self.home.uploads(self.scratch) as uploads:
             uploads.put(f"{self.area}/{name}", data)
