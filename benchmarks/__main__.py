@@ -14,6 +14,7 @@ SUITES = [
     "rewrites",
     "axes",
     "groups",
+    "graphs",
     "statistics",
     "writing",
     "copying",

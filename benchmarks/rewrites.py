@@ -5,7 +5,6 @@ import dask
 import dask.array as da
 import numpy as np
 import zarr
-from dask.array.optimization import optimize as stock_optimize
 
 import dask_zarrops as zo
 from benchmarks.harness import ratio, row, seconds, table, task_count
@@ -73,7 +72,6 @@ def run(bench):
             ratio(after / before, most=0.1),
         )
     _every_dtype(bench)
-    _overhead(bench, path)
 
 
 def _every_dtype(bench):
@@ -85,20 +83,3 @@ def _every_dtype(bench):
             gains[title] = took["stock"] / took["hook"]
         slowest = min(gains, key=gains.get)
         row(dtype.replace("lz4", "uint16"), slowest, ratio(gains[slowest], 1))
-
-
-def _overhead(bench, path):
-    x, plain = da.from_zarr(path), da.ones(bench.shape, chunks=(64, 128, 128))
-    table("Optimising a graph with nothing to fuse", "graph", "the hook's own time over stock's")
-    for title, lazy in {
-        "no Zarr": (plain + plain[::-1]).std(),
-        "Zarr, unknown function": x.map_blocks(np.sort).rechunk((100, 200, 200)).sum(),
-        "Zarr, blocks needed twice": (x - x.mean()).map_blocks(np.sort).max(),
-    }.items():
-        graph, keys = lazy.dask, lazy.__dask_keys__()
-        alone = type(zo.optimize)(previous=lambda dsk, keys: dsk)
-        took = bench.race(
-            {"stock": partial(stock_optimize, graph, keys), "hook": partial(alone, graph, keys)},
-            answer=bool,
-        )
-        row(title, ratio(took["hook"] / took["stock"], most=0.05))

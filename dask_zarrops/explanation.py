@@ -11,23 +11,22 @@ from dask.utils import format_bytes
 
 from dask_zarrops.config import current_settings
 from dask_zarrops.plan.aggregations import Aggregation
-from dask_zarrops.plan.expressions import Call, Input, within
 from dask_zarrops.plugin import bypassing_mode, is_enabled
-from dask_zarrops.rewrite.decisions import Decisions, decide
+from dask_zarrops.rewrite.draft import Change
 from dask_zarrops.rewrite.nodes import ancestors, layer_of
-from dask_zarrops.rewrite.splice import SharedScan, spliced
+from dask_zarrops.rewrite.rules import Rewrite, rewritten
+from dask_zarrops.rewrite.splice import SharedScan
 from dask_zarrops.rewrite.trace.reads import may_read_zarr
-from dask_zarrops.rewrite.vocabulary import advice_for, user_word
+from dask_zarrops.rewrite.vocabulary import advice_for, some_of, source_text, steps_of, user_word
 from dask_zarrops.scan.footprint import task_bytes
 from dask_zarrops.scan.graph import OutputLayer
 from dask_zarrops.scan.requests import Request, scan_for
-from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.tables import html_table, printable, text_table
 from dask_zarrops.write.graph import WriteLayer
 from dask_zarrops.write.relayout import RelayoutNote
 
-_MAX_SOURCES_NAMED = 3
 _LARGE_BYTES = 1 << 20
+_AGAIN = "the source is read a second time afterwards, so that its blocks need not be kept"
 
 
 @dataclass(frozen=True)
@@ -80,17 +79,29 @@ class ResultReport:
     """Whether CuPy blocks go to this package's kernels."""
     result_bytes: int = 0
     """Of the result itself, if that is known."""
+    coarsenings: tuple[str, ...] = ()
+    blocks_read: tuple[str, ...] = ()
+    """The arrays whose blocks come from this package's reader, with the steps that are folded in."""
+    reads_again: bool = False
+    """Whether a source is read a second time, where stock would keep its blocks."""
+    stores: tuple[str, ...] = ()
+    """The targets of ``da.store`` that this package's tasks write."""
 
     @property
     def fused(self) -> bool:
-        return bool(self.scans) or self.on_device
+        return bool(self.scans or self.coarsenings) or self.on_device
 
     def rows(self) -> list[list[str]]:
         size = f"{format_bytes(self.result_bytes)}, held twice while compute joins its blocks"
+        read = some_of(self.blocks_read, "; ")
         return [
             ["result", self.name],
             *(row for scan in self.scans for row in scan.rows()),
             *([["fused", "CuPy blocks, each reduced on its device"]] if self.on_device else []),
+            *(["fused", text] for text in self.coarsenings),
+            *([["again", _AGAIN]] if self.reads_again else []),
+            *([["blocks", f"our reader gives {read}"]] if read else []),
+            *([["writes", some_of(self.stores, "; ")]] if self.stores else []),
             *(["not fused", reason] for reason in self.reasons),
             *([["size", size]] if self.scans and self.result_bytes >= _LARGE_BYTES else []),
             ["tasks", f"{self.tasks_before:,} before, {self.tasks_after:,} after"],
@@ -122,7 +133,8 @@ def explain(*collections: Any) -> Explanation:
     -------
     Explanation
         Prints as text and displays as HTML. ``results`` holds a report for each collection, with
-        ``fused``, ``scans``, ``reasons``, ``result_bytes``, ``tasks_before`` and ``tasks_after``.
+        ``fused``, ``scans``, ``reasons``, ``coarsenings``, ``blocks_read``, ``reads_again``,
+        ``stores``, ``result_bytes``, ``tasks_before`` and ``tasks_after``.
 
     Examples
     --------
@@ -139,14 +151,14 @@ def explain(*collections: Any) -> Explanation:
     graphs = [_graph_of(collection) for collection in found]
     graph = HighLevelGraph.merge(*graphs)
     keys = [list(flatten([collection.__dask_keys__()])) for collection in found]
-    decisions = decide(graph, keys, current_settings(), thorough=True)
-    after, scans = spliced(graph, decisions)
+    rewrite = rewritten(graph, keys, current_settings(), thorough=True)
+    after, scans = rewrite.draft.finished(), rewrite.scans
     by_output = {name: report for scan in scans for name, report in _scan_reports(scan).items()}
     reports = (
-        replace(_report(own, k, after, decisions, by_output), result_bytes=_size_of(collection))
+        replace(_report(own, k, after, rewrite, by_output), result_bytes=_size_of(collection))
         for own, k, collection in zip(graphs, keys, found)
     )
-    needs_hook = decisions.fusions or any(len(scan.requests) > 1 for scan in scans)
+    needs_hook = after is not graph
     off = "The plugin is off: this is what happens after dask_zarrops.enable()."
     return Explanation(
         tuple(reports), bypassing_mode() or (off if needs_hook and not is_enabled() else "")
@@ -169,9 +181,10 @@ def _report(
     before: HighLevelGraph,
     keys: list[Any],
     after: HighLevelGraph,
-    decisions: Decisions,
+    rewrite: Rewrite,
     by_output: dict[str, ScanReport],
 ) -> ResultReport:
+    decisions = rewrite.decisions
     outputs = {layer_of(before, key) for key in keys}
     names = before.layers.keys() if None in outputs else set(filter(None, outputs))
     own_before = ancestors(decisions.dependencies, names) & before.layers.keys()
@@ -185,17 +198,25 @@ def _report(
         if type(layer := before.layers[name]) is WriteLayer
         for r in layer.relayouts
     ]
+    noted = {name: rewrite.draft.notes.get(name, []) for name in live}
+    notes = {
+        change: tuple(
+            dict.fromkeys(n.text for own in noted.values() for n in own if n.change is change)
+        )
+        for change in Change
+    }
     reasons = [
         f"{user_word(name)}: {decisions.reasons[name]}"
         for name in live
         if name in decisions.reasons
+        and not noted[name]
         and not _reduces_only_small_things(name, after, live, by_output)
     ]
     reasons += advice_for(
         name for name in live if not str(name).startswith("zarr-") and name not in by_output
     )
     on_device = any(name in decisions.fusions and name not in by_output for name in live)
-    if not (reports or writes or reasons or on_device):
+    if not (reports or writes or reasons or on_device or notes[Change.COARSENED]):
         ours = any(type(before.layers[name]) is OutputLayer for name in own_before)
         is_write = any(type(before.layers[name]) is WriteLayer for name in own_before)
         reasons = [
@@ -208,10 +229,14 @@ def _report(
     return ResultReport(
         name=user_word(keys[0][0] if isinstance(keys[0], tuple) else keys[0]) if keys else "empty",
         scans=(*reports.values(), *map(_write_report, writes)),
-        reasons=tuple(dict.fromkeys(reasons)),
+        reasons=tuple(dict.fromkeys([*reasons, *notes[Change.DECLINED]])),
         tasks_before=sum(len(before.layers[name]) for name in own_before),
         tasks_after=sum(len(after.layers[name]) for name in own_after),
         on_device=on_device,
+        coarsenings=notes[Change.COARSENED],
+        blocks_read=notes[Change.READ],
+        reads_again=not decisions.rereads.keys().isdisjoint(live),
+        stores=notes[Change.WRITTEN],
     )
 
 
@@ -239,7 +264,7 @@ def _scan_reports(shared: SharedScan) -> dict[str, ScanReport]:
     def report(request: Request) -> ScanReport:
         statistic, aggregation = request.statistic, request.aggregation
         label = f"grouped {statistic.label}" if aggregation.terms.by else statistic.label
-        what = label, _source_text(aggregation), _steps(aggregation), statistic.passes
+        what = label, source_text(aggregation.inputs), _steps(aggregation), statistic.passes
         scratch = prod(aggregation.shape) * statistic.held_bytes if scan.slabs else 0
         return ScanReport(
             *what,
@@ -255,32 +280,8 @@ def _scan_reports(shared: SharedScan) -> dict[str, ScanReport]:
     return {output.name: reports[output.request.token] for output in shared.outputs}
 
 
-def _source_text(aggregation: Aggregation) -> str:
-    labels = [*dict.fromkeys(filter(None, map(_label, aggregation.inputs)))] or ["a dask array"]
-    more = len(labels) - _MAX_SOURCES_NAMED
-    return ", ".join(labels[:_MAX_SOURCES_NAMED]) + f" and {more} more" * (more > 0)
-
-
-def _label(given: Input) -> str:
-    if not isinstance(array := given.source, StoredArray):
-        return ""
-    if prod(map(len, given.region)) == prod(array.layout.shape):
-        return array.location.label
-    steps = (f"{p.start}:{p[-1] + 1}" + f":{p.step}" * (p.step > 1) for p in given.region)
-    return f"{array.location.label}[{', '.join(steps)}]"
-
-
 def _steps(aggregation: Aggregation) -> tuple[str, ...]:
-    terms = aggregation.terms.mapped(
-        lambda view: max(
-            (
-                [e.operation.name for e in within([s.expression]) if isinstance(e, Call)]
-                for s in view.segments
-            ),
-            key=len,
-            default=[],
-        )
-    )
+    terms = aggregation.terms.mapped(steps_of)
     roles = [
         *(("mask", names) for names in terms.selection),
         ("where", terms.where),

@@ -1,10 +1,10 @@
 """Elementwise expressions over selections of arrays."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import blake2b
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from dask.base import tokenize
@@ -100,11 +100,11 @@ class Input:
                 positions[axis] = range(first, last + (1 if step > 0 else -1), step)
             if not isinstance(entry, int):
                 axes.append(axis)
-        return self._like(tuple(positions), tuple(axes))
+        return self.like(positions=tuple(positions), axes=tuple(axes))
 
     def with_axes(self, order: Iterable[int | None]) -> "Input":
         """Each new axis is one of the old, or None to broadcast."""
-        return self._like(self.positions, tuple(None if a is None else self.axes[a] for a in order))
+        return self.like(axes=tuple(None if a is None else self.axes[a] for a in order))
 
     def arranged(self, values: Block) -> Block:
         """Some box of ``region``, with the expression's axes."""
@@ -123,8 +123,9 @@ class Input:
         in_order = self.axes == tuple(range(len(self.positions)))
         return in_order and all(positions.step > 0 for positions in self.positions)
 
-    def _like(self, positions: Region, axes: tuple[int | None, ...]) -> "Input":
-        other = Input(self.source, positions, axes)
+    def like(self, **changes: Any) -> "Input":
+        """Of the same stored values, which saves naming them again."""
+        other = replace(self, **changes)
         vars(other)["source_token"] = self.source_token
         return other
 

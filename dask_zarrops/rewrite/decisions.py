@@ -16,10 +16,13 @@ from dask_zarrops.rewrite.match.matches import Fusion, Match
 from dask_zarrops.rewrite.match.reductions import is_reduction, match_at
 from dask_zarrops.rewrite.nodes import Unfusable, ancestors, layer_of
 from dask_zarrops.rewrite.portions import sooner_done_by_stock
+from dask_zarrops.rewrite.rereading import is_awaited, reason_to_keep
 from dask_zarrops.rewrite.trace.lineage import Tracer
 from dask_zarrops.rewrite.trace.reads import may_read_zarr
+from dask_zarrops.rewrite.trace.stores import Overwrites
 from dask_zarrops.rewrite.vocabulary import user_word
 from dask_zarrops.scan.requests import scan_for
+from dask_zarrops.storage.backends.places import Overlap
 
 logger = logging.getLogger("dask_zarrops")
 
@@ -33,13 +36,22 @@ class Decisions:
     dependencies: dict[str, set[str]]
     """Between the original layers, as they really are."""
     outputs: set[str]
+    settings: Settings
+    overwrites: Overwrites
     fusions: dict[str, Fusion] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
     """Both are keyed by the name of a reduction's last layer."""
+    rereads: dict[str, set[str]] = field(default_factory=dict)
+    """For a fusion, the layers that read its arrays again once its result is known."""
 
     def needed(self, instead: Mapping[str, set[str]]) -> set[str]:
         """The layers that are still run once some of them need only these others."""
         return ancestors({**self.dependencies, **instead}, self.outputs)
+
+    def running(self, instead: Mapping[str, set[str]]) -> dict[str, set[str]]:
+        """The same layers, each with what it then needs."""
+        needs = {**self.dependencies, **instead}
+        return {name: needs.get(name, set()) for name in self.needed(instead)}
 
     def attempt(self, name: str, rule: Callable[[], Found]) -> Found | None:
         try:
@@ -60,7 +72,8 @@ def decide(
     outputs = {layer_of(graph, key) for key in flatten([keys], container=(list, set))}
     if None in outputs:
         outputs |= set(dependencies).difference(*dependencies.values())
-    decisions = Decisions(dependencies, {name for name in outputs if name is not None})
+    known = {name for name in outputs if name is not None}
+    decisions = Decisions(dependencies, known, settings, Overwrites(graph))
     matches = {
         name: match
         for name in sorted(filter(is_reduction, decisions.needed({})))
@@ -71,18 +84,20 @@ def decide(
     for name in sorted(matches, key=lambda name: -len(ancestors(dependencies, [name]))):
         if not thorough and _is_read_anyway(graph, decisions, name, waiting):
             decisions.reasons[name] = "another consumer needs its blocks"
-        elif fusion := decisions.attempt(name, partial(_fused, graph, matches[name], tracer)):
+        elif fusion := decisions.attempt(
+            name, partial(_fused, graph, matches[name], tracer, decisions.overwrites)
+        ):
             decisions.fusions[name] = fusion
             continue
         del waiting[name]
     for name in sooner_done_by_stock(graph, dependencies, keys, decisions.fusions):
         del decisions.fusions[name]
         decisions.reasons[name] = "only a small part of it is used, which needs few of the chunks"
-    _drop_shared(decisions)
+    _drop_shared(graph, decisions, matches)
     return decisions
 
 
-def _fused(graph: HighLevelGraph, match: Match, tracer: Tracer) -> Fusion:
+def _fused(graph: HighLevelGraph, match: Match, tracer: Tracer, overwrites: Overwrites) -> Fusion:
     if holds_cupy(graph.layers[match.source]):
         if not match.takes_device_blocks:
             raise Unfusable("its blocks are on a GPU")
@@ -90,6 +105,8 @@ def _fused(graph: HighLevelGraph, match: Match, tracer: Tracer) -> Fusion:
     fusion = match.fuse(tracer)
     request = fusion.output.request
     aggregation = request.aggregation
+    if aggregation.kept and overwrites.of(fusion.reads) is Overlap.CERTAIN:
+        raise Unfusable("the same computation writes to its array")
     may_repeat = aggregation.kept or len(aggregation.inputs) > len(
         aggregation.terms.columns[0].segments
     )
@@ -102,28 +119,49 @@ def _fused(graph: HighLevelGraph, match: Match, tracer: Tracer) -> Fusion:
 def _is_read_anyway(
     graph: HighLevelGraph, decisions: Decisions, name: str, waiting: Mapping[str, Match]
 ) -> bool:
-    """Whether all that it reads would be read by stock tasks, even if every other match were fused."""
+    """Whether its blocks are read anyway and do not wait for it, even if all else were fused."""
     if holds_cupy(graph.layers[waiting[name].source]):
         return False
     upstream = ancestors(decisions.dependencies, [waiting[name].source]) & graph.layers.keys()
     reads = {other for other in upstream if may_read_zarr(graph.layers[other])}
-    return reads <= decisions.needed({other: set() for other in waiting})
+    running = decisions.running({other: set() for other in waiting})
+    return reads <= running.keys() and not is_awaited(graph, running, name, reads)
 
 
-def _drop_shared(decisions: Decisions) -> None:
-    """Leave alone the reductions whose blocks are read anyway; that may in turn keep others' alive."""
+def _drop_shared(graph: HighLevelGraph, decisions: Decisions, matches: Mapping[str, Match]) -> None:
+    """Leave alone the reductions whose blocks are read anyway; that may in turn keep others' alive.
+
+    Where those blocks would wait for a reduction, they are read again instead, and so every
+    reduction of them may as well be fused.
+    """
     fusions = decisions.fusions
     while True:
-        needed = decisions.needed(
-            {name: set(f.output.request.needs) for name, f in fusions.items()}
-        )
-        shared = [name for name, fusion in fusions.items() if not needed.isdisjoint(fusion.reads)]
-        if not shared:
+        running = decisions.running({n: set(f.output.request.needs) for n, f in fusions.items()})
+        shared = {n: running.keys() & f.reads for n, f in fusions.items() if n in running}
+        shared = {name: reads for name, reads in shared.items() if reads}
+        reasons, decisions.rereads = {}, {}
+        for name, reads in shared.items():
+            if not is_awaited(graph, running, name, reads):
+                continue
+            if decisions.overwrites.of(reads):
+                reasons[name] = (
+                    "the same computation may write to its array, so its blocks are kept"
+                )
+            elif reason := reason_to_keep(graph, matches[name].source, fusions[name]):
+                reasons[name] = reason
+            else:
+                decisions.rereads[name] = reads
+        again = set().union(*decisions.rereads.values())
+        for name, reads in shared.items():
+            if not reads <= again:
+                source = user_word(min(reads - again))
+                reasons.setdefault(name, f"another consumer needs the blocks of {source}")
+        if not reasons:
             break
-        for name in shared:
-            source = user_word(min(needed & fusions.pop(name).reads))
-            decisions.reasons[name] = f"another consumer needs the blocks of {source}"
-    for name in fusions.keys() - needed:
+        for name in reasons:
+            del fusions[name]
+        decisions.reasons |= reasons
+    for name in fusions.keys() - running.keys():
         del fusions[name]
 
 

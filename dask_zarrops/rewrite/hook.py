@@ -12,8 +12,7 @@ from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 
 from dask_zarrops.config import Settings, current_settings, is_a_cluster
-from dask_zarrops.rewrite.decisions import decide
-from dask_zarrops.rewrite.splice import spliced, worth_a_look
+from dask_zarrops.rewrite.rules import rewritten, worth_a_look
 
 logger = logging.getLogger("dask_zarrops")
 
@@ -33,7 +32,7 @@ class Hook:
         if isinstance(dsk, HighLevelGraph) and worth_a_look(dsk):
             settings = _for_this_computation(self.settings or current_settings())
             try:
-                dsk, _ = spliced(dsk, decide(dsk, keys, settings))
+                dsk = rewritten(dsk, keys, settings).draft.finished()
             except Exception:  # Stock's graph is still right.
                 logger.warning("dask-zarrops left a graph as it was", exc_info=True)
         return (self.previous or optimize_keeping_annotations)(dsk, keys, **kwargs)

@@ -135,6 +135,15 @@ def ancestors(dependencies: Mapping[str, Iterable[str]], names: Iterable[str]) -
     return found
 
 
+def consumers_in(dependencies: Mapping[str, Iterable[str]]) -> dict[str, set[str]]:
+    """For each layer, those that depend on it."""
+    consumers: dict[str, set[str]] = {name: set() for name in dependencies}
+    for name, needs in dependencies.items():
+        for other in needs:
+            consumers.setdefault(other, set()).add(name)
+    return consumers
+
+
 def comes_from_delayed(graph: HighLevelGraph, name: str) -> bool:
     """Then its meta is only a guess, and its blocks may be masked arrays or Python numbers."""
     return any(

@@ -12,7 +12,7 @@ from dask_zarrops.scan.partition import Partition
 from dask_zarrops.scan.requests import Output, scan_for
 from dask_zarrops.storage import grid
 
-_INDEXING = ("getitem", "blocks", "vindex", "shuffle")
+INDEXING = ("getitem", "blocks", "vindex", "shuffle")
 _MAX_EXCESS = 3
 """A scan is still the faster if it decodes this many times what stock would."""
 
@@ -24,7 +24,7 @@ def sooner_done_by_stock(
     fusions: Mapping[str, Fusion],
 ) -> list[str]:
     """The fusions that would read far more than stock does for these keys."""
-    indexing = {name for name in dependencies if str(name).startswith(_INDEXING)}
+    indexing = {name for name in dependencies if str(name).startswith(INDEXING)}
     if fusions.keys().isdisjoint(indexed := ancestors(dependencies, indexing)):
         return []
     wanted = set(flatten([keys], container=(list, set)))
@@ -48,6 +48,17 @@ def sooner_done_by_stock(
         return len(needed.intersection(blocks)) / len(blocks)
 
     return [name for name, share in excessive.items() if share > _MAX_EXCESS * stock_share(name)]
+
+
+def is_wholly_used(
+    graph: HighLevelGraph, dependencies: Mapping[str, set[str]], keys: object, name: str
+) -> bool:
+    """Whether these keys need every block of a layer."""
+    wanted = set(flatten([keys], container=(list, set)))
+    if any(str(key).startswith("finalize") and name in dependencies.get(key, ()) for key in wanted):
+        return True
+    blocks = graph.layers[name].get_output_keys()
+    return blocks <= wanted or blocks <= _needed_keys(graph, graph.layers.keys(), wanted)
 
 
 def _needed_keys(graph: HighLevelGraph, names: Collection[str], wanted: set[object]) -> set[object]:

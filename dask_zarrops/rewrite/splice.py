@@ -5,14 +5,12 @@ from collections.abc import Iterator
 from functools import cache
 from typing import NamedTuple
 
-from dask.highlevelgraph import HighLevelGraph, Layer
+from dask.highlevelgraph import HighLevelGraph
 
 from dask_zarrops.plan.expressions import Input
 from dask_zarrops.rewrite.decisions import Decisions
-from dask_zarrops.rewrite.match.devices import holds_cupy
-from dask_zarrops.rewrite.match.reductions import is_reduction
+from dask_zarrops.rewrite.draft import Draft
 from dask_zarrops.rewrite.nodes import ancestors
-from dask_zarrops.rewrite.trace.reads import may_read_zarr
 from dask_zarrops.rewrite.wholes import Wholes
 from dask_zarrops.scan.graph import OutputLayer, ScanGraph
 from dask_zarrops.scan.requests import Output, Request, scan_for
@@ -24,20 +22,8 @@ class SharedScan(NamedTuple):
     outputs: list[Output]
 
 
-def worth_a_look(graph: HighLevelGraph) -> bool:
-    """One quick pass, which is all that a graph with nothing to fuse pays for."""
-    layers = graph.layers
-    if any(map(is_reduction, layers)) and any(
-        may_read_zarr(v) or holds_cupy(v) for v in layers.values()
-    ):
-        return True
-    return list(map(type, layers.values())).count(OutputLayer) > 1
-
-
-def spliced(graph: HighLevelGraph, decisions: Decisions) -> tuple[HighLevelGraph, list[SharedScan]]:
-    """A new graph with the same output keys, and its scans. No layer is changed."""
-    layers: dict[str, Layer] = dict(graph.layers)
-    needs = dict(decisions.dependencies)
+def splice_scans(draft: Draft, decisions: Decisions) -> list[SharedScan]:
+    graph, layers = draft.original, draft.layers
     outputs = {name: fusion.output for name, fusion in decisions.fusions.items()}
     live = decisions.needed({name: set(output.request.needs) for name, output in outputs.items()})
     for name in sorted(live & layers.keys(), key=str):
@@ -45,7 +31,7 @@ def spliced(graph: HighLevelGraph, decisions: Decisions) -> tuple[HighLevelGraph
             _has_stored(layer.output.request) or _changes_layout(layer.output.request)
         ):
             outputs[name] = layer.output
-    scans, replaced = _shared_scans(graph, needs, outputs), list[str]()
+    scans = _shared_scans(graph, draft.needs, outputs)
     wholes = Wholes(graph, decisions)
     for requests, own in scans:
         if len(requests) > 1 or any(output.name in decisions.fusions for output in own):
@@ -55,19 +41,13 @@ def spliced(graph: HighLevelGraph, decisions: Decisions) -> tuple[HighLevelGraph
                     wholes.add(scan, output)
                 else:
                     scan.add_output(output)
-            layers |= scan.layers
-            needs |= scan.dependencies
-            replaced += [output.name for output in own]
+            for name, layer in scan.layers.items():
+                draft.put(name, layer, scan.dependencies[name])
     if wholes.layers:
         wholes.extend()
-        layers |= wholes.layers
-        needs |= wholes.dependencies
-        replaced += wholes.layers.keys() & graph.layers.keys()
-    # Culling would drop these too, but only after materialising and fusing them.
-    dead = ancestors(decisions.dependencies, replaced) - ancestors(needs, decisions.outputs)
-    dead -= ancestors(needs, layers.keys() - dead)
-    kept = {name: layer for name, layer in layers.items() if name not in dead}
-    return HighLevelGraph(kept, {name: needs[name] for name in kept}), scans
+        for name, layer in wholes.layers.items():
+            draft.put(name, layer, wholes.dependencies[name])
+    return scans
 
 
 def _shared_scans(

@@ -1,10 +1,16 @@
-"""What users call the things that Dask and xarray name after their own inner functions."""
+"""What users call their arrays, and the steps that Dask and xarray name after inner functions."""
 
 import re
 from collections.abc import Iterable
+from math import prod
 
 from dask.utils import key_split
 
+from dask_zarrops.plan.expressions import Call, Input, within
+from dask_zarrops.plan.views import ArrayView
+from dask_zarrops.storage.array import StoredArray
+
+_MAX_NAMED = 3
 _AFFIXES = re.compile(
     r"^_+|^chunk_|(_skip|_chunk|_agg|_combine|_kernel|_inner)?(-aggregate|-partial)?$"
 )
@@ -44,3 +50,29 @@ def advice_for(layers: Iterable[object]) -> list[str]:
     words = {user_word(name).removeprefix("nan").partition("-")[0] for name in layers}
     words |= {"groupby" for word in words if word.startswith("grouped ")}
     return [text for word, text in _BETTER.items() if word in words]
+
+
+def some_of(texts: Iterable[str], separator: str = ", ") -> str:
+    distinct = list(dict.fromkeys(texts))
+    more = len(distinct) - _MAX_NAMED
+    return separator.join(distinct[:_MAX_NAMED]) + f" and {more} more" * (more > 0)
+
+
+def source_text(inputs: Iterable[Input]) -> str:
+    return some_of(filter(None, map(_label, inputs))) or "a dask array"
+
+
+def steps_of(view: ArrayView) -> list[str]:
+    """In the segment that has the most."""
+    each = (within([segment.expression]) for segment in view.segments)
+    names = ([e.operation.name for e in own if isinstance(e, Call)] for own in each)
+    return max(names, key=len, default=[])
+
+
+def _label(given: Input) -> str:
+    if not isinstance(array := given.source, StoredArray):
+        return ""
+    if prod(map(len, given.region)) == prod(array.layout.shape):
+        return array.location.label
+    steps = (f"{p.start}:{p[-1] + 1}" + f":{p.step}" * (p.step > 1) for p in given.region)
+    return f"{array.location.label}[{', '.join(steps)}]"

@@ -1,14 +1,24 @@
 """How much a partition has decoded, and when that is too much."""
 
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from itertools import accumulate
+from math import prod
+from operator import add
 from typing import NamedTuple
 
+import numpy as np
+
 from dask_zarrops.config import Settings
+from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.plan.aggregations import GROUP_AXIS, Part, Plan
+from dask_zarrops.plan.expressions import Chunks
+from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.scan.axes import GroupAxis, windows_of
 from dask_zarrops.scan.partition import Partition
 from dask_zarrops.scan.windows import Read, Windows
 from dask_zarrops.storage import grid
+from dask_zarrops.storage.array import StoredArray
 
 _MAX_DECODINGS = 3
 
@@ -39,6 +49,43 @@ def traffic(plan: Plan, partition: Partition, settings: Settings) -> Traffic:
     if plan.aggregations[0].groups is not None and plan.parts:
         decoded = round(decoded * GroupAxis.of(plan, settings).visits(partition.cuts[GROUP_AXIS]))
     return Traffic(chunks, distinct, decoded)
+
+
+def block_traffic(view: ArrayView, chunks: Chunks) -> dict[str, Traffic]:
+    """For each stored array, if every block of a view is read by itself."""
+    edges = [np.unique([0, *accumulate(sizes)]) for sizes in chunks]
+    found: dict[str, Traffic] = defaultdict(lambda: Traffic(0, 0, 0))
+    for segment in view.segments:
+        cuts = [_cuts_within(along, span) for along, span in zip(edges, segment.box)]
+        counted = set()
+        for given in segment.inputs:
+            assert isinstance(given.source, StoredArray)
+            layout, before = given.source.layout, found[given.source_token]
+            is_new = given.source_token not in counted
+            count = grid.cell_total(given.region, layout.chunk_shape) * is_new
+            visits = prod(
+                len(along) - 1
+                if own is None
+                else _visits(given.positions[own], along, layout.chunk_shape[own])
+                for own, along in zip(given.axes, cuts)
+            )
+            more = count, count * layout.chunk_bytes, visits * layout.chunk_bytes
+            found[given.source_token] = Traffic(*map(add, before, more))
+            counted.add(given.source_token)
+    return dict(found)
+
+
+def _cuts_within(edges: HostArray, span: range) -> HostArray:
+    inner = edges[edges.searchsorted(span.start, "right") : edges.searchsorted(span.stop)]
+    return np.concatenate([[span.start], inner, [span.stop]]) - span.start
+
+
+def _visits(positions: range, cuts: HostArray, length: int) -> int:
+    """How many chunks each run of positions touches, summed."""
+    first, last = (
+        (positions.start + positions.step * at) // length for at in (cuts[:-1], cuts[1:] - 1)
+    )
+    return int(np.minimum(abs(last - first) + 1, np.diff(cuts)).sum())
 
 
 def _decodings(partition: Partition, part: Part, windows: Windows, read: Read) -> int:

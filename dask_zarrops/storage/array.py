@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from math import prod
-from time import perf_counter
+from time import perf_counter, time
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -45,8 +45,10 @@ class StoredArray:
     """Every read checks it. An absent chunk counts as fill only while it is there."""
     absent_is_fill: bool = True
     """zarr's ``read_missing_chunks``."""
-    _checked: set[int] = field(default_factory=set, init=False, repr=False)
-    """Hashes of the stored metadata that has been seen to fit the layout."""
+    trust_seconds: float = 0
+    """For how long after one check of the metadata reads go without another."""
+    _checked: dict[int, float] = field(default_factory=dict, init=False, repr=False)
+    """Hashes of the stored metadata that has been seen to fit the layout, and when it last was."""
 
     def __dask_tokenize__(self) -> object:
         return (
@@ -144,7 +146,7 @@ class StoredArray:
         Without ``boxes``, each chunk is one. Requests run ahead, over the boxes that follow. A block
         may be a view of a buffer that the next one overwrites.
         """
-        decoded = np.empty(self.layout.codec.size, self.layout.dtype)
+        decoded = np.empty(self.layout.codec.shape, self.layout.dtype).reshape(-1)
         if boxes is None:
             for key, cells, data in self.pieces(
                 region, grid.walk(region, tile_shape), meter, reuses=True
@@ -218,8 +220,12 @@ class StoredArray:
             out[span] = self.layout.fill.reshape(())
         return out
 
+    @property
+    def _is_trusted(self) -> bool:
+        return any(abs(time() - then) < self.trust_seconds for then in list(self._checked.values()))
+
     def check_present(self) -> None:
-        if self.metadata_key:
+        if self.metadata_key and not self._is_trusted:
             if (metadata := self.location.get(self.metadata_key)) is None:
                 raise SourceNotFoundError(
                     f"{self.metadata_key} is not in {self.location.label}: the array was deleted, "
@@ -238,21 +244,23 @@ class StoredArray:
 
     def _check_unchanged(self, metadata: bytes) -> None:
         """An array may have grown, since that leaves the old values where they were."""
-        if not metadata or hash(metadata) in self._checked:
+        if not metadata:
             return
-        shape = self.stored_shape(metadata)
+        is_known = hash(metadata) in self._checked
+        shape = self.layout.shape if is_known else self.stored_shape(metadata)
         if shape is None or any(now < then for now, then in zip(shape, self.layout.shape)):
             raise DataChangedError(
                 f"{self.location.label} no longer has the shape, chunks, dtype or codecs that it "
                 "was opened with, or its group's consolidated metadata is stale; open it again"
             )
-        self._checked.add(hash(metadata))
+        self._checked[hash(metadata)] = time()
 
     def _fetch_checked(
         self, requests: Iterable[tuple[Request, Tag]], meter: Meter, timed: bool = True
     ) -> Iterator[tuple[Bytes | None, Tag]]:
         """The metadata is fetched with the last objects, so that checking it adds no round trip."""
-        last: list[Any] = [(Request(self.metadata_key), None)] if self.metadata_key else []
+        key = None if self._is_trusted else self.metadata_key
+        last: list[Any] = [(Request(key), None)] if key else []
         for data, tag in self.fetch(chain(requests, last), meter, timed):
             if tag is not None:
                 yield data, tag

@@ -28,7 +28,7 @@ from dask_zarrops.scan.requests import Field, Output, Request
 _OPTIONS = {"axis", "keepdims", "dtype", "sum", "numel", "implicit_complex_dtype"}
 _TRUTH = Operation(chunk.astype, "astype", {"astype_dtype": np.dtype(bool)})
 
-_MERGES: dict[object, tuple[object, ...]] = {
+MERGES: dict[object, tuple[object, ...]] = {
     chunk.sum: (chunk.sum,),
     chunk.nansum: (chunk.sum,),
     chunk.any: (chunk.any,),
@@ -62,15 +62,15 @@ def match_at(graph: HighLevelGraph, name: str, settings: Settings) -> Match:
     tree = tree_at(graph, name)
     if tree.first.function is np.bincount:
         return counting.bincount(name, tree, settings)
-    _check_options(tree)
+    check_options(tree)
     if tree.first.function is chunk.sum and counting.is_histogram(graph.layers.get(tree.source)):
         return counting.histogram(graph, name, tree, settings)
     return Match(tree.source, partial(_fused, graph, name, tree, settings))
 
 
-def _check_options(tree: Tree) -> None:
+def check_options(tree: Tree) -> None:
     options, last = tree.first.keywords, tree.last.keywords
-    if not any(tree.first.function is known for known in _MERGES) or options.keys() - _OPTIONS:
+    if not any(tree.first.function is known for known in MERGES) or options.keys() - _OPTIONS:
         raise unrecognised()
     if last.get("order", 2) != 2 or (
         "dtype" in options and last.get("dtype") != np.dtype(options["dtype"])
@@ -93,7 +93,7 @@ def _fused(
     weights = lineages[1].view if len(lineages) > 1 else None
     terms, statistic = _statistic(tree, Terms((first.view,), weights, None, first.selection))
     request = Request(aggregation_of(terms, tree.kept), statistic, settings)
-    tree.check(_MERGES[tree.first.function], first.block_counts)
+    tree.check(MERGES[tree.first.function], first.block_counts)
     places = [tree.kept.index(axis) if axis in tree.kept else None for axis in range(tree.ndim)]
     key_axes = tuple(place for place in places if tree.keepdims or place is not None)
     dtype = np.dtype(bool) if tree.first.function in (chunk.any, chunk.all) else None

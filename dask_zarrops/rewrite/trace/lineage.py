@@ -59,8 +59,11 @@ class Lineage:
 
 
 class Tracer:
-    def __init__(self, graph: HighLevelGraph, settings: Settings) -> None:
-        self._graph, self._settings = graph, settings
+    def __init__(
+        self, graph: HighLevelGraph, settings: Settings, takes_operands: bool = True
+    ) -> None:
+        """With ``takes_operands``, a view may have small inputs that Dask computes first."""
+        self._graph, self._settings, self._takes_operands = graph, settings, takes_operands
         self._known: dict[str, Lineage | Unfusable] = {}
 
     def trace(self, name: str) -> Lineage:
@@ -120,6 +123,8 @@ class Tracer:
 
     def _operand(self, name: str) -> Lineage:
         """What is not stored, constant or broadcast is left for Dask to compute, if it is small."""
+        if not self._takes_operands:
+            return self._traced(name)
         try:
             lineage = self._traced(name)
         except Unfusable as reason:

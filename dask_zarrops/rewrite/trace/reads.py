@@ -40,9 +40,7 @@ def read_by(graph: HighLevelGraph, layer: Blockwise, call: Invocation) -> tuple[
     blocks: Any = layer.io_deps.get(slices.name) if isinstance(slices, Operand) else None
     if type(blocks) is not ArraySliceDep:
         raise Unfusable("the source is not read block by block")
-    if isinstance(holder, TaskRef):
-        holder = graph.layers[holder.key][holder.key] if holder.key in graph.layers else None
-    view = _view_in(_held(holder))
+    view = _view_in(_looked_up(graph, holder))
     if tuple(sum(sizes) for sizes in blocks.chunks) != view.shape:
         raise Unfusable("the source has changed shape since the dask array was made")
     return view, blocks.chunks
@@ -51,6 +49,20 @@ def read_by(graph: HighLevelGraph, layer: Blockwise, call: Invocation) -> tuple[
 def may_read_zarr(layer: Layer) -> bool:
     """A quick test that passes for every layer that ``read_by`` accepts."""
     return type(layer) is Blockwise and layer.task.func in GETTERS
+
+
+def reads_zarr(graph: HighLevelGraph, layer: Layer) -> bool:
+    return isinstance(_sliced_by(graph, layer), zarr.Array | ViewSlicer)
+
+
+def zarr_array_of(graph: HighLevelGraph, layer: Layer) -> zarr.Array[Any] | None:
+    holder = _sliced_by(graph, layer)
+    return holder if isinstance(holder, zarr.Array) else None
+
+
+def _sliced_by(graph: HighLevelGraph, layer: Any) -> Any:
+    is_read = may_read_zarr(layer) and layer.indices
+    return _unwrapped(_looked_up(graph, layer.indices[0][0])) if is_read else None
 
 
 def zarr_arrays_in(graph: HighLevelGraph) -> Iterator[Readable]:
@@ -62,17 +74,27 @@ def zarr_arrays_in(graph: HighLevelGraph) -> Iterator[Readable]:
             holders = [value for key, value in layer.mapping.items() if type(key) is str]
         else:
             holders = []
-        for holder in map(_held, holders):
-            while _xarray_class(holder) and not isinstance(holder, zarr.Array):
-                holder = getattr(holder, "_array", getattr(holder, "array", None))
+        for holder in map(_unwrapped, map(held, holders)):
             if isinstance(holder, zarr.Array):
                 yield locate(holder.store_path, pin=False)
             elif isinstance(view := getattr(holder, "view", None), ArrayView):
                 yield from (array.location for array in view.stored)
 
 
-def _held(node: Any) -> Any:
+def held(node: Any) -> Any:
     return node.value if isinstance(node, DataNode) else node
+
+
+def _looked_up(graph: HighLevelGraph, holder: Any) -> Any:
+    if isinstance(holder, TaskRef):
+        holder = graph.layers[holder.key][holder.key] if holder.key in graph.layers else None
+    return held(holder)
+
+
+def _unwrapped(holder: Any) -> Any:
+    while _xarray_class(holder) and not isinstance(holder, zarr.Array):
+        holder = getattr(holder, "_array", getattr(holder, "array", None))
+    return holder
 
 
 def _xarray_class(holder: Any) -> str | None:

@@ -21,6 +21,8 @@ _READING = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 
 """Without O_NONBLOCK, opening a pipe that is named like a chunk would wait for ever."""
 _SMALL_BYTES = 1 << 17
 _GROUP = 16
+_COMPILED_KERNELS = "dask_zarrops.kernels.cpu"
+"""Loading Numba takes longer than reading thousands of files, so that is left to the kernels."""
 
 
 class LocalBackend(Location):
@@ -171,9 +173,10 @@ def _is_small(request: Request | None) -> bool:
 
 def _read_ahead(root: str, requests: list[Any]) -> list[Bytes | None]:
     """A full group of small objects at once. Whatever is left as None is read in the usual way."""
-    if len(requests) < _GROUP or os.name != "posix" or not all(map(_is_small, requests)):
+    is_worth_it = len(requests) == _GROUP and _COMPILED_KERNELS in sys.modules
+    if not is_worth_it or os.name != "posix" or not all(map(_is_small, requests)):
         return [None] * len(requests)
-    read = import_module("dask_zarrops.kernels.cpu.files").read_small_files
+    read = import_module(f"{_COMPILED_KERNELS}.files").read_small_files
     return read([root + request.key for request in requests], requests[0].expected_bytes + 1024)
 
 

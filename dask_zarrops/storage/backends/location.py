@@ -66,6 +66,8 @@ class Readable(ABC):
 
     label: str
     """What to call it in messages. It holds no credentials."""
+    is_remote: bool = False
+    """Whether reading may cross a network."""
 
     @cached_property
     @abstractmethod

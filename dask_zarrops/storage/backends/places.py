@@ -44,7 +44,8 @@ class Place:
     def of_file(cls, path: str) -> "Place":
         return cls(Kind.FILES, "", os.path.realpath(path).replace(os.sep, "/").rstrip("/"))
 
-    def overlap(self, other: "Place") -> Overlap:
+    def overlap(self, other: "Place", looks_inside: bool = True) -> Overlap:
+        """With ``looks_inside``, folders are listed to find links that lead out of them."""
         kinds = {self.kind, other.kind}
         if len(kinds) == 1 and self.root == other.root:
             if _nested(self.path, other.path) or self._is_same_folder(other):
@@ -55,7 +56,8 @@ class Place:
             return Overlap.POSSIBLE
         elif kinds != {Kind.BUCKETS}:
             return Overlap.NONE
-        shared = any(_nested(ours, theirs) for ours in self._prefixes for theirs in other._prefixes)
+        ours, theirs = (own._prefixes if looks_inside else {own._prefix} for own in (self, other))
+        shared = any(_nested(one, two) for one in ours for two in theirs)
         return Overlap.POSSIBLE if shared else Overlap.NONE
 
     def _is_same_folder(self, other: "Place") -> bool:
@@ -64,10 +66,14 @@ class Place:
             return self.kind is Kind.FILES and os.path.samefile(self.path, other.path)
         return False
 
+    @property
+    def _prefix(self) -> str:
+        return self.path if self.reach is None else self.reach
+
     @cached_property
     def _prefixes(self) -> set[str]:
         """All that it may touch, with wherever a sample of a folder's links lead."""
-        found = {self.path if self.reach is None else self.reach}
+        found = {self._prefix}
         if self.kind is Kind.FILES:
             found |= {Place.of_file(link).path for link in _some_links(self.path)}
         return found

@@ -52,7 +52,7 @@ class StoreBackend(Location):
         self._address = " ".join(stores.address_of(store).split("\n")).strip()
         self.label = f"{self._address}/{self._path}".rstrip("/")
         self.can_delete, self.read_only = store.supports_deletes, store.read_only
-        self._token = stores.token_of(store)
+        self._token, self.is_remote = stores.token_of(store), stores.may_be_remote(store)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_store": None} if self._pin else self.__dict__

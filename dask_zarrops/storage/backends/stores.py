@@ -87,6 +87,12 @@ def belongs_to_process(store: Store) -> bool:
     return isinstance(inner, MemoryStore) or "memory" in protocols_of(inner) or in_obstore
 
 
+def may_be_remote(store: Store) -> bool:
+    inner = innermost(store)
+    is_here = isinstance(inner, MemoryStore | ZipStore) or "memory" in protocols_of(inner)
+    return not (is_here or local_root(inner))
+
+
 def retries_itself(store: Store) -> bool:
     in_obstore = isinstance(innermost(store), ObjectStore)
     return in_obstore or not _BUCKET_PROTOCOLS.isdisjoint(protocols_of(store))

@@ -1,0 +1,184 @@
+"""Reading blocks with this package's reader, with the steps that follow folded in where that is free."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from math import prod
+
+from dask.array.core import getter
+from dask.base import tokenize
+from dask.blockwise import Blockwise, blockwise
+from dask.highlevelgraph import MaterializedLayer
+from dask.layers import ArraySliceDep
+from dask.task_spec import DataNode, Task, TaskRef
+
+from dask_zarrops.plan.expressions import Input, with_inputs
+from dask_zarrops.plan.views import ArrayView
+from dask_zarrops.rewrite.blocks.usage import layers_in_use, takes_little
+from dask_zarrops.rewrite.decisions import Decisions
+from dask_zarrops.rewrite.draft import Change, Draft
+from dask_zarrops.rewrite.match.devices import holds_cupy
+from dask_zarrops.rewrite.nodes import Unfusable, ancestors, consumers_in
+from dask_zarrops.rewrite.portions import INDEXING
+from dask_zarrops.rewrite.trace.lineage import MAX_STEPS, Lineage, Tracer
+from dask_zarrops.rewrite.trace.reads import zarr_array_of
+from dask_zarrops.rewrite.vocabulary import source_text, steps_of
+from dask_zarrops.scan.blocks import BlockSlicer
+from dask_zarrops.scan.traffic import block_traffic
+from dask_zarrops.storage.array import StoredArray
+from dask_zarrops.storage.equivalence import reason_to_use_zarr
+
+_MOVES = ("getitem-", "rechunk-", "concatenate-", "stack-")
+_REORDERINGS = ("transpose-", "swapaxes-")
+"""Stock's blocks are then views in another order, which a function may count on."""
+_MAX_LOCAL_EXCESS = 1.25
+_TRUST_SECONDS = 1.0
+
+
+class ReadRewriter:
+    def __init__(self, draft: Draft, decisions: Decisions) -> None:
+        self._draft, self._decisions = draft, decisions
+        self._tracer = Tracer(draft.original, decisions.settings, takes_operands=False)
+        self._used = layers_in_use(draft)
+        self._consumers = consumers_in({name: draft.needs[name] for name in self._used})
+        self._orders: dict[str, str] = {}
+        """The memory order of each read that may be replaced."""
+
+    def rewrite(self) -> None:
+        """Going down from the results, replace the first layer on each path that can be."""
+        draft = self._draft
+        for name in self._used:
+            self._admit(name)
+        candidates = self._candidates()
+        seen, pending = set[str](), sorted(draft.outputs, key=str) if candidates else []
+        while pending:
+            if (name := pending.pop()) in seen or name not in self._used:
+                continue
+            seen.add(name)
+            lineage = self._lineage(name) if name in candidates else None
+            if lineage:
+                self._replace(name, lineage)
+            else:
+                pending += sorted(draft.needs[name], key=str)
+
+    def _admit(self, name: str) -> None:
+        layer = self._draft.layers[name]
+        if (array := zarr_array_of(self._draft.original, layer)) is None:
+            return
+        try:
+            (stored,) = self._tracer.trace(name).view.stored
+            if reason := reason_to_use_zarr(array, stored.layout):
+                raise Unfusable(reason)
+            if holds_cupy(layer) or layer.task.kwargs:
+                raise Unfusable("its blocks are not NumPy arrays")
+        except Unfusable as reason:
+            self._draft.note(name, Change.DECLINED, f"reading: {reason}")
+        else:
+            self._orders[name] = array.order
+
+    def _candidates(self) -> set[str]:
+        """The reads, and the layers that by their names alone may be views of those."""
+        draft, overwrites = self._draft, self._decisions.overwrites
+        level = {n for n, order in self._orders.items() if order == "C" and not overwrites.of({n})}
+        fills = {n for n in self._used if not draft.needs[n] and type(draft.layers[n]) is Blockwise}
+        found, known = set(self._orders), level | (fills - self._orders.keys())
+        for _ in range(MAX_STEPS):
+            users = {user for name in level for user in self._consumers.get(name, ())}
+            level = {n for n in users - known if draft.needs[n] <= known and self._may_fold(n)}
+            found |= level
+            known |= level
+            if not level:
+                break
+        return found
+
+    def _may_fold(self, name: str) -> bool:
+        layers = self._draft.layers
+        if type(layer := layers[name]) is Blockwise:
+            return not str(name).startswith(_REORDERINGS)
+        return str(name).startswith(_MOVES) and not any(
+            takes_little(layer, layers[other]) for other in self._draft.needs[name]
+        )
+
+    def _lineage(self, name: str) -> Lineage | None:
+        """None if the layer is better made from the ones below it."""
+        if name in self._orders:
+            return self._tracer.trace(name)
+        draft = self._draft
+        within = ancestors(draft.needs, [name])
+        steps = (n for n in within - {name} if draft.needs[n] or n in self._orders)
+        if any(n in draft.outputs or not self._consumers[n] <= within for n in steps):
+            return None  # What is shared would be read and computed twice.
+        try:
+            lineage = self._tracer.trace(name)
+        except Unfusable:
+            return None
+        shape = lineage.view.shape
+        is_broadcast = any(
+            own is None and len(span) > 1
+            for segment in lineage.view.segments
+            for given in segment.inputs
+            for own, span in zip(given.axes, segment.box)
+        )
+        is_plain = shape and all(shape) and not (lineage.reorderings or is_broadcast)
+        return lineage if is_plain and not self._decodes_more(lineage) else None
+
+    def _decodes_more(self, lineage: Lineage) -> bool:
+        """Whether its blocks would cut through chunks that stock decodes once and then shares."""
+        ours, stock = block_traffic(lineage.view, lineage.chunks), Counter[str]()
+        for read in map(self._tracer.trace, lineage.reads):
+            for source, all_of_it in block_traffic(read.view, read.chunks).items():
+                if source in ours:
+                    share = min(1, ours[source].distinct_bytes / all_of_it.distinct_bytes)
+                    stock[source] += round(share * all_of_it.decoded_bytes)
+        is_remote = any(stored.location.is_remote for stored in lineage.view.stored)
+        allowed = sum(stock.values()) * (1 if is_remote else _MAX_LOCAL_EXCESS)
+        return sum(own.decoded_bytes for own in ours.values()) > allowed
+
+    def _replace(self, name: str, lineage: Lineage) -> None:
+        draft, view = self._draft, lineage.view
+        is_handed_on = name in draft.outputs or not self._consumers[name] <= draft.only_look
+        order = self._orders.get(name, "C") if is_handed_on else None
+        awaited = sorted(self._awaited(name, lineage))
+        holder = f"zarr-source-{tokenize(name, order, awaited)}"
+        slicer = DataNode(holder, BlockSlicer(_trusting(view), order))
+        results = [TaskRef(key) for other in awaited for key in self._result_keys(other)]
+        task = Task(holder, _first, slicer, *results) if awaited else slicer
+        axes = tuple(range(len(view.shape)))
+        arguments = TaskRef(holder), None, ArraySliceDep(lineage.chunks), axes
+        layer = blockwise(getter, name, axes, *arguments, numblocks={}, _data_producer=True)
+        draft.put(holder, MaterializedLayer({holder: task}), awaited)
+        draft.put(name, layer, [holder])
+        layer.annotations = draft.layers[holder].annotations = None
+        steps = ", ".join(steps_of(view))
+        draft.note(name, Change.READ, source_text(view.inputs) + f", with {steps}" * bool(steps))
+
+    def _awaited(self, name: str, lineage: Lineage) -> Iterator[str]:
+        """The reductions that must end before this is read again, or idle threads would read ahead."""
+        draft = self._draft
+        for other, reads in self._decisions.rereads.items():
+            if reads.isdisjoint(lineage.reads) or name in ancestors(draft.needs, [other]):
+                continue
+            request = self._decisions.fusions[other].output.request
+            later = ancestors(self._consumers, [other])
+            may_be_culled = any(str(own).startswith(INDEXING) for own in later)
+            is_small = 8 * prod(request.aggregation.result_shape) <= request.settings.task_bytes
+            if len(draft.layers[other]) == 1 or (is_small and not may_be_culled):
+                yield other
+
+    def _result_keys(self, name: str) -> list[object]:
+        return sorted(self._draft.layers[name].get_output_keys(), key=str)
+
+
+def _trusting(view: ArrayView) -> ArrayView:
+    """Checking the metadata for every block would double the requests."""
+    arrays = {id(own): replace(own, trust_seconds=_TRUST_SECONDS) for own in view.stored}
+
+    def trusting(given: Input) -> Input:
+        assert isinstance(given.source, StoredArray)
+        return given.like(source=arrays.get(id(given.source), given.source))
+
+    return view.mapped(lambda expression: with_inputs(expression, trusting), view.dtype)
+
+
+def _first(slicer: BlockSlicer, *_: object) -> BlockSlicer:
+    return slicer

@@ -1,0 +1,49 @@
+"""All the rules, in the order in which they are applied."""
+
+from typing import NamedTuple
+
+import zarr
+from dask.highlevelgraph import HighLevelGraph
+
+from dask_zarrops.config import Settings
+from dask_zarrops.rewrite.blocks.coarsen import rewrite_coarsenings
+from dask_zarrops.rewrite.blocks.reads import ReadRewriter
+from dask_zarrops.rewrite.blocks.stores import rewrite_stores
+from dask_zarrops.rewrite.decisions import Decisions, decide
+from dask_zarrops.rewrite.draft import Draft
+from dask_zarrops.rewrite.match.devices import holds_cupy
+from dask_zarrops.rewrite.match.reductions import is_reduction
+from dask_zarrops.rewrite.splice import SharedScan, splice_scans
+from dask_zarrops.rewrite.trace.reads import reads_zarr
+from dask_zarrops.rewrite.trace.stores import is_store, target_of
+from dask_zarrops.scan.graph import OutputLayer
+
+
+class Rewrite(NamedTuple):
+    decisions: Decisions
+    scans: list[SharedScan]
+    draft: Draft
+
+
+def worth_a_look(graph: HighLevelGraph) -> bool:
+    """One quick pass, which is all that a graph without Zarr pays for."""
+    layers = graph.layers.values()
+    return (
+        any(reads_zarr(graph, layer) for layer in layers)
+        or any(is_store(layer) and isinstance(target_of(layer), zarr.Array) for layer in layers)
+        or (any(map(is_reduction, graph.layers)) and any(map(holds_cupy, layers)))
+        or list(map(type, layers)).count(OutputLayer) > 1
+    )
+
+
+def rewritten(
+    graph: HighLevelGraph, keys: object, settings: Settings, thorough: bool = False
+) -> Rewrite:
+    """Reads come last, since only then is it known which blocks are still needed, and by what."""
+    decisions = decide(graph, keys, settings, thorough)
+    draft = Draft(graph, decisions.dependencies, decisions.outputs)
+    scans = splice_scans(draft, decisions)
+    rewrite_coarsenings(draft)
+    rewrite_stores(draft, keys)
+    ReadRewriter(draft, decisions).rewrite()
+    return Rewrite(decisions, scans, draft)

@@ -1,0 +1,96 @@
+"""Putting dask blocks into an open Zarr array, with the casts and settings of zarr's own indexing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import zarr
+from dask.utils import is_arraylike
+
+from dask_zarrops.allocator import reusing_memory
+from dask_zarrops.kernels.blocks import HostArray
+from dask_zarrops.metrics import metered
+from dask_zarrops.plan.boxes import intersection, relative, slices_of
+from dask_zarrops.storage import grid
+from dask_zarrops.storage.array import StoredArray
+from dask_zarrops.storage.backends.location import Location
+from dask_zarrops.storage.encoder import ObjectWriter
+from dask_zarrops.storage.grid import Region
+
+
+@dataclass(frozen=True, eq=False)
+class Sink:
+    """Boxes are counted in the dask array. Tasks that run together must not share an object."""
+
+    array: zarr.Array[Any]
+    index: tuple[range | int, ...]
+    """Where the dask array goes."""
+    stored: StoredArray | None
+    """None if zarr itself has to do the writing."""
+
+    def region_of(self, box: Region) -> Region:
+        return tuple(range(at, at + 1) if isinstance(at, int) else at for at in self._place(box))
+
+    def write(self, box: Region, spans: Sequence[Region], *blocks: Any) -> None:
+        """Write a box, from the blocks that fill it and the box of each."""
+        if not all(box):
+            return
+        if not all(map(_is_as_declared, blocks, spans)):
+            for span, block in zip(spans, blocks):
+                self._write_as_stock(intersection(box, span), span, block)
+        elif self.stored:
+            with reusing_memory():
+                self._encode(self.stored, self.region_of(box), self._joined(box, spans, blocks))
+        else:
+            self._assign(box, self._joined(box, spans, blocks))
+
+    def _joined(
+        self, box: Region, spans: Sequence[Region], blocks: Sequence[HostArray]
+    ) -> HostArray:
+        if len(blocks) == 1:
+            return blocks[0][slices_of(relative(box, spans[0]))].astype(
+                self.array.dtype, copy=False
+            )
+        values = np.empty(grid.shape_of(box), self.array.dtype)
+        for span, block in zip(spans, blocks):
+            both = intersection(box, span)
+            values[slices_of(relative(both, box))] = block[slices_of(relative(both, span))]
+        return values
+
+    def _encode(self, stored: StoredArray, region: Region, values: HostArray) -> None:
+        assert isinstance(stored.location, Location)
+        write_empty = self.array.config.write_empty_chunks or not stored.layout.has_fill
+        with metered() as meter, stored.location.uploads("") as uploads:
+            writer = ObjectWriter(
+                stored, uploads, "", meter, write_empty=write_empty, may_exist=True
+            )
+            writer.write(region, values.reshape(grid.shape_of(region)))
+
+    def _write_as_stock(self, box: Region, span: Region, block: Any) -> None:
+        """Dask skips a block of nothing, and zarr broadcasts one of another shape."""
+        if block is None or block.size == 0:
+            return
+        if box != span:
+            if block.shape != grid.shape_of(span):
+                block = np.broadcast_to(block, grid.shape_of(span))
+            block = block[slices_of(relative(box, span))]
+        self._assign(box, block if is_arraylike(block) else np.asanyarray(block))
+
+    def _assign(self, box: Region, values: Any) -> None:
+        place = self._place(box)
+        index = (at if isinstance(at, int) else slice(at.start, at.stop, at.step) for at in place)
+        self.array[tuple(index)] = values
+
+    def _place(self, box: Region) -> list[range | int]:
+        spans = iter(slices_of(box))
+        return [at if isinstance(at, int) else at[next(spans)] for at in self.index]
+
+
+def write_block(block: Any, sink: Sink, slices: tuple[slice, ...]) -> None:
+    box = tuple(range(span.start, span.stop) for span in slices)
+    sink.write(box, [box], block)
+
+
+def _is_as_declared(block: object, span: Region) -> bool:
+    return type(block) is np.ndarray and block.shape == grid.shape_of(span)
