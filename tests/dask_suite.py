@@ -12,8 +12,12 @@ import pytest
 import dask_zarrops as zo
 
 MODULES = ["array_core", "optimization", "xarray"]
-CHOSEN = "not test_array_core or zarr or store or persist or delayed or optimiz"
-"""The hook passes over graphs that read no Zarr, so the rest is left to ``--all``."""
+XARRAY_ON_ZARR = "TestZarrDirectoryStore and (dask or chunk or append or region or compute)"
+CHOSEN = f"""
+    (not test_array_core or zarr or store or persist or delayed or optimiz)
+    and (not test_backends or ({XARRAY_ON_ZARR}))
+""".replace("\n", " ")
+"""The hook passes over graphs that touch no Zarr, so the rest is left to ``--all``."""
 
 EXPECTED_TO_DIFFER = {
     "test_to_zarr_unknown_chunks_raises": "expects the refusal of unknown chunk sizes",
@@ -40,10 +44,14 @@ if __name__ == "__main__":
     os.environ["PYTHONPATH"] = os.getcwd()
     sys.path.insert(0, os.getcwd())
     names = [f"dask.array.tests.test_{name}" for name in MODULES]
-    everything = ["dask.array.tests", "xarray.tests.test_weighted"]
+    everything = ["dask.array.tests", "xarray.tests.test_weighted", "xarray.tests.test_coarsen"]
     names = [
-        "xarray.tests.test_dask",
-        *(everything if "--all" in sys.argv else [*names, "-k", CHOSEN]),
+        *("xarray.tests.test_dask", "xarray.tests.test_backends"),
+        *(
+            [*everything, "-k", "not test_backends or zarr"]
+            if "--all" in sys.argv
+            else [*names, "-k", CHOSEN]
+        ),
     ]
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)  # Away from this project's pytest settings.

@@ -4,14 +4,18 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from hashlib import blake2b
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from dask.base import tokenize
 
-from dask_zarrops.kernels.blocks import Block, DType, HostArray
+from dask_zarrops.kernels.blocks import Block, DType, HostArray, Shape
+from dask_zarrops.reducers.coarsening import WindowStatistic
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.grid import Region
+
+if TYPE_CHECKING:
+    from dask_zarrops.plan.views import ArrayView
 
 Index: TypeAlias = tuple[range | int | None, ...]
 """For each axis the positions to keep or the one to pick, with None to insert an axis."""
@@ -55,7 +59,31 @@ class DaskBlocks(NamedTuple):
     dtype: DType
 
 
-Source: TypeAlias = StoredArray | InMemory | Codes | DaskBlocks
+@dataclass(frozen=True, eq=False)
+class Coarsened:
+    """A statistic of each window of a view. It is an input only where blocks are read, not in scans."""
+
+    view: "ArrayView"
+    factors: Shape
+    statistic: WindowStatistic
+    cuts: tuple[tuple[int, ...], ...]
+    """Along each axis of the result, from 0 to its length: the boxes that are read in turn."""
+
+    @cached_property
+    def name(self) -> str:
+        return digest(self.view.token, self.factors, self.statistic)
+
+    @property
+    def dtype(self) -> DType:
+        return self.statistic.dtype_for(self.view.dtype)
+
+    def behind(self, region: Region) -> Region:
+        """The box of the view that holds the windows of a region."""
+        pairs = zip(region, self.factors)
+        return tuple(range(p[0] * factor, (p[-1] + 1) * factor) for p, factor in pairs)
+
+
+Source: TypeAlias = StoredArray | InMemory | Codes | DaskBlocks | Coarsened
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,6 +11,7 @@ from dask_zarrops.kernels.blocks import DType, Shape, is_narrow, native
 from dask_zarrops.plan.boxes import BoxTree, intersection, relative
 from dask_zarrops.plan.expressions import (
     Call,
+    Coarsened,
     Constant,
     Expr,
     Index,
@@ -90,7 +91,12 @@ class ArrayView:
 
     @property
     def stored(self) -> list[StoredArray]:
-        return [i.source for i in self.inputs if isinstance(i.source, StoredArray)]
+        own = [i.source for i in self.inputs if isinstance(i.source, StoredArray)]
+        return own + [array for inner in self.coarsened for array in inner.view.stored]
+
+    @property
+    def coarsened(self) -> list[Coarsened]:
+        return [i.source for i in self.inputs if isinstance(i.source, Coarsened)]
 
     @property
     def depth(self) -> int:

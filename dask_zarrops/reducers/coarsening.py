@@ -1,12 +1,13 @@
 """A statistic of each small window of a block. No window spans blocks, so there is no state."""
 
 from dataclasses import dataclass
+from functools import cache
 from math import prod
 from typing import Literal, TypeAlias
 
 import numpy as np
 
-from dask_zarrops.kernels.blocks import DType, HostArray
+from dask_zarrops.kernels.blocks import DType, HostArray, Shape
 from dask_zarrops.kernels.generic.windows import reduced_windows
 
 Kind: TypeAlias = Literal["mean", "sum", "min", "max"]
@@ -26,16 +27,25 @@ class WindowStatistic:
     dtype: DType | None = None
     """Of the result; by default NumPy's."""
 
-    def accepts(self, block: object) -> bool:
-        if type(block) is not np.ndarray or not block.size or not _is_plain(block.dtype):
+    def accepts(self, values: DType) -> bool:
+        if not _is_plain(values) or not _is_plain(dtype := self.dtype_for(values)):
             return False
-        dtype = self._dtype_for(block.dtype)
-        adds_integers = self.kind == "sum" and dtype.kind in "iu" and block.dtype.kind != "f"
-        return _is_plain(dtype) and (self._is_extreme or dtype.kind == "f" or adds_integers)
+        adds_integers = self.kind == "sum" and dtype.kind in "iu" and values.kind != "f"
+        return self._is_extreme or dtype.kind == "f" or adds_integers
 
-    def __call__(self, block: HostArray, axes: tuple[int, ...]) -> HostArray:
+    def dtype_for(self, values: DType) -> DType:
+        return self.dtype or _numpys_dtype(self.kind, values)
+
+    def coarsened(self, block: HostArray, factors: Shape) -> HostArray:
+        """Without whatever is left over at the end of each axis."""
+        pairs = [(length // factor, factor) for length, factor in zip(block.shape, factors)]
+        kept = block[tuple(slice(count * factor) for count, factor in pairs)]
+        windows = kept.reshape([length for pair in pairs for length in pair])
+        return self.along(windows, tuple(range(1, windows.ndim, 2)))
+
+    def along(self, block: HostArray, axes: tuple[int, ...]) -> HostArray:
         """A new array, without the axes that run through each window."""
-        dtype = self._dtype_for(block.dtype)
+        dtype = self.dtype_for(block.dtype)
         with np.errstate(all="ignore"):
             if self._is_extreme:
                 found = reduced_windows(block, axes, _EXTREMES[self.kind, self.skipna], dtype)
@@ -47,9 +57,6 @@ class WindowStatistic:
     def _is_extreme(self) -> bool:
         return self.kind in ("min", "max")
 
-    def _dtype_for(self, values: DType) -> DType:
-        return self.dtype or getattr(np, self.kind)(np.zeros(1, values)).dtype
-
     def _sum_or_mean(self, block: HostArray, axes: tuple[int, ...], dtype: DType) -> HostArray:
         size = prod(block.shape[axis] for axis in axes)
         count: HostArray | int = size
@@ -58,6 +65,11 @@ class WindowStatistic:
             block = np.where(missing, 0, block)
         total = reduced_windows(block, axes, np.add, _accumulator(block.dtype, size, dtype))
         return total if self.kind == "sum" else np.divide(total, count, dtype=np.float64)
+
+
+@cache
+def _numpys_dtype(kind: Kind, values: DType) -> DType:
+    return getattr(np, kind)(np.zeros(1, values)).dtype
 
 
 def _is_plain(dtype: DType) -> bool:

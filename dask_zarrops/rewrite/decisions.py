@@ -1,20 +1,17 @@
 """Deciding which reductions of a graph may be fused, with a reason for each that may not."""
 
-import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
 
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
 from dask_zarrops.config import Settings
-from dask_zarrops.errors import LimitError
 from dask_zarrops.rewrite.match.devices import DeviceBlocks, holds_cupy, on_device
 from dask_zarrops.rewrite.match.matches import Fusion, Match
 from dask_zarrops.rewrite.match.reductions import is_reduction, match_at
-from dask_zarrops.rewrite.nodes import Unfusable, ancestors, layer_of
+from dask_zarrops.rewrite.nodes import Found, Unfusable, ancestors, layer_of, outcome_of
 from dask_zarrops.rewrite.portions import sooner_done_by_stock
 from dask_zarrops.rewrite.rereading import is_awaited, reason_to_keep
 from dask_zarrops.rewrite.trace.lineage import Tracer
@@ -24,11 +21,7 @@ from dask_zarrops.rewrite.vocabulary import user_word
 from dask_zarrops.scan.requests import scan_for
 from dask_zarrops.storage.backends.places import Overlap
 
-logger = logging.getLogger("dask_zarrops")
-
 _NEGLIGIBLE_BYTES = 256 << 20
-
-Found = TypeVar("Found")
 
 
 @dataclass
@@ -54,13 +47,9 @@ class Decisions:
         return {name: needs.get(name, set()) for name in self.needed(instead)}
 
     def attempt(self, name: str, rule: Callable[[], Found]) -> Found | None:
-        try:
-            return rule()
-        except (Unfusable, LimitError) as reason:
-            self.reasons[name] = str(reason)
-        except Exception as error:  # Stock's graph is still right.
-            self.reasons[name] = f"a rule failed with {type(error).__name__}: {error}"
-            logger.debug("left %s as it is", name, exc_info=True)
+        if not isinstance(found := outcome_of(rule), Unfusable):
+            return found
+        self.reasons[name] = str(found)
         return None
 
 

@@ -1,13 +1,13 @@
 """A graph that is being rewritten, and what has been done to it."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import Enum
 from typing import NamedTuple
 
 from dask.highlevelgraph import HighLevelGraph, Layer
 
-from dask_zarrops.rewrite.nodes import ancestors
+from dask_zarrops.rewrite.nodes import Found, Unfusable, ancestors, outcome_of
 
 
 class Change(Enum):
@@ -43,6 +43,12 @@ class Draft:
 
     def note(self, name: str, change: Change, text: str) -> None:
         self.notes[name].append(Note(change, text))
+
+    def attempt(self, name: str, step: str, rule: Callable[[], Found]) -> Found | None:
+        if not isinstance(found := outcome_of(rule), Unfusable):
+            return found
+        self.note(name, Change.DECLINED, f"{step}: {found}")
+        return None
 
     def live(self) -> set[str]:
         return ancestors(self.needs, self.outputs) & self.layers.keys()

@@ -1,8 +1,9 @@
 """Reading Dask's layers and tasks, in both their old and their new form."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from dask._task_spec import Alias, DataNode, GraphNode, NestedContainer, Task, TaskRef
@@ -10,14 +11,30 @@ from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from tlz import curry
 
+from dask_zarrops.errors import LimitError, SourceError
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.rewrite.vocabulary import user_word
+
+logger = logging.getLogger("dask_zarrops")
+
+Found = TypeVar("Found")
 
 _PLACEHOLDER = "__dask_blockwise__"
 
 
 class Unfusable(Exception):
     """The reason to leave a graph as it is."""
+
+
+def outcome_of(rule: Callable[[], Found]) -> Found | Unfusable:
+    """What a rule finds, or why it finds nothing. Stock's graph is right even if the rule is not."""
+    try:
+        return rule()
+    except (Unfusable, LimitError, SourceError) as reason:
+        return Unfusable(str(reason))
+    except Exception as error:
+        logger.debug("a rule failed", exc_info=True)
+        return Unfusable(f"a rule failed with {type(error).__name__}: {error}")
 
 
 def unknown(layer_name: str) -> Unfusable:

@@ -39,11 +39,11 @@ def worth_a_look(graph: HighLevelGraph) -> bool:
 def rewritten(
     graph: HighLevelGraph, keys: object, settings: Settings, thorough: bool = False
 ) -> Rewrite:
-    """Reads come last, since only then is it known which blocks are still needed, and by what."""
+    """Reads follow scans and stores, which decide what blocks are still needed, and by what."""
     decisions = decide(graph, keys, settings, thorough)
     draft = Draft(graph, decisions.dependencies, decisions.outputs)
     scans = splice_scans(draft, decisions)
-    rewrite_coarsenings(draft)
     rewrite_stores(draft, keys)
     ReadRewriter(draft, decisions).rewrite()
+    rewrite_coarsenings(draft)
     return Rewrite(decisions, scans, draft)

@@ -6,7 +6,7 @@ from math import prod
 
 from dask.utils import key_split
 
-from dask_zarrops.plan.expressions import Call, Input, within
+from dask_zarrops.plan.expressions import Call, Coarsened, Input, within
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.storage.array import StoredArray
 
@@ -70,6 +70,8 @@ def steps_of(view: ArrayView) -> list[str]:
 
 
 def _label(given: Input) -> str:
+    if isinstance(given.source, Coarsened):
+        return f"coarsened {source_text(given.source.view.inputs)}"
     if not isinstance(array := given.source, StoredArray):
         return ""
     if prod(map(len, given.region)) == prod(array.layout.shape):

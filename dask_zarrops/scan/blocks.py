@@ -1,10 +1,8 @@
 """Dask arrays whose blocks come straight from a view or from an array in memory."""
 
 import uuid
-from dataclasses import dataclass
 from itertools import accumulate, product
 from math import prod
-from typing import Any
 
 import numpy as np
 from dask.array.core import Array, getter, graph_from_arraylike, normalize_chunks
@@ -12,7 +10,6 @@ from dask.base import tokenize
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, Task, TaskRef
-from zarr.core.buffer import default_buffer_prototype
 
 from dask_zarrops.allocator import reusing_memory
 from dask_zarrops.kernels.blocks import Block, DType, HostArray, Shape
@@ -20,51 +17,25 @@ from dask_zarrops.metrics import metered
 from dask_zarrops.plan.expressions import Chunks
 from dask_zarrops.plan.views import ArrayView, index_for
 from dask_zarrops.scan.reading import ViewReader
-from dask_zarrops.storage.equivalence import uses_host_buffers
-from dask_zarrops.storage.grid import whole
+from dask_zarrops.storage.grid import Region, whole
 
 
 class ViewSlicer(ViewReader):
     """A view as the array-like that Dask slices."""
 
     def __getitem__(self, index: tuple[slice | int, ...]) -> HostArray:
-        own = index_for(index, self.view.shape)
-        spans = tuple(entry for entry in own if isinstance(entry, range) and entry.step == 1)
+        view, box = selected(self.view, index)
         with reusing_memory(), metered() as meter:
-            if len(spans) == len(own):
-                return self.read(spans, meter)
-            view = self.view.indexed(own)
-            return ViewReader(view).read(whole(view.shape), meter)
+            return ViewReader(view).read(box, meter)
 
 
-@dataclass(frozen=True, eq=False)
-class BlockSlicer:
-    """A view that gives what indexing a ``zarr.Array`` would, for code that is not ours."""
-
-    view: ArrayView
-    order: Any
-    """ "C" or "F" for a writable array that nothing else holds; None if any will do."""
-
-    def __getitem__(self, index: tuple[Any, ...]) -> Block:
-        """Dask folds later indexing into a block's own, so that may have integers and a list."""
-        axis = next((a for a, entry in enumerate(index) if np.ndim(entry)), None)
-        if axis is not None:
-            wanted = np.asarray(index[axis], np.intp)
-            around = self[(*index[:axis], slice(wanted.max(initial=0) + 1), *index[axis + 1 :])]
-            return around.take(wanted, sum(type(entry) is slice for entry in index[:axis]))
-        with reusing_memory():
-            block = ViewSlicer(self.view)[index]
-            block = _of_its_own(block, self.order) if self.order else block
-        if not uses_host_buffers():  # A worker's zarr can be set up otherwise than the client's.
-            return default_buffer_prototype().nd_buffer.from_numpy_array(block).as_ndarray_like()
-        return block
-
-
-def _of_its_own(block: HostArray, order: Any) -> HostArray:
-    owner = block.base
-    if type(owner) is np.ndarray and owner.__array_interface__ == block.__array_interface__:
-        block = owner
-    return np.require(block, requirements=[order, "WRITEABLE", "OWNDATA"])
+def selected(view: ArrayView, index: tuple[slice | int, ...]) -> tuple[ArrayView, Region]:
+    own = index_for(index, view.shape)
+    spans = tuple(entry for entry in own if isinstance(entry, range) and entry.step == 1)
+    if len(spans) == len(own):
+        return view, spans
+    view = view.indexed(own)
+    return view, whole(view.shape)
 
 
 def grown(

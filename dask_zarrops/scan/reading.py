@@ -1,9 +1,12 @@
 """The values of a plan's inputs, a block at a time."""
 
+from bisect import bisect_left, bisect_right
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise, product
 from math import prod
+from time import perf_counter
 from typing import TypeAlias
 
 import numpy as np
@@ -12,8 +15,9 @@ from dask_zarrops.config import Settings
 from dask_zarrops.kernels.blocks import Block, HostArray, Shape, unrepeated
 from dask_zarrops.metrics import Meter
 from dask_zarrops.plan.boxes import cut, intersection, relative, slices_of, strips
-from dask_zarrops.plan.expressions import Codes, Evaluator, Expr, InMemory, Input
+from dask_zarrops.plan.expressions import Coarsened, Codes, Evaluator, Expr, InMemory, Input
 from dask_zarrops.plan.views import ArrayView, Segment
+from dask_zarrops.scan.threads import threads_for
 from dask_zarrops.scan.windows import Read, Windows, reads_for
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
@@ -131,8 +135,7 @@ class ViewReader:
         shape, values = grid.shape_of(box), Values()
         for given in segment.inputs:
             own = given.indexed(relative(box, segment.box))
-            assert isinstance(own.source, StoredArray)
-            values[given.token] = own.arranged(unrepeated(own.source.read(own.region, meter)))
+            values[given.token] = own.arranged(unrepeated(_values_of(own, meter)))
         varying = varying_shape(values, len(shape))
         size = strip_size([self.view, *segment.inputs])
         if isinstance(segment.expression, Input) or prod(varying) <= size:
@@ -142,6 +145,37 @@ class ViewReader:
             for strip in strips(shape, varying, size):
                 cut(found, strip)[...] = _evaluated(segment.expression, values, strip)
         return found if found.shape == shape else np.broadcast_to(found, shape)
+
+
+def _values_of(given: Input, meter: Meter) -> HostArray:
+    if isinstance(given.source, Coarsened):
+        return _coarsened(given.source, given.region, meter)
+    assert isinstance(given.source, StoredArray)
+    return given.source.read(given.region, meter)
+
+
+def _coarsened(source: Coarsened, region: Region, meter: Meter) -> HostArray:
+    out, reader = np.empty(grid.shape_of(region), source.dtype), ViewReader(source.view)
+    steps = tuple(slice(None, None, positions.step) for positions in region)
+
+    def fill(box: tuple[slice, ...]) -> None:
+        block = reader.read(source.behind(tuple(p[own] for p, own in zip(region, box))), meter)
+        started = perf_counter()
+        if not any(block.strides):  # Nothing is stored, so one window stands for all.
+            block = block[tuple(map(slice, source.factors))]
+        out[box] = source.statistic.coarsened(block, source.factors)[steps]
+        meter["kernel"] += perf_counter() - started
+
+    with threads_for(out.size * prod(source.factors) * source.view.dtype.itemsize) as mapped:
+        deque(mapped(fill, product(*map(_between, region, source.cuts))), maxlen=0)
+    return out
+
+
+def _between(positions: range, cuts: Sequence[int]) -> list[slice]:
+    """The runs of the positions that no cut divides."""
+    inner = cuts[bisect_right(cuts, positions[0]) : bisect_right(cuts, positions[-1])]
+    ends = sorted({0, *(bisect_left(positions, cut) for cut in inner), len(positions)})
+    return [slice(*pair) for pair in pairwise(ends)]
 
 
 def strip_size(arrays: Iterable[ArrayView | Input]) -> int:

@@ -12,6 +12,7 @@ from dask_zarrops.allocator import reusing_memory
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.metrics import metered
 from dask_zarrops.plan.boxes import intersection, relative, slices_of
+from dask_zarrops.scan.threads import threads_for
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.location import Location
@@ -61,9 +62,14 @@ class Sink:
     def _encode(self, stored: StoredArray, region: Region, values: HostArray) -> None:
         assert isinstance(stored.location, Location)
         write_empty = self.array.config.write_empty_chunks or not stored.layout.has_fill
-        with metered() as meter, stored.location.uploads("") as uploads:
+        shared_bytes = values.nbytes if values.size > stored.layout.codec.size else 0
+        with (
+            metered() as meter,
+            stored.location.uploads("") as uploads,
+            threads_for(shared_bytes) as mapped,
+        ):
             writer = ObjectWriter(
-                stored, uploads, "", meter, write_empty=write_empty, may_exist=True
+                stored, uploads, "", meter, write_empty=write_empty, may_exist=True, mapped=mapped
             )
             writer.write(region, values.reshape(grid.shape_of(region)))
 

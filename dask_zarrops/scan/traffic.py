@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from itertools import accumulate
+from collections.abc import Sequence
 from math import prod
 from operator import add
 from typing import NamedTuple
@@ -12,7 +12,7 @@ import numpy as np
 from dask_zarrops.config import Settings
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.plan.aggregations import GROUP_AXIS, Part, Plan
-from dask_zarrops.plan.expressions import Chunks
+from dask_zarrops.plan.expressions import Coarsened, Input
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.scan.axes import GroupAxis, windows_of
 from dask_zarrops.scan.partition import Partition
@@ -51,28 +51,35 @@ def traffic(plan: Plan, partition: Partition, settings: Settings) -> Traffic:
     return Traffic(chunks, distinct, decoded)
 
 
-def block_traffic(view: ArrayView, chunks: Chunks) -> dict[str, Traffic]:
-    """For each stored array, if every block of a view is read by itself."""
-    edges = [np.unique([0, *accumulate(sizes)]) for sizes in chunks]
+def block_traffic(view: ArrayView, edges: Sequence[HostArray]) -> dict[str, Traffic]:
+    """For each stored array, if each box between these edges is read by itself."""
     found: dict[str, Traffic] = defaultdict(lambda: Traffic(0, 0, 0))
     for segment in view.segments:
         cuts = [_cuts_within(along, span) for along, span in zip(edges, segment.box)]
         counted = set()
         for given in segment.inputs:
-            assert isinstance(given.source, StoredArray)
-            layout, before = given.source.layout, found[given.source_token]
-            is_new = given.source_token not in counted
-            count = grid.cell_total(given.region, layout.chunk_shape) * is_new
-            visits = prod(
-                len(along) - 1
-                if own is None
-                else _visits(given.positions[own], along, layout.chunk_shape[own])
-                for own, along in zip(given.axes, cuts)
-            )
-            more = count, count * layout.chunk_bytes, visits * layout.chunk_bytes
-            found[given.source_token] = Traffic(*map(add, before, more))
-            counted.add(given.source_token)
+            for token, own in _traffic_of(given, cuts).items():
+                more = (0, 0, own.decoded_bytes) if token in counted else own
+                found[token] = Traffic(*map(add, found[token], more))
+                counted.add(token)
     return dict(found)
+
+
+def _traffic_of(given: Input, cuts: Sequence[HostArray]) -> dict[str, Traffic]:
+    source, along = given.source, dict(zip(given.axes, cuts))
+    own = [along.get(axis, np.arange(2)) for axis in range(len(given.positions))]
+    if isinstance(source, Coarsened):
+        edges = [
+            (np.union1d(units, p.start + p.step * ours + (p.step < 0)) - rising.start) * factor
+            for units, p, rising, ours, factor in zip(
+                source.cuts, given.positions, given.region, own, source.factors
+            )
+        ]
+        return block_traffic(source.view.indexed(source.behind(given.region)), edges)
+    assert isinstance(source, StoredArray)
+    shape, size = source.layout.chunk_shape, source.layout.chunk_bytes
+    count, visits = grid.cell_total(given.region, shape), map(_visits, given.positions, own, shape)
+    return {given.source_token: Traffic(count, count * size, prod(visits) * size)}
 
 
 def _cuts_within(edges: HostArray, span: range) -> HostArray:

@@ -1,6 +1,9 @@
 """Encoding blocks and putting them into a store as whole objects."""
 
+from collections.abc import Callable, Iterator
+from functools import partial
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +13,7 @@ from dask_zarrops.metrics import Meter
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.location import Bytes, Uploads
-from dask_zarrops.storage.grid import Region
+from dask_zarrops.storage.grid import Cells, Region
 
 
 class ObjectWriter:
@@ -25,7 +28,10 @@ class ObjectWriter:
         *,
         write_empty: bool,
         may_exist: bool,
+        mapped: Callable[..., Iterator[Any]] = map,
     ) -> None:
+        """``mapped`` may encode chunks in other threads."""
+        self._mapped = mapped
         self._array, self._layout = array, array.layout
         self._uploads, self._prefix, self._meter = uploads, prefix, meter
         self._write_empty, self._may_exist = write_empty, may_exist
@@ -33,19 +39,22 @@ class ObjectWriter:
 
     def write(self, region: Region, block: Block) -> None:
         """Store a block's values in a region. Objects that it only partly covers are read first."""
-        layout = self._layout
-        for cells in grid.walk(region, layout.object_shape):
-            values = block[grid.spans_of(cells)]
-            bounds = tuple(
-                range(cell.number * length, min((cell.number + 1) * length, end))
-                for cell, length, end in zip(cells, layout.object_shape, layout.shape)
-            )
-            if values.shape != grid.shape_of(bounds):
-                merged = namespace(values).array(self._array.read(bounds, self._meter))
-                merged[grid.crops_of(cells)] = values
-                values = merged
-            encoded = self._shard(values) if layout.sharding else self._chunk(values)
-            self.put(tuple(cell.number for cell in cells), encoded)
+        mapped = map if self._layout.sharding else self._mapped
+        objects = list(grid.walk(region, self._layout.object_shape))
+        for cells, data in zip(objects, mapped(partial(self._object, block), objects)):
+            self.put(tuple(cell.number for cell in cells), data)
+
+    def _object(self, block: Block, cells: Cells) -> Bytes | None:
+        layout, values = self._layout, block[grid.spans_of(cells)]
+        bounds = tuple(
+            range(cell.number * length, min((cell.number + 1) * length, end))
+            for cell, length, end in zip(cells, layout.object_shape, layout.shape)
+        )
+        if values.shape != grid.shape_of(bounds):
+            merged = namespace(values).array(self._array.read(bounds, self._meter))
+            merged[grid.crops_of(cells)] = values
+            values = merged
+        return self._shard(values) if layout.sharding else self._chunk(values)
 
     def put(self, numbers: tuple[int, ...], data: Bytes | None) -> None:
         """Store an encoded object, or with None make sure that there is none."""
@@ -62,11 +71,13 @@ class ObjectWriter:
 
     def _shard(self, values: Block) -> Bytes | None:
         assert self._layout.sharding
-        chunks = {}
-        for cells in grid.walk(grid.whole(values.shape), self._layout.chunk_shape):
-            data = self._chunk(values[grid.spans_of(cells)])
-            if data is not None:
-                chunks[tuple(cell.number for cell in cells)] = data
+        slots = list(grid.walk(grid.whole(values.shape), self._layout.chunk_shape))
+        encoded = self._mapped(self._chunk, (values[grid.spans_of(cells)] for cells in slots))
+        chunks = {
+            tuple(cell.number for cell in cells): data
+            for cells, data in zip(slots, encoded)
+            if data is not None
+        }
         return self._layout.sharding.assemble(chunks) if chunks else None
 
     def _chunk(self, values: Block) -> Bytes | None:

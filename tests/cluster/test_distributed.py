@@ -5,6 +5,7 @@ import shutil
 import signal
 import time
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import dask
@@ -12,6 +13,7 @@ import dask.array as da
 import h5py
 import numpy as np
 import pytest
+import xarray as xr
 import zarr
 from distributed import get_task_stream, performance_report, secede, wait
 from distributed.shuffle._exceptions import P2PConsistencyError
@@ -330,6 +332,41 @@ def assert_emptied(folder):
     while list(folder.iterdir()) and time.monotonic() < deadline:
         time.sleep(0.1)
     assert not list(folder.iterdir())
+
+
+def test_reads_coarsenings_and_stores_under_the_hook(client, path, tmp_path, plugin):
+    x = da.from_zarr(path)
+    lazy = da.coarsen(np.max, x[1:] - x.min(), {0: 3}).map_blocks(np.negative)
+    expected = lazy.compute(scheduler="sync", optimize_graph=False)
+    target = saved(tmp_path / "a", 0 * expected, (2,) * x.ndim, shards=(6,) * x.ndim)
+    with zo.profile() as measured:
+        da.store(lazy, target, lock=False)
+    assert_same(target[:], expected)
+    assert measured.chunks["decoded"] == 2 * x.npartitions
+    assert measured.chunks["written"]
+
+
+def test_killing_a_worker_during_a_store(client, path, tmp_path, plugin):
+    def copied(block):
+        kill_this_worker_once(tmp_path / "killed")
+        return block
+
+    x = da.from_zarr(path)
+    target = saved(tmp_path / "a", 0 * DATA, (7,) * x.ndim)
+    da.store(x.map_blocks(copied, meta=x._meta), target, lock=False)
+    assert (tmp_path / "killed").exists()
+    assert_same(target[:], DATA)
+
+
+def test_icechunk_merges_its_workers_writes_under_the_hook(client, path, tmp_path, plugin):
+    icechunk = pytest.importorskip("icechunk")
+    to_icechunk = import_module("icechunk.xarray").to_icechunk
+    repository = icechunk.Repository.create(icechunk.local_filesystem_storage(str(tmp_path / "r")))
+    session = repository.writable_session("main")
+    to_icechunk(xr.DataArray(da.from_zarr(path) + 1, name="v").to_dataset(), session)
+    session.commit("stored")
+    found = xr.open_zarr(repository.readonly_session("main").store, consolidated=False)
+    assert_same(found.v.values, DATA + 1)
 
 
 def test_flox_under_the_hook(client, path):

@@ -117,7 +117,7 @@ def annotated(x):
         (lambda x: x.cumsum(0).max(), "not"),
         (lambda x: annotated(x).sum(), "annotated"),
         (lambda x: x.persist().sum(), "persisted"),
-        (lambda x: (x - x.mean()).map_blocks(np.sort).max(), "another consumer"),
+        (lambda x: x.mean() + x.map_blocks(np.sort).max(), "another consumer"),
         (lambda x: x.reshape(4, 6, 30).sum(axis=0), "after a reshape"),
         (lambda x: (x.ravel() + x.T.ravel()).sum(), "reshaped or masked differently"),
         (lambda x: (x[:, None] + x[None]).sum(), "all broadcast"),

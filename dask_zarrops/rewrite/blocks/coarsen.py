@@ -1,6 +1,6 @@
-"""``da.coarsen``, and xarray's ``coarsen``, which is a reshape and a reduction within each block."""
+"""Coarsening any blocks: ``da.coarsen``, and xarray's, which is a reshape and a reduction."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -12,29 +12,17 @@ from dask.array import chunk, reductions
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task, TaskRef
-from dask.utils import apply
 
 from dask_zarrops.allocator import reusing_memory
-from dask_zarrops.kernels.blocks import HostArray
+from dask_zarrops.kernels.blocks import HostArray, Shape
 from dask_zarrops.metrics import metered
 from dask_zarrops.reducers.coarsening import Kind, WindowStatistic
 from dask_zarrops.rewrite.draft import Change, Draft
 from dask_zarrops.rewrite.match.reductions import MERGES, check_options, is_reduction
-from dask_zarrops.rewrite.nodes import Unfusable, call_of, is_lazy, plain_layer, reference, unknown
+from dask_zarrops.rewrite.nodes import Unfusable, call_of, outcome_of, plain_layer, unknown
+from dask_zarrops.rewrite.trace.coarsening import coarsening_in, is_coarsening
 from dask_zarrops.rewrite.trace.trees import tree_at
 
-_OF_NUMPY: dict[object, tuple[Kind, bool]] = {
-    np.mean: ("mean", False),
-    np.nanmean: ("mean", True),
-    np.sum: ("sum", False),
-    np.nansum: ("sum", True),
-    np.min: ("min", False),
-    np.amin: ("min", False),
-    np.nanmin: ("min", True),
-    np.max: ("max", False),
-    np.amax: ("max", False),
-    np.nanmax: ("max", True),
-}
 _OF_DASK: dict[object, tuple[Kind, bool]] = {
     reductions.mean_chunk: ("mean", False),
     chunk.sum: ("sum", False),
@@ -53,71 +41,58 @@ class _Coarsener:
 
     statistic: WindowStatistic
     stock: Callable[[Any], Any]
-    axes: tuple[int, ...]
-    factors: Mapping[int, int] | None = None
-    """If the block has yet to be given an axis through each window."""
+    axes: tuple[int, ...] = ()
+    """Those that run through each window, if the block has such axes already."""
+    factors: Shape = ()
     trims: bool = False
 
     def __call__(self, block: Any) -> Any:
-        windows = self._in_windows(block) if type(block) is np.ndarray else None
-        if windows is None or not self.statistic.accepts(windows):
+        if not (type(block) is np.ndarray and self._takes(block)):
             return self.stock(block)
         with reusing_memory(), metered() as meter:
-            started, found = perf_counter(), self.statistic(windows, self.axes)
+            started = perf_counter()
+            if self.axes:
+                found = self.statistic.along(block, self.axes)
+            else:
+                found = self.statistic.coarsened(block, self.factors)
             meter["kernel"] += perf_counter() - started
         return found
 
-    def _in_windows(self, block: HostArray) -> HostArray | None:
-        if self.factors is None:
-            return block
-        pairs = [(n // (f := self.factors.get(axis, 1)), f) for axis, n in enumerate(block.shape)]
-        kept = block[tuple(slice(count * factor) for count, factor in pairs)]
-        fits = block.ndim == len(self.axes) and (self.trims or kept.shape == block.shape)
-        return kept.reshape([length for pair in pairs for length in pair]) if fits else None
+    def _takes(self, block: HostArray) -> bool:
+        windows = zip(block.shape, self.factors)
+        fits = all(n >= factor and (self.trims or n % factor == 0) for n, factor in windows)
+        has_its_axes = bool(self.axes) or block.ndim == len(self.factors)
+        return fits and has_its_axes and block.size > 0 and self.statistic.accepts(block.dtype)
 
 
 def rewrite_coarsenings(draft: Draft) -> None:
+    """Those that were not folded into a read."""
     graph = draft.original
     for name in draft.live():
         if draft.layers[name] is not graph.layers.get(name):
             continue
-        is_dasks = str(name).startswith("coarsen-")
-        if not (is_dasks or (is_reduction(name) and _follows_a_reshape(graph, name))):
+        if is_coarsening(name):
+            found = draft.attempt(name, "coarsen", partial(_of_dask, graph, name))
+        elif is_reduction(name) and _follows_a_reshape(graph, name):
+            outcome = outcome_of(partial(_of_xarray, graph, name))
+            found = None if isinstance(outcome, Unfusable) else outcome
+        else:
             continue
-        try:
-            coarsener, source, keys = (_of_dask if is_dasks else _of_xarray)(graph, name)
-        except Unfusable as reason:
-            if is_dasks:
-                draft.note(name, Change.DECLINED, f"coarsen: {reason}")
+        if not found:
             continue
+        coarsener, source, keys = found
         tasks = {key: Task(key, coarsener, TaskRef(block)) for key, block in keys.items()}
         draft.put(name, MaterializedLayer(tasks), [source])
         draft.layers[name].annotations = None
-        draft.note(
-            name, Change.COARSENED, f"{coarsener.statistic.kind} of each window, block by block"
-        )
+        text = f"{coarsener.statistic.kind} of each window, block by block"
+        draft.note(name, Change.COARSENED, text)
 
 
 def _of_dask(graph: HighLevelGraph, name: str) -> tuple[_Coarsener, str, dict[Any, Any]]:
-    layer = plain_layer(graph, name)
-    function, arguments = call_of(next(iter(layer.values()), None))
-    if function is not apply or len(arguments) != 3 or arguments[0] is not chunk.coarsen:
-        raise unknown(name)
-    _, (reduction, first, factors, trims), options = arguments
-    known = next((own for listed, own in _OF_NUMPY.items() if listed is reduction), None)
-    if not known or options.keys() - {"dtype"} or any(map(is_lazy, options.values())):
-        raise Unfusable("only mean, sum, min and max are fused, with no option but dtype")
-    if reference(first) is None or len(first) < 2 or (options and known[0] in ("min", "max")):
-        raise unknown(name)
-    keys = {key: (first[0], *key[1:]) for key in layer}
-    for key, node in layer.items():
-        if node != (apply, chunk.coarsen, [reduction, keys[key], factors, trims], options):
-            raise unknown(name)
-    dtype = None if options.get("dtype") is None else np.dtype(options["dtype"])
-    stock = partial(chunk.coarsen, reduction, axes=dict(factors), trim_excess=trims, **options)
-    axes = tuple(range(1, 2 * len(first) - 2, 2))
-    coarsener = _Coarsener(WindowStatistic(*known, dtype), stock, axes, dict(factors), bool(trims))
-    return coarsener, first[0], keys
+    layer: Any = plain_layer(graph, name)
+    source, statistic, factors, trims, stock = coarsening_in(name, layer)
+    keys = {key: (source, *key[1:]) for key in layer}
+    return _Coarsener(statistic, stock, (), factors, trims), source, keys
 
 
 def _follows_a_reshape(graph: HighLevelGraph, name: str) -> bool:

@@ -2,9 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
+from functools import partial
+from itertools import accumulate
 from math import prod
+from typing import Any
 
+import numpy as np
+import zarr
 from dask.array.core import getter
 from dask.base import tokenize
 from dask.blockwise import Blockwise, blockwise
@@ -12,69 +16,69 @@ from dask.highlevelgraph import MaterializedLayer
 from dask.layers import ArraySliceDep
 from dask.task_spec import DataNode, Task, TaskRef
 
-from dask_zarrops.plan.expressions import Input, with_inputs
+from dask_zarrops.plan.expressions import Chunks
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.rewrite.blocks.usage import layers_in_use, takes_little
 from dask_zarrops.rewrite.decisions import Decisions
 from dask_zarrops.rewrite.draft import Change, Draft
 from dask_zarrops.rewrite.match.devices import holds_cupy
-from dask_zarrops.rewrite.nodes import Unfusable, ancestors, consumers_in
+from dask_zarrops.rewrite.nodes import Unfusable, ancestors, consumers_in, outcome_of
 from dask_zarrops.rewrite.portions import INDEXING
 from dask_zarrops.rewrite.trace.lineage import MAX_STEPS, Lineage, Tracer
 from dask_zarrops.rewrite.trace.reads import zarr_array_of
 from dask_zarrops.rewrite.vocabulary import source_text, steps_of
-from dask_zarrops.scan.blocks import BlockSlicer
-from dask_zarrops.scan.traffic import block_traffic
-from dask_zarrops.storage.array import StoredArray
+from dask_zarrops.scan.slicer import BlockSlicer
+from dask_zarrops.scan.traffic import Traffic, block_traffic
 from dask_zarrops.storage.equivalence import reason_to_use_zarr
 
-_MOVES = ("getitem-", "rechunk-", "concatenate-", "stack-")
+_MOVES = ("getitem-", "rechunk-", "concatenate-", "stack-", "coarsen-")
 _REORDERINGS = ("transpose-", "swapaxes-")
 """Stock's blocks are then views in another order, which a function may count on."""
 _MAX_LOCAL_EXCESS = 1.25
-_TRUST_SECONDS = 1.0
 
 
 class ReadRewriter:
     def __init__(self, draft: Draft, decisions: Decisions) -> None:
         self._draft, self._decisions = draft, decisions
-        self._tracer = Tracer(draft.original, decisions.settings, takes_operands=False)
+        self._tracer = Tracer(draft.original, decisions.settings, for_blocks=True)
         self._used = layers_in_use(draft)
         self._consumers = consumers_in({name: draft.needs[name] for name in self._used})
         self._orders: dict[str, str] = {}
         """The memory order of each read that may be replaced."""
 
     def rewrite(self) -> None:
-        """Going down from the results, replace the first layer on each path that can be."""
         draft = self._draft
         for name in self._used:
-            self._admit(name)
-        candidates = self._candidates()
+            if (array := zarr_array_of(draft.original, draft.layers[name])) is None:
+                continue
+            if order := draft.attempt(name, "reading", partial(self._order_of, name, array)):
+                self._orders[name] = order
+        for name, lineage in list(self._outermost()):
+            self._replace(name, lineage)
+
+    def _outermost(self) -> Iterator[tuple[str, Lineage]]:
+        """Going down from the results, the first layer on each path that can be read directly."""
+        draft, candidates = self._draft, self._candidates()
         seen, pending = set[str](), sorted(draft.outputs, key=str) if candidates else []
         while pending:
             if (name := pending.pop()) in seen or name not in self._used:
                 continue
             seen.add(name)
-            lineage = self._lineage(name) if name in candidates else None
-            if lineage:
-                self._replace(name, lineage)
+            lineage = outcome_of(partial(self._lineage, name)) if name in candidates else None
+            if isinstance(lineage, Lineage):
+                yield name, lineage
             else:
                 pending += sorted(draft.needs[name], key=str)
 
-    def _admit(self, name: str) -> None:
-        layer = self._draft.layers[name]
-        if (array := zarr_array_of(self._draft.original, layer)) is None:
-            return
-        try:
-            (stored,) = self._tracer.trace(name).view.stored
-            if reason := reason_to_use_zarr(array, stored.layout):
-                raise Unfusable(reason)
-            if holds_cupy(layer) or layer.task.kwargs:
-                raise Unfusable("its blocks are not NumPy arrays")
-        except Unfusable as reason:
-            self._draft.note(name, Change.DECLINED, f"reading: {reason}")
-        else:
-            self._orders[name] = array.order
+    def _order_of(self, name: str, array: zarr.Array[Any]) -> str:
+        """Raises Unfusable if the read has to stay as it is."""
+        layer: Any = self._draft.layers[name]
+        (stored,) = self._tracer.trace(name).view.stored
+        if reason := reason_to_use_zarr(array, stored.layout):
+            raise Unfusable(reason)
+        if holds_cupy(layer) or layer.task.kwargs:
+            raise Unfusable("its blocks are not NumPy arrays")
+        return array.order
 
     def _candidates(self) -> set[str]:
         """The reads, and the layers that by their names alone may be views of those."""
@@ -108,10 +112,9 @@ class ReadRewriter:
         steps = (n for n in within - {name} if draft.needs[n] or n in self._orders)
         if any(n in draft.outputs or not self._consumers[n] <= within for n in steps):
             return None  # What is shared would be read and computed twice.
-        try:
-            lineage = self._tracer.trace(name)
-        except Unfusable:
+        if any(map(self._cuts_through_chunks, within)):
             return None
+        lineage = self._tracer.trace(name)
         shape = lineage.view.shape
         is_broadcast = any(
             own is None and len(span) > 1
@@ -120,19 +123,35 @@ class ReadRewriter:
             for own, span in zip(given.axes, segment.box)
         )
         is_plain = shape and all(shape) and not (lineage.reorderings or is_broadcast)
-        return lineage if is_plain and not self._decodes_more(lineage) else None
+        return lineage if is_plain and not self._decodes_more(lineage, lineage.chunks) else None
 
-    def _decodes_more(self, lineage: Lineage) -> bool:
-        """Whether its blocks would cut through chunks that stock decodes once and then shares."""
-        ours, stock = block_traffic(lineage.view, lineage.chunks), Counter[str]()
+    def _cuts_through_chunks(self, name: str) -> bool:
+        """For a rechunk, found from what it declares, which is far sooner than from its tasks."""
+        declared = self._draft.layers[name].collection_annotations
+        if not (
+            str(name).startswith("rechunk-") and declared and len(self._draft.needs[name]) == 1
+        ):
+            return False
+        source = self._tracer.trace(*self._draft.needs[name])
+        fits = tuple(map(sum, declared["chunks"])) == source.view.shape
+        return fits and self._decodes_more(source, declared["chunks"])
+
+    def _decodes_more(self, lineage: Lineage, chunks: Chunks) -> bool:
+        """Whether such blocks would cut through chunks that stock decodes once and then shares, or
+        give one task what stock spreads over many."""
+        view = lineage.view
+        ours, stock = _traffic(view, chunks), Counter[str]()
+        most = self._decisions.settings.task_bytes
         for read in map(self._tracer.trace, lineage.reads):
-            for source, all_of_it in block_traffic(read.view, read.chunks).items():
+            for source, all_of_it in _traffic(read.view, read.chunks).items():
                 if source in ours:
                     share = min(1, ours[source].distinct_bytes / all_of_it.distinct_bytes)
                     stock[source] += round(share * all_of_it.decoded_bytes)
+                    most = max(most, 2 * all_of_it.decoded_bytes // prod(read.block_counts))
         is_remote = any(stored.location.is_remote for stored in lineage.view.stored)
         allowed = sum(stock.values()) * (1 if is_remote else _MAX_LOCAL_EXCESS)
-        return sum(own.decoded_bytes for own in ours.values()) > allowed
+        decoded = sum(own.decoded_bytes for own in ours.values())
+        return decoded > min(allowed, most * prod(map(len, chunks)))
 
     def _replace(self, name: str, lineage: Lineage) -> None:
         draft, view = self._draft, lineage.view
@@ -140,7 +159,7 @@ class ReadRewriter:
         order = self._orders.get(name, "C") if is_handed_on else None
         awaited = sorted(self._awaited(name, lineage))
         holder = f"zarr-source-{tokenize(name, order, awaited)}"
-        slicer = DataNode(holder, BlockSlicer(_trusting(view), order))
+        slicer = DataNode(holder, BlockSlicer(view, order))
         results = [TaskRef(key) for other in awaited for key in self._result_keys(other)]
         task = Task(holder, _first, slicer, *results) if awaited else slicer
         axes = tuple(range(len(view.shape)))
@@ -149,6 +168,9 @@ class ReadRewriter:
         draft.put(holder, MaterializedLayer({holder: task}), awaited)
         draft.put(name, layer, [holder])
         layer.annotations = draft.layers[holder].annotations = None
+        for own in view.coarsened:
+            text = f"{own.statistic.kind} of each window of {source_text(own.view.inputs)}"
+            draft.note(name, Change.COARSENED, text)
         steps = ", ".join(steps_of(view))
         draft.note(name, Change.READ, source_text(view.inputs) + f", with {steps}" * bool(steps))
 
@@ -169,15 +191,8 @@ class ReadRewriter:
         return sorted(self._draft.layers[name].get_output_keys(), key=str)
 
 
-def _trusting(view: ArrayView) -> ArrayView:
-    """Checking the metadata for every block would double the requests."""
-    arrays = {id(own): replace(own, trust_seconds=_TRUST_SECONDS) for own in view.stored}
-
-    def trusting(given: Input) -> Input:
-        assert isinstance(given.source, StoredArray)
-        return given.like(source=arrays.get(id(given.source), given.source))
-
-    return view.mapped(lambda expression: with_inputs(expression, trusting), view.dtype)
+def _traffic(view: ArrayView, chunks: Chunks) -> dict[str, Traffic]:
+    return block_traffic(view, [np.unique([0, *accumulate(sizes)]) for sizes in chunks])
 
 
 def _first(slicer: BlockSlicer, *_: object) -> BlockSlicer:

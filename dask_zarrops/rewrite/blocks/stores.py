@@ -4,7 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, pairwise, product
 from typing import Any, NamedTuple
 
@@ -15,7 +15,6 @@ from dask.highlevelgraph import Layer, MaterializedLayer
 from dask.layers import ArraySliceDep
 from dask.task_spec import DataNode, Task, TaskRef
 
-from dask_zarrops.errors import SourceError
 from dask_zarrops.kernels.blocks import Shape
 from dask_zarrops.plan.expressions import Chunks
 from dask_zarrops.plan.views import index_for
@@ -100,13 +99,11 @@ def rewrite_stores(draft: Draft, keys: object) -> None:
     ).isdisjoint(names)
     by_target: dict[object, list[_Store]] = defaultdict(list)
     for name in names:
-        if isinstance(target_of(draft.layers[name]), zarr.Array):
-            try:
-                store = _recognised(name, draft.layers[name])
-            except (Unfusable, SourceError) as reason:
-                draft.note(name, Change.DECLINED, f"storing: {reason}")
-            else:
-                by_target[name if in_turn else store.target.__dask_tokenize__()].append(store)
+        layer = draft.layers[name]
+        if not isinstance(target_of(layer), zarr.Array):
+            continue
+        if store := draft.attempt(name, "storing", partial(_recognised, name, layer)):
+            by_target[name if in_turn else store.target.__dask_tokenize__()].append(store)
     for stores in by_target.values():
         may_meet = len(stores) > 1 and not all(store.fills_its_objects for store in stores)
         if not (may_meet or any(store.shares_objects for store in stores)):

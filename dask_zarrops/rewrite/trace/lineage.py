@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from math import isnan, prod
 from typing import Any
 
@@ -14,7 +15,7 @@ from dask.utils import M, format_bytes
 
 from dask_zarrops.config import Settings
 from dask_zarrops.kernels.blocks import native
-from dask_zarrops.plan.expressions import Chunks, Constant, InMemory, Operation
+from dask_zarrops.plan.expressions import Chunks, Coarsened, Constant, InMemory, Operation
 from dask_zarrops.plan.views import ArrayView, applied, concatenated
 from dask_zarrops.rewrite.nodes import (
     Invocation,
@@ -27,6 +28,7 @@ from dask_zarrops.rewrite.nodes import (
     unknown,
 )
 from dask_zarrops.rewrite.trace import elementwise, reads, reshapes
+from dask_zarrops.rewrite.trace.coarsening import coarsening_in, is_coarsening
 from dask_zarrops.rewrite.trace.regroup import regrouping
 from dask_zarrops.rewrite.trace.trees import tree_at
 from dask_zarrops.rewrite.vocabulary import user_word
@@ -59,11 +61,9 @@ class Lineage:
 
 
 class Tracer:
-    def __init__(
-        self, graph: HighLevelGraph, settings: Settings, takes_operands: bool = True
-    ) -> None:
-        """With ``takes_operands``, a view may have small inputs that Dask computes first."""
-        self._graph, self._settings, self._takes_operands = graph, settings, takes_operands
+    def __init__(self, graph: HighLevelGraph, settings: Settings, for_blocks: bool = False) -> None:
+        """A view ``for_blocks`` may be coarsened, but has no operands that Dask must compute first."""
+        self._graph, self._settings, self._for_blocks = graph, settings, for_blocks
         self._known: dict[str, Lineage | Unfusable] = {}
 
     def trace(self, name: str) -> Lineage:
@@ -123,7 +123,7 @@ class Tracer:
 
     def _operand(self, name: str) -> Lineage:
         """What is not stored, constant or broadcast is left for Dask to compute, if it is small."""
-        if not self._takes_operands:
+        if self._for_blocks:
             return self._traced(name)
         try:
             lineage = self._traced(name)
@@ -162,7 +162,9 @@ class Tracer:
         if type(layer) is Blockwise:
             call = blockwise_call(layer)
             if call.function in reads.GETTERS:
-                return Lineage(*reads.read_by(self._graph, layer, call), reads=frozenset([name]))
+                view, chunks = reads.read_by(self._graph, layer, call)
+                view = reads.trusting(view) if self._for_blocks else view
+                return Lineage(view, chunks, reads=frozenset([name]))
             if call.function in (np.transpose, np.swapaxes):
                 return self._transposed(layer, call)
             if constant := elementwise.constant_in(layer, call):
@@ -181,6 +183,8 @@ class Tracer:
             return self._reshaped(name, layer)
         if function is np.broadcast_to:
             return self._broadcast(name, layer)
+        if self._for_blocks and is_coarsening(name):
+            return self._coarsened(name, layer)
         if str(name).startswith("any-aggregate-"):
             return self._isin(name)
         return self._regrouped(name, layer)
@@ -290,6 +294,24 @@ class Tracer:
         chunks = reshapes.broadcast_chunks(name, layer, source.chunks)
         order = [None] * (len(chunks) - len(source.chunks)) + [*range(len(source.chunks))]
         return _spread(source, order, chunks)
+
+    def _coarsened(self, name: str, layer: MaterializedLayer) -> Lineage:
+        found = coarsening_in(name, layer)
+        source, statistic = self._sized(found.source), found.statistic
+        pairs = list(zip(source.chunks, found.factors, strict=True))
+        is_regular = all(
+            all(sizes) and sum(sizes) >= factor and not any(n % factor for n in checked)
+            for sizes, factor in pairs
+            for checked in [sizes[:-1] if found.trims else sizes]
+        )
+        is_whole = len(layer) == prod(source.block_counts) and not source.reorderings
+        if not (is_regular and is_whole and statistic.accepts(source.view.dtype)):
+            raise unknown(name)
+        chunks = tuple(tuple(n // factor for n in sizes if n >= factor) for sizes, factor in pairs)
+        cuts = tuple((0, *accumulate(sizes)) for sizes in chunks)
+        coarsened = Coarsened(source.view, found.factors, statistic, cuts)
+        view = ArrayView.of(coarsened, tuple(map(sum, chunks)))
+        return replace(source, view=view, chunks=chunks)
 
     def _regrouped(self, name: str, layer: MaterializedLayer) -> Lineage:
         if (renamed := reshapes.renamed_input(name, layer)) is not None:

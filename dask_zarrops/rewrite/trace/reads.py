@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,10 +14,11 @@ from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.layers import ArraySliceDep
 
 from dask_zarrops.errors import SourceError
-from dask_zarrops.plan.expressions import Chunks, Operation
+from dask_zarrops.plan.expressions import Chunks, Input, Operation, with_inputs
 from dask_zarrops.plan.views import ArrayView, applied, index_for
 from dask_zarrops.rewrite.nodes import Invocation, Operand, Unfusable, unwrapped
 from dask_zarrops.scan.blocks import ViewSlicer
+from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.location import Readable
 from dask_zarrops.storage.backends.paths import locate
 from dask_zarrops.storage.opening import find_node
@@ -29,6 +31,7 @@ _TRANSPARENT = {
     "MemoryCachedArray",
     "NativeEndiannessArray",
 }
+_TRUST_SECONDS = 1.0
 _DECODERS = {"_apply_mask": "mask the fill value", "_scale_offset_decoding": "scale and offset"}
 
 
@@ -44,6 +47,16 @@ def read_by(graph: HighLevelGraph, layer: Blockwise, call: Invocation) -> tuple[
     if tuple(sum(sizes) for sizes in blocks.chunks) != view.shape:
         raise Unfusable("the source has changed shape since the dask array was made")
     return view, blocks.chunks
+
+
+def trusting(view: ArrayView) -> ArrayView:
+    """For reading block by block, where checking the metadata each time would double the requests."""
+
+    def changed(given: Input) -> Input:
+        assert isinstance(given.source, StoredArray)
+        return given.like(source=replace(given.source, trust_seconds=_TRUST_SECONDS))
+
+    return view.mapped(lambda expression: with_inputs(expression, changed), view.dtype)
 
 
 def may_read_zarr(layer: Layer) -> bool:
