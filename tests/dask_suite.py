@@ -12,10 +12,10 @@ import pytest
 import dask_zarrops as zo
 
 MODULES = ["array_core", "optimization", "xarray"]
-XARRAY_ON_ZARR = "TestZarrDirectoryStore and (dask or chunk or append or region or compute)"
+XARRAY_ON_ZARR = "TestZarrRegionAuto or TestZarrDirectoryStore and (dask or chunk or append or region or compute)"
 CHOSEN = f"""
     (not test_array_core or zarr or store or persist or delayed or optimiz)
-    and (not test_backends or ({XARRAY_ON_ZARR}))
+    and (not test_zarr.py or ({XARRAY_ON_ZARR}))
 """.replace("\n", " ")
 """The hook passes over graphs that touch no Zarr, so the rest is left to ``--all``."""
 
@@ -46,12 +46,8 @@ if __name__ == "__main__":
     names = [f"dask.array.tests.test_{name}" for name in MODULES]
     everything = ["dask.array.tests", "xarray.tests.test_weighted", "xarray.tests.test_coarsen"]
     names = [
-        *("xarray.tests.test_dask", "xarray.tests.test_backends"),
-        *(
-            [*everything, "-k", "not test_backends or zarr"]
-            if "--all" in sys.argv
-            else [*names, "-k", CHOSEN]
-        ),
+        *("xarray.tests.test_dask", "xarray.tests.backends.test_zarr"),
+        *(everything if "--all" in sys.argv else [*names, "-k", CHOSEN]),
     ]
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)  # Away from this project's pytest settings.

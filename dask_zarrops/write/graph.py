@@ -1,6 +1,6 @@
 """The tasks of a write, and running them between its beginning and its commit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from math import prod
 from typing import Any
@@ -124,15 +124,7 @@ class WriteGraph:
         self, plan_for: PlanFor, pieces: Pieces, extents: Sequence[Any], conversion: Conversion
     ) -> None:
         """Stage every block, then work out the layout, then assemble the regions from the store."""
-        workspace = self._destination.workspace
-        self._sources[pieces.array.name] = pieces.array.__dask_graph__()
-        shared, name, staged = self._shared(workspace, conversion), self._name("stage"), []
-        for piece, (key, extent) in enumerate(zip(pieces.keys, extents)):
-            done = staging.note_key(workspace, piece) in self.progress.keys
-            arguments = shared, piece, extent, *([] if done else [TaskRef(key)])
-            staged.append(
-                TaskRef(self._add(Task((name, piece), _unless_done, staging.stage, *arguments)))
-            )
+        staged = self._stage(pieces, extents, conversion)
         late = self._shared(self._destination, plan_for, pieces.tiler(), conversion, self.progress)
         self._late_plan = self._single("layout", _unless_done, _lay_out, late, *staged)
         name, count = self._name("write"), min(MAX_BATCHES, max(2, len(staged)))
@@ -184,6 +176,37 @@ class WriteGraph:
     def _early_nodes(self) -> Nodes:
         """The metadata, unless the target must be left alone until every block is staged."""
         return {} if self._late_plan else self._nodes
+
+    def _stage(
+        self, pieces: Pieces, extents: Sequence[Any], conversion: Conversion
+    ) -> list[TaskRef]:
+        """Tasks that each give a list of what they staged."""
+        workspace, name = self._destination.workspace, self._name("stage")
+        if masked := pieces.masked:
+            shared = self._shared(workspace, conversion, masked)
+            batches = masked.batches(self._settings.batch_bytes)
+            tasks: Iterable[Task] = (
+                NamedTask(
+                    (name, n),
+                    _unless_done,
+                    staging.stage_runs,
+                    shared,
+                    DataNode(None, {piece: extents[piece] for piece in numbers}),
+                    _data_producer=True,
+                )
+                for n, numbers in enumerate(batches)
+            )
+        else:
+            self._sources[pieces.array.name] = pieces.array.__dask_graph__()
+            shared, done = self._shared(workspace, conversion), self.progress.keys
+            tasks = (
+                Task(
+                    (name, piece), _unless_done, staging.stage_block, shared, piece, extent, *block
+                )
+                for piece, (key, extent) in enumerate(zip(pieces.keys, extents))
+                for block in [[] if staging.note_key(workspace, piece) in done else [TaskRef(key)]]
+            )
+        return [TaskRef(self._add(task)) for task in tasks]
 
     def _scratch_for(self, plan: WritePlan, layout: Relayout, note: RelayoutNote) -> Scratch | None:
         scratch = relayout.scratch_for(plan.workspace, layout, self._settings, len(self._scratches))
@@ -342,8 +365,9 @@ def _lay_out(
     tiler: Callable[[Sequence[Extent]], Tiling],
     conversion: Conversion,
     progress: Progress,
-    *staged: staging.Staged,
+    *batches: list[staging.Staged],
 ) -> tuple[WritePlan, Reader, Progress]:
+    staged = [piece for batch in batches for piece in batch]
     tiling = tiler([piece.extent for piece in staged])
     plan = plan_for(tiling)
     destination.prepare({"": plan.node})

@@ -242,7 +242,7 @@ def _planned(
     elif lazy_shape:
         extents = pieces.declared_extents()
     else:
-        extents = pieces.resolved_extents()
+        extents = pieces.resolved_extents(settings)
         plan = spec.plan_for_blocks(tiling := pieces.tiler()(extents))
         if not (staged or source.in_memory or destination.resumes_legacy):
             plan = with_bounded_regions(plan, tiling, settings)

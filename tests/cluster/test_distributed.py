@@ -336,7 +336,7 @@ def assert_emptied(folder):
 
 def test_reads_coarsenings_and_stores_under_the_hook(client, path, tmp_path, plugin):
     x = da.from_zarr(path)
-    lazy = da.coarsen(np.max, x[1:] - x.min(), {0: 3}).map_blocks(np.negative)
+    lazy = da.coarsen(np.max, x[3:] - x.min(), {0: 3}).map_blocks(np.negative)
     expected = lazy.compute(scheduler="sync", optimize_graph=False)
     target = saved(tmp_path / "a", 0 * expected, (2,) * x.ndim, shards=(6,) * x.ndim)
     with zo.profile() as measured:

@@ -244,13 +244,13 @@ def test_what_is_not_zarr_is_never_deleted(tmp_path, plugin):
     assert (tmp_path / "thesis/draft.txt").read_text() == "years of work"
 
 
-def test_safe_calls_stay_stock(tmp_path, plugin):
+def test_safe_calls_are_only_stores(tmp_path, plugin):
     x, array = da.from_array(SQUARE, 16), saved(tmp_path / "existing", SQUARE, (8, 8))
     with zo.profile() as measured:
         da.to_zarr(x, str(tmp_path / "a"))
         x.to_zarr(str(tmp_path / "a"), overwrite=True)
         da.to_zarr(x[:16], array, region=np.s_[3:19, :])
-    assert measured.chunks["written"] == 0
+    assert measured.bytes["planned"] == 0 < measured.chunks["written"]
     assert_same(read(tmp_path / "a"), SQUARE)
     zo.disable()
     with pytest.raises(ValueError, match="unknown chunk sizes"):

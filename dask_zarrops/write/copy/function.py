@@ -226,7 +226,7 @@ def _add(
     source.check_size(grid.whole(source.layout.shape), settings.max_chunk_bytes)
     if any(masks):
         pieces = Pieces(filtered_array(source, masks))
-        extents = pieces.resolved_extents()
+        extents = pieces.resolved_extents(settings)
         tiling = pieces.tiler()(extents)
         conversion = Conversion(source.layout.dtype, layout.dtype, layout.fill[0])
         plan = for_blocks(plan, tiling)

@@ -1,6 +1,7 @@
 """A dask array as pieces to write: cheap to read, with sizes found from the mask where possible."""
 
 import copy
+import uuid
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -8,28 +9,29 @@ from math import isnan, prod
 from typing import Any
 
 import dask
-import numpy as np
 from dask.array.core import Array, blockwise
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import DataNode, Task, TaskRef
 
 from dask_zarrops.config import Settings
 from dask_zarrops.errors import TargetError
-from dask_zarrops.kernels.backends import kernels_for
-from dask_zarrops.kernels.blocks import (
-    Block,
-    flattened,
-    on_device,
-    to_host,
-)
-from dask_zarrops.plan.expressions import Evaluator, Expr
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.rewrite.results import ArrayDelayed
 from dask_zarrops.rewrite.selections import Selection, is_masked_by_block, selection_in
 from dask_zarrops.scan.blocks import grown, view_array
+from dask_zarrops.scan.layers import NamedTask
+from dask_zarrops.scan.partition import Partition
 from dask_zarrops.sources import open_source
-from dask_zarrops.write.sizes.tiling import Extent, GridTiling, Runs, RunTiling
+from dask_zarrops.write.sizes.masking import (
+    MaskedView,
+    evaluated,
+    filtered,
+    run_lengths,
+    runs_of,
+    shared_input,
+)
+from dask_zarrops.write.sizes.tiling import Extent, GridTiling, RunTiling
 
 _MIN_RUN = 1 << 16
 """Elements of the source behind each run, which bounds the table of runs."""
@@ -43,6 +45,8 @@ class Pieces:
     axis: int | None = None
     """The axis that the mask filters; None if it has the shape of the data."""
     split: int | None = None
+    masked: MaskedView | None = None
+    """The same blocks, if tasks can read them for themselves."""
 
     @property
     def keys(self) -> list[Any]:
@@ -58,11 +62,13 @@ class Pieces:
             return partial(GridTiling.of, self.array.numblocks)
         return partial(RunTiling, self.mask.chunks, self.split)
 
-    def resolved_extents(self) -> list[Extent]:
+    def resolved_extents(self, settings: Settings) -> list[Extent]:
         """Find the unknown sizes. This computes the mask if there is one, and else the array."""
         chunks: list[Any] = list(self.array.chunks)
+        if self.masked:
+            return _in_batches(self.masked, settings)
         if self.mask is not None:
-            counts = _each_block(self.mask, _run_lengths, self.split or 0)
+            counts = _each_block(self.mask, run_lengths, self.split or 0)
             if self.axis is None:
                 return counts
             chunks[self.axis] = [count for (count,) in counts]
@@ -85,13 +91,11 @@ def pieces_of(array: Array, settings: Settings, can_stage: bool) -> Pieces:
         return _element_pieces(selection, settings)
     data, mask = _read_directly(selection, selection.data.chunks, selection.mask.chunks, settings)
     axes = tuple(range(data.ndim))
-    filtered = blockwise(
-        _filtered, axes, data, axes, mask, (selection.axis,), axis=selection.axis,
+    kept = blockwise(
+        filtered, axes, data, axes, mask, (selection.axis,), axis=selection.axis,
         align_arrays=False, meta=data._meta, token="zarr-filter",
     )  # fmt: skip
-    return Pieces(
-        Array(filtered.dask, filtered.name, array.chunks, meta=data._meta), mask, selection.axis
-    )
+    return Pieces(Array(kept.dask, kept.name, array.chunks, meta=data._meta), mask, selection.axis)
 
 
 def _direct_view(array: Array, settings: Settings) -> ArrayView | None:
@@ -120,8 +124,11 @@ def _element_pieces(selection: Selection, settings: Settings) -> Pieces:
     data, mask = _read_directly(selection, tuple(block), tuple(block), settings)
     axes = tuple(range(data.ndim))
     runs = blockwise(
-        _runs, axes, data, axes, mask, axes, split=split, meta=data._meta, token="zarr-filter"
+        runs_of, axes, data, axes, mask, axes, split=split, meta=data._meta, token="zarr-filter"
     )
+    if view and (mask_view := _direct_view(selection.mask, settings)):
+        masked = MaskedView(view, mask_view, Partition.of_blocks(data.chunks), split)
+        return Pieces(runs, mask, None, split, masked)
     return Pieces(runs, mask, None, split)
 
 
@@ -132,16 +139,14 @@ def _read_directly(
     arrays, chunks = selection[:2], (data_chunks, mask_chunks)
     views = [_direct_view(array, settings) for array in arrays]
     first, second = views
-    if first and second and len(first.segments) == len(second.segments) == 1:
-        (given,), (other,) = first.inputs, second.inputs
-        if given.token == other.token:  # One read serves both.
-            stored = view_array(ArrayView.filled(given, first.shape, given.dtype), data_chunks)
-            return [
-                stored.map_blocks(
-                    partial(_evaluated, v.segments[0].expression), dtype=v.dtype, meta=a._meta
-                )
-                for v, a in zip((first, second), arrays)
-            ]
+    if first and second and (given := shared_input(first, second)):
+        stored = view_array(ArrayView.filled(given, first.shape, given.dtype), data_chunks)
+        return [
+            stored.map_blocks(
+                partial(evaluated, v.segments[0].expression), dtype=v.dtype, meta=a._meta
+            )
+            for v, a in zip((first, second), arrays)
+        ]
     return [
         view_array(view, sizes)
         if view
@@ -150,10 +155,6 @@ def _read_directly(
         else array.rechunk(sizes, method="tasks")
         for view, array, sizes in zip(views, arrays, chunks)
     ]
-
-
-def _evaluated(expression: Expr, values: Block) -> Block:
-    return Evaluator(lambda _: values, values.ndim).array(expression)
 
 
 def _each_block(array: Array, function: Any, *arguments: Any) -> list[Any]:
@@ -167,37 +168,17 @@ def _each_block(array: Array, function: Any, *arguments: Any) -> list[Any]:
     return ArrayDelayed(name, graph).compute()
 
 
+def _in_batches(masked: MaskedView, settings: Settings) -> list[Extent]:
+    token = uuid.uuid4().hex
+    name, plan = f"zarr-size-{token}", TaskRef(f"zarr-plan-{token}")
+    tasks: dict[Any, Any] = {
+        (name, n): NamedTask((name, n), MaskedView.lengths, plan, numbers, _data_producer=True)
+        for n, numbers in enumerate(masked.batches(settings.batch_bytes))
+    }
+    tasks |= {name: Task(name, _listed, *map(TaskRef, tasks)), plan.key: DataNode(plan.key, masked)}
+    found = ArrayDelayed(name, HighLevelGraph.from_collections(name, tasks)).compute()
+    return [extent for own in found for extent in own]
+
+
 def _listed(*items: Any) -> list[Any]:
     return list(items)
-
-
-def _plain_mask(mask: Any) -> Block:
-    """NumPy indexes by a masked array's data, whatever is masked."""
-    return mask if on_device(mask) else np.asarray(mask)
-
-
-def _run_lengths(mask: Any, split: int) -> Extent:
-    mask = _plain_mask(mask)
-    rows = mask.reshape(prod(mask.shape[:split]), prod(mask.shape[split:]))
-    if on_device(rows):
-        return tuple(to_host(rows.sum(axis=1)).tolist())
-    return tuple(int(np.count_nonzero(row)) for row in rows)
-
-
-def _selected(values: Any, mask: Block) -> Block:
-    if values.shape != mask.shape:
-        raise IndexError(
-            f"a mask of shape {mask.shape} does not fit a block of shape {values.shape}"
-        )
-    if type(values) is not np.ndarray or values.dtype.kind not in "biuf":
-        return values[mask]
-    return kernels_for(values).compress(flattened(values), flattened(to_host(mask)))
-
-
-def _runs(values: Any, mask: Any, split: int) -> Runs:
-    return Runs(_selected(values, _plain_mask(mask)), _run_lengths(mask, split))
-
-
-def _filtered(values: Any, mask: Any, axis: int) -> Block:
-    mask = _plain_mask(mask)
-    return _selected(values, mask) if values.ndim == 1 else values[(*[slice(None)] * axis, mask)]

@@ -23,6 +23,7 @@ from dask_zarrops.storage.backends.location import Bytes, Request
 from dask_zarrops.storage.grid import Region
 from dask_zarrops.write.commit.workspace import Workspace
 from dask_zarrops.write.conversion import Conversion
+from dask_zarrops.write.sizes.masking import MaskedView
 from dask_zarrops.write.sizes.tiling import Extent, Portion, Tiling, assembled
 
 _STRING_CODECS = {"T": numcodecs.VLenUTF8(), "O": numcodecs.VLenBytes()}
@@ -47,12 +48,28 @@ def staged_before(workspace: Workspace, piece: int) -> Staged | None:
     return Staged(tuple(extent), tuple(shape), blank)
 
 
-def stage(
+def stage_block(
+    workspace: Workspace, conversion: Conversion, piece: int, expected: Any, *block: Any
+) -> list[Staged]:
+    """The first version of a piece stands, since a task that is run again may draw other values."""
+    before = staged_before(workspace, piece)
+    return [before or _stage(workspace, conversion, piece, expected, *block)]
+
+
+def stage_runs(
+    workspace: Workspace, conversion: Conversion, masked: MaskedView, extents: dict[int, Any]
+) -> list[Staged]:
+    with reusing_memory():
+        return [
+            staged_before(workspace, piece)
+            or _stage(workspace, conversion, piece, expected, masked.runs(piece))
+            for piece, expected in extents.items()
+        ]
+
+
+def _stage(
     workspace: Workspace, conversion: Conversion, piece: int, expected: Any, *block: Any
 ) -> Staged:
-    """The first version of a piece stands, since a task that is run again may draw other values."""
-    if before := staged_before(workspace, piece):
-        return before
     record = workspace.check_ours()
     if not block or (record and record.is_half_applied):
         raise _lost(workspace, piece)
