@@ -8,6 +8,7 @@ import dask.array as da
 import numpy as np
 import zarr
 from dask.array.optimization import optimize as stock_optimize
+from dask.base import collections_to_expr
 
 import dask_zarrops as zo
 from benchmarks.axes import opened, paths_in
@@ -99,6 +100,12 @@ def _needed_twice(bench, path):
         row(title, *(f"{peak:,} MiB" for peak in peaks))
 
 
+def _as_computed(lazy):
+    """The graph and the keys that ``compute`` hands to the hook."""
+    finalized = collections_to_expr(lazy).finalize_compute()
+    return finalized.hlg, finalized.__dask_keys__()
+
+
 def _overhead(bench, path):
     array = zarr.open_array(path)
     x, plain = da.from_zarr(array), da.ones(array.shape, chunks=array.chunks)
@@ -122,8 +129,7 @@ def _overhead(bench, path):
         ("`da.coarsen`", large, 0.1, lambda x: da.coarsen(np.mean, x, halves).astype("u2")),
         ("`da.store`", large, 0.1, lambda x: da.store(x * 2, target, False, compute=False)),
     ]:
-        lazy = build(source)
-        graph, keys = lazy.dask, lazy.__dask_keys__()
+        graph, keys = _as_computed(build(source))
         alone = type(zo.optimize)(previous=lambda dsk, keys: dsk)
         took = bench.race(
             {"hook": partial(alone, graph, keys), "stock": partial(stock_optimize, graph, keys)},

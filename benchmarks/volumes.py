@@ -6,7 +6,7 @@ import os
 import dask.array as da
 import numpy as np
 import zarr
-from zarr.codecs import BloscCodec, ZstdCodec
+from zarr.codecs import BloscCodec, GzipCodec, ZstdCodec
 
 import dask_zarrops as zo
 from dask_zarrops.cli.sample import volume
@@ -27,6 +27,8 @@ def _recipe(bench, name):
     half = (bench.shape[0] // 2, *bench.shape[1:])
     if name == "lz4":
         return volume(bench.shape), {}
+    if name == "noise":
+        return da.random.default_rng(0).integers(0, 2**16, half, "u2", chunks=(64, 128, 128)), {}
     if name == "half":
         return volume(half), {}
     if name == "float32":
@@ -43,6 +45,7 @@ def _recipe(bench, name):
     return base, {
         "zstd": {"compressors": ZstdCodec()},
         "sharded": {"chunks": (64, 64, 64), "shards": (128, 256, 256)},
+        "gzip": {"compressors": GzipCodec(level=1)},
         "small": {"chunks": (32, 32, 32)},
     }[name]
 

@@ -26,6 +26,7 @@ from dask_zarrops.write.graph import WriteLayer
 from dask_zarrops.write.relayout import RelayoutNote
 
 _LARGE_BYTES = 1 << 20
+_NOTHING = "it has no reduction"
 _AGAIN = "the source is read a second time afterwards, so that its blocks need not be kept"
 
 
@@ -93,7 +94,7 @@ class ResultReport:
 
     def rows(self) -> list[list[str]]:
         size = f"{format_bytes(self.result_bytes)}, held twice while compute joins its blocks"
-        read = some_of(self.blocks_read, "; ")
+        read, has_gained = some_of(self.blocks_read, "; "), self.blocks_read or self.stores
         return [
             ["result", self.name],
             *(row for scan in self.scans for row in scan.rows()),
@@ -102,7 +103,7 @@ class ResultReport:
             *([["again", _AGAIN]] if self.reads_again else []),
             *([["blocks", f"our reader gives {read}"]] if read else []),
             *([["writes", some_of(self.stores, "; ")]] if self.stores else []),
-            *(["not fused", reason] for reason in self.reasons),
+            *(["not fused", text] for text in self.reasons if text != _NOTHING or not has_gained),
             *([["size", size]] if self.scans and self.result_bytes >= _LARGE_BYTES else []),
             ["tasks", f"{self.tasks_before:,} before, {self.tasks_after:,} after"],
         ]
@@ -151,7 +152,7 @@ def explain(*collections: Any) -> Explanation:
     graphs = [_graph_of(collection) for collection in found]
     graph = HighLevelGraph.merge(*graphs)
     keys = [list(flatten([collection.__dask_keys__()])) for collection in found]
-    rewrite = rewritten(graph, keys, current_settings(), thorough=True)
+    rewrite = rewritten(graph, keys, current_settings(), explains=True)
     after, scans = rewrite.draft.finished(), rewrite.scans
     by_output = {name: report for scan in scans for name, report in _scan_reports(scan).items()}
     reports = (
@@ -224,7 +225,7 @@ def _report(
             if ours
             else "it is a write of this package's, which needs no change of layout"
             if is_write
-            else "it has no reduction"
+            else _NOTHING
         ]
     return ResultReport(
         name=user_word(keys[0][0] if isinstance(keys[0], tuple) else keys[0]) if keys else "empty",

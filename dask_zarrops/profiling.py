@@ -26,6 +26,12 @@ _ADVICE = {
     "encode": "codec-bound: add cores, or write with a faster codec such as Blosc-LZ4",
     "kernel": "kernel-bound: add cores, or ask for several statistics in one compute",
 }
+_LOOPS = {
+    None: "",
+    "compiled": ", by the compiled loop",
+    "Python": ", by the Python loop",
+    "both": ", by both loops",
+}
 
 
 class Profile:
@@ -80,6 +86,14 @@ class Profile:
         return self._counted("chunks", "decoded", "written", "skipped")
 
     @property
+    def loop(self) -> str | None:
+        """Which read loop decoded the chunks: "compiled", "Python" or "both"."""
+        compiled, decoded = self._counted("chunks", "compiled", "decoded").values()
+        if not decoded:
+            return None
+        return "compiled" if compiled == decoded else "both" if compiled else "Python"
+
+    @property
     def bottleneck(self) -> str | None:
         """The phase that took longest."""
         seconds = self.seconds
@@ -101,7 +115,8 @@ class Profile:
         total, size, chunks = sum(self.seconds.values()) or 1, self.bytes, self.chunks
         notes = {
             "fetch": format_bytes(size["fetched"]),
-            "decode": f"{format_bytes(size['decoded'])} in {chunks['decoded']:,} chunks",
+            "decode": f"{format_bytes(size['decoded'])} in {chunks['decoded']:,} chunks"
+            + _LOOPS[self.loop],
             "put": f"{format_bytes(size['written'])} in {chunks['written']:,} chunks",
         }
         return [
@@ -129,8 +144,8 @@ def profile() -> Profile:
     Returns
     -------
     Profile
-        Afterwards it has ``seconds``, ``bytes`` and ``chunks`` (dicts), ``bottleneck`` and
-        ``advice``. It prints as text and displays as HTML.
+        Afterwards it has ``seconds``, ``bytes`` and ``chunks`` (dicts), ``loop``,
+        ``bottleneck`` and ``advice``. It prints as text and displays as HTML.
 
     Examples
     --------

@@ -49,7 +49,7 @@ def never_reversed(stored_box):
 
 
 def of_all_but_one(loop):
-    return lambda words, lanes: loop(words[1:], lanes)
+    return lambda values, *others: loop(values[1:], *others)
 
 
 def unless_none(put):
@@ -73,7 +73,7 @@ FAULTS = {
         test_histograms.test_any_layout_and_region_gives_numpys_answer,
     ),
     "a sum is out by 3 in 100,000": (cell_loops, "sum_rows", slightly_more, CHAINS),
-    "the counting loop skips a word": (counting_loops, "count_words16", of_all_but_one, CHAINS),
+    "the counting loop skips a value": (counting_loops, "count_values", of_all_but_one, CHAINS),
     "the mask kernel is broken": (counting_loops, "compress", raising, CHAINS),
     "no merge works along an axis": (
         tasks,

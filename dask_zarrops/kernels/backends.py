@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from functools import cache
+from importlib import import_module
 from time import perf_counter
+from types import ModuleType
 from typing import Protocol
 
 from dask_zarrops.kernels import cuda, generic
@@ -22,12 +24,22 @@ class ValueCounts(Protocol):
         """The last call on a table."""
 
 
+class LanedCounts(ValueCounts, Protocol):
+    """The compiled back end's, which the read loop can count into."""
+
+    def lanes_for(self, count: int) -> tuple[HostArray, HostArray]:
+        """Counters with room for that many more values, and which values are alike."""
+
+
 class Kernels(Protocol):
     """States and results are on the host. ``values`` are flat, contiguous and native-endian."""
 
     @property
-    def ValueTable(self) -> Callable[[int], ValueCounts]:
-        """Takes the values' itemsize."""
+    def ValueTable(self) -> Callable[[int, HostArray | None], ValueCounts]:
+        """Takes the values' itemsize, and for each bit pattern a rising number, or None.
+
+        A value may be counted as any other that is there and has the same number.
+        """
 
     def add_sums(
         self, batch: Batch, totals: HostArray | None, counts: HostArray | None, nans: NaNs
@@ -93,3 +105,9 @@ def _cpu() -> Kernels:
 
     note_loading(perf_counter() - started)
     return cpu
+
+
+@cache
+def read_loop() -> ModuleType:
+    _cpu()
+    return import_module("dask_zarrops.kernels.cpu.reading_loops")

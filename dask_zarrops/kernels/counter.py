@@ -17,24 +17,25 @@ def table_bytes(dtype: DType) -> int:
 
 
 class ValueCounter:
-    def __init__(self, dtype: DType, compiled: bool = True) -> None:
-        self._dtype, self._compiled = dtype, compiled
+    def __init__(self, dtype: DType, compiled: bool = True, alike: HostArray | None = None) -> None:
+        """See ``Kernels.ValueTable`` for ``alike``."""
+        self._dtype, self._compiled, self._alike = dtype, compiled, alike
         self._tables: dict[bool, ValueCounts] = {}
         self._few: list[HostArray] = []
         self._room = SPARSE_VALUES
 
     def add(self, values: Block) -> None:
-        device = on_device(values)
-        if not device and values.size <= self._room:
+        if not on_device(values) and values.size <= self._room:
             self._few.append(values.copy())
             self._room -= values.size
             return
-        if device not in self._tables:
-            self._tables[device] = kernels_for(values, self._compiled).ValueTable(
-                self._dtype.itemsize
-            )
-            self._room = 0
-        self._tables[device].add(values)
+        self.table_for(values).add(values)
+
+    def table_for(self, values: Block) -> ValueCounts:
+        if (device := on_device(values)) not in self._tables:
+            kernels = kernels_for(values, self._compiled)
+            self._tables[device], self._room = kernels.ValueTable(values.itemsize, self._alike), 0
+        return self._tables[device]
 
     def counted(self) -> tuple[HostArray, HostArray]:
         """Each bit pattern that occurred, as a value, and its count."""

@@ -35,6 +35,11 @@ class Cuts:
         every = np.arange(1 << 8 * self.values.itemsize).astype(f"u{self.values.itemsize}")
         return self.slots_of(every.view(self.values.dtype)).astype(np.uint32)
 
+    @cached_property
+    def alike(self) -> HostArray:
+        """For every bit pattern a rising number, which stays the same only while the slot does."""
+        return (np.diff(self.table, prepend=self.table[0]) != 0).cumsum().astype(np.uint16)
+
 
 def cuts_for(edges: HostArray, dtype: DType, limits: tuple[Any, Any] | None = None) -> Cuts:
     """Cuts that sort values of ``dtype`` as NumPy's comparisons with ``edges`` do.

@@ -26,6 +26,13 @@ class Reducer(ABC, Generic[State, Compact]):
     """Whether 8- and 16-bit values are sooner counted first, and taken in once each."""
     needs_places: ClassVar[bool] = False
     """Whether it must be told where each batch lies."""
+    is_vectorised: ClassVar[bool] = False
+    """Whether it takes in 8- and 16-bit integers many times sooner than they can be counted."""
+
+    @property
+    def alike(self) -> HostArray | None:
+        """For 8- or 16-bit values, a number that rises wherever it tells two bit patterns apart."""
+        return None
 
     @abstractmethod
     def start(self, cells: int) -> State: ...

@@ -32,6 +32,7 @@ class Least(DenseReducer[HostArray]):
     skipna: bool
 
     is_greatest: ClassVar[bool] = False
+    is_vectorised = True
 
     def start(self, cells: int) -> HostArray:
         return np.full(

@@ -30,6 +30,10 @@ class Histogram(DenseReducer[HostArray]):
     def slots(self) -> int:
         return prod(map(len, self.bins)) + 2
 
+    @property
+    def alike(self) -> HostArray | None:
+        return self.bins[0].cuts.alike if len(self.bins) == 1 else None
+
     def start(self, cells: int) -> HostArray:
         return np.zeros((cells, self.slots), self.dtype)
 

@@ -25,6 +25,8 @@ class Counter(DenseReducer[HostArray]):
     nans: NaNs = NaNs.SPREAD
     dtype: DType = np.dtype(np.int64)  # noqa: RUF009
 
+    is_vectorised = True
+
     def start(self, cells: int) -> HostArray:
         return np.zeros(cells, self.dtype)
 
@@ -51,6 +53,8 @@ class Adder(DenseReducer[Sums]):
     nans: NaNs
     weights_dtype: DType | None = None
     """If it adds up the weights too."""
+
+    is_vectorised = True
 
     def start(self, cells: int) -> Sums:
         weights = None if self.weights_dtype is None else np.zeros(cells, self.weights_dtype)

@@ -13,7 +13,7 @@ from dask_zarrops.rewrite.match.matches import Fusion, Match
 from dask_zarrops.rewrite.match.reductions import is_reduction, match_at
 from dask_zarrops.rewrite.nodes import Found, Unfusable, ancestors, layer_of, outcome_of
 from dask_zarrops.rewrite.portions import sooner_done_by_stock
-from dask_zarrops.rewrite.rereading import is_awaited, reason_to_keep
+from dask_zarrops.rewrite.rereading import handed_on, is_awaited, reason_to_keep
 from dask_zarrops.rewrite.trace.lineage import Tracer
 from dask_zarrops.rewrite.trace.reads import may_read_zarr
 from dask_zarrops.rewrite.trace.stores import Overwrites
@@ -31,6 +31,7 @@ class Decisions:
     outputs: set[str]
     settings: Settings
     overwrites: Overwrites
+    handed_on: set[str]
     fusions: dict[str, Fusion] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
     """Both are keyed by the name of a reduction's last layer."""
@@ -40,6 +41,9 @@ class Decisions:
     def needed(self, instead: Mapping[str, set[str]]) -> set[str]:
         """The layers that are still run once some of them need only these others."""
         return ancestors({**self.dependencies, **instead}, self.outputs)
+
+    def may_be_overwritten(self, reads: set[str]) -> bool:
+        return bool(self.overwrites.of(reads)) or not self.handed_on.isdisjoint(reads)
 
     def running(self, instead: Mapping[str, set[str]]) -> dict[str, set[str]]:
         """The same layers, each with what it then needs."""
@@ -54,15 +58,16 @@ class Decisions:
 
 
 def decide(
-    graph: HighLevelGraph, keys: object, settings: Settings, thorough: bool = False
+    graph: HighLevelGraph, keys: object, settings: Settings, explains: bool = False
 ) -> Decisions:
-    """With ``thorough``, find the most telling reason for each no, not the quickest."""
+    """With ``explains``, take the keys as computed, and find the most telling reason for each no."""
     dependencies = _real_dependencies(graph)
     outputs = {layer_of(graph, key) for key in flatten([keys], container=(list, set))}
     if None in outputs:
         outputs |= set(dependencies).difference(*dependencies.values())
     known = {name for name in outputs if name is not None}
-    decisions = Decisions(dependencies, known, settings, Overwrites(graph))
+    later = set() if explains else handed_on(graph, dependencies, known)
+    decisions = Decisions(dependencies, known, settings, Overwrites(graph), later)
     matches = {
         name: match
         for name in sorted(filter(is_reduction, decisions.needed({})))
@@ -71,7 +76,7 @@ def decide(
     tracer, waiting = Tracer(graph, settings), dict(matches)
     # The last first: one that fails then spares those that share its blocks the check of every task.
     for name in sorted(matches, key=lambda name: -len(ancestors(dependencies, [name]))):
-        if not thorough and _is_read_anyway(graph, decisions, name, waiting):
+        if not explains and _is_read_anyway(graph, decisions, name, waiting):
             decisions.reasons[name] = "another consumer needs its blocks"
         elif fusion := decisions.attempt(
             name, partial(_fused, graph, matches[name], tracer, decisions.overwrites)
@@ -132,7 +137,7 @@ def _drop_shared(graph: HighLevelGraph, decisions: Decisions, matches: Mapping[s
         for name, reads in shared.items():
             if not is_awaited(graph, running, name, reads):
                 continue
-            if decisions.overwrites.of(reads):
+            if decisions.may_be_overwritten(reads):
                 reasons[name] = (
                     "the same computation may write to its array, so its blocks are kept"
                 )

@@ -37,10 +37,10 @@ def worth_a_look(graph: HighLevelGraph) -> bool:
 
 
 def rewritten(
-    graph: HighLevelGraph, keys: object, settings: Settings, thorough: bool = False
+    graph: HighLevelGraph, keys: object, settings: Settings, explains: bool = False
 ) -> Rewrite:
     """Reads follow scans and stores, which decide what blocks are still needed, and by what."""
-    decisions = decide(graph, keys, settings, thorough)
+    decisions = decide(graph, keys, settings, explains)
     draft = Draft(graph, decisions.dependencies, decisions.outputs)
     scans = splice_scans(draft, decisions)
     rewrite_stores(draft, keys)

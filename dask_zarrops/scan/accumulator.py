@@ -5,13 +5,15 @@ from dataclasses import replace
 from functools import partial
 from math import prod
 from time import perf_counter
+from typing import cast
 
 import numpy as np
 
-from dask_zarrops.kernels.backends import kernels_for
+from dask_zarrops.kernels.backends import LanedCounts, kernels_for
 from dask_zarrops.kernels.batches import Batch, Place, Targets
 from dask_zarrops.kernels.blocks import (
     Block,
+    DType,
     HostArray,
     Shape,
     accumulator_for,
@@ -39,6 +41,7 @@ LABEL_MASK = "label mask"
 """Among a box's values, if its labels are a masked array."""
 
 _MIN_RUN = 8192
+_VECTORISED_PER_OPERATION = 2
 
 
 class _Cells:
@@ -57,6 +60,7 @@ class _Cells:
         self.tile = tuple(len(span) if axis in self.kept else 1 for axis, span in enumerate(box))
         self.takes_weights = all(reducer.takes_weights for reducer in reducers)
         self.needs_places = any(reducer.needs_places for reducer in reducers)
+        self.is_vectorised = all(reducer.is_vectorised for reducer in reducers)
         self.takes_tables = self.takes_weights and aggregation.terms.by is None
         self.prefers_tables = self.takes_tables and any(r.prefers_tables for r in reducers)
         self.terms: Terms[Expr] = Terms(())
@@ -199,7 +203,9 @@ class Accumulator:
         for kept in dict.fromkeys(cells.kept for cells in everything):
             alike = [cells for cells in everything if cells.kept == kept]
             if self._only_input and is_narrow(inputs[0].dtype) and _is_worth_a_table(alike):
-                self._tabulated.append((ValueTables(prod(alike[0].tile), self._compiled), alike))
+                same = _values_alike(alike) if self._compiled else None
+                tables = ValueTables(prod(alike[0].tile), self._compiled, same)
+                self._tabulated.append((tables, alike))
             else:
                 self._direct += alike
         return inputs
@@ -215,6 +221,13 @@ class Accumulator:
         self._add(box, values, unmasked)
         self._meter["kernel"] += perf_counter() - started
 
+    def table_for(self, dtype: DType) -> LanedCounts | None:
+        """If the only input's values are just to be counted, by the compiled kernel."""
+        if self._direct or self._uploads or not self._compiled:
+            return None
+        ((tables, _),) = self._tabulated
+        return cast(LanedCounts, tables.counter(0, dtype).table_for(np.empty(0, dtype)))
+
     def add_pack(self, box: Region, values: Values) -> None:
         """Flat values of the only input. Making a batch would add a tenth to a histogram's time."""
         (pack,) = values.values()
@@ -222,7 +235,7 @@ class Accumulator:
         if self._direct or self._uploads or stands_for_absent:
             return self.add(box, values)
         started, ((tables, _),) = perf_counter(), self._tabulated
-        tables.count(0, flattened(pack))
+        tables.counter(0, pack.dtype).add(flattened(pack))
         self._meter["kernel"] += perf_counter() - started
 
     def partials(self) -> dict[int, Partial]:
@@ -329,9 +342,23 @@ def _calls_in(everything: Sequence[_Cells]) -> int:
 def _is_worth_a_table(alike: Sequence[_Cells]) -> bool:
     """Counting takes about as long as three cheap operations on narrow values."""
     is_costly = any(cells.prefers_tables or cells.is_wide for cells in alike)
-    return all(cells.takes_tables for cells in alike) and (
-        is_costly or len(alike) + _calls_in(alike) > 3
-    )
+    operations = _calls_in(alike) + sum(not cells.is_vectorised for cells in alike)
+    operations += sum(cells.is_vectorised for cells in alike) // _VECTORISED_PER_OPERATION
+    return all(cells.takes_tables for cells in alike) and (is_costly or operations > 3)
+
+
+def _values_alike(everything: Sequence[_Cells]) -> HostArray | None:
+    """Which values of the only input no reducer tells apart, if they all take it as it is."""
+    if not all(
+        isinstance(term, Input) and len([*c.terms]) == 1 for c in everything for term in c.terms
+    ):
+        return None
+    each = [reducer.alike for cells in everything for reducer in cells.reducers]
+    known = [numbers for numbers in each if numbers is not None]
+    if len(known) < len(each) or len(known) == 1:
+        return each[0] if len(each) == 1 else None
+    changes = np.diff(known, prepend=0).any(axis=0)
+    return changes.cumsum().astype(np.uint16)
 
 
 def _collapsed(batch: Batch) -> Batch:

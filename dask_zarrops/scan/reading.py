@@ -12,6 +12,7 @@ from typing import TypeAlias
 import numpy as np
 
 from dask_zarrops.config import Settings
+from dask_zarrops.kernels.backends import LanedCounts
 from dask_zarrops.kernels.blocks import Block, HostArray, Shape, unrepeated
 from dask_zarrops.metrics import Meter
 from dask_zarrops.plan.boxes import cut, intersection, relative, slices_of, strips
@@ -22,6 +23,7 @@ from dask_zarrops.scan.windows import Read, Windows, reads_for
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.grid import Region
+from dask_zarrops.storage.loops.packs import chunks_in, packs
 
 STRIP_BYTES = 1 << 20
 """Expressions run on this much of each array at a time, so that their results stay in the cache."""
@@ -56,15 +58,23 @@ def blocks_in(
 
 
 def packs_in(
-    box: Region, given: Input, settings: Settings, meter: Meter
+    box: Region,
+    given: Input,
+    settings: Settings,
+    meter: Meter,
+    compiled: bool,
+    table: LanedCounts | None,
 ) -> Iterator[tuple[Region, Values]]:
-    """The same values of one stored input, flat and in any order. Only a box's length means anything."""
-    array = given.source
+    """The same values of one stored input, flat and in any order. Only a box's length means anything.
+
+    Some may be counted in the table instead.
+    """
+    array, region = given.source, given.indexed(box).region
     assert isinstance(array, StoredArray)
     tile = array.tile_shape(settings.batch_bytes)
-    for count, values in array.packs(given.indexed(box).region, tile, meter):
-        meter["covered-bytes"] += count * values.itemsize
+    for count, values in packs(array, region, tile, meter, compiled, table):
         yield (range(count),), {given.token: values}
+    meter["covered-bytes"] += prod(grid.shape_of(region)) * array.layout.dtype.itemsize
 
 
 def can_be_packed(box: Region, inputs: Sequence[Input]) -> bool:
@@ -80,7 +90,7 @@ def _stored_blocks(
     reads = windows.reads
     if len(reads) == 1 and len(reads[0].inputs) == 1:  # Each chunk can be taken as it comes.
         (read,), (tile,) = reads, windows.tile_shapes
-        for box, block in read.array.blocks(read.region, None, tile, meter):
+        for box, block in chunks_in(read.array, read.region, tile, meter):
             meter["covered-bytes"] += block.nbytes
             yield read.view_box(box, windows.shape), [(read.inputs[0], block)]
         return

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dask_zarrops.kernels.batches import Batch, Targets
-from dask_zarrops.kernels.blocks import Block, is_narrow
+from dask_zarrops.kernels.blocks import DType, HostArray, is_narrow
 from dask_zarrops.kernels.counter import ValueCounter
 from dask_zarrops.reducers.base import rows_of
 
@@ -14,8 +14,9 @@ _MIN_ROW = 2048
 class ValueTables:
     """A count of every 8- or 16-bit value, for each of a few cells."""
 
-    def __init__(self, cells: int, compiled: bool) -> None:
-        self._cells, self._compiled = cells, compiled
+    def __init__(self, cells: int, compiled: bool, alike: HostArray | None = None) -> None:
+        """See ``Kernels.ValueTable`` for ``alike``."""
+        self._cells, self._compiled, self._alike = cells, compiled, alike
         self._counters: dict[int, ValueCounter] = {}
 
     def accepts(self, batch: Batch) -> bool:
@@ -26,18 +27,20 @@ class ValueTables:
 
     def add(self, batch: Batch) -> None:
         for cell, values, _ in rows_of(batch):
-            self.count(cell, values)
+            self.counter(cell, values.dtype).add(values)
 
-    def count(self, cell: int, values: Block) -> None:
+    def counter(self, cell: int, dtype: DType) -> ValueCounter:
         if cell not in self._counters:
-            self._counters[cell] = ValueCounter(values.dtype, self._compiled)
-        self._counters[cell].add(values)
+            self._counters[cell] = ValueCounter(dtype, self._compiled, self._alike)
+        return self._counters[cell]
 
     def drained(self) -> Iterator[Batch]:
         """For each cell the values that occurred, weighted by their counts."""
         while self._counters:
             cell, counter = self._counters.popitem()
             values, counts = counter.counted()
+            if not values.size:
+                continue
             targets = Targets.one(cell, self._cells)
             yield Batch(
                 (values[None],), (1, values.size), targets, None, counts[None], self._compiled

@@ -117,7 +117,10 @@ def _add_stored(
         both, inputs = intersection(box, part.box), accumulator.begin(part)
         own = relative(both, part.box)
         if not accumulator.needs_axes and can_be_packed(own, inputs):
-            for span, values in packs_in(own, inputs[0], scan.settings, meter):
+            table = accumulator.table_for(inputs[0].dtype)
+            for span, values in packs_in(
+                own, inputs[0], scan.settings, meter, scan.compiled, table
+            ):
                 accumulator.add_pack(span, values)
         else:
             for window, values in blocks_in(own, inputs, in_memory, scan.settings, meter):

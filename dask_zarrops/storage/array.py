@@ -25,9 +25,6 @@ from dask_zarrops.storage.metadata.nodes import Node, parsed
 WHOLE_SHARD_BYTES = 64 << 20
 """A shard that decodes to more than this is always fetched by byte range."""
 
-PACK_BYTES = 1 << 20
-"""About as much as stays in the cache between decoding and reducing."""
-
 MAX_CHUNKS = 1 << 36
 """That one job may touch. Only asking whether so many exist would take weeks."""
 
@@ -137,58 +134,27 @@ class StoredArray:
     def blocks(
         self,
         region: Region,
-        boxes: Callable[[], Iterable[Region]] | None,
+        boxes: Callable[[], Iterable[Region]],
         tile_shape: tuple[int, ...],
         meter: Meter,
     ) -> Iterator[tuple[Region, HostArray]]:
         """The values in each box, counted from the start of the region.
 
-        Without ``boxes``, each chunk is one. Requests run ahead, over the boxes that follow. A block
-        may be a view of a buffer that the next one overwrites.
+        Requests run ahead, over the boxes that follow. A block may be a view of a buffer that the
+        next one overwrites.
         """
-        decoded = np.empty(self.layout.codec.shape, self.layout.dtype).reshape(-1)
-        if boxes is None:
-            for key, cells, data in self.pieces(
-                region, grid.walk(region, tile_shape), meter, reuses=True
-            ):
-                yield grid.box_of(cells), self._values(key, cells, data, decoded, meter)
-            return
+        decoded = self.buffer()
         tiles = (tile for box in boxes() for tile in grid.walk_box(region, box, tile_shape))
         pieces = self.pieces(region, tiles, meter, reuses=True)
         for box in boxes():
             yield box, self._assembled(box, pieces, decoded, meter)
         next(pieces, None)  # The metadata is checked after the last chunk.
 
-    def packs(
-        self, region: Region, tile_shape: tuple[int, ...], meter: Meter
-    ) -> Iterator[tuple[int, HostArray]]:
-        """For a reader to whom order means nothing: how many values, and those values flat.
+    def buffer(self) -> HostArray:
+        """Flat, for one chunk. The array that owns it has a chunk's shape, so it can be a block."""
+        return np.empty(self.layout.codec.shape, self.layout.dtype).reshape(-1)
 
-        Small chunks are decoded side by side. All the absent ones come last, as one value.
-        """
-        layout, size = self.layout, self.layout.codec.size
-        pack = np.empty(max(1, PACK_BYTES // layout.chunk_bytes) * size, layout.dtype)
-        decoded = np.empty(size, layout.dtype)
-        used = absent = 0
-        for key, cells, data in self.pieces(
-            region, grid.walk(region, tile_shape), meter, reuses=True
-        ):
-            count = prod([cell.size for cell in cells])
-            if data is None:
-                absent += count
-                continue
-            if count == size:
-                self.decode_into(key, data, pack[used : used + size], meter)
-            else:
-                values = self._values(key, cells, data, decoded, meter)
-                pack[used : used + count].reshape(values.shape)[...] = values
-            used += count
-            if used + size > pack.size:
-                yield used, pack[:used]
-                used = 0
-        yield from ((n, values) for n, values in [(used, pack[:used]), (absent, layout.fill)] if n)
-
-    def _values(
+    def values_of(
         self, key: str, cells: Cells, data: Bytes | None, decoded: HostArray, meter: Meter
     ) -> HostArray:
         """Padding beyond the array's edge need not be fill, so it is always cropped."""
@@ -209,7 +175,7 @@ class StoredArray:
             if data is None:
                 blanks.append(span)
                 continue
-            values = self._values(key, cells, data, decoded, meter)
+            values = self.values_of(key, cells, data, decoded, meter)
             if values.shape == shape:
                 return values
             out = np.empty(shape, self.layout.dtype) if out is None else out
@@ -225,13 +191,18 @@ class StoredArray:
         return any(abs(time() - then) < self.trust_seconds for then in list(self._checked.values()))
 
     def check_present(self) -> None:
-        if self.metadata_key and not self._is_trusted:
-            if (metadata := self.location.get(self.metadata_key)) is None:
-                raise SourceNotFoundError(
-                    f"{self.metadata_key} is not in {self.location.label}: the array was deleted, "
-                    "or the process that runs this task cannot see that store"
-                )
+        self.check_metadata(must_exist=True)
+
+    def check_metadata(self, must_exist: bool) -> None:
+        if not self.metadata_key or self._is_trusted:
+            return
+        if (metadata := self.location.get(self.metadata_key)) is not None:
             self._check_unchanged(metadata)
+        elif must_exist:
+            raise SourceNotFoundError(
+                f"{self.metadata_key} is not in {self.location.label}: the array was deleted, "
+                "or the process that runs this task cannot see that store"
+            )
 
     def stored_shape(self, metadata: bytes) -> tuple[int, ...] | None:
         """The shape in stored metadata; None if that gives the objects another meaning."""

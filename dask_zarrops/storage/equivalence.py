@@ -16,7 +16,7 @@ _LIMITS = "async.timeout", "codec_pipeline.max_decompressed_nbytes"
 
 def reason_to_use_zarr(array: zarr.Array[Any], layout: Layout) -> str | None:
     """None if the array's store, codecs and settings are all among those. It does no I/O."""
-    store, dtype = array.store, layout.declared_dtype
+    store, dtype = array.store, array.dtype
     is_icechunk = type(store).__name__ == "IcechunkStore"
     if not (stores.is_plain(store) or type(store) is MemoryStore or is_icechunk):
         return f"its store, a {type(store).__name__}, may do more than hold its chunks"

@@ -57,6 +57,11 @@ def within(region: Region, cells: Cells) -> Region:
     return tuple(positions[cell.span] for positions, cell in zip(region, cells))
 
 
+def part_of(region: Region, box: Region) -> Region:
+    """The positions in a box that is counted from the start of the region."""
+    return tuple(positions[span.start : span.stop] for positions, span in zip(region, box))
+
+
 def cell_counts(region: Region, cell_shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(
         min(len(positions), positions[-1] // length - positions[0] // length + 1)

@@ -346,6 +346,12 @@ def test_reads_coarsenings_and_stores_under_the_hook(client, path, tmp_path, plu
     assert measured.chunks["written"]
 
 
+def test_storing_a_persisted_array_into_its_source(client, path, plugin):
+    x = da.from_zarr(path)
+    da.store((x[::-1] - x.min()).persist(), zarr.open_array(path), lock=False)
+    assert_same(zarr.open_array(path)[:], DATA[::-1] - DATA.min())
+
+
 def test_killing_a_worker_during_a_store(client, path, tmp_path, plugin):
     def copied(block):
         kill_this_worker_once(tmp_path / "killed")

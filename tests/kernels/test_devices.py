@@ -82,7 +82,7 @@ def test_the_device_setting(cupy, dtype, device, monkeypatch):
     monkeypatch.setattr(
         Device, "run", lambda *args, **kwargs: launches.append(run(*args, **kwargs))
     )
-    monkeypatch.setattr("dask_zarrops.storage.array.PACK_BYTES", 1)
+    monkeypatch.setattr("dask_zarrops.storage.loops.python.PACK_BYTES", 1)
     data = noise((64, 30), dtype)
     expected = np.histogram(data, 9, (0, 50))[0]
     with dask.config.set({"zarrops.device": device}):

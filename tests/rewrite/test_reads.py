@@ -196,6 +196,7 @@ class Subclassed(LocalStore):
         (lambda path: watched(DATA, (4, 6))[0], "Watched"),
         (lambda path: saved(Subclassed(path), DATA, (4, 6)), "Subclassed"),
         (lambda path: saved(path, DATA.astype(">u2"), (4, 6), zarr_format=2), ">u2"),
+        (lambda path: saved(path, DATA.astype(">u2"), (4, 6)), ">u2"),
         (lambda path: saved(path, DATA.astype("M8[s]"), (4, 6)), "not numeric"),
         (lambda path: saved(path, DATA, (4, 6), "v2 bz2"), "codecs"),
     ],
@@ -309,3 +310,15 @@ def test_an_array_that_is_changed_in_place_is_read_as_stock_reads_it(
     assert not counts.total()
     assert measured.chunks["decoded"] <= 101
     assert_same(target[: len(changed)], change(values))
+
+
+@pytest.mark.parametrize(
+    "change", [lambda x: x[::-1] - x.min(), lambda x: x.rechunk(-1)[::-1].rechunk(4)]
+)
+def test_blocks_that_go_on_to_a_later_graph_are_read_once_and_early(tmp_path, change, plugin):
+    values = noise((40, 4), "i4")
+    target = saved(tmp_path, values, (4, 4))
+    x = da.from_zarr(target)
+    expected = change(x).compute()
+    da.store(*dask.optimize(change(x)), target, lock=False, scheduler="sync")
+    assert_same(target[:], expected)

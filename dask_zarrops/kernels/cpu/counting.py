@@ -15,35 +15,35 @@ _LANE_CAPACITY = (1 << 32) - 1
 _MAX_HASHED = 1 << 16
 _MAX_SLOTS_IN_LANES = 4096
 _FEW_VALUES = 256
+_ALL_DIFFERENT = np.arange(1 << 16, dtype=np.uint16)
 
 _spare_lanes: dict[int, deque[HostArray]] = {1: deque(maxlen=8), 2: deque(maxlen=8)}
 """Zeroed lanes to use again: faulting in fresh pages takes as long as counting a chunk."""
 
 
 class ValueTable:
-    def __init__(self, itemsize: int) -> None:
+    def __init__(self, itemsize: int, alike: HostArray | None = None) -> None:
         size = 1 << 8 * itemsize
         self._totals = np.zeros(size, np.int64)
+        self._alike = _ALL_DIFFERENT if alike is None else alike
         self._spares = _spare_lanes[itemsize]
         try:
             self._lanes = self._spares.pop()
         except IndexError:
             self._lanes = np.zeros((8 // itemsize, size + loops.LANE_PAD), np.uint32)
-        self._loop = loops.count_words8 if itemsize == 1 else loops.count_words16
         self._room = _LANE_CAPACITY
 
     def add(self, values: HostArray) -> None:
         bits = bits_of(values)
-        whole = bits.size - bits.size % len(self._lanes)
-        if whole < bits.size:
-            np.add.at(self._totals, bits[whole:], 1)
-        words = bits[:whole].view(np.uint64)
-        while words.size > self._room:  # A word adds at most 1 to any 32-bit counter.
-            self._loop(words[: self._room], self._lanes)
-            words = words[self._room :]
+        for start in range(0, bits.size, _LANE_CAPACITY):
+            part = bits[start : start + _LANE_CAPACITY]
+            loops.count_values(part, *self.lanes_for(part.size))
+
+    def lanes_for(self, count: int) -> tuple[HostArray, HostArray]:
+        if count > self._room:
             self._flush()
-        self._loop(words, self._lanes)
-        self._room -= words.size
+        self._room -= count
+        return self._lanes, self._alike
 
     def totals(self) -> HostArray:
         self._flush()

@@ -14,29 +14,50 @@ LANE_PAD = 24
 """Counters between two lanes' tables, so that one value's counters fall in different cache sets."""
 
 _TILE = 1024
+_GROUP, _PATIENCE, _MAX_MISSES = 128, 8, 512
 _u = np.uint64
 
 
 @compiled()
-def count_words16(words: HostArray, lanes: HostArray) -> None:
-    """Count four values a load, each in its own lane, so that equal values do not wait in turn."""
-    a, b, c, d = lanes[0], lanes[1], lanes[2], lanes[3]
-    one, low = np.uint32(1), _u(0xFFFF)
-    for i in range(words.size):
-        word = words[i]
-        a[word & low] += one
-        b[(word >> _u(16)) & low] += one
-        c[(word >> _u(32)) & low] += one
-        d[word >> _u(48)] += one
+def count_values(bits: HostArray, lanes: HostArray, alike: HostArray) -> None:
+    """Count 8- or 16-bit values. ``alike`` rises with them, so if a group's least and greatest have
+    the same number then all have, and are counted at once as the least.
+
+    After many misses in a row it tries less and less often, so fine bins or noise cost nothing more.
+    """
+    groups, width = bits.size // _GROUP, _GROUP * bits.itemsize // 8
+    words = bits[: groups * _GROUP].view(np.uint64)
+    group = misses = 0
+    while group < groups:
+        start = _u(group * _GROUP)
+        least = greatest = bits[start]
+        for i in range(_GROUP):
+            least, greatest = min(least, bits[start + _u(i)]), max(greatest, bits[start + _u(i)])
+        if alike[least] == alike[greatest]:
+            lanes[0, least] += np.uint32(_GROUP)
+            group, misses = group + 1, 0
+        else:
+            stop = min(groups, group + 1 + misses // _PATIENCE)
+            _count_words(words, group * width, stop * width, lanes, bits.itemsize)
+            group, misses = stop, min(misses + 1, _MAX_MISSES)
+    for i in range(groups * _GROUP, bits.size):
+        lanes[0, bits[i]] += np.uint32(1)
 
 
-@compiled()
-def count_words8(words: HostArray, lanes: HostArray) -> None:
-    one, low = np.uint32(1), _u(0xFF)
-    for i in range(words.size):
-        word = words[i]
-        for lane in range(8):
-            lanes[lane, (word >> _u(8 * lane)) & low] += one
+@compiled(inline="always")
+def _count_words(words: HostArray, start: int, stop: int, lanes: HostArray, itemsize: int) -> None:
+    """Several values a load, each in its own lane, so that equal values do not wait in turn."""
+    one = np.uint32(1)
+    if itemsize == 1:
+        for i in range(start, stop):
+            word = words[_u(i)]
+            for lane in range(8):
+                lanes[lane, (word >> _u(8 * lane)) & _u(0xFF)] += one
+    else:
+        for i in range(start, stop):
+            word = words[_u(i)]
+            for lane in range(4):
+                lanes[lane, (word >> _u(16 * lane)) & _u(0xFFFF)] += one
 
 
 @compiled()

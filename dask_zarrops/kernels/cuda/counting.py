@@ -22,7 +22,7 @@ def device_of(values: Block) -> Iterator[tuple[Any, Device]]:
 
 
 class ValueTable:
-    def __init__(self, itemsize: int) -> None:
+    def __init__(self, itemsize: int, alike: HostArray | None = None) -> None:
         self._size = 1 << 8 * itemsize
         self._by_device: dict[int, Block] = {}
 

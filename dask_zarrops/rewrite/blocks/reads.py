@@ -43,8 +43,8 @@ class ReadRewriter:
         self._tracer = Tracer(draft.original, decisions.settings, for_blocks=True)
         self._used = layers_in_use(draft)
         self._consumers = consumers_in({name: draft.needs[name] for name in self._used})
-        self._orders: dict[str, str] = {}
-        """The memory order of each read that may be replaced."""
+        self._reads: dict[str, str] = {}
+        """Those that may be replaced, each with the memory order of its blocks."""
 
     def rewrite(self) -> None:
         draft = self._draft
@@ -52,7 +52,7 @@ class ReadRewriter:
             if (array := zarr_array_of(draft.original, draft.layers[name])) is None:
                 continue
             if order := draft.attempt(name, "reading", partial(self._order_of, name, array)):
-                self._orders[name] = order
+                self._reads[name] = order
         for name, lineage in list(self._outermost()):
             self._replace(name, lineage)
 
@@ -81,11 +81,14 @@ class ReadRewriter:
         return array.order
 
     def _candidates(self) -> set[str]:
-        """The reads, and the layers that by their names alone may be views of those."""
-        draft, overwrites = self._draft, self._decisions.overwrites
-        level = {n for n, order in self._orders.items() if order == "C" and not overwrites.of({n})}
-        fills = {n for n in self._used if not draft.needs[n] and type(draft.layers[n]) is Blockwise}
-        found, known = set(self._orders), level | (fills - self._orders.keys())
+        """The reads, and the layers that by their names alone may be views of those.
+
+        It climbs a level at a time, to the layers whose inputs are all known to be such, or constant.
+        """
+        draft, is_at_risk = self._draft, self._decisions.may_be_overwritten
+        level = {n for n, order in self._reads.items() if order == "C" and not is_at_risk({n})}
+        roots = {n for n in self._used if not draft.needs[n] and type(draft.layers[n]) is Blockwise}
+        found, known = set(self._reads), level | (roots - self._reads.keys())
         for _ in range(MAX_STEPS):
             users = {user for name in level for user in self._consumers.get(name, ())}
             level = {n for n in users - known if draft.needs[n] <= known and self._may_fold(n)}
@@ -105,11 +108,11 @@ class ReadRewriter:
 
     def _lineage(self, name: str) -> Lineage | None:
         """None if the layer is better made from the ones below it."""
-        if name in self._orders:
+        if name in self._reads:
             return self._tracer.trace(name)
         draft = self._draft
         within = ancestors(draft.needs, [name])
-        steps = (n for n in within - {name} if draft.needs[n] or n in self._orders)
+        steps = (n for n in within - {name} if draft.needs[n] or n in self._reads)
         if any(n in draft.outputs or not self._consumers[n] <= within for n in steps):
             return None  # What is shared would be read and computed twice.
         if any(map(self._cuts_through_chunks, within)):
@@ -156,7 +159,7 @@ class ReadRewriter:
     def _replace(self, name: str, lineage: Lineage) -> None:
         draft, view = self._draft, lineage.view
         is_handed_on = name in draft.outputs or not self._consumers[name] <= draft.only_look
-        order = self._orders.get(name, "C") if is_handed_on else None
+        order = self._reads.get(name, "C") if is_handed_on else None
         awaited = sorted(self._awaited(name, lineage))
         holder = f"zarr-source-{tokenize(name, order, awaited)}"
         slicer = DataNode(holder, BlockSlicer(view, order))

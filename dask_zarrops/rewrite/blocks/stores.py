@@ -46,8 +46,8 @@ class _Store:
     chunks: Chunks
     target: StoredArray
     sink: Sink
-    through_zarr: str | None
-    """The reason, if zarr encodes the chunks."""
+    reason_for_zarr: str | None
+    """Why zarr has to encode the chunks, if it has."""
 
     @cached_property
     def region(self) -> Region:
@@ -108,7 +108,10 @@ def rewrite_stores(draft: Draft, keys: object) -> None:
         may_meet = len(stores) > 1 and not all(store.fills_its_objects for store in stores)
         if not (may_meet or any(store.shares_objects for store in stores)):
             for store in stores:
-                _write_each_block(draft, store)
+                if store.reason_for_zarr:
+                    draft.note(store.name, Change.DECLINED, f"storing: {store.reason_for_zarr}")
+                else:
+                    _write_each_block(draft, store)
         elif all(is_wholly_used(draft.original, draft.needs, keys, own.name) for own in stores):
             _write_by_region(draft, stores)
         else:
@@ -154,8 +157,6 @@ def _index(region: Any, shape: Shape, target_shape: Shape) -> tuple[range | int,
 
 
 def _write_each_block(draft: Draft, store: _Store) -> None:
-    if store.through_zarr:
-        return draft.note(store.name, Change.DECLINED, f"storing: {store.through_zarr}")
     axes = tuple(range(len(store.chunks)))
     arguments = store.source, axes, store.sink, None, ArraySliceDep(store.chunks), axes
     counts = {store.source: tuple(map(len, store.chunks))}
@@ -204,7 +205,7 @@ def _shares(positions: range, edges: list[int], cuts: list[int]) -> Iterator[_Sh
 def _put(draft: Draft, store: _Store, layer: Layer, needs: set[str]) -> None:
     layer.annotations = draft.layers[store.name].annotations
     draft.put(store.name, layer, needs)
-    how = f", encoded by zarr because {store.through_zarr}" if store.through_zarr else ""
+    how = f", encoded by zarr because {store.reason_for_zarr}" if store.reason_for_zarr else ""
     text = f"{store.target.location.label}, each chunk or shard by one task{how}"
     draft.note(store.name, Change.WRITTEN, text)
 

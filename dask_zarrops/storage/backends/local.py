@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from importlib import import_module
-from itertools import chain, islice
+from itertools import chain, count, islice
 from typing import Any
 
 from zarr.storage import LocalStore, StorePath
@@ -22,7 +22,9 @@ _READING = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 
 _SMALL_BYTES = 1 << 17
 _GROUP = 16
 _COMPILED_KERNELS = "dask_zarrops.kernels.cpu"
-"""Loading Numba takes longer than reading thousands of files, so that is left to the kernels."""
+_MIN_GROUPS = 1024
+"""Loading Numba takes about as long as it saves on this many groups."""
+_groups_read = count()
 
 
 class LocalBackend(Location):
@@ -73,6 +75,19 @@ class LocalBackend(Location):
                     except OSError as error:
                         raise self.unreadable(request.key, error) from error
                 yield data, tag
+
+    def lacks(self, folder: str) -> bool:
+        """Whether it is certainly not there. Raises if it is behind a broken link."""
+        path = os.path.join(self.path, folder)
+        try:
+            try:
+                os.stat(path)
+            except FileNotFoundError:
+                _refuse_dangling(os.path.normpath(path), "")
+                return True
+        except OSError as error:
+            raise self.unreadable(folder, error) from error
+        return False
 
     def names(self) -> list[str]:
         try:
@@ -173,8 +188,8 @@ def _is_small(request: Request | None) -> bool:
 
 def _read_ahead(root: str, requests: list[Any]) -> list[Bytes | None]:
     """A full group of small objects at once. Whatever is left as None is read in the usual way."""
-    is_worth_it = len(requests) == _GROUP and _COMPILED_KERNELS in sys.modules
-    if not is_worth_it or os.name != "posix" or not all(map(_is_small, requests)):
+    is_group = len(requests) == _GROUP and os.name == "posix" and all(map(_is_small, requests))
+    if not is_group or (next(_groups_read) < _MIN_GROUPS and _COMPILED_KERNELS not in sys.modules):
         return [None] * len(requests)
     read = import_module(f"{_COMPILED_KERNELS}.files").read_small_files
     return read([root + request.key for request in requests], requests[0].expected_bytes + 1024)
@@ -190,8 +205,8 @@ def _read(path: str, request: Request) -> Bytes:
                 raise OSError(f"it has {stop} bytes, far more than a chunk can")
         if request.buffer is not None and stop <= len(request.buffer) and not start:
             with open(descriptor, "rb", buffering=0, closefd=False) as file:
-                while start < stop and (count := file.readinto(request.buffer[start:stop])):
-                    start += count
+                while start < stop and (got := file.readinto(request.buffer[start:stop])):
+                    start += got
             return request.buffer[:start]
         if start:
             start = os.lseek(descriptor, start if start > 0 else max(0, stop + start), os.SEEK_SET)

@@ -11,9 +11,10 @@ import numpy as np
 from zarr.core.buffer.cpu import buffer_prototype
 
 from dask_zarrops.kernels.blocks import HostArray
+from dask_zarrops.kernels.chunks import RAW, Decoder
 from dask_zarrops.kernels.fill import is_fill
 from dask_zarrops.storage.backends.location import Bytes
-from dask_zarrops.storage.codecs import chains, compressors
+from dask_zarrops.storage.codecs import chains, compressors, symbols
 from dask_zarrops.storage.codecs.chains import Chain, chain_of, named
 from dask_zarrops.storage.codecs.shards import sharding_of
 from dask_zarrops.storage.metadata.nodes import Document, array_in_memory
@@ -50,15 +51,15 @@ class ChunkCodec(ABC):
 
     def is_blank(self, data: Bytes) -> bool:
         """Whether these are the bytes of an all-fill chunk, which decode to fill again."""
-        if not 0 < len(data) <= self._most_blank_bytes or len(data) != len(self._blank):
+        if not 0 < len(data) <= self._most_blank_bytes or len(data) != len(self.blank):
             return False
         if self._gzipped and data[:4] == _GZIP_MAGIC:  # The header holds the time of writing.
-            return self._blank.startswith(data[_GZIP_HEADER_BYTES:], _GZIP_HEADER_BYTES)
-        return self._blank.startswith(data)
+            return self.blank.startswith(data[_GZIP_HEADER_BYTES:], _GZIP_HEADER_BYTES)
+        return self.blank.startswith(data)
 
     @cached_property
-    def _blank(self) -> bytes:
-        """Empty under a lossy filter, which can give the fill value the bytes of other values."""
+    def blank(self) -> bytes:
+        """The bytes of an all-fill chunk; none if a lossy filter gives other values the same."""
         with suppress(Exception), np.errstate(all="ignore"):  # Decoding will report a bad codec.
             data = bytes(self.encode(np.broadcast_to(self._fill.reshape(()), self.shape)))
             self.decode_into(data, decoded := np.empty(self.size, self._fill.dtype))
@@ -80,7 +81,7 @@ class DirectCodec(ChunkCodec):
         compressor: compressors.Compressor,
     ) -> None:
         super().__init__(shape, fill, names)
-        self._order, self._inverse = order, tuple(np.argsort(order))
+        self.order, self._inverse = order, tuple(np.argsort(order))
         self._stored_shape = tuple(shape[axis] for axis in order)
         self._stored_dtype = fill.dtype.newbyteorder(byte_order)
         self._swapped = not self._stored_dtype.isnative
@@ -104,6 +105,14 @@ class DirectCodec(ChunkCodec):
         if self._swapped:
             out.byteswap(inplace=True)
 
+    @property
+    def decoder(self) -> Decoder | None:
+        """The C function that alone decodes a chunk, if there is one to be had."""
+        if not self.stores_plain_values:
+            return None
+        recipe = self._compressor.recipe
+        return symbols.decoder_for(recipe[0]) if recipe else Decoder(RAW)
+
     def looks_whole(self, data: Bytes) -> bool:
         if self._checked:
             data = compressors.without_crc32c(data)
@@ -113,7 +122,7 @@ class DirectCodec(ChunkCodec):
         return decoded.reshape(self._stored_shape).transpose(self._inverse)
 
     def encode(self, chunk: HostArray) -> Bytes:
-        stored = np.ascontiguousarray(chunk.transpose(self._order), self._stored_dtype)
+        stored = np.ascontiguousarray(chunk.transpose(self.order), self._stored_dtype)
         stored = stored.reshape(-1)
         if self._shuffled:
             stored = stored.view(np.uint8).reshape(-1, stored.itemsize).T.ravel().view(stored.dtype)

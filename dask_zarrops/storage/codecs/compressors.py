@@ -18,10 +18,11 @@ from numcodecs import blosc, zstd
 
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.storage.backends.location import Bytes
+from dask_zarrops.storage.codecs import symbols
 from dask_zarrops.storage.codecs.bounded import blosc_decoded_bytes, decompressed
 
 _BLOSC_SHUFFLES = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2}
-_GZIP_WINDOW, _ZLIB_WINDOW = 31, 15
+_WINDOWS = {"gzip": 31, "zlib": 15}
 
 
 @dataclass(frozen=True)
@@ -46,12 +47,11 @@ def compressor_for(name: str, config: dict[str, Any]) -> Compressor | None:
         return Compressor(
             codec.encode, _zstd_into, _zstd_looks_whole, (name, codec.level, codec.checksum)
         )
-    if name in ("gzip", "zlib"):
-        window = _GZIP_WINDOW if name == "gzip" else _ZLIB_WINDOW
+    if window := _WINDOWS.get(name):
         level = config.get("level", 1)
         return Compressor(
             lambda chunk: zlib.compress(chunk.view("u1").data, level, window),
-            partial(_inflate_into, window),
+            partial(_inflate_into, name),
             lambda data, size: name == "gzip" and data[-4:] == (size % 2**32).to_bytes(4, "little"),
             (name, level),
         )
@@ -135,11 +135,15 @@ def _zstd_header(data: Bytes) -> tuple[int | None, int]:
     return size if width else None, start + width
 
 
-def _inflate_into(window: int, data: Bytes, out: HostArray) -> None:
+def _inflate_into(name: str, data: Bytes, out: HostArray) -> None:
+    """libdeflate is twice as fast, but cannot say what is wrong or take several gzip members."""
+    if (decoder := symbols.decoder_for(name)) and symbols.decodes(decoder, data, out):
+        return
+    window = _WINDOWS[name]
     stream = zlib.decompressobj(window)
     decoded: Bytes = stream.decompress(data, out.size + 1)
     if not stream.eof and len(decoded) <= out.size:
         raise ValueError("its deflate stream is cut short")
-    if stream.unused_data and window == _GZIP_WINDOW:  # Several gzip members.
+    if stream.unused_data and name == "gzip":  # Several gzip members.
         decoded = decompressed("gzip", {}, data, out.size)
     copy_into(decoded, out)

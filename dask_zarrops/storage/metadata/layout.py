@@ -10,7 +10,7 @@ import numpy as np
 
 from dask_zarrops.errors import SourceError
 from dask_zarrops.kernels.blocks import native
-from dask_zarrops.storage.codecs.chains import chain_of, codec_names, max_encoded_bytes
+from dask_zarrops.storage.codecs.chains import chain_of, codec_names, max_encoded_bytes, named
 from dask_zarrops.storage.codecs.chunks import codec_for
 from dask_zarrops.storage.codecs.shards import sharding_of
 from dask_zarrops.storage.metadata.nodes import Document, Node, array_in_memory, node_of
@@ -39,6 +39,10 @@ class Layout:
         self.declared_dtype = np.dtype(array.dtype)
         self.dtype = native(self.declared_dtype)
         self.key_of = array.metadata.encode_chunk_key
+        self.key_template: str | None = None
+        """Gives a key when it is formatted with ``%`` and the object's numbers."""
+        if named(document.get("chunk_key_encoding", "v2"))[0] in ("default", "v2"):
+            self.key_template = self.key_of((1,) * len(self.shape)).replace("1", "%d")
         self.has_fill = array.fill_value is not None
         self.fill = np.zeros(1, self.dtype)
         if self.has_fill or self.dtype.kind == "O":

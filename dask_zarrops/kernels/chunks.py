@@ -1,0 +1,42 @@
+"""What the compiled read loop is given, and what it says of each chunk."""
+
+from typing import NamedTuple
+
+from dask_zarrops.kernels.blocks import HostArray
+
+RAW, BLOSC, ZSTD, DEFLATE = range(4)
+"""How a decoder is called."""
+
+DECODED, BLANK, MISSING, DECLINED = range(4)
+"""A chunk's outcome. The loop declines whatever is unusual, and Python's then reads it or names it."""
+
+
+class Decoder(NamedTuple):
+    """Addresses of C functions, or 0."""
+
+    kind: int
+    decode: int = 0
+    create_context: int = 0
+    free_context: int = 0
+
+
+class Encoding(NamedTuple):
+    decoder: Decoder
+    shape: HostArray
+    """Of a chunk as it is stored, with its last axis in bytes."""
+    blank: HostArray
+    """The stored bytes of a chunk that is all fill; empty if there are none to go by."""
+
+
+class ChunkRun(NamedTuple):
+    """Arrays with a row for each chunk, except ``paths``."""
+
+    paths: HostArray
+    """Bytes, with a zero after each path."""
+    path_starts: HostArray
+    spans: HostArray
+    """The offset and the length in the file. A length of -1 is all of it."""
+    crops: HostArray
+    """The start and the stop along each axis of ``Encoding.shape``."""
+    outcomes: HostArray
+    """Only those that are still DECLINED are read."""

@@ -1,0 +1,202 @@
+"""Fetching, decoding and counting a run of local chunks in one call, without the GIL. POSIX only."""
+
+import errno
+import os
+import sys
+import time
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from dask_zarrops.kernels.blocks import HostArray
+from dask_zarrops.kernels.chunks import (
+    BLANK,
+    BLOSC,
+    DECLINED,
+    DECODED,
+    DEFLATE,
+    MISSING,
+    ZSTD,
+    ChunkRun,
+    Decoder,
+    Encoding,
+)
+from dask_zarrops.kernels.cpu.compiling import compiled
+from dask_zarrops.kernels.cpu.counting_loops import count_values
+
+_int, _word = types.int32, types.intp
+_open = types.ExternalFunction("open", _int(_word, _int))
+_close = types.ExternalFunction("close", _int(_int))
+_pread = types.ExternalFunction("pread", _word(_int, _word, _word, _word))
+_readlink = types.ExternalFunction("readlink", _word(_word, _word, _word))
+_memcmp = types.ExternalFunction("memcmp", _int(_word, _word, _word))
+_memmove = types.ExternalFunction("memmove", _word(_word, _word, _word))
+_clock_gettime = types.ExternalFunction("clock_gettime", _int(_int, _word))
+_errno_at = types.ExternalFunction(
+    "__error" if sys.platform == "darwin" else "__errno_location", types.CPointer(_int)()
+)
+
+_READING = os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK
+_CLOCK, _NO_SUCH_FILE = time.CLOCK_MONOTONIC, errno.ENOENT
+_BLOSC_HEADER_BYTES = 16
+
+FETCH, DECODE, KERNEL, FETCHED = range(4)
+"""The places in ``totals``: three of nanoseconds, and one of bytes."""
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _call(_: Any, address: Any, arguments: Any) -> Any:
+    """Call a C function of words. Its address is an argument, so the compiled loop can be cached."""
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        word, kinds = context.get_value_type(_word), signature.args[1]
+        values = [
+            context.cast(builder, builder.extract_value(given[1], place), kind, _word)
+            for place, kind in enumerate(kinds)
+        ]
+        kind = ir.FunctionType(word, [word] * len(values))
+        return builder.call(builder.inttoptr(given[0], kind.as_pointer()), values)
+
+    return _word(_word, arguments), generate
+
+
+@compiled(inline="always")
+def _address(array: HostArray) -> Any:
+    return np.intp(array.ctypes.data)
+
+
+@compiled()
+def _now(words: HostArray) -> int:
+    _clock_gettime(_CLOCK, _address(words))
+    return words[0] * 1_000_000_000 + words[1]
+
+
+@compiled()
+def _fetch(descriptor: int, offset: int, length: int, stored: HostArray) -> int:
+    """The number of bytes read, or -1 if that is not all that was wanted."""
+    size, wanted = 0, stored.size if length < 0 else min(length, stored.size)
+    while size < wanted:
+        more = _pread(descriptor, _address(stored) + size, wanted - size, offset + size)
+        if more <= 0:
+            return size if more == 0 and length < 0 else -1
+        size += more
+    return size if size == length else -1
+
+
+@compiled(inline="always")
+def _little_endian(stored: HostArray, at: int) -> Any:
+    number = np.int64(0)
+    for byte in range(4):
+        number |= np.int64(stored[at + byte]) << 8 * byte
+    return number
+
+
+@compiled()
+def _decode(
+    decoder: Decoder,
+    context: int,
+    stored: HostArray,
+    size: int,
+    out: int,
+    out_bytes: int,
+    words: HostArray,
+) -> bool:
+    """Whether exactly ``out_bytes`` came of it. Blosc trusts its header, so that is checked first."""
+    source = _address(stored)
+    if decoder.kind == BLOSC:
+        if size < _BLOSC_HEADER_BYTES or _little_endian(stored, 12) > size:
+            return False
+        if _little_endian(stored, 4) != out_bytes:
+            return False
+        return np.int32(_call(decoder.decode, (source, out, out_bytes, 1))) == out_bytes
+    if decoder.kind == ZSTD:
+        return _call(decoder.decode, (context, out, out_bytes, source, size)) == out_bytes
+    if decoder.kind == DEFLATE:  # With no place for the decoded length, a shorter one fails.
+        arguments = context, source, size, out, out_bytes, _address(words), 0
+        return np.int32(_call(decoder.decode, arguments)) == 0 and words[0] == size
+    if size == out_bytes:
+        _memmove(out, source, size)
+    return size == out_bytes
+
+
+@compiled()
+def _crop(chunk: int, shape: HostArray, crop: HostArray) -> int:
+    """Move a box of a chunk to its front, a row at a time, and give its size."""
+    axis, stride = shape.size - 1, 1
+    while axis and crop[axis, 1] - crop[axis, 0] == shape[axis]:
+        stride *= shape[axis]
+        axis -= 1
+    length, rows = (crop[axis, 1] - crop[axis, 0]) * stride, 1
+    for outer in range(axis):
+        rows *= crop[outer, 1] - crop[outer, 0]
+    for row in range(rows):
+        start, step, rest = crop[axis, 0] * stride, shape[axis] * stride, row
+        for outer in range(axis - 1, -1, -1):
+            rest, place = divmod(rest, crop[outer, 1] - crop[outer, 0])
+            start += (crop[outer, 0] + place) * step
+            step *= shape[outer]
+        if start != row * length:
+            _memmove(chunk + row * length, chunk + start, length)
+    return rows * length
+
+
+@compiled()
+def read_chunks(
+    run: ChunkRun,
+    encoding: Encoding,
+    first: int,
+    stop: int,
+    stored: HostArray,
+    pack: HostArray,
+    lanes: HostArray | None,
+    alike: HostArray | None,
+    totals: HostArray,
+) -> tuple[int, int]:
+    """Decode chunks side by side until the pack is full; give the next chunk and the bytes used.
+
+    With ``lanes``, count the values in the pack whenever it is full, and go on to ``stop``.
+    """
+    decoder, blank, words = encoding.decoder, encoding.blank, np.empty(2, np.int64)
+    context = _call(decoder.create_context, (0,)) if decoder.create_context else 0
+    if decoder.create_context and not context:
+        return stop, 0
+    chunk_bytes, used, number = encoding.shape.prod(), 0, first
+    descriptor, opened, before = np.int32(-1), -1, _now(words)
+    while number < stop and used + chunk_bytes <= pack.nbytes:
+        if run.outcomes[number] == DECLINED:
+            path, size = _address(run.paths) + run.path_starts[number], -1
+            if path != opened:
+                if descriptor >= 0:
+                    _close(descriptor)
+                descriptor, opened = _open(path, _READING), path
+                is_missing = descriptor < 0 and _errno_at()[0] == _NO_SUCH_FILE
+                is_whole = run.spans[number, 1] < 0
+                # A link to nothing is missing too, but is not an absent chunk.
+                if is_missing and is_whole and _readlink(path, _address(words), 1) < 0:
+                    run.outcomes[number] = MISSING
+            if descriptor >= 0:
+                size = _fetch(descriptor, run.spans[number, 0], run.spans[number, 1], stored)
+            fetched, out = _now(words), _address(pack) + used
+            if size > 0:
+                totals[FETCHED] += size
+                if size == blank.size and not _memcmp(_address(stored), _address(blank), size):
+                    run.outcomes[number] = BLANK
+                elif _decode(decoder, context, stored, size, out, chunk_bytes, words):
+                    run.outcomes[number] = DECODED
+                    used += _crop(out, encoding.shape, run.crops[number])
+            totals[FETCH] += fetched - before
+            before = _now(words)
+            totals[DECODE] += before - fetched
+        number += 1
+        if lanes is not None and (number == stop or used + chunk_bytes > pack.nbytes):
+            count_values(pack[: used // pack.itemsize], lanes, alike)
+            used, decoded, before = 0, before, _now(words)
+            totals[KERNEL] += before - decoded
+    if descriptor >= 0:
+        _close(descriptor)
+    if context:
+        _call(decoder.free_context, (context,))
+    return number, used

@@ -1,0 +1,82 @@
+"""The values of a region, by whichever loop can read it."""
+
+from collections.abc import Iterator
+from itertools import chain
+from math import prod
+
+from dask_zarrops.kernels.backends import LanedCounts
+from dask_zarrops.kernels.blocks import HostArray, Shape
+from dask_zarrops.metrics import Meter
+from dask_zarrops.storage import grid
+from dask_zarrops.storage.array import StoredArray
+from dask_zarrops.storage.grid import Region
+from dask_zarrops.storage.loops.compiled import CompiledLoop, encoding_for
+from dask_zarrops.storage.loops.folders import stretches
+from dask_zarrops.storage.loops.python import python_packs
+
+
+def packs(
+    array: StoredArray,
+    region: Region,
+    tile_shape: Shape,
+    meter: Meter,
+    compiled: bool,
+    table: LanedCounts | None = None,
+) -> Iterator[tuple[int, HostArray]]:
+    """How many values, and those values flat. All the absent ones come last, as one value.
+
+    The compiled loop counts what it decodes straight into ``table``, and leaves that out here.
+    """
+    stored, absent = _stored_boxes(array, region, meter)
+    if compiled and (encoding := encoding_for(array, region)):
+        loop = CompiledLoop(array, encoding, table, meter)
+        found = chain.from_iterable(loop.packs(grid.part_of(region, box)) for box in stored)
+    else:
+        found, encoding = chain(python_packs(array, region, stored, tile_shape, meter)), None
+    is_checked = not (absent or encoding)
+    for size, values in found:
+        if values is None:
+            absent += size
+        else:
+            yield size, values
+    if not is_checked:
+        array.check_metadata(must_exist=bool(absent))
+    if absent:
+        yield absent, array.layout.fill
+
+
+def chunks_in(
+    array: StoredArray, region: Region, tile_shape: Shape, meter: Meter
+) -> Iterator[tuple[Region, HostArray]]:
+    """The values in each chunk, or in each box of absent ones, counted from the start of the region.
+
+    A block may be a view of a buffer that the next one overwrites.
+    """
+    found = list(stretches(array, region))
+    decoded = array.buffer()
+    boxes = (box for box, is_absent in found if not is_absent)
+    tiles = (tile for box in boxes for tile in grid.walk_box(region, box, tile_shape))
+    for key, cells, data in array.pieces(region, tiles, meter, reuses=True):
+        yield grid.box_of(cells), array.values_of(key, cells, data, decoded, meter)
+    if absent := [box for box, is_absent in found if is_absent]:
+        array.check_present()
+    for box in absent:
+        meter["skipped-chunks"] += _chunk_count(array, region, box)
+        yield box, array.layout.blank(grid.shape_of(box))
+
+
+def _stored_boxes(array: StoredArray, region: Region, meter: Meter) -> tuple[list[Region], int]:
+    """The boxes that may hold chunks, and the number of values in the others."""
+    stored, absent = [], 0
+    for box, is_absent in stretches(array, region):
+        if is_absent:
+            absent += prod(grid.shape_of(box))
+            meter["skipped-chunks"] += _chunk_count(array, region, box)
+        else:
+            stored.append(box)
+    return stored, absent
+
+
+def _chunk_count(array: StoredArray, region: Region, box: Region) -> int:
+    """An absent shard counts once, as where it is asked for."""
+    return grid.cell_total(grid.part_of(region, box), array.layout.object_shape)
