@@ -65,6 +65,33 @@ print(sorted({"numba", "cupy", "distributed", "xarray", "matplotlib", "zarr", "r
     assert python(code, DASK_ZARROPS__SPLIT_EVERY="3").endswith("[] None 3")
 
 
+def test_a_wrong_path_is_reported_before_the_heavy_imports(tmp_path):
+    code = f"""
+import sys, dask_zarrops.cli
+for command in ["summarize"], ["labels"], ["copy"]:
+    paths = [{str(tmp_path / "a")!r}, "b"][: 1 + (command == ["copy"])]
+    assert dask_zarrops.cli.main(command + paths, standalone_mode=False) == 1
+print(sorted({{"dask.array", "zarr"}} & sys.modules.keys()))
+"""
+    assert python(code) == "[]"
+
+
+def test_small_jobs_never_import_numba(tmp_path):
+    saved(tmp_path / "a", noise((8, 128, 256), "u2"), (8, 16, 16))
+    code = f"""
+import os, sys, dask.array as da, dask_zarrops as zo, dask_zarrops.cli
+os.chdir({str(tmp_path)!r})
+dask_zarrops.cli.main(["summarize", "a"], standalone_mode=False)
+unwanted = {{"distributed", "rich"}} & sys.modules.keys()
+zo.enable()
+x = da.from_zarr("a")
+da.compute(x.std(axis=0), da.histogram(x / 2, 9, (0, 9))[0], da.from_zarr("a", chunks=-1))
+zo.to_zarr(x[x > 9], "b"), zo.copy("a", "c"), zo.groupby("a", "a").median().compute()
+print(sorted(unwanted | {{"numba"}} & sys.modules.keys()))
+"""
+    assert python(code).endswith("[]")
+
+
 def test_every_public_name_is_there_and_has_an_example():
     for name in zo.__all__:
         value = getattr(zo, name)

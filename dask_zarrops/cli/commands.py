@@ -59,7 +59,7 @@ _running = _together(
 )
 
 _statistic = _together(
-    click.argument("path"),
+    click.argument("path", type=parsing.source),
     click.option(
         "--bins",
         type=parsing.bins,
@@ -133,8 +133,8 @@ def summarize(q: tuple[list[float], ...], **options: Any) -> None:
 
 
 @main.command()
-@click.argument("labels_path", metavar="LABELS")
-@click.argument("image", required=False)
+@click.argument("labels_path", type=parsing.source, metavar="LABELS")
+@click.argument("image", type=parsing.source, required=False)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of CSV.")
 @click.option("--output", metavar="FILE", help="Save to a .csv or .json file instead of printing.")
 @_running
@@ -149,7 +149,7 @@ def labels(**options: Any) -> None:
 
 
 @main.command()
-@click.argument("source")
+@click.argument("source", type=parsing.source)
 @click.argument("target")
 @click.option("--chunks", type=parsing.shape, metavar="SHAPE", help="Such as 64,128,128.")
 @click.option("--shards", type=parsing.shape, metavar="SHAPE", help="A multiple of the chunks.")

@@ -49,7 +49,9 @@ def run_demo(size_mib: int) -> None:
     click.echo(text_table([["", "seconds", "speed"], *rows]))
     click.echo(
         "\nAll three give the same counts. "
-        f"The first call, which loads or compiles the kernels, took {first_seconds:.1f} s."
+        f"The first call, which loads or compiles the kernels, took {first_seconds:.1f} s.\n"
+        "The README's ratio is for 1 GiB on 2 threads. Opening the array and planning take the same "
+        "few milliseconds at any size, so a smaller volume gains less. It also depends on the processor."
     )
 
 

@@ -1,5 +1,6 @@
 """What surrounds every computation: the scheduler, the progress bar and the profile."""
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -7,15 +8,7 @@ from importlib import import_module
 
 import click
 import dask.config
-from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    DownloadColumn,
-    Progress,
-    TextColumn,
-    TimeRemainingColumn,
-    TransferSpeedColumn,
-)
+import dask.threaded
 
 from dask_zarrops.profiling import Profile
 
@@ -26,7 +19,10 @@ _POLL_SECONDS = 0.2
 @contextmanager
 def scheduled(scheduler: str | None) -> Iterator[None]:
     with ExitStack() as stack:
-        if scheduler in _LOCAL_SCHEDULERS:
+        if not (scheduler or dask.config.get("scheduler", None)):
+            # Given no scheduler, or only its name, Dask imports all of distributed to look for one.
+            stack.enter_context(dask.config.set(scheduler=dask.threaded.get))
+        elif scheduler in _LOCAL_SCHEDULERS:
             stack.enter_context(dask.config.set(scheduler=scheduler))
         elif scheduler:
             try:
@@ -39,18 +35,31 @@ def scheduled(scheduler: str | None) -> Iterator[None]:
 @contextmanager
 def watched(verb: str, pass_bytes: int, show_profile: bool) -> Iterator[Profile]:
     """Show progress on a terminal. Without ``pass_bytes``, a write says how much it has planned."""
-    console = Console(stderr=True)
+    with Profile() as profile, ExitStack() as stack:
+        if sys.stderr.isatty():
+            stack.enter_context(_progress_bar(verb, pass_bytes, profile))
+        yield profile
+    if show_profile:
+        click.echo(repr(profile), err=True)
+
+
+@contextmanager
+def _progress_bar(verb: str, pass_bytes: int, profile: Profile) -> Iterator[None]:
+    from rich import progress
+    from rich.console import Console
+
     columns = (
-        TextColumn("{task.description}"),
-        BarColumn(),
-        DownloadColumn(binary_units=True),
-        TransferSpeedColumn(),
-        TimeRemainingColumn(),
+        progress.TextColumn("{task.description}"),
+        progress.BarColumn(),
+        progress.DownloadColumn(binary_units=True),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
     )
-    bar = Progress(*columns, console=console, transient=True, redirect_stdout=False)
+    console = Console(stderr=True)
+    bar = progress.Progress(*columns, console=console, transient=True, redirect_stdout=False)
     task, finished = bar.add_task(verb, total=pass_bytes or None), threading.Event()
 
-    def follow(profile: Profile) -> None:
+    def follow() -> None:
         while not finished.wait(_POLL_SECONDS):
             profile.refresh()
             done, total = profile.bytes["covered"], pass_bytes or profile.bytes["planned"]
@@ -59,13 +68,11 @@ def watched(verb: str, pass_bytes: int, show_profile: bool) -> Iterator[Profile]
                 title = verb if passes == 1 else f"{verb}, pass {passes}"
                 bar.update(task, completed=done, total=total * passes + 1, description=title)
 
-    with Profile() as profile, ExitStack() as stack:
-        if console.is_terminal:
-            follower = threading.Thread(target=follow, args=[profile], daemon=True)
-            stack.enter_context(bar)
-            follower.start()
-            stack.callback(follower.join, 2)
-            stack.callback(finished.set)
-        yield profile
-    if show_profile:
-        click.echo(repr(profile), err=True)
+    follower = threading.Thread(target=follow, daemon=True)
+    with bar:
+        follower.start()
+        try:
+            yield
+        finally:
+            finished.set()
+            follower.join(2)

@@ -9,8 +9,6 @@ import numpy as np
 from dask_zarrops.cli.drawing import histograms_of
 from dask_zarrops.stats.summary import Summary
 from dask_zarrops.storage.backends.paths import locate_target
-from dask_zarrops.write.commit.new import holds_zarr
-from dask_zarrops.write.to_zarr import to_zarr
 
 
 def check_file(path: str) -> None:
@@ -24,6 +22,8 @@ def check_output(path: str, overwrite: bool, storage_options: Any) -> None:
     if _is_csv(path):
         check_file(path)
     else:
+        from dask_zarrops.write.commit.new import holds_zarr
+
         holds_zarr(locate_target(path, storage_options), overwrite)
 
 
@@ -32,6 +32,8 @@ def save(
 ) -> None:
     """``fields`` is what ``--json`` prints. In Zarr, the counts are the array and it is the attributes."""
     if not _is_csv(path):
+        from dask_zarrops.write.to_zarr import to_zarr
+
         attributes = {
             name: value for name, value in fields.items() if name not in ("counts", "histogram")
         }

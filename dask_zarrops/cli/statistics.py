@@ -12,7 +12,6 @@ from dask_zarrops.cli import drawing, parsing, saving
 from dask_zarrops.cli.running import scheduled, watched
 from dask_zarrops.config import current_settings
 from dask_zarrops.errors import TargetError
-from dask_zarrops.explanation import explain as explained
 from dask_zarrops.sources import open_numbers
 from dask_zarrops.stats.operands import Operands
 from dask_zarrops.stats.summarize import lazy_summary
@@ -20,7 +19,6 @@ from dask_zarrops.stats.summary import Summary
 from dask_zarrops.storage.backends.paths import locate_target
 from dask_zarrops.storage.backends.places import Overlap
 from dask_zarrops.tables import printable
-from dask_zarrops.write.origins import Origins
 
 _WINDOW_QUANTILES = (0.001, 0.999)
 _HISTOGRAM_FIELDS = (
@@ -64,14 +62,16 @@ def report(
     output, plot = (name and os.path.expanduser(name) for name in (output, plot))
     if output:
         saving.check_output(output, overwrite, options)
-        origins = Origins(tuple(array.location for array in arrays))
-        if origins.overlap(locate_target(output, options)) is Overlap.CERTAIN:
+        target = locate_target(output, options).place
+        if any(target.overlap(array.location.place) is Overlap.CERTAIN for array in arrays):
             raise TargetError("--output would replace the source; write to another path")
     if plot:
         saving.check_file(plot)
         drawing.check_format(plot)
     goes_on = bool(as_json or output or plot or profile)
     if explain:
+        from dask_zarrops.explanation import explain as explained
+
         click.echo(repr(explained(lazy)), err=goes_on)
         if not goes_on:
             return

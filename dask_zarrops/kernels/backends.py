@@ -32,7 +32,10 @@ class LanedCounts(ValueCounts, Protocol):
 
 
 class Kernels(Protocol):
-    """States and results are on the host. ``values`` are flat, contiguous and native-endian."""
+    """``values`` are flat, contiguous and native-endian.
+
+    States and results are on the host. A device may put off changing them until ``copy_back``.
+    """
 
     @property
     def ValueTable(self) -> Callable[[int, HostArray | None], ValueCounts]:
@@ -66,8 +69,8 @@ class Kernels(Protocol):
     def find_spans(self, keys: HostArray, cells: HostArray, spans: KeySpans) -> HostArray:
         """The span of its own cell that each key lies in, or -1."""
 
-    def extremes(self, values: Block) -> tuple[HostArray, bool]:
-        """The least and greatest value that is not NaN, or neither; and whether there is a NaN."""
+    def with_extremes(self, values: Block, use: Callable[[HostArray, bool], object]) -> None:
+        """Use the least and greatest value that is not NaN, or neither, and whether there is a NaN."""
 
     def count_slots(self, values: Block, cuts: Cuts, counts: HostArray) -> None:
         """Add to ``counts`` the number of values in each slot."""

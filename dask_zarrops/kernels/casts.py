@@ -6,6 +6,9 @@ from typing import Any
 import numpy as np
 
 from dask_zarrops.kernels.blocks import Block, DType, HostArray, namespace, on_device
+from dask_zarrops.kernels.residency import (
+    beside,
+)
 
 _NUMBERS = "biufc"
 
@@ -25,8 +28,10 @@ def cast(values: Block, dtype: DType) -> Block:
             return values.astype(np.dtypes.StringDType(coerce=False)).astype(dtype)
         except ValueError as error:
             raise TypeError("an array of objects can be stored only if all are strings") from error
+    if on_device(values) and (values.dtype.kind in "fc" or dtype.kind not in _NUMBERS):
+        return cast(values.get(), dtype)  # CuPy takes subnormals for zero, and has only numbers.
     try:
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), beside(values):
             converted = _exactly(values, dtype)
     except (OverflowError, ValueError):
         converted = None

@@ -30,6 +30,10 @@ class Cuts:
         return np.where(values == values, self.values.searchsorted(values, "right"), 0)
 
     @cached_property
+    def keys(self) -> HostArray:
+        return to_keys(self.values)
+
+    @cached_property
     def table(self) -> HostArray:
         """For an 8- or 16-bit dtype: the slot of every bit pattern."""
         every = np.arange(1 << 8 * self.values.itemsize).astype(f"u{self.values.itemsize}")

@@ -11,10 +11,14 @@ from dask_zarrops.kernels.blocks import (
     HostArray,
     bits_of,
     flattened,
+    host_values,
     on_device,
 )
 from dask_zarrops.kernels.casts import LossyCastError, cast
 from dask_zarrops.kernels.cuda.counting import all_equal
+from dask_zarrops.kernels.residency import (
+    beside,
+)
 
 _SLAB_BYTES = 1 << 16
 _DEVICE_SLAB_BYTES = 1 << 24
@@ -44,11 +48,12 @@ def is_fill(block: Any, fill_value: Any) -> bool:
         block = np.asarray(block)
     if block.size == 0:
         return True
-    fill = _converted(fill_value, block.dtype)
+    fill = _converted(host_values(fill_value), block.dtype)
     if fill is None:
         return False
     if on_device(block):
-        return _device_is_fill(block, fill)
+        with beside(block):
+            return _device_is_fill(block, fill)
     if isinstance(block, np.ma.MaskedArray):
         slabs = _slabs(block.reshape(block.shape or 1), _SLAB_BYTES)
         return all(_host_is_fill(slab.compressed(), fill) for slab in slabs)

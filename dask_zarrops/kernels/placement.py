@@ -8,7 +8,10 @@ import numpy as np
 
 from dask_zarrops.kernels.batches import Batch
 from dask_zarrops.kernels.blocks import Block, namespace, on_device, to_host
-from dask_zarrops.kernels.cuda.launch import require_cupy
+from dask_zarrops.kernels.cuda.launch import check_toolkit, require_cupy
+from dask_zarrops.kernels.residency import (
+    beside,
+)
 
 
 class Placement:
@@ -17,9 +20,13 @@ class Placement:
     def __init__(self, device: str) -> None:
         self._device = device
         self._pending: tuple[Batch, Callable[[Batch], None]] | None = None
+        self._here: Block = None
+        """Stands for the device that host blocks are sent to."""
         if device == "gpu":
             self._cupy = require_cupy()
             self._stream = self._cupy.cuda.Stream(non_blocking=True)
+            self._here = self._cupy.empty(0, np.uint8)
+            check_toolkit(self._here)
             self._pinned: Any = np.empty(0, np.uint8)
 
     def send(self, batch: Batch, use: Callable[[Batch], None]) -> None:
@@ -31,20 +38,24 @@ class Placement:
         elif batch.is_plain and not on_device(batch.values):
             self._upload(batch, use)
         else:
-            use(batch.mapped(require_cupy().asarray))
+            with beside(*batch.arrays, self._here):
+                use(batch.mapped(require_cupy().asarray))
 
     def drain(self) -> None:
         if self._pending is not None:
-            (uploaded, use), self._pending = self._pending, None
+            (batch, use), self._pending = self._pending, None
             self._stream.synchronize()
-            use(uploaded)
+            with beside(batch.values):
+                use(batch)
 
     def together(self, blocks: list[Block]) -> list[Block]:
         """Blocks that one expression may need side by side, all on the device if any is."""
         resident = [block for block in blocks if on_device(block)]
         if self._device == "cpu" or not resident:
             return [to_host(block) for block in blocks]
-        return [namespace(resident[0]).asarray(block) for block in blocks]
+        check_toolkit(resident[0])
+        with beside(*resident):
+            return [namespace(resident[0]).asarray(block) for block in blocks]
 
     def _upload(self, batch: Batch, use: Callable[[Batch], None]) -> None:
         """From a pinned buffer on a stream of its own, to overlap with decoding the next chunk."""
@@ -56,7 +67,8 @@ class Placement:
         staged = self._pinned[: values.nbytes].view(values.dtype).reshape(values.shape)
         staged[...] = values
         # The pool may hand back memory that a kernel on the current stream is still reading.
-        uploaded = self._cupy.empty(values.shape, values.dtype)
-        self._stream.wait_event(self._cupy.cuda.get_current_stream().record())
-        uploaded.set(staged, stream=self._stream)
-        self._pending = replace(batch, columns=(uploaded,)), use
+        with beside(self._here):
+            copy = self._cupy.empty(values.shape, values.dtype)
+            self._stream.wait_event(self._cupy.cuda.get_current_stream().record())
+            copy.set(staged, stream=self._stream)
+        self._pending = replace(batch, columns=(copy,)), use

@@ -52,11 +52,13 @@ class Codes:
 
 
 class DaskBlocks(NamedTuple):
-    """A dask array of which each task is handed one block."""
+    """A dask array whose blocks are handed to the tasks."""
 
     name: str
     chunks: tuple[tuple[float, ...], ...]
     dtype: DType
+    is_on_device: bool = False
+    """As far as it says. That only decides how many blocks a task takes."""
 
 
 @dataclass(frozen=True, eq=False)

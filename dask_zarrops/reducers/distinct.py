@@ -18,6 +18,9 @@ from dask_zarrops.kernels.blocks import (
     to_host,
 )
 from dask_zarrops.kernels.counter import SPARSE_VALUES
+from dask_zarrops.kernels.residency import (
+    copy_back,
+)
 from dask_zarrops.reducers.base import (
     VALUES,
     Progress,
@@ -123,11 +126,13 @@ class Distinct(Reducer[Tables, Table]):
             bits = bits_of(row.values)
             slots, counts = bits.astype(np.uint32), np.zeros(1 << 8 * bits.dtype.itemsize, np.int64)
             kernels.add_at(slots, None, counts)
+            copy_back()
             present = np.flatnonzero(counts)
             if row.weights is not None:
                 kernels.add_at(
                     slots, row.weights, counts := np.zeros(counts.size, self.counts_dtype)
                 )
+                copy_back()
             return present.astype(bits.dtype).view(self.dtype), counts[present]
         if row.weights is not None:
             return to_host(row.values).copy(), to_host(row.weights).astype(self.counts_dtype)

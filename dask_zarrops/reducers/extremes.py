@@ -10,6 +10,7 @@ from dask_zarrops.kernels.backends import kernels_for
 from dask_zarrops.kernels.batches import Batch
 from dask_zarrops.kernels.blocks import Block, DType, HostArray, is_narrow, on_device
 from dask_zarrops.kernels.generic.cells import worst
+from dask_zarrops.kernels.generic.counting import extremes
 from dask_zarrops.reducers.base import (
     VALUES,
     DenseReducer,
@@ -97,8 +98,11 @@ class Ranges(Reducer[list[Extent], Extents]):
 
     def update(self, state: list[Extent], batch: Batch) -> None:
         for number, column in enumerate(batch.columns):
-            found = extent_of(valid_values(batch, column), self.finite)
-            state[number] = joined([state[number], found])
+            values = valid_values(batch, column)
+            if not on_device(values):
+                state[number] = joined([state[number], extent_of(values, self.finite)])
+            elif values.size:
+                _widen_on_device(state, number, values, self.finite)
 
     def compact(self, state: list[Extent]) -> Extents:
         return tuple(state)
@@ -110,14 +114,29 @@ class Ranges(Reducer[list[Extent], Extents]):
         return 64 * len(self.dtypes)
 
 
-def extent_of(values: Block, finite: bool = False) -> Extent:
+def extent_of(values: HostArray, finite: bool = False) -> Extent:
     if not values.size:
         return Extent(np.empty(0, values.dtype), False)
-    widened = values.astype(np.float32) if on_device(values) and is_narrow(values.dtype) else values
-    ends, has_nan = kernels_for(values, compiled=False).extremes(widened)
+    ends, has_nan = extremes(values)
     if finite and np.isinf(ends).any():
         return extent_of(values[~np.isinf(values)])
-    return Extent(ends.astype(values.dtype), has_nan)
+    return Extent(ends, has_nan)
+
+
+def _widen_on_device(state: list[Extent], number: int, values: Block, finite: bool) -> None:
+    """Looking for infinities first would mean waiting for the device, so a second run has none."""
+    dtype, kernels = values.dtype, kernels_for(values)
+
+    def widen(ends: HostArray, has_nan: bool) -> None:
+        state[number] = joined([state[number], Extent(ends.astype(dtype), has_nan)])
+
+    values = values.astype(np.float32) if is_narrow(dtype) else values
+    if finite and dtype.kind == "f":
+        kernels.with_extremes(values, lambda ends, has_nan: widen(ends[:0], has_nan))
+        numbers = np.where(np.isinf(values), values.dtype.type(np.nan), values)
+        kernels.with_extremes(numbers, lambda ends, _: widen(ends, False))
+    else:
+        kernels.with_extremes(values, widen)
 
 
 def joined(extents: Sequence[Extent]) -> Extent:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from dask_zarrops.kernels.blocks import DType, HostArray, bits_of
+from dask_zarrops.kernels.blocks import DType, HostArray, bits_of, host_values
 from dask_zarrops.reducers.bins import countable
 
 _PLOTTING_POSITIONS = {
@@ -44,7 +44,7 @@ class Quantiles:
     def checked(cls, q: Any, method: str, scale: int = 1) -> "Quantiles":
         if method not in METHODS:
             raise ValueError(f"method must be one of {', '.join(METHODS)}; not {method!r}")
-        given = np.array(q)
+        given = np.array(q := host_values(q))
         if given.dtype.kind not in "iuf" or not np.all((given >= 0) & (given <= scale)):
             raise ValueError(f"q must be in the range [0, {scale}], not {q!r}")
         given = given.astype(np.int64) if given.dtype.kind != "f" else given

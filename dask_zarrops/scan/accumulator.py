@@ -22,6 +22,10 @@ from dask_zarrops.kernels.blocks import (
     on_device,
 )
 from dask_zarrops.kernels.placement import Placement
+from dask_zarrops.kernels.residency import (
+    beside,
+    copy_back,
+)
 from dask_zarrops.metrics import Meter
 from dask_zarrops.plan.aggregations import Aggregation, Part, Terms
 from dask_zarrops.plan.boxes import cut, placed, strips
@@ -180,6 +184,8 @@ class Accumulator:
             for number, own in reducers.items()
             if own
         }
+        self._part: Part | None = None
+        self._inputs: list[Input] = []
         self._only_input = ""
         self.needs_places = any(cells.needs_places for cells in self._cells.values())
         self.needs_axes = self.needs_places or any(cells.kept for cells in self._cells.values())
@@ -190,11 +196,14 @@ class Accumulator:
 
     def begin(self, part: Part) -> list[Input]:
         """Start on another part, and say which inputs are needed."""
+        if part is self._part:
+            return self._inputs
         self._flush()
         everything = list(self._cells.values())
         for number, cells in self._cells.items():
             cells.terms = part.terms[number]
         inputs = inputs_of(term for cells in everything for term in cells.terms)
+        self._part, self._inputs = part, inputs
         self._only_input = inputs[0].token if len(inputs) == 1 else ""
         self._strip_values = (
             strip_size([*self._views, *inputs]) if _calls_in(everything) else PLAIN_VALUES
@@ -213,12 +222,16 @@ class Accumulator:
     def add(self, box: Region, values: Values, unmasked: Block | None = None) -> None:
         """The caller may overwrite the blocks afterwards."""
         started = perf_counter()
-        if any(map(on_device, values.values())):
+        if has_device_blocks := any(map(on_device, values.values())):
             values = dict(zip(values, self._placement.together(list(values.values()))))
         if not box:
             box, values = (range(1),), {token: block.reshape(1) for token, block in values.items()}
             unmasked = None if unmasked is None else unmasked.reshape(1)
-        self._add(box, values, unmasked)
+        if has_device_blocks:
+            with beside(*values.values()):
+                self._add(box, values, unmasked)
+        else:
+            self._add(box, values, unmasked)
         self._meter["kernel"] += perf_counter() - started
 
     def table_for(self, dtype: DType) -> LanedCounts | None:
@@ -241,6 +254,7 @@ class Accumulator:
     def partials(self) -> dict[int, Partial]:
         self._flush()
         started = perf_counter()
+        copy_back()
         found = {number: cells.partial() for number, cells in self._cells.items()}
         self._meter["kernel"] += perf_counter() - started
         return found

@@ -147,11 +147,18 @@ class ScanGraph(LayerBuilder):
         labels = {self.requests[n].statistic.label for numbers in groups.values() for n in numbers}
         name = self.name(labels.pop() if len(labels) == 1 else "scan", depth)
         below: dict[TileKey, list[TaskRef]] = defaultdict(list)
-        for position, index in enumerate(self.scan.partition.indices()):
-            tiles = [(kept, tuple(index[axis] for axis in kept)) for kept in groups]
+        for position, indices in enumerate(self.scan.shares()):
+            tiles = [(kept, tuple(indices[0][axis] for axis in kept)) for kept in groups]
             reducers = {ref.key: ref for tile in tiles for ref in wanted(tile)}.values()
-            arguments = self._box_arguments(index, reducers, names, operands)
-            found = self.add_reader((name, position), tasks.scan_box, *arguments)
+            each = [self._box_arguments(index, reducers, names, operands) for index in indices]
+            if len(each) == 1:
+                found = self.add_reader((name, position), tasks.scan_box, *each[0])
+            else:
+                plan, _, own, _ = each[0]
+                blocks = List(*(arguments[-1] for arguments in each))
+                found = self.add(
+                    (name, position), tasks.scan_blocks, plan, DataNode(None, indices), own, blocks
+                )
             for tile in tiles:
                 below[tile].append(found)
         for position, (tile, parts) in enumerate(below.items()):

@@ -1,6 +1,6 @@
 """What is asked of a scan, and the scan that answers several requests with one read."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
@@ -9,6 +9,7 @@ from math import prod
 import numpy as np
 from dask.base import tokenize
 from dask.task_spec import Task
+from tlz import groupby, partition_all
 
 from dask_zarrops.config import Settings
 from dask_zarrops.kernels.blocks import Block, DType, Shape
@@ -19,6 +20,9 @@ from dask_zarrops.scan.axes import windows_of
 from dask_zarrops.scan.partition import Partition, halved_until, partitioned, slabs_for
 from dask_zarrops.scan.traffic import Traffic, traffic
 from dask_zarrops.scan.windows import Windows
+
+_TASKS_OF_DEVICE_MEMORY = 8
+"""The blocks that one task takes on a GPU may come to this many times ``task-memory``."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -135,6 +139,19 @@ class Scan:
         """Narrower than ``split-every`` where the states are large."""
         fits = self.settings.batch_bytes // max(1, 4 * self.state_bytes)
         return max(2, min(self.settings.split_every, fits))
+
+    def shares(self) -> Iterator[list[Shape]]:
+        """The boxes of each task: one, or on a GPU several blocks with the same cells."""
+        plan, indices = self.plan, self.partition.indices()
+        is_grouped = any(aggregation.terms.by for aggregation in plan.aggregations)
+        if is_grouped or not any(blocks.is_on_device for blocks in plan.blocks):
+            return ([index] for index in indices)
+        size = prod(self.partition.largest) * sum(blocks.dtype.itemsize for blocks in plan.blocks)
+        fits = _TASKS_OF_DEVICE_MEMORY * self.settings.task_bytes // max(1, size)
+        most = max(1, min(self.settings.split_every, fits))
+        kept = sorted({axis for aggregation in plan.aggregations for axis in aggregation.kept})
+        by_cells = groupby(lambda index: tuple(index[axis] for axis in kept), indices)
+        return (list(share) for own in by_cells.values() for share in partition_all(most, own))
 
     def windows(self) -> list[Windows]:
         return [windows_of(part, self.settings) for part in self.plan.parts]

@@ -18,6 +18,9 @@ from dask_zarrops.kernels.blocks import (
     unrepeated,
 )
 from dask_zarrops.kernels.casts import as_declared
+from dask_zarrops.kernels.residency import (
+    staying,
+)
 from dask_zarrops.metrics import Meter, metered
 from dask_zarrops.plan.boxes import intersection, placed, relative, slices_of
 from dask_zarrops.plan.expressions import InMemory
@@ -81,13 +84,29 @@ def scan_box(scan: Scan, index: Shape, wanted: list[Wanted], given: list[Block])
         return {}
     box, ndim = scan.boxes_read.box(index), len(scan.plan.shape)
     box, groups = box[:ndim], next(iter(box[ndim:]), None)
-    with reusing_memory(), metered() as meter, np.errstate(all="ignore"):
+    with reusing_memory(), metered() as meter, np.errstate(all="ignore"), staying():
         accumulator = Accumulator(scan, box, groups, reducers, meter)
         if scan.plan.blocks:
             _add_blocks(scan, box, given, accumulator, meter)
         else:
             for own in _boxes_with(groups, box, scan, reducers):
                 _add_stored(scan, own, given, accumulator, meter)
+        return accumulator.partials()
+
+
+def scan_blocks(
+    scan: Scan, indices: list[Shape], wanted: list[Wanted], given: list[list[Block]]
+) -> Found:
+    """Several blocks that have the same cells, into one state."""
+    reducers = _together(wanted)
+    if not reducers or any(reducer.needs_places for own in reducers.values() for reducer in own):
+        each = (scan_box(scan, index, wanted, own) for index, own in zip(indices, given))
+        return merge(list(reducers), wanted, *each)
+    boxes = [scan.partition.box(index) for index in indices]
+    with reusing_memory(), metered() as meter, np.errstate(all="ignore"), staying():
+        accumulator = Accumulator(scan, boxes[0], None, reducers, meter)
+        for box, own in zip(boxes, given):
+            _add_blocks(scan, box, own, accumulator, meter)
         return accumulator.partials()
 
 

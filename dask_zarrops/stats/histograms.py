@@ -9,7 +9,7 @@ import dask
 from dask.array.core import Array
 
 from dask_zarrops.config import Settings, current_settings
-from dask_zarrops.kernels.blocks import DType, is_narrow
+from dask_zarrops.kernels.blocks import DType, host_values, is_narrow
 from dask_zarrops.reducers.binning import Binning, Dimension
 from dask_zarrops.reducers.bins import check_bin_count, checked_bins, checked_range
 from dask_zarrops.sources import Axis, Options, Source, open_numbers
@@ -176,6 +176,7 @@ def dimension_for(bins: Any, limits: Any, dtype: DType, settings: Settings) -> D
     """Check the bins and the range. Lazy ones are computed now."""
     if _is_lazy(bins) or _is_lazy(limits):
         bins, limits = dask.compute(bins, limits)
+    bins, limits = host_values((bins, limits))
     checked = checked_bins(bins, settings.max_bins)
     uniform = limits is not None and isinstance(checked, int)
     return Dimension(checked, checked_range(limits) if uniform else None, dtype)

@@ -8,7 +8,7 @@ from math import isnan, prod
 import numpy as np
 from dask.array.core import Array
 
-from dask_zarrops.kernels.blocks import Shape, differs_from, native
+from dask_zarrops.kernels.blocks import Shape, differs_from, host_values, native, on_device
 from dask_zarrops.plan.aggregations import Aggregation, Terms
 from dask_zarrops.plan.expressions import Constant, DaskBlocks, InMemory, Operation
 from dask_zarrops.plan.views import ArrayView, applied, index_for
@@ -126,7 +126,10 @@ class Operands:
             arrays = self._with_the_same_blocks(statistic)
             shape = tuple(cuts[-1] for cuts in Partition.of_blocks(arrays[0].chunks).cuts)
             views = (
-                ArrayView.of(DaskBlocks(a.name, a.chunks, native(a.dtype)), shape) for a in arrays
+                ArrayView.of(
+                    DaskBlocks(a.name, a.chunks, native(a.dtype), on_device(a._meta)), shape
+                )
+                for a in arrays
             )
             terms = self.sources.mapped(lambda _: next(views))
         conditions = [applied(_DIFFERS, c, Constant(v)) for c in terms.columns for v in self.ignore]
@@ -236,6 +239,7 @@ def _broadcast_view(source: Source, shape: Shape) -> ArrayView:
 
 
 def _checked_ignore(ignore: object) -> tuple[object, ...]:
+    ignore = host_values(ignore)
     values = () if ignore is None else tuple(ignore) if isinstance(ignore, tuple) else (ignore,)
     if not all(isinstance(v, int | float | np.bool_ | np.integer | np.floating) for v in values):
         raise TypeError(f"ignore must be one real number or a tuple of them, not {ignore!r}")

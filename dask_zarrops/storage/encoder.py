@@ -9,6 +9,9 @@ import numpy as np
 
 from dask_zarrops.kernels.blocks import Block, HostArray, namespace, to_host
 from dask_zarrops.kernels.fill import is_fill
+from dask_zarrops.kernels.residency import (
+    beside,
+)
 from dask_zarrops.metrics import Meter
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
@@ -51,8 +54,9 @@ class ObjectWriter:
             for cell, length, end in zip(cells, layout.object_shape, layout.shape)
         )
         if values.shape != grid.shape_of(bounds):
-            merged = namespace(values).array(self._array.read(bounds, self._meter))
-            merged[grid.crops_of(cells)] = values
+            with beside(values):
+                merged = namespace(values).array(self._array.read(bounds, self._meter))
+                merged[grid.crops_of(cells)] = values
             values = merged
         return self._shard(values) if layout.sharding else self._chunk(values)
 

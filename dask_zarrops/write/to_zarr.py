@@ -11,6 +11,7 @@ from dask.delayed import Delayed
 
 from dask_zarrops.config import Settings, current_settings
 from dask_zarrops.errors import NotCarriedWarning, TargetError
+from dask_zarrops.kernels.blocks import host_values
 from dask_zarrops.plan.views import ArrayView, index_for
 from dask_zarrops.rewrite.results import as_users_array
 from dask_zarrops.rewrite.trace.reads import zarr_arrays_in
@@ -109,7 +110,10 @@ def to_zarr(
     >>> zarr.open_array(store)[:]
     array([6, 7, 8, 9])
     """
-    settings, arguments = current_settings(), dict(create_array_kwargs)
+    settings, arguments = (
+        current_settings(),
+        {name: host_values(value) for name, value in create_array_kwargs.items()},
+    )
     if sizes not in ("compute", "stage"):
         raise ValueError(f'sizes must be "compute" or "stage", not {sizes!r}')
     if mode not in ("a", "w", "w-", "r+"):

@@ -9,6 +9,7 @@ from dask_zarrops.kernels.batches import Batch, NaNs, Targets
 from dask_zarrops.kernels.blocks import differs_from, flattened, to_host
 from dask_zarrops.kernels.counter import ValueCounter
 from dask_zarrops.kernels.cuda import launch
+from dask_zarrops.kernels.cuts import cuts_for
 from dask_zarrops.kernels.keys import KeyCounts, KeyRanges, from_keys, key_limits, to_keys
 from dask_zarrops.reducers.bins import bins_for
 from dask_zarrops.reducers.distinct import Table, combined_tables
@@ -30,6 +31,12 @@ def near(edges, dtype):
     with np.errstate(all="ignore"):
         keys = to_keys(edges.clip(float(low), float(high)).astype(dtype))
     return from_keys(np.concatenate([keys - 1, keys, keys + 1]), dtype)
+
+
+def extremes(kernels, values):
+    found = []
+    kernels.with_extremes(values, lambda *own: found.extend(own))
+    return found
 
 
 @pytest.mark.parametrize("dtype", ["?", "u1", "i1", "u2", "i2", "f2"])
@@ -106,15 +113,15 @@ def test_weights(xp, kernels, dtype, slots):
 @pytest.mark.parametrize("seed", range(3))
 def test_extremes(xp, kernels, dtype, seed):
     values = noise(5003, dtype, seed, wild=True)
-    ends, has_nan = kernels.extremes(placed(xp, values))
+    ends, has_nan = extremes(kernels, placed(xp, values))
     assert_same(ends, np.array([np.nanmin(values), np.nanmax(values)]))
     assert has_nan == np.isnan(values).any()
 
 
 def test_extremes_of_nans_and_subnormals(xp, kernels):
     tiny = np.array([2e-45, np.nan, 6e-45], "f4")
-    assert kernels.extremes(xp.asarray(tiny[1:2]))[0].size == 0
-    assert_same(kernels.extremes(xp.asarray(tiny))[0], tiny[::2])
+    assert extremes(kernels, xp.asarray(tiny[1:2]))[0].size == 0
+    assert_same(extremes(kernels, xp.asarray(tiny))[0], tiny[::2])
     batch, total = Batch((xp.asarray(tiny[None]),), (1, 3), Targets.one(0, 1)), np.zeros(1)
     kernels.add_sums(batch, total, None, NaNs.SKIP)
     assert total == tiny[::2].sum(dtype="f8")
@@ -208,3 +215,14 @@ def test_a_block_of_more_than_two_billion_elements(xp, kernels, backend):
     assert table.totals()[[0, 5]].tolist() == [2**31 + 8, 1]
     assert not zo.is_fill(values[:-1], 5)
     assert zo.is_fill(values[:-1], 0)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i1", "u2", "i2", "f2"])
+def test_runs_in_one_bin_may_be_counted_as_one_value(xp, kernels, dtype):
+    calm, wild = np.repeat(noise(40, dtype), 300), noise(3000, dtype, wild=True)
+    values = np.concatenate([calm + noise(calm.size, "?"), wild, calm])
+    cuts = cuts_for(np.linspace(-10, 50, 7), values.dtype)
+    table = kernels.ValueTable(values.itemsize, cuts.alike)
+    table.add(xp.asarray(values))
+    found = np.bincount(cuts.table, table.totals(), cuts.slots)
+    assert_same(found.astype(int), np.bincount(cuts.slots_of(values), minlength=cuts.slots))

@@ -85,11 +85,11 @@ ROOT = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 )
 def test_thread_sanitizer(fault):
     needs(shutil.which("g++"), "needs g++")
-    from tests.support import emulated_cupy
+    from tests.support import emulated_kernels
 
     code = launch.source().replace(*fault) if fault else launch.source()
     assert (code != launch.source()) == bool(fault)
-    emulated_cupy.built(code, FLAGS)
+    emulated_kernels.built(code, FLAGS)
     run = under_thread_sanitizer(*fault)
     assert (run.returncode, "data race" in run.stderr) == ((66, True) if fault else (0, False)), (
         run.stderr

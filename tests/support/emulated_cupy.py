@@ -1,87 +1,132 @@
-"""A stand-in for the part of CuPy that the package uses, running kernels.cu through cuda_shim.h.
+"""A stand-in for the part of CuPy that the package uses, and as strict as CuPy is.
 
-Like CuPy's, its arrays refuse to turn into NumPy arrays or to mix with them. It counts the bytes
-that cross to the host.
+It has two devices, and an array can be worked on only while its own is current. Results stay on the
+device even if they have no axes, and never mix with NumPy's arrays. It has only CuPy's dtypes and
+functions, and its casts take subnormals for zero. It records each time that the host would wait.
 """
 
-import ctypes
-import hashlib
-import os
-import subprocess
-import tempfile
-from contextlib import nullcontext
-from functools import cache
-from pathlib import Path
+import threading
 from types import SimpleNamespace
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from dask_zarrops.kernels.cuda import launch
+from tests.support import emulated_kernels
 
-SHIM = Path(__file__).with_name("cuda_shim.h")
 ATTRIBUTES = {
     "MultiProcessorCount": 1,
     "MaxThreadsPerBlock": 4,
     "MaxSharedMemoryPerBlockOptin": 128 << 10,
 }
-copied_to_host = []
-launched = []
+METHODS = "all any astype copy max min ravel reshape sum transpose view"
+FUNCTIONS = """
+    all amax amin any ascontiguousarray broadcast_to concatenate count_nonzero einsum empty_like histogram
+    max min ndim ones ones_like result_type shape sum take tensordot transpose unique where zeros
+    absolute add bitwise_and bitwise_or divide equal greater greater_equal invert isinf isnan left_shift
+    less less_equal logical_and multiply not_equal subtract
+"""
+_VIEWS = "transpose", "view", "broadcast_to", "ndim", "result_type", "shape"
+_MISSING_OPTIONS = {"where", "initial"}
+
+copied_to_host, copied_to_device = [], []
+"""The bytes in each copy."""
+waits = []
+"""What made the host wait for a device."""
+launched, launch_streams = [], []
 
 
-def _inner(value):
+class _Current(threading.local):
+    def __init__(self):
+        self.devices, self.streams = [0], ([None], [None])
+
+
+_current = _Current()
+
+
+def forget():
+    for record in (copied_to_host, copied_to_device, waits, launched, launch_streams):
+        record.clear()
+
+
+class Device:
+    attributes = ATTRIBUTES
+
+    def __init__(self, number=None):
+        self.id = _current.devices[-1] if number is None else number
+
+    def __enter__(self):
+        _current.devices.append(self.id)
+        return self
+
+    def __exit__(self, *_):
+        _current.devices.pop()
+
+
+def _inner(value, is_read=True):
     if isinstance(value, ndarray):
+        if is_read and value.device.id != Device().id:
+            raise ValueError("The device where the array resides is not the current device")
         return value._values
     if isinstance(value, np.ndarray) and value.ndim:
         raise TypeError("Unsupported type <class 'numpy.ndarray'>")
-    return type(value)(map(_inner, value)) if type(value) in (tuple, list) else value
+    if type(value) in (tuple, list):
+        return type(value)(_inner(item, is_read) for item in value)
+    return value
 
 
-def _outer(value):
+def _outer(value, device=None):
     if isinstance(value, np.ndarray | np.generic):
-        return ndarray(np.asarray(value))
+        return ndarray(np.asarray(value), device)
     return tuple(map(_outer, value)) if isinstance(value, tuple) else value
 
 
-def _on_device(function):
+def _on_device(function, name=None):
+    name = name or function.__name__
+
     def call(*args, **kwargs):
-        return _outer(function(*_inner(args), **{k: _inner(v) for k, v in kwargs.items()}))
+        if _MISSING_OPTIONS & kwargs.keys():
+            raise TypeError(f"CuPy's {name} takes no {_MISSING_OPTIONS & kwargs.keys()}")
+        if name == "unique":
+            waits.append(name)
+        is_view = name in _VIEWS or (name == "reshape" and args[0].flags.c_contiguous)
+        options = {key: _inner(value) for key, value in kwargs.items()}
+        found = function(*_inner(args, not is_view), **options)
+        return _outer(found, getattr(args[0], "device", None) if is_view else None)
 
     return call
 
 
-class Device(nullcontext):
-    id, attributes = 0, ATTRIBUTES
+def _flushed(values):
+    if values.dtype not in (np.float32, np.complex64):
+        return values
+    with np.errstate(all="ignore"):
+        return np.where(abs(values) < np.finfo("f4").tiny, values * 0, values)
+
+
+def _astype(values, dtype, **options):
+    if values.dtype == dtype:
+        return values.astype(dtype, **options)
+    return _flushed(_flushed(values).astype(dtype))
 
 
 class ndarray(NDArrayOperatorsMixin):
     __module__ = "cupy"
     __array_priority__ = 100
-    device = Device()
 
-    def __init__(self, values):
-        self._values = values
+    def __init__(self, values, device=None):
+        if values.dtype.char not in "?bhilqBHILQefdFD" or not values.dtype.isnative:
+            raise ValueError(f"Unsupported dtype {values.dtype}")
+        self._values, self.device = values, device or Device()
 
     def __getattr__(self, name):
         if name in ("dtype", "shape", "ndim", "size", "nbytes", "itemsize", "strides", "flags"):
             return getattr(self._values, name)
         if name in ("real", "imag", "T"):
-            return _outer(getattr(self._values, name))
-        if name in (
-            "all",
-            "any",
-            "astype",
-            "copy",
-            "max",
-            "min",
-            "ravel",
-            "reshape",
-            "sum",
-            "transpose",
-            "view",
-        ):
-            return _on_device(getattr(self._values, name))
-        raise AttributeError(name)
+            return _outer(getattr(self._values, name), self.device)
+        if name not in METHODS.split():
+            raise AttributeError(name)
+        method = _on_device(_astype if name == "astype" else getattr(np.ndarray, name), name)
+        return lambda *args, **kwargs: method(self, *args, **kwargs)
 
     @property
     def data(self):
@@ -89,42 +134,66 @@ class ndarray(NDArrayOperatorsMixin):
 
     def get(self):
         copied_to_host.append(self.nbytes)
+        waits.append("get")
         return self._values.copy()
 
+    def item(self):
+        return self.get().item()
+
     def set(self, values, stream):
-        stream.pending.append((self._values, values))
+        copied_to_device.append(self.nbytes)
+        stream.pending.append((_inner(self), values))
 
     def __array__(self, *args, **kwargs):
         raise TypeError("Implicit conversion to a NumPy array is not allowed")
 
     def __array_ufunc__(self, ufunc, method, *args, **kwargs):
-        return _on_device(getattr(ufunc, method))(*args, **kwargs)
+        if method != "__call__" or ufunc.__name__ not in FUNCTIONS.split():
+            return NotImplemented
+        return _on_device(ufunc)(*args, **kwargs)
 
     def __array_function__(self, function, types, args, kwargs):
+        if function.__name__ not in FUNCTIONS.split():
+            return NotImplemented
         return _on_device(function)(*args, **kwargs)
 
     def __getitem__(self, index):
-        return _outer(self._values[index if isinstance(index, np.ndarray) else _inner(index)])
+        entries = index if isinstance(index, tuple) else (index,)
+        arrays = [entry for entry in entries if isinstance(entry, ndarray | np.ndarray)]
+        waits.extend("mask" for array in arrays if array.dtype == bool)
+        own = tuple(entry if isinstance(entry, np.ndarray) else _inner(entry) for entry in entries)
+        return _outer(_inner(self, bool(arrays))[own], self.device)
 
     def __setitem__(self, index, values):
-        self._values[_inner(index)] = _inner(values)
+        _inner(self)[_inner(index)] = _inner(values)
 
     def __len__(self):
         return len(self._values)
 
     def __bool__(self):
-        return bool(self._values)
+        return bool(self.get())
+
+    def __float__(self):
+        return float(self.get())
+
+    def __int__(self):
+        return int(self.get())
 
     def __reduce__(self):
         return asarray, (self._values,)
 
 
 def array(values, dtype=None):
-    return ndarray(np.array(values._values if isinstance(values, ndarray) else values, dtype))
+    """On the current device, wherever it comes from."""
+    if isinstance(values, ndarray):
+        return ndarray(np.array(values._values, dtype))
+    copied_to_device.append((copy := np.array(values, dtype)).nbytes)
+    return ndarray(copy.astype(copy.dtype.newbyteorder("=")))
 
 
 def asarray(values):
-    return values if isinstance(values, ndarray) else array(values)
+    is_here = isinstance(values, ndarray) and values.device.id == Device().id
+    return values if is_here else array(values)
 
 
 def empty(shape, dtype):
@@ -133,25 +202,28 @@ def empty(shape, dtype):
     return ndarray(values)
 
 
-ascontiguousarray, isinf, ones, unique, zeros = map(
-    _on_device, (np.ascontiguousarray, np.isinf, np.ones, np.unique, np.zeros)
+globals().update(
+    {
+        name: _on_device(getattr(np, name))
+        for name in FUNCTIONS.split()
+        if name not in ("all", "any", "max", "min", "sum")
+    }
 )
-
-
-# Dask looks these up when it first meets a CuPy block.
-concatenate, einsum, take, tensordot = map(
-    _on_device, (np.concatenate, np.einsum, np.take, np.tensordot)
-)
-
-
-histogram = _on_device(np.histogram)
 
 
 class Stream:
     """Copies happen as late as they may, so using a buffer too early gives wrong values."""
 
     def __init__(self, non_blocking=False):
-        self.pending = []
+        self.pending, self._device = [], Device().id
+
+    def __enter__(self):
+        if self._device != Device().id:
+            raise RuntimeError("This stream was not created on the current device")
+        _current.streams[self._device].append(self)
+
+    def __exit__(self, *_):
+        _current.streams[self._device].pop()
 
     def record(self):
         return object()
@@ -160,101 +232,47 @@ class Stream:
         pass
 
     def synchronize(self):
+        waits.append("synchronize")
         while self.pending:
             np.copyto(*self.pending.pop(0))
+
+
+class CompileException(Exception):
+    pass
 
 
 cuda = SimpleNamespace(
     Device=Device,
     Stream=Stream,
-    get_current_stream=Stream,
+    get_current_stream=lambda: _current.streams[Device().id][-1] or Stream(),
     alloc_pinned_memory=bytearray,
-    runtime=SimpleNamespace(getDeviceCount=lambda: 1),
+    runtime=SimpleNamespace(getDeviceCount=lambda: 2),
+    compiler=SimpleNamespace(CompileException=CompileException),
 )
-
-
-class _Launch(ctypes.Structure):
-    _fields_ = (
-        *(
-            (name, ctypes.c_uint)
-            for name in ("x", "y", "threads", "shared_bytes", "flush_subnormals")
-        ),
-        ("arguments", ctypes.c_void_p),
-        ("sizes", ctypes.c_void_p),
-        ("count", ctypes.c_uint),
-    )
-
-
-def built(code, flags):
-    """A shared library in which ``run_N`` runs the Nth instantiation. It is cached by content."""
-    entries = (
-        f'extern "C" bool run_{n}(Launch* l) {{ return run(&{name}, *l); }}'
-        for n, name in enumerate(sorted(launch.INSTANTIATIONS))
-    )
-    text = "\n".join([SHIM.read_text(), code, *entries])
-    digest = hashlib.sha256(repr((text, flags)).encode()).hexdigest()[:16]
-    library = Path(tempfile.gettempdir(), f"zarrops-emulated-{os.getuid()}-{digest}.so")
-    if not library.exists():
-        partial = library.with_suffix(f".{os.getpid()}")
-        command = [
-            "g++",
-            "-std=c++20",
-            "-shared",
-            "-fPIC",
-            "-pthread",
-            "-fno-strict-aliasing",
-            *flags,
-        ]
-        subprocess.run(
-            [*command, "-x", "c++", "-", "-o", partial], input=text, text=True, check=True
-        )
-        partial.replace(library)
-    return library
-
-
-@cache
-def _library(code):
-    return ctypes.CDLL(built(code, os.environ.get("ZARROPS_EMULATOR_FLAGS", "-O0").split()))
 
 
 class RawModule:
     def __init__(self, code, options, name_expressions):
-        self._library = _library(code)
+        self._code = code
 
     def get_function(self, name):
-        return _Kernel(name, self._library[f"run_{sorted(launch.INSTANTIATIONS).index(name)}"])
+        return _Kernel(name, emulated_kernels.entry_for(self._code, name))
 
 
 class _Kernel:
     max_dynamic_shared_size_bytes = 48 << 10
 
     def __init__(self, name, entry):
-        self._name, self._entry = name, entry
-        entry.restype = ctypes.c_bool
+        self._name, self._entry, self._device = name, entry, Device().id
 
     def __call__(self, grid, block, arguments, shared_mem=0):
-        assert (
-            shared_mem
-            <= self.max_dynamic_shared_size_bytes
-            <= ATTRIBUTES["MaxSharedMemoryPerBlockOptin"]
-        )
-        assert all(
-            a.flags.c_contiguous if isinstance(a, ndarray) else isinstance(a, np.generic)
-            for a in arguments
-        )
+        most = ATTRIBUTES["MaxSharedMemoryPerBlockOptin"]
+        assert shared_mem <= self.max_dynamic_shared_size_bytes <= most
+        assert self._device == Device().id
+        for own in arguments:
+            assert (
+                own.flags.c_contiguous if isinstance(own, ndarray) else isinstance(own, np.generic)
+            )
         launched.append(self._name)
-        cells = [np.array(np.uintp(a.data.ptr) if isinstance(a, ndarray) else a) for a in arguments]
-        places = np.array([cell.ctypes.data for cell in cells], np.uintp)
-        sizes = np.array([cell.itemsize for cell in cells], np.uintc)
-        # The CPU's flag flushes doubles as well, which a GPU does not.
-        flush = (
-            "<f32" in self._name
-            and arguments[0].dtype == np.float32
-            and "f32, f64" not in self._name
-        )
-        described = _Launch(
-            *grid, *block, shared_mem, flush, places.ctypes.data, sizes.ctypes.data, len(cells)
-        )
-        assert self._entry(ctypes.byref(described)), (
-            f"{self._name}: wrong arguments, or too little shared memory"
-        )
+        launch_streams.append(_current.streams[self._device][-1])
+        emulated_kernels.run(self._entry, self._name, grid, block, _inner(arguments), shared_mem)

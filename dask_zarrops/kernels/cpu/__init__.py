@@ -12,7 +12,7 @@ from dask_zarrops.kernels.cpu.counting import (
     select_keys,
 )
 from dask_zarrops.kernels.cpu.groups import find_runs, find_spans, mark_new
-from dask_zarrops.kernels.generic.counting import extremes
+from dask_zarrops.kernels.generic.counting import with_extremes
 
 __all__ = [
     "ValueTable",
@@ -24,10 +24,10 @@ __all__ = [
     "count_keys",
     "count_slots",
     "distinct",
-    "extremes",
     "find_runs",
     "find_slots",
     "find_spans",
     "mark_new",
     "select_keys",
+    "with_extremes",
 ]

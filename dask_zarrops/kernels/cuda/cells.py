@@ -1,58 +1,78 @@
 """Reducing CuPy blocks: into one cell with our kernels, and otherwise with array functions."""
 
+from functools import reduce
+
 import numpy as np
 
 from dask_zarrops.kernels.batches import Batch, Moments, NaNs
 from dask_zarrops.kernels.blocks import Block, HostArray, flattened
-from dask_zarrops.kernels.cuda.counting import device_of, extremes
+from dask_zarrops.kernels.cuda.counting import device_of, with_extremes
 from dask_zarrops.kernels.cuda.launch import launch_sized
 from dask_zarrops.kernels.generic import cells as generic
+from dask_zarrops.kernels.residency import beside, uploaded, when_copied
+
+_NO_VALUES = np.zeros(2)
 
 
 def add_sums(batch: Batch, totals: HostArray | None, counts: HostArray | None, nans: NaNs) -> None:
-    if not _has_kernel(batch) or totals is None or totals.dtype.kind != "f":
-        with batch.values.device:
+    size, cell = batch.size, batch.targets.first
+
+    def add(sums: HostArray) -> None:
+        assert totals is not None
+        count, total = int(sums[0]), sums[1]
+        totals[cell] += np.nan if nans is NaNs.SPREAD and count < size else total
+        if counts is not None:
+            counts[cell] += size if nans is NaNs.SPREAD else count
+
+    with beside(batch.values):
+        if not _has_kernel(batch) or totals is None or totals.dtype.kind != "f":
             return generic.add_sums(batch, totals, counts, nans)
-    count, total = deviations(flattened(batch.values), 0.0, squared=False)
-    spoilt = nans is NaNs.SPREAD and count < batch.size
-    totals[batch.targets.first] += np.nan if spoilt else total
-    if counts is not None:
-        counts[batch.targets.first] += batch.size if nans is NaNs.SPREAD else count
+        when_copied(add, deviations(flattened(batch.values)))
 
 
 def add_moments(batch: Batch, state: Moments, skipna: bool) -> None:
-    if not _has_kernel(batch):
-        with batch.values.device:
+    size, targets = batch.size, batch.targets
+
+    def absorb(sums: HostArray, squares: HostArray) -> None:
+        count, total = sums
+        found = count, total / count if count else 0.0, squares[1]
+        if count < size and not skipna:
+            found = size, np.nan, np.nan
+        state.within(targets).absorb(Moments(*map(np.asarray, found)))
+
+    with beside(batch.values):
+        if not _has_kernel(batch):
             return generic.add_moments(batch, state, skipna)
-    values = flattened(batch.values)
-    count, total = deviations(values, 0.0, squared=False)
-    mean = total / count if count else 0.0
-    found = count, mean, deviations(values, mean, squared=True)[1]
-    if count < batch.size and not skipna:
-        found = batch.size, np.nan, np.nan
-    state.within(batch.targets).absorb(Moments(*map(np.asarray, found)))
+        sums = deviations(values := flattened(batch.values))
+        when_copied(absorb, sums, deviations(values, sums))
 
 
 def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -> None:
-    with batch.values.device:
-        if _has_kernel(batch):
-            ends, has_nan = extremes(flattened(batch.values))
-            batch = batch.into_same_cell(np.append(ends, np.array([np.nan] * has_nan, ends.dtype)))
-        generic.add_extremes(batch, state, greatest, skipna)
+    emptied = batch.into_same_cell(np.empty(0))  # So that the block itself is not kept.
+
+    def add(ends: HostArray, has_nan: bool) -> None:
+        found = np.append(ends, np.array([np.nan] * has_nan, ends.dtype))
+        generic.add_extremes(emptied.into_same_cell(found), state, greatest, skipna)
+
+    with beside(batch.values):
+        if not _has_kernel(batch):
+            return generic.add_extremes(batch, state, greatest, skipna)
+        with_extremes(flattened(batch.values), add)
 
 
 def _has_kernel(batch: Batch) -> bool:
     return batch.is_plain and batch.targets.size == 1 and batch.values.dtype.itemsize in (4, 8)
 
 
-def deviations(values: Block, centre: float, squared: bool) -> tuple[int, float]:
-    """How many values are not NaN, and the sum of their distances from ``centre`` or its squares."""
-    sums = np.zeros(2)
-    with device_of(values) as (cupy, device), np.errstate(all="ignore"):
+def deviations(values: Block, sums: Block | None = None) -> Block:
+    """How many values are not NaN, and their sum. Given those, the sum of their squared deviations."""
+    with device_of(values) as (cupy, device):
+        around = uploaded(_NO_VALUES, values) if sums is None else sums
+        each = []
         for part in launch_sized(values):
             out = cupy.empty((device.blocks_for(part), 2), np.float64)
-            arguments = np.float64(centre), np.int32(squared), out
+            arguments = around, np.int32(sums is not None), out
             shared = 8 * device.threads
             device.run("deviations", (part.dtype,), part, *arguments, shared_bytes=shared)
-            sums += out.get().sum(axis=0)
-    return int(sums[0]), float(sums[1])
+            each.append(out.sum(axis=0))
+        return reduce(np.add, each)

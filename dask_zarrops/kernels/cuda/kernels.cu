@@ -216,10 +216,11 @@ template <class T> KERNEL extremes(const T* __restrict__ values, i64 n, u64* out
   }
 }
 
-// For each block of threads: how many values are not NaN, and the sum of their differences from
-// `centre`, squared if asked. The host adds these up, so the order of additions is fixed.
+// For each block of threads: how many values are not NaN, and the sum of their differences from the
+// mean of `around` (a count and a sum), squared if asked. No atomics, so the order of additions is fixed.
 template <class T>
-KERNEL deviations(const T* __restrict__ values, i64 n, f64 centre, int squared, f64* out) {
+KERNEL deviations(const T* __restrict__ values, i64 n, const f64* around, int squared, f64* out) {
+  const f64 centre = around[0] > 0 ? around[1] / around[0] : 0;
   u32 count = 0;
   f64 total = 0;
   for_each(values, n, [&](T value) {

@@ -53,7 +53,7 @@ def require_cupy() -> Any:
         if cupy.cuda.runtime.getDeviceCount() > 0:
             return cupy
         cause = "none was found"
-    except RuntimeError as error:
+    except (ImportError, RuntimeError) as error:
         cause = str(error)
     raise DeviceError(f"zarrops.device is 'gpu', but CuPy has no CUDA device ({cause}); {advice}")
 
@@ -118,13 +118,24 @@ def describe_device(number: int) -> Device:
     )
 
 
+def check_toolkit(block: Block) -> None:
+    """CuPy's own functions compile too, and would fail without saying what to install."""
+    with block.device:
+        _kernel("find_other<u8>", describe_device(block.device.id))
+
+
 @cache
 def _kernel(name: str, device: Device) -> Any:
     if name not in INSTANTIATIONS:
         raise TypeError(f"there is no CUDA kernel {name}")
-    module = import_module("cupy").RawModule(
-        code=source(), options=OPTIONS, name_expressions=[name]
-    )
-    kernel = module.get_function(name)
+    cupy = import_module("cupy")
+    try:
+        module = cupy.RawModule(code=source(), options=OPTIONS, name_expressions=[name])
+        kernel = module.get_function(name)
+    except (ImportError, OSError, RuntimeError, cupy.cuda.compiler.CompileException) as error:
+        raise DeviceError(
+            f"CuPy cannot compile kernels where the task runs ({str(error).strip()[:300]}). It needs "
+            "NVRTC and the CUDA headers, which the cuda12 and cuda13 extras install"
+        ) from error
     kernel.max_dynamic_shared_size_bytes = device.shared_bytes
     return kernel

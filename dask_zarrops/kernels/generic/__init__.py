@@ -8,9 +8,9 @@ from dask_zarrops.kernels.generic.counting import (
     count_keys,
     count_slots,
     distinct,
-    extremes,
     find_slots,
     select_keys,
+    with_extremes,
 )
 from dask_zarrops.kernels.generic.groups import find_runs, find_spans, mark_new
 
@@ -24,10 +24,10 @@ __all__ = [
     "count_keys",
     "count_slots",
     "distinct",
-    "extremes",
     "find_runs",
     "find_slots",
     "find_spans",
     "mark_new",
     "select_keys",
+    "with_extremes",
 ]

@@ -5,8 +5,11 @@ from functools import reduce
 import numpy as np
 
 from dask_zarrops.kernels.batches import Batch, Moments, NaNs
-from dask_zarrops.kernels.blocks import Block, DType, HostArray, is_narrow, on_device, to_host
+from dask_zarrops.kernels.blocks import Block, DType, HostArray, is_narrow, on_device
 from dask_zarrops.kernels.generic import groups
+from dask_zarrops.kernels.residency import (
+    when_copied,
+)
 
 _SHORT_ROW = 16
 
@@ -17,14 +20,18 @@ def add_sums(batch: Batch, totals: HostArray | None, counts: HostArray | None, n
         return groups.add_sums(groups.members(batch, valid), totals, counts)
     if counts is not None and nans is NaNs.AS_ZERO:
         numbers = _summed(batch, batch.values == batch.values, valid, counts.dtype)
-        batch.targets.view_of(counts)[...] += to_host(numbers)
+        _add(batch.targets.view_of(counts), numbers)
     elif counts is not None:
-        batch.targets.view_of(counts)[...] += to_host(_counted(batch, valid, counts.dtype))
+        _add(batch.targets.view_of(counts), _counted(batch, valid, counts.dtype))
     if totals is not None:
         values = batch.values
         if nans is NaNs.AS_ZERO:
             values = np.where(values == values, values, values.dtype.type(0))
-        batch.targets.view_of(totals)[...] += to_host(_summed(batch, values, valid, totals.dtype))
+        _add(batch.targets.view_of(totals), _summed(batch, values, valid, totals.dtype))
+
+
+def _add(cells: HostArray, found: Block) -> None:
+    when_copied(lambda own: np.add(cells, own, out=cells), found)
 
 
 def add_moments(batch: Batch, state: Moments, skipna: bool) -> None:
@@ -37,7 +44,8 @@ def add_moments(batch: Batch, state: Moments, skipna: bool) -> None:
     deviations = batch.values - means
     deviations *= deviations
     squares = _summed(batch, deviations, valid, dtype)
-    state.within(batch.targets).absorb(Moments(*map(to_host, (weights, means, squares))))
+    cells = state.within(batch.targets)
+    when_copied(lambda *found: cells.absorb(Moments(*found)), weights, means, squares)
 
 
 def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -> None:
@@ -54,11 +62,11 @@ def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -
             found = _folded(values, better, axes)
         else:
             found = (values.max if greatest else values.min)(axis=axes, keepdims=True)
-    found = to_host(found)
     if valid is not None and skipna and state.dtype.kind == "f":
-        has_any = to_host(valid.max(axis=batch.reduced, keepdims=True))
-        found, better = np.where(has_any, found, np.nan), np.fmax if greatest else np.fmin
-    better(cells, found, out=cells)
+        has_any = valid.max(axis=batch.reduced, keepdims=True)
+        found = np.where(has_any, found, found.dtype.type(np.nan))
+        better = np.fmax if greatest else np.fmin
+    when_copied(lambda own: better(cells, own, out=cells), found)
 
 
 def worst(dtype: DType, greatest: bool) -> np.generic:

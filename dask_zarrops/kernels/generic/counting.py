@@ -1,5 +1,7 @@
 """Counting, binning and selecting flat values with NumPy's own functions."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from dask_zarrops.kernels.blocks import HostArray, bits_of
@@ -57,6 +59,10 @@ def extremes(values: HostArray) -> tuple[HostArray, bool]:
         return np.array([least, values.max()]), False
     numbers = values[values == values]  # fmin lets a signalling NaN displace what came before.
     return np.array([numbers.min(), numbers.max()]) if numbers.size else numbers, True
+
+
+def with_extremes(values: HostArray, use: Callable[[HostArray, bool], object]) -> None:
+    use(*extremes(values))
 
 
 def compress(values: HostArray, keep: HostArray) -> HostArray:

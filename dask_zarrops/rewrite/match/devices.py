@@ -31,7 +31,7 @@ class DeviceBlocks:
 
     def trace(self, name: str) -> Lineage:
         described: Any = self._graph.layers[name].collection_annotations
-        blocks = DaskBlocks(name, described["chunks"], native(described["dtype"]))
+        blocks = DaskBlocks(name, described["chunks"], native(described["dtype"]), True)
         shape = tuple(cuts[-1] for cuts in Partition.of_blocks(blocks.chunks).cuts)
         return Lineage(ArrayView.of(blocks, shape), described["chunks"])
 

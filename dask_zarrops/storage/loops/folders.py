@@ -34,11 +34,11 @@ def _within(
     """For the box in the folder of these leading numbers. Neighbours that are alike are joined."""
     layout, axis = array.layout, len(above)
     folder = "/".join(str(layout.key_template).split("/")[: axis - len(region)]) % above
-    if axis < len(region) and location.lacks(folder):
+    if location.lacks(folder):
         yield Stretch(box, True)
         return
     below = grid.cell_total(region[axis + 1 :], layout.chunk_shape[axis + 1 :])
-    if below < _MIN_CHUNKS:
+    if axis == len(region) - 1 or below < _MIN_CHUNKS:
         yield Stretch(box, False)
         return
 

@@ -9,7 +9,10 @@ import numpy as np
 
 from dask_zarrops.allocator import reusing_memory
 from dask_zarrops.kernels.backends import kernels_for
-from dask_zarrops.kernels.blocks import Block, HostArray, flattened, on_device, to_host
+from dask_zarrops.kernels.blocks import Block, HostArray, flattened, namespace, on_device, to_host
+from dask_zarrops.kernels.residency import (
+    beside,
+)
 from dask_zarrops.metrics import metered
 from dask_zarrops.plan.expressions import Evaluator, Expr, Input
 from dask_zarrops.plan.views import ArrayView
@@ -69,9 +72,10 @@ def _plain_mask(mask: Any) -> Block:
 
 def run_lengths(mask: Any, split: int) -> Extent:
     mask = _plain_mask(mask)
-    rows = mask.reshape(prod(mask.shape[:split]), prod(mask.shape[split:]))
-    if on_device(rows):
-        return tuple(to_host(rows.sum(axis=1)).tolist())
+    with beside(mask):
+        rows = mask.reshape(prod(mask.shape[:split]), prod(mask.shape[split:]))
+        if on_device(rows):
+            return tuple(to_host(rows.sum(axis=1)).tolist())
     return tuple(int(np.count_nonzero(row)) for row in rows)
 
 
@@ -81,7 +85,7 @@ def _selected(values: Any, mask: Block) -> Block:
             f"a mask of shape {mask.shape} does not fit a block of shape {values.shape}"
         )
     if type(values) is not np.ndarray or values.dtype.kind not in "biuf":
-        return values[mask]
+        return _indexed(values, 0, mask)
     return kernels_for(values).compress(flattened(values), flattened(to_host(mask)))
 
 
@@ -91,4 +95,10 @@ def runs_of(values: Any, mask: Any, split: int) -> Runs:
 
 def filtered(values: Any, mask: Any, axis: int) -> Block:
     mask = _plain_mask(mask)
-    return _selected(values, mask) if values.ndim == 1 else values[(*[slice(None)] * axis, mask)]
+    return _selected(values, mask) if values.ndim == 1 else _indexed(values, axis, mask)
+
+
+def _indexed(values: Any, axis: int, mask: Block) -> Block:
+    with beside(values):
+        mask = namespace(values).asarray(mask) if on_device(values) else to_host(mask)
+        return values[(*[slice(None)] * axis, mask)]

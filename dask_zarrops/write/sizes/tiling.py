@@ -10,7 +10,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from dask_zarrops.errors import DataChangedError
-from dask_zarrops.kernels.blocks import Block, DType, HostArray, namespace, on_device
+from dask_zarrops.kernels.blocks import Block, DType, HostArray, namespace, on_device, to_host
+from dask_zarrops.kernels.residency import (
+    beside,
+)
 from dask_zarrops.storage.grid import Region, shape_of
 
 Extent = tuple[int, ...]
@@ -127,9 +130,10 @@ def assembled(
         if len(portions) == 1:
             out = values
             continue
-        if out is None:
-            out = namespace(values).empty(shape_of(box), dtype)
-        if on_device(out) != on_device(values):
-            values = values.get() if on_device(values) else namespace(out).asarray(values)
-        out[portion.target] = values
+        with beside(out, values):
+            if out is None:
+                out = namespace(values).empty(shape_of(box), dtype)
+            out[portion.target] = (
+                namespace(out).asarray(values) if on_device(out) else to_host(values)
+            )
     return out
