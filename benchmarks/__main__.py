@@ -11,6 +11,8 @@ from benchmarks.harness import THREADS, Bench
 
 SUITES = [
     "histogram",
+    "loop",
+    "first_answer",
     "rewrites",
     "axes",
     "groups",

@@ -80,7 +80,7 @@ def _labels(block, shape, block_info):
 def tiled(bench, source, shape):
     """A larger array whose chunk files are hard links to the source's, and each file's number of uses."""
     array = zarr.open_array(source, mode="r")
-    path = bench.folder / f"tiled-{array.dtype}-{'x'.join(map(str, shape))}.zarr"
+    path = bench.folder / f"tiled-{os.path.basename(source)}-{'x'.join(map(str, shape))}.zarr"
     counts = [length // size for length, size in zip(shape, array.chunks)]
     files = list(np.ndindex(array.cdata_shape))
     if not (path / "zarr.json").exists():

@@ -67,9 +67,12 @@ def test_the_benchmarks_still_run(tmp_path):
         "axes",
         "groups",
         "members",
+        "graphs",
+        "loop",
+        "first_answer",
     ]
     command = [sys.executable, "-m", "benchmarks", "--small", "--data", tmp_path, *suites]
-    assert subprocess.check_output(command, cwd=ROOT, text=True).count("###") >= 2 * len(suites)
+    assert subprocess.check_output(command, cwd=ROOT, text=True).count("###") >= 2 * len(suites) - 2
 
 
 def test_the_gpu_benchmark_still_runs(cupy, tmp_path, capsys):

@@ -59,7 +59,7 @@ _running = _together(
 )
 
 _statistic = _together(
-    click.argument("path", type=parsing.source),
+    click.argument("path"),
     click.option(
         "--bins",
         type=parsing.bins,
@@ -106,6 +106,7 @@ def main() -> None:
 @_statistic
 def histogram(**options: Any) -> None:
     """The histogram of a Zarr array, or of each channel of an OME-Zarr image."""
+    parsing.check_source(options["path"])
     from dask_zarrops.cli.statistics import report
 
     report(q=None, **options)
@@ -127,14 +128,15 @@ def histogram(**options: Any) -> None:
 )
 def summarize(q: tuple[list[float], ...], **options: Any) -> None:
     """Count, extremes, moments, exact quantiles, histogram and Otsu's threshold."""
+    parsing.check_source(options["path"])
     from dask_zarrops.cli.statistics import report
 
     report(q=[value for values in q for value in values], **options)
 
 
 @main.command()
-@click.argument("labels_path", type=parsing.source, metavar="LABELS")
-@click.argument("image", type=parsing.source, required=False)
+@click.argument("labels_path", metavar="LABELS")
+@click.argument("image", required=False)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of CSV.")
 @click.option("--output", metavar="FILE", help="Save to a .csv or .json file instead of printing.")
 @_running
@@ -143,13 +145,15 @@ def labels(**options: Any) -> None:
 
     LABELS is an array of integers, in which 0 is background. IMAGE holds the intensities.
     """
+    for path in filter(None, (options["labels_path"], options["image"])):
+        parsing.check_source(path)
     from dask_zarrops.cli.objects import measure
 
     measure(**options)
 
 
 @main.command()
-@click.argument("source", type=parsing.source)
+@click.argument("source")
 @click.argument("target")
 @click.option("--chunks", type=parsing.shape, metavar="SHAPE", help="Such as 64,128,128.")
 @click.option("--shards", type=parsing.shape, metavar="SHAPE", help="A multiple of the chunks.")
@@ -170,6 +174,7 @@ def copy(**options: Any) -> None:
 
     SOURCE may continue into a file, as in scan.h5/raw/volume.
     """
+    parsing.check_source(options["source"])
     from dask_zarrops.cli.copying import run_copy
 
     run_copy(**options)

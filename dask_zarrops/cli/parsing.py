@@ -10,13 +10,12 @@ from click import BadParameter
 from dask_zarrops.errors import SourceNotFoundError
 
 
-def source(text: str) -> str:
+def check_source(text: str) -> None:
     """A mistyped local path is reported now, not after a second of imports."""
     path = Path(os.path.expanduser(text))
     is_url = "://" in text
     if not (is_url or os.path.lexists(path) or any(map(os.path.isfile, path.parents))):
         raise SourceNotFoundError(f"there is no Zarr array at {os.path.abspath(path)}")
-    return text
 
 
 def number(text: str) -> int | float:

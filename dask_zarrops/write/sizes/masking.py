@@ -29,6 +29,7 @@ class MaskedView:
     mask: ArrayView
     blocks: Partition
     split: int
+    compiled: bool
 
     def batches(self, batch_bytes: int) -> list[range]:
         total = prod(self.blocks.counts)
@@ -46,7 +47,7 @@ class MaskedView:
             data, mask = (evaluated(view.segments[0].expression, stored) for view in views)
         else:
             data, mask = (self._read(view, number) for view in views)
-        return runs_of(data, mask, self.split)
+        return runs_of(data, mask, self.split, self.compiled)
 
     def _read(self, view: ArrayView, number: int) -> HostArray:
         index = tuple(map(int, np.unravel_index(number, self.blocks.counts)))
@@ -79,23 +80,23 @@ def run_lengths(mask: Any, split: int) -> Extent:
     return tuple(int(np.count_nonzero(row)) for row in rows)
 
 
-def _selected(values: Any, mask: Block) -> Block:
+def _selected(values: Any, mask: Block, compiled: bool) -> Block:
     if values.shape != mask.shape:
         raise IndexError(
             f"a mask of shape {mask.shape} does not fit a block of shape {values.shape}"
         )
     if type(values) is not np.ndarray or values.dtype.kind not in "biuf":
         return _indexed(values, 0, mask)
-    return kernels_for(values).compress(flattened(values), flattened(to_host(mask)))
+    return kernels_for(values, compiled).compress(flattened(values), flattened(to_host(mask)))
 
 
-def runs_of(values: Any, mask: Any, split: int) -> Runs:
-    return Runs(_selected(values, _plain_mask(mask)), run_lengths(mask, split))
+def runs_of(values: Any, mask: Any, split: int, compiled: bool) -> Runs:
+    return Runs(_selected(values, _plain_mask(mask), compiled), run_lengths(mask, split))
 
 
-def filtered(values: Any, mask: Any, axis: int) -> Block:
+def filtered(values: Any, mask: Any, axis: int, compiled: bool) -> Block:
     mask = _plain_mask(mask)
-    return _selected(values, mask) if values.ndim == 1 else _indexed(values, axis, mask)
+    return _selected(values, mask, compiled) if values.ndim == 1 else _indexed(values, axis, mask)
 
 
 def _indexed(values: Any, axis: int, mask: Block) -> Block:

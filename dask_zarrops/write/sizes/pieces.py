@@ -93,9 +93,13 @@ def pieces_of(array: Array, settings: Settings, can_stage: bool) -> Pieces:
     axes = tuple(range(data.ndim))
     kept = blockwise(
         filtered, axes, data, axes, mask, (selection.axis,), axis=selection.axis,
-        align_arrays=False, meta=data._meta, token="zarr-filter",
+        compiled=_is_large(data, settings), align_arrays=False, meta=data._meta, token="zarr-filter",
     )  # fmt: skip
     return Pieces(Array(kept.dask, kept.name, array.chunks, meta=data._meta), mask, selection.axis)
+
+
+def _is_large(array: Array, settings: Settings) -> bool:
+    return isnan(array.nbytes) or array.nbytes >= settings.min_compile_bytes
 
 
 def _direct_view(array: Array, settings: Settings) -> ArrayView | None:
@@ -123,11 +127,21 @@ def _element_pieces(selection: Selection, settings: Settings) -> Pieces:
             block[axis] = -(-block[axis] // 2)
     data, mask = _read_directly(selection, tuple(block), tuple(block), settings)
     axes = tuple(range(data.ndim))
+    compiled = _is_large(data, settings)
     runs = blockwise(
-        runs_of, axes, data, axes, mask, axes, split=split, meta=data._meta, token="zarr-filter"
+        runs_of,
+        axes,
+        data,
+        axes,
+        mask,
+        axes,
+        split=split,
+        compiled=compiled,
+        meta=data._meta,
+        token="zarr-filter",
     )
     if view and (mask_view := _direct_view(selection.mask, settings)):
-        masked = MaskedView(view, mask_view, Partition.of_blocks(data.chunks), split)
+        masked = MaskedView(view, mask_view, Partition.of_blocks(data.chunks), split, compiled)
         return Pieces(runs, mask, None, split, masked)
     return Pieces(runs, mask, None, split)
 
