@@ -5,12 +5,16 @@ import subprocess
 import sys
 import tempfile
 from functools import partial
+from pathlib import Path
 
 import dask.array as da
 
 import dask_zarrops as zo
 from benchmarks.harness import ratio, row, seconds, table
 from benchmarks.volumes import LZ4, stored
+
+OPTIONAL = "cupy", "numbagg", "pandas", "scipy", "sparse", "xarray"
+"""Dask imports these if they are there, which would make every process slower than on a plain install."""
 
 SCRIPT = """
 import dask.array as da
@@ -25,10 +29,12 @@ def run(bench):
     values = da.from_zarr(stored(bench, "lz4"))[:32, :256, :256]
     zo.to_zarr(values, path, chunks=(8, 64, 64), compressors=LZ4)
     command = "-m", "dask_zarrops", "summarize"
-    with tempfile.TemporaryDirectory() as cache:
+    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryDirectory() as hiding:
+        for name in OPTIONAL:
+            Path(hiding, f"{name}.py").write_text("raise ImportError")
 
         def python(*arguments, status=0):
-            environment = {**os.environ, "NUMBA_CACHE_DIR": cache}
+            environment = {**os.environ, "NUMBA_CACHE_DIR": cache, "PYTHONPATH": hiding}
             done = subprocess.run(
                 [sys.executable, *arguments], env=environment, capture_output=True
             )

@@ -79,7 +79,9 @@ print(sorted({{"dask.array", "zarr"}} & sys.modules.keys()))
 def test_small_jobs_never_import_numba(tmp_path):
     saved(tmp_path / "a", noise((8, 128, 256), "u2"), (8, 16, 16))
     code = f"""
-import os, sys, dask.array as da, dask_zarrops as zo, dask_zarrops.cli
+import os, sys
+sys.modules |= {{"sparse": None, "numbagg": None}}  # Dask imports these, and they import Numba.
+import dask.array as da, dask_zarrops as zo, dask_zarrops.cli
 os.chdir({str(tmp_path)!r})
 dask_zarrops.cli.main(["summarize", "a"], standalone_mode=False)
 unwanted = {{"distributed", "rich"}} & sys.modules.keys()
