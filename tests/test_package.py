@@ -9,8 +9,10 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import dask_zarrops as zo
+from dask_zarrops.cli import main
 from tests.support.arrays import noise, saved
 from tests.support.servers import cluster
 
@@ -74,6 +76,12 @@ for command in ["summarize"], ["labels"], ["copy"]:
 print(sorted({{"dask.array", "zarr"}} & sys.modules.keys()))
 """
     assert python(code) == "[]"
+
+
+@pytest.mark.parametrize("spelling", ["a/.zarray", "a/zarr.json", "no/../a", "a/"])
+def test_odd_spellings_of_a_path_pass_that_check(tmp_path, spelling):
+    saved(tmp_path / "a", np.arange(4), (2,))
+    assert CliRunner().invoke(main, ["summarize", f"{tmp_path}/{spelling}"]).exit_code == 0
 
 
 def test_small_jobs_never_import_numba(tmp_path):

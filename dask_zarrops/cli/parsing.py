@@ -13,8 +13,8 @@ from dask_zarrops.errors import SourceNotFoundError
 def check_source(text: str) -> None:
     """A mistyped local path is reported now, not after a second of imports."""
     path = Path(os.path.expanduser(text))
-    is_url = "://" in text
-    if not (is_url or os.path.lexists(path) or any(map(os.path.isfile, path.parents))):
+    is_for_the_opener = "://" in text or ".." in path.parts or path.name.startswith((".z", "zarr."))
+    if not (is_for_the_opener or os.path.lexists(path) or any(map(os.path.isfile, path.parents))):
         raise SourceNotFoundError(f"there is no Zarr array at {os.path.abspath(path)}")
 
 

@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 
 from dask_zarrops.kernels.blocks import Block, DType, HostArray, namespace, on_device
-from dask_zarrops.kernels.residency import (
-    beside,
-)
+from dask_zarrops.kernels.residency import beside
 
 _NUMBERS = "biufc"
 
@@ -18,7 +16,10 @@ class LossyCastError(ValueError):
 
 
 def cast(values: Block, dtype: DType) -> Block:
-    """The values in another dtype. Raises LossyCastError if that would change any of them."""
+    """The values in another dtype. Raises LossyCastError if that would change any of them.
+
+    Floats on a device are converted on the host, and stay there.
+    """
     if values.dtype == dtype:
         return values
     if values.size > 1 and not on_device(values) and not any(values.strides):
@@ -29,7 +30,8 @@ def cast(values: Block, dtype: DType) -> Block:
         except ValueError as error:
             raise TypeError("an array of objects can be stored only if all are strings") from error
     if on_device(values) and (values.dtype.kind in "fc" or dtype.kind not in _NUMBERS):
-        return cast(values.get(), dtype)  # CuPy takes subnormals for zero, and has only numbers.
+        with beside(values):  # CuPy takes subnormals for zero, and has only numbers.
+            return cast(values.get(), dtype)
     try:
         with np.errstate(all="ignore"), beside(values):
             converted = _exactly(values, dtype)

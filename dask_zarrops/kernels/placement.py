@@ -9,9 +9,7 @@ import numpy as np
 from dask_zarrops.kernels.batches import Batch
 from dask_zarrops.kernels.blocks import Block, namespace, on_device, to_host
 from dask_zarrops.kernels.cuda.launch import check_toolkit, require_cupy
-from dask_zarrops.kernels.residency import (
-    beside,
-)
+from dask_zarrops.kernels.residency import beside, finished
 
 
 class Placement:
@@ -52,8 +50,11 @@ class Placement:
         """Blocks that one expression may need side by side, all on the device if any is."""
         resident = [block for block in blocks if on_device(block)]
         if self._device == "cpu" or not resident:
-            return [to_host(block) for block in blocks]
+            return [to_host(finished(block)) for block in blocks]
         check_toolkit(resident[0])
+        for block in resident:
+            if block.device.id != resident[0].device.id:
+                finished(block)
         with beside(*resident):
             return [namespace(resident[0]).asarray(block) for block in blocks]
 

@@ -76,6 +76,14 @@ def _stream_on(number: int, cupy: Any, stay: _Stay) -> Any:
     return stay.streams[number]
 
 
+def finished(block: Block) -> Block:
+    """The block, once its device is done with it, for use from another stream or device."""
+    if on_device(block):
+        with beside(block):
+            namespace(block).cuda.get_current_stream().synchronize()
+    return block
+
+
 def uploaded(constant: HostArray, like: Block) -> Block:
     """On the block's device, where it is sent once a task."""
     known = _thread.stay.constants if _thread.stay else {}
@@ -94,26 +102,20 @@ def total_for(state: HostArray, like: Block, merge: np.ufunc = np.add) -> Iterat
     total = known[key]
     yield total
     if is_new:
-        _put_off(_Pending(lambda found: merge(state, found, out=state), (total,)))
+        when_copied(lambda found: merge(state, found, out=state), total)
 
 
 def when_copied(use: Callable[..., object], *arrays: Any) -> None:
     """Call ``use`` with the arrays on the host, now or at ``copy_back``. Nothing may change them."""
     if not any(map(on_device, arrays)):
         use(*arrays)
-        return
-    _put_off(_Pending(use, arrays))
-    if stay := _thread.stay:
+    elif stay := _thread.stay:
+        stay.pending.append(_Pending(use, arrays))
         stay.pending_bytes += sum(array.nbytes for array in filter(on_device, arrays))
         if stay.pending_bytes > _MAX_PENDING_BYTES:
             copy_back()
-
-
-def _put_off(pending: _Pending) -> None:
-    if _thread.stay:
-        _thread.stay.pending.append(pending)
     else:
-        pending.use(*map(to_host, pending.arrays))
+        use(*map(to_host, arrays))
 
 
 def copy_back() -> None:

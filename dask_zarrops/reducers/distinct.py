@@ -9,18 +9,9 @@ import numpy as np
 from dask_zarrops.errors import LimitError
 from dask_zarrops.kernels.backends import Kernels
 from dask_zarrops.kernels.batches import Batch
-from dask_zarrops.kernels.blocks import (
-    DType,
-    HostArray,
-    bits_of,
-    is_narrow,
-    on_device,
-    to_host,
-)
+from dask_zarrops.kernels.blocks import DType, HostArray, bits_of, is_narrow, on_device, to_host
 from dask_zarrops.kernels.counter import SPARSE_VALUES
-from dask_zarrops.kernels.residency import (
-    copy_back,
-)
+from dask_zarrops.kernels.residency import copy_back
 from dask_zarrops.reducers.base import (
     VALUES,
     Progress,

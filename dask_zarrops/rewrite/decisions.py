@@ -62,11 +62,12 @@ def decide(
 ) -> Decisions:
     """With ``explains``, take the keys as computed, and find the most telling reason for each no."""
     dependencies = _real_dependencies(graph)
-    outputs = {layer_of(graph, key) for key in flatten([keys], container=(list, set))}
+    wanted = list(flatten([keys], container=(list, set)))
+    outputs = {layer_of(graph, key) for key in wanted}
     if None in outputs:
         outputs |= set(dependencies).difference(*dependencies.values())
     known = {name for name in outputs if name is not None}
-    later = set() if explains else handed_on(graph, dependencies, known)
+    later = set() if explains else handed_on(graph, dependencies, wanted)
     decisions = Decisions(dependencies, known, settings, Overwrites(graph), later)
     matches = {
         name: match

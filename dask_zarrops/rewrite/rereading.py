@@ -9,7 +9,7 @@ from dask.utils import format_bytes
 
 from dask_zarrops.rewrite.match.matches import Fusion
 from dask_zarrops.rewrite.match.reductions import is_reduction
-from dask_zarrops.rewrite.nodes import ancestors, consumers_in
+from dask_zarrops.rewrite.nodes import ancestors, consumers_in, layer_of
 from dask_zarrops.rewrite.trace.stores import is_store
 from dask_zarrops.scan.requests import scan_for
 from dask_zarrops.storage.array import StoredArray
@@ -17,13 +17,14 @@ from dask_zarrops.storage.array import StoredArray
 _TASKS_OF_MEMORY = 2
 
 
-def handed_on(graph: HighLevelGraph, needs: Mapping[str, set[str]], outputs: set[str]) -> set[str]:
+def handed_on(graph: HighLevelGraph, needs: Mapping[str, set[str]], keys: list[object]) -> set[str]:
     """The layers whose blocks, unreduced, go to a graph that is yet to come, as after ``persist``.
 
-    That graph may store into their array while they are still being read.
+    That graph may store into their array while they are still being read. The key of a block is a
+    tuple, and that of a finished result, as ``compute`` asks for, is a string.
     """
-    layers = {name: graph.layers[name] for name in outputs}
-    open_ended = (name for name, layer in layers.items() if len(layer) > 1 and not is_store(layer))
+    names = {layer_of(graph, key) for key in keys if isinstance(key, tuple)}
+    open_ended = (name for name in names if name and not is_store(graph.layers[name]))
     return ancestors({n: own for n, own in needs.items() if not is_reduction(n)}, open_ended)
 
 

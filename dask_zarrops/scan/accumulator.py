@@ -22,10 +22,7 @@ from dask_zarrops.kernels.blocks import (
     on_device,
 )
 from dask_zarrops.kernels.placement import Placement
-from dask_zarrops.kernels.residency import (
-    beside,
-    copy_back,
-)
+from dask_zarrops.kernels.residency import beside, copy_back
 from dask_zarrops.metrics import Meter
 from dask_zarrops.plan.aggregations import Aggregation, Part, Terms
 from dask_zarrops.plan.boxes import cut, placed, strips
@@ -369,8 +366,10 @@ def _values_alike(everything: Sequence[_Cells]) -> HostArray | None:
         return None
     each = [reducer.alike for cells in everything for reducer in cells.reducers]
     known = [numbers for numbers in each if numbers is not None]
-    if len(known) < len(each) or len(known) == 1:
-        return each[0] if len(each) == 1 else None
+    if not known or len(known) < len(each):
+        return None
+    if len(known) == 1:
+        return known[0]
     changes = np.diff(known, prepend=0).any(axis=0)
     return changes.cumsum().astype(np.uint16)
 

@@ -18,9 +18,7 @@ from dask_zarrops.kernels.blocks import (
     unrepeated,
 )
 from dask_zarrops.kernels.casts import as_declared
-from dask_zarrops.kernels.residency import (
-    staying,
-)
+from dask_zarrops.kernels.residency import staying
 from dask_zarrops.metrics import Meter, metered
 from dask_zarrops.plan.boxes import intersection, placed, relative, slices_of
 from dask_zarrops.plan.expressions import InMemory

@@ -104,7 +104,8 @@ def test_device_scalars_as_arguments(cupy, tmp_path):
     )
     assert zo.is_fill(np.full(3, data.max()), high)
     zo.to_zarr(block, tmp_path / "a", fill_value=high)
-    assert zarr.open_array(tmp_path / "a").fill_value == data.max()
+    zo.copy(tmp_path / "a", tmp_path / "b", fill_value=low)
+    assert [zarr.open_array(tmp_path / n).fill_value for n in "ab"] == [data.max(), data.min()]
 
 
 @pytest.mark.parametrize(("source", "target"), [("f4", "f8"), ("f8", "f4"), ("c8", "c16")])
@@ -153,3 +154,23 @@ def test_the_stand_in_is_strict(stand_in):
         with pytest.raises(TypeError):
             refused()
     assert not stand_in.asarray(np.array([1e-45], "f4")).astype("f8").any()
+
+
+def test_a_block_that_is_cast_on_its_device_and_reduced_on_the_host(cupy):
+    data = noise((8, 6), "i4")
+    x = resident(cupy, data, 4).map_blocks(
+        lambda block: block, meta=cupy.asarray(np.empty((0, 0), "i8"))
+    )
+    with dask.config.set({"zarrops.device": "cpu"}):
+        assert zo.sum(x).compute() == data.sum()
+
+
+@pytest.mark.slow
+def test_what_waits_on_the_device_is_bounded(stand_in, monkeypatch):
+    monkeypatch.setattr("dask_zarrops.kernels.residency._MAX_PENDING_BYTES", 20_000)
+    data = noise((2, 4, 16), "f4")
+    with dask.config.set({"zarrops.device": "gpu"}):
+        lazy = zo.histogram(saved({}, data, (2, 4, 2)), 30, (0, 50), axis=0)[0]
+    stand_in.forget()
+    assert_same(lazy.compute(), zo.histogram(data, 30, (0, 50), axis=0)[0].compute())
+    assert max(stand_in.copied_to_host) < 40_000

@@ -320,5 +320,27 @@ def test_blocks_that_go_on_to_a_later_graph_are_read_once_and_early(tmp_path, ch
     target = saved(tmp_path, values, (4, 4))
     x = da.from_zarr(target)
     expected = change(x).compute()
+    (first_block,) = dask.optimize(change(x).blocks[0])
+    with zo.profile() as measured:
+        assert_same(first_block.compute(), expected[:4])
+    assert measured.chunks["decoded"] == 10
     da.store(*dask.optimize(change(x)), target, lock=False, scheduler="sync")
     assert_same(target[:], expected)
+
+
+def test_our_own_writer_reads_its_source_again_too(tmp_path, plugin):
+    values = noise((240, 12), "u2")
+    x = da.from_zarr(saved(tmp_path / "x", values, (4, 6)))
+    with zo.profile() as measured:
+        zo.to_zarr(x - x.mean(), tmp_path / "a")
+    assert measured.chunks["decoded"] == 240
+    np.testing.assert_allclose(zarr.open_array(tmp_path / "a")[:], values - values.mean())
+
+
+def test_compute_decodes_straight_into_its_result(x, plugin):
+    keys = []
+    with Callback(pretask=lambda key, *_: keys.append(key)):
+        found = (x[1:, ::-1] + 1).compute()
+    assert_same(found, DATA[1:, ::-1] + 1)
+    assert len(keys) <= 2  # One task, and the alias that Dask's fusion leaves.
+    assert (found.flags.writeable, found.flags.owndata) == (True, True)

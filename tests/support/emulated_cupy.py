@@ -117,6 +117,8 @@ class ndarray(NDArrayOperatorsMixin):
         if values.dtype.char not in "?bhilqBHILQefdFD" or not values.dtype.isnative:
             raise ValueError(f"Unsupported dtype {values.dtype}")
         self._values, self.device = values, device or Device()
+        self._stream = _current.streams[self.device.id][-1]
+        self._waits_before = self._stream and self._stream.waits
 
     def __getattr__(self, name):
         if name in ("dtype", "shape", "ndim", "size", "nbytes", "itemsize", "strides", "flags"):
@@ -133,6 +135,9 @@ class ndarray(NDArrayOperatorsMixin):
         return SimpleNamespace(ptr=self._values.ctypes.data)
 
     def get(self):
+        made_on, now_on = self._stream, _current.streams[self.device.id][-1]
+        if made_on not in (None, now_on) and made_on.waits == self._waits_before:
+            raise RuntimeError("this copy would race with the stream that makes the array")
         copied_to_host.append(self.nbytes)
         waits.append("get")
         return self._values.copy()
@@ -215,7 +220,7 @@ class Stream:
     """Copies happen as late as they may, so using a buffer too early gives wrong values."""
 
     def __init__(self, non_blocking=False):
-        self.pending, self._device = [], Device().id
+        self.pending, self._device, self.waits = [], Device().id, 0
 
     def __enter__(self):
         if self._device != Device().id:
@@ -233,6 +238,7 @@ class Stream:
 
     def synchronize(self):
         waits.append("synchronize")
+        self.waits += 1
         while self.pending:
             np.copyto(*self.pending.pop(0))
 

@@ -14,13 +14,7 @@ from dask_zarrops.kernels.blocks import Block, DType, HostArray, bits_of, namesp
 from dask_zarrops.kernels.cuda.launch import Device, describe_device
 from dask_zarrops.kernels.cuts import Cuts
 from dask_zarrops.kernels.keys import KeyCounts, KeyRanges, from_keys
-from dask_zarrops.kernels.residency import (
-    beside,
-    copy_back,
-    total_for,
-    uploaded,
-    when_copied,
-)
+from dask_zarrops.kernels.residency import beside, copy_back, total_for, uploaded, when_copied
 
 _NO_EXTREMES = np.array([2**64 - 1, 0, 0], np.uint64)
 

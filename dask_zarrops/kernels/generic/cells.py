@@ -7,9 +7,7 @@ import numpy as np
 from dask_zarrops.kernels.batches import Batch, Moments, NaNs
 from dask_zarrops.kernels.blocks import Block, DType, HostArray, is_narrow, on_device
 from dask_zarrops.kernels.generic import groups
-from dask_zarrops.kernels.residency import (
-    when_copied,
-)
+from dask_zarrops.kernels.residency import when_copied
 
 _SHORT_ROW = 16
 

@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, product
 from math import prod
 from typing import Any
 
 import numpy as np
 import zarr
-from dask.array.core import getter
+from dask.array.core import finalize, getter
 from dask.base import tokenize
 from dask.blockwise import Blockwise, blockwise
 from dask.highlevelgraph import MaterializedLayer
@@ -22,7 +22,14 @@ from dask_zarrops.rewrite.blocks.usage import layers_in_use, takes_little
 from dask_zarrops.rewrite.decisions import Decisions
 from dask_zarrops.rewrite.draft import Change, Draft
 from dask_zarrops.rewrite.match.devices import holds_cupy
-from dask_zarrops.rewrite.nodes import Unfusable, ancestors, consumers_in, outcome_of
+from dask_zarrops.rewrite.nodes import (
+    Unfusable,
+    ancestors,
+    call_of,
+    consumers_in,
+    leaves,
+    outcome_of,
+)
 from dask_zarrops.rewrite.portions import INDEXING
 from dask_zarrops.rewrite.trace.lineage import MAX_STEPS, Lineage, Tracer
 from dask_zarrops.rewrite.trace.reads import zarr_array_of
@@ -35,6 +42,8 @@ _MOVES = ("getitem-", "rechunk-", "concatenate-", "stack-", "coarsen-")
 _REORDERINGS = ("transpose-", "swapaxes-")
 """Stock's blocks are then views in another order, which a function may count on."""
 _MAX_LOCAL_EXCESS = 1.25
+_MAX_TASKS_IN_ONE = 4
+"""One task may read this many times ``task-memory`` into a result, and still be soon interrupted."""
 
 
 class ReadRewriter:
@@ -171,11 +180,31 @@ class ReadRewriter:
         draft.put(holder, MaterializedLayer({holder: task}), awaited)
         draft.put(name, layer, [holder])
         layer.annotations = draft.layers[holder].annotations = None
+        self._read_into_result(name, holder, lineage)
         for own in view.coarsened:
             text = f"{own.statistic.kind} of each window of {source_text(own.view.inputs)}"
             draft.note(name, Change.COARSENED, text)
         steps = ", ".join(steps_of(view))
         draft.note(name, Change.READ, source_text(view.inputs) + f", with {steps}" * bool(steps))
+
+    def _read_into_result(self, name: str, holder: str, lineage: Lineage) -> None:
+        """Spare ``compute`` copying the blocks together, which takes one thread as long as the read."""
+        draft, view, settings = self._draft, lineage.view, self._decisions.settings
+        size = prod(view.shape) * view.dtype.itemsize
+        is_near = not (settings.is_on_cluster or any(own.location.is_remote for own in view.stored))
+        is_quick = is_near and size <= _MAX_TASKS_IN_ONE * settings.task_bytes
+        users = self._consumers[name]
+        if not is_quick or len(users) != 1 or name in draft.outputs or self._reads.get(name) == "F":
+            return
+        (user,) = users
+        if str(user).startswith("finalize") and len(layer := draft.layers[user]) == 1:
+            ((key, task),) = layer.items()
+            function, arguments = call_of(task)
+            blocks = product([name], *map(range, lineage.block_counts))
+            if function is finalize and list(leaves(list(arguments))) == list(blocks):
+                index = DataNode(None, (slice(None),) * len(view.shape))
+                whole = Task(key, getter, TaskRef(holder), index)
+                draft.put(user, MaterializedLayer({key: whole}), [holder])
 
     def _awaited(self, name: str, lineage: Lineage) -> Iterator[str]:
         """The reductions that must end before this is read again, or idle threads would read ahead."""

@@ -89,7 +89,7 @@ class CompiledLoop:
         spans: HostArray,
         outcomes: HostArray,
     ) -> None:
-        """Fill in spans from the shards' indexes. One that is unlikely gets no length, and is declined."""
+        """Fill in spans from the shards' indexes. A damaged entry gets no length, and so is declined."""
         sharding, entries = self._layout.sharding, np.zeros(spans.shape, np.uint64)
         assert sharding
         keys = (self._layout.key_of(tuple(shard)) for shard in shards.tolist())
@@ -121,6 +121,11 @@ class CompiledLoop:
             meter[phase] += int(totals[place]) / 1e9
         meter["fetched-bytes"] += int(totals[loop.FETCHED])
 
+    def _refuse_broken_links(self, missing: HostArray) -> None:
+        """Asking about a folder raises if it is behind one."""
+        for above in {*map(tuple, missing[:, :-1].tolist())}:
+            self._folder.lacks(self._layout.key_of((*above, 0)).rpartition("/")[0])
+
     def _rest(self, numbers: HostArray, bounds: HostArray, outcomes: HostArray) -> Iterator[Pack]:
         """What the loop found absent, and what it left to Python."""
         layout, meter = self._layout, self._meter
@@ -130,10 +135,7 @@ class CompiledLoop:
         meter["compiled-chunks"] += counts[chunks.DECODED]
         if absent := counts[chunks.BLANK] + counts[chunks.MISSING]:
             meter["skipped-chunks"] += absent
-            for above in {*map(tuple, numbers[outcomes == chunks.MISSING, :-1].tolist())}:
-                self._folder.lacks(
-                    layout.key_of((*above, 0)).rpartition("/")[0]
-                )  # A broken link raises.
+            self._refuse_broken_links(numbers[outcomes == chunks.MISSING])
             own = bounds[(outcomes == chunks.BLANK) | (outcomes == chunks.MISSING)]
             yield Pack(int((own[..., 1] - own[..., 0]).prod(axis=1).sum()), None)
         if counts[chunks.DECLINED]:

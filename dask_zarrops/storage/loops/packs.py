@@ -12,7 +12,7 @@ from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.grid import Region
 from dask_zarrops.storage.loops.compiled import CompiledLoop, encoding_for
 from dask_zarrops.storage.loops.folders import stretches
-from dask_zarrops.storage.loops.python import python_packs
+from dask_zarrops.storage.loops.python import Pack, python_packs
 
 
 def packs(
@@ -28,18 +28,20 @@ def packs(
     The compiled loop counts what it decodes straight into ``table``, and leaves that out here.
     """
     stored, absent = _stored_boxes(array, region, meter)
-    if compiled and (encoding := encoding_for(array, region)):
+    found: Iterator[Pack]
+    if encoding := encoding_for(array, region) if compiled else None:
         loop = CompiledLoop(array, encoding, table, meter)
         found = chain.from_iterable(loop.packs(grid.part_of(region, box)) for box in stored)
     else:
-        found, encoding = chain(python_packs(array, region, stored, tile_shape, meter)), None
-    is_checked = not (absent or encoding)
+        found = python_packs(array, region, stored, tile_shape, meter)
+    # Python's loop checks the metadata itself, but knows nothing of missing folders.
+    needs_check = bool(encoding or absent)
     for size, values in found:
         if values is None:
             absent += size
         else:
             yield size, values
-    if not is_checked:
+    if needs_check:
         array.check_metadata(must_exist=bool(absent))
     if absent:
         yield absent, array.layout.fill

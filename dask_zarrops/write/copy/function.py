@@ -7,6 +7,7 @@ from typing import Any
 
 from dask_zarrops.config import Settings, current_settings
 from dask_zarrops.errors import NotCarriedWarning, TargetError
+from dask_zarrops.kernels.blocks import host_values
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
@@ -75,6 +76,7 @@ def copy(
     >>> zarr.open_array(target)[:]
     array([0, 3])
     """
+    create_array_kwargs = {name: host_values(value) for name, value in create_array_kwargs.items()}
     settings = current_settings()
     found = hierarchy_at(source, storage_options)
     changes = {"zarr_format": found.zarr_format, **create_array_kwargs}

@@ -11,9 +11,7 @@ import numpy as np
 
 from dask_zarrops.errors import DataChangedError
 from dask_zarrops.kernels.blocks import Block, DType, HostArray, namespace, on_device, to_host
-from dask_zarrops.kernels.residency import (
-    beside,
-)
+from dask_zarrops.kernels.residency import beside
 from dask_zarrops.storage.grid import Region, shape_of
 
 Extent = tuple[int, ...]
