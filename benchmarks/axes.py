@@ -45,12 +45,14 @@ JOBS = [
     ("`da.histogram(t2m[u > 5], 100, (220, 330))`", "ds", ["t2m", "u"], 3, _windy),
     ('`((nir - red) / (nir + red)).max("time")`', "s2", ["nir", "red"], 3, _ndvi),
     ("`(gt > 0).sum(axis=(1, 2))`", "gt", [""], 1.6, lambda gt: (gt > 0).sum(axis=(1, 2))),
+    ("`max(axis=0)` of the volume in 64 KiB chunks", "small", [""], None, lambda x: x.max(axis=0)),
 ]
 
 
 def paths_in(bench):
     return {
         "x": stored(bench, "half"),
+        "small": stored(bench, "small"),
         "ds": datasets.climate(bench),
         "s2": datasets.satellite(bench),
         "gt": f"{datasets.genotypes(bench)}/gt",

@@ -40,3 +40,12 @@ class ChunkRun(NamedTuple):
     """The start and the stop along each axis of ``Encoding.shape``."""
     outcomes: HostArray
     """Only those that are still DECLINED are read."""
+
+
+class Window(NamedTuple):
+    """A C-ordered array that chunks are copied into."""
+
+    shape: HostArray
+    """With axes as in ``Encoding.shape``."""
+    corners: HostArray
+    """For each chunk of the run, where its crop begins in its own window."""

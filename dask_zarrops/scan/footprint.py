@@ -1,5 +1,6 @@
 """The memory that a task of a scan needs."""
 
+from dataclasses import replace
 from math import ceil, log, prod
 
 from dask_zarrops.kernels.blocks import is_narrow
@@ -40,7 +41,8 @@ def task_bytes(scan: Scan, statistics: list[Statistic]) -> int:
         ):
             counted = any(reducer.prefers_tables for reducer in statistic.first())
             tables = max(tables, counted * cells * table_bytes(dtype))
-    working = max(map(_working_bytes, scan.plan.parts, scan.windows()), default=0)
+    windows = [replace(own, may_compile=scan.compiled) for own in scan.windows()]
+    working = max(map(_working_bytes, scan.plan.parts, windows), default=0)
     resident = sum(prod(map(sum, s.chunks)) * s.dtype.itemsize for s in scan.plan.in_memory)
     width = min(scan.merge_width, inputs)
     waiting = (width - 1) * (ceil(log(inputs, scan.merge_width)) - 1) * state
@@ -53,10 +55,11 @@ def _working_bytes(part: Part, windows: Windows) -> int:
     calls = sum(isinstance(e, Call) for e in within(e for terms in part.terms for e in terms))
     scratch = min(8 * window, STRIP_BYTES) * (calls + 2) if calls else min(window, PLAIN_VALUES)
     is_lone = len(windows.reads) == 1 and len(windows.reads[0].inputs) == 1
+    is_assembled = windows.is_compiled or not is_lone
     buffers = sum(
         2 * read.array.layout.chunk_bytes + _fetched_bytes(read) for read in windows.reads
     )
-    return scratch + buffers + (0 if is_lone else windows.bytes_of(windows.grids))
+    return scratch + buffers + is_assembled * windows.bytes_of(windows.grids)
 
 
 def _fetched_bytes(read: Read) -> int:

@@ -23,7 +23,7 @@ from dask_zarrops.scan.windows import Read, Windows, reads_for
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.grid import Region
-from dask_zarrops.storage.loops.packs import chunks_in, packs
+from dask_zarrops.storage.loops.packs import chunks_in, compiled_blocks, packs
 
 STRIP_BYTES = 1 << 20
 """Expressions run on this much of each array at a time, so that their results stay in the cache."""
@@ -38,6 +38,7 @@ def blocks_in(
     in_memory: Mapping[str, Block],
     settings: Settings,
     meter: Meter,
+    compiled: bool,
 ) -> Iterator[tuple[Region, Values]]:
     """Boxes that fill a box of the inputs, counted from its corner. Each replaces the one before."""
     shape = grid.shape_of(box)
@@ -48,9 +49,8 @@ def blocks_in(
             array: Block = source.values if isinstance(source, Codes) else in_memory[source.name]
             resident[token] = given.arranged(array[(*slices_of(given.region), ...)])
     tokens = {id(given): token for token, given in cropped.items()}
-    for window, stored in _stored_blocks(
-        Windows(reads_for(cropped.values()), shape, settings), meter
-    ):
+    windows = Windows(reads_for(cropped.values()), shape, settings, compiled)
+    for window, stored in _stored_blocks(windows, meter):
         values = {tokens[id(given)]: given.arranged(unrepeated(block)) for given, block in stored}
         for token, array in resident.items():
             values[token] = cut(array, window)
@@ -89,8 +89,9 @@ def _stored_blocks(
 ) -> Iterator[tuple[Region, list[tuple[Input, HostArray]]]]:
     reads = windows.reads
     if len(reads) == 1 and len(reads[0].inputs) == 1:  # Each chunk can be taken as it comes.
-        (read,), (tile,) = reads, windows.tile_shapes
-        for box, block in chunks_in(read.array, read.region, tile, meter):
+        (read,) = reads
+        tile = windows.stored_shape(read) if windows.is_compiled else windows.tile_shapes[0]
+        for box, block in chunks_in(read.array, read.region, tile, meter, windows.is_compiled):
             meter["covered-bytes"] += block.nbytes
             yield read.view_box(box, windows.shape), [(read.inputs[0], block)]
         return
@@ -107,8 +108,11 @@ def _in_windows(
     def boxes() -> Iterator[Region]:
         return (box for box, _ in groupby(windows, read.stored_box))
 
-    blocks = read.array.blocks(read.region, boxes, tile, meter)
-    for (_, block), (_, alike) in zip(blocks, groupby(windows, read.stored_box), strict=True):
+    if windows.is_compiled:
+        blocks = compiled_blocks(read.array, read.region, boxes(), meter)
+    else:
+        blocks = (block for _, block in read.array.blocks(read.region, boxes, tile, meter))
+    for block, (_, alike) in zip(blocks, groupby(windows, read.stored_box), strict=True):
         meter["covered-bytes"] += block.nbytes
         own = [(given, _share_of(block, read, given)) for given in read.inputs]
         yield from (own for _ in alike)

@@ -140,7 +140,8 @@ def _add_stored(
             ):
                 accumulator.add_pack(span, values)
         else:
-            for window, values in blocks_in(own, inputs, in_memory, scan.settings, meter):
+            blocks = blocks_in(own, inputs, in_memory, scan.settings, meter, scan.compiled)
+            for window, values in blocks:
                 accumulator.add(placed(window, both), values)
 
 

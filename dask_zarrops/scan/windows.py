@@ -12,9 +12,17 @@ from dask_zarrops.kernels.blocks import Shape
 from dask_zarrops.plan.expressions import Input
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
+from dask_zarrops.storage.codecs.chunks import DirectCodec
 from dask_zarrops.storage.grid import Region
+from dask_zarrops.storage.loops.compiled import encoding_for
+
+WINDOW_BYTES = 4 << 20
+"""The compiled loop joins chunks up to this size, since Python holds the GIL for each window."""
 
 _TASK_OVER_WINDOW = 4
+_MAX_JOINED = 1024
+_SMALL_BYTES = 512 << 10
+"""Larger chunks are joined only along their first axis, where that takes no copying."""
 
 
 class AxisGrid(NamedTuple):
@@ -137,13 +145,44 @@ class Windows:
     reads: Sequence[Read]
     shape: Shape
     settings: Settings
+    may_compile: bool = False
+
+    @cached_property
+    def is_compiled(self) -> bool:
+        """Whether the compiled loop reads them."""
+        encodings = (encoding_for(read.array, read.region) for read in self.reads)
+        return self.may_compile and bool(self.reads) and all(encodings)
 
     @cached_property
     def tile_shapes(self) -> list[Shape]:
+        if self.is_compiled:
+            return [read.array.layout.chunk_shape for read in self.reads]
         return [read.array.tile_shape(self.settings.batch_bytes) for read in self.reads]
 
     @cached_property
     def grids(self) -> list[AxisGrid]:
+        return self._joined(self._fitted()) if self.is_compiled else self._fitted()
+
+    def stored_shape(self, read: Read) -> Shape:
+        """A window's length along each of a read's stored axes."""
+        lengths = {own: along.length for own, along in zip(read.axes, self.grids)}
+        return tuple(lengths.get(*pair) for pair in enumerate(read.array.layout.chunk_shape))
+
+    def _joined(self, grids: list[AxisGrid]) -> list[AxisGrid]:
+        read, size = self.reads[0], self.bytes_of(grids)
+        codec = read.array.layout.codec
+        assert isinstance(codec, DirectCodec)
+        axes = [read.axes.index(own) for own in codec.order if own in read.axes]
+        axes = [axis for axis in axes if self.shape[axis] > 1]
+        most = min(WINDOW_BYTES, self.settings.task_bytes // _TASK_OVER_WINDOW)
+        room = min(most // size, _MAX_JOINED)
+        for axis in axes[::-1] if size < _SMALL_BYTES * len(self.reads) else axes[:1]:
+            times = max(1, min(room, grids[axis].size))
+            grids[axis] = AxisGrid(grids[axis].positions, times * grids[axis].length)
+            room //= times
+        return grids
+
+    def _fitted(self) -> list[AxisGrid]:
         """The coarsest stored grid along each axis, if that fits.
 
         Where the other grids are not cut in the same places, windows are as long as fits, since

@@ -21,10 +21,11 @@ from hypothesis import strategies as st
 import dask_zarrops as zo
 from dask_zarrops.kernels.backends import kernels_for
 from dask_zarrops.kernels.blocks import bits_of
+from dask_zarrops.scan import windows
 from dask_zarrops.storage.backends.local import LocalBackend
 from dask_zarrops.storage.codecs import symbols
 from dask_zarrops.storage.loops import compiled, folders, python
-from dask_zarrops.storage.loops.packs import packs
+from dask_zarrops.storage.loops.packs import chunks_in, packs
 from dask_zarrops.storage.opening import find_array
 from tests.support.arrays import assert_same, chunk_shapes, noise, regions, saved
 from tests.support.stores import files_in, is_chunk
@@ -47,6 +48,10 @@ def read_by(loop, path, region):
     """The values, sorted, and the meter."""
     array, meter = find_array(path).stored(), defaultdict(float)
     dtype = array.layout.dtype
+    if loop == "windows":
+        tile = tuple(2 * length for length in array.layout.chunk_shape)
+        blocks = [block.flatten() for _, block in chunks_in(array, region, tile, meter, True)]
+        return np.sort(bits_of(np.concatenate(blocks))), meter
     table = kernels_for(np.empty(0)).ValueTable(dtype.itemsize) if loop == "counting" else None
     found = packs(array, region, array.layout.object_shape, meter, loop != "Python", table)
     parts = [np.empty(0, dtype), *(np.resize(values, count) for count, values in found)]
@@ -80,6 +85,34 @@ def test_any_region_gives_zarrs_values(loop, data):
                 assert meter["compiled-chunks"] == meter["decoded-chunks"] * (
                     loop != "Python" and is_dense
                 )
+
+
+@on_linux
+@given(data=st.data())
+def test_windows_of_several_arrays_keep_each_value_in_its_place(data):
+    shape = tuple(data.draw(st.lists(st.integers(1, 12), min_size=1, max_size=4)))
+    index = data.draw(regions(shape, steps=(1, 1, -1)))
+    axis = data.draw(st.integers(0, len(shape) - 1))
+    with tempfile.TemporaryDirectory() as path, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiled, "MAX_RUN", data.draw(st.sampled_from([3, 4096, 4096])))
+        patch.setattr(compiled, "_MAX_CALL_BYTES", data.draw(st.sampled_from([1, 1 << 20])))
+        patch.setattr(folders, "_MIN_CHUNKS", data.draw(st.sampled_from([1, 16])))
+        patch.setattr(windows, "WINDOW_BYTES", data.draw(st.sampled_from([1, 200, 1 << 20])))
+        patch.setattr(windows, "_SMALL_BYTES", data.draw(st.sampled_from([1, 1 << 20])))
+        expected, lazy = 1, 1
+        for number in range(data.draw(st.integers(1, 2))):
+            values = noise(shape, data.draw(st.sampled_from(["u1", "i2", "i8"])), seed=number)
+            values[data.draw(regions(shape, steps=(1,)))] = 1
+            chunks, layout = (
+                data.draw(chunk_shapes(len(shape))),
+                data.draw(st.sampled_from(COMPILED)),
+            )
+            saved(f"{path}/{number}", values, chunks, layout, fill_value=1)
+            expected, lazy = expected * values, lazy * da.from_zarr(f"{path}/{number}")
+        with dask.config.set({"zarrops.min-compile-size": 0}), zo.profile() as measured:
+            assert_same(zo.sum(lazy[index], axis).compute(), expected[index].sum(axis))
+        if compiled.MAX_RUN > 3 and measured.chunks["decoded"]:
+            assert measured.loop == "compiled"
 
 
 @on_linux
@@ -159,7 +192,7 @@ def test_damage_gives_the_same_named_error_or_value_in_both_loops(tmp_path, layo
 
     for _ in range(150):
         (tmp_path / key).write_bytes(damaged(whole, random))
-        found = {outcome(loop) for loop in ("Python", "compiled", "counting")}
+        found = {outcome(loop) for loop in ("Python", "compiled", "counting", "windows")}
         assert found in ({True}, {values.size})
         errors += found == {True}
     assert errors > 20
@@ -170,12 +203,13 @@ def test_damage_gives_the_same_named_error_or_value_in_both_loops(tmp_path, layo
     "make", [lambda path: path.symlink_to("gone"), lambda path: path.symlink_to(path), os.mkfifo]
 )
 @pytest.mark.parametrize("chunks", [(4, 6), (4, 1)])
-def test_what_only_looks_absent_is_an_error(tmp_path, loop, key, make, chunks):
+@pytest.mark.parametrize("axis", [None, 0])
+def test_what_only_looks_absent_is_an_error(tmp_path, loop, key, make, chunks, axis):
     saved(tmp_path, DATA, chunks)
     (shutil.rmtree if (tmp_path / key).is_dir() else os.unlink)(tmp_path / key)
     make(tmp_path / key)
     with pytest.raises(zo.ChunkError, match="c"):
-        zo.sum(tmp_path).compute()
+        zo.sum(tmp_path, axis).compute()
 
 
 @pytest.mark.parametrize("axis", [None, 0])

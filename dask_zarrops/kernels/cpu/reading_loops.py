@@ -23,6 +23,7 @@ from dask_zarrops.kernels.chunks import (
     ChunkRun,
     Decoder,
     Encoding,
+    Window,
 )
 from dask_zarrops.kernels.cpu.compiling import compiled
 from dask_zarrops.kernels.cpu.counting_loops import count_values
@@ -123,24 +124,42 @@ def _decode(
 
 
 @compiled()
-def _crop(chunk: int, shape: HostArray, crop: HostArray) -> int:
-    """Move a box of a chunk to its front, a row at a time, and give its size."""
+def _copy_box(chunk: int, shape: HostArray, crop: HostArray, out: int, room: HostArray) -> int:
+    """Copy a box of a chunk to ``out``, in an array of shape ``room``, and give the box's size."""
     axis, stride = shape.size - 1, 1
-    while axis and crop[axis, 1] - crop[axis, 0] == shape[axis]:
+    while axis and crop[axis, 1] - crop[axis, 0] == shape[axis] == room[axis]:
         stride *= shape[axis]
         axis -= 1
-    length, rows = (crop[axis, 1] - crop[axis, 0]) * stride, 1
-    for outer in range(axis):
-        rows *= crop[outer, 1] - crop[outer, 0]
-    for row in range(rows):
-        start, step, rest = crop[axis, 0] * stride, shape[axis] * stride, row
+    length, planes = (crop[axis, 1] - crop[axis, 0]) * stride, 1
+    rows = crop[axis - 1, 1] - crop[axis - 1, 0] if axis else 1
+    for outer in range(axis - 1):
+        planes *= crop[outer, 1] - crop[outer, 0]
+    row_step, out_row_step = shape[axis] * stride, room[axis] * stride
+    for plane in range(planes):
+        source, target, rest = chunk + crop[axis, 0] * stride, out, plane * rows
+        step, out_step = row_step, out_row_step
         for outer in range(axis - 1, -1, -1):
             rest, place = divmod(rest, crop[outer, 1] - crop[outer, 0])
-            start += (crop[outer, 0] + place) * step
-            step *= shape[outer]
-        if start != row * length:
-            _memmove(chunk + row * length, chunk + start, length)
-    return rows * length
+            source, target = source + (crop[outer, 0] + place) * step, target + place * out_step
+            step, out_step = step * shape[outer], out_step * room[outer]
+        for row in range(rows):
+            if source + row * row_step != target + row * out_row_step:
+                _memmove(target + row * out_row_step, source + row * row_step, length)
+    return planes * rows * length
+
+
+@compiled()
+def _place_of(
+    shape: HostArray, crop: HostArray, room: HostArray, corner: HostArray
+) -> tuple[int, bool]:
+    """A crop's offset in a window, and whether the whole chunk lies there in one piece."""
+    offset, is_whole, is_inner = 0, True, False
+    for axis in range(shape.size):
+        offset = offset * room[axis] + corner[axis]
+        is_whole &= crop[axis, 1] - crop[axis, 0] == shape[axis]
+        is_whole &= not is_inner or shape[axis] == room[axis]
+        is_inner |= shape[axis] > 1
+    return offset, is_whole
 
 
 @compiled()
@@ -153,17 +172,21 @@ def read_chunks(
     pack: HostArray,
     lanes: HostArray | None,
     alike: HostArray | None,
+    window: Window | None,
+    out: HostArray,
     totals: HostArray,
 ) -> tuple[int, int]:
     """Decode chunks side by side until the pack is full; give the next chunk and the bytes used.
 
     With ``lanes``, count the values in the pack whenever it is full, and go on to ``stop``.
+    With a ``window``, put each chunk in its place in ``out``, and give the bytes put there.
     """
     decoder, blank, words = encoding.decoder, encoding.blank, np.empty(2, np.int64)
     context = _call(decoder.create_context, (0,)) if decoder.create_context else 0
     if decoder.create_context and not context:
         return stop, 0
-    chunk_bytes, used, number = encoding.shape.prod(), 0, first
+    shape, lengths = encoding.shape, np.empty_like(encoding.shape)
+    chunk_bytes, used, placed, number = shape.prod(), 0, 0, first
     descriptor, opened, before = np.int32(-1), -1, _now(words)
     while number < stop and used + chunk_bytes <= pack.nbytes:
         if run.outcomes[number] == DECLINED:
@@ -179,14 +202,23 @@ def read_chunks(
                     run.outcomes[number] = MISSING
             if descriptor >= 0:
                 size = _fetch(descriptor, run.spans[number, 0], run.spans[number, 1], stored)
-            fetched, out = _now(words), _address(pack) + used
+            fetched, crop, chunk = _now(words), run.crops[number], _address(pack) + used
+            if window is not None:
+                offset, is_whole = _place_of(shape, crop, window.shape, window.corners[number])
+                target = _address(out) + offset
+                chunk = target if is_whole else chunk
             if size > 0:
                 totals[FETCHED] += size
                 if size == blank.size and not _memcmp(_address(stored), _address(blank), size):
                     run.outcomes[number] = BLANK
-                elif _decode(decoder, context, stored, size, out, chunk_bytes, words):
+                elif _decode(decoder, context, stored, size, chunk, chunk_bytes, words):
                     run.outcomes[number] = DECODED
-                    used += _crop(out, encoding.shape, run.crops[number])
+                    if window is not None:
+                        placed += _copy_box(chunk, shape, crop, target, window.shape)
+                    else:
+                        for axis in range(shape.size):
+                            lengths[axis] = crop[axis, 1] - crop[axis, 0]
+                        used += _copy_box(chunk, shape, crop, chunk, lengths)
             totals[FETCH] += fetched - before
             before = _now(words)
             totals[DECODE] += before - fetched
@@ -199,4 +231,4 @@ def read_chunks(
         _close(descriptor)
     if context:
         _call(decoder.free_context, (context,))
-    return number, used
+    return number, used + placed

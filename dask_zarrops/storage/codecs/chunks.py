@@ -121,6 +121,10 @@ class DirectCodec(ChunkCodec):
     def shaped(self, decoded: HostArray) -> HostArray:
         return decoded.reshape(self._stored_shape).transpose(self._inverse)
 
+    def shaped_as(self, flat: HostArray, shape: tuple[int, ...]) -> HostArray:
+        """For values of another shape whose axes lie in memory as a chunk's do."""
+        return flat.reshape([shape[axis] for axis in self.order]).transpose(self._inverse)
+
     def encode(self, chunk: HostArray) -> Bytes:
         stored = np.ascontiguousarray(chunk.transpose(self.order), self._stored_dtype)
         stored = stored.reshape(-1)

@@ -1,7 +1,7 @@
 """The values of a region, by whichever loop can read it."""
 
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Iterable, Iterator
+from itertools import chain, tee
 from math import prod
 
 from dask_zarrops.kernels.backends import LanedCounts
@@ -30,8 +30,8 @@ def packs(
     stored, absent = _stored_boxes(array, region, meter)
     found: Iterator[Pack]
     if encoding := encoding_for(array, region) if compiled else None:
-        loop = CompiledLoop(array, encoding, table, meter)
-        found = chain.from_iterable(loop.packs(grid.part_of(region, box)) for box in stored)
+        loop = CompiledLoop(array, encoding, meter)
+        found = chain.from_iterable(loop.packs(grid.part_of(region, box), table) for box in stored)
     else:
         found = python_packs(array, region, stored, tile_shape, meter)
     # Python's loop checks the metadata itself, but knows nothing of missing folders.
@@ -47,19 +47,35 @@ def packs(
         yield absent, array.layout.fill
 
 
-def chunks_in(
-    array: StoredArray, region: Region, tile_shape: Shape, meter: Meter
-) -> Iterator[tuple[Region, HostArray]]:
-    """The values in each chunk, or in each box of absent ones, counted from the start of the region.
+def compiled_blocks(
+    array: StoredArray, region: Region, boxes: Iterable[Region], meter: Meter
+) -> Iterator[HostArray]:
+    """The values in each box of a region that has an ``encoding_for`` it, in one reused buffer."""
+    encoding = encoding_for(array, region)
+    assert encoding
+    loop = CompiledLoop(array, encoding, meter)
+    yield from loop.blocks(grid.part_of(region, box) for box in boxes)
+    array.check_metadata(must_exist=loop.met_absent)
 
-    A block may be a view of a buffer that the next one overwrites.
+
+def chunks_in(
+    array: StoredArray, region: Region, tile_shape: Shape, meter: Meter, compiled: bool
+) -> Iterator[tuple[Region, HostArray]]:
+    """The values in boxes that fill the region, counted from its start.
+
+    The compiled loop gives whole tiles, and Python's single chunks. What is below a missing folder
+    comes last. A block may be a view of a buffer that the next one overwrites.
     """
     found = list(stretches(array, region))
-    decoded = array.buffer()
     boxes = (box for box, is_absent in found if not is_absent)
     tiles = (tile for box in boxes for tile in grid.walk_box(region, box, tile_shape))
-    for key, cells, data in array.pieces(region, tiles, meter, reuses=True):
-        yield grid.box_of(cells), array.values_of(key, cells, data, decoded, meter)
+    if compiled:
+        given, wanted = tee(map(grid.box_of, tiles))
+        yield from zip(given, compiled_blocks(array, region, wanted, meter), strict=True)
+    else:
+        decoded = array.buffer()
+        for key, cells, data in array.pieces(region, tiles, meter, reuses=True):
+            yield grid.box_of(cells), array.values_of(key, cells, data, decoded, meter)
     if absent := [box for box, is_absent in found if is_absent]:
         array.check_present()
     for box in absent:
