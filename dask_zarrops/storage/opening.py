@@ -1,5 +1,6 @@
 """Finding the array that a path, a store or a zarr object stands for."""
 
+import warnings
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,7 @@ from dask_zarrops.storage.backends.location import RECORD, WORK_AREA, Location
 from dask_zarrops.storage.backends.paths import locate
 from dask_zarrops.storage.metadata.layout import IrregularGridError, layout_of
 from dask_zarrops.storage.metadata.nodes import Node, members, node_of, read_node
-from dask_zarrops.storage.metadata.ome import Image, image_in
+from dask_zarrops.storage.metadata.ome import COLLECTION, Image, image_in, ome_in
 
 _MAX_LISTED = 20
 _ABSENT_IS_FILL = "array.read_missing_chunks"
@@ -55,11 +56,36 @@ def find_array(place: Any, storage_options: dict[str, Any] | None = None) -> Fou
     found = find_node(place, storage_options)
     if found.node.is_array:
         return found
-    if image := image_in(found.node.attributes, found.location.label):
-        level = _node_at(found.location.child(image.level))
+    group = _first_image(found) or found
+    if image := image_in(group.node.attributes, group.location.label):
+        level = _node_at(group.location.child(image.levels[0]))
         if level.node.is_array:
             return Found(level.location, level.node, image)
-    raise SourceError(f"{found.location.label} is a group, not an array{_listing(found.location)}")
+    raise not_an_array(found.location.label, _arrays_in(found.location))
+
+
+def not_an_array(label: str, arrays: list[str]) -> SourceError:
+    more = f" and {len(arrays) - _MAX_LISTED} more" if len(arrays) > _MAX_LISTED else ""
+    hint = f"; add one of its arrays to the path: {', '.join(arrays[:_MAX_LISTED])}{more}"
+    return SourceError(f"{label} is a group, not an array{hint if arrays else ''}")
+
+
+def _first_image(root: Found) -> Found | None:
+    """If the group is what bioformats2raw makes of a file, which may have held several images."""
+    ome = ome_in(root.node.attributes)
+    if COLLECTION not in ome or "plate" in ome:
+        return None
+    listing = read_node(root.location.child("OME"))
+    paths = ome_in(listing.attributes).get("series") if listing else None
+    if not (paths and isinstance(paths, list)):
+        paths = [path for path in ("0", "1") if read_node(root.location.child(path))]
+    if len(paths) > 1:
+        warnings.warn(
+            f"{root.location.label} holds several images, and this is only the first; for another, "
+            f"add its name to the path, as in /{paths[1]}",
+            stacklevel=2,
+        )
+    return _node_at(root.location.child(str(paths[0]))) if paths else None
 
 
 def _node_at(location: Location) -> Found:
@@ -71,14 +97,8 @@ def _node_at(location: Location) -> Found:
     raise SourceNotFoundError(f"there is no Zarr array at {location.label}")
 
 
-def _listing(group: Location) -> str:
+def _arrays_in(group: Location) -> list[str]:
     try:
-        names = [path for path, node in members(group).items() if node.is_array]
+        return [path for path, node in members(group).items() if node.is_array]
     except (ChunkError, SourceError):  # Plain HTTP cannot list, and the hint is optional.
-        names = []
-    more = f" and {len(names) - _MAX_LISTED} more" if len(names) > _MAX_LISTED else ""
-    return (
-        f"; add one of its arrays to the path: {', '.join(names[:_MAX_LISTED])}{more}"
-        if names
-        else ""
-    )
+        return []

@@ -10,7 +10,7 @@ import zarr
 
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.storage.backends.location import Location
-from dask_zarrops.storage.hdf5.files import decoded_dataset, open_file
+from dask_zarrops.storage.hdf5.files import UNDECODABLE, decoded_dataset, is_text, open_file
 from dask_zarrops.storage.metadata.nodes import Node, array_over
 
 Index: TypeAlias = tuple[slice, ...]
@@ -55,11 +55,26 @@ def _with_absent_as_fill(array: zarr.Array[Any]) -> zarr.Array[Any]:
 class HDF5Reference:
     path: str
     name: str
+    shape: tuple[int, ...] | None = None
+    """If it is larger than the dataset's, as a netCDF variable's may be."""
 
     @contextmanager
     def opened(self) -> Iterator[Indexable]:
         with open_file(self.path) as file:
-            yield decoded_dataset(file[self.name])
+            dataset = file[self.name]
+            yield _Padded(dataset) if self.shape else decoded_dataset(dataset)
+
+
+@dataclass(frozen=True, eq=False)
+class _Padded:
+    dataset: Any
+
+    def __getitem__(self, index: Index) -> HostArray:
+        values, fill = decoded_dataset(self.dataset)[index], self.dataset.fillvalue
+        fill = fill.decode(errors=UNDECODABLE) if is_text(self.dataset) else fill
+        padded = np.full([span.stop - span.start for span in index], fill, values.dtype)
+        padded[tuple(map(slice, values.shape))] = values
+        return padded
 
 
 def values_in(array: Indexable, box: tuple[range, ...], dtype: np.dtype[Any]) -> HostArray:

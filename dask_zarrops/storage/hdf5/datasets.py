@@ -17,7 +17,7 @@ from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.location import Bytes, Readable, Request, Tag
 from dask_zarrops.storage.backends.places import Place
-from dask_zarrops.storage.hdf5.files import address_of, decoded_dataset, open_file
+from dask_zarrops.storage.hdf5 import files
 from dask_zarrops.storage.metadata.layout import Layout, layout_of
 from dask_zarrops.storage.metadata.nodes import Document, new_array_node
 
@@ -64,7 +64,7 @@ class DatasetChunks(Readable):
     def fetch(
         self, requests: Iterable[tuple[Request | None, Tag]]
     ) -> Iterator[tuple[Bytes | None, Tag]]:
-        with open_file(self.path) as file:
+        with files.open_file(self.path) as file:
             dataset = file.get(self.name)
             if not hasattr(dataset, "chunks") or _facts(dataset) != self.facts:
                 raise DataChangedError(f"{self.label} has been changed since it was opened")
@@ -72,7 +72,8 @@ class DatasetChunks(Readable):
                 try:
                     data = None if request is None else self._chunk(dataset, request.key)
                 except (OSError, RuntimeError, ValueError) as error:
-                    raise self.unreadable(request.key if request else "", error) from error
+                    cause = OSError(lacks) if (lacks := files.missing_filters(dataset)) else error
+                    raise self.unreadable(request.key if request else "", cause) from error
                 yield data, tag
 
     def _chunk(self, dataset: Any, key: str) -> Bytes | None:
@@ -86,23 +87,23 @@ class DatasetChunks(Readable):
             if at == self.stored.size or self.stored[at] != number:
                 return None
         # An option that h5py cannot show leaves partial chunks unfiltered, without saying so.
-        partial = any(map(operator.gt, map(operator.add, corner, layout.chunk_shape), layout.shape))
-        if self.direct:
+        ends = map(operator.add, corner, layout.chunk_shape)
+        partial = any(map(operator.gt, ends, dataset.shape))
+        if self.direct and not (partial and dataset.shape != layout.shape):
             skipped_filters, data = dataset.id.read_direct_chunk(corner)
             may_be_raw = partial and self.filtered and len(data) == layout.chunk_bytes
             if not (skipped_filters or may_be_raw):
                 return data
         box = tuple(slice(at, at + size) for at, size in zip(corner, layout.chunk_shape))
-        values = np.asarray(decoded_dataset(dataset)[box])
+        values = np.asarray(files.decoded_dataset(dataset)[box])
         chunk = np.array(layout.blank(layout.chunk_shape), order="C")
         chunk[tuple(slice(length) for length in values.shape)] = values
         return layout.codec.encode(chunk)
 
 
 def _facts(dataset: Any) -> tuple[object, ...]:
-    properties = dataset.id.get_create_plist()
-    filters = [properties.get_filter(i)[:3] for i in range(properties.get_nfilters())]
-    return address_of(dataset), dataset.shape, dataset.chunks, dataset.dtype.str, filters
+    filters = [own[:3] for own in files.filters_of(dataset)]
+    return files.address_of(dataset), dataset.shape, dataset.chunks, dataset.dtype.str, filters
 
 
 def _has_true_index(dataset: Any) -> bool:
@@ -123,32 +124,34 @@ def _chunk_number(corner: tuple[int, ...], layout: Layout) -> int:
     return number
 
 
-def dataset_array(path: str, name: str, dataset: Any) -> tuple[StoredArray, Document, list[str]]:
-    """A dataset to read; the metadata of a format 2 array like it; and filters that that lacks."""
-    h5py = import_module("h5py")
-    text = h5py.check_string_dtype(dataset.dtype)
-    is_text = text is not None and text.length is None
+def dataset_array(
+    path: str, name: str, dataset: Any, shape: tuple[int, ...] | None
+) -> tuple[StoredArray, Document, list[str]]:
+    """A dataset to read; the metadata of a format 2 array like it; and filters that that lacks.
+
+    ``shape`` may be larger than the dataset's own, and the rest is then its fill value.
+    """
+    h5py, is_text = import_module("h5py"), files.is_text(dataset)
     if dataset.shape is None or (dataset.dtype.hasobject and not is_text) or dataset.dtype.subdtype:
         raise SourceError(
             f"Zarr has nothing like its type, {dataset.dtype}, or its empty dataspace"
         )
     dtype = np.lib.format.drop_metadata(dataset.dtype)
-    properties = dataset.id.get_create_plist()
-    filters = [properties.get_filter(i) for i in range(properties.get_nfilters())]
+    filters = files.filters_of(dataset)
     codes = [code for code, *_ in filters]
     level = next((options[0] for code, _, options, _ in filters if code == _DEFLATE), None)
     fill = dataset.fillvalue
+    if is_text:
+        fill = fill.decode(errors=files.UNDECODABLE) if isinstance(fill, bytes) else fill or ""
     common = {
-        "shape": dataset.shape,
+        "shape": shape or dataset.shape,
         "dtype": str if is_text else dtype,
         "chunks": dataset.chunks or _slab_shape(dataset.shape, dtype.itemsize),
-        "fill_value": (fill.decode() if isinstance(fill, bytes) else fill or "")
-        if is_text
-        else fill,
+        "fill_value": fill,
         "zarr_format": 2,
     }
     shuffles = _SHUFFLE in codes and dtype.kind in "biufc"
-    foreign = [word.decode() or str(code) for code, _, _, word in filters if code > _SHUFFLE]
+    foreign = [own.label for own in filters if own.code > _SHUFFLE]
     compresses = any(word != "fletcher32" for word in foreign)
     twin = new_array_node(
         **common,

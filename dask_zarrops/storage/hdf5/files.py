@@ -2,12 +2,30 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 from dask_zarrops.errors import SourceError, SourceNotFoundError
+from dask_zarrops.storage import grid
+
+UNDECODABLE = "backslashreplace"
+"""What becomes of bytes in a string that are not UTF-8."""
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
+
+
+class Filter(NamedTuple):
+    code: int
+    flags: int
+    options: tuple[int, ...]
+    name: bytes
+
+    @property
+    def label(self) -> str:
+        """Plugins append a web address to their names."""
+        return self.name.decode(errors=UNDECODABLE).partition(";")[0] or str(self.code)
 
 
 def is_hdf5(path: str) -> bool:
@@ -29,6 +47,7 @@ def open_file(path: str) -> Any:
         h5py = import_module("h5py")
     except ImportError as error:
         raise SourceError(f"{path} is HDF5, which needs h5py: install the hdf5 extra") from error
+    load_filters()
     if not os.path.exists(path):
         raise SourceNotFoundError(f"{path} was deleted, or this process cannot see it")
     try:
@@ -39,10 +58,47 @@ def open_file(path: str) -> Any:
         raise SourceError(f"cannot open {path}: {error}") from error
 
 
+@cache
+def load_filters() -> None:
+    """Blosc, Bitshuffle, Zstd and the like exist only in a process that has imported hdf5plugin."""
+    with suppress(ImportError):
+        import_module("hdf5plugin")
+
+
+def filters_of(dataset: Any) -> list[Filter]:
+    properties = dataset.id.get_create_plist()
+    return [Filter(*properties.get_filter(i)) for i in range(properties.get_nfilters())]
+
+
+def missing_filters(dataset: Any) -> str:
+    """A sentence about the filters that this process cannot run; empty if it can run them all."""
+    is_there = import_module("h5py").h5z.filter_avail
+    names = [own.label for own in filters_of(dataset) if not is_there(own.code)]
+    advice = "install hdf5plugin wherever tasks run, which has the common ones"
+    return f"HDF5 lacks its filter {', '.join(names)}; {advice}" if names else ""
+
+
+def is_text(dataset: Any) -> bool:
+    """Whether it holds variable-length strings."""
+    text = import_module("h5py").check_string_dtype(dataset.dtype)
+    return text is not None and text.length is None
+
+
 def decoded_dataset(dataset: Any) -> Any:
     """A dataset whose variable-length strings are read as text."""
-    text = import_module("h5py").check_string_dtype(dataset.dtype)
-    return dataset.asstr("utf-8") if text is not None and text.length is None else dataset
+    return dataset.asstr("utf-8", UNDECODABLE) if is_text(dataset) else dataset
+
+
+def has_undecodable_text(dataset: Any, chunk_shape: tuple[int, ...]) -> bool:
+    """Only reading it all can tell. A chunk that cannot be read is left for its task to name."""
+    for cells in grid.walk(grid.whole(dataset.shape), chunk_shape) if is_text(dataset) else ():
+        try:
+            dataset.asstr("utf-8")[tuple(cell.span for cell in cells)]
+        except UnicodeDecodeError:
+            return True
+        except OSError:
+            continue
+    return False
 
 
 def address_of(item: Any) -> int:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import zarr
@@ -62,6 +62,10 @@ class Node:
 def group_node(zarr_format: int, attributes: Document | None = None) -> Node:
     kind = {"node_type": "group"} if zarr_format == 3 else {}
     return Node({"zarr_format": zarr_format, **kind, "attributes": attributes or {}}, False)
+
+
+def with_attributes(node: Node, attributes: Document) -> Node:
+    return replace(node, document={**node.document, "attributes": attributes})
 
 
 def read_node(location: Location) -> Node | None:

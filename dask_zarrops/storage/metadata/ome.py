@@ -1,4 +1,4 @@
-"""What an OME-Zarr image's attributes say (versions 0.4 and 0.5)."""
+"""What an OME-Zarr image's attributes say (versions 0.4 to 0.6)."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,11 +6,14 @@ from typing import Any
 from dask_zarrops.errors import SourceError
 from dask_zarrops.storage.metadata.nodes import Document
 
+COLLECTION = "bioformats2raw.layout"
+"""Marks a group whose members ``0``, ``1`` and so on are images, or those that ``OME`` lists."""
+
 
 @dataclass(frozen=True)
 class Image:
-    level: str
-    """The path of the full-resolution array, which the specification lists first."""
+    levels: tuple[str, ...]
+    """The paths of its arrays, from the full resolution down."""
     axis_names: tuple[str, ...]
     channel_axis: int | None
     channel_labels: tuple[str | None, ...]
@@ -20,27 +23,41 @@ class Image:
         return str(known or f"channel {channel}")
 
 
-def image_in(attributes: Document, label: str) -> Image | None:
+def ome_in(attributes: Document) -> Document:
+    """From version 0.5 everything is under one key."""
     ome = attributes.get("ome", attributes)
-    if not isinstance(ome, dict) or "multiscales" not in ome:
+    return ome if isinstance(ome, dict) else {}
+
+
+def image_in(attributes: Document, label: str) -> Image | None:
+    ome = ome_in(attributes)
+    if "multiscales" not in ome:
         return None
     try:
         pyramid = ome["multiscales"][0]
-        axes: list[Any] = [
-            a if isinstance(a, dict) else {"name": a} for a in pyramid.get("axes", [])
-        ]
+        axes = [axis if isinstance(axis, dict) else {"name": axis} for axis in _axes_of(pyramid)]
         channels = (
             number
             for number, axis in enumerate(axes)
             if axis.get("type", "channel" if axis["name"] == "c" else None) == "channel"
         )
+        first, *others = (str(level["path"]) for level in pyramid["datasets"])
         return Image(
-            level=str(pyramid["datasets"][0]["path"]),
+            levels=(first, *others),
             axis_names=tuple(axis["name"] for axis in axes),
             channel_axis=next(channels, None),
             channel_labels=tuple(c.get("label") for c in ome.get("omero", {}).get("channels", [])),
         )
-    except (LookupError, TypeError, AttributeError) as error:
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
         raise SourceError(
             f"{label} has incomplete OME-Zarr metadata ({error!r}); name one of its arrays instead"
         ) from None
+
+
+def _axes_of(pyramid: Document) -> list[Any]:
+    """Version 0.6 has them in the coordinate system that the levels are mapped to."""
+    if "coordinateSystems" not in pyramid:
+        return list(pyramid.get("axes", []))
+    output = pyramid["datasets"][0]["coordinateTransformations"][0]["output"]
+    systems = {system["name"]: system["axes"] for system in pyramid["coordinateSystems"]}
+    return list(systems[output["name"] if isinstance(output, dict) else output])

@@ -2,28 +2,37 @@
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dask_zarrops.config import Settings, current_settings
 from dask_zarrops.errors import NotCarriedWarning, TargetError
-from dask_zarrops.kernels.blocks import host_values
+from dask_zarrops.kernels.blocks import HostArray, host_values
+from dask_zarrops.metrics import Meter
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.location import Readable
 from dask_zarrops.storage.backends.paths import locate_target
 from dask_zarrops.storage.backends.places import Overlap
-from dask_zarrops.storage.hierarchy import Hierarchy, hierarchy_at
+from dask_zarrops.storage.grid import Region
+from dask_zarrops.storage.hdf5.files import is_h5py_object, path_and_name
+from dask_zarrops.storage.hdf5.opening import hdf5_hierarchy, hdf5_place
+from dask_zarrops.storage.hierarchy import Hierarchy, zarr_hierarchy
 from dask_zarrops.storage.metadata.consolidation import consolidated
-from dask_zarrops.storage.metadata.derived import array_like
 from dask_zarrops.storage.metadata.layout import layout_of
-from dask_zarrops.storage.metadata.nodes import Node, group_node
+from dask_zarrops.storage.metadata.ome import Image
+from dask_zarrops.storage.opening import find_node
+from dask_zarrops.storage.reference import Indexable
 from dask_zarrops.storage.verbatim import can_move_bytes
-from dask_zarrops.write import shapes
+from dask_zarrops.write.chunking import Names
 from dask_zarrops.write.commit import legacy
 from dask_zarrops.write.commit.new import new_destination
 from dask_zarrops.write.conversion import Conversion
+from dask_zarrops.write.copy.conventions import ome, vcf
+from dask_zarrops.write.copy.conventions.missing_values import keep_missing_values
+from dask_zarrops.write.copy.draft import Draft, drafted
 from dask_zarrops.write.copy.filtering import Masks, filtered_array, masks_for
 from dask_zarrops.write.copy.verification import Original, verify_regions
 from dask_zarrops.write.graph import WriteGraph
@@ -31,6 +40,19 @@ from dask_zarrops.write.origins import Origins
 from dask_zarrops.write.plan import Verbatim, WritePlan
 from dask_zarrops.write.sizes.pieces import Pieces
 from dask_zarrops.write.spec import for_blocks, for_view, with_bounded_regions, writes_empty_chunks
+
+
+@dataclass(frozen=True, eq=False)
+class _Rebuilt:
+    """Values in memory, to be written and to be verified against."""
+
+    values: HostArray
+
+    def read(self, box: Region, meter: Meter) -> HostArray:
+        return self.values[tuple(slice(span.start, span.stop) for span in box)]
+
+    def opened(self) -> AbstractContextManager[Indexable]:
+        return nullcontext(self.values)
 
 
 def copy(
@@ -44,9 +66,10 @@ def copy(
     storage_options: dict[str, Any] | None = None,
     **create_array_kwargs: Any,
 ) -> None:
-    """Copy an array or a whole group, from HDF5 or Zarr, to Zarr. It runs now.
+    """Copy an array or a whole group, from HDF5, netCDF-4 or Zarr, to Zarr. It runs now.
 
-    Chunks, shards, codecs, fill values, attributes and dimension names are kept. What cannot be
+    Chunks, shards, codecs, fill values, attributes and dimension names are kept, and so is what
+    xarray, OME-Zarr and VCF-Zarr readers make of them. What cannot be
     kept is reported in a :class:`NotCarriedWarning`. The target opens only once it is complete.
 
     Parameters
@@ -64,8 +87,9 @@ def copy(
     storage_options : dict, optional
         Passed to fsspec for whichever of the two are URLs.
     **create_array_kwargs
-        Changes, as arguments of ``zarr.create_array``. In a group, ``chunks`` and ``shards`` apply
-        to the arrays with that many dimensions.
+        Changes, as arguments of ``zarr.create_array``. ``chunks`` and ``shards`` may be dicts by
+        dimension name, with -1 for a whole dimension. A tuple applies to the arrays of a group that
+        have that many dimensions.
 
     Examples
     --------
@@ -78,7 +102,7 @@ def copy(
     """
     create_array_kwargs = {name: host_values(value) for name, value in create_array_kwargs.items()}
     settings = current_settings()
-    found = hierarchy_at(source, storage_options)
+    found = _hierarchy_at(source, storage_options)
     changes = {"zarr_format": found.zarr_format, **create_array_kwargs}
     write_empty = writes_empty_chunks(changes)
     if refused := changes.keys() & {"shape", "name", "data", "store"}:
@@ -103,7 +127,8 @@ def copy(
         path: tuple(by_name.get(name or "") for name in found.nodes[path].dimension_names or ())
         for path in found.arrays
     }
-    nodes = _nodes(found, masks, changes)
+    draft = _draft_of(found, masks, changes)
+    nodes = draft.nodes
     arrays, bits = list(found.arrays.values()), {name: m.bits for name, m in by_name.items()}
     options = settings.batch_bytes, write_empty
     destination = destination.identified(
@@ -119,18 +144,19 @@ def copy(
     )
     graph, is_legacy = WriteGraph(destination, settings, nodes), destination.resumes_legacy
     for path, array in found.arrays.items():
+        if path not in nodes:
+            continue
         region = grid.whole(layout_of(nodes[path]).shape)
         plan = WritePlan(destination.workspace, path, nodes[path], region, (), write_empty)
-        plan = _add(
-            graph,
-            replace(plan, resumed=graph.progress.is_resumed),
-            array,
-            masks[path],
-            settings,
-            is_legacy,
-        )
-        if verify:
+        plan = replace(plan, resumed=graph.progress.is_resumed)
+        if path in draft.rebuilt:
+            values = _Rebuilt(draft.rebuilt[path])
+            graph.add_reader(plan := replace(plan, region_shape=plan.layout.object_shape), values)
+            original = Original(values, plan.layout, ())
+        else:
+            plan = _add(graph, plan, array, masks[path], settings, is_legacy)
             original = Original(found.references[path], array.layout, masks[path])
+        if verify:
             graph.add_check(plan, verify_regions, original)
     if found.not_carried:
         warnings.warn(
@@ -155,63 +181,27 @@ def _is_in_place(target: Readable, found: Hierarchy) -> bool:
     return in_place
 
 
-def _nodes(found: Hierarchy, masks: dict[str, Masks], changes: dict[str, Any]) -> dict[str, Node]:
-    nodes = {}
-    in_group = not found.nodes[""].is_array
-    _check_ranks(found, changes)
-    for path, node in found.nodes.items():
-        own = {
-            name: value for name, value in changes.items() if not (path and name == "attributes")
-        }
-        if not node.is_array:
-            nodes[path] = group_node(
-                own["zarr_format"], {**node.attributes, **own.get("attributes", {})}
-            )
-            continue
-        layout = found.arrays[path].layout
-        if in_group:
-            own = {
-                name: v for name, v in own.items() if _rank(name, v) in (None, len(layout.shape))
-            }
-        for name in {"chunks", "shards"} & own.keys():
-            own[name] = _spelled_out(own[name], layout.shape)
-        if own.get("chunks", ()) is None:
-            del own["chunks"]
-        if any(masks[path]):
-            own["shape"] = tuple(m.survivors if m else n for m, n in zip(masks[path], layout.shape))
-            own.setdefault(
-                "chunks",
-                tuple(m.chunk_length if m else n for m, n in zip(masks[path], layout.chunk_shape)),
-            )
-        if "chunks" not in own and _rank("shards", own.get("shards")):
-            own["chunks"] = shapes.dividing(layout.chunk_shape, own["shards"])
-        nodes[path], lost = array_like(node, own)
-        found.not_carried += [f"{path or 'the array'}: {what}" for what in lost]
+def _hierarchy_at(source: Any, storage_options: dict[str, Any] | None) -> Hierarchy:
+    place = path_and_name(source) if is_h5py_object(source) else hdf5_place(source)
+    return hdf5_hierarchy(*place) if place else zarr_hierarchy(find_node(source, storage_options))
+
+
+def _draft_of(found: Hierarchy, masks: dict[str, Masks], changes: dict[str, Any]) -> Draft:
+    levels = ome.levels_in(found)
+    names = {path: _names(found, path, levels.get(path)) for path in found.arrays}
+    draft = drafted(found, masks, changes, names)
+    keep_missing_values(draft, exempt={*levels, *vcf.arrays_in(found)})
+    ome.keep_images(draft)
+    vcf.keep_region_indexes(draft)
     if found.is_consolidated:
-        nodes[""] = consolidated(nodes)
-    return nodes
+        draft.nodes[""] = consolidated(draft.nodes)
+    return draft
 
 
-def _spelled_out(sizes: Any, shape: tuple[int, ...]) -> Any:
-    """A single size for every axis, and -1 for a whole one, as a tuple."""
-    sizes = (sizes,) * len(shape) if isinstance(sizes, int) else sizes
-    if isinstance(sizes, tuple | list) and len(sizes) == len(shape):
-        return tuple(max(1, length) if size == -1 else size for size, length in zip(sizes, shape))
-    return sizes
-
-
-def _rank(name: str, value: Any) -> int | None:
-    shaped = name in ("chunks", "shards", "dimension_names") and isinstance(value, tuple | list)
-    return len(value) if shaped else None
-
-
-def _check_ranks(found: Hierarchy, changes: dict[str, Any]) -> None:
-    ranks = {len(array.layout.shape) for array in found.arrays.values()}
-    for name, value in changes.items():
-        if _rank(name, value) not in (None, *ranks):
-            raise ValueError(
-                f"{name}={value} has {len(value)} dimensions, and no array has that many"
-            )
+def _names(found: Hierarchy, path: str, image: Image | None) -> Names:
+    ndim = len(found.arrays[path].layout.shape)
+    of_image = image.axis_names if image and len(image.axis_names) == ndim else None
+    return found.nodes[path].dimension_names or of_image or (None,) * ndim
 
 
 def _add(

@@ -1,0 +1,106 @@
+"""The groups and datasets of a plain HDF5 file."""
+
+from contextlib import suppress
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+from dask_zarrops.errors import SourceError
+from dask_zarrops.storage.backends.location import MARKERS
+from dask_zarrops.storage.hdf5 import datasets, files
+from dask_zarrops.storage.hierarchy import Hierarchy
+from dask_zarrops.storage.metadata.attributes import as_json
+from dask_zarrops.storage.metadata.cf import packing_in
+from dask_zarrops.storage.metadata.nodes import MAX_DEPTH, Document, Node, group_node
+from dask_zarrops.storage.reference import HDF5Reference
+
+_SCALE_BOOKKEEPING = {"DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST"}
+
+
+def linked(group: Any, name: str) -> Any:
+    """None if the link is broken or leads round in a loop."""
+    with suppress(RuntimeError, OSError):
+        return group.get(name)
+    return None
+
+
+def is_zarr_name(name: str | bytes) -> bool:
+    """h5py gives bytes for a name that is not UTF-8."""
+    return isinstance(name, str) and not (
+        name in MARKERS or name.startswith(".z") or name == ".." or "\\" in name
+    )
+
+
+def visit(found: Hierarchy, route: HDF5Reference, path: str, item: Any, above: set[Any]) -> None:
+    """Add a dataset, or a group with all that is in it."""
+    h5py = import_module("h5py")
+    if isinstance(item, h5py.Dataset):
+        return _add_plain(found, route, path, item)
+    if len(above) > MAX_DEPTH:
+        raise SourceError(f"{route.name}: it lies more than {MAX_DEPTH} groups deep")
+    found.nodes[path] = group_node(2, _attributes(found, item))
+    for name in item:
+        inner = f"{path}/{name}".lstrip("/")
+        if not is_zarr_name(name):
+            found.not_carried.append(f"{inner}: Zarr does not allow that name")
+        elif not isinstance(child := linked(item, name), h5py.Dataset | h5py.Group):
+            found.not_carried.append(f"{inner}: it is a broken link or a named type")
+        elif child.id in {*above, item.id}:
+            found.not_carried.append(f"{inner}: it links back to a group that holds it")
+        else:
+            try:
+                further = replace(route, name=f"{route.name.rstrip('/')}/{name}")
+                visit(found, further, inner, child, {*above, item.id})
+            except SourceError as error:
+                found.not_carried.append(str(error))
+
+
+def add_values(found: Hierarchy, route: HDF5Reference, path: str, dataset: Any) -> Document:
+    """Gives the metadata of a format 2 array like the dataset, without attributes."""
+    try:
+        missing = list(files.missing_sources(dataset))
+        array, document, filters = datasets.dataset_array(
+            route.path, route.name, dataset, route.shape
+        )
+    except (SourceError, ValueError, TypeError) as error:
+        raise SourceError(f"{route.name}: {error}") from error
+    found.arrays[path], found.references[path] = array, route
+    gaps = [f"{route.name}: its source {s} is missing, so that part is fill" for s in missing]
+    found.gaps += gaps
+    found.not_carried += gaps + [f"{dataset.name}: Zarr has no {name} filter" for name in filters]
+    if import_module("h5py").check_enum_dtype(dataset.dtype):
+        found.not_carried.append(f"{dataset.name}: the names of its enumerated values")
+    if files.has_undecodable_text(dataset, array.layout.chunk_shape):
+        found.not_carried.append(
+            f"{dataset.name}: bytes that are not UTF-8, which are spelled out as in \\xb5"
+        )
+    return document
+
+
+def _add_plain(found: Hierarchy, route: HDF5Reference, path: str, dataset: Any) -> None:
+    document = add_values(found, route, path, dataset)
+    attributes = _attributes(found, dataset)
+    found.packings[path] = packing_in(dataset.attrs)
+    names = [_dimension_name(dataset, dimension) for dimension in dataset.dims]
+    if any(names):
+        attributes["_ARRAY_DIMENSIONS"] = [name or f"dim_{axis}" for axis, name in enumerate(names)]
+        # xarray opens an array with dimension names, and takes a format 2 fill for missing data.
+        if not datasets.has_own_fill(dataset):
+            document = {**document, "fill_value": None}
+    found.nodes[path] = Node({**document, "attributes": attributes}, True)
+
+
+def _dimension_name(dataset: Any, dimension: Any) -> str:
+    """Its label, or as in netCDF the name of its scale."""
+    if dimension.label:
+        return str(dimension.label)
+    if dataset.is_scale and dataset.ndim == 1:
+        return str(dataset.name).rpartition("/")[2]
+    return str(dimension[0].name).rpartition("/")[2] if len(dimension) else ""
+
+
+def _attributes(found: Hierarchy, item: Any) -> Document:
+    hidden = _SCALE_BOOKKEEPING | ({"CLASS", "NAME"} if getattr(item, "is_scale", False) else set())
+    attributes, lost = as_json(item.attrs, hidden)
+    found.not_carried += [f"{item.name}: {what}" for what in lost]
+    return attributes | as_json(packing_in(item.attrs))[0]

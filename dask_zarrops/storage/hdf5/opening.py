@@ -1,0 +1,54 @@
+"""Finding what a path into an HDF5 or netCDF-4 file stands for."""
+
+import os
+from importlib import import_module
+from typing import Any
+
+from dask_zarrops.errors import SourceNotFoundError, ZarropsError
+from dask_zarrops.storage.backends.paths import local_path, split_at_file
+from dask_zarrops.storage.hdf5 import files, members, netcdf
+from dask_zarrops.storage.hierarchy import Container, Hierarchy
+from dask_zarrops.storage.opening import not_an_array
+from dask_zarrops.storage.reference import HDF5Reference
+
+
+def hdf5_place(source: object) -> tuple[str, str] | None:
+    """The file and the name within it, if the source is a path that runs into an HDF5 file."""
+    path = local_path(source) if isinstance(source, str | os.PathLike) else None
+    split = split_at_file(path) if path else None
+    return split if split and files.is_hdf5(split[0]) else None
+
+
+def hdf5_hierarchy(path: str, name: str, must_be_array: bool = False) -> Hierarchy:
+    name = f"/{name.strip('/')}"
+    with files.open_file(path) as file:
+        is_netcdf = netcdf.is_netcdf(file, path)
+        root = members.linked(file, netcdf.stored_name(file, name) if is_netcdf else name)
+        if root is None:
+            held = ", ".join(map(str, file))
+            raise SourceNotFoundError(f"{path} has no {name[1:]!r}; it holds {held}")
+        if must_be_array and not isinstance(root, import_module("h5py").Dataset):
+            raise not_an_array(path + name.rstrip("/"), _datasets_in(root))
+        found = Hierarchy(Container.HDF5)
+        if is_netcdf:
+            try:
+                return netcdf.netcdf_hierarchy(file, path, name)
+            except ZarropsError:
+                raise
+            except Exception as error:  # h5netcdf has many ways to reject a file.
+                cause = (
+                    "install the netcdf extra" if isinstance(error, ImportError) else repr(error)
+                )
+                found.not_carried.append(
+                    f"what netCDF makes of {path}: it is taken as plain HDF5, so xarray may read "
+                    f"the copy differently ({cause})"
+                )
+        members.visit(found, HDF5Reference(path, name), "", root, set())
+    return found
+
+
+def _datasets_in(group: Any) -> list[str]:
+    names: list[str] = []
+    kind = import_module("h5py").Dataset
+    group.visititems(lambda name, item: names.append(str(name)) if isinstance(item, kind) else None)
+    return names

@@ -1,0 +1,92 @@
+"""CF packing and missing values, and where xarray keeps them in each Zarr format.
+
+In format 2 the array's fill value marks missing data. In format 3 the fill value means nothing to
+xarray, and the ``_FillValue`` attribute does, with a float as the base64 of its eight bytes.
+"""
+
+import struct
+from base64 import b64decode, b64encode
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from dask_zarrops.kernels.blocks import DType
+from dask_zarrops.storage.metadata.derived import array_like
+from dask_zarrops.storage.metadata.layout import layout_of
+from dask_zarrops.storage.metadata.nodes import Node, with_attributes
+
+Packing: TypeAlias = dict[str, Any]
+"""The attributes that xarray turns stored values into real ones by, as a netCDF file has them."""
+
+FILL = "_FillValue"
+_NAMES = (FILL, "missing_value", "scale_factor", "add_offset", "_Unsigned")
+
+
+def packing_in(attributes: Mapping[str, Any]) -> Packing:
+    """netCDF stores a single number as an array of one."""
+    found = ((name, attributes[name]) for name in _NAMES if name in attributes)
+    return {
+        name: value.flat[0] if isinstance(value, np.ndarray) and value.size == 1 else value
+        for name, value in found
+        if value is not None
+    }
+
+
+def packing_of(node: Node) -> Packing:
+    packing = packing_in(node.attributes)
+    if node.zarr_format == 3:
+        return packing | ({FILL: _from_attribute(packing[FILL])} if FILL in packing else {})
+    if "_ARRAY_DIMENSIONS" in node.attributes and node.document.get("fill_value") is not None:
+        packing[FILL] = layout_of(node).fill[0]
+    return packing
+
+
+def changes_numbers(packing: Packing, zarr_format: int | None = None) -> list[str]:
+    """The entries that make real values differ from stored ones, as ``name=value``.
+
+    In format 2 a fill value of zero is every writer's default, so alone it is not taken as meant.
+    """
+    idle: dict[str, Any] = {"scale_factor": 1, "add_offset": 0}
+    idle |= {FILL: 0} if zarr_format == 2 else {}
+    return [
+        f"{name}={value}"
+        for name, value in packing.items()
+        if not _is_nan(value) and not np.array_equal(value, idle.get(name, np.nan))
+    ]
+
+
+def with_missing_value(node: Node, value: Any) -> Node:
+    """The array's metadata, changed so that xarray masks this value, or none if it is None."""
+    layout = layout_of(node)
+    attributes = {name: own for name, own in node.attributes.items() if name != FILL}
+    if node.zarr_format == 3 and value is not None:
+        attributes[FILL] = _as_attribute(value, layout.dtype)
+    node = with_attributes(node, attributes)
+    if node.zarr_format == 3 or (value is None and _is_nan(layout.fill[0])):
+        return node
+    return array_like(node, {"fill_value": value})[0]
+
+
+def _is_nan(value: Any) -> bool:
+    values = np.asarray(value)
+    return values.dtype.kind in "fmM" and bool(np.isnan(values).all())
+
+
+def _as_attribute(value: Any, dtype: DType) -> Any:
+    if dtype.kind == "c":
+        return [_as_attribute(part, np.dtype(float)) for part in (value.real, value.imag)]
+    if dtype.kind == "f":
+        return b64encode(struct.pack("<d", float(value))).decode()
+    if dtype.kind in "biu":
+        return np.array(value).astype(dtype, casting="unsafe").item()
+    if dtype.kind in "SUT":
+        return value.decode("ascii") if isinstance(value, bytes) else str(value)
+    raise TypeError(f"xarray has no missing value for {dtype}")
+
+
+def _from_attribute(value: Any) -> Any:
+    if isinstance(value, list) and len(value) == 2:
+        return complex(*map(_from_attribute, value))
+    is_float = isinstance(value, str) and len(value) == 12 and value.endswith("=")
+    return struct.unpack("<d", b64decode(value))[0] if is_float else value

@@ -1,0 +1,134 @@
+"""OME-Zarr, whose version 0.4 is for format 2, and 0.5 for format 3."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import replace
+from itertools import compress
+from typing import Any
+
+from dask_zarrops.errors import SourceError
+from dask_zarrops.storage.hierarchy import Container, Hierarchy
+from dask_zarrops.storage.metadata.nodes import Document, with_attributes
+from dask_zarrops.storage.metadata.ome import COLLECTION, Image, image_in, ome_in
+from dask_zarrops.write.copy.draft import Draft
+
+_VERSIONS = {2: "0.4", 3: "0.5"}
+_VERSIONED = ("multiscales", "omero", "image-label", "plate", "well")
+"""In 0.4 each of these has a version of its own."""
+
+
+def levels_in(source: Hierarchy) -> dict[str, Image]:
+    """The image that each array of a pyramid belongs to."""
+    levels = {}
+    for path, image in _images(source):
+        for level in (f"{path}/{name}".strip("/") for name in image.levels):
+            if level in source.arrays:
+                levels[level] = image
+    return levels
+
+
+def keep_images(draft: Draft) -> None:
+    source = draft.source
+    for path, image in _images(source):
+        _filter_channels(draft, path, image)
+    if source.container is not Container.ZARR or draft.zarr_format == source.zarr_format:
+        return
+    groups = [path for path in source.nodes if _is_ome(source, path)]
+    versions = {version for path in groups for version in _versions(source.nodes[path].attributes)}
+    if versions - {*_VERSIONS.values()}:
+        return draft.report(
+            groups[0],
+            f"its OME-Zarr metadata of version {', '.join(sorted(versions))}, which is left as it "
+            f"is and is not valid in format {draft.zarr_format}; only 0.4 and 0.5 are converted",
+        )
+    for path in groups:
+        convert = _nested if draft.zarr_format == 3 else _flattened
+        draft.nodes[path] = with_attributes(
+            draft.nodes[path], convert(draft.nodes[path].attributes)
+        )
+    for path, image in levels_in(source).items():
+        node, document = draft.nodes[path], draft.nodes[path].document
+        if draft.zarr_format == 2:
+            draft.nodes[path] = replace(node, document={**document, "dimension_separator": "/"})
+        elif len(image.axis_names) == len(document["shape"]):
+            named = {**document, "dimension_names": list(image.axis_names)}
+            draft.nodes[path] = replace(node, document=named)
+
+
+def _images(source: Hierarchy) -> Iterator[tuple[str, Image]]:
+    for path, node in source.nodes.items():
+        with suppress(SourceError):  # Other conventions have a "multiscales" too.
+            if not node.is_array and (image := image_in(node.attributes, path)):
+                pyramid = ome_in(node.attributes)["multiscales"][0]
+                if image.axis_names or "version" in pyramid:
+                    yield path, image
+
+
+def _is_ome(source: Hierarchy, path: str) -> bool:
+    node = source.nodes[path]
+    if node.is_array:
+        return False
+    ome, (above, _, name) = ome_in(node.attributes), path.rpartition("/")
+    parent = ome_in(source.nodes[above].attributes)
+    return (
+        COLLECTION in ome
+        or any(
+            {"axes", "version", "coordinateSystems"} & {*own} for own in _parts(ome, "multiscales")
+        )
+        or any("wells" in plate for plate in _parts(ome, "plate"))
+        or any("images" in well for well in _parts(ome, "well"))
+        or ("labels" in ome and name == "labels" and "multiscales" in parent)
+        or ("series" in ome and name == "OME" and COLLECTION in parent)
+    )
+
+
+def _parts(ome: Document, key: str) -> list[Document]:
+    value: Any = ome.get(key)
+    return [part for part in (value if isinstance(value, list) else [value]) if type(part) is dict]
+
+
+def _versions(attributes: Document) -> set[str]:
+    """Version 0.4 may go unsaid."""
+    if isinstance(attributes.get("ome"), dict):
+        return {str(attributes["ome"].get("version", "0.5"))}
+    return {
+        str(part.get("version", "0.4" if _has_typed_axes(part) else "0.3"))
+        for part in _parts(attributes, "multiscales")
+    }
+
+
+def _has_typed_axes(pyramid: Document) -> bool:
+    return all(isinstance(axis, dict) for axis in pyramid.get("axes", [None]))
+
+
+def _nested(attributes: Document) -> Document:
+    if "ome" in attributes:
+        return attributes
+    others = deepcopy(attributes)
+    ome = {k: others.pop(k) for k in (*_VERSIONED, "labels", "series", COLLECTION) if k in others}
+    for key in _VERSIONED:
+        for part in _parts(ome, key):
+            part.pop("version", None)
+    return {"ome": {"version": _VERSIONS[3], **ome}, **others}
+
+
+def _flattened(attributes: Document) -> Document:
+    others = deepcopy(attributes)
+    ome = others.pop("ome", {})
+    ome.pop("version", None)
+    for key in _VERSIONED:
+        for part in _parts(ome, key):
+            part["version"] = _VERSIONS[2]
+    return others | ome
+
+
+def _filter_channels(draft: Draft, path: str, image: Image) -> None:
+    """The names and colours of channels go by position."""
+    masks = draft.masks.get(f"{path}/{image.levels[0]}".strip("/"), ())
+    mask = dict(enumerate(masks)).get(-1 if image.channel_axis is None else image.channel_axis)
+    if mask and image.channel_labels:
+        attributes = deepcopy(draft.nodes[path].attributes)
+        omero = ome_in(attributes)["omero"]
+        omero["channels"] = list(compress(omero["channels"], mask.between(0, mask.length)))
+        draft.nodes[path] = with_attributes(draft.nodes[path], attributes)

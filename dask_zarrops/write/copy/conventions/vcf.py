@@ -1,0 +1,117 @@
+"""VCF-Zarr's ``region_index``, which region queries trust to say which chunks of variants to read.
+
+It has a row for each chunk and contig: the chunk's number, the contig, the first and the last
+position, the greatest end, and the number of variants.
+"""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from math import gcd
+
+import numpy as np
+
+from dask_zarrops.kernels.blocks import HostArray
+from dask_zarrops.storage.hierarchy import Hierarchy
+from dask_zarrops.storage.metadata.derived import array_like
+from dask_zarrops.storage.metadata.layout import layout_of
+from dask_zarrops.storage.metadata.nodes import Node
+from dask_zarrops.write.copy.draft import Draft
+from dask_zarrops.write.copy.verification import Original
+
+_INDEX = "region_index"
+_COLUMNS = ("variant_contig", "variant_position", "variant_length")
+_FIELDS = 6
+_ROWS_AT_ONCE = 1 << 20
+
+
+def arrays_in(source: Hierarchy) -> set[str]:
+    """Those of every VCF-Zarr group."""
+    groups = set(_prefixes(source))
+    return {path for path in source.arrays if _prefix_of(path) in groups}
+
+
+def keep_region_indexes(draft: Draft) -> None:
+    source = draft.source
+    for prefix in _prefixes(source):
+        old, new = (_chunk_lengths(nodes, prefix) for nodes in (source.nodes, draft.nodes))
+        is_filtered = any(draft.masks[path][0] for path in new)
+        if not new or (old == new and not is_filtered):
+            continue
+        length = _index_length(new, prefix)
+        if any(n % length or (n > length and _is_call(path, prefix)) for path, n in new.items()):
+            draft.report(
+                prefix.rstrip("/"),
+                "one chunk length along variants, which VCF-Zarr's readers need; give chunks by "
+                "dimension name",
+            )
+        if (path := prefix + _INDEX) not in source.arrays:
+            continue
+        if absent := [name for name in _COLUMNS if prefix + name not in new]:
+            del draft.nodes[path]
+            draft.report(path, f"it no longer fits, and cannot be rebuilt without {absent[0]}")
+            continue
+        draft.rebuilt[path] = rows = _index(draft, prefix, length)
+        layout = {"shape": rows.shape, "chunks": (max(1, len(rows)), _FIELDS), "shards": None}
+        draft.nodes[path] = array_like(draft.nodes[path], layout)[0]
+
+
+def _prefixes(source: Hierarchy) -> list[str]:
+    return [
+        prefix
+        for path, node in source.nodes.items()
+        for prefix in [f"{path}/".lstrip("/")]
+        if "vcf_zarr_version" in node.attributes
+        or {prefix + _INDEX, prefix + "variant_position"} <= source.arrays.keys()
+    ]
+
+
+def _prefix_of(path: str) -> str:
+    return path[: path.rfind("/") + 1]
+
+
+def _is_call(path: str, prefix: str) -> bool:
+    return path.startswith(f"{prefix}call_")
+
+
+def _chunk_lengths(nodes: Mapping[str, Node], prefix: str) -> dict[str, int]:
+    """Along the variants, for each array that has them first."""
+    return {
+        path: layout_of(node).chunk_shape[0]
+        for path, node in nodes.items()
+        if _prefix_of(path) == prefix and (node.dimension_names or [""])[0] == "variants"
+    }
+
+
+def _index_length(lengths: Mapping[str, int], prefix: str) -> int:
+    """The index counts the chunks of the ``call_`` arrays; the others' may be multiples of those."""
+    return gcd(*([n for path, n in lengths.items() if _is_call(path, prefix)] or lengths.values()))
+
+
+def _index(draft: Draft, prefix: str, length: int) -> HostArray:
+    source, paths = draft.source, [prefix + name for name in _COLUMNS]
+    columns = [
+        Original(source.references[p], source.arrays[p].layout, draft.masks[p]) for p in paths
+    ]
+    count, step = draft.nodes[paths[0]].document["shape"][0], -(-_ROWS_AT_ONCE // length) * length
+    rows = [np.empty((0, _FIELDS), np.int64)]
+    with ExitStack() as stack:
+        arrays = [stack.enter_context(column.reference.opened()) for column in columns]
+        for first in range(0, count, step):
+            box = (range(first, min(first + step, count)),)
+            values = (c.values_for(a, box).astype(np.int64) for c, a in zip(columns, arrays))
+            rows.append(_rows(np.asarray(box[0]) // length, *values))
+    return np.concatenate(rows)
+
+
+def _rows(chunk: HostArray, contig: HostArray, position: HostArray, span: HostArray) -> HostArray:
+    starts = np.flatnonzero(np.r_[True, (np.diff(chunk) != 0) | (np.diff(contig) != 0)])
+    return np.column_stack(
+        [
+            chunk[starts],
+            contig[starts],
+            np.minimum.reduceat(position, starts),
+            np.maximum.reduceat(position, starts),
+            np.maximum.reduceat(position + span - 1, starts),
+            np.diff(starts, append=len(chunk)),
+        ]
+    )

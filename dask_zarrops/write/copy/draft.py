@@ -1,0 +1,100 @@
+"""The metadata of a copy, before any convention has had its say."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from dask_zarrops.kernels.blocks import HostArray
+from dask_zarrops.storage.hierarchy import Hierarchy
+from dask_zarrops.storage.metadata.derived import array_like
+from dask_zarrops.storage.metadata.nodes import Node, group_node
+from dask_zarrops.write import chunking, shapes
+from dask_zarrops.write.chunking import Names
+from dask_zarrops.write.copy.filtering import Masks
+
+_SHAPED = ("chunks", "shards", "dimension_names")
+
+
+@dataclass(frozen=True)
+class Draft:
+    source: Hierarchy
+    masks: Mapping[str, Masks]
+    changes: Mapping[str, Any]
+    """The caller's arguments of ``zarr.create_array``."""
+    nodes: dict[str, Node] = field(default_factory=dict)
+    rebuilt: dict[str, HostArray] = field(default_factory=dict)
+    """The values of arrays that are worked out anew instead of copied."""
+
+    @property
+    def zarr_format(self) -> int:
+        return self.changes["zarr_format"]
+
+    def report(self, path: str, what: str) -> None:
+        root = "the array" if self.source.nodes[""].is_array else "the group"
+        self.source.not_carried.append(f"{path or root}: {what}")
+
+
+def drafted(
+    source: Hierarchy, masks: dict[str, Masks], changes: dict[str, Any], names: Mapping[str, Names]
+) -> Draft:
+    """``names`` are each array's dimensions."""
+    draft = Draft(source, masks, changes)
+    for argument in changes.keys() & _SHAPED:
+        _check_fit(draft, argument, names)
+    for path, node in source.nodes.items():
+        own = {name: v for name, v in changes.items() if not (path and name == "attributes")}
+        if node.is_array:
+            draft.nodes[path], lost = array_like(node, _for_array(draft, path, own, names[path]))
+            for what in lost:
+                draft.report(path, what)
+        else:
+            attributes = {**node.attributes, **own.get("attributes", {})}
+            draft.nodes[path] = group_node(draft.zarr_format, attributes)
+    return draft
+
+
+def _for_array(draft: Draft, path: str, changes: dict[str, Any], names: Names) -> dict[str, Any]:
+    layout, masks = draft.source.arrays[path].layout, draft.masks[path]
+    shape, chunks = layout.shape, layout.chunk_shape
+    own = {name: value for name, value in changes.items() if _fits(name, value, names)}
+    if own.get("chunks", ()) is None:
+        del own["chunks"]
+    if any(masks):
+        own["shape"] = shape = tuple(m.survivors if m else n for m, n in zip(masks, shape))
+        chunks = tuple(m.chunk_length if m else n for m, n in zip(masks, chunks))
+    if "chunks" in own:
+        own["chunks"] = chunks = chunking.spelled_out(own["chunks"], names, shape, chunks)
+    elif any(masks):
+        own["chunks"] = chunks
+    if "shards" in own:
+        own["shards"] = chunking.shards_for(
+            own["shards"], names, shape, chunks, layout.object_shape
+        )
+        if "chunks" not in changes and isinstance(own["shards"], tuple):
+            own["chunks"] = shapes.dividing(chunks, own["shards"])
+    return own
+
+
+def _fits(argument: str, value: Any, names: Names) -> bool:
+    if argument in _SHAPED and isinstance(value, tuple | list):
+        return len(value) == len(names)
+    return not (argument in _SHAPED and chunking.is_by_name(value)) or not set(value).isdisjoint(
+        names
+    )
+
+
+def _check_fit(draft: Draft, argument: str, names: Mapping[str, Names]) -> None:
+    value = draft.changes[argument]
+    if chunking.is_by_name(value):
+        return chunking.check_names(argument, value, [n for own in names.values() for n in own])
+    unfit = [path for path, own in names.items() if not _fits(argument, value, own)]
+    if unfit and len(unfit) == len(names):
+        raise ValueError(
+            f"{argument}={value} has {len(value)} dimensions, and no array has that many"
+        )
+    if unfit := [path for path in unfit if names[path]]:
+        advice = "" if argument == "dimension_names" else "; sizes by dimension name fit any array"
+        draft.source.not_carried.append(
+            f"{argument}={value}, to the arrays with another number of dimensions, which keep "
+            f"their own: {', '.join(unfit)}{advice}"
+        )
