@@ -476,6 +476,24 @@ def test_a_failing_store_leaves_no_array_and_can_be_resumed(tmp_path):
     assert_plain_zarr(tmp_path / "a")
 
 
+def test_resuming_with_another_batch_size_names_the_setting(tmp_path):
+    store = Watched(LocalStore(tmp_path))
+    x = da.from_array(SQUARE, 8)
+
+    def write(batch_size):
+        with dask.config.set({"zarrops.batch-size": batch_size}):
+            zo.to_zarr(x[x > 5], store, sizes="stage", resume=True)
+
+    store.fail = lambda operation, key: (operation, key) == ("set", "c/0") and 1 / 0
+    with pytest.raises(zo.WriteError):
+        write("4 KiB")
+    store.fail = lambda *_: None
+    with pytest.raises(zo.TargetError, match="zarrops.batch-size.*with the settings that it had"):
+        write("1 MiB")
+    write("4 KiB")
+    assert_same(read(store), SQUARE[SQUARE > 5])
+
+
 def test_a_fresh_write_clears_an_unfinished_one_and_a_newer_record_is_refused(tmp_path):
     with pytest.raises(RuntimeError, match="boom"), dask.config.set(scheduler="sync"):
         zo.to_zarr(failing(da.from_array(SQUARE, 8), (4, 4)), tmp_path / "a")

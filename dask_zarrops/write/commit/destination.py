@@ -70,10 +70,12 @@ class Destination(ABC):
                 "would be applied to its result; write without resume if that is meant"
             )
         if record.fingerprint not in self.fingerprints or not self._is_as_it_was(record):
-            give_up = f"repeat that very call, or delete {self.workspace.area} in it to give it up"
+            repeat = "repeat that very call with the settings that it had"
+            give_up = f"delete {self.workspace.area} in it to give it up"
             raise TargetError(
-                f"cannot resume {label}: the array or its layout differs from that "
-                f"of the unfinished write; {give_up if record.is_half_applied else _AFRESH}"
+                f"cannot resume {label}: the array or its layout differs from that of the "
+                "unfinished write, or zarrops.batch-size does, which decides how a write is cut "
+                f"up; {repeat}, or {give_up if record.is_half_applied else _AFRESH}"
             )
         return record
 
