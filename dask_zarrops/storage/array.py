@@ -290,11 +290,7 @@ class StoredArray:
         layout, share = self.layout, grid.within(region, tile)
         assert layout.sharding
         numbers = tuple(p[0] // length for p, length in zip(share, layout.object_shape))
-        key = layout.key_of(numbers)
-        shard = tuple(
-            range(number * length, min((number + 1) * length, end))
-            for number, length, end in zip(numbers, layout.object_shape, layout.shape)
-        )
+        key, shard = layout.key_of(numbers), layout.object_region(numbers)
         most = (
             shards.MAX_LOCAL_BYTES if isinstance(self.location, LocalBackend) else WHOLE_SHARD_BYTES
         )

@@ -47,10 +47,7 @@ class ObjectWriter:
 
     def _object(self, block: Block, cells: Cells) -> Bytes | None:
         layout, values = self._layout, block[grid.spans_of(cells)]
-        bounds = tuple(
-            range(cell.number * length, min((cell.number + 1) * length, end))
-            for cell, length, end in zip(cells, layout.object_shape, layout.shape)
-        )
+        bounds = layout.object_region(tuple(cell.number for cell in cells))
         if values.shape != grid.shape_of(bounds):
             with beside(values):
                 merged = namespace(values).array(self._array.read(bounds, self._meter))

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from math import isnan, lcm, prod
 from typing import Any
 
+from dask_zarrops.kernels.blocks import Shape
+
 CHUNK_BYTES = 4 << 20
 """The size aimed at along axes whose blocks say nothing about a good one."""
 
 MAX_CHUNK_BYTES = 256 << 20
-
-Shape = tuple[int, ...]
 
 
 def default_chunks(shape: Shape, blocks: Sequence[Sequence[Any]], itemsize: int) -> Shape:

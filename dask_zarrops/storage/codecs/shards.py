@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
-from typing import TypeVar
 
 import numpy as np
 
 from dask_zarrops.kernels.blocks import HostArray
-from dask_zarrops.storage.backends.location import Bytes, Request
+from dask_zarrops.storage.backends.location import Bytes, Request, Tag
 from dask_zarrops.storage.codecs.chains import named
 from dask_zarrops.storage.codecs.compressors import with_crc32c, without_crc32c
 from dask_zarrops.storage.metadata.nodes import Document
@@ -18,8 +17,6 @@ MAX_MERGED_BYTES = 8 << 20
 MAX_LOCAL_BYTES = 1 << 20
 """From a file, a further range costs next to nothing, and a short one stays in the cache."""
 MAX_GAP_BYTES = 256 << 10
-
-Tag = TypeVar("Tag")
 
 
 @dataclass(frozen=True)

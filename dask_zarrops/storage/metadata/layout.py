@@ -13,6 +13,7 @@ from dask_zarrops.kernels.blocks import native
 from dask_zarrops.storage.codecs.chains import chain_of, codec_names, max_encoded_bytes, named
 from dask_zarrops.storage.codecs.chunks import codec_for
 from dask_zarrops.storage.codecs.shards import sharding_of
+from dask_zarrops.storage.grid import Region
 from dask_zarrops.storage.metadata.nodes import Document, Node, array_in_memory, node_of
 
 _MAX_ELEMENT_BYTES = 16 << 20
@@ -78,6 +79,13 @@ class Layout:
     def __dask_tokenize__(self) -> object:
         return self._text
 
+    def object_region(self, numbers: tuple[int, ...]) -> Region:
+        """The positions in one object, without those beyond the array's edge."""
+        return tuple(
+            range(number * length, min((number + 1) * length, end))
+            for number, length, end in zip(numbers, self.object_shape, self.shape)
+        )
+
     def blank(self, shape: tuple[int, ...]) -> Any:
         """A block of fill that takes no memory."""
         return np.broadcast_to(self.fill.reshape(()), shape)
@@ -116,8 +124,8 @@ def _without_names(described: Any) -> str:
     if isinstance(described, dict):
         return " ".join(_without_names(v) for k, v in described.items() if k != "name")
     if isinstance(described, list):
-        named = described and isinstance(described[0], str)
-        return " ".join(map(_without_names, described[1:] if named else described))
+        has_name = described and isinstance(described[0], str)
+        return " ".join(map(_without_names, described[1:] if has_name else described))
     return str(described)
 
 

@@ -36,8 +36,12 @@ class Staged(NamedTuple):
     """All fill, so that no values were stored."""
 
 
+def _values_key(workspace: Workspace, piece: int) -> str:
+    return f"{workspace.area}/staged/{piece}"
+
+
 def note_key(workspace: Workspace, piece: int) -> str:
-    return f"{workspace.area}/staged/{piece}.json"
+    return f"{_values_key(workspace, piece)}.json"
 
 
 def staged_before(workspace: Workspace, piece: int) -> Staged | None:
@@ -75,14 +79,13 @@ def _stage(
         raise _lost(workspace, piece)
     values, extent = conversion(block[0], expected)
     staged = Staged(extent, tuple(values.shape), is_fill(values, conversion.fill))
-    key = note_key(workspace, piece)
     with reusing_memory(), metered() as meter:
         started = perf_counter()
         if not staged.blank:
             with workspace.task(in_area=True) as uploads:
-                uploads.put(key.removesuffix(".json"), _encoded(to_host(values)))
+                uploads.put(_values_key(workspace, piece), _encoded(to_host(values)))
         with workspace.task(in_area=True) as uploads:
-            uploads.put(key, json.dumps(staged).encode())
+            uploads.put(note_key(workspace, piece), json.dumps(staged).encode())
         meter["put"] += perf_counter() - started
     return staged
 
@@ -118,7 +121,7 @@ class StagedReader:
     def _request(self, portion: Portion) -> Request | None:
         """Only the rows that are needed, where rows have a fixed size."""
         piece = self.pieces[portion.piece]
-        key = note_key(self.workspace, portion.piece).removesuffix(".json")
+        key = _values_key(self.workspace, portion.piece)
         if piece.blank:
             return None
         if self.dtype.kind in _STRING_CODECS or not piece.shape:
