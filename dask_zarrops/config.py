@@ -37,7 +37,7 @@ def current_settings() -> Settings:
     if device not in ("auto", "cpu", "gpu"):
         raise ValueError(f"zarrops.device must be 'auto', 'cpu' or 'gpu', not {device!r}")
     return Settings(
-        split_every=_whole_number("split-every", least=2),
+        split_every=_whole_number("split-every", minimum=2),
         batch_bytes=_whole_number("batch-size"),
         device=str(device),
         max_bins=_whole_number("max-bins"),
@@ -45,7 +45,7 @@ def current_settings() -> Settings:
         max_distinct=_whole_number("max-distinct"),
         max_state_bytes=_whole_number("max-state-size"),
         task_bytes=_whole_number("task-memory"),
-        min_compile_bytes=_whole_number("min-compile-size", least=0),
+        min_compile_bytes=_whole_number("min-compile-size", minimum=0),
         max_labels=_whole_number("max-labels"),
         scratch=_folder("scratch"),
         is_on_cluster=is_a_cluster(dask.config.get("scheduler", None)),
@@ -70,14 +70,14 @@ def _lookup(name: str) -> object:
     return dask.config.get(f"zarrops.{name}", _DEFAULTS["zarrops"][name])
 
 
-def _whole_number(name: str, least: int = 1) -> int:
+def _whole_number(name: str, minimum: int = 1) -> int:
     given = _lookup(name)
     try:
         value = parse_bytes(given) if isinstance(given, str) else given
     except ValueError:
         value = None
-    if not isinstance(value, Real) or value % 1 != 0 or value < least:
+    if not isinstance(value, Real) or value % 1 != 0 or value < minimum:
         is_size = name.endswith(("size", "memory"))
-        kind = "a size such as '32 MiB'" if is_size else f"an integer >= {least}"
+        kind = "a size such as '32 MiB'" if is_size else f"an integer >= {minimum}"
         raise ValueError(f"zarrops.{name} must be {kind}, not {given!r}")
     return int(float(value))

@@ -26,7 +26,7 @@ from dask_zarrops.write.graph import WriteLayer
 from dask_zarrops.write.relayout import RelayoutNote
 
 _LARGE_BYTES = 1 << 20
-_NOTHING = "it has no reduction"
+_NO_REDUCTION = "it has no reduction"
 _AGAIN = "the source is read a second time afterwards, so that its blocks need not be kept"
 
 
@@ -103,7 +103,11 @@ class ResultReport:
             *([["again", _AGAIN]] if self.reads_again else []),
             *([["blocks", f"our reader gives {read}"]] if read else []),
             *([["writes", some_of(self.stores, "; ")]] if self.stores else []),
-            *(["not fused", text] for text in self.reasons if text != _NOTHING or not has_gained),
+            *(
+                ["not fused", text]
+                for text in self.reasons
+                if text != _NO_REDUCTION or not has_gained
+            ),
             *([["size", size]] if self.scans and self.result_bytes >= _LARGE_BYTES else []),
             ["tasks", f"{self.tasks_before:,} before, {self.tasks_after:,} after"],
         ]
@@ -225,7 +229,7 @@ def _report(
             if ours
             else "it is a write of this package's, which needs no change of layout"
             if is_write
-            else _NOTHING
+            else _NO_REDUCTION
         ]
     return ResultReport(
         name=user_word(keys[0][0] if isinstance(keys[0], tuple) else keys[0]) if keys else "empty",

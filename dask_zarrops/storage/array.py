@@ -261,10 +261,10 @@ class StoredArray:
     ) -> Iterator[Piece]:
         key_of, size = self.layout.key_of, self.layout.chunk_bytes
         keyed = ((key_of(tuple([cell.number for cell in cells])), cells) for cells in tiles)
-        most = self.layout.max_object_bytes
+        max_bytes = self.layout.max_object_bytes
         # Fresh memory for each chunk would be faulted in, which takes as long as reading it.
         buffer = np.empty(size + 1024, np.uint8).data if reuses else None
-        requests = ((Request(tag[0], size, None, None, most, buffer), tag) for tag in keyed)
+        requests = ((Request(tag[0], size, None, None, max_bytes, buffer), tag) for tag in keyed)
         for data, (key, cells) in self._fetch_checked(requests, meter):
             if data is None:
                 self._check_may_be_absent(key)
@@ -291,10 +291,9 @@ class StoredArray:
         assert layout.sharding
         numbers = tuple(p[0] // length for p, length in zip(share, layout.object_shape))
         key, shard = layout.key_of(numbers), layout.object_region(numbers)
-        most = (
-            shards.MAX_LOCAL_BYTES if isinstance(self.location, LocalBackend) else WHOLE_SHARD_BYTES
-        )
-        entire = layout.object_bytes <= most and (
+        local = isinstance(self.location, LocalBackend)
+        max_bytes = shards.MAX_LOCAL_BYTES if local else WHOLE_SHARD_BYTES
+        entire = layout.object_bytes <= max_bytes and (
             grid.cell_counts(share, layout.chunk_shape)
             == grid.cell_counts(shard, layout.chunk_shape)
         )

@@ -25,12 +25,17 @@ def can_move_bytes(source: Layout, target: Layout) -> bool:
     if not (isinstance(source.codec, DirectCodec) and isinstance(target.codec, DirectCodec)):
         return False
     facts = [(x.shape, x.object_shape, x.sharding, x.fill.tobytes()) for x in (source, target)]
-    same_bytes = source.codec.recipe == target.codec.recipe or _needs_rewrapping(source, target)
+    same_bytes = source.codec.signature == target.codec.signature or _needs_rewrapping(
+        source, target
+    )
     return facts[0] == facts[1] and same_bytes
 
 
 def _needs_rewrapping(source: Layout, target: Layout) -> bool:
-    (before, old), (after, new) = (getattr(x.codec, "recipe", ((), ())) for x in (source, target))
+    """Whether the chunks differ only in that the source has zlib's wrapper and the target gzip's."""
+    if not (isinstance(source.codec, DirectCodec) and isinstance(target.codec, DirectCodec)):
+        return False
+    (before, old), (after, new) = source.codec.signature, target.codec.signature
     plain = before == after and source.codec.stores_plain_values
     return plain and old[:1] == ("zlib",) and new == ("gzip", *old[1:])
 

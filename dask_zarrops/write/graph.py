@@ -67,7 +67,7 @@ class WriteGraph:
         self._planned_bytes = 0
         self._scratches: list[tuple[Scratch, RelayoutNote]] = []
         self._last_removal: list[TaskRef] = []
-        self._names = 0
+        self._name_count = 0
         self._begun = self._name("begin")
 
     def add_reader(self, plan: WritePlan, reader: Reader) -> None:
@@ -304,8 +304,8 @@ class WriteGraph:
         return ArrayDelayed(key, HighLevelGraph({**layers, key: own}, {**needs, key: after}))
 
     def _name(self, word: str) -> str:
-        self._names += 1
-        return f"zarr-{word}-{self._destination.workspace.attempt}-{self._names}"
+        self._name_count += 1
+        return f"zarr-{word}-{self._destination.workspace.attempt}-{self._name_count}"
 
     def _add(self, task: Task) -> Any:
         self._tasks[task.key] = task

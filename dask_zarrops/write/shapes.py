@@ -30,8 +30,9 @@ def default_chunks(shape: Shape, blocks: Sequence[Sequence[Any]], itemsize: int)
 def dividing(chunks: Shape, shards: Shape) -> Shape:
     """The largest chunks, up to these, that divide the shards, unless that makes them tiny."""
 
-    def divisor(most: int, length: int) -> int:
-        parts = range(-(-length // most), min(length, 4 * -(-length // most)) + 1)
+    def divisor(max_size: int, length: int) -> int:
+        fewest = -(-length // max_size)
+        parts = range(fewest, min(length, 4 * fewest) + 1)
         return next((length // count for count in parts if length % count == 0), length)
 
     return tuple(map(divisor, chunks, shards))

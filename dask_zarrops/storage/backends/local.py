@@ -61,7 +61,7 @@ class LocalBackend(Location):
     def fetch(
         self, requests: Iterable[tuple[Request | None, Tag]]
     ) -> Iterator[tuple[Bytes | None, Tag]]:
-        root, cleared, pending = self.path + os.sep, "", iter(requests)
+        root, sound_folder, pending = self.path + os.sep, "", iter(requests)
         for first in pending:
             group = [first, *islice(pending, _GROUP - 1)] if _is_small(first[0]) else [first]
             for (request, tag), data in zip(group, _read_ahead(root, [r for r, _ in group])):
@@ -71,7 +71,7 @@ class LocalBackend(Location):
                         try:
                             data = _read(path, request)
                         except FileNotFoundError:
-                            cleared = _refuse_dangling(path, cleared)
+                            sound_folder = _refuse_dangling(path, sound_folder)
                     except OSError as error:
                         raise self.unreadable(request.key, error) from error
                 yield data, tag
@@ -217,14 +217,14 @@ def _read(path: str, request: Request) -> Bytes:
         os.close(descriptor)
 
 
-def _refuse_dangling(path: str, cleared: str) -> str:
+def _refuse_dangling(path: str, sound_folder: str) -> str:
     """Raise if a missing path is behind a broken link; give its folder, to skip it next time."""
     folder = os.path.dirname(path)
-    while path != cleared and not os.access(path, os.F_OK, follow_symlinks=False):
+    while path != sound_folder and not os.access(path, os.F_OK, follow_symlinks=False):
         path, below = os.path.dirname(path), path
         if path == below:
             break
-    if path != cleared and not os.path.exists(path) and os.path.islink(path):
+    if path != sound_folder and not os.path.exists(path) and os.path.islink(path):
         raise FileNotFoundError(f"{path} is a link to something that is not there")
     return folder
 
@@ -241,7 +241,7 @@ class _Files:
             try:
                 os.replace(self._partial, path)
             except FileNotFoundError:
-                os.stat(self._partial)  # If the write was cleared away, do not bring it back.
+                os.stat(self._partial)  # If the write was sound_folder away, do not bring it back.
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 os.replace(self._partial, path)
         except OSError as error:

@@ -23,16 +23,13 @@ _GZIP_MAGIC, _GZIP_HEADER_BYTES = b"\x1f\x8b\x08\x00", 10
 
 
 class ChunkCodec(ABC):
-    stores_plain_values = False
-    """Whether the compressor alone stands between the stored bytes and the decoded array."""
-
     def __init__(self, shape: tuple[int, ...], fill: HostArray, names: list[str]) -> None:
         self.shape, self.size, self._fill = shape, prod(shape), fill
         self._gzipped = names[-1:] == ["gzip"]
         raw = set(names) <= {"bytes", "transpose", "shuffle", "crc32c"}
         nbytes = self.size * fill.itemsize
         # Encoding an all-fill chunk is put off until some chunk is small enough to be one.
-        self._most_blank_bytes = nbytes + 4 if raw else nbytes // 16 + 1024
+        self._max_blank_bytes = nbytes + 4 if raw else nbytes // 16 + 1024
 
     @abstractmethod
     def decode_into(self, data: Bytes, out: HostArray) -> None:
@@ -51,7 +48,7 @@ class ChunkCodec(ABC):
 
     def is_blank(self, data: Bytes) -> bool:
         """Whether these are the bytes of an all-fill chunk, which decode to fill again."""
-        if not 0 < len(data) <= self._most_blank_bytes or len(data) != len(self.blank):
+        if not 0 < len(data) <= self._max_blank_bytes or len(data) != len(self.blank):
             return False
         if self._gzipped and data[:4] == _GZIP_MAGIC:  # The header holds the time of writing.
             return self.blank.startswith(data[_GZIP_HEADER_BYTES:], _GZIP_HEADER_BYTES)
@@ -85,17 +82,18 @@ class DirectCodec(ChunkCodec):
         self._stored_shape = tuple(shape[axis] for axis in order)
         self._stored_dtype = fill.dtype.newbyteorder(byte_order)
         self._swapped = not self._stored_dtype.isnative
-        self._compressor, self._checked = compressor, "crc32c" in names
+        self._compressor, self._has_crc32c = compressor, "crc32c" in names
         self._shuffled = "shuffle" in names
-        self.stores_plain_values = not (self._swapped or self._shuffled or self._checked)
-        self.recipe = (
-            (shape, order, self._stored_dtype, self._shuffled, self._checked),
-            compressor.recipe,
+        self.stores_plain_values = not (self._swapped or self._shuffled or self._has_crc32c)
+        """Whether the compressor alone stands between the stored bytes and the decoded array."""
+        self.signature = (
+            (shape, order, self._stored_dtype, self._shuffled, self._has_crc32c),
+            compressor.signature,
         )
         """Equal for codecs that read each other's bytes, whichever format describes them."""
 
     def decode_into(self, data: Bytes, out: HostArray) -> None:
-        if self._checked:
+        if self._has_crc32c:
             data = compressors.without_crc32c(data)
         self._compressor.decode_into(data, out.view(np.uint8))
         if self._shuffled:
@@ -110,11 +108,11 @@ class DirectCodec(ChunkCodec):
         """The C function that alone decodes a chunk, if there is one to be had."""
         if not self.stores_plain_values:
             return None
-        recipe = self._compressor.recipe
-        return symbols.decoder_for(recipe[0]) if recipe else Decoder(RAW)
+        signature = self._compressor.signature
+        return symbols.decoder_for(signature[0]) if signature else Decoder(RAW)
 
     def looks_whole(self, data: Bytes) -> bool:
-        if self._checked:
+        if self._has_crc32c:
             data = compressors.without_crc32c(data)
         return self._compressor.looks_whole(data, self.size * self._fill.itemsize)
 
@@ -131,7 +129,7 @@ class DirectCodec(ChunkCodec):
         if self._shuffled:
             stored = stored.view(np.uint8).reshape(-1, stored.itemsize).T.ravel().view(stored.dtype)
         data = self._compressor.encode(stored)
-        return compressors.with_crc32c(data) if self._checked else data
+        return compressors.with_crc32c(data) if self._has_crc32c else data
 
 
 class ZarrCodec(ChunkCodec):

@@ -22,7 +22,7 @@ from dask_zarrops.storage.codecs import symbols
 from dask_zarrops.storage.codecs.bounded import blosc_decoded_bytes, decompressed
 
 _BLOSC_SHUFFLES = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2}
-_WINDOWS = {"gzip": 31, "zlib": 15}
+_WBITS = {"gzip": 31, "zlib": 15}
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Compressor:
     """Fills a flat array of bytes exactly, or raises."""
     looks_whole: Callable[[Bytes, int], bool]
     """Whether its framing shows that it is complete and has this many bytes, without decoding."""
-    recipe: tuple[Any, ...]
+    signature: tuple[Any, ...]
     """Equal for compressors whose output can stand in for each other's."""
 
 
@@ -40,17 +40,17 @@ def compressor_for(name: str, config: dict[str, Any]) -> Compressor | None:
     if name == "blosc":
         shuffle = config.get("shuffle", 1)
         codec = numcodecs.Blosc(**{**config, "shuffle": _BLOSC_SHUFFLES.get(shuffle, shuffle)})
-        recipe = name, codec.cname, codec.clevel, codec.shuffle, codec.blocksize
-        return Compressor(codec.encode, _blosc_into, _blosc_looks_whole, recipe)
+        signature = name, codec.cname, codec.clevel, codec.shuffle, codec.blocksize
+        return Compressor(codec.encode, _blosc_into, _blosc_looks_whole, signature)
     if name == "zstd":
         codec = numcodecs.Zstd(**config)
         return Compressor(
             codec.encode, _zstd_into, _zstd_looks_whole, (name, codec.level, codec.checksum)
         )
-    if window := _WINDOWS.get(name):
+    if wbits := _WBITS.get(name):
         level = config.get("level", 1)
         return Compressor(
-            lambda chunk: zlib.compress(chunk.view("u1").data, level, window),
+            lambda chunk: zlib.compress(chunk.view("u1").data, level, wbits),
             partial(_inflate_into, name),
             lambda data, size: name == "gzip" and data[-4:] == (size % 2**32).to_bytes(4, "little"),
             (name, level),
@@ -139,8 +139,8 @@ def _inflate_into(name: str, data: Bytes, out: HostArray) -> None:
     """libdeflate is twice as fast, but cannot say what is wrong or take several gzip members."""
     if (decoder := symbols.decoder_for(name)) and symbols.decodes(decoder, data, out):
         return
-    window = _WINDOWS[name]
-    stream = zlib.decompressobj(window)
+    wbits = _WBITS[name]
+    stream = zlib.decompressobj(wbits)
     decoded: Bytes = stream.decompress(data, out.size + 1)
     if not stream.eof and len(decoded) <= out.size:
         raise ValueError("its deflate stream is cut short")

@@ -25,11 +25,11 @@ class Sharding:
     """Inner chunks along each axis."""
     index_dtype: str
     index_at_end: bool
-    checked: bool
+    has_crc32c: bool
 
     @property
     def index_bytes(self) -> int:
-        return 16 * prod(self.slots) + 4 * self.checked
+        return 16 * prod(self.slots) + 4 * self.has_crc32c
 
     def index_request(self, key: str) -> Request:
         size = self.index_bytes
@@ -40,7 +40,7 @@ class Sharding:
         if len(data) < self.index_bytes:
             raise ValueError(f"its {len(data)} bytes are too few for a shard's index")
         data = data[-self.index_bytes :] if self.index_at_end else data[: self.index_bytes]
-        data = without_crc32c(data) if self.checked else data
+        data = without_crc32c(data) if self.has_crc32c else data
         return np.frombuffer(data, self.index_dtype).reshape(*self.slots, 2)
 
     def chunks_in(self, data: Bytes) -> Iterator[Bytes]:
@@ -55,7 +55,7 @@ class Sharding:
         for slot, data in chunks.items():
             index[slot] = offset, len(data)
             offset += len(data)
-        table = with_crc32c(index.tobytes()) if self.checked else index.tobytes()
+        table = with_crc32c(index.tobytes()) if self.has_crc32c else index.tobytes()
         return b"".join(
             [*chunks.values(), table] if self.index_at_end else [table, *chunks.values()]
         )
@@ -70,7 +70,7 @@ def sharding_of(config: Document, shard_shape: tuple[int, ...]) -> Sharding | No
         slots=tuple(outer // inner for outer, inner in zip(shard_shape, config["chunk_shape"])),
         index_dtype=">u8" if chain[0][1].get("endian") == "big" else "<u8",
         index_at_end=config.get("index_location", "end") == "end",
-        checked=len(chain) == 2,
+        has_crc32c=len(chain) == 2,
     )
 
 
