@@ -16,7 +16,7 @@ from typing import Any
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _REUSING = 64 << 20, 32 << 20
-"""The most that glibc would reach on its own."""
+"""The trim and mmap thresholds while a task runs: the most that glibc would reach on its own."""
 
 _lock = threading.Lock()
 _tasks = 0
@@ -35,9 +35,10 @@ def _fixed_thresholds() -> tuple[Any, tuple[int, int]] | None:
 def _count(change: int) -> None:
     global _tasks
     if fixed := _fixed_thresholds():
+        mallopt, original = fixed
         with _lock:
             _tasks += change
-            mallopt, (trim, mmap) = fixed[0], _REUSING if _tasks else fixed[1]
+            trim, mmap = _REUSING if _tasks else original
             mallopt(_M_TRIM_THRESHOLD, trim)
             mallopt(_M_MMAP_THRESHOLD, mmap)
 

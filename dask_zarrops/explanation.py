@@ -46,7 +46,7 @@ class ScanReport:
     """With the states of all the reductions that share the read."""
     kept_shape: tuple[int, ...] = ()
     scratch_bytes: int = 0
-    """That a change of layout saves and loads again."""
+    """What a change of layout saves and loads again."""
 
     def rows(self) -> list[list[str]]:
         passes = "one pass" if self.passes == 1 else f"up to {self.passes} passes"
@@ -123,9 +123,9 @@ class Explanation:
         return "\n\n".join(filter(None, [*tables, printable(self.note)]))
 
     def _repr_html_(self) -> str:
-        tables = [result.rows() for result in self.results] + [[["note", self.note]]] * bool(
-            self.note
-        )
+        tables = [result.rows() for result in self.results]
+        if self.note:
+            tables.append([["note", self.note]])
         return "".join(html_table(rows, align="left") for rows in tables)
 
 
@@ -194,6 +194,7 @@ def _report(
     names = before.layers.keys() if None in outputs else set(filter(None, outputs))
     own_before = ancestors(decisions.dependencies, names) & before.layers.keys()
     own_after = ancestors(after.dependencies, names) & after.layers.keys()
+    # Layers that only fed a fused reduction no longer run, so they are not reported.
     cut = {name: set(fusion.output.request.needs) for name, fusion in decisions.fusions.items()}
     live = sorted(own_before & ancestors(decisions.dependencies | cut, names), key=str)
     reports = {id(by_output[name]): by_output[name] for name in live if name in by_output}
@@ -222,15 +223,7 @@ def _report(
     )
     on_device = any(name in decisions.fusions and name not in by_output for name in live)
     if not (reports or writes or reasons or on_device or notes[Change.COARSENED]):
-        ours = any(type(before.layers[name]) is OutputLayer for name in own_before)
-        is_write = any(type(before.layers[name]) is WriteLayer for name in own_before)
-        reasons = [
-            "its source is not made of Zarr arrays alone, so it is reduced block by block"
-            if ours
-            else "it is a write of this package's, which needs no change of layout"
-            if is_write
-            else _NO_REDUCTION
-        ]
+        reasons = [_reason_for_no_change({type(before.layers[name]) for name in own_before})]
     return ResultReport(
         name=user_word(keys[0][0] if isinstance(keys[0], tuple) else keys[0]) if keys else "empty",
         scans=(*reports.values(), *map(_write_report, writes)),
@@ -245,15 +238,35 @@ def _report(
     )
 
 
+def _reason_for_no_change(layer_types: set[type]) -> str:
+    if OutputLayer in layer_types:
+        return "its source is not made of Zarr arrays alone, so it is reduced block by block"
+    if WriteLayer in layer_types:
+        return "it is a write of this package's, which needs no change of layout"
+    return _NO_REDUCTION
+
+
 def _write_report(write: RelayoutNote) -> ScanReport:
-    what = "rechunking write", write.source, (), 1, 0, write.chunks, write.scratch_bytes
-    return ScanReport(*what, write.task_bytes, (), write.scratch_bytes)
+    return ScanReport(
+        label="rechunking write",
+        source=write.source,
+        steps=(),
+        passes=1,
+        shared_with=0,
+        chunks=write.chunks,
+        bytes_to_read=write.scratch_bytes,
+        bytes_per_task=write.task_bytes,
+        scratch_bytes=write.scratch_bytes,
+    )
 
 
 def _reduces_only_small_things(
     name: str, after: HighLevelGraph, own: list[str], by_output: dict[str, ScanReport]
 ) -> bool:
-    """Such as weights, or the results of fused reductions, in a result that has some."""
+    """Whether a reduction that is not fused reads no Zarr array, beside another that is fused.
+
+    It then sums weights or the results of fused reductions, say, and is not worth reporting.
+    """
     upstream = ancestors(after.dependencies, [name]) & after.layers.keys()
     reads = any(may_read_zarr(after.layers[other]) for other in upstream)
     return not reads and any(other in by_output for other in own)
@@ -268,17 +281,17 @@ def _scan_reports(shared: SharedScan) -> dict[str, ScanReport]:
 
     def report(request: Request) -> ScanReport:
         statistic, aggregation = request.statistic, request.aggregation
-        label = f"grouped {statistic.label}" if aggregation.terms.by else statistic.label
-        what = label, source_text(aggregation.inputs), _steps(aggregation), statistic.passes
-        scratch = prod(aggregation.shape) * statistic.held_bytes if scan.slabs else 0
         return ScanReport(
-            *what,
-            len(shared.requests) - 1,
-            chunks,
-            decoded,
-            memory,
-            aggregation.kept_shape,
-            scratch,
+            label=f"grouped {statistic.label}" if aggregation.terms.by else statistic.label,
+            source=source_text(aggregation.inputs),
+            steps=_steps(aggregation),
+            passes=statistic.passes,
+            shared_with=len(shared.requests) - 1,
+            chunks=chunks,
+            bytes_to_read=decoded,
+            bytes_per_task=memory,
+            kept_shape=aggregation.kept_shape,
+            scratch_bytes=prod(aggregation.shape) * statistic.held_bytes if scan.slabs else 0,
         )
 
     reports = {request.token: report(request) for request in shared.requests}

@@ -97,11 +97,14 @@ def disable() -> None:
     """
     with _lock:
         patch.uninstall()
-        if _replaced and dask.config.config.get(_KEY) is _replaced[0]:
-            if _replaced[1] is _ABSENT:
+        if not _replaced:
+            return
+        hook, before = _replaced
+        if dask.config.config.get(_KEY) is hook:
+            if before is _ABSENT:
                 del dask.config.config[_KEY]
             else:
-                dask.config.config[_KEY] = _replaced[1]
+                dask.config.config[_KEY] = before
         _replaced.clear()
 
 
@@ -110,6 +113,7 @@ def is_enabled() -> bool:
 
 
 def bypassing_mode() -> str | None:
+    """If Dask is in a mode that never calls the hook, a sentence that says which."""
     if dask.config.get("array.query-planning", None):
         return "Dask's array.query-planning mode never calls the array_optimize hook"
     # xarray imports the package wherever it is installed, and uses it only once it is registered.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
@@ -36,7 +36,17 @@ Nodes = dict[str, Node]
 PlanFor = Callable[[Tiling], WritePlan]
 
 
+class _LatePlan(NamedTuple):
+    """What the write tasks of a staged write share, once every block is staged."""
+
+    plan: WritePlan
+    reader: Reader
+    progress: Progress
+
+
 class WriteLayer(MaterializedLayer):
+    """The tasks of one write. ``explain`` recognises it, and reports its changes of layout."""
+
     def __init__(self, mapping: dict[Any, Any], relayouts: list[RelayoutNote]) -> None:
         super().__init__(mapping)
         self.relayouts = relayouts
@@ -52,12 +62,8 @@ class WriteGraph:
         self, destination: Destination, settings: Settings, nodes: Nodes, lazy: bool = False
     ) -> None:
         """``nodes`` is empty if the shape will be known only after staging."""
-        self._destination, self._settings, self._nodes, self._lazy = (
-            destination,
-            settings,
-            nodes,
-            lazy,
-        )
+        self._destination, self._settings = destination, settings
+        self._nodes, self._lazy = nodes, lazy
         self.progress = Progress(destination)
         self._tasks: dict[Any, Any] = {}
         self._sources: dict[str, HighLevelGraph] = {}
@@ -77,12 +83,11 @@ class WriteGraph:
     def add_view(self, plan: WritePlan, view: ArrayView) -> None:
         """Through a change of layout, if each region would otherwise decode most of the chunks."""
         layout = relayout.for_view(plan, view, self._settings)
-        if not (
-            layout and (scratch := self._scratch_for(plan, layout, relayout.note_of(layout, view)))
-        ):
-            return self.add_reader(plan, ViewReader(view))
-        reader = self._shared(ViewReader(view))
-        self._add_relayout(plan, layout, scratch, lambda _: reader, is_read=True)
+        if layout and (scratch := self._scratch_for(plan, layout, relayout.note_of(layout, view))):
+            reader = self._shared(ViewReader(view))
+            self._add_relayout(plan, layout, scratch, lambda _: reader, is_read=True)
+        else:
+            self.add_reader(plan, ViewReader(view))
 
     def add_check(self, plan: WritePlan, check: Callable[..., None], reference: object) -> None:
         """Tasks that call ``check`` on every run of regions, after the write and before the commit."""
@@ -349,8 +354,8 @@ def _unless_done(function: Callable[..., Any], shared: Any, *arguments: Any) -> 
     return None if shared is None else function(*shared, *arguments)
 
 
-def _nodes(nodes: Nodes, late: tuple[WritePlan, Reader, Progress] | None, *_: Any) -> Nodes:
-    return nodes if late is None else {"": late[0].node}
+def _nodes(nodes: Nodes, late: _LatePlan | None, *_: Any) -> Nodes:
+    return nodes if late is None else {"": late.plan.node}
 
 
 def _from_blocks(
@@ -366,13 +371,14 @@ def _lay_out(
     conversion: Conversion,
     progress: Progress,
     *batches: list[staging.Staged],
-) -> tuple[WritePlan, Reader, Progress]:
+) -> _LatePlan:
+    """Plan a staged write from its pieces' extents. The old data may go now that all is read."""
     staged = [piece for batch in batches for piece in batch]
     tiling = tiler([piece.extent for piece in staged])
     plan = plan_for(tiling)
     destination.prepare({"": plan.node})
     reader = staging.StagedReader(plan.workspace, tiling, staged, conversion.dtype, conversion.fill)
-    return plan, reader, progress
+    return _LatePlan(plan, reader, progress)
 
 
 def _from_stage(

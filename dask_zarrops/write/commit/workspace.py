@@ -87,7 +87,10 @@ class Workspace:
         with suppress(ValueError, LookupError, TypeError):
             document = json.loads(self.home.get(f"{self.area}/{name}") or b"")
             if document["version"] == _KEYS_VERSION:
-                nodes = (NodeKeys(a, b, c, tuple(counts)) for a, b, c, counts in document["nodes"])
+                nodes = (
+                    NodeKeys(path, separator, prefix, tuple(counts))
+                    for path, separator, prefix, counts in document["nodes"]
+                )
                 return KeySpace(nodes, document["any"])
         return None
 

@@ -2,6 +2,7 @@
 
 import copy
 import uuid
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -31,7 +32,7 @@ from dask_zarrops.write.sizes.masking import (
     runs_of,
     shared_input,
 )
-from dask_zarrops.write.sizes.tiling import Extent, GridTiling, RunTiling
+from dask_zarrops.write.sizes.tiling import Extent, GridTiling, RunTiling, Tiling
 
 _MIN_RUN = 1 << 16
 """Elements of the source behind each run, which bounds the table of runs."""
@@ -56,8 +57,7 @@ class Pieces:
         """With NaN for unknown sizes, and None for runs."""
         return [None if self.split is not None else sizes for sizes in product(*self.array.chunks)]
 
-    def tiler(self) -> Any:
-        """A function from the pieces' extents to their Tiling."""
+    def tiler(self) -> Callable[[Sequence[Extent]], Tiling]:
         if self.split is None or self.mask is None:
             return partial(GridTiling.of, self.array.numblocks)
         return partial(RunTiling, self.mask.chunks, self.split)
@@ -109,11 +109,8 @@ def _direct_view(array: Array, settings: Settings) -> ArrayView | None:
 
 def _element_pieces(selection: Selection, settings: Settings) -> Pieces:
     """Blocks that are long in C order, in place of the all-to-all rechunk behind ``ravel``."""
-    view, shape, dtype = (
-        _direct_view(selection.data, settings),
-        selection.data.shape,
-        selection.data.dtype,
-    )
+    view = _direct_view(selection.data, settings)
+    shape, dtype = selection.data.shape, selection.data.dtype
     chunk = view.chunk_shape() if view else selection.data.chunksize
     target_bytes = settings.batch_bytes // 4
     while True:
@@ -142,15 +139,15 @@ def _element_pieces(selection: Selection, settings: Settings) -> Pieces:
     )
     if view and (mask_view := _direct_view(selection.mask, settings)):
         masked = MaskedView(view, mask_view, Partition.of_blocks(data.chunks), split, compiled)
-        return Pieces(runs, mask, None, split, masked)
-    return Pieces(runs, mask, None, split)
+        return Pieces(runs, mask, split=split, masked=masked)
+    return Pieces(runs, mask, split=split)
 
 
 def _read_directly(
     selection: Selection, data_chunks: Any, mask_chunks: Any, settings: Settings
 ) -> list[Array]:
     """The data and the mask in these chunks, by this package's reader where they are views of Zarr."""
-    arrays, chunks = selection[:2], (data_chunks, mask_chunks)
+    arrays, chunks = (selection.data, selection.mask), (data_chunks, mask_chunks)
     views = [_direct_view(array, settings) for array in arrays]
     first, second = views
     if first and second and (given := shared_input(first, second)):
@@ -161,14 +158,13 @@ def _read_directly(
             )
             for v, a in zip((first, second), arrays)
         ]
-    return [
-        view_array(view, sizes)
-        if view
-        else array
-        if sizes is array.chunks
-        else array.rechunk(sizes, method="tasks")
-        for view, array, sizes in zip(views, arrays, chunks)
-    ]
+    return list(map(_in_chunks, arrays, views, chunks))
+
+
+def _in_chunks(array: Array, view: ArrayView | None, chunks: Any) -> Array:
+    if view:
+        return view_array(view, chunks)
+    return array if chunks is array.chunks else array.rechunk(chunks, method="tasks")
 
 
 def _each_block(array: Array, function: Any, *arguments: Any) -> list[Any]:
