@@ -26,12 +26,13 @@ WHOLE_SHARD_BYTES = 64 << 20
 """A shard that decodes to more than this is always fetched by byte range."""
 
 MAX_CHUNKS = 1 << 36
-"""That one job may touch. Only asking whether so many exist would take weeks."""
+"""The most that one read may touch. Merely asking whether so many exist would take weeks."""
 
 Piece: TypeAlias = tuple[str, Cells, Bytes | None]
 """An object's key, a share of the region, and its encoded chunk, or None where it is all fill."""
 
 _Spans: TypeAlias = list[tuple[int, int, Cells]]
+"""The start and stop of each chunk's bytes, and its share of the region."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +75,7 @@ class StoredArray:
             )
 
     def tile_shape(self, max_bytes: int) -> tuple[int, ...]:
-        """The unit of work: an object, or an even division of a shard that is too large."""
+        """A *tile* is fetched at once: an object, or an even division of a shard that is too large."""
         tile, chunk = list(self.layout.object_shape), self.layout.chunk_shape
         for axis in range(len(tile)):
             slots, parts = tile[axis] // chunk[axis], 1
@@ -94,6 +95,7 @@ class StoredArray:
     ) -> Iterator[Piece]:
         """The chunks of some tiles of a region, those of each tile together.
 
+        A stored chunk that is all fill comes as None, like an absent one, unless ``keep_blank``.
         With ``reuses``, each one's bytes may be overwritten by the next.
         """
         fetched = (
@@ -140,8 +142,8 @@ class StoredArray:
     ) -> Iterator[tuple[Region, HostArray]]:
         """The values in each box, counted from the start of the region.
 
-        Requests run ahead, over the boxes that follow. A block may be a view of a buffer that the
-        next one overwrites.
+        Requests run ahead, over the boxes that follow, so ``boxes`` is called twice. A block may be
+        a view of a buffer that the next one overwrites.
         """
         decoded = self.buffer()
         tiles = (tile for box in boxes() for tile in grid.walk_box(region, box, tile_shape))
@@ -191,9 +193,11 @@ class StoredArray:
         return any(abs(time() - then) < self.trust_seconds for then in list(self._checked.values()))
 
     def check_present(self) -> None:
+        """Raise unless the array is still there. In a deleted one, every chunk would read as fill."""
         self.check_metadata(must_exist=True)
 
     def check_metadata(self, must_exist: bool) -> None:
+        """Raise if the stored metadata no longer fits the layout, or must exist and is gone."""
         if not self.metadata_key or self._is_trusted:
             return
         if (metadata := self.location.get(self.metadata_key)) is not None:
@@ -215,7 +219,7 @@ class StoredArray:
 
     def _check_unchanged(self, metadata: bytes) -> None:
         """An array may have grown, since that leaves the old values where they were."""
-        if not metadata:
+        if not metadata:  # An HDF5 dataset has none, and checks itself as it is opened.
             return
         is_known = hash(metadata) in self._checked
         shape = self.layout.shape if is_known else self.stored_shape(metadata)
@@ -287,6 +291,7 @@ class StoredArray:
                 yield key, cells, data[start:stop]
 
     def _first_request(self, region: Region, tile: Cells) -> tuple[Request, tuple[Any, ...]]:
+        """For the entire shard if it is small and all its chunks are wanted, else for its index."""
         layout, share = self.layout, grid.within(region, tile)
         assert layout.sharding
         numbers = tuple(p[0] // length for p, length in zip(share, layout.object_shape))
@@ -305,6 +310,10 @@ class StoredArray:
     def _range_requests(
         self, region: Region, data: Bytes | None, key: str, tile: Cells, entire: bool
     ) -> Iterator[tuple[Request | None, tuple[str, Bytes | None, _Spans, list[Cells]]]]:
+        """What is left to fetch of a shard, given the answer to ``_first_request``.
+
+        Each tag has the key, any bytes held already, the chunks in the bytes, and the absent ones.
+        """
         if data is None:
             self._check_may_be_absent(key)
             yield None, (key, None, [], [tile])

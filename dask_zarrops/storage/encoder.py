@@ -31,12 +31,16 @@ class ObjectWriter:
         may_exist: bool,
         mapped: Callable[..., Iterator[Any]] = map,
     ) -> None:
-        """``mapped`` may encode chunks in other threads."""
+        """``mapped`` may encode chunks in other threads.
+
+        With ``may_exist``, an object that is all fill is deleted, in case an old one is there.
+        """
         self._mapped = mapped
         self._array, self._layout = array, array.layout
         self._uploads, self._prefix, self._meter = uploads, prefix, meter
         self._write_empty, self._may_exist = write_empty, may_exist
         self.left_any_out = False
+        """Whether some object was all fill, so that no key shows that it is done."""
 
     def write(self, region: Region, block: Block) -> None:
         """Store a block's values in a region. Objects that it only partly covers are read first."""

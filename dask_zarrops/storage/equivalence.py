@@ -15,7 +15,7 @@ _LIMITS = "async.timeout", "codec_pipeline.max_decompressed_nbytes"
 
 
 def reason_to_use_zarr(array: zarr.Array[Any], layout: Layout) -> str | None:
-    """None if the array's store, codecs and settings are all among those. It does no I/O."""
+    """Why zarr itself must read and write this array, or None if we may. It does no I/O."""
     store, dtype = array.store, array.dtype
     is_icechunk = type(store).__name__ == "IcechunkStore"
     if not (stores.is_plain(store) or type(store) is MemoryStore or is_icechunk):
@@ -38,6 +38,7 @@ def uses_host_buffers() -> bool:
 
 
 def _machinery(array: zarr.Array[Any]) -> Iterator[object]:
+    """The pipeline and codecs, any of which zarr's configuration may have replaced."""
     yield array._async_array.codec_pipeline
     metadata: Any = array.metadata
     if metadata.zarr_format == 2:

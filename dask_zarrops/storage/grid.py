@@ -25,6 +25,7 @@ class Cell(NamedTuple):
 
 
 Cells: TypeAlias = tuple[Cell, ...]
+"""One cell of the grid, such as a chunk, by its ``Cell`` along each axis."""
 
 
 def crops_of(cells: Cells) -> Any:
@@ -41,6 +42,7 @@ def spans_of(cells: Cells, box: Region | None = None) -> Any:
 
 
 def box_of(cells: Cells) -> Region:
+    """Where a cell's values are, counted from the start of the region."""
     return tuple([range(cell.start, cell.start + cell.size) for cell in cells])
 
 
@@ -63,6 +65,7 @@ def part_of(region: Region, box: Region) -> Region:
 
 
 def cell_counts(region: Region, cell_shape: tuple[int, ...]) -> tuple[int, ...]:
+    """How many cells the region touches along each axis."""
     return tuple(
         min(len(positions), positions[-1] // length - positions[0] // length + 1)
         if positions

@@ -71,7 +71,10 @@ def moved_objects(
 def _checked(
     source: StoredArray, key: str, data: Bytes, rewrap: bool, meter: Meter
 ) -> Bytes | None:
-    """Decode a chunk only if its framing cannot show that it is complete."""
+    """A chunk's bytes for the target, or None if it turns out to be all fill.
+
+    It is decoded only to be rewrapped, or if its framing cannot show that it is complete.
+    """
     layout = source.layout
     try:
         if not rewrap and layout.codec.looks_whole(data):

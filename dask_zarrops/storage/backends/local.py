@@ -21,6 +21,7 @@ _READING = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 
 """Without O_NONBLOCK, opening a pipe that is named like a chunk would wait for ever."""
 _SMALL_BYTES = 1 << 17
 _GROUP = 16
+"""Objects of up to ``_SMALL_BYTES`` are read this many at a time, by one compiled call."""
 _COMPILED_KERNELS = "dask_zarrops.kernels.cpu"
 _MIN_GROUPS = 1024
 """Loading Numba takes about as long as it saves on this many groups."""
@@ -218,7 +219,7 @@ def _read(path: str, request: Request) -> Bytes:
 
 
 def _refuse_dangling(path: str, sound_folder: str) -> str:
-    """Raise if a missing path is behind a broken link; give its folder, to skip it next time."""
+    """Raise if a missing path is behind a broken link. Gives the next call's ``sound_folder``."""
     folder = os.path.dirname(path)
     while path != sound_folder and not os.access(path, os.F_OK, follow_symlinks=False):
         path, below = os.path.dirname(path), path
@@ -230,6 +231,8 @@ def _refuse_dangling(path: str, sound_folder: str) -> str:
 
 
 class _Files:
+    """Each object is written to the file ``partial`` and then renamed, so none is seen half done."""
+
     def __init__(self, folder: LocalBackend, partial: str) -> None:
         self._folder, self._partial = folder, partial
 

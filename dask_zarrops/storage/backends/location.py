@@ -72,13 +72,13 @@ class Readable(ABC):
     @cached_property
     @abstractmethod
     def place(self) -> Place:
-        """The same however it was opened."""
+        """Where the objects really are, however they were opened."""
 
     @abstractmethod
     def fetch(
         self, requests: Iterable[tuple[Request | None, Tag]]
     ) -> Iterator[tuple[Bytes | None, Tag]]:
-        """Answer requests in order, each with its tag. None answers "absent" and None."""
+        """Each request's bytes and tag, in order. An absent object, or no request, gives None."""
 
     @abstractmethod
     def __dask_tokenize__(self) -> object:
@@ -93,7 +93,7 @@ class Readable(ABC):
         return None
 
     def lasting_name(self) -> object:
-        """What tells it from others in any process, for resuming."""
+        """A name that is the same in every process, so that a resumed write knows its source."""
         return self.place.path
 
     def unreadable(self, key: str, cause: object) -> ChunkError:

@@ -13,7 +13,7 @@ _MAX_ENTRIES = 256
 
 class Overlap(IntEnum):
     NONE = 0
-    """Proved."""
+    """Proved to be apart."""
     POSSIBLE = 1
     CERTAIN = 2
 

@@ -37,8 +37,7 @@ _lock = threading.Lock()
 
 
 class StoreBackend(Location):
-    """A ``pinned`` store is pickled as a mere reference, since a copy would take writes that nobody
-    sees."""
+    """A ``pinned`` store is pickled by reference, since writes to a copy of it would be lost."""
 
     def __init__(self, store: Store, path: str = "", pinned: bool = False) -> None:
         self._store: Store | None = store
@@ -46,7 +45,7 @@ class StoreBackend(Location):
         self._path = path.strip("/")
         self._secrets = stores.secrets_of(store)
         self._is_s3 = "s3" in stores.protocols_of(store)
-        # Without a range, s3fs first asks for the size: a second request, or a stale listing's word.
+        # Without a range, s3fs first finds the size, by a second request or from a stale listing.
         self._whole = OffsetByteRequest(0) if self._is_s3 else None
         self._retry = not stores.retries_itself(store)
         self._address = " ".join(stores.address_of(store).split("\n")).strip()
@@ -86,6 +85,7 @@ class StoreBackend(Location):
 
     @property
     def is_pattern(self) -> bool:
+        """Whether fsspec would take the path for a glob."""
         return stores.has_glob(self.store, self._path)
 
     def store_path(self) -> StorePath:

@@ -28,7 +28,7 @@ _STREAMS: dict[str, Callable[[io.BytesIO, dict[str, Any]], Any]] = {
     ),
 }
 _STATED_AT = {"blosc": 4, "lz4": 0}
-"""Where a header has the decoded length, in four bytes."""
+"""The offset in the header of the decoded length, which takes four bytes."""
 
 COMPRESSORS = frozenset({*_STREAMS, *_STATED_AT, "zlib"})
 

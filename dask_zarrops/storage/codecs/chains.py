@@ -21,7 +21,7 @@ _STRINGS = {"vlen-utf8", "vlen-bytes"}
 _MAX_STRING_BYTES = 2 << 30
 _SLACK_BYTES = 1 << 20
 _MAX_BYTES_ADDED_TO_ELEMENT = 64
-"""By a filter that widens it, or by a shard's index and the framing of a chunk of one element."""
+"""A filter may widen an element, and a shard of one-element chunks indexes and frames each."""
 
 
 def named(codec: Document | str) -> tuple[str, Document]:

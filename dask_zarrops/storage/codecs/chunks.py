@@ -66,7 +66,7 @@ class ChunkCodec(ABC):
 
 
 class DirectCodec(ChunkCodec):
-    """Each optional: a transpose, a byte swap, a byte shuffle, one compressor, a crc32c."""
+    """Runs, without zarr, any of: a transpose, a byte swap, a shuffle, one compressor, a crc32c."""
 
     def __init__(
         self,
@@ -120,7 +120,7 @@ class DirectCodec(ChunkCodec):
         return decoded.reshape(self._stored_shape).transpose(self._inverse)
 
     def shaped_as(self, flat: HostArray, shape: tuple[int, ...]) -> HostArray:
-        """For values of another shape whose axes lie in memory as a chunk's do."""
+        """As ``shaped``, for values of another shape whose axes lie in memory as a chunk's do."""
         return flat.reshape([shape[axis] for axis in self.order]).transpose(self._inverse)
 
     def encode(self, chunk: HostArray) -> Bytes:

@@ -122,7 +122,7 @@ def _zstd_into(data: Bytes, out: HostArray) -> None:
 
 
 def _zstd_header(data: Bytes) -> tuple[int | None, int]:
-    """The first frame's content size, if it states one, and its header's (RFC 8878, 3.1.1.1)."""
+    """The first frame's decoded size, if stated, and its header's length (RFC 8878, 3.1.1.1)."""
     if len(data) < 6:
         raise ValueError(f"its {len(data)} bytes are too few for a Zstd frame")
     if data[:4] != b"\x28\xb5\x2f\xfd":

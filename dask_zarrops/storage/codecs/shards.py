@@ -13,10 +13,13 @@ from dask_zarrops.storage.codecs.compressors import with_crc32c, without_crc32c
 from dask_zarrops.storage.metadata.nodes import Document
 
 EMPTY = 2**64 - 1
+"""The offset and the length of a slot that has no chunk."""
 MAX_MERGED_BYTES = 8 << 20
+"""Neighbouring chunks are fetched by one request of up to this size."""
 MAX_LOCAL_BYTES = 1 << 20
-"""From a file, a further range costs next to nothing, and a short one stays in the cache."""
+"""The same for a file, where a further read costs little and a short one stays in the cache."""
 MAX_GAP_BYTES = 256 << 10
+"""Unwanted bytes that such a request may span between two chunks."""
 
 
 @dataclass(frozen=True)

@@ -53,12 +53,12 @@ def refresh_above(changed: Location) -> None:
 
 
 def format_above(location: Location) -> int | None:
-    """Of the group that it is in. A group cannot see members of the other format."""
+    """The Zarr format of the group that holds it, which cannot see members of the other format."""
     return next((node.zarr_format for _, node, _, _ in _groups_above(location)), None)
 
 
 def _groups_above(location: Location) -> Iterator[tuple[Location, Node, str, str]]:
-    """Each with its metadata, the location's path within it, and that path's first step."""
+    """Nearest first, each with its metadata, the location's path in it, and the first step of that."""
     path = ""
     while above := location.parent():
         location, name = above
@@ -94,6 +94,7 @@ def _entries(nodes: dict[str, Node], zarr_format: int) -> dict[str, Document]:
 def _replace_entries(
     group: Location, zarr_format: int, path: str, nodes: dict[str, Node], between: dict[str, Node]
 ) -> None:
+    """Put ``nodes`` in place of the entries under ``path``, and add any missing groups ``between``."""
     key = "zarr.json" if zarr_format == 3 else ".zmetadata"
     # A process that shares no lock with this one may store its own change over ours.
     with group.locked():

@@ -23,6 +23,7 @@ class NodeKeys(NamedTuple):
     """Objects along each axis; None where the grid is not regular."""
 
     def has_chunk(self, key: str, or_folder: bool) -> bool:
+        """Whether a key within the node names an object or, with ``or_folder``, a folder of them."""
         if not self.separator:
             return False
         if not self.counts:
@@ -51,7 +52,7 @@ class KeySpace:
 
     @classmethod
     def stored_at(cls, location: Location) -> "KeySpace":
-        """Damaged metadata stands for nothing but itself."""
+        """Where some metadata is damaged, only the root's metadata keys belong."""
         with suppress(SourceError):
             if (root := read_node(location)) is None:
                 return cls()

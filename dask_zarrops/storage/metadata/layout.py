@@ -111,7 +111,7 @@ def _object_shape(document: Document) -> tuple[int, ...]:
 
 
 def _check_element_size(document: Document) -> None:
-    """Before zarr makes a fill value of that size."""
+    """Refuse an absurd dtype before zarr allocates a fill value of it."""
     described = document["dtype" if document["zarr_format"] == 2 else "data_type"]
     if any(
         int(size) > _MAX_ELEMENT_BYTES for size in re.findall(r"\d+", _without_names(described))
