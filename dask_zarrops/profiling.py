@@ -75,7 +75,11 @@ class Profile:
 
     @property
     def bytes(self) -> dict[str, int]:
-        """Fetched, decoded, written and spilled; covered, with absent chunks; and planned by writes."""
+        """Bytes fetched, decoded, written and spilled.
+
+        For showing progress, "covered" is the values dealt with, absent chunks included, and
+        "planned" is those that writes have set out to cover.
+        """
         return self._counted(
             "bytes", "fetched", "decoded", "written", "spilled", "covered", "planned"
         )

@@ -53,8 +53,9 @@ class WriteLayer(MaterializedLayer):
 
 
 class WriteGraph:
-    """With ``lazy`` the beginning and the commit are tasks; otherwise the caller's process does them.
+    """Collects the tasks that write one or several arrays to a destination.
 
+    With ``lazy`` the beginning and the commit are tasks; otherwise the caller's process does them.
     All its tasks are in one layer, since Dask's culling takes quadratic time in their number.
     """
 
@@ -81,7 +82,7 @@ class WriteGraph:
         self._results += self._in_batches("write", write_regions, plan, reader, self.progress)
 
     def add_view(self, plan: WritePlan, view: ArrayView) -> None:
-        """Through a change of layout, if each region would otherwise decode most of the chunks."""
+        """Tasks that read a view, through a change of layout if chunks would be decoded many times."""
         layout = relayout.for_view(plan, view, self._settings)
         if layout and (scratch := self._scratch_for(plan, layout, relayout.note_of(layout, view))):
             reader = self._shared(ViewReader(view))
@@ -226,7 +227,10 @@ class WriteGraph:
         source: Callable[[Shape], TaskRef],
         is_read: bool = False,
     ) -> None:
-        """A resumed write saves again the slabs that it still needs. One array spills at a time."""
+        """Tasks that save the source's slabs, write each region from those, and remove them.
+
+        A resumed write saves again the slabs that it still needs. One array spills at a time.
+        """
         watch_for_scratch()
         numbers = self.progress.missing(plan, range(plan.region_count))
         self._planned_bytes += plan.bytes_in(numbers)
@@ -290,6 +294,7 @@ class WriteGraph:
         return keys
 
     def _written(self, results: list[Any]) -> str:
+        """The key of a task that waits for these, and gives the metadata to commit."""
         late = TaskRef(self._late_plan) if self._late_plan else None
         return self._single(
             "written", _nodes, DataNode(None, self._nodes), late, *map(TaskRef, results)
@@ -320,7 +325,10 @@ class WriteGraph:
         return self._add(NamedTask(self._name(word), function, *arguments))
 
     def _shared(self, *contents: Any, after: Sequence[TaskRef] = ()) -> TaskRef:
-        """What some tasks share, held back until the write has begun; None if it is complete."""
+        """A task that gives ``contents`` once the write has begun, for ``_unless_done`` to unpack.
+
+        It gives None if the write turns out to be complete already.
+        """
         begun = TaskRef(self._begun) if self._lazy else True
         return TaskRef(self._single("plan", _if_begun, DataNode(None, contents), begun, *after))
 
@@ -341,7 +349,7 @@ def _if_begun(contents: Any, begun: bool, *_: object) -> Any:
 
 
 def _opened(scratch: Scratch, key: str, lazy: bool) -> Scratch:
-    """No code of ours is around a lazy write to see it fail."""
+    """Nothing of ours sees a lazy write fail, so its scratch goes when Dask drops this result."""
     return scratch.made().removed_when_dropped(key) if lazy else scratch.made()
 
 
@@ -351,6 +359,7 @@ def _remove(scratch: Scratch | None, *_: object) -> None:
 
 
 def _unless_done(function: Callable[..., Any], shared: Any, *arguments: Any) -> Any:
+    """Call it with what ``_shared`` gave and the other arguments, unless the write is complete."""
     return None if shared is None else function(*shared, *arguments)
 
 

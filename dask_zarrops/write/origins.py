@@ -84,6 +84,7 @@ class Origins:
         )
 
     def _paths_to(self, target: Location) -> Iterator[bool]:
+        """For each text that is a URL or a folder's path, whether it may lead to the target."""
         ours = f"{_SCHEME.sub('', target.label)}/"
         for text in self.texts:
             if not 0 < len(text) <= _MAX_PATH_LENGTH:
@@ -110,6 +111,7 @@ def _is_zarr(path: str) -> bool:
 
 
 def _is_wanted(kind: type) -> bool:
+    """Whether an object of this type, found in a graph, may lead to stored data."""
     wanted = str, os.PathLike, Readable, zarr.Array, zarr.AsyncArray, zarr.Group, zarr.AsyncGroup
     return issubclass(kind, (*wanted, Store, StorePath, Buffer)) or (
         kind.__name__ in ("FSMap", "Future", "TensorStore")

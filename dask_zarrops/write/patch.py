@@ -81,7 +81,10 @@ def _wrapped(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _as_stock(stock: Callable[..., Any], call: Call, may_create: bool) -> Any:
-    """Our writer, with stock's casting, chunks and return type, and its target before compute."""
+    """Run our writer with stock's casting, chunks and return type.
+
+    With ``may_create``, a lazy call has its target created at once, as under stock.
+    """
     array, url, lazy = call["arr"], call["url"], not call.get("compute", True)
     dtype = url.dtype if isinstance(url, zarr.Array) else call.get("dtype")
     with suppress(TypeError):  # One of zarr's own descriptions.
@@ -165,6 +168,7 @@ def _overwrites_badly(call: Call) -> bool:
 
 
 def _writes_badly(call: Call) -> bool:
+    """Whether stock would refuse the call, mishandle its blocks, or race over a chunk."""
     array, url = call["arr"], call["url"]
     if on_device(array._meta) or np.ma.isMaskedArray(array._meta):
         return True

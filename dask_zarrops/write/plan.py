@@ -69,13 +69,14 @@ class Gathered:
 class WritePlan:
     workspace: Workspace
     path: str
-    """Of the array, within the workspace's location."""
+    """The array's path within the workspace's location."""
     node: Node
     selection: Region
-    """All that is written."""
+    """The part of the target that is written."""
     region_shape: tuple[int, ...]
     write_empty: bool
     existing: bool = False
+    """Whether the array is there already, and is changed in place."""
     resumed: bool = False
     compares: bool = False
     """Whether to find the regions that are done by reading them, for a source that has no name."""
@@ -163,6 +164,7 @@ def write_regions(plan: WritePlan, reader: Reader, numbers: Sequence[int]) -> No
 
 
 def _holds(array: StoredArray, region: Region, block: Block, meter: Meter) -> bool:
+    """Whether the region's stored objects have these very values already."""
     with suppress(ChunkError):  # Then it is not done, or is written as the fill value.
         return same_bits(replace(array, absent_is_fill=False).read(region, meter), to_host(block))
     return False

@@ -36,6 +36,7 @@ class RelayoutNote(NamedTuple):
 
 
 def for_view(plan: WritePlan, view: ArrayView, settings: Settings) -> Relayout | None:
+    """A change of layout for a view, or None if each region can read for itself."""
     if (
         not view.stored
         or not _is_worth_it(plan, view.chunk_shape(), settings)
@@ -48,7 +49,10 @@ def for_view(plan: WritePlan, view: ArrayView, settings: Settings) -> Relayout |
 
 
 def for_blocks(plan: WritePlan, tiling: Tiling, settings: Settings) -> Relayout | None:
-    """Without it, Dask would hold every block until the last region that takes a piece of it."""
+    """A change of layout for Dask's blocks, or None if the regions can take them directly.
+
+    Without one, Dask holds every block until the last region that takes a piece of it.
+    """
     if not isinstance(tiling, GridTiling) or plan.layout.dtype.kind in "OT":
         return None
     block = tuple(max(1, *sizes) for sizes in tiling.chunks)
@@ -61,6 +65,7 @@ def for_blocks(plan: WritePlan, tiling: Tiling, settings: Settings) -> Relayout 
 
 
 def _is_worth_it(plan: WritePlan, chunk: Shape, settings: Settings) -> bool:
+    """Whether decoding each source chunk for every region that it meets would cost too much."""
     chunks = decodings = 1
     for length, own, region in zip(grid.shape_of(plan.selection), chunk, plan.region_shape):
         count, regions, shared = (-(-length // step) for step in (own, region, lcm(own, region)))
@@ -101,7 +106,7 @@ def scratch_for(
 
 
 def slabs_meeting(layout: Relayout, plan: WritePlan, numbers: Sequence[int]) -> list[Shape]:
-    """Those of the smallest box that holds these regions."""
+    """The slabs that meet the smallest box around these regions."""
     boxes = [grid.box_of(region) for region in plan.regions(numbers)]
     bounds = (range(min(s.start for s in own), max(s.stop for s in own)) for own in zip(*boxes))
     return list(layout.slabs.meeting(tuple(bounds))) if boxes else []

@@ -19,13 +19,15 @@ _AFRESH = "write without resume to start afresh"
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Destination(ABC):
+    """The target of one call, and the order in which it may be changed."""
+
     target: Location
     workspace: Workspace
     resume: bool
     reads_target: bool
     """Whether the source may be the target. If so, the write is applied at most once."""
     fingerprints: tuple[str, ...] = ("",)
-    """This write's, and any other that a record of it may have."""
+    """Hashes of the source and the layout: this write's, then any that ``legacy`` gives for it."""
     has_ticket: bool = False
     is_read_back: bool = False
     """Whether the caller got an array that waits for the write, and may compute that many times."""
@@ -42,7 +44,10 @@ class Destination(ABC):
         return record is not None and not record.has_phase
 
     def identified(self, facts: object, legacy: Callable[[], str]) -> Self:
-        """``legacy`` gives the fingerprint that a record without a phase would have."""
+        """With a hash of ``facts`` as its fingerprint, which a resumed write has to match.
+
+        ``legacy`` gives the fingerprint that a record without a phase would have.
+        """
         others = [legacy()] if self.resumes_legacy else []
         return replace(self, fingerprints=(tokenize(facts), *others))
 
@@ -80,7 +85,11 @@ class Destination(ABC):
         return record
 
     def for_later(self) -> Self:
-        """Leave a ticket that the commit takes, where nothing else would show that it has run."""
+        """Make ready for a lazy write, which may be computed any number of times.
+
+        Where the target would not show that the write has run, this stores a *ticket*: an empty
+        object that the commit deletes, and without which the write does not begin.
+        """
         if not self._needs_ticket:
             return self
         self.resumed_record()
@@ -119,7 +128,7 @@ class Destination(ABC):
 
     @abstractmethod
     def commit(self, nodes: dict[str, Node]) -> None:
-        """Safe to run again."""
+        """Finish the write and remove its work area. Safe to run again."""
 
     def abandon(self) -> None:
         """Remove what an unfinished write has left, unless that is the only copy of something."""
@@ -156,6 +165,7 @@ class Destination(ABC):
         return None
 
     def _is_as_it_was(self, record: Record) -> bool:
+        """Whether the old data that an unfinished write was reading has not been replaced since."""
         return True
 
     def _mark_committed(self) -> None:
@@ -168,6 +178,7 @@ class Destination(ABC):
         self.workspace.claim(record)
 
     def _disown_progress(self) -> None:
+        """Delete an earlier write's marks and staged blocks, once the record stops vouching for them."""
         self._claim(Record(None))
         self.workspace.forget_progress()
 

@@ -93,7 +93,10 @@ def existing_destination(
 
 
 def check_layout(array: StoredArray, region: Region, error: type[Exception]) -> None:
-    """The array may have grown, unless the region reaches an object that its old edge cut short."""
+    """Raise if the stored metadata has changed since the array was opened.
+
+    The array may have grown, unless the region reaches an object that its old edge cut short.
+    """
     layout, metadata = array.layout, array.location.get(array.metadata_key or "")
     shape = None if metadata is None else array.stored_shape(metadata)
     if shape is None or not all(

@@ -30,7 +30,8 @@ from dask_zarrops.write.commit.workspace import Workspace
 from dask_zarrops.write.origins import Origins
 
 _WRITTEN, _REPLACED = "keys.json", "replaced.json"
-"""In the work area: the keys that may be deleted where it is, and in the folder swapped out."""
+"""Files in the work area that list the keys that may be deleted: in the folder that is being
+written, and in the old folder once it has been swapped out."""
 
 _committed: dict[str, str | None] = {}
 """The attempts that this process has finished, and what each left at its target."""
@@ -46,8 +47,9 @@ class NewDestination(Destination):
     """Groups to create above it."""
     overwrite: bool
     found: str | None
-    """What was at the target at the call."""
+    """The target's ``_occupant`` at the time of the call."""
     existed: bool
+    """Whether the target's folder was there before, so that giving up must not remove it."""
 
     @property
     def must_stage(self) -> bool:
@@ -55,7 +57,7 @@ class NewDestination(Destination):
 
     @cached_property
     def group_format(self) -> int | None:
-        """Of the nearest group above the target."""
+        """The Zarr format of the nearest group above the target."""
         return next(filter(None, map(format_above, (self.given, *reversed(self.parents)))), None)
 
     @property
@@ -98,10 +100,12 @@ class NewDestination(Destination):
 
     @property
     def _is_aside(self) -> bool:
+        """Whether the new data is built beside the target, to be swapped in."""
         return self.workspace.location.label != self.target.label
 
     @property
     def _in_target(self) -> Workspace:
+        """The workspace at the target's own path, which is where a swap leaves it."""
         return replace(self.workspace, location=self.target)
 
     @property
@@ -215,7 +219,10 @@ class NewDestination(Destination):
                         uploads.put(key, data)
 
     def _tidy(self, root: Node | None) -> None:
-        """The record stays until the end, so that no interruption hides that the write was made."""
+        """Bring the groups above up to date, then delete the old folder and the work area.
+
+        The record stays until the end, so that no interruption hides that the write was made.
+        """
         workspace = self._in_target
         record = workspace.record()
         if record and record.phase is not Phase.COMMITTED:  # A later write has begun.

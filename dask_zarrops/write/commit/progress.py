@@ -27,6 +27,7 @@ class Progress:
             self._marked.setdefault(mark[1], set()).update(range(int(mark[2]), int(mark[3]) + 1))
 
     def missing(self, plan: WritePlan, numbers: range) -> Sequence[int]:
+        """Those of these write regions that are not known to be done."""
         if not self.is_resumed or plan.compares:
             return numbers
         marked = self._marked.get(plan.prefix, set())

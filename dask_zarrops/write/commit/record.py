@@ -19,10 +19,11 @@ class Phase(StrEnum):
 @dataclass(frozen=True)
 class Record:
     fingerprint: str | None
-    """Of the source and the layout. With none, what is in the area cannot be built on."""
+    """A hash of the source and the layout. With none, what is in the area cannot be built on."""
     attempt: str = ""
     phase: Phase = Phase.STAGING
     reads_target: bool = False
+    """Whether it changes in place what it may be reading. A folder that is swapped in does not."""
     replaces: str | None = None
     """For a write that reads its target: what was there when it was called."""
     version: object = VERSION

@@ -16,7 +16,7 @@ def beside(target: LocalBackend, role: str) -> LocalBackend:
 
 
 def make_like(new: LocalBackend, old: LocalBackend) -> None:
-    """With the old folder's owner, group, mode and access list, before anything is put in it."""
+    """Create the new folder with the old one's owner, group, mode and access list."""
     try:
         os.makedirs(new.path, 0o700, exist_ok=True)
         with suppress(FileNotFoundError):
@@ -33,7 +33,7 @@ def make_like(new: LocalBackend, old: LocalBackend) -> None:
 
 
 def swap_in(new: LocalBackend, target: LocalBackend) -> None:
-    """Afterwards the old folder is beside the target, in one role or the other."""
+    """The old folder is left beside the target: as "new" after an exchange, and else as "old"."""
     new.flush()  # The old array is about to go, so the new one must not be only in the cache.
     if not new.exchange(target):
         old = beside(target, "old")

@@ -37,7 +37,7 @@ class Workspace:
 
     @property
     def scratch(self) -> str:
-        """For what no later attempt can use."""
+        """A prefix for what no later attempt can use, such as half-written objects."""
         return f"{self.area}/partial-{self.attempt}"
 
     def record(self) -> Record | None:
@@ -67,7 +67,7 @@ class Workspace:
             self._put(RECORD, replace(record, phase=phase).to_bytes())
 
     def check_ours(self) -> Record | None:
-        """The record, unless the store can keep none."""
+        """Raise unless the area is still this attempt's. Gives the record, if the store can keep one."""
         record = self.own_record()
         if self.home.can_delete and record is None:
             raise WriteError(
@@ -78,7 +78,7 @@ class Workspace:
         return record
 
     def note_keys(self, name: str, keys: KeySpace) -> None:
-        """Keep what some metadata says, for a time when that metadata is not there."""
+        """Store which keys may be deleted, for when the metadata that says so is not there."""
         if self.home.can_delete:
             document = {"version": _KEYS_VERSION, "nodes": keys.nodes, "any": keys.any_chunk}
             self._put(name, json.dumps(document).encode())
@@ -104,7 +104,7 @@ class Workspace:
 
     @contextmanager
     def task(self, in_area: bool = False) -> Iterator[Uploads]:
-        """The context in which a task changes the target's objects, or else the area's."""
+        """The context in which a task changes the target's objects, or with ``in_area`` the area's."""
         with _changed:
             if self.attempt in _stopped:
                 raise WriteError(f"the write to {self.location.label} has been stopped")

@@ -70,6 +70,7 @@ def _plain_mask(mask: Any) -> Block:
 
 
 def run_lengths(mask: Any, split: int) -> Extent:
+    """How many elements a block's mask keeps at each position on the axes before ``split``."""
     mask = _plain_mask(mask)
     with beside(mask):
         rows = mask.reshape(prod(mask.shape[:split]), prod(mask.shape[split:]))

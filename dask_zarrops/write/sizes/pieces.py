@@ -1,4 +1,7 @@
-"""A dask array as pieces to write: cheap to read, with sizes found from the mask where possible."""
+"""A dask array as *pieces* to write, with unknown sizes found from a mask where possible.
+
+A piece is one of the array's blocks or, for ``x[mask]``, what the mask keeps of a block of ``x``.
+"""
 
 import copy
 import uuid
@@ -35,7 +38,7 @@ from dask_zarrops.write.sizes.masking import (
 from dask_zarrops.write.sizes.tiling import Extent, GridTiling, RunTiling, Tiling
 
 _MIN_RUN = 1 << 16
-"""Elements of the source behind each run, which bounds the table of runs."""
+"""The fewest elements of the source that a run should stand for, to keep the table of runs small."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +49,7 @@ class Pieces:
     axis: int | None = None
     """The axis that the mask filters; None if it has the shape of the data."""
     split: int | None = None
+    """For a mask of the data's shape: the last axis along which the data is cut into blocks."""
     masked: MaskedView | None = None
     """The same blocks, if tasks can read them for themselves."""
 
@@ -179,6 +183,7 @@ def _each_block(array: Array, function: Any, *arguments: Any) -> list[Any]:
 
 
 def _in_batches(masked: MaskedView, settings: Settings) -> list[Extent]:
+    """Every block's run lengths, computed by tasks that each read several blocks of the mask."""
     token = uuid.uuid4().hex
     name, plan = f"zarr-size-{token}", TaskRef(f"zarr-plan-{token}")
     tasks: dict[Any, Any] = {

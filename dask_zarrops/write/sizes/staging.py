@@ -55,7 +55,10 @@ def staged_before(workspace: Workspace, piece: int) -> Staged | None:
 def stage_block(
     workspace: Workspace, conversion: Conversion, piece: int, expected: Any, *block: Any
 ) -> list[Staged]:
-    """The first version of a piece stands, since a task that is run again may draw other values."""
+    """The first version of a piece stands, since a task that is run again may draw other values.
+
+    No block is given, so that none is computed, for a piece that a resumed write has found staged.
+    """
     before = staged_before(workspace, piece)
     return [before or _stage(workspace, conversion, piece, expected, *block)]
 

@@ -19,13 +19,18 @@ Extent = tuple[int, ...]
 
 
 class Runs(NamedTuple):
-    """The survivors of an N-D block: several stretches of the flat result, end to end."""
+    """What a mask keeps of an N-D block: several stretches of the flat result, end to end.
+
+    ``Conversion`` gives any other block in this form too, with its shape as the lengths.
+    """
 
     values: Block
     lengths: Extent
 
 
 class Portion(NamedTuple):
+    """The part of a piece that lies in a box of the result: ``box[target] = piece[source]``."""
+
     piece: int
     source: tuple[slice, ...]
     target: tuple[slice, ...]
@@ -90,7 +95,7 @@ class RunTiling:
         self._edges = np.concatenate([[0], lengths.ravel()[used].cumsum()])
         self._pieces, self._offsets = pieces.ravel()[used], offsets.ravel()[used]
         self.shape = (int(self._edges[-1]),)
-        self.chunks = [[1]]
+        self.chunks = [[1]]  # Runs have no typical size, and this makes each region one object.
 
     def portions(self, box: Region) -> Iterator[Portion]:
         for run, source, target in _overlaps(self._edges, box[0]):
