@@ -94,8 +94,9 @@ class RunTiling:
         used = lengths.ravel() > 0
         self._edges = np.concatenate([[0], lengths.ravel()[used].cumsum()])
         self._pieces, self._offsets = pieces.ravel()[used], offsets.ravel()[used]
-        self.shape = (int(self._edges[-1]),)
-        self.chunks = [[1]]  # Runs have no typical size, and this makes each region one object.
+        self.shape: tuple[int, ...] = (int(self._edges[-1]),)
+        # Runs have no typical size, and this makes each region one object.
+        self.chunks: Sequence[Sequence[int]] = [[1]]
 
     def portions(self, box: Region) -> Iterator[Portion]:
         for run, source, target in _overlaps(self._edges, box[0]):
