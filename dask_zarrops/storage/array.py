@@ -75,7 +75,7 @@ class StoredArray:
             )
 
     def tile_shape(self, max_bytes: int) -> tuple[int, ...]:
-        """A *tile* is fetched at once: an object, or an even division of a shard that is too large."""
+        """A *tile* is read as one: an object, or an even division of a shard that is too large."""
         tile, chunk = list(self.layout.object_shape), self.layout.chunk_shape
         for axis in range(len(tile)):
             slots, parts = tile[axis] // chunk[axis], 1
@@ -193,7 +193,7 @@ class StoredArray:
         return any(abs(time() - then) < self.trust_seconds for then in list(self._checked.values()))
 
     def check_present(self) -> None:
-        """Raise unless the array is still there. In a deleted one, every chunk would read as fill."""
+        """Raise unless the array is still there, since a deleted one would read as all fill."""
         self.check_metadata(must_exist=True)
 
     def check_metadata(self, must_exist: bool) -> None:

@@ -25,14 +25,12 @@ def can_move_bytes(source: Layout, target: Layout) -> bool:
     if not (isinstance(source.codec, DirectCodec) and isinstance(target.codec, DirectCodec)):
         return False
     facts = [(x.shape, x.object_shape, x.sharding, x.fill.tobytes()) for x in (source, target)]
-    same_bytes = source.codec.signature == target.codec.signature or _needs_rewrapping(
-        source, target
-    )
-    return facts[0] == facts[1] and same_bytes
+    same_codec = source.codec.signature == target.codec.signature
+    return facts[0] == facts[1] and (same_codec or _needs_rewrapping(source, target))
 
 
 def _needs_rewrapping(source: Layout, target: Layout) -> bool:
-    """Whether the chunks differ only in that the source has zlib's wrapper and the target gzip's."""
+    """Whether the only difference is zlib's wrapper in the source and gzip's in the target."""
     if not (isinstance(source.codec, DirectCodec) and isinstance(target.codec, DirectCodec)):
         return False
     (before, old), (after, new) = source.codec.signature, target.codec.signature

@@ -82,7 +82,7 @@ class WriteGraph:
         self._results += self._in_batches("write", write_regions, plan, reader, self.progress)
 
     def add_view(self, plan: WritePlan, view: ArrayView) -> None:
-        """Tasks that read a view, through a change of layout if chunks would be decoded many times."""
+        """Tasks that read a view, by a change of layout if chunks would be decoded many times."""
         layout = relayout.for_view(plan, view, self._settings)
         if layout and (scratch := self._scratch_for(plan, layout, relayout.note_of(layout, view))):
             reader = self._shared(ViewReader(view))

@@ -231,7 +231,7 @@ def _refuse_dangling(path: str, sound_folder: str) -> str:
 
 
 class _Files:
-    """Each object is written to the file ``partial`` and then renamed, so none is seen half done."""
+    """Each object is written to ``partial`` and then renamed, so none is seen half done."""
 
     def __init__(self, folder: LocalBackend, partial: str) -> None:
         self._folder, self._partial = folder, partial
@@ -244,7 +244,7 @@ class _Files:
             try:
                 os.replace(self._partial, path)
             except FileNotFoundError:
-                os.stat(self._partial)  # If the write was sound_folder away, do not bring it back.
+                os.stat(self._partial)  # If the write was cleared away, do not bring it back.
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 os.replace(self._partial, path)
         except OSError as error:

@@ -58,7 +58,7 @@ def format_above(location: Location) -> int | None:
 
 
 def _groups_above(location: Location) -> Iterator[tuple[Location, Node, str, str]]:
-    """Nearest first, each with its metadata, the location's path in it, and the first step of that."""
+    """Nearest first, each with its metadata, the location's path in it, and its first step."""
     path = ""
     while above := location.parent():
         location, name = above
@@ -94,7 +94,7 @@ def _entries(nodes: dict[str, Node], zarr_format: int) -> dict[str, Document]:
 def _replace_entries(
     group: Location, zarr_format: int, path: str, nodes: dict[str, Node], between: dict[str, Node]
 ) -> None:
-    """Put ``nodes`` in place of the entries under ``path``, and add any missing groups ``between``."""
+    """Replace the entries under ``path`` by ``nodes``, and add any missing groups ``between``."""
     key = "zarr.json" if zarr_format == 3 else ".zmetadata"
     # A process that shares no lock with this one may store its own change over ours.
     with group.locked():

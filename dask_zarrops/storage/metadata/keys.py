@@ -23,7 +23,7 @@ class NodeKeys(NamedTuple):
     """Objects along each axis; None where the grid is not regular."""
 
     def has_chunk(self, key: str, or_folder: bool) -> bool:
-        """Whether a key within the node names an object or, with ``or_folder``, a folder of them."""
+        """Whether a key in the node names an object or, with ``or_folder``, a folder of them."""
         if not self.separator:
             return False
         if not self.counts:

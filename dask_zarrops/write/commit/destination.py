@@ -178,7 +178,7 @@ class Destination(ABC):
         self.workspace.claim(record)
 
     def _disown_progress(self) -> None:
-        """Delete an earlier write's marks and staged blocks, once the record stops vouching for them."""
+        """Delete a write's marks and staged blocks, once the record stops vouching for them."""
         self._claim(Record(None))
         self.workspace.forget_progress()
 

@@ -67,7 +67,7 @@ class Workspace:
             self._put(RECORD, replace(record, phase=phase).to_bytes())
 
     def check_ours(self) -> Record | None:
-        """Raise unless the area is still this attempt's. Gives the record, if the store can keep one."""
+        """Raise unless the area is still this attempt's. Gives the record, if one can be kept."""
         record = self.own_record()
         if self.home.can_delete and record is None:
             raise WriteError(
@@ -104,7 +104,7 @@ class Workspace:
 
     @contextmanager
     def task(self, in_area: bool = False) -> Iterator[Uploads]:
-        """The context in which a task changes the target's objects, or with ``in_area`` the area's."""
+        """The context in which a task changes the target, or with ``in_area`` the work area."""
         with _changed:
             if self.attempt in _stopped:
                 raise WriteError(f"the write to {self.location.label} has been stopped")

@@ -38,7 +38,7 @@ from dask_zarrops.write.sizes.masking import (
 from dask_zarrops.write.sizes.tiling import Extent, GridTiling, RunTiling, Tiling
 
 _MIN_RUN = 1 << 16
-"""The fewest elements of the source that a run should stand for, to keep the table of runs small."""
+"""The fewest source elements that a run should stand for, to keep the table of runs small."""
 
 
 @dataclass(frozen=True, eq=False)
