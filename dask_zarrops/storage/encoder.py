@@ -31,12 +31,16 @@ class ObjectWriter:
         may_exist: bool,
         mapped: Callable[..., Iterator[Any]] = map,
     ) -> None:
-        """``mapped`` may encode chunks in other threads."""
+        """``mapped`` may encode chunks in other threads.
+
+        With ``may_exist``, an object that is all fill is deleted, in case an old one is there.
+        """
         self._mapped = mapped
         self._array, self._layout = array, array.layout
         self._uploads, self._prefix, self._meter = uploads, prefix, meter
         self._write_empty, self._may_exist = write_empty, may_exist
         self.left_any_out = False
+        """Whether some object was all fill, so that no key shows that it is done."""
 
     def write(self, region: Region, block: Block) -> None:
         """Store a block's values in a region. Objects that it only partly covers are read first."""
@@ -47,10 +51,7 @@ class ObjectWriter:
 
     def _object(self, block: Block, cells: Cells) -> Bytes | None:
         layout, values = self._layout, block[grid.spans_of(cells)]
-        bounds = tuple(
-            range(cell.number * length, min((cell.number + 1) * length, end))
-            for cell, length, end in zip(cells, layout.object_shape, layout.shape)
-        )
+        bounds = layout.object_region(tuple(cell.number for cell in cells))
         if values.shape != grid.shape_of(bounds):
             with beside(values):
                 merged = namespace(values).array(self._array.read(bounds, self._meter))

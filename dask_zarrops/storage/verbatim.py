@@ -25,12 +25,15 @@ def can_move_bytes(source: Layout, target: Layout) -> bool:
     if not (isinstance(source.codec, DirectCodec) and isinstance(target.codec, DirectCodec)):
         return False
     facts = [(x.shape, x.object_shape, x.sharding, x.fill.tobytes()) for x in (source, target)]
-    same_bytes = source.codec.recipe == target.codec.recipe or _needs_rewrapping(source, target)
-    return facts[0] == facts[1] and same_bytes
+    same_codec = source.codec.signature == target.codec.signature
+    return facts[0] == facts[1] and (same_codec or _needs_rewrapping(source, target))
 
 
 def _needs_rewrapping(source: Layout, target: Layout) -> bool:
-    (before, old), (after, new) = (getattr(x.codec, "recipe", ((), ())) for x in (source, target))
+    """Whether the only difference is zlib's wrapper in the source and gzip's in the target."""
+    if not (isinstance(source.codec, DirectCodec) and isinstance(target.codec, DirectCodec)):
+        return False
+    (before, old), (after, new) = source.codec.signature, target.codec.signature
     plain = before == after and source.codec.stores_plain_values
     return plain and old[:1] == ("zlib",) and new == ("gzip", *old[1:])
 
@@ -66,7 +69,10 @@ def moved_objects(
 def _checked(
     source: StoredArray, key: str, data: Bytes, rewrap: bool, meter: Meter
 ) -> Bytes | None:
-    """Decode a chunk only if its framing cannot show that it is complete."""
+    """A chunk's bytes for the target, or None if it turns out to be all fill.
+
+    It is decoded only to be rewrapped, or if its framing cannot show that it is complete.
+    """
     layout = source.layout
     try:
         if not rewrap and layout.codec.looks_whole(data):

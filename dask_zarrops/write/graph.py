@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
@@ -36,15 +36,26 @@ Nodes = dict[str, Node]
 PlanFor = Callable[[Tiling], WritePlan]
 
 
+class _LatePlan(NamedTuple):
+    """What the write tasks of a staged write share, once every block is staged."""
+
+    plan: WritePlan
+    reader: Reader
+    progress: Progress
+
+
 class WriteLayer(MaterializedLayer):
+    """The tasks of one write. ``explain`` recognises it, and reports its changes of layout."""
+
     def __init__(self, mapping: dict[Any, Any], relayouts: list[RelayoutNote]) -> None:
         super().__init__(mapping)
         self.relayouts = relayouts
 
 
 class WriteGraph:
-    """With ``lazy`` the beginning and the commit are tasks; otherwise the caller's process does them.
+    """Collects the tasks that write one or several arrays to a destination.
 
+    With ``lazy`` the beginning and the commit are tasks; otherwise the caller's process does them.
     All its tasks are in one layer, since Dask's culling takes quadratic time in their number.
     """
 
@@ -52,12 +63,8 @@ class WriteGraph:
         self, destination: Destination, settings: Settings, nodes: Nodes, lazy: bool = False
     ) -> None:
         """``nodes`` is empty if the shape will be known only after staging."""
-        self._destination, self._settings, self._nodes, self._lazy = (
-            destination,
-            settings,
-            nodes,
-            lazy,
-        )
+        self._destination, self._settings = destination, settings
+        self._nodes, self._lazy = nodes, lazy
         self.progress = Progress(destination)
         self._tasks: dict[Any, Any] = {}
         self._sources: dict[str, HighLevelGraph] = {}
@@ -67,7 +74,7 @@ class WriteGraph:
         self._planned_bytes = 0
         self._scratches: list[tuple[Scratch, RelayoutNote]] = []
         self._last_removal: list[TaskRef] = []
-        self._names = 0
+        self._name_count = 0
         self._begun = self._name("begin")
 
     def add_reader(self, plan: WritePlan, reader: Reader) -> None:
@@ -75,14 +82,13 @@ class WriteGraph:
         self._results += self._in_batches("write", write_regions, plan, reader, self.progress)
 
     def add_view(self, plan: WritePlan, view: ArrayView) -> None:
-        """Through a change of layout, if each region would otherwise decode most of the chunks."""
+        """Tasks that read a view, by a change of layout if chunks would be decoded many times."""
         layout = relayout.for_view(plan, view, self._settings)
-        if not (
-            layout and (scratch := self._scratch_for(plan, layout, relayout.note_of(layout, view)))
-        ):
-            return self.add_reader(plan, ViewReader(view))
-        reader = self._shared(ViewReader(view))
-        self._add_relayout(plan, layout, scratch, lambda _: reader, is_read=True)
+        if layout and (scratch := self._scratch_for(plan, layout, relayout.note_of(layout, view))):
+            reader = self._shared(ViewReader(view))
+            self._add_relayout(plan, layout, scratch, lambda _: reader, is_read=True)
+        else:
+            self.add_reader(plan, ViewReader(view))
 
     def add_check(self, plan: WritePlan, check: Callable[..., None], reference: object) -> None:
         """Tasks that call ``check`` on every run of regions, after the write and before the commit."""
@@ -221,7 +227,10 @@ class WriteGraph:
         source: Callable[[Shape], TaskRef],
         is_read: bool = False,
     ) -> None:
-        """A resumed write saves again the slabs that it still needs. One array spills at a time."""
+        """Tasks that save the source's slabs, write each region from those, and remove them.
+
+        A resumed write saves again the slabs that it still needs. One array spills at a time.
+        """
         watch_for_scratch()
         numbers = self.progress.missing(plan, range(plan.region_count))
         self._planned_bytes += plan.bytes_in(numbers)
@@ -285,6 +294,7 @@ class WriteGraph:
         return keys
 
     def _written(self, results: list[Any]) -> str:
+        """The key of a task that waits for these, and gives the metadata to commit."""
         late = TaskRef(self._late_plan) if self._late_plan else None
         return self._single(
             "written", _nodes, DataNode(None, self._nodes), late, *map(TaskRef, results)
@@ -304,8 +314,8 @@ class WriteGraph:
         return ArrayDelayed(key, HighLevelGraph({**layers, key: own}, {**needs, key: after}))
 
     def _name(self, word: str) -> str:
-        self._names += 1
-        return f"zarr-{word}-{self._destination.workspace.attempt}-{self._names}"
+        self._name_count += 1
+        return f"zarr-{word}-{self._destination.workspace.attempt}-{self._name_count}"
 
     def _add(self, task: Task) -> Any:
         self._tasks[task.key] = task
@@ -315,7 +325,10 @@ class WriteGraph:
         return self._add(NamedTask(self._name(word), function, *arguments))
 
     def _shared(self, *contents: Any, after: Sequence[TaskRef] = ()) -> TaskRef:
-        """What some tasks share, held back until the write has begun; None if it is complete."""
+        """A task that gives ``contents`` once the write has begun, for ``_unless_done`` to unpack.
+
+        It gives None if the write turns out to be complete already.
+        """
         begun = TaskRef(self._begun) if self._lazy else True
         return TaskRef(self._single("plan", _if_begun, DataNode(None, contents), begun, *after))
 
@@ -336,7 +349,7 @@ def _if_begun(contents: Any, begun: bool, *_: object) -> Any:
 
 
 def _opened(scratch: Scratch, key: str, lazy: bool) -> Scratch:
-    """No code of ours is around a lazy write to see it fail."""
+    """Nothing of ours sees a lazy write fail, so its scratch goes when Dask drops this result."""
     return scratch.made().removed_when_dropped(key) if lazy else scratch.made()
 
 
@@ -346,11 +359,12 @@ def _remove(scratch: Scratch | None, *_: object) -> None:
 
 
 def _unless_done(function: Callable[..., Any], shared: Any, *arguments: Any) -> Any:
+    """Call it with what ``_shared`` gave and the other arguments, unless the write is complete."""
     return None if shared is None else function(*shared, *arguments)
 
 
-def _nodes(nodes: Nodes, late: tuple[WritePlan, Reader, Progress] | None, *_: Any) -> Nodes:
-    return nodes if late is None else {"": late[0].node}
+def _nodes(nodes: Nodes, late: _LatePlan | None, *_: Any) -> Nodes:
+    return nodes if late is None else {"": late.plan.node}
 
 
 def _from_blocks(
@@ -366,13 +380,14 @@ def _lay_out(
     conversion: Conversion,
     progress: Progress,
     *batches: list[staging.Staged],
-) -> tuple[WritePlan, Reader, Progress]:
+) -> _LatePlan:
+    """Plan a staged write from its pieces' extents. The old data may go now that all is read."""
     staged = [piece for batch in batches for piece in batch]
     tiling = tiler([piece.extent for piece in staged])
     plan = plan_for(tiling)
     destination.prepare({"": plan.node})
     reader = staging.StagedReader(plan.workspace, tiling, staged, conversion.dtype, conversion.fill)
-    return plan, reader, progress
+    return _LatePlan(plan, reader, progress)
 
 
 def _from_stage(

@@ -21,6 +21,7 @@ _READING = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 
 """Without O_NONBLOCK, opening a pipe that is named like a chunk would wait for ever."""
 _SMALL_BYTES = 1 << 17
 _GROUP = 16
+"""Objects of up to ``_SMALL_BYTES`` are read this many at a time, by one compiled call."""
 _COMPILED_KERNELS = "dask_zarrops.kernels.cpu"
 _MIN_GROUPS = 1024
 """Loading Numba takes about as long as it saves on this many groups."""
@@ -61,7 +62,7 @@ class LocalBackend(Location):
     def fetch(
         self, requests: Iterable[tuple[Request | None, Tag]]
     ) -> Iterator[tuple[Bytes | None, Tag]]:
-        root, cleared, pending = self.path + os.sep, "", iter(requests)
+        root, sound_folder, pending = self.path + os.sep, "", iter(requests)
         for first in pending:
             group = [first, *islice(pending, _GROUP - 1)] if _is_small(first[0]) else [first]
             for (request, tag), data in zip(group, _read_ahead(root, [r for r, _ in group])):
@@ -71,7 +72,7 @@ class LocalBackend(Location):
                         try:
                             data = _read(path, request)
                         except FileNotFoundError:
-                            cleared = _refuse_dangling(path, cleared)
+                            sound_folder = _refuse_dangling(path, sound_folder)
                     except OSError as error:
                         raise self.unreadable(request.key, error) from error
                 yield data, tag
@@ -217,19 +218,21 @@ def _read(path: str, request: Request) -> Bytes:
         os.close(descriptor)
 
 
-def _refuse_dangling(path: str, cleared: str) -> str:
-    """Raise if a missing path is behind a broken link; give its folder, to skip it next time."""
+def _refuse_dangling(path: str, sound_folder: str) -> str:
+    """Raise if a missing path is behind a broken link. Gives the next call's ``sound_folder``."""
     folder = os.path.dirname(path)
-    while path != cleared and not os.access(path, os.F_OK, follow_symlinks=False):
+    while path != sound_folder and not os.access(path, os.F_OK, follow_symlinks=False):
         path, below = os.path.dirname(path), path
         if path == below:
             break
-    if path != cleared and not os.path.exists(path) and os.path.islink(path):
+    if path != sound_folder and not os.path.exists(path) and os.path.islink(path):
         raise FileNotFoundError(f"{path} is a link to something that is not there")
     return folder
 
 
 class _Files:
+    """Each object is written to ``partial`` and then renamed, so none is seen half done."""
+
     def __init__(self, folder: LocalBackend, partial: str) -> None:
         self._folder, self._partial = folder, partial
 

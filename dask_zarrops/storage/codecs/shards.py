@@ -3,23 +3,23 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
-from typing import TypeVar
 
 import numpy as np
 
 from dask_zarrops.kernels.blocks import HostArray
-from dask_zarrops.storage.backends.location import Bytes, Request
+from dask_zarrops.storage.backends.location import Bytes, Request, Tag
 from dask_zarrops.storage.codecs.chains import named
 from dask_zarrops.storage.codecs.compressors import with_crc32c, without_crc32c
 from dask_zarrops.storage.metadata.nodes import Document
 
 EMPTY = 2**64 - 1
+"""The offset and the length of a slot that has no chunk."""
 MAX_MERGED_BYTES = 8 << 20
+"""Neighbouring chunks are fetched by one request of up to this size."""
 MAX_LOCAL_BYTES = 1 << 20
-"""From a file, a further range costs next to nothing, and a short one stays in the cache."""
+"""The same for a file, where a further read costs little and a short one stays in the cache."""
 MAX_GAP_BYTES = 256 << 10
-
-Tag = TypeVar("Tag")
+"""Unwanted bytes that such a request may span between two chunks."""
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,11 @@ class Sharding:
     """Inner chunks along each axis."""
     index_dtype: str
     index_at_end: bool
-    checked: bool
+    has_crc32c: bool
 
     @property
     def index_bytes(self) -> int:
-        return 16 * prod(self.slots) + 4 * self.checked
+        return 16 * prod(self.slots) + 4 * self.has_crc32c
 
     def index_request(self, key: str) -> Request:
         size = self.index_bytes
@@ -43,7 +43,7 @@ class Sharding:
         if len(data) < self.index_bytes:
             raise ValueError(f"its {len(data)} bytes are too few for a shard's index")
         data = data[-self.index_bytes :] if self.index_at_end else data[: self.index_bytes]
-        data = without_crc32c(data) if self.checked else data
+        data = without_crc32c(data) if self.has_crc32c else data
         return np.frombuffer(data, self.index_dtype).reshape(*self.slots, 2)
 
     def chunks_in(self, data: Bytes) -> Iterator[Bytes]:
@@ -58,7 +58,7 @@ class Sharding:
         for slot, data in chunks.items():
             index[slot] = offset, len(data)
             offset += len(data)
-        table = with_crc32c(index.tobytes()) if self.checked else index.tobytes()
+        table = with_crc32c(index.tobytes()) if self.has_crc32c else index.tobytes()
         return b"".join(
             [*chunks.values(), table] if self.index_at_end else [table, *chunks.values()]
         )
@@ -73,7 +73,7 @@ def sharding_of(config: Document, shard_shape: tuple[int, ...]) -> Sharding | No
         slots=tuple(outer // inner for outer, inner in zip(shard_shape, config["chunk_shape"])),
         index_dtype=">u8" if chain[0][1].get("endian") == "big" else "<u8",
         index_at_end=config.get("index_location", "end") == "end",
-        checked=len(chain) == 2,
+        has_crc32c=len(chain) == 2,
     )
 
 
