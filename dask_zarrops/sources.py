@@ -14,19 +14,24 @@ from dask.array.core import Array, asanyarray, from_array
 from dask.base import tokenize
 
 from dask_zarrops.config import Settings
-from dask_zarrops.errors import SourceError
+from dask_zarrops.errors import NotCarriedWarning, SourceError
 from dask_zarrops.kernels.blocks import DType, Shape, is_narrow, native, on_device
 from dask_zarrops.plan.aggregations import Terms
 from dask_zarrops.plan.expressions import Chunks
 from dask_zarrops.plan.views import ArrayView, index_for
 from dask_zarrops.rewrite.results import as_graph_array
 from dask_zarrops.rewrite.trace.lineage import lineage_of
+from dask_zarrops.rewrite.trace.reads import unpacked
 from dask_zarrops.scan.blocks import grown, resident_array, sliced_array, view_array
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.paths import is_place
-from dask_zarrops.storage.hdf5.files import is_h5py_object, missing_sources
+from dask_zarrops.storage.hdf5.files import is_h5py_object, load_filters, missing_sources
+from dask_zarrops.storage.hdf5.opening import hdf5_hierarchy, hdf5_place
+from dask_zarrops.storage.hierarchy import Hierarchy
+from dask_zarrops.storage.metadata.cf import packing_in, packing_of
 from dask_zarrops.storage.metadata.layout import IrregularGridError
 from dask_zarrops.storage.metadata.ome import Image
+from dask_zarrops.storage.metadata.packed import Packed
 from dask_zarrops.storage.opening import Found, find_array, find_node
 
 Axis: TypeAlias = int | str | Sequence[int | str] | None
@@ -53,6 +58,8 @@ class Source:
     """xarray's indexes."""
     channels: tuple[str, ...] | None = None
     channel_axis: int | None = None
+    packing: Packed | None = None
+    """If its own metadata says that the stored values are not the real ones."""
 
     @property
     def shape(self) -> Shape:
@@ -161,7 +168,11 @@ class Source:
 
 
 def open_numbers(
-    x: object, settings: Settings, storage_options: Options = None, kinds: str = "biuf"
+    x: object,
+    settings: Settings,
+    storage_options: Options = None,
+    decode: bool | None = False,
+    kinds: str = "biuf",
 ) -> Source:
     source = open_source(x, settings, storage_options)
     dataset: Any = x
@@ -172,7 +183,23 @@ def open_numbers(
         raise NotNumericError(
             f"statistics need real numbers, but the array's dtype is {source.dtype}"
         )
-    return source
+    return decoded(source, decode)
+
+
+def decoded(source: Source, decode: bool | None) -> Source:
+    """With xarray's values for a packed array, or its stored ones, which None warns about."""
+    if decode not in (None, True, False):
+        raise TypeError(f"decode must be True, False or None, not {decode!r}")
+    if (packed := source.packing) is None or source.dtype.kind not in "iuf":
+        return source
+    if decode is None:
+        packed.warn()
+    if not decode:
+        return source
+    if source.view is None:
+        return replace(source, array=packed.variable_of(source.array).data, packing=None)
+    view = unpacked(source.view, packed.variable_of(np.empty(0, source.dtype)))
+    return replace(source, view=view, stored=None, packing=None)
 
 
 class NotNumericError(SourceError, TypeError):
@@ -183,9 +210,13 @@ def open_source(
     x: Any, settings: Settings, storage_options: Options = None, to_write: bool = False
 ) -> Source:
     """What is opened ``to_write`` is never an image, of which only one level would be written."""
+    if place := hdf5_place(x):
+        return _in_hdf5(hdf5_hierarchy(*place, must_be_array=True), settings)
     if isinstance(x, zarr.Array | zarr.Group) or is_place(x):
         found = (find_node if to_write else find_array)(x, storage_options)
-        return _stored(x, found, settings, storage_options)
+        source = _stored(x, found, settings, storage_options)
+        packing = Packed(found.location.label, packing_of(found.node), found.node.zarr_format)
+        return replace(source, packing=packing if packing.attributes else None)
     if xarray := sys.modules.get("xarray"):
         if isinstance(x, xarray.DataArray | xarray.Variable):
             # An array that xarray has not loaded would be read whole by asking for its data.
@@ -197,16 +228,16 @@ def open_source(
             )
             return replace(source, names=tuple(x.dims), labels=labels)
         if isinstance(x, xarray.Dataset):
-            raise SourceError(
-                f"pass one variable of the Dataset: {', '.join(map(str, x.data_vars))}"
-            )
+            one = f"pass one variable of the Dataset: {', '.join(map(str, x.data_vars))}"
+            whole = "to write a Dataset, call zo.enable() and then its own ds.to_zarr(path); or "
+            raise SourceError(whole + one if to_write else one)
     if (array := as_graph_array(x)) is not None:
         return _traced(array, settings)
     if hasattr(x, "to_dask_array"):
         return open_source(x.to_dask_array(), settings)
     if not isinstance(x, np.ndarray) and not on_device(x):
-        if all(hasattr(x, name) for name in ("shape", "dtype", "chunks")):  # As in HDF5.
-            return Source(settings, array=from_array(x, name=False))
+        if all(hasattr(x, name) for name in ("shape", "dtype", "chunks")):
+            return _sliced(x, settings)
         if hasattr(x, "todense"):
             return Source(settings, array=asanyarray(x))
         x = np.asarray(x)
@@ -216,6 +247,24 @@ def open_source(
         else settings.batch_bytes * (32 if on_device(x) else 1)
     )
     return Source(settings, array=resident_array(x, block_bytes), is_resident=True)
+
+
+def _in_hdf5(found: Hierarchy, settings: Settings) -> Source:
+    for gap in found.gaps:
+        warnings.warn(gap, NotCarriedWarning, stacklevel=2)
+    stored, names = found.arrays[""], found.nodes[""].dimension_names
+    packing = Packed(stored.location.label, found.packings[""]) if found.packings[""] else None
+    return Source(settings, ArrayView.of(stored), stored=stored, names=names, packing=packing)
+
+
+def _sliced(x: Any, settings: Settings) -> Source:
+    """An h5py dataset, or anything else that reads when it is sliced."""
+    source = Source(settings, array=from_array(x, name=False))
+    if not is_h5py_object(x):
+        return source
+    load_filters()
+    attributes = packing_in(x.attrs)
+    return replace(source, packing=Packed(x.name, attributes) if attributes else None)
 
 
 def _traced(array: Array, settings: Settings) -> Source:

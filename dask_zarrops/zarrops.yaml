@@ -3,7 +3,7 @@ zarrops:
   batch-size: 32 MiB        # decoded bytes that one task reads or writes
   task-memory: 128 MiB      # running state of one task
   min-compile-size: 32 MiB  # a smaller job does not load Numba
-  scratch: null             # where a change of layout spills; null: Dask's temporary directory
+  scratch: null             # where a change of layout spills; null: a write's work area, or Dask's temporary directory
   device: auto              # auto: where the block lives; cpu; gpu: upload host blocks too
   max-bins: 16777216        # bins of one histogram, over all its dimensions
   max-chunk-size: 2 GiB     # decoded size of one stored chunk

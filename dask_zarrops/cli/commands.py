@@ -58,6 +58,12 @@ _running = _together(
     ),
 )
 
+_decode = click.option(
+    "--decode/--raw",
+    default=None,
+    help="Apply a packed array's scale, offset and missing value, or take the stored values.",
+)
+
 _statistic = _together(
     click.argument("path"),
     click.option(
@@ -85,6 +91,7 @@ _statistic = _together(
         help="The axes to reduce, as 1,2 or y,x.",
     ),
     click.option("--ignore", type=parsing.number, metavar="VALUE", help="A value to leave out."),
+    _decode,
     click.option("--json", "as_json", is_flag=True, help="Print JSON and nothing else."),
     click.option("--output", metavar="PATH", help="Save to a .csv file, or else to Zarr."),
     click.option("--overwrite", is_flag=True, help="Let --output replace a Zarr array."),
@@ -105,7 +112,7 @@ def main() -> None:
 @main.command()
 @_statistic
 def histogram(**options: Any) -> None:
-    """The histogram of a Zarr array, or of each channel of an OME-Zarr image."""
+    """The histogram of a Zarr or HDF5 array, or of each channel of an OME-Zarr image."""
     parsing.check_source(options["path"])
     from dask_zarrops.cli.statistics import report
 
@@ -137,6 +144,7 @@ def summarize(q: tuple[list[float], ...], **options: Any) -> None:
 @main.command()
 @click.argument("labels_path", metavar="LABELS")
 @click.argument("image", required=False)
+@_decode
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of CSV.")
 @click.option("--output", metavar="FILE", help="Save to a .csv or .json file instead of printing.")
 @_running
@@ -155,12 +163,19 @@ def labels(**options: Any) -> None:
 @main.command()
 @click.argument("source")
 @click.argument("target")
-@click.option("--chunks", type=parsing.shape, metavar="SHAPE", help="Such as 64,128,128.")
-@click.option("--shards", type=parsing.shape, metavar="SHAPE", help="A multiple of the chunks.")
+@click.option(
+    "--chunks",
+    type=parsing.shape,
+    metavar="SIZES",
+    help="Such as 64,128,128 or time=-1,lat=30, where -1 is a whole axis.",
+)
+@click.option(
+    "--shards", type=parsing.shape, metavar="SIZES", help="The same, in multiples of the chunks."
+)
 @click.option("--zarr-format", type=click.Choice([2, 3]), help="By default the source's, or 3.")
 @click.option(
     "--where",
-    type=parsing.pair,
+    type=parsing.mask,
     multiple=True,
     metavar="DIMENSION=MASK",
     help="Filter by a boolean Zarr array or .npy file.",
@@ -170,7 +185,7 @@ def labels(**options: Any) -> None:
 @click.option("--verify", is_flag=True, help="Read the target back and compare.")
 @_running
 def copy(**options: Any) -> None:
-    """Copy an array or a group, from HDF5 or Zarr, to Zarr.
+    """Copy an array or a group, from HDF5, netCDF-4 or Zarr, to Zarr.
 
     SOURCE may continue into a file, as in scan.h5/raw/volume.
     """
@@ -178,6 +193,15 @@ def copy(**options: Any) -> None:
     from dask_zarrops.cli.copying import run_copy
 
     run_copy(**options)
+
+
+@main.command()
+@click.argument("folder", default=".")
+def examples(folder: str) -> None:
+    """Make the small data sets that the manual's examples use, in FOLDER or here."""
+    from dask_zarrops.cli.examples import make_examples
+
+    make_examples(folder)
 
 
 @main.command()

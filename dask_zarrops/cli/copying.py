@@ -10,7 +10,7 @@ from dask.utils import format_bytes
 from dask_zarrops.cli import parsing
 from dask_zarrops.cli.running import scheduled, watched
 from dask_zarrops.config import current_settings
-from dask_zarrops.sources import open_numbers
+from dask_zarrops.sources import open_source
 from dask_zarrops.write.copy.function import copy
 
 
@@ -35,6 +35,13 @@ def run_copy(
 
 
 def _mask(path: str, storage_options: Any) -> Any:
-    if path.endswith(".npy"):
-        return np.load(os.path.expanduser(path), allow_pickle=False)
-    return open_numbers(path, current_settings(), storage_options).as_array()
+    try:
+        if path.endswith(".npy"):
+            mask = np.load(os.path.expanduser(path), allow_pickle=False)
+        else:
+            mask = open_source(path, current_settings(), storage_options).as_array()
+        if mask.dtype != bool or mask.ndim != 1:
+            raise ValueError(f"{path} is {mask.dtype} of shape {mask.shape}")
+    except (ValueError, OSError, EOFError) as error:
+        raise ValueError(f"{parsing.WHERE_TAKES}; {error}") from None
+    return mask

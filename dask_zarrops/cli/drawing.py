@@ -2,13 +2,13 @@
 
 import shutil
 import sys
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from dask_zarrops.kernels.blocks import HostArray
-from dask_zarrops.stats.summary import Summary
+from dask_zarrops.stats.plotting import from_matplotlib
+from dask_zarrops.stats.summary import PlottableHistogram, Summary, drawn_histogram
 from dask_zarrops.tables import number_text, printable, text_table
 
 MAX_ROWS = 16
@@ -16,20 +16,25 @@ MAX_DRAWN = 8
 _EIGHTHS = " ▏▎▍▌▋▊▉"
 
 
-def bars(counts: HostArray, edges: HostArray) -> str:
-    """Neighbouring bins share a row. Empty bins at the ends are left out."""
+def bars(counts: HostArray, edges: HostArray, of_integers: bool = False) -> str:
+    """Neighbouring bins share a row. Empty bins at the ends are left out.
+
+    Edges ``of_integers`` lie halfway between them, and a row shows the first and last that it holds.
+    """
     used = np.flatnonzero(counts)
     if not used.size:
         return "no values in the range"
     first, stop = int(used[0]), int(used[-1]) + 1
     step = -(-(stop - first) // MAX_ROWS)
-    spans = [(start, min(start + step, stop)) for start in range(first, stop, step)]
+    stop = len(counts) if of_integers and step > 1 else stop
+    starts = range(first, int(used[-1]) + 1, step)
+    spans = [(start, min(start + step, stop)) for start in starts]
     totals = [int(counts[a:b].sum()) for a, b in spans]
-    rows = [
-        ["", number_text(edges[a]), number_text(edges[b]), f"{n:,}"]
-        for (a, b), n in zip(spans, totals)
-    ]
-    header, *lines = text_table([["", "from", "to", "count"], *rows]).splitlines()
+    ends = [(edges[a], edges[b]) for a, b in spans]
+    ends = [(int(a + 0.5), int(b - 0.5)) for a, b in ends] if of_integers else ends
+    titles = ["value"] if of_integers and all(a == b for a, b in ends) else ["from", "to"]
+    rows = [["", *map(number_text, own[: len(titles)]), f"{n:,}"] for own, n in zip(ends, totals)]
+    header, *lines = text_table([["", *titles, "count"], *rows]).splitlines()
     width = max(10, min(60, shutil.get_terminal_size().columns - len(header) - 3))
     logarithmic = max(totals) > 100 * np.median([total for total in totals if total])
     lengths = np.log1p(totals) if logarithmic else np.array(totals, float)
@@ -47,15 +52,16 @@ def _bar(cells: float) -> str:
     return "█" * (eighths // 8) + _EIGHTHS[eighths % 8]
 
 
-def histograms_of(summary: Summary) -> list[tuple[str, HostArray]]:
-    counts = summary.histogram.values()
+def histograms_of(summary: Summary, histogram: PlottableHistogram) -> list[tuple[str, HostArray]]:
+    counts = histogram.values()
     return list(zip(summary.labels, counts.reshape(-1, counts.shape[-1])))
 
 
 def all_bars(summary: Summary) -> str:
-    found, titled = histograms_of(summary), np.ndim(summary.count) > 0
+    drawn = drawn_histogram(summary)
+    found, titled = histograms_of(summary, drawn), np.ndim(summary.count) > 0
     parts = [
-        f"{printable(label)}\n" * titled + bars(counts, summary.histogram.edges)
+        f"{printable(label)}\n" * titled + bars(counts, drawn.edges, drawn is not summary.histogram)
         for label, counts in found[:MAX_DRAWN]
     ]
     if len(found) > MAX_DRAWN:
@@ -64,29 +70,12 @@ def all_bars(summary: Summary) -> str:
 
 
 def new_figure() -> Any:
-    try:
-        return import_module("matplotlib.figure").Figure(
-            figsize=(7, 4), dpi=120, layout="constrained"
-        )
-    except ImportError as error:
-        raise ImportError("--plot needs matplotlib: install the plot extra") from error
+    return from_matplotlib("figure").Figure(figsize=(7, 4), dpi=120, layout="constrained")
 
 
 def save_plot(summary: Summary, title: str, path: str) -> None:
-    figure, found = new_figure(), histograms_of(summary)
-    axes = figure.add_subplot()
-    edges = summary.histogram.edges.astype(float)
-    finite = edges[np.isfinite(edges)]
-    edges = edges.clip(finite.min(), finite.max()) if finite.size else np.arange(edges.size)
-    lines = [axes.stairs(counts, edges, fill=len(found) == 1) for _, counts in found]
-    if summary.histogram.values().any():
-        axes.set_yscale("log")
-    axes.set(xlabel="value", ylabel="count")
-    axes.set_title(printable(title), parse_math=False)
-    if np.ndim(summary.count) and len(found) <= 2 * MAX_DRAWN:
-        # Labels are set afterwards: the legend would hide one that starts with an underscore.
-        for text, (label, _) in zip(axes.legend(lines, ["-"] * len(lines)).get_texts(), found):
-            text.set(text=printable(label), parse_math=False)
+    figure = new_figure()
+    summary.plot(figure.add_subplot()).set_title(printable(title), parse_math=False)
     figure.savefig(path)
 
 

@@ -25,6 +25,7 @@ _JSON_VERSION = 1
 def measure(
     labels_path: str,
     image: str | None,
+    decode: bool | None,
     as_json: bool,
     output: str | None,
     scheduler: str | None,
@@ -44,7 +45,7 @@ def measure(
     ]
     total = sum(int(np.prod(source.shape)) * source.dtype.itemsize for source in sources)
     with scheduled(scheduler), watched("measuring", total, profile):
-        table = regionprops(labels_path, image, storage_options=options).compute()
+        table = regionprops(labels_path, image, decode=decode, storage_options=options).compute()
     with (
         open(output, "w", newline="", encoding="utf-8")
         if output

@@ -9,6 +9,11 @@ from click import BadParameter
 
 from dask_zarrops.errors import SourceNotFoundError
 
+WHERE_TAKES = (
+    "--where takes DIMENSION=MASK, in which MASK is the path of a 1-D boolean array, in Zarr, HDF5 "
+    "or a .npy file, and not an expression"
+)
+
 
 def check_source(text: str) -> None:
     """A mistyped local path is reported now, not after a second of imports."""
@@ -40,11 +45,14 @@ def bins(text: str) -> Any:
     return found[0] if len(found) == 1 else found
 
 
-def shape(text: str) -> tuple[int, ...]:
-    items = _items(text.replace("x", ","))
-    if not items or not all(item.isdecimal() and int(item) > 0 for item in items):
-        raise BadParameter(f"{text!r} is not a shape such as 64,128,128")
-    return tuple(map(int, items))
+def shape(text: str) -> tuple[int, ...] | dict[str, int]:
+    is_named = "=" in text
+    items = [item.rpartition("=") for item in _items(text if is_named else text.replace("x", ","))]
+    names, sizes = [name.strip() for name, _, _ in items], [size.strip() for *_, size in items]
+    are_sizes = all(size == "-1" or (size.isdecimal() and int(size) > 0) for size in sizes)
+    if not (sizes and are_sizes) or (is_named and not all(names)):
+        raise BadParameter(f"{text!r} is not a shape such as 64,128,128 or time=-1,lat=30")
+    return dict(zip(names, map(int, sizes))) if is_named else tuple(map(int, sizes))
 
 
 def axes(text: str) -> list[int | str]:
@@ -70,6 +78,13 @@ def pair(text: str) -> tuple[str, str]:
     if not name or not equals:
         raise BadParameter("expected NAME=VALUE")
     return name, value
+
+
+def mask(text: str) -> tuple[str, str]:
+    try:
+        return pair(text)
+    except BadParameter:
+        raise BadParameter(WHERE_TAKES) from None
 
 
 def storage_options(pairs: tuple[tuple[str, str], ...]) -> dict[str, Any] | None:

@@ -9,6 +9,7 @@ import numpy as np
 from dask_zarrops.cli.drawing import histograms_of
 from dask_zarrops.stats.summary import Summary
 from dask_zarrops.storage.backends.paths import locate_target
+from dask_zarrops.tables import printable
 
 
 def check_file(path: str) -> None:
@@ -57,12 +58,13 @@ def _is_csv(path: str) -> bool:
 
 
 def _as_text(label: str) -> str:
-    """Keep a spreadsheet from running a name as a formula."""
-    return f"'{label}" if label.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) else label
+    """Keep a spreadsheet from running a name as a formula, and a terminal from obeying it."""
+    label = printable(label)
+    return f"'{label}" if label.lstrip().startswith(("=", "+", "-", "@")) else label
 
 
 def _bin_rows(summary: Summary) -> list[list[Any]]:
-    found, edges = histograms_of(summary), summary.histogram.edges.tolist()
+    found, edges = histograms_of(summary, summary.histogram), summary.histogram.edges.tolist()
     names = [_as_text(label) for label, _ in found] if np.ndim(summary.count) else ["count"]
     columns = (counts.tolist() for _, counts in found)
     return [["from", "to", *names], *map(list, zip(edges, edges[1:], *columns))]

@@ -42,6 +42,7 @@ def report(
     region: Any,
     axis: tuple[list[int | str], ...],
     ignore: Any,
+    decode: bool | None,
     as_json: bool,
     output: str | None,
     overwrite: bool,
@@ -54,7 +55,9 @@ def report(
     """With no ``q``, only the histogram is reported."""
     options = parsing.storage_options(storage)
     axes = [name for names in axis for name in names] if axis else None
-    operands = Operands.of([open_numbers(path, current_settings(), options)], axes, region, ignore)
+    operands = Operands.of(
+        [open_numbers(path, current_settings(), options, decode)], axes, region, ignore
+    )
     source = operands.first
     arrays = source.view.stored if source.view else []
     wanted = q if q is not None else _WINDOW_QUANTILES if source.channels else ()

@@ -18,13 +18,14 @@ def value_counts(
     where: object = None,
     region: object = None,
     ignore: object = None,
+    decode: bool | None = None,
     storage_options: Options = None,
 ) -> tuple[Array, Array]:
     """Every distinct value and how often it occurs, in one scan.
 
     Parameters
     ----------
-    x, where, region, ignore, storage_options
+    x, where, region, ignore, decode, storage_options
         As in :func:`histogram`.
 
     Returns
@@ -44,7 +45,7 @@ def value_counts(
     (array([-1,  7]), array([1, 3]))
     """
     settings = current_settings()
-    source = replace(open_numbers(x, settings, storage_options), channel_axis=None)
+    source = replace(open_numbers(x, settings, storage_options, decode), channel_axis=None)
     operands = Operands.of([source], None, region, ignore, storage_options, where=where)
     lazy = LazyResult(operands, ValueCounts(Distinct(source.dtype, settings.max_distinct)))
     return (

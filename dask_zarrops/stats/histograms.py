@@ -31,6 +31,7 @@ def histogram(
     where: object = None,
     region: object = None,
     ignore: object = None,
+    decode: bool | None = None,
     storage_options: Options = None,
 ) -> tuple[Array, Any]:
     """The histogram that ``np.histogram`` gives on the whole array.
@@ -56,6 +57,9 @@ def histogram(
         The part of the array to use. Chunks outside it are not read.
     ignore : number or tuple of numbers, optional
         Values to leave out. Masked elements are always left out.
+    decode : bool, optional
+        For a path or zarr array with a CF scale, offset or missing value: True takes the values
+        that xarray gives, and False the stored ones. By default the stored ones, with a warning.
     storage_options : dict, optional
         Passed to fsspec when ``x`` is a URL.
 
@@ -72,8 +76,8 @@ def histogram(
     >>> counts.compute(), edges
     (array([2, 1]), array([ 0.,  5., 10.]))
     """
-    source = open_numbers(x, current_settings(), storage_options)
-    options = axis, where, region, ignore, storage_options
+    source = open_numbers(x, current_settings(), storage_options, decode)
+    options = axis, where, region, ignore, decode, storage_options
     counts, edges = _lazy([source], [bins], [range], density, weights, False, *options)
     return counts, edges[0]
 
@@ -90,6 +94,7 @@ def histogram2d(
     where: object = None,
     region: object = None,
     ignore: object = None,
+    decode: bool | None = None,
     storage_options: Options = None,
 ) -> tuple[Array, Any, Any]:
     """The joint histogram of two arrays of one shape, as ``np.histogram2d`` gives it.
@@ -114,6 +119,7 @@ def histogram2d(
         where=where,
         region=region,
         ignore=ignore,
+        decode=decode,
         storage_options=storage_options,
     )
     return counts, edges[0], edges[1]
@@ -130,6 +136,7 @@ def histogramdd(
     where: object = None,
     region: object = None,
     ignore: object = None,
+    decode: bool | None = None,
     storage_options: Options = None,
 ) -> tuple[Array, list[Any]]:
     """The joint histogram of several arrays, as ``np.histogramdd`` gives it.
@@ -141,7 +148,7 @@ def histogramdd(
     bins : int, or a sequence with a number or an array of edges for each dimension
     range : sequence, optional
         A pair or None for each dimension.
-    density, weights, axis, where, region, storage_options
+    density, weights, axis, where, region, decode, storage_options
         As in :func:`histogram`.
     ignore : number, optional
         Leaves out the places where any of the arrays has this value.
@@ -159,16 +166,27 @@ def histogramdd(
     """
     settings = current_settings()
     if isinstance(sample, list | tuple) and not all(isinstance(s, int | float) for s in sample):
-        sources = [open_numbers(column, settings, storage_options) for column in sample]
+        sources = [open_numbers(column, settings, storage_options, decode) for column in sample]
     else:
-        sources = _columns(open_numbers(sample, settings, storage_options))
+        sources = _columns(open_numbers(sample, settings, storage_options, decode))
     count = len(sources)
     bins = [bins] * count if _length(bins) is None else bins
     range = [None] * count if range is None else range
     if _length(bins) != count or _length(range) != count:
         raise ValueError(f"bins and range must have one entry for each of the {count} dimensions")
     return _lazy(
-        sources, bins, range, density, weights, True, axis, where, region, ignore, storage_options
+        sources,
+        bins,
+        range,
+        density,
+        weights,
+        True,
+        axis,
+        where,
+        region,
+        ignore,
+        decode,
+        storage_options,
     )
 
 
@@ -217,6 +235,7 @@ def _lazy(
     where: object,
     region: object,
     ignore: object,
+    decode: bool | None,
     storage_options: Options,
 ) -> tuple[Array, list[Any]]:
     settings = sources[0].settings
@@ -225,7 +244,7 @@ def _lazy(
     )
     check_bin_count(prod(dimension.size for dimension in dimensions), settings.max_bins)
     operands = Operands.of(
-        sources, axis, region, ignore, storage_options, weights, where, of_histogram=True
+        sources, axis, region, ignore, storage_options, weights, where, decode, of_histogram=True
     )
     given = operands.sources.weights
     binning = Binning(dimensions, given.dtype if given else None, bool(density), joint)

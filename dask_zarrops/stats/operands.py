@@ -43,9 +43,10 @@ class Operands:
         storage_options: Options = None,
         weights: object = None,
         where: object = None,
+        decode: bool | None = False,
         of_histogram: bool = False,
     ) -> "Operands":
-        """A histogram's weights may be complex, and may have dimension names of their own."""
+        """``decode`` is for the weights. A histogram's may be complex, with dimension names of their own."""
         first = columns[0]
         if len({str(source.shape) for source in columns}) > 1:
             raise ValueError(f"the arrays must have one shape, not {[s.shape for s in columns]}")
@@ -55,7 +56,11 @@ class Operands:
                 return None
             try:
                 source = open_numbers(
-                    given, first.settings, options_for(given, storage_options), kinds
+                    given,
+                    first.settings,
+                    options_for(given, storage_options),
+                    name == "weights" and decode,
+                    kinds,
                 )
             except NotNumericError as error:
                 raise NotNumericError(f"{name}: {error}") from None

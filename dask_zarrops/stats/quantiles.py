@@ -20,9 +20,10 @@ def _lazy_quantiles(
     where: object,
     region: object,
     ignore: object,
+    decode: bool | None,
     options: Options,
 ) -> Array:
-    source = open_numbers(x, current_settings(), options)
+    source = open_numbers(x, current_settings(), options, decode)
     operands = Operands.of([source], axis, region, ignore, options, where=where)
     statistic = Quantile(
         *operands.series.finders(quantiles, bool(skipna), source.settings), bool(skipna)
@@ -41,6 +42,7 @@ def quantile(
     where: object = None,
     region: object = None,
     ignore: object = None,
+    decode: bool | None = None,
     storage_options: Options = None,
 ) -> Array:
     """Exact quantiles, as ``np.quantile`` gives them on the whole array.
@@ -51,7 +53,7 @@ def quantile(
 
     Parameters
     ----------
-    x, axis, where, region, ignore, storage_options
+    x, axis, where, region, ignore, decode, storage_options
         As in :func:`histogram`.
     q : float or array_like
         From 0 to 1.
@@ -71,7 +73,9 @@ def quantile(
     array([ 2.5, 10. ])
     """
     quantiles = Quantiles.checked(q, method)
-    return _lazy_quantiles(x, quantiles, skipna, axis, where, region, ignore, storage_options)
+    return _lazy_quantiles(
+        x, quantiles, skipna, axis, where, region, ignore, decode, storage_options
+    )
 
 
 def percentile(
@@ -84,6 +88,7 @@ def percentile(
     where: object = None,
     region: object = None,
     ignore: object = None,
+    decode: bool | None = None,
     storage_options: Options = None,
 ) -> Array:
     """:func:`quantile` with ``q`` from 0 to 100.
@@ -94,7 +99,9 @@ def percentile(
     array([5., 7.])
     """
     quantiles = Quantiles.checked(q, method, scale=100)
-    return _lazy_quantiles(x, quantiles, skipna, axis, where, region, ignore, storage_options)
+    return _lazy_quantiles(
+        x, quantiles, skipna, axis, where, region, ignore, decode, storage_options
+    )
 
 
 def median(
@@ -106,6 +113,7 @@ def median(
     where: object = None,
     region: object = None,
     ignore: object = None,
+    decode: bool | None = None,
     storage_options: Options = None,
 ) -> Array:
     """The exact median, as ``np.median`` gives it. The arguments are those of :func:`quantile`.
@@ -116,4 +124,4 @@ def median(
     array([2., 4.])
     """
     middle = Quantiles.middle(method)
-    return _lazy_quantiles(x, middle, skipna, axis, where, region, ignore, storage_options)
+    return _lazy_quantiles(x, middle, skipna, axis, where, region, ignore, decode, storage_options)

@@ -33,6 +33,7 @@ def sum(
     ignore: object = None,
     keepdims: bool = False,
     skipna: bool = False,
+    decode: bool | None = None,
     storage_options: Options = None,
 ) -> Array:
     """The sum along some axes, as ``np.sum`` gives it, accumulated in 64 bits.
@@ -55,6 +56,9 @@ def sum(
         Keep the reduced axes, with length 1.
     skipna : bool
         Leave NaN out. Otherwise a NaN makes its result NaN.
+    decode : bool, optional
+        For a path or zarr array with a CF scale, offset or missing value: True takes the values
+        that xarray gives, and False the stored ones. By default the stored ones, with a warning.
     storage_options : dict, optional
         Passed to fsspec for the sources that are URLs.
 
@@ -68,7 +72,7 @@ def sum(
     >>> sum([[1, 2], [3, 4]], axis=0, weights=[[10], [1]]).compute()
     array([13, 24])
     """
-    operands = _operands(x, axis, region, ignore, storage_options, weights, where)
+    operands = _operands(x, axis, region, ignore, decode, storage_options, weights, where)
     statistic = sum_of(operands, skipna)
     return _lazy(operands, statistic, statistic.dtype, keepdims)
 
@@ -83,6 +87,7 @@ def mean(
     ignore: object = None,
     keepdims: bool = False,
     skipna: bool = False,
+    decode: bool | None = None,
     storage_options: Options = None,
 ) -> Array:
     """The mean, or with weights what ``np.average`` gives. The arguments are those of :func:`sum`.
@@ -94,7 +99,7 @@ def mean(
     >>> mean([[1, 2], [3, float("nan")]], axis=0, skipna=True).compute()
     array([2., 2.])
     """
-    operands = _operands(x, axis, region, ignore, storage_options, weights, where)
+    operands = _operands(x, axis, region, ignore, decode, storage_options, weights, where)
     _check_unambiguous(operands, weights)
     statistic = mean_of(operands, skipna)
     return _lazy(operands, statistic, statistic.dtype, keepdims)
@@ -111,6 +116,7 @@ def var(
     ignore: object = None,
     keepdims: bool = False,
     skipna: bool = False,
+    decode: bool | None = None,
     storage_options: Options = None,
 ) -> Array:
     """The variance, as ``np.var`` gives it. The other arguments are those of :func:`sum`.
@@ -123,7 +129,7 @@ def var(
     >>> var([[1, 2], [3, 6]], axis=0).compute()
     array([1., 4.])
     """
-    operands = _operands(x, axis, region, ignore, storage_options, weights, where)
+    operands = _operands(x, axis, region, ignore, decode, storage_options, weights, where)
     return _spread(operands, ddof, skipna, keepdims, is_root=False)
 
 
@@ -138,6 +144,7 @@ def std(
     ignore: object = None,
     keepdims: bool = False,
     skipna: bool = False,
+    decode: bool | None = None,
     storage_options: Options = None,
 ) -> Array:
     """The standard deviation: the square root of :func:`var`.
@@ -147,7 +154,7 @@ def std(
     >>> std([[1, 2], [3, 6]], axis=0).compute()
     array([1., 2.])
     """
-    operands = _operands(x, axis, region, ignore, storage_options, weights, where)
+    operands = _operands(x, axis, region, ignore, decode, storage_options, weights, where)
     return _spread(operands, ddof, skipna, keepdims, is_root=True)
 
 
@@ -160,6 +167,7 @@ def min(
     ignore: object = None,
     keepdims: bool = False,
     skipna: bool = False,
+    decode: bool | None = None,
     storage_options: Options = None,
 ) -> Array:
     """The least value. The arguments are those of :func:`sum`.
@@ -171,7 +179,7 @@ def min(
     >>> min([[0, 2], [3, 1]], axis=1, ignore=0).compute()
     array([2, 1])
     """
-    operands = _operands(x, axis, region, ignore, storage_options, None, where)
+    operands = _operands(x, axis, region, ignore, decode, storage_options, None, where)
     return _extreme(operands, Least(operands.first.dtype, bool(skipna)), keepdims)
 
 
@@ -184,6 +192,7 @@ def max(
     ignore: object = None,
     keepdims: bool = False,
     skipna: bool = False,
+    decode: bool | None = None,
     storage_options: Options = None,
 ) -> Array:
     """The greatest value. See :func:`min`.
@@ -193,7 +202,7 @@ def max(
     >>> max([[0, 2], [3, 1]], axis=0, keepdims=True).compute()
     array([[3, 2]])
     """
-    operands = _operands(x, axis, region, ignore, storage_options, None, where)
+    operands = _operands(x, axis, region, ignore, decode, storage_options, None, where)
     return _extreme(operands, Greatest(operands.first.dtype, bool(skipna)), keepdims)
 
 
@@ -205,6 +214,7 @@ def count(
     region: object = None,
     ignore: object = None,
     keepdims: bool = False,
+    decode: bool | None = None,
     storage_options: Options = None,
 ) -> Array:
     """How many elements are not NaN, masked or left out. The arguments are those of :func:`sum`.
@@ -214,7 +224,7 @@ def count(
     >>> count([[1, float("nan")], [0, 4]], axis=1, where=[False, True]).compute()
     array([0, 1])
     """
-    operands = _operands(x, axis, region, ignore, storage_options, None, where)
+    operands = _operands(x, axis, region, ignore, decode, storage_options, None, where)
     return _lazy(operands, Count(), np.dtype(np.int64), keepdims)
 
 
@@ -223,12 +233,13 @@ def _operands(
     axis: Axis,
     region: object,
     ignore: object,
+    decode: bool | None,
     options: Options,
     weights: object,
     where: object,
 ) -> Operands:
-    source = open_numbers(x, current_settings(), options)
-    return Operands.of([source], axis, region, ignore, options, weights, where)
+    source = open_numbers(x, current_settings(), options, decode)
+    return Operands.of([source], axis, region, ignore, options, weights, where, decode)
 
 
 def _lazy(

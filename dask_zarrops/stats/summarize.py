@@ -17,8 +17,10 @@ from dask_zarrops.sources import Axis, Options, open_numbers
 from dask_zarrops.stats.histograms import dimension_for
 from dask_zarrops.stats.lazy import LazyResult
 from dask_zarrops.stats.operands import Operands
-from dask_zarrops.stats.summarizing import CellSummaries, Summarizing
+from dask_zarrops.stats.summarizing import MAX_DRAWN_BINS, CellSummaries, Summarizing
 from dask_zarrops.stats.summary import PlottableHistogram, Summary
+
+_MAX_DRAWN_CELLS = 1024
 
 
 def summarize(
@@ -31,6 +33,7 @@ def summarize(
     where: object = None,
     region: object = None,
     ignore: object = None,
+    decode: bool | None = None,
     storage_options: Options = None,
 ) -> Delayed:
     """Count, extremes, moments, exact quantiles, a histogram and Otsu's threshold, together.
@@ -40,7 +43,7 @@ def summarize(
 
     Parameters
     ----------
-    x, bins, range, axis, where, region, ignore, storage_options
+    x, bins, range, axis, where, region, ignore, decode, storage_options
         As in :func:`histogram`.
     q : float or sequence of float
         The quantiles to find, from 0 to 1, by NumPy's linear method.
@@ -56,7 +59,7 @@ def summarize(
     >>> summary.count, summary.missing, summary.mean, summary.quantiles
     (3, 1, 4.0, array([2.]))
     """
-    source = open_numbers(x, current_settings(), storage_options)
+    source = open_numbers(x, current_settings(), storage_options, decode)
     operands = Operands.of([source], axis, region, ignore, storage_options, where=where)
     return lazy_summary(operands, q, bins, range)
 
@@ -70,10 +73,12 @@ def lazy_summary(
     dimension = dimension_for(bins, limits, source.dtype, source.settings)
     if dimension.is_known:  # Bad edges are refused now, not in a task.
         bins_for(dimension.bins, dimension.limits, source.dtype)
+    is_default = isinstance(dimension.bins, int) and dimension.bins == MAX_DRAWN_BINS
     statistic = Summarizing(
         *operands.series.finders(quantiles, True, source.settings),
         dimension,
         exact_otsu and source.dtype.kind != "f",
+        is_drawn=source.dtype.kind != "f" and is_default and operands.cells <= _MAX_DRAWN_CELLS,
     )
     if operands.kept and (size := statistic.result_bytes(operands.cells)) > limit:
         raise LimitError(
@@ -127,6 +132,9 @@ class _Finish:
             histogram=PlottableHistogram(found.slots[..., 1:-1].copy(), result.edges[0]),
             dtype=self.dtype,
             channels=self.channels,
+            _whole_bins=PlottableHistogram(found.drawn, result.edges[1])
+            if result.edges[1:]
+            else None,
         )
 
 

@@ -33,6 +33,16 @@ MAX_OTSU_LEVELS = 1 << 20
 """Wide integers that span more than this get their threshold from the histogram, as floats do."""
 
 
+MAX_DRAWN_BINS = 256
+_MAX_EXACT = 1 << 51
+"""Up to here float64 holds every half."""
+
+
+@dataclass(frozen=True, eq=False)
+class DrawnHistogram(Histogram):
+    """A second one, whose bins each hold as many integers. Others would draw as a comb."""
+
+
 class CellSummaries(NamedTuple):
     """Each with the cells first."""
 
@@ -45,6 +55,8 @@ class CellSummaries(NamedTuple):
     quantiles: HostArray
     slots: HostArray
     """The histogram, between the counts below and above it."""
+    drawn: HostArray
+    """The counts of a DrawnHistogram, if there is one."""
     exact_otsu: HostArray
     binned_otsu: HostArray
     is_otsu_exact: HostArray
@@ -63,6 +75,8 @@ class Summarizing(Statistic):
     holder: Samples | Distinct | None
     dimension: Dimension
     exact_otsu: bool
+    is_drawn: bool = False
+    """Whether to count a DrawnHistogram too."""
     finds_range_first: bool = False
     """For when the holders of all the tiles are too large to wait together for the range."""
 
@@ -84,7 +98,11 @@ class Summarizing(Statistic):
         return order + self.result_bytes(cells)
 
     def result_bytes(self, cells: int) -> int:
-        return 8 * (self.dimension.size + self.search.quantiles.q.size + 12) * cells
+        return (
+            8
+            * (self.dimension.size * (1 + self.is_drawn) + self.search.quantiles.q.size + 12)
+            * cells
+        )
 
     def first(self) -> Reducers:
         ranges = (Ranges((self.dimension.dtype,), finite=True),) * self.needs_extents
@@ -92,7 +110,7 @@ class Summarizing(Statistic):
             return ranges
         if self.holder:
             return self.holder, *ranges * isinstance(self.holder, Samples)
-        histogram = () if self.needs_extents else (Histogram((self._bins(()),)),)
+        histogram = () if self.needs_extents else self._histograms(())
         search = (self.search.first(),) * bool(self.search.quantiles.q.size)
         return *search, *histogram, *ranges, *self._basics, Counter()
 
@@ -106,17 +124,17 @@ class Summarizing(Statistic):
             return (self.holder,)
         reducers = self.search.advanced(progress, _sizes(progress) > 0).reducers
         if len(progress.passes) == 1 and self.needs_extents:
-            reducers += (Histogram((self._bins(progress.extents),)),)
+            reducers += self._histograms(progress.extents)
         if len(progress.passes) == 1 and (wanted := self._has_few_levels(progress)).any():
             reducers += (Distinct(self.dimension.dtype, wanted=wanted),)
         return reducers
 
     def result(self, progress: Progress) -> Result:
-        bins = self._bins(progress.extents)
+        bins, histograms = self._bins(progress.extents), self._histograms(progress.extents)
         seen = progress.passes[0].seen // max(1, progress.cells)
         if self.holder:
             groups = [
-                self._of_rows(rows, bins, seen, progress.compiled)
+                self._of_rows(rows, histograms, seen, progress.compiled)
                 for rows in sorted_rows(self.holder, progress)
             ]
             found = CellSummaries(*map(np.concatenate, zip(*groups)))
@@ -130,13 +148,23 @@ class Summarizing(Statistic):
             or (found.slots.sum(axis=1) != found.size).any()
         ):
             raise data_changed()
-        return Result(found._asdict(), (bins.edges,))
+        return Result(found._asdict(), tuple(own.bins[0].edges for own in histograms))
 
     @property
     def _basics(self) -> Reducers:
         dtype = self.dimension.dtype
         adder = Adder(accumulator_for(dtype, np.dtype(float)), NaNs.SKIP)
         return adder, Spread(True), Least(dtype, True), Greatest(dtype, True)
+
+    def _histograms(self, extents: Extents) -> tuple[Histogram, ...]:
+        bins = self._bins(extents)
+        low, high = np.ceil(bins.edges[0]), np.floor(bins.edges[-1])
+        if not (self.is_drawn and -_MAX_EXACT < low <= high < _MAX_EXACT):
+            return (Histogram((bins,)),)
+        width = np.ceil((high + 1 - low) / MAX_DRAWN_BINS)
+        edges = np.append(np.arange(low, high + 1, width), high + 1) - 0.5
+        edges[-1] = edges[-2] + width if self.needs_extents else edges[-1]
+        return Histogram((bins,)), DrawnHistogram((Bins(edges, bins.dtype),))
 
     def _bins(self, extents: Extents) -> Bins:
         bins, limits, dtype = self.dimension.bins, self.dimension.limits, self.dimension.dtype
@@ -161,19 +189,21 @@ class Summarizing(Statistic):
         span = progress.of(Greatest).astype(np.uint64) - progress.of(Least).astype(np.uint64)
         return (_sizes(progress) > 0) & (span < MAX_OTSU_LEVELS)
 
-    def _of_rows(self, rows: SortedRows, bins: Bins, seen: int, compiled: bool) -> CellSummaries:
+    def _of_rows(
+        self, rows: SortedRows, histograms: tuple[Histogram, ...], seen: int, compiled: bool
+    ) -> CellSummaries:
         """By handing the sorted values to the reducers that a scan would have used."""
         cells, counts = len(rows.values), rows.counts
         targets = Targets((cells, 1), (0, 0), (cells, 1))
         where = None if counts.all() else counts > 0
         batch = Batch((rows.values,), rows.values.shape, targets, where, rows.repeats, compiled)
         states = {}
-        for reducer in (*self._basics, Histogram((bins,))):
+        for reducer in (*self._basics, *histograms):
             states[type(reducer)] = state = reducer.start(cells)
             if cells:
                 reducer.update(state, batch)
         progress = Progress(cells, (Partial(0, states),), (), compiled)
-        quantiles = quantiles_of(rows, self.search.quantiles)
+        quantiles, bins = quantiles_of(rows, self.search.quantiles), histograms[0].bins[0]
         return self._summaries(progress, bins, seen, progress.of(Histogram), quantiles, [rows])
 
     def _of_search(self, progress: Progress, bins: Bins, seen: int) -> CellSummaries:
@@ -217,6 +247,9 @@ class Summarizing(Statistic):
             std=np.sqrt(progress.of(Spread).squares / sizes),
             quantiles=quantiles,
             slots=slots,
+            drawn=progress.of(DrawnHistogram)[:, 1:-1]
+            if progress.has(DrawnHistogram)
+            else slots[:, :0],
             exact_otsu=exact,
             binned_otsu=binned,
             is_otsu_exact=is_exact,

@@ -1,13 +1,15 @@
 """The result of ``summarize``."""
 
+import operator
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import isinf, isnan
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dask_zarrops.kernels.blocks import HostArray
+from dask_zarrops.stats.plotting import Curve, draw, from_matplotlib
 from dask_zarrops.tables import html_table, number_text, text_table
 
 FORMAT_VERSION = 1
@@ -87,6 +89,7 @@ class Summary:
         The threshold that best splits the values in two. The upper class is ``x > otsu``.
     channels : tuple of str or None
         The channel names, for an OME-Zarr image summarised by channel.
+        ``summary[name]`` is then the summary of one of them.
 
     Examples
     --------
@@ -110,6 +113,62 @@ class Summary:
     otsu: Any
     dtype: str
     channels: tuple[str, ...] | None = None
+    _whole_bins: PlottableHistogram | None = None
+
+    def __getitem__(self, key: str | int | tuple[int, ...]) -> "Summary":
+        """The summary of one channel, by its name, or of one position on the kept axes.
+
+        Examples
+        --------
+        >>> import dask_zarrops as zo
+        >>> zo.summarize([[1, 2], [5, 9]], axis=1).compute()[1].max
+        9
+        """
+        at = self._position(key)
+        names = ("count", "missing", "min", "max", "mean", "std", "below", "above", "otsu")
+        numbers = {name: getattr(self, name)[(*at, ...)] for name in names}
+        whole = self._whole_bins
+        return replace(
+            self,
+            **{name: array if array.ndim else array.item() for name, array in numbers.items()},
+            quantiles=np.moveaxis(np.moveaxis(self.quantiles, 0, -1)[at], -1, 0),
+            histogram=PlottableHistogram(self.histogram.values()[at], self.histogram.edges),
+            channels=None,
+            _whole_bins=whole and PlottableHistogram(whole.values()[at], whole.edges),
+        )
+
+    def _position(self, key: Any) -> tuple[int, ...]:
+        if not np.ndim(self.count):
+            raise TypeError("this summary is of one whole array, so it has no parts to choose from")
+        if not isinstance(key, str):
+            return tuple(map(operator.index, key if isinstance(key, tuple) else (key,)))
+        if self.channels is None or self.channels.count(key) != 1:
+            known = f"the channels are {self.channels}" if self.channels else "they have no names"
+            raise KeyError(f"no single channel is named {key!r}; {known}, or give a number")
+        return (self.channels.index(key),)
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the histogram, with the window dashed and Otsu's threshold dotted.
+
+        Integers in the default bins are drawn in bins that each hold as many of them.
+
+        Parameters
+        ----------
+        ax : matplotlib.axes.Axes, optional
+            By default those of a new pyplot figure.
+
+        Returns
+        -------
+        matplotlib.axes.Axes
+        """
+        if ax is None:
+            _, ax = from_matplotlib("pyplot").subplots(layout="constrained")
+        counts, edges = drawn_histogram(self).to_numpy()
+        windows = zip(*map(np.ravel, self.window))
+        rows = counts.reshape(-1, counts.shape[-1])
+        curves = list(map(Curve, self.labels, rows, windows, np.ravel(self.otsu)))
+        draw(ax, curves, edges, is_named=np.ndim(self.count) > 0)
+        return ax
 
     @property
     def outside(self) -> Any:
@@ -161,6 +220,11 @@ class Summary:
 
     def _repr_html_(self) -> str:
         return html_table(self._rows())
+
+
+def drawn_histogram(summary: Summary) -> PlottableHistogram:
+    """For integers in the default bins, one whose edges lie halfway between them."""
+    return summary._whole_bins or summary.histogram
 
 
 def _plain(value: Any) -> Any:

@@ -18,7 +18,7 @@ from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.grid import Region
 from dask_zarrops.storage.metadata.derived import node_for
 from dask_zarrops.storage.metadata.nodes import Node
-from dask_zarrops.write import shapes
+from dask_zarrops.write import chunking, shapes
 from dask_zarrops.write.commit.workspace import Workspace
 from dask_zarrops.write.plan import WritePlan
 from dask_zarrops.write.sizes.tiling import GridTiling, Tiling
@@ -53,10 +53,19 @@ class ArraySpec:
             return self.existing[0]
         if tuple(self.arguments.get("shape", shape)) != tuple(shape) and not any(map(isnan, shape)):
             raise TargetError(f"shape={self.arguments['shape']} is not the array's, {tuple(shape)}")
+        lengths = tuple(1 if isnan(length) else length for length in shape)
         shape = tuple(1 << 30 if isnan(length) else length for length in shape)
         arguments = {"dtype": self._storable_dtype(), **self.arguments, "shape": shape}
+        chunks = shapes.default_chunks(shape, self.blocks, max(1, self.dtype.itemsize))
+        names = tuple(arguments.get("dimension_names") or ())
+        if chunking.is_by_name(sizes := arguments.get("chunks")):
+            chunking.check_names("chunks", arguments["chunks"], names)
+            arguments["chunks"] = chunking.spelled_out(sizes, names, lengths, chunks)
+        if chunking.is_by_name(sizes := arguments.get("shards")):
+            chunking.check_names("shards", arguments["shards"], names)
+            inner = arguments.get("chunks") or chunks
+            arguments["shards"] = chunking.shards_for(sizes, names, lengths, inner, chunks)
         if arguments.get("chunks") is None:
-            chunks = shapes.default_chunks(shape, self.blocks, max(1, self.dtype.itemsize))
             shards = arguments.get("shards")
             shards = shards.get("shape") if isinstance(shards, dict) else shards
             shards = (shards,) * len(shape) if isinstance(shards, int) else shards
@@ -106,18 +115,19 @@ def for_blocks(plan: WritePlan, tiling: Tiling) -> WritePlan:
 
 def with_bounded_regions(plan: WritePlan, tiling: Tiling, settings: Settings) -> WritePlan:
     """Where blocks and objects cross, as maps and series do, a region of whole ones is far too large."""
-    layout, most = plan.layout, 4 * settings.batch_bytes // max(1, plan.layout.dtype.itemsize)
+    layout = plan.layout
+    max_elements = 4 * settings.batch_bytes // max(1, layout.dtype.itemsize)
     if not isinstance(tiling, GridTiling) or not all(tiling.shape):
         return plan
     block = tuple(map(max, tiling.chunks))
     size = prod(map(min, plan.region_shape, tiling.shape))
-    if size <= 4 * max(most, prod(block)) or layout.dtype.kind in "OT":
+    if size <= 4 * max(max_elements, prod(block)) or layout.dtype.kind in "OT":
         return plan
     aligned = [True] * len(block)
     return replace(
         plan,
         region_shape=shapes.region_shape_for_chunks(
-            layout.object_shape, block, aligned, layout.shape, most
+            layout.object_shape, block, aligned, layout.shape, max_elements
         ),
     )
 
@@ -131,11 +141,11 @@ def for_view(plan: WritePlan, view: ArrayView, settings: Settings) -> WritePlan:
         )
         for axis, positions in enumerate(plan.selection)
     ]
-    most = 4 * settings.batch_bytes // max(1, layout.dtype.itemsize, view.dtype.itemsize)
+    max_elements = 4 * settings.batch_bytes // max(1, layout.dtype.itemsize, view.dtype.itemsize)
     return replace(
         plan,
         region_shape=shapes.region_shape_for_chunks(
-            layout.object_shape, chunks, aligned, layout.shape, most
+            layout.object_shape, chunks, aligned, layout.shape, max_elements
         ),
     )
 

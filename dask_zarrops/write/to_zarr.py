@@ -1,6 +1,7 @@
 """``to_zarr``."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import isnan
 from typing import Any
@@ -11,24 +12,30 @@ from dask.delayed import Delayed
 
 from dask_zarrops.config import Settings, current_settings
 from dask_zarrops.errors import NotCarriedWarning, TargetError
-from dask_zarrops.kernels.blocks import host_values
+from dask_zarrops.kernels.blocks import host_values, to_host
+from dask_zarrops.kernels.casts import same_bits
+from dask_zarrops.metrics import metered
 from dask_zarrops.plan.views import ArrayView, index_for
 from dask_zarrops.rewrite.results import as_users_array
 from dask_zarrops.rewrite.trace.reads import zarr_arrays_in
 from dask_zarrops.scan.blocks import view_array
 from dask_zarrops.sources import open_source
+from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.location import Location
 from dask_zarrops.storage.backends.paths import for_writing, locate_target
 from dask_zarrops.storage.metadata.layout import layout_of
 from dask_zarrops.storage.metadata.nodes import Node, read_node
 from dask_zarrops.storage.opening import find_node
+from dask_zarrops.write.chunking import is_by_name
 from dask_zarrops.write.commit import legacy
 from dask_zarrops.write.commit.destination import Destination
 from dask_zarrops.write.commit.existing import existing_destination
 from dask_zarrops.write.commit.new import NewDestination, new_destination
+from dask_zarrops.write.commit.record import Phase
 from dask_zarrops.write.conversion import Conversion
 from dask_zarrops.write.graph import WriteGraph
+from dask_zarrops.write.labelled import with_xarray_metadata
 from dask_zarrops.write.origins import Origins
 from dask_zarrops.write.plan import WritePlan
 from dask_zarrops.write.sizes.pieces import pieces_of
@@ -49,6 +56,7 @@ class _Source:
     """If it was given as a path or a zarr array."""
     in_memory: bool = False
     view: ArrayView | None = None
+    names: Sequence[Any] | None = None
 
     @property
     def lasting_name(self) -> object:
@@ -77,7 +85,8 @@ def to_zarr(
     Parameters
     ----------
     arr : dask array, or anything that ``dask.array.asarray`` takes
-        Its chunk sizes may be unknown. Masked elements are written as the fill value.
+        Its chunk sizes may be unknown. Masked elements are written as the fill value. A new array
+        keeps the dimension names and attributes of an ``xarray.DataArray``.
     url : str, path, zarr store or zarr.Array
         A ``zarr.Array`` is written into. Anything else is where a new array goes.
     component : str, optional
@@ -100,7 +109,8 @@ def to_zarr(
         Write only what an interrupted call with the same arguments left missing.
     **create_array_kwargs
         As for ``zarr.create_array``: ``chunks``, ``shards``, ``compressors``, ``fill_value``,
-        ``zarr_format``, ``attributes``, ``dimension_names``, ``config`` and so on.
+        ``zarr_format``, ``attributes``, ``dimension_names``, ``config`` and so on. ``chunks`` and
+        ``shards`` may be dicts by dimension name.
 
     Examples
     --------
@@ -135,6 +145,10 @@ def to_zarr(
         destination = new_destination(root, component, overwrite, resume, source.origins)
         _complete(arguments, destination)
         destination.check_format(arguments["zarr_format"])
+        if not destination.resumes_legacy:
+            arguments = with_xarray_metadata(arr, arguments)
+        if source.names and any(map(is_by_name, map(arguments.get, ("chunks", "shards")))):
+            arguments.setdefault("dimension_names", source.names)
         write_empty, array = writes_empty_chunks(arguments), source.array
         spec = ArraySpec(
             destination.workspace, settings, array.dtype, array.chunks, write_empty, arguments
@@ -145,6 +159,10 @@ def to_zarr(
             'with sizes="stage" the shape is not known yet, so return_stored needs compute=True'
         )
     destination = replace(destination, is_read_back=return_stored)
+    record = destination.workspace.record() if resume and source.in_memory else None
+    was_complete = record is not None and record.phase is Phase.COMMITTED
+    if was_complete and not compute:
+        raise _completed_otherwise(destination.target, "cannot be compared with it lazily")
     graph, plan = _planned(source, destination, spec, lazy_shape, not compute)
     if not compute:
         done = graph.delayed()
@@ -152,16 +170,27 @@ def to_zarr(
             _stored(destination.target, plan.node, spec, done) if return_stored and plan else done
         )
     graph.run(keep_progress=resume or not (lazy_shape or destination.must_stage))
+    if was_complete and plan:
+        _check_same_values(source.array, destination.target, plan)
     node = read_node(destination.target) if return_stored else None
     return _stored(destination.target, node, spec) if node else None
 
 
 def _source(arr: object, settings: Settings) -> _Source:
     source = open_source(arr, settings, to_write=True)
+    if source.packing and (changes := source.packing.changes):
+        warnings.warn(
+            f"{source.packing.label} is packed ({changes}), and to_zarr writes only the stored "
+            "values; copy keeps the attributes that say what they mean",
+            NotCarriedWarning,
+            stacklevel=3,
+        )
     if source.stored and (view := source.view):
         view.check_size(settings.max_chunk_bytes)
         array = source.as_array(view.chunk_shape())
-        return _Source(array, Origins((source.stored.location,)), source.stored, view=view)
+        return _Source(
+            array, Origins((source.stored.location,)), source.stored, view=view, names=source.names
+        )
     assert source.array is not None
     origins = Origins() if source.is_resident else Origins.of(source.array.__dask_graph__())
     return _Source(source.array, origins, None, source.is_resident, source.direct_view)
@@ -283,6 +312,26 @@ def _read_by_regions(view: ArrayView | None, destination: Destination) -> ArrayV
     if view and destination.resumes_legacy:  # Such a write read only one array at a time.
         return view if all(len(segment.inputs) == 1 for segment in view.segments) else None
     return view if view and has_one_grid(view) else None
+
+
+def _check_same_values(array: Array, target: Location, plan: WritePlan) -> None:
+    """A finished write's record cannot vouch for an array in memory, which has no name."""
+    layout = plan.layout
+    stored = StoredArray(target, layout, plan.node.marker)
+    conversion = Conversion(array.dtype, layout.dtype, layout.fill[0])
+    with metered() as meter:
+        for cells in plan.regions(range(plan.region_count)):
+            block = array[tuple(cell.span for cell in cells)].compute(scheduler="sync")
+            written = stored.read(grid.within(plan.selection, cells), meter)
+            if not same_bits(written, to_host(conversion(block, None).values)):
+                raise _completed_otherwise(target, "has other values")
+
+
+def _completed_otherwise(target: Location, how: str) -> TargetError:
+    return TargetError(
+        f"the interrupted write to {target.label} was complete, and this one {how}; "
+        "write without resume if that is meant"
+    )
 
 
 def _stored(target: Location, node: Node, spec: ArraySpec, done: Delayed | None = None) -> Array:

@@ -125,7 +125,11 @@ def _decode(
 
 @compiled()
 def _copy_box(chunk: int, shape: HostArray, crop: HostArray, out: int, room: HostArray) -> int:
-    """Copy a box of a chunk to ``out``, in an array of shape ``room``, and give the box's size."""
+    """Copy a box of a chunk to ``out``, in an array of shape ``room``, and give the box's bytes.
+
+    Trailing axes that are whole on both sides are copied as one row. Rows go in rising order and
+    never move up, so a chunk can be cropped where it lies.
+    """
     axis, stride = shape.size - 1, 1
     while axis and crop[axis, 1] - crop[axis, 0] == shape[axis] == room[axis]:
         stride *= shape[axis]
@@ -152,7 +156,10 @@ def _copy_box(chunk: int, shape: HostArray, crop: HostArray, out: int, room: Hos
 def _place_of(
     shape: HostArray, crop: HostArray, room: HostArray, corner: HostArray
 ) -> tuple[int, bool]:
-    """A crop's offset in a window, and whether the whole chunk lies there in one piece."""
+    """A crop's offset in a window, and whether the whole chunk lies there in one piece.
+
+    It does if it is not cropped, and spans the window on every axis after its first long one.
+    """
     offset, is_whole, is_inner = 0, True, False
     for axis in range(shape.size):
         offset = offset * room[axis] + corner[axis]
@@ -196,17 +203,17 @@ def read_chunks(
                     _close(descriptor)
                 descriptor, opened = _open(path, _READING), path
                 is_missing = descriptor < 0 and _errno_at()[0] == _NO_SUCH_FILE
-                is_whole = run.spans[number, 1] < 0
+                is_whole_file = run.spans[number, 1] < 0
                 # A link to nothing is missing too, but is not an absent chunk.
-                if is_missing and is_whole and _readlink(path, _address(words), 1) < 0:
+                if is_missing and is_whole_file and _readlink(path, _address(words), 1) < 0:
                     run.outcomes[number] = MISSING
             if descriptor >= 0:
                 size = _fetch(descriptor, run.spans[number, 0], run.spans[number, 1], stored)
             fetched, crop, chunk = _now(words), run.crops[number], _address(pack) + used
             if window is not None:
-                offset, is_whole = _place_of(shape, crop, window.shape, window.corners[number])
+                offset, fits = _place_of(shape, crop, window.shape, window.corners[number])
                 target = _address(out) + offset
-                chunk = target if is_whole else chunk
+                chunk = target if fits else chunk
             if size > 0:
                 totals[FETCHED] += size
                 if size == blank.size and not _memcmp(_address(stored), _address(blank), size):

@@ -147,5 +147,16 @@ def _view_in(holder: Any) -> ArrayView:
     raise Unfusable(f"the source is a {type(holder).__name__}, not a plain Zarr array")
 
 
+def unpacked(view: ArrayView, variable: Any) -> ArrayView:
+    """The view after the steps that xarray has put, lazily, around a variable's array."""
+    steps, holder = [], variable._data
+    while kind := _xarray_class(holder):
+        steps += [unwrapped(holder.func, (), {})] if kind == "_ElementwiseFunctionArray" else []
+        holder = holder.array
+    for function, _, keywords in reversed(steps):
+        view = _decoded(view, function, keywords)
+    return view
+
+
 def _decoded(view: ArrayView, function: Any, keywords: dict[str, Any]) -> ArrayView:
     return applied(Operation(function, _DECODERS.get(function.__name__, "astype"), keywords), view)

@@ -42,14 +42,15 @@ def groupby(
     where: object = None,
     region: object = None,
     ignore: object = None,
+    decode: bool | None = None,
     storage_options: Options = None,
 ) -> "Groups":
     """The values of an array in groups, of which each statistic takes one pass, except quantiles.
 
     Parameters
     ----------
-    x, where, region, ignore, storage_options
-        As in :func:`sum`. The region applies to ``by`` too.
+    x, where, region, ignore, decode, storage_options
+        As in :func:`sum`. ``region`` and ``decode`` apply to ``by`` too.
     by : any kind of source
         Each element's label: integers, booleans, floats, strings or dates. It has the shape of the
         axes that are reduced. NaN, NaT, None and masked labels belong to no group.
@@ -71,8 +72,8 @@ def groupby(
     array([[2. , 2. ],
            [5. , 6.5]])
     """
-    source = open_numbers(x, current_settings(), storage_options)
-    opened, values, reduced = open_labels(by, source, axis, storage_options)
+    source = open_numbers(x, current_settings(), storage_options, decode)
+    opened, values, reduced = open_labels(by, source, axis, decode, storage_options)
     operands = Operands.of([source], None, region, ignore, storage_options, where=where)
     staying = source.axes_within(region)
     kept = tuple(number for number, own in enumerate(staying) if own not in reduced)

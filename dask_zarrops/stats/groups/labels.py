@@ -13,7 +13,7 @@ from dask_zarrops.kernels.blocks import DType, HostArray, native, on_device, to_
 from dask_zarrops.reducers.groups.labelled import check_label_count
 from dask_zarrops.reducers.groups.slots import distinct_labels, places_in
 from dask_zarrops.scan.blocks import resident_array
-from dask_zarrops.sources import Axis, Options, Source, open_source
+from dask_zarrops.sources import Axis, Options, Source, decoded, open_source
 from dask_zarrops.stats.operands import cropped_like, lined_up, options_for
 
 _LABEL_KINDS = "biufmMSUTO"
@@ -32,7 +32,7 @@ class Labels:
 
 
 def open_labels(
-    by: Any, x: Source, axis: Axis, storage_options: Options
+    by: Any, x: Source, axis: Axis, decode: bool | None, storage_options: Options
 ) -> tuple[Source, HostArray | None, tuple[int, ...]]:
     """The labels with the array's axes, their values if those are in memory, and the reduced axes."""
     if by is None or isinstance(by, Number | dict):
@@ -41,7 +41,7 @@ def open_labels(
         raise TypeError(f"by must be the labels themselves, such as x[{by!r}], not their name")
     values = _in_memory(by)
     if values is None:
-        source = open_source(by, x.settings, options_for(by, storage_options))
+        source = decoded(open_source(by, x.settings, options_for(by, storage_options)), decode)
         source = without_lone_channel(source, x) if axis is None else source
         if source.view is None and _has_objects(source.dtype):
             array = source.as_array()

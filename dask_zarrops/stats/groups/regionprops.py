@@ -19,7 +19,11 @@ from dask_zarrops.stats.operands import Operands, check_coordinates, options_for
 
 
 def regionprops(
-    labels: object, image: object = None, *, storage_options: Options = None
+    labels: object,
+    image: object = None,
+    *,
+    decode: bool | None = None,
+    storage_options: Options = None,
 ) -> Delayed:
     """Measure every labelled object in one pass, as scikit-image's ``regionprops_table`` does.
 
@@ -30,6 +34,8 @@ def regionprops(
     image : any kind of source, optional
         Intensities of the same shape, with chunks of their own. It may have an axis of channels
         too: an OME-Zarr image's, one whose name the labels lack, or else the last.
+    decode : bool, optional
+        As in :func:`sum`, for the image.
     storage_options : dict, optional
         Passed to fsspec for the sources that are URLs.
 
@@ -50,8 +56,8 @@ def regionprops(
     by, values = (
         None
         if given is None
-        else open_numbers(given, settings, options_for(given, storage_options))
-        for given in (labels, image)
+        else open_numbers(given, settings, options_for(given, storage_options), decodes)
+        for given, decodes in [(labels, False), (image, decode)]
     )
     if by is None or by.dtype.kind not in "iu":
         raise TypeError(

@@ -48,7 +48,12 @@ class LocalBackend(Location):
         return (LocalBackend(above), name) if name else None
 
     def store_path(self) -> StorePath:
-        return StorePath(LocalStore(self.path, read_only=True))
+        """A LocalStore's root has to exist, and an array without objects may have no folder yet."""
+        root = self.path
+        while not os.path.isdir(root) and os.path.dirname(root) != root:
+            root = os.path.dirname(root)
+        inner = self.path[len(root) :].replace(os.sep, "/")
+        return StorePath(LocalStore(root, read_only=True), inner)
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import deflate
 import google_crc32c
 import numcodecs
 import numpy as np
@@ -70,7 +71,10 @@ UNCOMPRESSED = Compressor(
 
 def zlib_as_gzip(data: Bytes, decoded: HostArray) -> bytes:
     """The same deflate stream in gzip's wrapper (RFC 1950 and 1952), without compressing again."""
-    trailer = struct.pack("<II", zlib.crc32(decoded.view("u1").data), decoded.nbytes % 2**32)
+    values = decoded.view("u1").data
+    if deflate.adler32(values) != int.from_bytes(data[-4:]):  # Other bytes follow the stream.
+        return bytes(deflate.gzip_compress(values))
+    trailer = struct.pack("<II", deflate.crc32(values), decoded.nbytes % 2**32)
     return b"".join([b"\x1f\x8b\x08\0\0\0\0\0\0\xff", data[2:-4], trailer])
 
 

@@ -1,4 +1,7 @@
-"""Reading local chunks by the loop that needs no GIL. What it declines, Python reads or names."""
+"""Reading local chunks by the loop that needs no GIL.
+
+It *declines* a chunk that is unusual or damaged. The Python loop then reads that one, or raises the error.
+"""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -79,8 +82,10 @@ class CompiledLoop:
         words = pack.view(f"u{layout.dtype.itemsize}") if table else pack
         while number < len(run.outcomes):
             stop = min(len(run.outcomes), number + most)
-            counting = table.lanes_for(most * layout.codec.size) if table else (None, None)
-            number, used = self._read(run, number, stop, words, *counting, None, pack)
+            lanes, alike = table.lanes_for(most * layout.codec.size) if table else (None, None)
+            number, used = self._read(
+                run, range(number, stop), words, lanes=lanes, alike=alike, out=pack
+            )
             if used:
                 yield Pack(used // layout.dtype.itemsize, pack[:used].view(layout.dtype))
 
@@ -90,17 +95,15 @@ class CompiledLoop:
         layout, shapes = self._layout, [grid.shape_of(region) for region in regions]
         assert isinstance(layout.codec, DirectCodec)
         listing = listed(layout, regions, range(sum(counts)))
-        run, corners = (
-            run_for(self._array, listing, self._meter),
-            as_stored(layout, listing.corners),
-        )
+        run = run_for(self._array, listing, self._meter)
+        corners = as_stored(layout, listing.corners)
         buffer = np.empty(max(map(prod, shapes)) * layout.dtype.itemsize, np.uint8)
         scratch, rooms = np.empty(layout.chunk_bytes, np.uint8), as_stored(layout, np.array(shapes))
         for (first, stop), shape, room in zip(pairwise([0, *accumulate(counts)]), shapes, rooms):
             window, placed = Window(room, corners), 0
             for start in range(first, stop, self._chunks_per_call):
                 end = min(stop, start + self._chunks_per_call)
-                placed += self._read(run, start, end, scratch, None, None, window, buffer)[1]
+                placed += self._read(run, range(start, end), scratch, window=window, out=buffer)[1]
             flat = buffer[: prod(shape) * layout.dtype.itemsize].view(layout.dtype)
             block = layout.codec.shaped_as(flat, shape)
             if placed < block.nbytes:
@@ -110,7 +113,7 @@ class CompiledLoop:
         self._account_for(listing, run)
 
     def _completed(self, block: HostArray, listing: Listing, outcomes: HostArray) -> HostArray:
-        """With what the loop found absent, and what it declined."""
+        """The block, with the chunks filled in that the loop found absent or declined."""
         if _is_absent(outcomes).all():
             return self._layout.blank(block.shape)
         rest = outcomes != chunks.DECODED
@@ -123,9 +126,20 @@ class CompiledLoop:
             )
         return block
 
-    def _read(self, run: ChunkRun, first: int, stop: int, *into: object) -> tuple[int, int]:
-        arguments = run, self._encoding, first, stop, self._stored, *into, self._totals
-        return read_loop().read_chunks(*arguments)
+    def _read(
+        self,
+        run: ChunkRun,
+        numbers: range,
+        pack: HostArray,
+        *,
+        out: HostArray,
+        lanes: HostArray | None = None,
+        alike: HostArray | None = None,
+        window: Window | None = None,
+    ) -> tuple[int, int]:
+        """The next chunk's number, and the bytes that were decoded."""
+        wanted = run, self._encoding, numbers.start, numbers.stop, self._stored
+        return read_loop().read_chunks(*wanted, pack, lanes, alike, window, out, self._totals)
 
     def _regions_of(self, listing: Listing, chosen: HostArray) -> list[Region]:
         starts = listing.numbers[chosen] * self._layout.chunk_shape

@@ -61,7 +61,7 @@ def with_missing_value(node: Node, value: Any) -> Node:
     layout = layout_of(node)
     attributes = {name: own for name, own in node.attributes.items() if name != FILL}
     if node.zarr_format == 3 and value is not None:
-        attributes[FILL] = _as_attribute(value, layout.dtype)
+        attributes[FILL] = as_attribute(value, layout.dtype)
     node = with_attributes(node, attributes)
     if node.zarr_format == 3 or (value is None and _is_nan(layout.fill[0])):
         return node
@@ -73,9 +73,10 @@ def _is_nan(value: Any) -> bool:
     return values.dtype.kind in "fmM" and bool(np.isnan(values).all())
 
 
-def _as_attribute(value: Any, dtype: DType) -> Any:
+def as_attribute(value: Any, dtype: DType) -> Any:
+    """A missing value as format 3 holds it."""
     if dtype.kind == "c":
-        return [_as_attribute(part, np.dtype(float)) for part in (value.real, value.imag)]
+        return [as_attribute(part, np.dtype(float)) for part in (value.real, value.imag)]
     if dtype.kind == "f":
         return b64encode(struct.pack("<d", float(value))).decode()
     if dtype.kind in "biu":
