@@ -1,7 +1,7 @@
 """The ``examples`` command: small, seeded, made-up data sets for the manual."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -20,12 +20,13 @@ _DAYS, _DEGREES = 3 * 365, 5
 _VARIANTS, _SAMPLES, _VARIANT_CHUNK = 2000, 100, 250
 
 
-def make_examples(folder: str) -> None:
-    """Nothing that is there already is touched."""
+def make_examples(folder: str, names: Iterable[str] = ()) -> None:
+    """Those named, or else all. Nothing that is there already is touched."""
     folder = os.path.expanduser(folder)
     os.makedirs(folder, exist_ok=True)
     rows = []
-    for name, (make, about) in _EXAMPLES.items():
+    for name in names or EXAMPLES:
+        make, about = EXAMPLES[name]
         path = os.path.join(folder, name)
         try:
             if os.path.lexists(path):
@@ -151,7 +152,7 @@ def _calls(path: str) -> None:
         )
 
 
-_EXAMPLES: dict[str, tuple[Callable[[str], None], str]] = {
+EXAMPLES: dict[str, tuple[Callable[[str], None], str]] = {
     "volume.zarr": (_volume, "a uint16 microscope volume of nuclei"),
     "labels.zarr": (_labels, "a label for each of them"),
     "scan.h5": (_scan, "that volume in HDF5, at raw/volume"),

@@ -61,7 +61,7 @@ def test_channel_names_stay_text_everywhere(command, tmp_path):
     assert all(text in result.stdout for text in ("window", "█", "[bold]$x^$\\x1b[31m"))
     with open("out.csv", newline="") as file:
         rows = list(csv.reader(file))
-    assert rows[0][-2:] == ["'=SUM(A1)", NAMES[1]]
+    assert rows[0][-2:] == ["'=SUM(A1)", "[bold]$x^$\\x1b[31m"]
     assert command == "summarize" or sum(int(row[-1]) for row in rows[1:]) == 600
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
@@ -103,6 +103,10 @@ def test_copy():
         ("summarize image -q 50", "[0, 1]"),
         ("copy image image", "--overwrite"),
         ("copy image b --chunks 5", "dimensions"),
+        ("copy image b --chunks y=1,2", "time=-1"),
+        ("copy image b --where y>3", "--where takes"),
+        ("copy image b --where y=quality>3", "--where takes"),
+        ("copy image b --where y=image/0", "uint16 of shape"),
         ("copy image", "TARGET"),
     ],
 )
@@ -200,3 +204,70 @@ def test_labels_with_nan_and_bad_input():
         result = run(f"labels {line}")
         assert result.exit_code
         assert words in result.stderr
+
+
+def test_integers_are_drawn_without_empty_rows():
+    saved("genotypes", np.int8([-1, 0, 0, 1, 2, 2, 2]), (4,))
+    rows = run("histogram genotypes").stdout.split("\n\n")[-1].splitlines()
+    assert [row.split()[:2] for row in rows] == [
+        ["value", "count"], ["-1", "1"], ["0", "2"], ["1", "1"], ["2", "3"]
+    ]  # fmt: skip
+    saved("ramp", np.arange(1000, dtype="u2"), (300,))
+    for row in run("summarize ramp").stdout.split("\n\n")[-1].splitlines()[1:]:
+        first, last, count = map(int, row.split()[:3])
+        assert count == last - first + 1
+
+
+def test_packed_values_and_sizes_by_name():
+    zarr.open_array("image/0").attrs["scale_factor"] = 0.5
+    assert "pass --decode for the real ones" in run("summarize image/0").stderr
+    for flag, scale in [("--decode", 0.5), ("--raw", 1)]:
+        result = run(f"summarize image/0 --json {flag}")
+        assert (json.loads(result.stdout)["max"], result.stderr) == (DATA.max() * scale, "")
+    assert run("copy image b --chunks y=-1,x=5 --shards x=10").exit_code == 0
+    assert (zarr.open_array("b/0").chunks, zarr.open_array("b/0").shards) == (
+        (1, 20, 5),
+        (1, 24, 10),
+    )
+
+
+def test_examples_leave_what_is_there(monkeypatch):
+    os.mkdir("volume.zarr")
+    monkeypatch.setitem(sys.modules, "xarray", None)
+    shown = run("examples").stdout
+    assert (os.listdir("volume.zarr"), shown.count("netcdf extra")) == ([], 2)
+    assert zarr.open_array("labels.zarr")[:].max() == 30
+
+
+@pytest.mark.slow
+def test_ctrl_c_on_a_cluster(tmp_path, tmp_path_factory):
+    saved(tmp_path / "long", noise((3000, 50), "u2"), (1, 50))
+    with (
+        cluster(tmp_path_factory.mktemp("cluster"), workers=1) as client,
+        http_server(tmp_path, delay=0.3) as server,
+    ):
+        for words in (
+            ["summarize", f"{server.url}/long"],
+            ["copy", f"{server.url}/long", str(tmp_path / "b")],
+        ):
+            while client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)):
+                time.sleep(0.05)
+            process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-m",
+                    "dask_zarrops",
+                    *words,
+                    "--scheduler",
+                    client.scheduler.address,
+                ],
+                stderr=subprocess.PIPE,
+                text=True,
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            )
+            while not any(client.processing().values()):
+                assert process.poll() is None
+                time.sleep(0.05)
+            process.send_signal(signal.SIGINT)
+            said = process.communicate(timeout=60)[1]
+            assert (process.returncode, said.count("\n"), said[:8]) == (130, 1, "Stopped."), said

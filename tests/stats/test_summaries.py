@@ -1,5 +1,6 @@
 import json
 import pickle
+from dataclasses import replace
 
 import dask
 import dask.array as da
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import xarray as xr
 from hypothesis import strategies as st
+from matplotlib.figure import Figure
 from skimage.filters import threshold_otsu
 from uhi.typing.plottable import PlottableHistogram
 
@@ -190,3 +192,38 @@ def test_statistics_share_their_reads_under_the_plugin(plugin, dtype, passes):
     store.reset()
     assert dask.compute(x.max(), zo.median(x[x > 3])) == (data.max(), np.median(data[data > 3]))
     assert store.passes == passes
+
+
+@pytest.mark.parametrize("dtype", ["bool", "u1", "i2", "i4", "u8"])
+@pytest.mark.parametrize("top", [3, 200, 30_000])
+@pytest.mark.parametrize("limits", [None, (0.5, 700)])
+def test_integers_are_plotted_in_bins_of_whole_widths(tmp_path, dtype, top, limits):
+    values = np.random.default_rng(0).integers(0, top, 600_000).astype(dtype)
+    zo.to_zarr(values, tmp_path / "a", chunks=(200_000,))
+    summary = zo.summarize(tmp_path / "a", range=limits).compute()
+    axes = summary.plot(Figure().add_subplot())
+    counts, edges, _ = axes.patches[0].get_data()
+    widths = np.diff(edges)
+    assert (edges % 1 == 0.5).all()
+    assert len(widths) <= 256
+    assert len({*widths[: -1 if limits else None]}) == 1
+    assert counts.tolist() == np.histogram(values.astype(int), edges)[0].tolist()
+    assert counts.sum() == summary.count - summary.outside
+    assert [line.get_xdata()[0] for line in axes.lines] == [*summary.window, summary.otsu]
+    expected = np.histogram(values.astype(int), 256, limits)[0]
+    assert summary.to_dict()["histogram"]["counts"] == expected.tolist()
+
+
+def test_one_channel_or_position_of_a_summary():
+    values = np.arange(24.0).reshape(2, 3, 4) ** 2
+    options = {"range": (0, 600), "bins": 4}
+    summary = zo.summarize(values, axis=2, **options).compute()
+    assert summary[1, 2].to_dict() == zo.summarize(values[1, 2], **options).compute().to_dict()
+    assert summary[-1].to_dict() == zo.summarize(values[1], axis=1, **options).compute().to_dict()
+    named = replace(summary[0], channels=("DAPI", "GFP", "GFP"))
+    assert named["DAPI"].max == 9
+    for key in "GFP", "dapi":
+        with pytest.raises(KeyError, match="the channels are"):
+            named[key]
+    with pytest.raises(TypeError, match="one whole array"):
+        named["DAPI"][0]

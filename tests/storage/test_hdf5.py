@@ -3,10 +3,13 @@
 import ctypes
 import itertools
 import os
+import subprocess
+import sys
 import zlib
 
 import dask.array as da
 import h5py
+import hdf5plugin
 import numpy as np
 import pytest
 import zarr
@@ -176,3 +179,48 @@ def test_to_zarr_reports_a_virtual_datasets_missing_source(tmp_path, wrap):
         dataset = file.create_virtual_dataset("a", layout)
         with pytest.warns(zo.NotCarriedWarning, match="gone.h5"):
             zo.to_zarr(wrap(dataset), tmp_path / "b")
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"chunks": (2, 3), "compression": "gzip"}, hdf5plugin.Zstd()]
+)
+def test_a_path_is_a_source_for_every_function(options):
+    with h5py.File("a.h5", "w") as file:
+        file.create_dataset("raw/x", data=VALUES, **options).dims[0].label = "y"
+    x = "a.h5/raw/x"
+    assert_same(zo.sum(x, "y", weights=x, where=x).compute(), (VALUES**2).sum(0))
+    assert_same(
+        zo.median(x, region=np.s_[1::2, 3:], axis=0).compute(), np.median(VALUES[1::2, 3:], 0)
+    )
+    assert_same(zo.groupby(x, x).max().compute(), VALUES.ravel())
+    assert "a.h5/raw/x" in str(zo.explain(zo.histogram(x)[0]))
+    zo.to_zarr(x, "out", chunks={"y": 4})
+    assert_same(zarr.open("out")[:], VALUES)
+    with pytest.raises(zo.SourceError, match="is a group.*: raw/x"):
+        zo.sum("a.h5")
+
+
+@pytest.mark.slow
+def test_filter_plugins_are_loaded_or_named():
+    with h5py.File("a.h5", "w") as file:
+        file.create_dataset("x", data=VALUES, **hdf5plugin.Bitshuffle())
+    code = "import sys, dask_zarrops as zo; {}; print(zo.max('a.h5/x').compute(scheduler='{}'))"
+    ran = [
+        subprocess.run([sys.executable, "-c", code.format(*words)], capture_output=True, text=True)
+        for words in [("pass", "processes"), ("sys.modules['hdf5plugin'] = None", "sync")]
+    ]
+    assert ran[0].stdout == "99\n"
+    assert "lacks its filter bitshuffle; install hdf5plugin" in ran[1].stderr
+
+
+def test_text_that_is_not_utf8_is_reported_and_the_rest_is_copied():
+    with h5py.File("a.h5", "w") as file:
+        file["x"], file["unit"], file[b"\xb5"] = VALUES, b"\xb5m", 1
+        file.create_dataset("many", data=[b"ok", b"\xff"], dtype=h5py.string_dtype(), chunks=(1,))
+        file["x"].attrs[b"\xb5"], file["x"].attrs["unit"] = 1, np.bytes_(b"\xb5m")
+    with pytest.warns(
+        zo.NotCarriedWarning, match="(?s)many: bytes.*unit: bytes.*'unit'.*that name"
+    ):
+        found = copied("a.h5", verify=True)
+    assert (found["unit"][()], found["many"][:].tolist()) == ("\\xb5m", ["ok", "\\xff"])
+    assert_same(found["x"][:], VALUES)

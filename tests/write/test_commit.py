@@ -3,6 +3,7 @@
 import json
 import os
 import uuid
+from unittest.mock import Mock
 
 import dask
 import dask.array as da
@@ -13,6 +14,7 @@ import zarr
 from zarr.storage import LocalStore, MemoryStore, WrapperStore
 
 import dask_zarrops as zo
+from dask_zarrops.write.commit.workspace import Workspace
 from tests.support.arrays import assert_same, saved
 from tests.support.stores import Watched, assert_plain_zarr, files_in, is_chunk
 
@@ -233,3 +235,22 @@ def test_a_lazy_overwrite_notices_another_array_of_the_same_layout():
     with pytest.raises(zo.TargetExistsError, match="written since"):
         lazy.compute()
     assert_same(read(store), A + 7)
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_resuming_a_finished_write_with_other_values_in_memory(tmp_path, monkeypatch, exists):
+    def interrupted():
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Workspace, "remove", Mock(side_effect=KeyboardInterrupt))
+            zo.to_zarr(values, target, **options)
+
+    values, target = np.arange(1, 9), tmp_path / "a"
+    options = {} if exists else {"overwrite": True}
+    if exists:
+        target = zarr.create_array(target, shape=(8,), chunks=(4,), dtype=values.dtype)
+    interrupted()
+    with pytest.raises(zo.TargetError, match="was complete, and this one has other values"):
+        zo.to_zarr(values * 100, target, resume=True, **options)
+    interrupted()
+    zo.to_zarr(values, target, resume=True, **options)
+    assert zarr.open_array(tmp_path / "a")[:].tolist() == values.tolist()

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from zarr.storage import LocalStore, MemoryStore
 
 import dask_zarrops as zo
-from dask_zarrops.storage.hierarchy import hierarchy_at
+from dask_zarrops.storage.hdf5.opening import hdf5_hierarchy, hdf5_place
 from tests.support.arrays import LAYOUTS, assert_same, assert_same_bits, noise, saved, stored_arrays
 from tests.support.fuzzing import fuzzed
 from tests.support.stores import Watched, assert_plain_zarr, files_in, is_chunk, watched
@@ -258,7 +258,7 @@ def test_a_whole_hdf5_file_and_what_it_cannot_carry(tmp_path):
     assert (group["names"][:].tolist(), group.attrs["title"]) == (["é", "", "b"], "scan")
     assert group["g/image"].metadata.dimension_names == ("dim_0", "x")
     assert pickle.loads(
-        pickle.dumps(hierarchy_at(tmp_path / "a.h5", None).arrays["x"])
+        pickle.dumps(hdf5_hierarchy(*hdf5_place(tmp_path / "a.h5")).arrays["x"])
     ).layout.shape == (40,)
     with pytest.raises(zo.SourceNotFoundError, match="it holds"):
         zo.copy(tmp_path / "a.h5/typo", tmp_path / "c")
@@ -317,3 +317,19 @@ def test_an_hdf5_file_held_in_memory_is_refused(tmp_path):
         pytest.raises(zo.SourceError, match="core"),
     ):
         zo.copy(file, tmp_path / "b")
+
+
+def test_verifying_a_member_that_is_all_fill(tmp_path):
+    zarr.create_group(tmp_path / "a").create_array("empty", shape=(4,), dtype="u1", fill_value=3)
+    zo.copy(tmp_path / "a", tmp_path / "b", verify=True)
+    assert zarr.open(tmp_path / "b/empty")[:].tolist() == [3] * 4
+
+
+def test_a_zlib_chunk_with_bytes_after_its_stream(tmp_path):
+    zarr.create_array(
+        tmp_path / "a", data=DATA, zarr_format=2, compressors={"id": "zlib", "level": 1}
+    )
+    with open(tmp_path / "a/0.0", "ab") as chunk:
+        chunk.write(bytes(8))
+    zo.copy(tmp_path / "a", tmp_path / "b", zarr_format=3)
+    assert_same(zarr.open(tmp_path / "b")[:], DATA)

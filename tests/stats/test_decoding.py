@@ -1,0 +1,80 @@
+"""Packed arrays and HDF5 paths as sources."""
+
+import dask
+import h5py
+import numpy as np
+import pytest
+import xarray as xr
+import zarr
+
+import dask_zarrops as zo
+from tests.support.arrays import assert_same
+
+VALUES = np.where(np.arange(60) % 7, np.arange(60) / 2 + 270, np.nan).reshape(6, 10)
+PACKED = {"dtype": "i2", "scale_factor": 0.5, "add_offset": 270.0, "_FillValue": -9999}
+BY, LABELS = np.arange(10) % 2, np.arange(60).reshape(6, 10) // 5
+STATISTICS = {
+    **{
+        name: getattr(zo, name)
+        for name in ("sum", "mean", "var", "std", "min", "max", "count", "median")
+    },
+    "along": lambda x, **o: zo.mean(x, 0, skipna=True, **o),
+    "weights": lambda x, **o: zo.sum(np.ones((6, 10)), 1, weights=x, **o),
+    "quantile": lambda x, **o: zo.quantile(x, 0.3, skipna=True, **o),
+    "percentile": lambda x, **o: zo.percentile(x, 30, skipna=True, **o),
+    "histogram": lambda x, **o: zo.histogram(x, 5, (0, 300), **o)[0],
+    "histogram2d": lambda x, **o: zo.histogram2d(x, x, 5, [(0, 300)] * 2, **o)[0],
+    "histogramdd": lambda x, **o: zo.histogramdd([x], 5, [(0, 300)], **o)[0],
+    "value_counts": lambda x, **o: zo.value_counts(x, **o)[0],
+    "summarize": lambda x, **o: zo.summarize(x, **o).mean,
+    "groupby": lambda x, **o: zo.groupby(x, BY, **o).mean(skipna=True),
+    "by": lambda x, **o: zo.groupby(LABELS, x, **o).labels,
+    "regionprops": lambda x, **o: zo.regionprops(LABELS, x, **o)["intensity_max"],
+}
+
+
+@pytest.fixture(scope="module")
+def paths(tmp_path_factory):
+    folder, ds = tmp_path_factory.mktemp("packed"), xr.Dataset({"p": (("y", "x"), VALUES)})
+    ds.to_netcdf(folder / "nc", encoding={"p": {**PACKED, "chunksizes": (4, 4), "zlib": True}})
+    for zarr_format in (2, 3):
+        ds.to_zarr(folder / str(zarr_format), zarr_format=zarr_format, encoding={"p": PACKED})
+    return [folder / "nc/p", folder / "2/p", zarr.open_array(folder / "3/p")]
+
+
+@pytest.mark.parametrize("name", STATISTICS)
+def test_every_statistic(paths, name):
+    def computed(x, **options):
+        return dask.compute(STATISTICS[name](x, **options))[0]
+
+    for x in paths:
+        np.testing.assert_allclose(computed(x, decode=True), computed(VALUES), rtol=1e-12)
+        np.testing.assert_allclose(computed(x, decode=False), raw := computed(paths[2][:]))
+        with pytest.warns(UserWarning, match="scale_factor=0.5.*decode=True"):
+            np.testing.assert_allclose(computed(x), raw)
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [{"_Unsigned": "true", "_FillValue": -1}, {"missing_value": [3, 4]}, {"add_offset": 2}],
+)
+def test_as_xarray_decodes_it(tmp_path, attributes):
+    values = np.int8([-1, -2, 3, 4, 5])
+    zarr.create_group(tmp_path).create_array(
+        "v", data=values, attributes=attributes, dimension_names=["x"]
+    )
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("v", data=values).attrs.update(attributes)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("xarray.coding.variables.warnings.warn", lambda *_, **__: None)
+            expected = xr.decode_cf(xr.Dataset({"v": ("x", values, attributes)})).v.values
+            for x in tmp_path / "v", tmp_path / "a.h5/v", file["v"]:
+                assert_same(zo.max(x, (), decode=True).compute(), expected)
+
+
+def test_what_changes_no_number_gives_no_warning(tmp_path):
+    xr.Dataset({"f": ("x", [1.0, np.nan])}).to_zarr(tmp_path / "a")
+    zo.to_zarr(np.arange(3), tmp_path / "b", zarr_format=2, dimension_names=["x"])
+    assert [zo.count(tmp_path / path).compute() for path in ("a/f", "b")] == [1, 3]
+    with pytest.raises(TypeError, match="decode must be"):
+        zo.count(tmp_path / "b", decode="yes")

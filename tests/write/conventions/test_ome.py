@@ -1,0 +1,85 @@
+import numpy as np
+import pytest
+import zarr
+from ome_zarr_models import v04, v05
+
+import dask_zarrops as zo
+from tests.support.arrays import assert_same, noise
+
+DATA = noise((2, 6, 8), "u2")
+AXES = [{"name": "c", "type": "channel"}, *({"name": name, "type": "space"} for name in "yx")]
+SCALE = {"type": "scale", "scale": [1, 1, 1]}
+WINDOW = {"min": 0, "max": 9, "start": 0, "end": 9}
+OMERO = {"channels": [{"label": n, "color": "FF0000", "window": WINDOW} for n in ("DAPI", "GFP")]}
+
+
+def image(path, version="0.4", **attributes):
+    pyramid = {"axes": AXES, "datasets": [{"path": "0", "coordinateTransformations": [SCALE]}]}
+    attributes |= {"multiscales": [{"version": version, **pyramid}], "omero": OMERO, "note": 1}
+    group = zarr.create_group(path, zarr_format=2, attributes=attributes)
+    group.create_array("0", data=DATA, chunks=(1, 3, 4))
+
+
+def test_an_image_with_labels_is_valid_in_either_format():
+    image("a")
+    zarr.create_group("a/labels", zarr_format=2, attributes={"labels": ["cells"]})
+    image("a/labels/cells", **{"image-label": {"version": "0.4"}})
+    zo.copy("a", "b", zarr_format=3, chunks={"y": -1}, verify=True)
+    zo.copy("b", "c", zarr_format=2, verify=True)
+    for path, model in [("b", v05.Image), ("c", v04.Image)]:
+        assert model.from_zarr(group := zarr.open_group(path)).labels.attributes
+        assert (group.attrs["note"], group["0"].chunks) == (1, (1, 6, 4))
+        assert zo.summarize(path).compute()["GFP"].max == DATA[1].max()
+    v05.ImageLabel.from_zarr(zarr.open_group("b/labels/cells"))
+    assert zarr.open("c/0").metadata.dimension_separator == "/"
+    assert zarr.open("c").attrs["multiscales"] == zarr.open("a").attrs["multiscales"]
+
+
+def test_a_plate():
+    plate = {"version": "0.4", "rows": [{"name": "A"}], "columns": [{"name": "1"}]}
+    plate["wells"] = [{"path": "A/1", "rowIndex": 0, "columnIndex": 0}]
+    root = zarr.create_group("a", zarr_format=2, attributes={"plate": plate})
+    root.create_group("A/1", attributes={"well": {"version": "0.4", "images": [{"path": "0"}]}})
+    image("a/A/1/0")
+    zo.copy("a", "b", zarr_format=3)
+    assert zarr.open("b").attrs["ome"]["plate"]["wells"] == plate["wells"]
+    v05.Well.from_zarr(zarr.open_group("b/A/1"))
+    zo.copy("b", "c", zarr_format=2)
+    assert v04.HCS.from_zarr(zarr.open_group("c")).n_wells == 1
+
+
+def test_other_versions_are_reported_and_left():
+    image("a", version="0.3")
+    with pytest.warns(zo.NotCarriedWarning, match="version 0.3"):
+        zo.copy("a", "b", zarr_format=3)
+    assert dict(zarr.open("b").attrs) == dict(zarr.open("a").attrs)
+
+
+def test_filtering_channels_keeps_their_names():
+    image("a")
+    zo.copy("a", "b", zarr_format=3)
+    zo.copy("b", "c", where={"c": np.array([False, True])})
+    assert zo.summarize("c").compute().channels == ("GFP",)
+
+
+@pytest.mark.parametrize("output", ["own", {"name": "own"}])
+def test_reading_version_06(output):
+    level = {"path": "s0", "coordinateTransformations": [{**SCALE, "output": output}]}
+    systems = [{"name": "atlas", "axes": AXES[::-1]}, {"name": "own", "axes": AXES}]
+    ome = {"version": "0.6", "multiscales": [{"coordinateSystems": systems, "datasets": [level]}]}
+    zarr.create_group("a", attributes={"ome": ome}).create_array("s0", data=DATA)
+    assert_same(zo.max("a").compute(), DATA.max(axis=(1, 2)))
+    with pytest.warns(zo.NotCarriedWarning, match="version 0.6"):
+        zo.copy("a", "b", zarr_format=2)
+
+
+def test_reading_what_bioformats2raw_writes():
+    root = zarr.create_group("a", zarr_format=2, attributes={"bioformats2raw.layout": 3})
+    image("a/0")
+    assert zo.summarize("a").compute().channels == ("DAPI", "GFP")
+    image("a/scene")
+    root.create_group("OME", attributes={"series": ["0", "scene"]})
+    zo.copy("a", "b", zarr_format=3)
+    for path in "ab":
+        with pytest.warns(UserWarning, match="several images.*/scene"):
+            assert_same(zo.max(path).compute(), DATA.max(axis=(1, 2)))
