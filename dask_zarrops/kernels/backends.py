@@ -28,7 +28,7 @@ class LanedCounts(ValueCounts, Protocol):
     """The compiled back end's, which the read loop can count into."""
 
     def lanes_for(self, count: int) -> tuple[HostArray, HostArray]:
-        """Counters with room for that many more values, and which values are alike."""
+        """Counters with room for that many more values, and the value classes."""
 
 
 class Kernels(Protocol):
@@ -39,9 +39,10 @@ class Kernels(Protocol):
 
     @property
     def ValueTable(self) -> Callable[[int, HostArray | None], ValueCounts]:
-        """Takes the values' itemsize, and for each bit pattern a rising number, or None.
+        """Makes a table, given the values' itemsize and their value classes or None.
 
-        A value may be counted as any other that is there and has the same number.
+        Value classes are a number for each bit pattern, which never falls as the pattern rises. A
+        value may be counted as any other of its class that occurs: as one in the same bin, say.
         """
 
     def add_sums(

@@ -17,9 +17,11 @@ def table_bytes(dtype: DType) -> int:
 
 
 class ValueCounter:
-    def __init__(self, dtype: DType, compiled: bool = True, alike: HostArray | None = None) -> None:
-        """See ``Kernels.ValueTable`` for ``alike``."""
-        self._dtype, self._compiled, self._alike = dtype, compiled, alike
+    def __init__(
+        self, dtype: DType, compiled: bool = True, value_classes: HostArray | None = None
+    ) -> None:
+        """See ``Kernels.ValueTable`` for ``value_classes``."""
+        self._dtype, self._compiled, self._value_classes = dtype, compiled, value_classes
         self._tables: dict[bool, ValueCounts] = {}
         self._few: list[HostArray] = []
         self._room = SPARSE_VALUES
@@ -34,7 +36,10 @@ class ValueCounter:
     def table_for(self, values: Block) -> ValueCounts:
         if (device := on_device(values)) not in self._tables:
             kernels = kernels_for(values, self._compiled)
-            self._tables[device], self._room = kernels.ValueTable(values.itemsize, self._alike), 0
+            self._tables[device], self._room = (
+                kernels.ValueTable(values.itemsize, self._value_classes),
+                0,
+            )
         return self._tables[device]
 
     def counted(self) -> tuple[HostArray, HostArray]:

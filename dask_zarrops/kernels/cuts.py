@@ -40,7 +40,7 @@ class Cuts:
         return self.slots_of(every.view(self.values.dtype)).astype(np.uint32)
 
     @cached_property
-    def alike(self) -> HostArray:
+    def value_classes(self) -> HostArray:
         """For every bit pattern a rising number, which stays the same only while the slot does."""
         return (np.diff(self.table, prepend=self.table[0]) != 0).cumsum().astype(np.uint16)
 

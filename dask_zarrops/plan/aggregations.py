@@ -139,7 +139,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Aggregations of one shape, which share one read. If one numbers its groups, all do so alike."""
+    """Aggregations of one shape that share one read. If one numbers its groups, all have those."""
 
     aggregations: tuple[Aggregation, ...]
 

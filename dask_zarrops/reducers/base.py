@@ -30,8 +30,8 @@ class Reducer(ABC, Generic[State, Compact]):
     """Whether it takes in 8- and 16-bit integers many times sooner than they can be counted."""
 
     @property
-    def alike(self) -> HostArray | None:
-        """For 8- or 16-bit values, a number that rises wherever it tells two bit patterns apart."""
+    def value_classes(self) -> HostArray | None:
+        """Which 8- or 16-bit values it need not tell apart; see ``Kernels.ValueTable``."""
         return None
 
     @abstractmethod

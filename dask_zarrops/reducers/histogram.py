@@ -31,8 +31,8 @@ class Histogram(DenseReducer[HostArray]):
         return prod(map(len, self.bins)) + 2
 
     @property
-    def alike(self) -> HostArray | None:
-        return self.bins[0].cuts.alike if len(self.bins) == 1 else None
+    def value_classes(self) -> HostArray | None:
+        return self.bins[0].cuts.value_classes if len(self.bins) == 1 else None
 
     def start(self, cells: int) -> HostArray:
         return np.zeros((cells, self.slots), self.dtype)

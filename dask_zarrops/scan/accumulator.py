@@ -187,7 +187,9 @@ class Accumulator:
         self.needs_places = any(cells.needs_places for cells in self._cells.values())
         self.needs_axes = self.needs_places or any(cells.kept for cells in self._cells.values())
         self._tabulated: list[tuple[ValueTables, list[_Cells]]] = []
+        """Tables of the only input, each with the aggregations that share it by keeping the same axes."""
         self._direct: list[_Cells] = []
+        """The aggregations that take every batch as it comes."""
         self._views = [view for aggregation in scan.plan.aggregations for view in aggregation.terms]
         self._strip_values = PLAIN_VALUES
 
@@ -207,13 +209,13 @@ class Accumulator:
         )
         self._tabulated, self._direct = [], []
         for kept in dict.fromkeys(cells.kept for cells in everything):
-            alike = [cells for cells in everything if cells.kept == kept]
-            if self._only_input and is_narrow(inputs[0].dtype) and _is_worth_a_table(alike):
-                same = _values_alike(alike) if self._compiled else None
-                tables = ValueTables(prod(alike[0].tile), self._compiled, same)
-                self._tabulated.append((tables, alike))
+            sharing = [cells for cells in everything if cells.kept == kept]
+            if self._only_input and is_narrow(inputs[0].dtype) and _is_worth_a_table(sharing):
+                classes = _value_classes(sharing) if self._compiled else None
+                tables = ValueTables(prod(sharing[0].tile), self._compiled, classes)
+                self._tabulated.append((tables, sharing))
             else:
-                self._direct += alike
+                self._direct += sharing
         return inputs
 
     def add(self, box: Region, values: Values, unmasked: Block | None = None) -> None:
@@ -258,14 +260,14 @@ class Accumulator:
 
     def _add(self, box: Region, values: Values, unmasked: Block | None) -> None:
         shape, direct = grid.shape_of(box), self._direct
-        for tables, alike in self._tabulated:
+        for tables, sharing in self._tabulated:
             batch = Batch(
-                (values[self._only_input],), shape, alike[0].targets(box), compiled=self._compiled
+                (values[self._only_input],), shape, sharing[0].targets(box), compiled=self._compiled
             )
             if unmasked is None and tables.accepts(batch):
                 self._placement.send(batch, tables.add)
             else:
-                direct = direct + alike
+                direct = direct + sharing
         for strip in self._strips(shape, values) if direct else ():
             elements = _Elements(
                 partial(_cut, values, strip), grid.shape_of(strip), None, self._compiled
@@ -331,11 +333,11 @@ class Accumulator:
     def _flush(self) -> None:
         started = perf_counter()
         self._placement.drain()
-        for tables, alike in self._tabulated:
+        for tables, sharing in self._tabulated:
             for batch in tables.drained():
                 read = partial(_cut, {self._only_input: batch.values}, grid.whole(batch.shape))
                 elements = _Elements(read, batch.shape, batch.weights, self._compiled)
-                for cells in alike:
+                for cells in sharing:
                     self._feed(cells, elements, batch.targets)
                 elements.forget()
         self._meter["kernel"] += perf_counter() - started
@@ -350,21 +352,21 @@ def _calls_in(everything: Sequence[_Cells]) -> int:
     return sum(isinstance(expression, Call) for expression in expressions)
 
 
-def _is_worth_a_table(alike: Sequence[_Cells]) -> bool:
+def _is_worth_a_table(sharing: Sequence[_Cells]) -> bool:
     """Counting takes about as long as three cheap operations on narrow values."""
-    is_costly = any(cells.prefers_tables or cells.is_wide for cells in alike)
-    operations = _calls_in(alike) + sum(not cells.is_vectorised for cells in alike)
-    operations += sum(cells.is_vectorised for cells in alike) // _VECTORISED_PER_OPERATION
-    return all(cells.takes_tables for cells in alike) and (is_costly or operations > 3)
+    is_costly = any(cells.prefers_tables or cells.is_wide for cells in sharing)
+    operations = _calls_in(sharing) + sum(not cells.is_vectorised for cells in sharing)
+    operations += sum(cells.is_vectorised for cells in sharing) // _VECTORISED_PER_OPERATION
+    return all(cells.takes_tables for cells in sharing) and (is_costly or operations > 3)
 
 
-def _values_alike(everything: Sequence[_Cells]) -> HostArray | None:
+def _value_classes(everything: Sequence[_Cells]) -> HostArray | None:
     """Which values of the only input no reducer tells apart, if they all take it as it is."""
     if not all(
         isinstance(term, Input) and len([*c.terms]) == 1 for c in everything for term in c.terms
     ):
         return None
-    each = [reducer.alike for cells in everything for reducer in cells.reducers]
+    each = [reducer.value_classes for cells in everything for reducer in cells.reducers]
     known = [numbers for numbers in each if numbers is not None]
     if not known or len(known) < len(each):
         return None

@@ -112,10 +112,10 @@ def _in_windows(
         blocks = compiled_blocks(read.array, read.region, boxes(), meter)
     else:
         blocks = (block for _, block in read.array.blocks(read.region, boxes, tile, meter))
-    for block, (_, alike) in zip(blocks, groupby(windows, read.stored_box), strict=True):
+    for block, (_, served) in zip(blocks, groupby(windows, read.stored_box), strict=True):
         meter["covered-bytes"] += block.nbytes
         own = [(given, _share_of(block, read, given)) for given in read.inputs]
-        yield from (own for _ in alike)
+        yield from (own for _ in served)
 
 
 def _share_of(block: HostArray, read: Read, given: Input) -> HostArray:

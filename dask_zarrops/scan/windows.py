@@ -119,16 +119,16 @@ def _facing(span: range, positions: range) -> range:
 
 
 def reads_for(inputs: Iterable[Input]) -> list[Read]:
-    alike: dict[object, list[Read]] = {}
+    by_source: dict[object, list[Read]] = {}
     for given in inputs:
         if isinstance(given.source, StoredArray):
-            reads = alike.setdefault((given.source_token, given.axes), [])
+            reads = by_source.setdefault((given.source_token, given.axes), [])
             near = next((read for read in reads if _is_near(read, given)), None)
             if near is None:
                 reads.append(Read(given.source, [given]))
             else:
                 near.inputs.append(given)
-    return [read for reads in alike.values() for read in reads]
+    return [read for reads in by_source.values() for read in reads]
 
 
 def _is_near(read: Read, given: Input) -> bool:

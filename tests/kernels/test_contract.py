@@ -222,7 +222,7 @@ def test_runs_in_one_bin_may_be_counted_as_one_value(xp, kernels, dtype):
     calm, wild = np.repeat(noise(40, dtype), 300), noise(3000, dtype, wild=True)
     values = np.concatenate([calm + noise(calm.size, "?"), wild, calm])
     cuts = cuts_for(np.linspace(-10, 50, 7), values.dtype)
-    table = kernels.ValueTable(values.itemsize, cuts.alike)
+    table = kernels.ValueTable(values.itemsize, cuts.value_classes)
     table.add(xp.asarray(values))
     found = np.bincount(cuts.table, table.totals(), cuts.slots)
     assert_same(found.astype(int), np.bincount(cuts.slots_of(values), minlength=cuts.slots))

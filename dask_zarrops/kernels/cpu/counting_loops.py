@@ -19,11 +19,12 @@ _u = np.uint64
 
 
 @compiled()
-def count_values(bits: HostArray, lanes: HostArray, alike: HostArray) -> None:
-    """Count 8- or 16-bit values. ``alike`` rises with them, so if a group's least and greatest have
-    the same number then all have, and are counted at once as the least.
+def count_values(bits: HostArray, lanes: HostArray, value_classes: HostArray) -> None:
+    """Count 8- or 16-bit values into the lanes, which are several tables to be added up later.
 
-    After many misses in a row it tries less and less often, so fine bins or noise cost nothing more.
+    If the least and the greatest of a group of values are in one class then all are, and they are
+    counted at once as the least. After many misses in a row it tries less and less often, so fine
+    bins or noise cost nothing more.
     """
     groups, width = bits.size // _GROUP, _GROUP * bits.itemsize // 8
     words = bits[: groups * _GROUP].view(np.uint64)
@@ -33,7 +34,7 @@ def count_values(bits: HostArray, lanes: HostArray, alike: HostArray) -> None:
         least = greatest = bits[start]
         for i in range(_GROUP):
             least, greatest = min(least, bits[start + _u(i)]), max(greatest, bits[start + _u(i)])
-        if alike[least] == alike[greatest]:
+        if value_classes[least] == value_classes[greatest]:
             lanes[0, least] += np.uint32(_GROUP)
             group, misses = group + 1, 0
         else:

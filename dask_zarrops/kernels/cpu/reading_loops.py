@@ -171,7 +171,7 @@ def read_chunks(
     stored: HostArray,
     pack: HostArray,
     lanes: HostArray | None,
-    alike: HostArray | None,
+    value_classes: HostArray | None,
     window: Window | None,
     out: HostArray,
     totals: HostArray,
@@ -224,7 +224,7 @@ def read_chunks(
             totals[DECODE] += before - fetched
         number += 1
         if lanes is not None and (number == stop or used + chunk_bytes > pack.nbytes):
-            count_values(pack[: used // pack.itemsize], lanes, alike)
+            count_values(pack[: used // pack.itemsize], lanes, value_classes)
             used, decoded, before = 0, before, _now(words)
             totals[KERNEL] += before - decoded
     if descriptor >= 0:

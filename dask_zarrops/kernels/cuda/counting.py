@@ -26,7 +26,7 @@ def device_of(values: Block) -> Iterator[tuple[Any, Device]]:
 
 
 class ValueTable:
-    def __init__(self, itemsize: int, alike: HostArray | None = None) -> None:
+    def __init__(self, itemsize: int, value_classes: HostArray | None = None) -> None:
         self._totals = np.zeros(1 << 8 * itemsize, np.int64)
 
     def add(self, values: Block) -> None:

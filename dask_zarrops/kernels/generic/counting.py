@@ -13,7 +13,7 @@ _MIN_FOR_TABLE = 1 << 12
 
 
 class ValueTable:
-    def __init__(self, itemsize: int, alike: HostArray | None = None) -> None:
+    def __init__(self, itemsize: int, value_classes: HostArray | None = None) -> None:
         self._totals = np.zeros(1 << 8 * itemsize, np.int64)
 
     def add(self, values: HostArray) -> None:

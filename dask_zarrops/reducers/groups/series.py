@@ -45,9 +45,9 @@ class SortedGroups(Statistic):
         cells = progress.cells // labels.size if self.is_numbered else progress.cells
         dtype = quantiles.dtype_for(self.samples.dtype)
         found = np.empty((labels.size, cells, quantiles.q.size), dtype)
-        alike, start = _by_size(given, labels), 0
+        by_size, start = _by_size(given, labels), 0
         for rows, valid in sample.rows() if sample else ():
-            for groups, columns in alike:
+            for groups, columns in by_size:
                 size = columns.shape[1]
                 marks = None if valid is None else valid.take(columns, 1).reshape(-1, size)
                 ordered = SortedRows.of_rows(rows.take(columns, 1).reshape(-1, size), marks)
@@ -56,7 +56,7 @@ class SortedGroups(Statistic):
                 found[groups, start : start + len(rows)] = answers.swapaxes(0, 1)
             start += len(rows)
         has_members = np.zeros(labels.size, bool)
-        for groups, _ in alike:
+        for groups, _ in by_size:
             has_members[groups] = True
         values = with_nans(found, has_members).reshape(labels.size * cells, *quantiles.q.shape)
         return Result({VALUES: values}, labels=None if self.is_numbered else labels)

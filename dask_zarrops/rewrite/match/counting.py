@@ -166,7 +166,7 @@ def _unique_records(result: Result) -> HostArray:
         return values.view([("values", values.dtype)])
     records = np.empty(values.size, [("values", values.dtype), ("counts", np.intp)])
     records["values"] = values
-    # Stock counts NaN zero times. Asking it keeps the two alike if that ever changes.
+    # Stock counts NaN zero times. Asking it keeps us in step if that ever changes.
     per_nan = routines._unique_internal(np.array([np.nan]), None, np.array([1]))["counts"][0]
     records["counts"] = result.fields[COUNTS] * np.where(values == values, 1, per_nan)
     return records

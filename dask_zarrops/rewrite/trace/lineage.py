@@ -47,7 +47,7 @@ class Lineage:
     chunks: Chunks
     reorderings: tuple[object, ...] = ()
     """Reshapes and masks since the view. With none, the view is the array, place for place;
-    otherwise it only has the same values. Equal reorderings move equal places alike."""
+    otherwise it only has the same values. Two arrays with equal reorderings still line up."""
     selection: tuple[ArrayView, ...] = ()
     """The masks among them."""
     reads: frozenset[str] = frozenset()
@@ -83,7 +83,7 @@ class Tracer:
                 raise unknown(layer.output)
         found = [self._operand(operand.name) for operand in operands]
         if any(lineage.reorderings for lineage in found):
-            return self._reordered_alike(operands, found, order)
+            return self._reordered_operands(operands, found, order)
         sizes = dict.fromkeys(order, (1,))
         for operand, lineage in zip(operands, found):
             for index, along in zip(operand.indices, lineage.chunks, strict=True):
@@ -189,11 +189,12 @@ class Tracer:
             return self._isin(name)
         return self._regrouped(name, layer)
 
-    def _reordered_alike(
+    def _reordered_operands(
         self, operands: list[Operand], found: list[Lineage], order: tuple[object, ...]
     ) -> list[Lineage]:
+        """After a reshape or a mask, all but the scalars must have been moved in the same way."""
         first = next(lineage for lineage in found if lineage.reorderings)
-        alike = []
+        lined_up = []
         for operand, lineage in zip(operands, found):
             is_scalar = not operand.indices or (
                 not lineage.view.inputs and len(lineage.view.segments) == 1
@@ -205,8 +206,8 @@ class Tracer:
             ours, theirs = ((x.chunks, x.reorderings, x.view.shape) for x in (first, lineage))
             if ours != theirs or operand.indices not in ((), order):
                 raise Unfusable(_REORDERED_APART)
-            alike.append(lineage)
-        return alike
+            lined_up.append(lineage)
+        return lined_up
 
     def _stepped(self, layer: Blockwise, call: Invocation) -> Lineage:
         operation = elementwise.operation_of(layer.output, call)
@@ -282,7 +283,7 @@ class Tracer:
     def _reshaped(self, name: str, layer: MaterializedLayer) -> Lineage:
         source = self._sized(reshapes.first_input(layer))
         chunks = reshapes.reshaped_chunks(name, layer, source.chunks)
-        # Arrays of other chunks are then moved alike, so one can mask another.
+        # In C order the chunks decide nothing, so an array can be masked by one of other chunks.
         is_plain = reshapes.is_in_c_order(source.chunks) and reshapes.is_in_c_order(chunks)
         how = tuple(map(sum, chunks)) if is_plain else (source.chunks, chunks)
         return replace(source, chunks=chunks, reorderings=(*source.reorderings, ("reshape", how)))
