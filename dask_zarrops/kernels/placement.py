@@ -17,10 +17,12 @@ class Placement:
 
     def __init__(self, device: str) -> None:
         self._device = device
+        self.uploads = device == "gpu"
+        """Whether blocks on the host are sent to a GPU."""
         self._pending: tuple[Batch, Callable[[Batch], None]] | None = None
         self._here: Block = None
         """Stands for the device that host blocks are sent to."""
-        if device == "gpu":
+        if self.uploads:
             self._cupy = require_cupy()
             self._stream = self._cupy.cuda.Stream(non_blocking=True)
             self._here = self._cupy.empty(0, np.uint8)

@@ -223,6 +223,11 @@ def inputs_of(expressions: Iterable[Expr]) -> list[Input]:
     return [expression for expression in within(expressions) if isinstance(expression, Input)]
 
 
+def call_count(expressions: Iterable[Expr]) -> int:
+    """How many operations it takes to compute them all."""
+    return sum(isinstance(expression, Call) for expression in within(expressions))
+
+
 def with_inputs(expression: Expr, change: Callable[[Input], Input]) -> Expr:
     if isinstance(expression, Input):
         return change(expression)

@@ -26,7 +26,7 @@ from dask_zarrops.kernels.residency import beside, copy_back
 from dask_zarrops.metrics import Meter
 from dask_zarrops.plan.aggregations import Aggregation, Part, Terms
 from dask_zarrops.plan.boxes import cut, placed, strips
-from dask_zarrops.plan.expressions import Call, Evaluator, Expr, Input, inputs_of, within
+from dask_zarrops.plan.expressions import Evaluator, Expr, Input, call_count, inputs_of
 from dask_zarrops.reducers.base import Partial, Reducers
 from dask_zarrops.reducers.groups.slots import in_groups
 from dask_zarrops.scan.reading import Values, strip_size, varying_shape
@@ -175,7 +175,6 @@ class Accumulator:
     ) -> None:
         self._compiled, self._meter = scan.compiled, meter
         self._placement = Placement(scan.settings.device)
-        self._uploads = scan.settings.device == "gpu"
         self._cells = {
             number: _Cells(scan.plan.aggregations[number], box, groups, own, scan.compiled)
             for number, own in reducers.items()
@@ -235,7 +234,7 @@ class Accumulator:
 
     def table_for(self, dtype: DType) -> LanedCounts | None:
         """If the only input's values are just to be counted, by the compiled kernel."""
-        if self._direct or self._uploads or not self._compiled:
+        if self._direct or self._placement.uploads or not self._compiled:
             return None
         ((tables, _),) = self._tabulated
         return cast(LanedCounts, tables.counter(0, dtype).table_for(np.empty(0, dtype)))
@@ -244,7 +243,7 @@ class Accumulator:
         """Flat values of the only input. Making a batch would add a tenth to a histogram's time."""
         (pack,) = values.values()
         stands_for_absent = pack.size != len(box[0])
-        if self._direct or self._uploads or stands_for_absent:
+        if self._direct or self._placement.uploads or stands_for_absent:
             return self.add(box, values)
         started, ((tables, _),) = perf_counter(), self._tabulated
         tables.counter(0, pack.dtype).add(flattened(pack))
@@ -348,8 +347,7 @@ def _cut(values: Values, box: Region, given: Input) -> Block:
 
 
 def _calls_in(everything: Sequence[_Cells]) -> int:
-    expressions = within(term for cells in everything for term in cells.terms)
-    return sum(isinstance(expression, Call) for expression in expressions)
+    return call_count(term for cells in everything for term in cells.terms)
 
 
 def _is_worth_a_table(sharing: Sequence[_Cells]) -> bool:

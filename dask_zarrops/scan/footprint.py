@@ -6,7 +6,7 @@ from math import ceil, log, prod
 from dask_zarrops.kernels.blocks import is_narrow
 from dask_zarrops.kernels.counter import table_bytes
 from dask_zarrops.plan.aggregations import Part
-from dask_zarrops.plan.expressions import Call, within
+from dask_zarrops.plan.expressions import call_count
 from dask_zarrops.reducers.base import Statistic
 from dask_zarrops.scan.accumulator import PLAIN_VALUES
 from dask_zarrops.scan.reading import STRIP_BYTES
@@ -52,7 +52,7 @@ def task_bytes(scan: Scan, statistics: list[Statistic]) -> int:
 def _working_bytes(part: Part, windows: Windows) -> int:
     """Encoded bytes are taken to be as large as decoded ones."""
     window = prod(along.reach for along in windows.grids)
-    calls = sum(isinstance(e, Call) for e in within(e for terms in part.terms for e in terms))
+    calls = call_count(expression for terms in part.terms for expression in terms)
     scratch = min(8 * window, STRIP_BYTES) * (calls + 2) if calls else min(window, PLAIN_VALUES)
     is_lone = len(windows.reads) == 1 and len(windows.reads[0].inputs) == 1
     is_assembled = windows.is_compiled or not is_lone

@@ -12,8 +12,6 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, List, Task, TaskRef
 
 from dask_zarrops.kernels.blocks import Shape
-from dask_zarrops.reducers.base import Extents
-from dask_zarrops.reducers.extremes import all_joined
 from dask_zarrops.reducers.samples import Samples
 from dask_zarrops.scan import tasks
 from dask_zarrops.scan.layers import LayerBuilder, NamedTask, Tasks
@@ -227,7 +225,9 @@ class ScanGraph(LayerBuilder):
                 each[number].append(
                     self.add((name, number, 0, *tile[1]), tasks.extents_in, *arguments)
                 )
-        self._extents = {n: self.add((name, n), _joined, *own) for n, own in each.items()}
+        self._extents = {
+            n: self.add((name, n), tasks.joined_extents, *own) for n, own in each.items()
+        }
 
     def _add_gates(self, depth: int) -> dict[TileKey, list[TaskRef]]:
         gates = defaultdict(list)
@@ -262,7 +262,3 @@ class ScanGraph(LayerBuilder):
 
 def _blocks(name: str, chunks: Sequence[Sequence[float]]) -> list[TaskRef]:
     return [TaskRef(key) for key in product([name], *(range(len(sizes)) for sizes in chunks))]
-
-
-def _joined(*extents: Extents) -> Extents:
-    return all_joined(extents)

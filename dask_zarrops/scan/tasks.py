@@ -32,6 +32,7 @@ from dask_zarrops.reducers.base import (
     combined,
     data_changed,
 )
+from dask_zarrops.reducers.extremes import all_joined
 from dask_zarrops.scan.accumulator import LABEL_MASK, Accumulator
 from dask_zarrops.scan.axes import chunk_reach
 from dask_zarrops.scan.partition import Partition
@@ -216,6 +217,10 @@ def merge(numbers: Sequence[int], wanted: list[Wanted], *parts: Found) -> Found:
 
 def extents_in(number: int, statistic: Statistic, found: Found) -> Extents:
     return statistic.extents_in(found[number])
+
+
+def joined_extents(*extents: Extents) -> Extents:
+    return all_joined(extents)
 
 
 def result_of(tile: Tile, statistic: Statistic, extents: Extents, *passes: Found) -> Result:

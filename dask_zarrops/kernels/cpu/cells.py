@@ -13,11 +13,11 @@ from dask_zarrops.kernels.cpu import cell_loops as loops
 from dask_zarrops.kernels.cpu import group_loops
 from dask_zarrops.kernels.cpu.groups import row_runs
 from dask_zarrops.kernels.generic import cells as generic
+from dask_zarrops.kernels.generic.cells import SHORT_ROW
 
 _MIN_VALUES = 256
 _SHORT_RUN = 128
 """Below this mean length, leaving each run's loop costs more than vectors gain in it."""
-_SHORT_ROW = 16
 _LONG_ROW = 1024
 """From here on NumPy's own minimum and maximum are as fast as a loop of ours."""
 
@@ -104,10 +104,10 @@ def _key_constants(dtype: DType, greatest: bool) -> HostArray:
 def _with_long_rows(batch: Batch) -> Batch:
     """Where the last axes are short, as three channels are, the reduced ones are moved to the end."""
     targets, shape = batch.targets, batch.shape
-    if batch.groups or batch.size < _MIN_VALUES or shape[-1] >= _SHORT_ROW:
+    if batch.groups or batch.size < _MIN_VALUES or shape[-1] >= SHORT_ROW:
         return batch
     layout, reduced = _layout(shape, targets.shape, targets.tile), batch.reduced
-    if (layout and layout.length >= _SHORT_ROW) or prod(shape[a] for a in reduced) < 4 * _SHORT_ROW:
+    if (layout and layout.length >= SHORT_ROW) or prod(shape[a] for a in reduced) < 4 * SHORT_ROW:
         return batch
     order = [axis for axis in range(len(shape)) if axis not in reduced] + [*reduced]
     return replace(

@@ -9,7 +9,8 @@ from dask_zarrops.kernels.blocks import Block, DType, HostArray, is_narrow, on_d
 from dask_zarrops.kernels.generic import groups
 from dask_zarrops.kernels.residency import when_copied
 
-_SHORT_ROW = 16
+SHORT_ROW = 16
+"""With fewer values along the last axis, starting a loop for each row costs more than the row."""
 
 
 def add_sums(batch: Batch, totals: HostArray | None, counts: HostArray | None, nans: NaNs) -> None:
@@ -56,7 +57,7 @@ def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -
         values = np.where(valid, values, worst(values.dtype, greatest))
     found = values
     if axes := tuple(axis for axis in batch.reduced if values.shape[axis] > 1):
-        if 1 < values.shape[-1] < _SHORT_ROW and not on_device(values):
+        if 1 < values.shape[-1] < SHORT_ROW and not on_device(values):
             found = _folded(values, better, axes)
         else:
             found = (values.max if greatest else values.min)(axis=axes, keepdims=True)

@@ -29,9 +29,11 @@ def places_in(ordered: HostArray, labels: HostArray) -> HostArray:
 
 def distinct_labels(labels: HostArray) -> HostArray:
     """Sorted, and without NaN, NaT and what is masked."""
-    flat = np.ma.compressed(labels)
-    flat = np.concatenate([flat[:1], flat[1:][flat[1:] != flat[:-1]]])
-    flat = np.sort(flat[flat == flat])
+    flat = _without_repeats(np.ma.compressed(labels))  # Labels come in runs, so less is sorted.
+    return _without_repeats(np.sort(flat[flat == flat]))
+
+
+def _without_repeats(flat: HostArray) -> HostArray:
     return np.concatenate([flat[:1], flat[1:][flat[1:] != flat[:-1]]])
 
 
