@@ -4,14 +4,21 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
 from dask_zarrops.config import Settings
 from dask_zarrops.rewrite.match.devices import DeviceBlocks, holds_cupy, on_device
 from dask_zarrops.rewrite.match.matches import Fusion, Match
 from dask_zarrops.rewrite.match.reductions import is_reduction, match_at
-from dask_zarrops.rewrite.nodes import Found, Unfusable, ancestors, layer_of, outcome_of
+from dask_zarrops.rewrite.nodes import (
+    Found,
+    Unfusable,
+    ancestors,
+    flat_keys,
+    is_finalize,
+    layer_of,
+    outcome_of,
+)
 from dask_zarrops.rewrite.portions import sooner_done_by_stock
 from dask_zarrops.rewrite.rereading import handed_on, is_awaited, reason_to_keep
 from dask_zarrops.rewrite.trace.lineage import Tracer
@@ -62,7 +69,7 @@ def decide(
 ) -> Decisions:
     """With ``explains``, take the keys as computed, and find the most telling reason for each no."""
     dependencies = _real_dependencies(graph)
-    wanted = list(flatten([keys], container=(list, set)))
+    wanted = flat_keys(keys)
     outputs = {layer_of(graph, key) for key in wanted}
     if None in outputs:
         outputs |= set(dependencies).difference(*dependencies.values())
@@ -164,11 +171,7 @@ def _real_dependencies(graph: HighLevelGraph) -> dict[str, set[str]]:
     """A layer that gathers results lists the graph's leaves, not the layers that it reads."""
     dependencies = dict(graph.dependencies)
     for name, layer in graph.layers.items():
-        if (
-            type(layer) is MaterializedLayer
-            and len(layer) == 1
-            and str(name).startswith("finalize")
-        ):
+        if type(layer) is MaterializedLayer and len(layer) == 1 and is_finalize(name):
             (task,) = layer.values()
             read = {layer_of(graph, key) for key in getattr(task, "dependencies", [None])}
             dependencies[name] = {

@@ -8,10 +8,10 @@ from typing import Any
 
 from dask.array.optimization import optimize as stock_optimize
 from dask.base import compute, compute_as_if_collection, persist
-from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 
 from dask_zarrops.config import Settings, current_settings, is_a_cluster
+from dask_zarrops.rewrite.nodes import flat_keys
 from dask_zarrops.rewrite.rules import rewritten, worth_a_look
 
 logger = logging.getLogger("dask_zarrops")
@@ -57,5 +57,5 @@ def optimize_keeping_annotations(dsk: Any, keys: Any, **kwargs: Any) -> Any:
     if isinstance(dsk, HighLevelGraph):
         for name, layer in dsk.layers.items():
             if layer.annotations and str(name).startswith("zarr-"):
-                return dsk.cull(set(flatten([keys], container=(list, set))))
+                return dsk.cull(set(flat_keys(keys)))
     return stock_optimize(dsk, keys, **kwargs)

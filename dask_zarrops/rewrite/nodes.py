@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from dask._task_spec import Alias, DataNode, GraphNode, NestedContainer, Task, TaskRef
 from dask.blockwise import Blockwise
+from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from tlz import curry
 
@@ -168,6 +169,16 @@ def comes_from_delayed(graph: HighLevelGraph, name: str) -> bool:
         and not str(other).startswith(("original-", "zarr-"))
         for other in ancestors(graph.dependencies, [name]) & graph.layers.keys()
     )
+
+
+def flat_keys(keys: object) -> list[Any]:
+    """An optimiser is given one key, or keys in nested lists and sets."""
+    return list(flatten([keys], container=(list, set)))
+
+
+def is_finalize(name: object) -> bool:
+    """By its name alone: whether it is the step that ``compute`` adds to join a result's blocks."""
+    return str(name).startswith("finalize")
 
 
 def layer_of(graph: HighLevelGraph, key: Any) -> str | None:

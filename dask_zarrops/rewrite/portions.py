@@ -3,11 +3,10 @@
 from collections.abc import Collection, Mapping
 from math import prod
 
-from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 
 from dask_zarrops.rewrite.match.matches import Fusion
-from dask_zarrops.rewrite.nodes import ancestors
+from dask_zarrops.rewrite.nodes import ancestors, flat_keys, is_finalize
 from dask_zarrops.scan.partition import Partition
 from dask_zarrops.scan.requests import Output, scan_for
 from dask_zarrops.storage import grid
@@ -27,7 +26,7 @@ def sooner_done_by_stock(
     indexing = {name for name in dependencies if str(name).startswith(INDEXING)}
     if fusions.keys().isdisjoint(indexed := ancestors(dependencies, indexing)):
         return []
-    wanted = set(flatten([keys], container=(list, set)))
+    wanted = set(flat_keys(keys))
     before = (
         ancestors(dependencies, set().union(*map(dependencies.__getitem__, fusions)))
         - fusions.keys()
@@ -54,8 +53,8 @@ def is_wholly_used(
     graph: HighLevelGraph, dependencies: Mapping[str, set[str]], keys: object, name: str
 ) -> bool:
     """Whether these keys need every block of a layer."""
-    wanted = set(flatten([keys], container=(list, set)))
-    if any(str(key).startswith("finalize") and name in dependencies.get(key, ()) for key in wanted):
+    wanted = set(flat_keys(keys))
+    if any(is_finalize(key) and name in dependencies.get(key, ()) for key in wanted):
         return True
     blocks = graph.layers[name].get_output_keys()
     return blocks <= wanted or blocks <= _needed_keys(graph, graph.layers.keys(), wanted)

@@ -22,7 +22,6 @@ _WORDS = {
     "getitem_variadic": "indexing by a mask",
     "getitem": "indexing",
     "histogram-sum": "histogram",
-    "_pass_extra_kwargs": "map_blocks",
     "pass_extra_kwargs": "map_blocks",
     "custom_nanquantile": "quantile",
     "numbagg_nanquantile": "quantile",

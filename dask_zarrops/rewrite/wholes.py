@@ -25,6 +25,7 @@ from dask_zarrops.rewrite.nodes import (
     ancestors,
     blockwise_call,
     call_of,
+    is_finalize,
     leaves,
 )
 from dask_zarrops.rewrite.trace.elementwise import operation_of
@@ -71,13 +72,13 @@ class Wholes:
     def extend(self) -> None:
         """Through the elementwise steps that follow, and into ``compute``'s own last task."""
         for name in sorted(self._wanted & self._graph.layers.keys(), key=str):
-            if str(name).startswith("finalize") and len(layer := self._graph.layers[name]) == 1:
+            if is_finalize(name) and len(layer := self._graph.layers[name]) == 1:
                 self._finalize(name, layer)
             else:
                 self._whole_of(name)
 
     def _takes_every_block(self, name: str) -> bool:
-        return type(self._graph.layers.get(name)) is Blockwise or str(name).startswith("finalize")
+        return type(self._graph.layers.get(name)) is Blockwise or is_finalize(name)
 
     def _whole_of(self, name: str, depth: int = 0) -> _Whole | None:
         layer = self._graph.layers.get(name)

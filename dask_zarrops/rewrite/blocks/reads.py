@@ -27,6 +27,7 @@ from dask_zarrops.rewrite.nodes import (
     ancestors,
     call_of,
     consumers_in,
+    is_finalize,
     leaves,
     outcome_of,
 )
@@ -197,7 +198,7 @@ class ReadRewriter:
         if not is_quick or len(users) != 1 or name in draft.outputs or self._reads.get(name) == "F":
             return
         (user,) = users
-        if str(user).startswith("finalize") and len(layer := draft.layers[user]) == 1:
+        if is_finalize(user) and len(layer := draft.layers[user]) == 1:
             ((key, task),) = layer.items()
             function, arguments = call_of(task)
             blocks = product([name], *map(range, lineage.block_counts))

@@ -28,6 +28,7 @@ from dask_zarrops.rewrite.match.matches import Fusion, Match, Sources, aggregati
 from dask_zarrops.rewrite.match.quantiles import series_of
 from dask_zarrops.rewrite.nodes import Unfusable, unwrapped
 from dask_zarrops.rewrite.trace.flox import FloxGraph, Numbering, unfamiliar
+from dask_zarrops.rewrite.trace.trees import unrecognised
 from dask_zarrops.scan.requests import Field, Output, Request
 
 _NAME = re.compile(r"groupby_\w+-[0-9a-f]{32}")
@@ -47,7 +48,7 @@ def is_result(name: str) -> bool:
 
 def match(graph: HighLevelGraph, name: str, settings: Settings) -> Match:
     if name.removeprefix("groupby_").partition("-")[0] not in _KNOWN:
-        raise Unfusable("this reduction is not one that can be fused")
+        raise unrecognised()
     found = FloxGraph.at(graph, name)
     _check_is_floxs_own(found.aggregation)
     return Match(

@@ -41,7 +41,7 @@ def aggregation_of(
     terms: Terms[ArrayView], kept: tuple[int, ...] = (), groups: int | None = None
 ) -> Aggregation:
     aggregation = Aggregation(terms, kept, groups)
-    for dtype in {term.dtype for terms in (terms, aggregation.inputs) for term in terms}:
+    for dtype in {view.dtype for view in terms} | {given.dtype for given in aggregation.inputs}:
         _check_real(dtype)
     return aggregation.as_stored()
 

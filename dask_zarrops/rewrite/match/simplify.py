@@ -69,8 +69,10 @@ def without_widening(view: ArrayView) -> ArrayView:
 
 
 def _arguments(expression: Expr, *functions: object) -> tuple[Expr, ...]:
-    is_match = isinstance(expression, Call) and expression.operation.function in functions
-    return expression.arguments if isinstance(expression, Call) and is_match else ()
+    """Its arguments if it is a call of one of these functions, and otherwise none."""
+    if isinstance(expression, Call) and expression.operation.function in functions:
+        return expression.arguments
+    return ()
 
 
 def _inside(view: ArrayView, inner: Callable[[Expr], Expr | None]) -> ArrayView | None:
