@@ -130,8 +130,8 @@ class Aggregation:
         return axis not in self.kept and own is not None and given.positions[own].step < 0
 
 
-class Part(NamedTuple):
-    """A box in which every term of every aggregation is one expression."""
+class PlanSegment(NamedTuple):
+    """A box in which each view of each aggregation is one expression. Most plans are one box."""
 
     box: Region
     terms: tuple[Terms[Expr], ...]
@@ -148,13 +148,13 @@ class Plan:
         return self.aggregations[0].shape
 
     @cached_property
-    def parts(self) -> list[Part]:
+    def segments(self) -> list[PlanSegment]:
         views = [view for aggregation in self.aggregations for view in aggregation.terms]
-        return [Part(box, self._regrouped(iter(own))) for box, own in side_by_side(views)]
+        return [PlanSegment(box, self._regrouped(iter(own))) for box, own in side_by_side(views)]
 
     @cached_property
-    def tree(self) -> BoxTree[Part]:
-        return BoxTree.of(self.parts)
+    def tree(self) -> BoxTree[PlanSegment]:
+        return BoxTree.of(self.segments)
 
     @cached_property
     def in_memory(self) -> list[InMemory]:

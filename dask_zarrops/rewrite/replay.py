@@ -31,15 +31,15 @@ class _Again:
         return self.node(dict(zip(self.inputs, values)))
 
 
-def replay(arrays: Sequence[Array], gate: str) -> tuple[HighLevelGraph, dict[str, str]]:
-    """The copy runs once ``gate`` is computed, and does nothing if its value is None.
+def replay(arrays: Sequence[Array], condition: str) -> tuple[HighLevelGraph, dict[str, str]]:
+    """The copy runs once the key ``condition`` is computed, and does nothing if that is None.
 
     Data in the graph, futures and the output of a P2P shuffle cannot be made again, and are shared.
     """
     graph = HighLevelGraph.merge(*(array.__dask_graph__() for array in arrays))
     outputs = [key for array in arrays for key in flatten(array.__dask_keys__())]
     nodes = convert_legacy_graph(ensure_dict(graph.cull(set(outputs))))
-    salt = tokenize(gate)
+    salt = tokenize(condition)
 
     renamed = partial(salted, salt=salt)
 
@@ -56,19 +56,19 @@ def replay(arrays: Sequence[Array], gate: str) -> tuple[HighLevelGraph, dict[str
         if (new := renamed(key)) in copies:
             continue
         if not is_copied(key):
-            copies[new] = Task(new, _second, TaskRef(gate), TaskRef(key))
+            copies[new] = Task(new, _second, TaskRef(condition), TaskRef(key))
             continue
         inputs = tuple(sorted(nodes[key].dependencies, key=str))
         copied = [used for used in inputs if is_copied(used)]
         pending += copied
         renames = {used: renamed(used) for used in copied}
         references = [TaskRef(renames.get(used, used)) for used in inputs]
-        wanted = True if copied else TaskRef(gate)
+        wanted = True if copied else TaskRef(condition)
         again = _Again(nodes[key], inputs)
         copies[new] = Task(new, again, wanted, *references, _data_producer=not copied)
     name = f"zarr-replay-{salt}"
     layer = MaterializedLayer(copies, annotations=graph.layers[arrays[0].name].annotations)
-    copy = HighLevelGraph({name: layer}, {name: {gate, *(array.name for array in arrays)}})
+    copy = HighLevelGraph({name: layer}, {name: {condition, *(array.name for array in arrays)}})
     return copy, {array.name: renamed(array.name) for array in arrays}
 
 

@@ -24,7 +24,7 @@ from dask_zarrops.kernels.blocks import (
 from dask_zarrops.kernels.placement import Placement
 from dask_zarrops.kernels.residency import beside, copy_back
 from dask_zarrops.metrics import Meter
-from dask_zarrops.plan.aggregations import Aggregation, Part, Terms
+from dask_zarrops.plan.aggregations import Aggregation, PlanSegment, Terms
 from dask_zarrops.plan.boxes import cut, placed, strips
 from dask_zarrops.plan.expressions import Evaluator, Expr, Input, call_count, inputs_of
 from dask_zarrops.reducers.base import Partial, Reducers
@@ -65,7 +65,7 @@ class _Cells:
         self.takes_tables = self.takes_weights and aggregation.terms.by is None
         self.prefers_tables = self.takes_tables and any(r.prefers_tables for r in reducers)
         self.terms: Terms[Expr] = Terms(())
-        """In the part that is being read."""
+        """In the segment that is being read."""
         self.seen = 0
         self._groups = None if self.needs_places else groups
         cells = prod(self.tile) * (1 if groups is None else len(groups))
@@ -161,7 +161,7 @@ class _Elements:
 class Accumulator:
     """Evaluates each block's expressions, and feeds the reducers of every request.
 
-    Where a part has only one input, of 8 or 16 bits, its values may be only counted as they arrive.
+    Where a segment has only one input, of 8 or 16 bits, its values may be only counted as they arrive.
     Expressions and reducers then run once, on the table.
     """
 
@@ -180,7 +180,7 @@ class Accumulator:
             for number, own in reducers.items()
             if own
         }
-        self._part: Part | None = None
+        self._segment: PlanSegment | None = None
         self._inputs: list[Input] = []
         self._only_input = ""
         self.needs_places = any(cells.needs_places for cells in self._cells.values())
@@ -192,16 +192,16 @@ class Accumulator:
         self._views = [view for aggregation in scan.plan.aggregations for view in aggregation.terms]
         self._strip_values = PLAIN_VALUES
 
-    def begin(self, part: Part) -> list[Input]:
-        """Start on another part, and say which inputs are needed."""
-        if part is self._part:
+    def begin(self, segment: PlanSegment) -> list[Input]:
+        """Start on another segment, and say which inputs are needed."""
+        if segment is self._segment:
             return self._inputs
         self._flush()
         everything = list(self._cells.values())
         for number, cells in self._cells.items():
-            cells.terms = part.terms[number]
+            cells.terms = segment.terms[number]
         inputs = inputs_of(term for cells in everything for term in cells.terms)
-        self._part, self._inputs = part, inputs
+        self._segment, self._inputs = segment, inputs
         self._only_input = inputs[0].token if len(inputs) == 1 else ""
         self._strip_values = (
             strip_size([*self._views, *inputs]) if _calls_in(everything) else PLAIN_VALUES

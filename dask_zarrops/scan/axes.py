@@ -9,15 +9,15 @@ from math import inf
 import numpy as np
 
 from dask_zarrops.config import Settings
-from dask_zarrops.plan.aggregations import CodesAlong, Part, Plan
+from dask_zarrops.plan.aggregations import CodesAlong, Plan, PlanSegment
 from dask_zarrops.plan.expressions import inputs_of
 from dask_zarrops.scan.windows import AxisGrid, Windows, reads_for
 from dask_zarrops.storage import grid
 
 
-def windows_of(part: Part, settings: Settings) -> Windows:
-    inputs = inputs_of(expression for terms in part.terms for expression in terms)
-    return Windows(reads_for(inputs), grid.shape_of(part.box), settings)
+def windows_of(segment: PlanSegment, settings: Settings) -> Windows:
+    inputs = inputs_of(expression for terms in segment.terms for expression in terms)
+    return Windows(reads_for(inputs), grid.shape_of(segment.box), settings)
 
 
 class AxisCuts:
@@ -74,7 +74,9 @@ class GroupAxis(AxisCuts):
     def of(cls, plan: Plan, settings: Settings) -> "GroupAxis":
         groups, along = plan.aggregations[0].groups, plan.aggregations[0].codes_along
         assert groups is not None
-        return cls(groups, along, chunk_reach(plan.parts[0], along.axis, settings) if along else 1)
+        return cls(
+            groups, along, chunk_reach(plan.segments[0], along.axis, settings) if along else 1
+        )
 
     def visits(self, cuts: Sequence[int]) -> float:
         """How often each chunk would be read."""
@@ -90,15 +92,15 @@ class GroupAxis(AxisCuts):
         return self.visits(halved.cuts()) if self.together > 1 else inf
 
 
-def chunk_reach(part: Part, axis: int, settings: Settings) -> int:
-    return windows_of(part, settings).grids[axis].reach
+def chunk_reach(segment: PlanSegment, axis: int, settings: Settings) -> int:
+    return windows_of(segment, settings).grids[axis].reach
 
 
 def axis_cuts(plan: Plan, windows: Sequence[Windows], number: int) -> AxisCuts:
-    """From the parts on one line through the first corner."""
+    """From the segments on one line through the first corner."""
     stretches = [
-        (part.box[number].start, own.grids[number])
-        for part, own in zip(plan.parts, windows)
-        if not any(span.start for axis, span in enumerate(part.box) if axis != number)
+        (segment.box[number].start, own.grids[number])
+        for segment, own in zip(plan.segments, windows)
+        if not any(span.start for axis, span in enumerate(segment.box) if axis != number)
     ]
     return AxisCuts(stretches, plan.shape[number])

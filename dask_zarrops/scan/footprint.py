@@ -5,7 +5,7 @@ from math import ceil, log, prod
 
 from dask_zarrops.kernels.blocks import is_narrow
 from dask_zarrops.kernels.counter import table_bytes
-from dask_zarrops.plan.aggregations import Part
+from dask_zarrops.plan.aggregations import PlanSegment
 from dask_zarrops.plan.expressions import call_count
 from dask_zarrops.reducers.base import Statistic
 from dask_zarrops.scan.accumulator import PLAIN_VALUES
@@ -42,17 +42,17 @@ def task_bytes(scan: Scan, statistics: list[Statistic]) -> int:
             counted = any(reducer.prefers_tables for reducer in statistic.first())
             tables = max(tables, counted * cells * table_bytes(dtype))
     windows = [replace(own, may_compile=scan.compiled) for own in scan.windows()]
-    working = max(map(_working_bytes, scan.plan.parts, windows), default=0)
+    working = max(map(_working_bytes, scan.plan.segments, windows), default=0)
     resident = sum(prod(map(sum, s.chunks)) * s.dtype.itemsize for s in scan.plan.in_memory)
     width = min(scan.merge_width, inputs)
     waiting = (width - 1) * (ceil(log(inputs, scan.merge_width)) - 1) * state
     return waiting + max(state + tables + working + resident, (width + 1) * state)
 
 
-def _working_bytes(part: Part, windows: Windows) -> int:
+def _working_bytes(segment: PlanSegment, windows: Windows) -> int:
     """Encoded bytes are taken to be as large as decoded ones."""
     window = prod(along.reach for along in windows.grids)
-    calls = call_count(expression for terms in part.terms for expression in terms)
+    calls = call_count(expression for terms in segment.terms for expression in terms)
     scratch = min(8 * window, STRIP_BYTES) * (calls + 2) if calls else min(window, PLAIN_VALUES)
     is_lone = len(windows.reads) == 1 and len(windows.reads[0].inputs) == 1
     is_assembled = windows.is_compiled or not is_lone

@@ -34,8 +34,8 @@ class OutputLayer(MaterializedLayer):
 
 
 class Replay(Protocol):
-    def __call__(self, gate: str) -> tuple[HighLevelGraph, dict[str, str]]:
-        """Another copy of the plan's dask arrays that waits for ``gate``, and their names in it."""
+    def __call__(self, condition: str) -> tuple[HighLevelGraph, dict[str, str]]:
+        """A copy of the plan's dask arrays that waits for this key, and their names in it."""
 
 
 class ScanGraph(LayerBuilder):
@@ -116,16 +116,18 @@ class ScanGraph(LayerBuilder):
         else:
             last = self._add_pass(0, lambda _: [wanted], names, operands, after | set(names))
         for depth in range(1, max(request.statistic.passes for request in self.requests)):
-            gates, gate = self._add_gates(depth), self.name("reducer", depth)
-            self.add(gate, tasks.any_reducers, *(ref for own in gates.values() for ref in own))
-            self.end_layer(gate, {last})
-            after = {gate}
+            following, condition = self._add_following(depth), self.name("reducer", depth)
+            self.add(
+                condition, tasks.any_reducers, *(ref for own in following.values() for ref in own)
+            )
+            self.end_layer(condition, {last})
+            after = {condition}
             if self._replay:
-                copy, names = self._replay(gate)
+                copy, names = self._replay(condition)
                 self.layers |= copy.layers
                 self.dependencies |= copy.dependencies
                 after |= set(copy.layers)
-            last = self._add_pass(depth, gates.__getitem__, names, operands, after)
+            last = self._add_pass(depth, following.__getitem__, names, operands, after)
         for number, tile in self._tiles():
             self._add_step(self.name("result"), tasks.result_of, number, tile)
         self.end_layer(self.name("result"), {last})
@@ -229,13 +231,14 @@ class ScanGraph(LayerBuilder):
             n: self.add((name, n), tasks.joined_extents, *own) for n, own in each.items()
         }
 
-    def _add_gates(self, depth: int) -> dict[TileKey, list[TaskRef]]:
-        gates = defaultdict(list)
+    def _add_following(self, depth: int) -> dict[TileKey, list[TaskRef]]:
+        """For each tile, the tasks that choose its reducers for a later pass."""
+        following = defaultdict(list)
         for number, tile in self._tiles():
             if depth < self.requests[number].statistic.passes:
                 name = self.name("reducer", depth)
-                gates[tile].append(self._add_step(name, tasks.following_reducers, number, tile))
-        return gates
+                following[tile].append(self._add_step(name, tasks.following_reducers, number, tile))
+        return following
 
     def _add_step(
         self, name: str, function: Callable[..., object], number: int, tile: TileKey

@@ -95,9 +95,9 @@ def partitioned(
 ) -> Partition:
     """A state that ``holds_values`` is cut only along the kept axes."""
     numbered = [] if (count := plan.aggregations[0].groups) is None else [count]
-    if not plan.parts:
+    if not plan.segments:
         return Partition(tuple((0, length) for length in (*plan.shape, *numbered)))
-    windows = [windows_of(part, settings) for part in plan.parts]
+    windows = [windows_of(segment, settings) for segment in plan.segments]
     axes = [axis_cuts(plan, windows, number) for number in range(len(plan.shape))]
     kept = sorted({number for aggregation in plan.aggregations for number in aggregation.kept})
     reduced = [number for number in range(len(axes)) if number not in kept and not holds_values]
@@ -187,7 +187,7 @@ def halved_until(
 
 def slabs_for(plan: Plan, tile: Shape, element_bytes: int, settings: Settings) -> Partition:
     """Boxes of whole chunks, half a task's memory each, that share large pieces with such tiles."""
-    windows = [windows_of(part, settings) for part in plan.parts]
+    windows = [windows_of(segment, settings) for segment in plan.segments]
     axes = [axis_cuts(plan, windows, number) for number in range(len(plan.shape))]
     while prod(axis.extent for axis in axes) * element_bytes > settings.task_bytes // 2:
         long = [

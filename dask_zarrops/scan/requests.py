@@ -154,7 +154,7 @@ class Scan:
         return (list(share) for own in by_cells.values() for share in partition_all(most, own))
 
     def windows(self) -> list[Windows]:
-        return [windows_of(part, self.settings) for part in self.plan.parts]
+        return [windows_of(segment, self.settings) for segment in self.plan.segments]
 
 
 def scan_for(requests: Sequence[Request]) -> Scan:

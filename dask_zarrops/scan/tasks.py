@@ -122,7 +122,7 @@ def _boxes_with(groups: range | None, box: Region, scan: Scan, reducers: Wanted)
     axis, span = along.axis, box[along.axis]
     codes = along.codes[span.start : span.stop]
     members = span.start + np.flatnonzero((codes >= groups.start) & (codes < groups.stop))
-    gaps = np.diff(members) >= max(2, chunk_reach(scan.plan.parts[0], axis, scan.settings))
+    gaps = np.diff(members) >= max(2, chunk_reach(scan.plan.segments[0], axis, scan.settings))
     runs = np.split(members, np.flatnonzero(gaps) + 1) if members.size else []
     return [(*box[:axis], range(run[0], run[-1] + 1), *box[axis + 1 :]) for run in runs]
 
@@ -131,9 +131,9 @@ def _add_stored(
     scan: Scan, box: Region, given: list[HostArray], accumulator: Accumulator, meter: Meter
 ) -> None:
     in_memory = {source.name: array for source, array in zip(scan.plan.in_memory, given)}
-    for part in scan.plan.tree.meeting(box):
-        both, inputs = intersection(box, part.box), accumulator.begin(part)
-        own = relative(both, part.box)
+    for segment in scan.plan.tree.meeting(box):
+        both, inputs = intersection(box, segment.box), accumulator.begin(segment)
+        own = relative(both, segment.box)
         if not accumulator.needs_axes and can_be_packed(own, inputs):
             table = accumulator.table_for(inputs[0].dtype)
             for span, values in packs_in(
@@ -176,7 +176,7 @@ def _add_blocks(
         else unrepeated(block)
         for source, block in zip(sources, blocks)
     }
-    inputs = accumulator.begin(scan.plan.parts[0])
+    inputs = accumulator.begin(scan.plan.segments[0])
     meter["covered-bytes"] += blocks[0].nbytes
     values = {given.token: by_name[given.source_token] for given in inputs}
     if by := scan.plan.aggregations[0].terms.by:

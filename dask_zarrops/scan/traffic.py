@@ -11,7 +11,7 @@ import numpy as np
 
 from dask_zarrops.config import Settings
 from dask_zarrops.kernels.blocks import HostArray
-from dask_zarrops.plan.aggregations import GROUP_AXIS, Part, Plan
+from dask_zarrops.plan.aggregations import GROUP_AXIS, Plan, PlanSegment
 from dask_zarrops.plan.expressions import Coarsened, Input
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.scan.axes import GroupAxis, windows_of
@@ -39,14 +39,16 @@ class Traffic(NamedTuple):
 
 def traffic(plan: Plan, partition: Partition, settings: Settings) -> Traffic:
     chunks = distinct = decoded = 0
-    for part in plan.parts:
-        windows = windows_of(part, settings)
+    for segment in plan.segments:
+        windows = windows_of(segment, settings)
         for read in windows.reads:
             layout = read.array.layout
             chunks += (count := grid.cell_total(read.region, layout.chunk_shape))
             distinct += count * layout.chunk_bytes
-            decoded += max(count, _decodings(partition, part, windows, read)) * layout.chunk_bytes
-    if plan.aggregations[0].groups is not None and plan.parts:
+            decoded += (
+                max(count, _decodings(partition, segment, windows, read)) * layout.chunk_bytes
+            )
+    if plan.aggregations[0].groups is not None and plan.segments:
         decoded = round(decoded * GroupAxis.of(plan, settings).visits(partition.cuts[GROUP_AXIS]))
     return Traffic(chunks, distinct, decoded)
 
@@ -95,9 +97,9 @@ def _visits(positions: range, cuts: HostArray, length: int) -> int:
     return int(np.minimum(abs(last - first) + 1, np.diff(cuts)).sum())
 
 
-def _decodings(partition: Partition, part: Part, windows: Windows, read: Read) -> int:
+def _decodings(partition: Partition, segment: PlanSegment, windows: Windows, read: Read) -> int:
     total = 1
-    for axis, (cuts, span, steps) in enumerate(zip(partition.cuts, part.box, windows.grids)):
+    for axis, (cuts, span, steps) in enumerate(zip(partition.cuts, segment.box, windows.grids)):
         stored = read.grid_along(axis, read.array.layout.chunk_shape)
         if stored is not None:
             pieces = max(

@@ -189,11 +189,11 @@ def _insert_runs(bits: HostArray, start: int, keys: HostArray, counts: HostArray
 
 
 @compiled()
-def hash_count(bits: HostArray, most: int) -> tuple[HostArray, HostArray, int]:
-    """A table of keys and counts, and how many values it covers. It gives up near ``most`` keys."""
+def hash_count(bits: HostArray, max_keys: int) -> tuple[HostArray, HostArray, int]:
+    """A table of keys and counts, and how many values it covers. It stops near ``max_keys``."""
     keys, counts = np.zeros(2048, bits.dtype), np.zeros(2048, np.int64)
     done = _insert_runs(bits, 0, keys, counts, keys.size // 4)
-    while done < bits.size and keys.size < 4 * most:
+    while done < bits.size and keys.size < 4 * max_keys:
         if keys.size >= 8192 and 16 * done < 5 * keys.size:  # Hardly any value has come twice.
             break
         old_keys, old_counts = keys, counts

@@ -18,13 +18,13 @@ MAX_PER_LAUNCH = 1 << 31
 
 _MAX_WINDOWS = 4
 _WIDE = {"i32": "u32", "u32": "u32", "f32": "u32", "i64": "u64", "u64": "u64", "f64": "u64"}
-_RULED = [*(f"{t}, f64, {key}" for t, key in _WIDE.items()), "f32, f32, u32"]
+_CUT_TYPES = [*(f"{t}, f64, {key}" for t, key in _WIDE.items()), "f32, f32, u32"]
 
 INSTANTIATIONS = frozenset(
     f"{kernel}<{arguments}>"
     for kernels, choices in [
         (["count_values"], ["u8", "u16"]),
-        (["count_slots", "find_slots"], _RULED),
+        (["count_slots", "find_slots"], _CUT_TYPES),
         (["add_at"], ["u64", "f64"]),
         (["extremes", "deviations"], list(_WIDE)),
         (["count_keys", "select_keys"], [f"{t}, {key}" for t, key in _WIDE.items()]),
