@@ -15,7 +15,7 @@ from dask_zarrops.kernels.keys import KeyCounts, KeyRanges, KeySpans
 from dask_zarrops.metrics import note_loading
 
 
-class ValueCounts(Protocol):
+class PatternCounts(Protocol):
     """A count for every bit pattern of an 8- or 16-bit dtype."""
 
     def add(self, values: Block) -> None: ...
@@ -24,7 +24,7 @@ class ValueCounts(Protocol):
         """The last call on a table."""
 
 
-class LanedCounts(ValueCounts, Protocol):
+class LanedCounts(PatternCounts, Protocol):
     """The compiled back end's, which the read loop can count into."""
 
     def lanes_for(self, count: int) -> tuple[HostArray, HostArray]:
@@ -38,7 +38,7 @@ class Kernels(Protocol):
     """
 
     @property
-    def ValueTable(self) -> Callable[[int, HostArray | None], ValueCounts]:
+    def ValueTable(self) -> Callable[[int, HostArray | None], PatternCounts]:
         """Makes a table, given the values' itemsize and their value classes or None.
 
         Value classes are a number for each bit pattern, which never falls as the pattern rises. A

@@ -59,7 +59,7 @@ class Targets(NamedTuple):
         return state.reshape(self.tile)[tuple(box)]
 
 
-class Place(NamedTuple):
+class BatchPlace(NamedTuple):
     """Where a batch lies, for the reducers to which that matters."""
 
     corner: Shape
@@ -108,7 +108,7 @@ class Batch:
     labels: Block | None = None
     """As they were given, perhaps masked. Kernels take ``groups`` instead."""
     groups: Runs | None = None
-    place: Place | None = None
+    place: BatchPlace | None = None
 
     @property
     def values(self) -> Block:

@@ -4,7 +4,7 @@ from functools import reduce
 
 import numpy as np
 
-from dask_zarrops.kernels.backends import ValueCounts, kernels_for
+from dask_zarrops.kernels.backends import PatternCounts, kernels_for
 from dask_zarrops.kernels.blocks import Block, DType, HostArray, bits_of, on_device
 
 SPARSE_VALUES = 1 << 15
@@ -22,7 +22,7 @@ class ValueCounter:
     ) -> None:
         """See ``Kernels.ValueTable`` for ``value_classes``."""
         self._dtype, self._compiled, self._value_classes = dtype, compiled, value_classes
-        self._tables: dict[bool, ValueCounts] = {}
+        self._tables: dict[bool, PatternCounts] = {}
         self._few: list[HostArray] = []
         self._room = SPARSE_VALUES
 
@@ -33,7 +33,7 @@ class ValueCounter:
             return
         self.table_for(values).add(values)
 
-    def table_for(self, values: Block) -> ValueCounts:
+    def table_for(self, values: Block) -> PatternCounts:
         if (device := on_device(values)) not in self._tables:
             kernels = kernels_for(values, self._compiled)
             self._tables[device], self._room = (

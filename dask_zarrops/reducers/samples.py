@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_zarrops.kernels.batches import Batch, Place
+from dask_zarrops.kernels.batches import Batch, BatchPlace
 from dask_zarrops.kernels.blocks import DType, HostArray, Shape, to_host
 from dask_zarrops.kernels.generic.cells import worst
 from dask_zarrops.reducers.base import Reducer
@@ -131,7 +131,7 @@ class Samples(Reducer[list[Sample], tuple[Sample, ...]]):
         nothing = [(np.empty((0, 1), self.dtype), None)]
         return starmap(SortedRows.of_rows, joined(samples).rows() if samples else nothing)
 
-    def _blank(self, place: Place, labels: HostArray | None) -> Sample:
+    def _blank(self, place: BatchPlace, labels: HostArray | None) -> Sample:
         valid = np.empty(place.extent, bool) if self.marks_valid else None
         if labels is not None:
             shape = [1 if axis in place.kept else n for axis, n in enumerate(place.extent)]

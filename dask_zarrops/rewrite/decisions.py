@@ -7,7 +7,7 @@ from functools import partial
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
 from dask_zarrops.config import Settings
-from dask_zarrops.rewrite.match.devices import DeviceBlocks, holds_cupy, on_device
+from dask_zarrops.rewrite.match.devices import DeviceBlocks, giving_cupy, holds_cupy
 from dask_zarrops.rewrite.match.matches import Fusion, Match
 from dask_zarrops.rewrite.match.reductions import is_reduction, match_at
 from dask_zarrops.rewrite.nodes import (
@@ -103,7 +103,7 @@ def _fused(graph: HighLevelGraph, match: Match, tracer: Tracer, overwrites: Over
     if holds_cupy(graph.layers[match.source]):
         if not match.takes_device_blocks:
             raise Unfusable("its blocks are on a GPU")
-        return on_device(match.fuse(DeviceBlocks(graph)))
+        return giving_cupy(match.fuse(DeviceBlocks(graph)))
     fusion = match.fuse(tracer)
     request = fusion.output.request
     aggregation = request.aggregation

@@ -10,7 +10,7 @@ from typing import cast
 import numpy as np
 
 from dask_zarrops.kernels.backends import LanedCounts, kernels_for
-from dask_zarrops.kernels.batches import Batch, Place, Targets
+from dask_zarrops.kernels.batches import Batch, BatchPlace, Targets
 from dask_zarrops.kernels.blocks import (
     Block,
     DType,
@@ -86,11 +86,11 @@ class _Cells:
         elif own := batch if self._groups is None else in_groups(batch, self._slots_of):
             self.update(own)
 
-    def place(self, box: Region) -> Place | None:
+    def place(self, box: Region) -> BatchPlace | None:
         if not self.needs_places:
             return None
         corner, origin = (tuple(span.start for span in own) for own in (box, self._box))
-        return Place(corner, origin, grid.shape_of(self._box), tuple(sorted(self.kept)))
+        return BatchPlace(corner, origin, grid.shape_of(self._box), tuple(sorted(self.kept)))
 
     def _slots_of(self, codes: HostArray) -> HostArray:
         assert self._groups is not None
@@ -295,7 +295,7 @@ class Accumulator:
         elements: _Elements,
         targets: Targets,
         where: Block | None = None,
-        place: Place | None = None,
+        place: BatchPlace | None = None,
         label_mask: HostArray | None = None,
     ) -> None:
         terms = cells.terms

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dask_zarrops.kernels.batches import Batch, NaNs, Place, Targets
+from dask_zarrops.kernels.batches import Batch, BatchPlace, NaNs, Targets
 from dask_zarrops.kernels.keys import KeyRanges, key_limits
 from dask_zarrops.reducers.base import Reducer
 from dask_zarrops.reducers.bins import bins_for
@@ -76,7 +76,7 @@ def state_of(reducer, whole, span, repeated=False, compiled=False):
     elif values.size:
         targets, place = (
             Targets((CELLS, 1), (0, 0), (CELLS, 1)),
-            Place(corner, corner, values.shape, (0,)),
+            BatchPlace(corner, corner, values.shape, (0,)),
         )
         reducer.update(
             state,

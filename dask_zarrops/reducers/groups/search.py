@@ -216,9 +216,9 @@ class SearchedGroups(Statistic):
             if not used.size:
                 break
             step = self._step(labels, first.cells, _Spans(*(array[used] for array in spans)))
-            if (partial := next(later, None)) is None:
+            if (found := next(later, None)) is None:
                 return _Advance(labels, (step,), None)
-            spans, which, within = _narrowed(step, partial.of(type(step)), which, within)
+            spans, which, within = _narrowed(step, found.of(type(step)), which, within)
         values = from_keys(keys, countable(self.dtype)).view(self.dtype).reshape(ranks.shape)
         return _Advance(labels, (), with_nans(self.quantiles.blended(sizes, values), has_answer))
 

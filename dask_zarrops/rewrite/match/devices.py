@@ -44,7 +44,8 @@ class DeviceBlocks:
         return [self.trace(names[0])]
 
 
-def on_device(fusion: Fusion) -> Fusion:
+def giving_cupy(fusion: Fusion) -> Fusion:
+    """The same reduction, with a CuPy array for its block, as stock has."""
     output = fusion.output
     if output.request.aggregation.kept:
         raise Unfusable(_STAYS)

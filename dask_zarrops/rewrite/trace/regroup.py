@@ -28,9 +28,9 @@ class Taken(NamedTuple):
 
 
 class Regrouping(NamedTuple):
-    segments: list[Taken]
+    sources: list[Taken]
     axis: int
-    """Along which the segments follow each other."""
+    """Along which the sources follow each other."""
     chunks: Chunks
 
 
@@ -86,14 +86,14 @@ def regrouping(
     )
     runs = [_runs(line, axis) for axis, line in enumerate(lines)]
     axis = next((axis for axis, found in enumerate(runs) if len(found) > 1), 0)
-    segments = []
+    sources = []
     for run in runs[axis] if counts else [range(1)]:
         box = [run if a == axis else range(count) for a, count in enumerate(counts)]
         inside = [blocks[at] for at in product(*box)]
         if any(_shape(blocks[at]) != tuple(map(operator.getitem, chunks, at)) for at in _rim(box)):
             raise irregular
-        segments.append(_joined(inside, tuple(map(len, box)), irregular))
-    return Regrouping(segments, axis, chunks)
+        sources.append(_joined(inside, tuple(map(len, box)), irregular))
+    return Regrouping(sources, axis, chunks)
 
 
 def _rim(box: list[range]) -> list[tuple[int, ...]]:
