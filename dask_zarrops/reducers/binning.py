@@ -113,10 +113,8 @@ class Binning(Statistic):
     def result(self, progress: Progress) -> Result:
         bins = self._bins(progress)
         if self.tabulated:
-            table, slots = (
-                progress.of(Distinct),
-                Histogram(bins, self._sum_dtype).start(progress.cells),
-            )
+            table = progress.of(Distinct)
+            slots = Histogram(bins, self._sum_dtype).start(progress.cells)
             np.add.at(slots, (table.cells, bins[0].slots_of(table.values, False)), table.counts)
         else:
             slots = progress.of(Histogram)

@@ -109,9 +109,8 @@ def _fused(graph: HighLevelGraph, match: Match, tracer: Tracer, overwrites: Over
     aggregation = request.aggregation
     if aggregation.kept and overwrites.of(fusion.reads) is Overlap.CERTAIN:
         raise Unfusable("the same computation writes to its array")
-    may_repeat = aggregation.kept or len(aggregation.inputs) > len(
-        aggregation.terms.columns[0].segments
-    )
+    combines_arrays = len(aggregation.inputs) > len(aggregation.terms.columns[0].segments)
+    may_repeat = aggregation.kept or combines_arrays
     if may_repeat and (traffic := scan_for([request]).traffic).is_excessive(_NEGLIGIBLE_BYTES):
         times = traffic.decoded_bytes / traffic.distinct_bytes
         raise Unfusable(f"within zarrops.task-memory each chunk would be decoded {times:.0f} times")

@@ -310,9 +310,8 @@ class Accumulator:
         if where is not None and where.size == 1:
             if where:
                 where = None
-            elif (
-                cells.takes_tables
-            ):  # The others need to know of what is missing, or of its labels.
+            elif cells.takes_tables:
+                # Nothing passes. Reducers that keep places or find labels must still see the batch.
                 return
         weights = None if terms.weights is None else elements.array(terms.weights)
         columns = tuple(map(elements.array, terms.columns))

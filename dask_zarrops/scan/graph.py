@@ -54,10 +54,8 @@ class ScanGraph(LayerBuilder):
 
     def add_output(self, output: Output, is_a_function: bool = False) -> None:
         number, aggregation = self._numbers[output.request.token], output.request.aggregation
-        tiles, rising = (
-            self.scan.partition.along(aggregation.result_axes),
-            sorted(aggregation.result_axes),
-        )
+        tiles = self.scan.partition.along(aggregation.result_axes)
+        rising = sorted(aggregation.result_axes)
 
         # Where one block takes every tile and all their states are small, it finishes them itself.
         is_one = all(len(sizes) == 1 for sizes in output.chunks or [()])

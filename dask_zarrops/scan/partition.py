@@ -176,12 +176,11 @@ def halved_until(
     """Tiles within a grid of blocks, which are whole along the other axes."""
     cuts = [along if a in kept else (0, along[-1]) for a, along in enumerate(partition.cuts)]
     for axis in sorted(kept):
-        while (shape := Partition(tuple(cuts)).largest)[axis] > 1 and state_bytes(
-            shape
-        ) > max_bytes:
-            cuts[axis] = tuple(
-                sorted({*cuts[axis], *((a + b) // 2 for a, b in pairwise(cuts[axis]))})
-            )
+        while (shape := Partition(tuple(cuts)).largest)[axis] > 1:
+            if state_bytes(shape) <= max_bytes:
+                break
+            middles = ((a + b) // 2 for a, b in pairwise(cuts[axis]))
+            cuts[axis] = tuple(sorted({*cuts[axis], *middles}))
     return Partition(tuple(cuts))
 
 

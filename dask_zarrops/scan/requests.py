@@ -177,10 +177,8 @@ def scan_for(requests: Sequence[Request]) -> Scan:
         kept = plan.aggregations[0].kept
         is_cut = any(count > 1 for axis, count in enumerate(partition.counts) if axis not in kept)
         if held and is_cut and state_bytes(partition.largest) > 2 * settings.task_bytes:
-            slabs, partition = (
-                partition,
-                halved_until(partition, kept, state_bytes, settings.task_bytes),
-            )
+            slabs = partition
+            partition = halved_until(slabs, kept, state_bytes, settings.task_bytes)
     else:
         holds_values = all(request.statistic.held_bytes for request in requests)
         partition = partitioned(plan, state_bytes, holds_values, settings)

@@ -125,10 +125,8 @@ def _layout_of(batch: Batch) -> _Layout | None:
         return _layout(batch.shape, targets.shape, targets.tile)
     if batch.weights is not None:
         return None
-    layout, length = (
-        _layout(batch.shape, targets.shape, targets.tile),
-        prod(batch.shape[runs.row_axis :]),
-    )
+    layout = _layout(batch.shape, targets.shape, targets.tile)
+    length = prod(batch.shape[runs.row_axis :])
     if length > 1 or (layout and layout.into_one):
         cells = np.broadcast_to(
             targets.numbers() - targets.first,

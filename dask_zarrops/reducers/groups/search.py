@@ -7,6 +7,7 @@ keys into buckets and keeps the one that holds the rank, until the candidates ar
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
@@ -165,9 +166,8 @@ class SearchedGroups(Statistic):
             return 2
         known = self.labelling.known
         groups = self.labelling.max_labels if known is None else known.size
-        return 1 - -8 * self.dtype.itemsize // self._bits(
-            2 * self.quantiles.q.size * groups * self.cells
-        )
+        bits_a_pass = self._bits(2 * self.quantiles.q.size * groups * self.cells)
+        return 1 + ceil(8 * self.dtype.itemsize / bits_a_pass)
 
     def nbytes(self, cells: int) -> int:
         ranks = 2 * self.quantiles.q.size * self.labelling.expected * cells

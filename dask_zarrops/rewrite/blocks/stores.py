@@ -94,9 +94,8 @@ class _Store:
 def rewrite_stores(draft: Draft, keys: object) -> None:
     names = sorted(name for name in draft.live() if is_store(draft.layers[name]))
     # Stores that wait for each other cannot share tasks, and have no need to.
-    in_turn = not ancestors(
-        draft.needs, {n for name in names for n in draft.needs[name]}
-    ).isdisjoint(names)
+    earlier = ancestors(draft.needs, {n for name in names for n in draft.needs[name]})
+    in_turn = not earlier.isdisjoint(names)
     by_target: dict[object, list[_Store]] = defaultdict(list)
     for name in names:
         layer = draft.layers[name]

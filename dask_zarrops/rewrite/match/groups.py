@@ -40,6 +40,7 @@ _KNOWN = {
         for name in ("sum", "mean", "var", "std", "min", "max", "median", "quantile")
     ),
 }
+_OPTIONS = {"var": {"ddof"}, "std": {"ddof"}, "quantile": {"q", "method"}}
 
 
 def is_result(name: str) -> bool:
@@ -107,9 +108,7 @@ def _statistic(
         or not (given is None or dtype in (np.float32, np.float64))
     ):
         raise Unfusable(f"it accumulates in {dtype}")
-    if options.keys() - {"var": {"ddof"}, "std": {"ddof"}, "quantile": {"q", "method"}}.get(
-        name, set()
-    ):
+    if options.keys() - _OPTIONS.get(name, set()):
         raise Unfusable(f"it is given {', '.join(options)}")
     if name == "count":
         return Count()

@@ -140,9 +140,8 @@ def _quantiles(call: Invocation, view: ArrayView, axes: tuple[int, ...]) -> tupl
         )
     except ValueError as error:
         raise Unfusable(str(error)) from None
-    if (
-        "numbagg" in f"{call.function.__module__} {call.function.__name__}"
-    ):  # Calling it would compile it.
+    if "numbagg" in f"{call.function.__module__} {call.function.__name__}":
+        # Calling it on a sample, as below, would compile it.
         return replace(quantiles, method=WEIGHTED_MEAN), np.dtype(float)
     length = min(view.shape[-1], _DASKS_LONGEST + 1)
     sample = np.ones(

@@ -164,9 +164,9 @@ def _sum(terms: Terms[ArrayView], dtype: DType, skipna: bool) -> tuple[Terms[Arr
         terms, skipna = replace(terms, columns=(zeroed,)), True
     if terms.weights is not None:
         return terms, Sum(dtype, NaNs.AS_ZERO if skipna else NaNs.SPREAD)
-    return simplify.with_where(terms) if skipna else terms, Sum(
-        dtype, NaNs.SKIP if skipna else NaNs.SPREAD
-    )
+    if skipna:
+        return simplify.with_where(terms), Sum(dtype, NaNs.SKIP)
+    return terms, Sum(dtype, NaNs.SPREAD)
 
 
 def _float_dtype(tree: Tree) -> DType:

@@ -157,11 +157,8 @@ class FloxGraph:
         """Each block gives its own groups, and -1 is one of them unless the groups are listed."""
         if codes is None:
             raise Unfusable("its labels are lazy, and flox takes each block alone")
-        listed, numbered, sizes = (
-            self.first.keywords["expected_groups"],
-            np.empty(codes.shape, np.int32),
-            list[int](),
-        )
+        listed = self.first.keywords["expected_groups"]
+        numbered, sizes = np.empty(codes.shape, np.int32), list[int]()
         for index in blocks.indices():
             box = slices_of(blocks.box(index))
             present, which = np.unique(codes[box], return_inverse=True)
