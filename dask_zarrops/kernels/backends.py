@@ -21,14 +21,14 @@ class PatternCounts(Protocol):
     def add(self, values: Block) -> None: ...
 
     def totals(self) -> HostArray:
-        """The last call on a table."""
+        """The count of each bit pattern. The table cannot be used afterwards."""
 
 
 class LanedCounts(PatternCounts, Protocol):
-    """The compiled back end's, which the read loop can count into."""
+    """The compiled back end's table, which the compiled read loop can count into directly."""
 
     def lanes_for(self, count: int) -> tuple[HostArray, HostArray]:
-        """Counters with room for that many more values, and the value classes."""
+        """Counters that cannot overflow with that many more values, and the value classes."""
 
 
 class Kernels(Protocol):
@@ -68,10 +68,13 @@ class Kernels(Protocol):
         """
 
     def find_spans(self, keys: HostArray, cells: HostArray, spans: KeySpans) -> HostArray:
-        """The span of its own cell that each key lies in, or -1."""
+        """For each key, the number of the span that holds it among those of its cell, or -1."""
 
     def with_extremes(self, values: Block, use: Callable[[HostArray, bool], object]) -> None:
-        """Use the least and greatest value that is not NaN, or neither, and whether there is a NaN."""
+        """Call ``use`` with the extremes and whether there is a NaN, now or at ``copy_back``.
+
+        The extremes are the least and the greatest value that is not NaN, or empty if none is.
+        """
 
     def count_slots(self, values: Block, cuts: Cuts, counts: HostArray) -> None:
         """Add to ``counts`` the number of values in each slot."""
@@ -113,5 +116,6 @@ def _cpu() -> Kernels:
 
 @cache
 def read_loop() -> ModuleType:
+    """The module of the compiled read loop. Numba is loaded only now."""
     _cpu()
     return import_module("dask_zarrops.kernels.cpu.reading_loops")

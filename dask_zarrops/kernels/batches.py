@@ -16,6 +16,7 @@ class NaNs(Enum):
     """What a sum does with a value that is NaN."""
 
     SPREAD = "spread"
+    """The total becomes NaN."""
     SKIP = "skip"
     AS_ZERO = "as zero"
     """Unlike skipping, this multiplies its weight by zero, for the total and for the count."""
@@ -25,7 +26,7 @@ class Targets(NamedTuple):
     """A box of a task's cells. A state has a row for each cell of ``tile``, in C order."""
 
     tile: Shape
-    """Of length 1 along the reduced axes."""
+    """The shape of all the task's cells, of length 1 along the reduced axes."""
     corner: Shape
     shape: Shape
 
@@ -44,6 +45,7 @@ class Targets(NamedTuple):
 
     @property
     def first(self) -> int:
+        """The state's row for the box's first cell."""
         number = 0
         for at, length in zip(self.corner, self.tile):
             number = number * length + at
@@ -72,7 +74,10 @@ class BatchPlace(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Runs:
-    """The groups of a batch's elements. A state has all the cells of one group, then the next's."""
+    """The groups of a batch's elements, as runs of equal labels.
+
+    A grouped state has all the cells of one group, and then the next group's.
+    """
 
     shape: Shape
     """Of the labels. It broadcasts to the batch's, and equals it from ``row_axis`` on."""
@@ -95,7 +100,11 @@ class Runs:
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """All its arrays are in one place, have its number of axes, and broadcast to its shape."""
+    """Some elements of an aggregation's terms, with the cells that they are reduced into.
+
+    Its arrays are all on the host or all on one device, have its number of axes, and broadcast to
+    its shape.
+    """
 
     columns: tuple[Block, ...]
     shape: Shape
@@ -105,6 +114,7 @@ class Batch:
     weights: Block | None = None
     """A value that stands for many, as in an absent chunk, has their number as its weight."""
     compiled: bool = False
+    """Whether the job is large enough to use Numba's kernels."""
     labels: Block | None = None
     """As they were given, perhaps masked. Kernels take ``groups`` instead."""
     groups: Runs | None = None
@@ -151,7 +161,7 @@ class Batch:
         return flattened(self.expanded(array))
 
     def by_cell(self, array: Block) -> Block:
-        """With a row for each target."""
+        """One of its arrays, with a row of values for each cell."""
         reduced = self.reduced
         kept = tuple(axis for axis in range(len(self.shape)) if axis not in reduced)
         return flattened(self.expanded(array).transpose(kept + reduced)).reshape(

@@ -17,6 +17,8 @@ def table_bytes(dtype: DType) -> int:
 
 
 class ValueCounter:
+    """Counts each value of a narrow dtype, in one table on the host and one for devices."""
+
     def __init__(
         self, dtype: DType, compiled: bool = True, value_classes: HostArray | None = None
     ) -> None:

@@ -23,7 +23,8 @@ class Cuts:
     offset_and_scale: HostArray | None
     """``origin, scale`` if ``(value - origin) * scale`` rounds to a cut next to the value."""
     linspace: tuple[HostArray, HostArray] | None
-    """``start, step`` if ``k * step + start`` rounds to edge ``k``; and no edges, for their dtype."""
+    """If ``k * step + start`` rounds to edge ``k``: ``[start, step]``, and an empty array of the
+    edges' dtype."""
 
     def slots_of(self, values: HostArray) -> HostArray:
         """The reference that the kernels must match."""

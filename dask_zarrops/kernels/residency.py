@@ -45,7 +45,7 @@ _thread = _PerThread()
 
 @contextmanager
 def staying() -> Iterator[None]:
-    """One task. It must call ``copy_back`` before it looks at its states."""
+    """Keep results on the device for one task, which must ``copy_back`` before it reads them."""
     outer, _thread.stay = _thread.stay, (stay := _Stay())
     try:
         yield
@@ -85,7 +85,7 @@ def finished(block: Block) -> Block:
 
 
 def uploaded(constant: HostArray, like: Block) -> Block:
-    """On the block's device, where it is sent once a task."""
+    """A copy of a host array on the device of ``like``. It is sent only once in a task."""
     known = _thread.stay.constants if _thread.stay else {}
     if (key := (id(constant), like.device.id)) not in known:
         known[key] = constant, namespace(like).asarray(constant)

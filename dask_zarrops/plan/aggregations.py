@@ -26,13 +26,13 @@ Other = TypeVar("Other")
 
 @dataclass(frozen=True, eq=False)
 class Terms(Generic[Term]):
-    """What a reducer takes in: as views, or within one box as expressions."""
+    """What a reducer takes in. Each term is a view; or, within one segment, an expression."""
 
     columns: tuple[Term, ...]
     """The values; several for a joint histogram."""
     weights: Term | None = None
     where: Term | None = None
-    """Elements that fail it are met, but missing."""
+    """Elements that fail it are left out, as masked ones are, but keep their places."""
     selection: tuple[Term, ...] = ()
     """Boolean indexes, applied in turn. Nothing later is computed for the elements that fail one."""
     by: Term | None = None
@@ -61,13 +61,15 @@ class CodesAlong(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Aggregation:
+    """The values that a statistic is taken of, and how they are divided into cells."""
+
     terms: Terms[ArrayView]
     """Of one shape."""
     kept: tuple[int, ...] = ()
     """The axes that tell the cells apart, in the result's order. A selection keeps none."""
     groups: int | None = None
-    """If the labels are the numbers up to this, and every cell has a state for each of them.
-    Otherwise it is for the reducers to find the labels."""
+    """How many groups there are, if the labels number them from 0. Every cell then has a state for
+    each. None if there are no labels, or it is for the reducers to find which occur."""
 
     @property
     def shape(self) -> Shape:

@@ -38,7 +38,10 @@ class InMemory(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Codes:
-    """Each position's group, from 0, or -1 for none. The plan holds them, and can plan by them."""
+    """Each position's group, from 0, or -1 for none.
+
+    Unlike other labels these are known before anything runs, so tasks can be cut to suit them.
+    """
 
     values: HostArray
 
@@ -58,7 +61,7 @@ class DaskBlocks(NamedTuple):
     chunks: tuple[tuple[float, ...], ...]
     dtype: DType
     is_on_device: bool = False
-    """As far as it says. That only decides how many blocks a task takes."""
+    """By its meta, which may be wrong. It only decides how many blocks a task takes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +93,8 @@ Source: TypeAlias = StoredArray | InMemory | Codes | DaskBlocks | Coarsened
 
 @dataclass(frozen=True, eq=False)
 class Input:
+    """A selection of one source, with its axes as an expression sees them."""
+
     source: Source
     positions: Region
     """Along each of the source's axes, in the order wanted, so a step can be negative."""
@@ -137,7 +142,7 @@ class Input:
         return self.like(axes=tuple(None if a is None else self.axes[a] for a in order))
 
     def arranged(self, values: Block) -> Block:
-        """Some box of ``region``, with the expression's axes."""
+        """Values read from a box of ``region``, flipped and transposed to the expression's axes."""
         if self._is_as_stored:
             return values
         values = values[
@@ -154,7 +159,7 @@ class Input:
         return in_order and all(positions.step > 0 for positions in self.positions)
 
     def like(self, **changes: Any) -> "Input":
-        """Of the same stored values, which saves naming them again."""
+        """``replace``, for changes that leave the stored values the same, so the token is kept."""
         other = replace(self, **changes)
         vars(other)["source_token"] = self.source_token
         return other

@@ -60,6 +60,8 @@ class Segment:
 
 @dataclass(frozen=True, eq=False)
 class ArrayView:
+    """An array as boxes side by side, in each of which the values are one expression."""
+
     segments: tuple[Segment, ...]
     """They fill the shape, and none is empty."""
     shape: Shape
@@ -108,7 +110,7 @@ class ArrayView:
 
     @property
     def has_few_values(self) -> bool:
-        """Whether every value comes from a few tables of at most 65,536."""
+        """Whether it has few distinct values: it has 8 or 16 bits, or is made of values that have."""
         if is_narrow(self.dtype):
             return True
         if not all(len(s.inputs) == 1 and is_narrow(s.inputs[0].dtype) for s in self.segments):
@@ -162,7 +164,7 @@ class ArrayView:
 
 
 def applied(operation: Operation, *arguments: ArrayView | Constant) -> ArrayView:
-    """The views have one shape."""
+    """An elementwise operation on constants and on views of one shape."""
     samples = (a.value if isinstance(a, Constant) else np.empty(0, a.dtype) for a in arguments)
     dtype = native(operation.function(*samples, **operation.keywords).dtype)
     views = [argument for argument in arguments if isinstance(argument, ArrayView)]

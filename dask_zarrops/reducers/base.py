@@ -23,11 +23,11 @@ class Reducer(ABC, Generic[State, Compact]):
     takes_weights: ClassVar[bool] = True
     """If so, one value with a count can stand for many."""
     prefers_tables: ClassVar[bool] = False
-    """Whether 8- and 16-bit values are sooner counted first, and taken in once each."""
+    """Whether it is faster to count 8- and 16-bit values first, and give it each only once."""
     needs_places: ClassVar[bool] = False
     """Whether it must be told where each batch lies."""
     is_vectorised: ClassVar[bool] = False
-    """Whether it takes in 8- and 16-bit integers many times sooner than they can be counted."""
+    """Whether it takes in 8- and 16-bit integers many times faster than they can be counted."""
 
     @property
     def value_classes(self) -> HostArray | None:
@@ -41,7 +41,8 @@ class Reducer(ABC, Generic[State, Compact]):
     def update(self, state: State, batch: Batch) -> None: ...
 
     @abstractmethod
-    def compact(self, state: State) -> Compact: ...
+    def compact(self, state: State) -> Compact:
+        """The state as it is handed to other tasks."""
 
     @abstractmethod
     def combine(self, states: Sequence[Compact]) -> Compact: ...
@@ -59,7 +60,7 @@ class DenseReducer(Reducer[State, State]):
 
 AnyReducer: TypeAlias = Reducer[Any, Any]
 Reducers: TypeAlias = tuple[AnyReducer, ...]
-"""Those of one pass, each of another class. A pass that has none reads nothing."""
+"""Those of one pass, no two of one class. A pass that has none reads nothing."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,21 +141,27 @@ class Statistic(ABC):
 
     @property
     def needs_extents(self) -> bool:
+        """Whether it must know the range of all the values, as a histogram with no range does."""
         return False
 
     @property
     def held_bytes(self) -> int:
-        """For each element, if the state is the values themselves. Merging then saves nothing."""
+        """If the state is the values themselves, its size for each element; otherwise 0.
+
+        Merging such states makes them no smaller.
+        """
         return 0
 
     @abstractmethod
-    def first(self) -> Reducers: ...
+    def first(self) -> Reducers:
+        """The reducers of the first pass."""
 
     def extents_in(self, first: Partial) -> Extents:
         """One tile's share of ``Progress.extents``."""
         return ()
 
     def following(self, progress: Progress) -> Reducers:
+        """The reducers of the next pass; none if the result is known already."""
         return ()
 
     @abstractmethod
@@ -191,7 +198,7 @@ class Row(NamedTuple):
 
 
 def rows_of(batch: Batch) -> Iterator[Row]:
-    """For reducers whose cells each hold so many values that a loop over them costs nothing."""
+    """The values of each cell that has any. Only for cells so large that a loop costs nothing."""
     targets, compress = batch.targets, kernels_of(batch).compress
     if batch.is_plain and targets.size == 1:
         yield Row(targets.first, flattened(batch.values), None)

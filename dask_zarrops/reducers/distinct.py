@@ -30,7 +30,11 @@ _MIN_PENDING = 1 << 17
 
 
 class Table(NamedTuple):
-    """Once combined: sorted by cell and value, with the two zeros as one and any NaNs as one, last."""
+    """Values and their counts, each with its cell.
+
+    Once combined it is sorted by cell and value, with 0.0 and -0.0 as one value, and all of a
+    cell's NaNs as its last.
+    """
 
     cells: HostArray
     values: HostArray
@@ -69,7 +73,7 @@ def combined_tables(tables: Sequence[Table]) -> Table:
 
 @dataclass
 class Tables:
-    """Combined whenever the rest outgrow the first."""
+    """The tables so far. They are combined whenever the later ones outgrow the first."""
 
     tables: list[Table]
     pending: int = 0
@@ -173,7 +177,7 @@ class Unique(Reducer[list[HostArray], HostArray]):
 
 @dataclass(frozen=True)
 class ValueCounts(Statistic):
-    """Of one cell."""
+    """The distinct values of a whole array, and with ``Distinct`` their counts."""
 
     reducer: Distinct | Unique
     word: str = "unique"

@@ -124,7 +124,11 @@ def extent_of(values: HostArray, finite: bool = False) -> Extent:
 
 
 def _widen_on_device(state: list[Extent], number: int, values: Block, finite: bool) -> None:
-    """Looking for infinities first would mean waiting for the device, so a second run has none."""
+    """Add a block's extent to that of a column.
+
+    To see whether it has infinities would mean waiting for the device. So if they are to be left
+    out, the extremes are always found a second time, without them.
+    """
     dtype, kernels = values.dtype, kernels_for(values)
 
     def widen(ends: HostArray, has_nan: bool) -> None:

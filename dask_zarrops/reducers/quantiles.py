@@ -18,7 +18,7 @@ from dask_zarrops.reducers.search import Search
 from dask_zarrops.reducers.sums import Counter
 
 _MAX_SAMPLED = 1 << 16
-"""Values in a cell, beyond which a table of narrow ones is smaller."""
+"""With more narrow values than this in a cell, a table of counts is smaller than they are."""
 _MAX_SAMPLED_BYTES = 2 << 20
 _MAX_SEARCHED = 64
 """More quantiles are sooner found by sorting, if the values fit a task."""
@@ -59,7 +59,11 @@ class Series(NamedTuple):
     def finders(
         self, quantiles: Quantiles, skipna: bool, settings: Settings
     ) -> tuple[Search, Samples | Distinct | None]:
-        """Long series are sorted too, where a task could not count for all the cells of a chunk."""
+        """The search, and the reducer that finds the order in one pass instead, if one suits.
+
+        Short series are sorted. So are long ones, where a task could not hold counters for all the
+        cells of a chunk.
+        """
         search, samples = Search(self.dtype, quantiles, max(1, self.cells)), self.samples(skipna)
         table = table_for(self.dtype, self.has_few_values, self.length, settings.max_distinct)
         counting = (table.nbytes(1) if table else search.state_bytes) * self.cells_of_a_chunk

@@ -87,6 +87,8 @@ def joined(samples: Sequence[Sample]) -> Sample:
 
 @dataclass(frozen=True)
 class Samples(Reducer[list[Sample], tuple[Sample, ...]]):
+    """Keeps every value, so that each cell's can be sorted at the end."""
+
     dtype: DType
     per_cell: int
     marks_valid: bool
@@ -144,7 +146,7 @@ class Samples(Reducer[list[Sample], tuple[Sample, ...]]):
 
 
 class SortedRows(NamedTuple):
-    """For some consecutive cells. What follows a cell's ``size`` values is padding."""
+    """A row of sorted values for each of some consecutive cells, padded to one length."""
 
     values: HostArray
     repeats: HostArray | None

@@ -111,7 +111,7 @@ class Mean(Statistic):
     """The dtype of the values times their weights."""
     is_weighted: bool = False
     is_short: bool = False
-    """Whether each cell's count fits 32 bits. A climatology's time goes on its state's memory."""
+    """Whether each cell's count fits 32 bits. That shrinks large states, as of a climatology."""
 
     label = "mean"
 

@@ -39,6 +39,7 @@ class Decisions:
     settings: Settings
     overwrites: Overwrites
     handed_on: set[str]
+    """The layers whose blocks go to a later graph, as after ``persist``."""
     fusions: dict[str, Fusion] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
     """Both are keyed by the name of a reduction's last layer."""
@@ -53,7 +54,7 @@ class Decisions:
         return bool(self.overwrites.of(reads)) or not self.handed_on.isdisjoint(reads)
 
     def running(self, instead: Mapping[str, set[str]]) -> dict[str, set[str]]:
-        """The same layers, each with what it then needs."""
+        """The layers that are ``needed``, each with those that it then needs."""
         needs = {**self.dependencies, **instead}
         return {name: needs.get(name, set()) for name in self.needed(instead)}
 
@@ -67,7 +68,11 @@ class Decisions:
 def decide(
     graph: HighLevelGraph, keys: object, settings: Settings, explains: bool = False
 ) -> Decisions:
-    """With ``explains``, take the keys as computed, and find the most telling reason for each no."""
+    """Find the reductions to fuse, and a reason for each of the others.
+
+    With ``explains``, the keys are taken as results that ``compute`` asks for, and every rule is
+    tried, even where a quick test shows that it is of no use, to find the most telling reason.
+    """
     dependencies = _real_dependencies(graph)
     wanted = flat_keys(keys)
     outputs = {layer_of(graph, key) for key in wanted}
@@ -82,7 +87,8 @@ def decide(
         if (match := decisions.attempt(name, partial(match_at, graph, name, settings)))
     }
     tracer, waiting = Tracer(graph, settings), dict(matches)
-    # The last first: one that fails then spares those that share its blocks the check of every task.
+    # Downstream reductions first. If one cannot be fused, its blocks are read anyway, and the others
+    # of those blocks are left alone without a check of their every task.
     for name in sorted(matches, key=lambda name: -len(ancestors(dependencies, [name]))):
         if not explains and _is_read_anyway(graph, decisions, name, waiting):
             decisions.reasons[name] = "another consumer needs its blocks"

@@ -22,7 +22,7 @@ class Note(NamedTuple):
 
 
 class Draft:
-    """No layer of the original is changed, since the user's arrays share them."""
+    """A copy of the graph for rules to edit. The layers themselves are shared, and never changed."""
 
     def __init__(
         self, original: HighLevelGraph, dependencies: dict[str, set[str]], outputs: set[str]

@@ -42,7 +42,7 @@ class Hook:
 
 
 def _for_this_computation(settings: Settings) -> Settings:
-    """``compute(scheduler=...)`` overrides the configuration, and only its frame says so."""
+    """With whether it runs on a cluster, which after ``scheduler=`` only the call stack says."""
     callers = [function.__code__ for function in (compute, compute_as_if_collection, persist)]
     for frame, _ in traceback.walk_stack(None):
         if frame.f_globals.get("__name__") in ("distributed.client", "distributed.scheduler"):

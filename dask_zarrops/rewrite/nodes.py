@@ -163,7 +163,7 @@ def consumers_in(dependencies: Mapping[str, Iterable[str]]) -> dict[str, set[str
 
 
 def comes_from_delayed(graph: HighLevelGraph, name: str) -> bool:
-    """Then its meta is only a guess, and its blocks may be masked arrays or Python numbers."""
+    """If it does, its meta is only a guess, and its blocks may be masked arrays or numbers."""
     return any(
         not graph.layers[other].collection_annotations
         and not str(other).startswith(("original-", "zarr-"))

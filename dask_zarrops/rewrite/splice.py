@@ -83,7 +83,7 @@ def _shared_scans(
 
 
 def _numbering(request: Request) -> object:
-    """Numbered groups decide which chunks a task reads."""
+    """Requests share a scan only if this is equal, since numbered groups decide what a task reads."""
     by, groups = request.aggregation.terms.by, request.aggregation.groups
     return (
         None
@@ -101,7 +101,7 @@ def _has_stored(request: Request) -> bool:
 
 
 def _chunks_read(request: Request) -> Iterator[object]:
-    """Broadcast arrays are small, and no reason to share."""
+    """A mark for the chunks of each input. Broadcast arrays are small, and no reason to share."""
     inputs = [
         given for given in request.aggregation.inputs if isinstance(given.source, StoredArray)
     ]

@@ -39,7 +39,10 @@ class _Whole(NamedTuple):
 
 
 class Wholes:
-    """A layer that has a whole becomes slices of it, which are culled unless something takes them."""
+    """Makes small results in one task each, and turns their layers into slices of those.
+
+    Dask culls the slices unless something still takes them.
+    """
 
     def __init__(self, graph: HighLevelGraph, decisions: Decisions) -> None:
         self._graph, self._needs = graph, decisions.dependencies

@@ -39,7 +39,7 @@ PLAIN_VALUES = 1 << 21
 """Without expressions there is little to keep in the cache, so a batch may be this large."""
 
 LABEL_MASK = "label mask"
-"""Among a box's values, if its labels are a masked array."""
+"""The key of the labels' mask among a box's values, if they are a masked array."""
 
 _MIN_RUN = 8192
 _VECTORISED_PER_OPERATION = 2
@@ -109,7 +109,10 @@ class _Cells:
 
 
 class _Elements:
-    """Some elements of the inputs, and what has been computed from them."""
+    """Some elements of the inputs, and what has been computed from them.
+
+    If they come from a table, ``repeats`` has how often each occurred.
+    """
 
     def __init__(
         self,
@@ -233,7 +236,7 @@ class Accumulator:
         self._meter["kernel"] += perf_counter() - started
 
     def table_for(self, dtype: DType) -> LanedCounts | None:
-        """If the only input's values are just to be counted, by the compiled kernel."""
+        """The table that the compiled read loop may count into, if counting is all there is to do."""
         if self._direct or self._placement.uploads or not self._compiled:
             return None
         ((tables, _),) = self._tabulated

@@ -21,7 +21,11 @@ def windows_of(segment: PlanSegment, settings: Settings) -> Windows:
 
 
 class AxisCuts:
-    """The places where an axis can be cut without cutting a chunk, and how many to take together."""
+    """Where an axis is cut between tasks.
+
+    A unit is the stretch between two neighbouring places at which no chunk would be cut. A task
+    takes ``together`` units; or, if even one has too many cells, one of its ``pieces``.
+    """
 
     def __init__(self, stretches: list[tuple[int, AxisGrid]], length: int) -> None:
         self._stretches, self._length = sorted(stretches, key=lambda pair: pair[0]), length
@@ -30,7 +34,6 @@ class AxisCuts:
         self.units = self._firsts[-1]
         self.together = self.units
         self.pieces = 1
-        """For each unit, when even one has too many cells."""
 
     @property
     def count(self) -> int:
@@ -74,9 +77,8 @@ class GroupAxis(AxisCuts):
     def of(cls, plan: Plan, settings: Settings) -> "GroupAxis":
         groups, along = plan.aggregations[0].groups, plan.aggregations[0].codes_along
         assert groups is not None
-        return cls(
-            groups, along, chunk_reach(plan.segments[0], along.axis, settings) if along else 1
-        )
+        chunk_length = chunk_reach(plan.segments[0], along.axis, settings) if along else 1
+        return cls(groups, along, chunk_length)
 
     def visits(self, cuts: Sequence[int]) -> float:
         """How often each chunk would be read."""

@@ -39,7 +39,10 @@ class Replay(Protocol):
 
 
 class ScanGraph(LayerBuilder):
-    """Its keys depend on all its requests, so that no key ever stands for two different tasks."""
+    """The layers that answer some requests with one read.
+
+    Its keys depend on all its requests, so that no key ever stands for two different tasks.
+    """
 
     def __init__(self, requests: Sequence[Request], replay: Replay | None = None) -> None:
         by_token = {request.token: request for request in requests}
@@ -53,6 +56,7 @@ class ScanGraph(LayerBuilder):
         self._add_tasks()
 
     def add_output(self, output: Output, is_a_function: bool = False) -> None:
+        """Add the layer of a result's blocks. That of a public function is an ``OutputLayer``."""
         number, aggregation = self._numbers[output.request.token], output.request.aggregation
         tiles = self.scan.partition.along(aggregation.result_axes)
         rising = sorted(aggregation.result_axes)

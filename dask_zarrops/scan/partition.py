@@ -28,7 +28,7 @@ _MIN_TILE_BYTES = 64 << 10
 _READ_OVER_STATE = 8
 """A task should read this many times its state, or merging would take longer than reading."""
 _FEW_VISITS = 1.25
-"""Reading each chunk this often is sooner done than merging large states."""
+"""To read each chunk this many times is faster than to merge large states."""
 _MORE_VISITS = 1.6
 """Halving a state by cutting through chunks doubles their decodings, so anything less is a gain."""
 
@@ -93,7 +93,7 @@ class Partition:
 def partitioned(
     plan: Plan, state_bytes: StateBytes, holds_values: bool, settings: Settings
 ) -> Partition:
-    """A state that ``holds_values`` is cut only along the kept axes."""
+    """The boxes of a plan's tasks. A state that ``holds_values`` is cut only along the kept axes."""
     numbered = [] if (count := plan.aggregations[0].groups) is None else [count]
     if not plan.segments:
         return Partition(tuple((0, length) for length in (*plan.shape, *numbered)))
@@ -133,11 +133,15 @@ class _Cutter:
         return prod(axis.count for axis in self.axes)
 
     def state(self, halved: int | None = None) -> int:
+        """The bytes of a task's state, as things are or with one axis halved."""
         extents = (-(-axis.extent // (1 + (n == halved))) for n, axis in enumerate(self.axes))
         return self.state_bytes(tuple(extents))
 
     def fit(self, kept: list[int], groups: GroupAxis | None, max_bytes: int) -> None:
-        """Between chunks if possible, then between groups that lie apart, and last through chunks."""
+        """Cut the cells until a task's state fits.
+
+        Between chunks if possible, then between groups that lie apart, and last through chunks.
+        """
         while (state := self.state()) > max_bytes:
             long = [n for n in kept if self.state(n) < state]
             is_free = any(self.axes[n].together > 1 for n in long)
@@ -161,6 +165,7 @@ class _Cutter:
                 )
 
     def share_out(self, number: int, target: int) -> None:
+        """Cut one axis further, between chunks, to come near ``target`` tasks."""
         axis, others = self.axes[number], self.count // self.axes[number].count
         wanted = min(round(target / others), MAX_BATCHES // others)
         if wanted > axis.count:

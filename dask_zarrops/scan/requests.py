@@ -27,6 +27,8 @@ _TASKS_OF_DEVICE_MEMORY = 8
 
 @dataclass(frozen=True, eq=False)
 class Request:
+    """One statistic of one aggregation."""
+
     aggregation: Aggregation
     statistic: Statistic
     settings: Settings
@@ -158,7 +160,7 @@ class Scan:
 
 
 def scan_for(requests: Sequence[Request]) -> Scan:
-    """The requests have one shape and the same settings."""
+    """Choose the tasks' boxes and kernels, for requests of one shape and the same settings."""
     plan, settings = Plan(tuple(r.aggregation for r in requests)), requests[0].settings
 
     def state_bytes(shape: Shape) -> int:

@@ -42,7 +42,9 @@ from dask_zarrops.storage import grid
 from dask_zarrops.storage.grid import Region
 
 Wanted: TypeAlias = dict[int, Reducers]
+"""Each request's reducers for one pass."""
 Found: TypeAlias = dict[int, Partial]
+"""What each request has found in one pass."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,7 @@ def following_reducers(
 
 
 def any_reducers(*wanted: Wanted) -> bool | None:
+    """None if no tile needs another pass, which stops the copy of a graph that would feed it."""
     return any(reducers for own in wanted for reducers in own.values()) or None
 
 

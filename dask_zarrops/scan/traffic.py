@@ -1,4 +1,4 @@
-"""How much a partition has decoded, and when that is too much."""
+"""How many bytes a partition's tasks would decode, and when that is too much."""
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
@@ -45,9 +45,8 @@ def traffic(plan: Plan, partition: Partition, settings: Settings) -> Traffic:
             layout = read.array.layout
             chunks += (count := grid.cell_total(read.region, layout.chunk_shape))
             distinct += count * layout.chunk_bytes
-            decoded += (
-                max(count, _decodings(partition, segment, windows, read)) * layout.chunk_bytes
-            )
+            decodings = max(count, _decodings(partition, segment, windows, read))
+            decoded += decodings * layout.chunk_bytes
     if plan.aggregations[0].groups is not None and plan.segments:
         decoded = round(decoded * GroupAxis.of(plan, settings).visits(partition.cuts[GROUP_AXIS]))
     return Traffic(chunks, distinct, decoded)

@@ -94,7 +94,11 @@ def strip_sums(
     skipna: bool,
     zero: float,
 ) -> tuple[float, float]:
-    """With a literal zero, LLVM would move the choice outside the sum, and then not vectorise it."""
+    """The weight and the weighted sum of a strip, given as its row, start and length.
+
+    ``zero`` is an argument because with a literal, LLVM would move the choice outside the sum, and
+    then not vectorise it.
+    """
     row, start, length = place
     count = total = 0.0
     if weights is not None:

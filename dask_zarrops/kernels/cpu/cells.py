@@ -95,6 +95,7 @@ def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -
 
 @cache
 def _key_constants(dtype: DType, greatest: bool) -> HostArray:
+    """The ``constants`` of ``cell_loops.extreme_rows``."""
     word = np.dtype(f"i{dtype.itemsize}") if dtype.kind == "f" else dtype
     limits = np.iinfo(word)
     floats = (limits.max, np.array(np.inf, dtype).view(word)) if dtype.kind == "f" else (0, 0)

@@ -76,7 +76,7 @@ def find_slots(values: HostArray, cuts: Cuts) -> HostArray:
 
 
 def _described(cuts: Cuts) -> tuple[Any, ...]:
-    """Numba takes its types from these arrays, so what is missing is an empty one."""
+    """The cuts as the loops take them. What is missing is an empty array, to keep one type."""
     missing = np.empty(0)
     offset_and_scale = missing if cuts.offset_and_scale is None else cuts.offset_and_scale
     linspace, edges = cuts.linspace or (missing, missing)

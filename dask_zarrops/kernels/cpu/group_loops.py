@@ -17,8 +17,9 @@ class RowRuns(NamedTuple):
     """Several rows of values may share one row of labels."""
 
     offsets: HostArray
+    """Each row's cell within a group."""
     turns: HostArray
-    """Each row's row of labels."""
+    """For each row of values, the number of its row of labels."""
     firsts: HostArray
     """The first run in each row of labels, and then their number."""
     starts: HostArray
@@ -28,9 +29,10 @@ class RowRuns(NamedTuple):
 
 @compiled()
 def run_starts(labels: HostArray, row_length: int, starts: HostArray, own: HostArray) -> int:
-    """No branch depends on the labels, since none could be predicted.
+    """Put where each run starts in ``starts`` and its label in ``own``; give their number.
 
-    Changes are marked with vector comparisons, and only the words of 8 marks that have any are read.
+    No branch depends on the labels, since none could be predicted. Changes are marked with vector
+    comparisons, and only the words of 8 marks that have any are read.
     """
     marks, used = np.empty(_STRIP, np.uint8), np.empty(_STRIP // 8, np.intp)
     starts[0], own[0], count, words = 0, labels[0], 1, marks.view(np.uint64)
@@ -65,7 +67,10 @@ def unmarked(labels: HostArray, table: HostArray, unknown: int, found: HostArray
 
 @compiled(inline="always")
 def _bundle_end(turns: HostArray, top: int) -> int:
-    """Rows that share their labels take each run together, so the loop's length can be predicted."""
+    """Where the rows from ``top`` on stop sharing one row of labels.
+
+    Such rows take each run together, so that the processor can predict the loop's length.
+    """
     end = top + 1
     while end < min(turns.size, top + _BUNDLE) and turns[end] == turns[top]:
         end += 1

@@ -65,7 +65,7 @@ def _has_kernel(batch: Batch) -> bool:
 
 
 def deviations(values: Block, sums: Block | None = None) -> Block:
-    """How many values are not NaN, and their sum. Given those, the sum of their squared deviations."""
+    """How many values are not NaN, and their sum; or, given those, their squared deviations' sum."""
     with device_of(values) as (cupy, device):
         around = uploaded(_NO_VALUES, values) if sums is None else sums
         each = []

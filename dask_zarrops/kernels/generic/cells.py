@@ -76,7 +76,10 @@ def worst(dtype: DType, greatest: bool) -> np.generic:
 
 
 def _folded(values: Block, better: np.ufunc, axes: tuple[int, ...]) -> Block:
-    """NumPy would reduce one short row at a time. Columns and halves are long, and may overlap."""
+    """The extremes along some axes, by comparing halves or columns of the array.
+
+    NumPy would reduce one short row at a time. Halves may overlap, which changes no extreme.
+    """
     for axis in axes:
         if axis == values.ndim - 1:
             return reduce(better, np.split(values, values.shape[axis], axis))

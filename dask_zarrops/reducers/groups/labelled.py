@@ -76,7 +76,7 @@ class _Growing:
 
 @dataclass(frozen=True, eq=False)
 class ByLabel(Reducer[_Growing, Groups]):
-    """Holds state only for the labels that it meets."""
+    """Runs other reducers for each label. It holds state only for the labels that it meets."""
 
     inner: Reducers
     labelling: Labelling
@@ -137,7 +137,7 @@ class ByLabel(Reducer[_Growing, Groups]):
 
 
 def _each(function: Callable[..., Any], *states: Any) -> Any:
-    """On a dense state's arrays: it is one, or a named tuple of them and None."""
+    """Apply a function to each array of some dense states, which may be named tuples."""
     if isinstance(states[0], tuple):
         return type(states[0])(*(_each(function, *fields) for fields in zip(*states)))
     return None if states[0] is None else function(*states)
@@ -172,7 +172,10 @@ def unwrapped(reducer: ByLabel, progress: Progress) -> tuple[HostArray, Progress
 
 @dataclass(frozen=True, eq=False)
 class Labelled(Statistic):
-    """The inner statistic's last pass has dense reducers. One before it may find the range."""
+    """Another statistic, for each label.
+
+    That statistic's last pass must have dense reducers. A pass before it may find the range.
+    """
 
     inner: Statistic
     labelling: Labelling

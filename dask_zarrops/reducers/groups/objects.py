@@ -27,7 +27,7 @@ class Outlines(NamedTuple):
 
 @dataclass(frozen=True)
 class Outliner(DenseReducer[Outlines]):
-    """Works on whole runs, each of which lies along the last axis."""
+    """Finds each object's area, centre and bounds, from runs of labels along the last axis."""
 
     ndim: int
 

@@ -93,6 +93,7 @@ def in_groups(batch: Batch, slots_of: SlotFinder, by_line: bool = False) -> Batc
 
 
 def _in_one_group(batch: Batch, slot: int) -> Batch:
+    """The group is a new first axis of the cells. Its length is -1: the state decides it."""
     tile, corner, shape = batch.targets
     targets = Targets((-1, *tile), (slot, *corner), (1, *shape))
     return replace(

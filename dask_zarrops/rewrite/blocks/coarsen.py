@@ -37,7 +37,7 @@ _MAX_STEPS_AFTER_RESHAPE = 4
 
 @dataclass(frozen=True, eq=False)
 class _Coarsener:
-    """What a block is can be known only when it comes, so others go to stock's own function."""
+    """Coarsens one block. One that is not a plain NumPy array of whole windows goes to ``stock``."""
 
     statistic: WindowStatistic
     stock: Callable[[Any], Any]
@@ -66,7 +66,7 @@ class _Coarsener:
 
 
 def rewrite_coarsenings(draft: Draft) -> None:
-    """Those that were not folded into a read."""
+    """Replace the coarsenings that were not folded into a read, one block at a time."""
     graph = draft.original
     for name in draft.live():
         if draft.layers[name] is not graph.layers.get(name):

@@ -41,7 +41,7 @@ from dask_zarrops.storage.equivalence import reason_to_use_zarr
 
 _MOVES = ("getitem-", "rechunk-", "concatenate-", "stack-", "coarsen-")
 _REORDERINGS = ("transpose-", "swapaxes-")
-"""Stock's blocks are then views in another order, which a function may count on."""
+"""After these, stock's blocks are views in another memory order, which a function may count on."""
 _MAX_LOCAL_EXCESS = 1.25
 _MAX_TASKS_IN_ONE = 4
 """One task may read this many times ``task-memory`` into a result, and still be soon interrupted."""
@@ -167,6 +167,7 @@ class ReadRewriter:
         return decoded > min(allowed, most * prod(map(len, chunks)))
 
     def _replace(self, name: str, lineage: Lineage) -> None:
+        """Make the layer slices of its view, which one task holds for all the blocks."""
         draft, view = self._draft, lineage.view
         is_handed_on = name in draft.outputs or not self._consumers[name] <= draft.only_look
         order = self._reads.get(name, "C") if is_handed_on else None

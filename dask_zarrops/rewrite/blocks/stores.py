@@ -41,6 +41,8 @@ class _Share(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class _Store:
+    """One ``da.store`` layer. An object is what one write replaces: a shard, or else a chunk."""
+
     name: str
     source: str
     chunks: Chunks

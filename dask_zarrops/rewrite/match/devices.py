@@ -24,7 +24,11 @@ def holds_cupy(layer: Layer) -> bool:
 
 
 class DeviceBlocks:
-    """Our states are on the host, so along an axis stock Dask, which keeps its own there, is quicker."""
+    """In place of a ``Tracer``: takes a layer's CuPy blocks as they are, whatever made them.
+
+    Only for reductions of a whole array. Our states are on the host, so along an axis stock Dask,
+    which keeps its own on the GPU, is quicker.
+    """
 
     def __init__(self, graph: HighLevelGraph) -> None:
         self._graph = graph

@@ -15,6 +15,8 @@ from dask_zarrops.scan.requests import Output
 
 
 class Sources(Protocol):
+    """Where a match gets its inputs: from a ``Tracer``, or from ``DeviceBlocks``."""
+
     def trace(self, name: str) -> Lineage: ...
 
     def operands(self, layer: Blockwise, call: Invocation) -> list[Lineage]: ...
@@ -23,6 +25,8 @@ class Sources(Protocol):
 
 
 class Fusion(NamedTuple):
+    """What a scan is to give in place of a stock reduction."""
+
     output: Output
     reads: frozenset[str]
     """The stock layers that read the same chunks."""

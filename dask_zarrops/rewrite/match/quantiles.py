@@ -124,7 +124,7 @@ def _fused(
 
 
 def series_of(view: ArrayView, kept: tuple[int, ...]) -> Series:
-    """Stock holds a whole series too, so any that fits is sorted, in one pass."""
+    """The series along the other axes. Stock holds a whole one too, so any that fits is sorted."""
     cells = prod(view.shape[axis] for axis in kept)
     return Series(
         view.dtype, view.has_few_values, prod(view.shape) // cells, cells, sys.maxsize, False
@@ -132,7 +132,7 @@ def series_of(view: ArrayView, kept: tuple[int, ...]) -> Series:
 
 
 def _quantiles(call: Invocation, view: ArrayView, axes: tuple[int, ...]) -> tuple[Quantiles, DType]:
-    """And the dtype of stock's blocks, which is not always the one that it declares."""
+    """The quantiles as stock finds them, and its blocks' dtype, which it may declare wrongly."""
     method = call.keywords.get("method", "linear")
     try:
         quantiles = (

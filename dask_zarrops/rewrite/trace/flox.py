@@ -51,7 +51,10 @@ class Numbering(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class FloxGraph:
-    """The reduced axes are the last. Finding one looks at one task a layer; ``numbering`` at all."""
+    """The layers of one flox reduction, whose reduced axes are the last.
+
+    ``at`` looks at only one task in each layer, and ``numbering`` checks them all.
+    """
 
     graph: HighLevelGraph
     result: Blockwise

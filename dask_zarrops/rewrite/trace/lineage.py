@@ -43,17 +43,19 @@ _REORDERED_APART = "it combines arrays that were reshaped or masked differently"
 
 @dataclass(frozen=True, eq=False)
 class Lineage:
+    """What a layer's array is made of: a view of its values, and its chunks."""
+
     view: ArrayView
     chunks: Chunks
     reorderings: tuple[object, ...] = ()
     """Reshapes and masks since the view. With none, the view is the array, place for place;
     otherwise it only has the same values. Two arrays with equal reorderings still line up."""
     selection: tuple[ArrayView, ...] = ()
-    """The masks among them."""
+    """The masks among the reorderings."""
     reads: frozenset[str] = frozenset()
     """The layers that read what the view reads, except small arrays that are broadcast."""
     reason: str = "it does not come from a Zarr array"
-    """What to say if there are none."""
+    """Why it cannot be fused, if ``reads`` is empty."""
 
     @property
     def block_counts(self) -> tuple[int, ...]:
@@ -210,6 +212,7 @@ class Tracer:
         return lined_up
 
     def _stepped(self, layer: Blockwise, call: Invocation) -> Lineage:
+        """An elementwise operation."""
         operation = elementwise.operation_of(layer.output, call)
         operands = self.operands(layer, call)
         if not operands:
@@ -275,6 +278,7 @@ class Tracer:
         return replace(source, view=source.view.transposed(order))
 
     def _shuffled(self, layer: Any) -> Lineage:
+        """A P2P rechunk."""
         source = self._operand(layer.name_input)
         if layer.chunks_input != source.chunks or not layer.keepmap.all():
             raise unknown(layer.name)
@@ -315,6 +319,7 @@ class Tracer:
         return replace(source, view=view, chunks=chunks)
 
     def _regrouped(self, name: str, layer: MaterializedLayer) -> Lineage:
+        """Slicing, rechunking, stacking or concatenating."""
         if (renamed := reshapes.renamed_input(name, layer)) is not None:
             source = self._operand(renamed)
             if source.block_counts == (len(layer),):

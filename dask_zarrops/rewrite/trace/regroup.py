@@ -23,6 +23,8 @@ _CONCATENATE_SHAPED = getattr(dask.array.core, "concatenate_shaped", object())
 
 
 class Taken(NamedTuple):
+    """Basic indexing of the layer with this name."""
+
     name: str
     picks: Index
 

@@ -44,8 +44,11 @@ def store_call(layer: Any) -> StoreCall:
 
 
 class Overwrites:
-    """Stock reads each block once, before what is made of it is stored, and jobs that change an
-    array in place rely on that. So such an array must not be read later, or more often."""
+    """Which of a graph's reads are of arrays that it also stores into.
+
+    Stock reads each block once, before what is made of it is stored, and jobs that change an array
+    in place rely on that. So such an array must not be read later, or more often.
+    """
 
     def __init__(self, graph: HighLevelGraph) -> None:
         self._graph = graph

@@ -30,14 +30,19 @@ def unrecognised() -> Unfusable:
 
 @dataclass(frozen=True)
 class Tree:
-    """Finding one looks at one task a layer, so that it costs nothing on a graph that will be left
-    alone. ``check`` then looks at every task."""
+    """The layers of one stock reduction.
+
+    ``tree_at`` looks at only one task in each layer, so that it costs nothing on a graph that will
+    be left alone. ``check`` then looks at every task.
+    """
 
     levels: tuple[MaterializedLayer, ...]
-    """From the last down."""
+    """The merges, from the result's layer down."""
     bottom: str
+    """The layer that runs ``first`` on each block of ``source``."""
     first: Invocation
     last: Invocation
+    """The merge that gives the result."""
     source: str
     ndim: int
 

@@ -21,7 +21,7 @@ Slabs: TypeAlias = dict[Shape, tuple[object, ...]]
 class Moved(NamedTuple):
     remainder: TaskRef
     arrays: Callable[[Shape], object]
-    """What gives a tile's."""
+    """Given a tile's index, the task or the keys that give its arrays."""
     layers: set[str]
 
 
