@@ -15,20 +15,20 @@ from dask_zarrops.kernels.keys import KeyCounts, KeyRanges, KeySpans
 from dask_zarrops.metrics import note_loading
 
 
-class ValueCounts(Protocol):
+class PatternCounts(Protocol):
     """A count for every bit pattern of an 8- or 16-bit dtype."""
 
     def add(self, values: Block) -> None: ...
 
     def totals(self) -> HostArray:
-        """The last call on a table."""
+        """The count of each bit pattern. The table cannot be used afterwards."""
 
 
-class LanedCounts(ValueCounts, Protocol):
-    """The compiled back end's, which the read loop can count into."""
+class LanedCounts(PatternCounts, Protocol):
+    """The compiled back end's table, which the compiled read loop can count into directly."""
 
     def lanes_for(self, count: int) -> tuple[HostArray, HostArray]:
-        """Counters with room for that many more values, and which values are alike."""
+        """Counters that cannot overflow with that many more values, and the value classes."""
 
 
 class Kernels(Protocol):
@@ -38,10 +38,11 @@ class Kernels(Protocol):
     """
 
     @property
-    def ValueTable(self) -> Callable[[int, HostArray | None], ValueCounts]:
-        """Takes the values' itemsize, and for each bit pattern a rising number, or None.
+    def ValueTable(self) -> Callable[[int, HostArray | None], PatternCounts]:
+        """Makes a table, given the values' itemsize and their value classes or None.
 
-        A value may be counted as any other that is there and has the same number.
+        Value classes are a number for each bit pattern, which never falls as the pattern rises. A
+        value may be counted as any other of its class that occurs: as one in the same bin, say.
         """
 
     def add_sums(
@@ -67,10 +68,13 @@ class Kernels(Protocol):
         """
 
     def find_spans(self, keys: HostArray, cells: HostArray, spans: KeySpans) -> HostArray:
-        """The span of its own cell that each key lies in, or -1."""
+        """For each key, the number of the span that holds it among those of its cell, or -1."""
 
     def with_extremes(self, values: Block, use: Callable[[HostArray, bool], object]) -> None:
-        """Use the least and greatest value that is not NaN, or neither, and whether there is a NaN."""
+        """Call ``use`` with the extremes and whether there is a NaN, now or at ``copy_back``.
+
+        The extremes are the least and the greatest value that is not NaN, or empty if none is.
+        """
 
     def count_slots(self, values: Block, cuts: Cuts, counts: HostArray) -> None:
         """Add to ``counts`` the number of values in each slot."""
@@ -112,5 +116,6 @@ def _cpu() -> Kernels:
 
 @cache
 def read_loop() -> ModuleType:
+    """The module of the compiled read loop. Numba is loaded only now."""
     _cpu()
     return import_module("dask_zarrops.kernels.cpu.reading_loops")

@@ -4,7 +4,7 @@ from functools import reduce
 
 import numpy as np
 
-from dask_zarrops.kernels.backends import ValueCounts, kernels_for
+from dask_zarrops.kernels.backends import PatternCounts, kernels_for
 from dask_zarrops.kernels.blocks import Block, DType, HostArray, bits_of, on_device
 
 SPARSE_VALUES = 1 << 15
@@ -17,10 +17,14 @@ def table_bytes(dtype: DType) -> int:
 
 
 class ValueCounter:
-    def __init__(self, dtype: DType, compiled: bool = True, alike: HostArray | None = None) -> None:
-        """See ``Kernels.ValueTable`` for ``alike``."""
-        self._dtype, self._compiled, self._alike = dtype, compiled, alike
-        self._tables: dict[bool, ValueCounts] = {}
+    """Counts each value of a narrow dtype, in one table on the host and one for devices."""
+
+    def __init__(
+        self, dtype: DType, compiled: bool = True, value_classes: HostArray | None = None
+    ) -> None:
+        """See ``Kernels.ValueTable`` for ``value_classes``."""
+        self._dtype, self._compiled, self._value_classes = dtype, compiled, value_classes
+        self._tables: dict[bool, PatternCounts] = {}
         self._few: list[HostArray] = []
         self._room = SPARSE_VALUES
 
@@ -31,10 +35,13 @@ class ValueCounter:
             return
         self.table_for(values).add(values)
 
-    def table_for(self, values: Block) -> ValueCounts:
+    def table_for(self, values: Block) -> PatternCounts:
         if (device := on_device(values)) not in self._tables:
             kernels = kernels_for(values, self._compiled)
-            self._tables[device], self._room = kernels.ValueTable(values.itemsize, self._alike), 0
+            self._tables[device], self._room = (
+                kernels.ValueTable(values.itemsize, self._value_classes),
+                0,
+            )
         return self._tables[device]
 
     def counted(self) -> tuple[HostArray, HostArray]:

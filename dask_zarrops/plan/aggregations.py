@@ -26,13 +26,13 @@ Other = TypeVar("Other")
 
 @dataclass(frozen=True, eq=False)
 class Terms(Generic[Term]):
-    """What a reducer takes in: as views, or within one box as expressions."""
+    """What a reducer takes in. Each term is a view; or, within one segment, an expression."""
 
     columns: tuple[Term, ...]
     """The values; several for a joint histogram."""
     weights: Term | None = None
     where: Term | None = None
-    """Elements that fail it are met, but missing."""
+    """Elements that fail it are left out, as masked ones are, but keep their places."""
     selection: tuple[Term, ...] = ()
     """Boolean indexes, applied in turn. Nothing later is computed for the elements that fail one."""
     by: Term | None = None
@@ -61,13 +61,15 @@ class CodesAlong(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Aggregation:
+    """The values that a statistic is taken of, and how they are divided into cells."""
+
     terms: Terms[ArrayView]
     """Of one shape."""
     kept: tuple[int, ...] = ()
     """The axes that tell the cells apart, in the result's order. A selection keeps none."""
     groups: int | None = None
-    """If the labels are the numbers up to this, and every cell has a state for each of them.
-    Otherwise it is for the reducers to find the labels."""
+    """How many groups there are, if the labels number them from 0. Every cell then has a state for
+    each. None if there are no labels, or it is for the reducers to find which occur."""
 
     @property
     def shape(self) -> Shape:
@@ -130,8 +132,8 @@ class Aggregation:
         return axis not in self.kept and own is not None and given.positions[own].step < 0
 
 
-class Part(NamedTuple):
-    """A box in which every term of every aggregation is one expression."""
+class PlanSegment(NamedTuple):
+    """A box in which each view of each aggregation is one expression. Most plans are one box."""
 
     box: Region
     terms: tuple[Terms[Expr], ...]
@@ -139,7 +141,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Aggregations of one shape, which share one read. If one numbers its groups, all do so alike."""
+    """Aggregations of one shape that share one read. If one numbers its groups, all have those."""
 
     aggregations: tuple[Aggregation, ...]
 
@@ -148,13 +150,13 @@ class Plan:
         return self.aggregations[0].shape
 
     @cached_property
-    def parts(self) -> list[Part]:
+    def segments(self) -> list[PlanSegment]:
         views = [view for aggregation in self.aggregations for view in aggregation.terms]
-        return [Part(box, self._regrouped(iter(own))) for box, own in side_by_side(views)]
+        return [PlanSegment(box, self._regrouped(iter(own))) for box, own in side_by_side(views)]
 
     @cached_property
-    def tree(self) -> BoxTree[Part]:
-        return BoxTree.of(self.parts)
+    def tree(self) -> BoxTree[PlanSegment]:
+        return BoxTree.of(self.segments)
 
     @cached_property
     def in_memory(self) -> list[InMemory]:

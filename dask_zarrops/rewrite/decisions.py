@@ -4,14 +4,21 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
-from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
 from dask_zarrops.config import Settings
-from dask_zarrops.rewrite.match.devices import DeviceBlocks, holds_cupy, on_device
+from dask_zarrops.rewrite.match.devices import DeviceBlocks, giving_cupy, holds_cupy
 from dask_zarrops.rewrite.match.matches import Fusion, Match
 from dask_zarrops.rewrite.match.reductions import is_reduction, match_at
-from dask_zarrops.rewrite.nodes import Found, Unfusable, ancestors, layer_of, outcome_of
+from dask_zarrops.rewrite.nodes import (
+    Found,
+    Unfusable,
+    ancestors,
+    flat_keys,
+    is_finalize,
+    layer_of,
+    outcome_of,
+)
 from dask_zarrops.rewrite.portions import sooner_done_by_stock
 from dask_zarrops.rewrite.rereading import handed_on, is_awaited, reason_to_keep
 from dask_zarrops.rewrite.trace.lineage import Tracer
@@ -32,6 +39,7 @@ class Decisions:
     settings: Settings
     overwrites: Overwrites
     handed_on: set[str]
+    """The layers whose blocks go to a later graph, as after ``persist``."""
     fusions: dict[str, Fusion] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
     """Both are keyed by the name of a reduction's last layer."""
@@ -46,7 +54,7 @@ class Decisions:
         return bool(self.overwrites.of(reads)) or not self.handed_on.isdisjoint(reads)
 
     def running(self, instead: Mapping[str, set[str]]) -> dict[str, set[str]]:
-        """The same layers, each with what it then needs."""
+        """The layers that are ``needed``, each with those that it then needs."""
         needs = {**self.dependencies, **instead}
         return {name: needs.get(name, set()) for name in self.needed(instead)}
 
@@ -60,9 +68,13 @@ class Decisions:
 def decide(
     graph: HighLevelGraph, keys: object, settings: Settings, explains: bool = False
 ) -> Decisions:
-    """With ``explains``, take the keys as computed, and find the most telling reason for each no."""
+    """Find the reductions to fuse, and a reason for each of the others.
+
+    With ``explains``, the keys are taken as results that ``compute`` asks for, and every rule is
+    tried, even where a quick test shows that it is of no use, to find the most telling reason.
+    """
     dependencies = _real_dependencies(graph)
-    wanted = list(flatten([keys], container=(list, set)))
+    wanted = flat_keys(keys)
     outputs = {layer_of(graph, key) for key in wanted}
     if None in outputs:
         outputs |= set(dependencies).difference(*dependencies.values())
@@ -75,7 +87,8 @@ def decide(
         if (match := decisions.attempt(name, partial(match_at, graph, name, settings)))
     }
     tracer, waiting = Tracer(graph, settings), dict(matches)
-    # The last first: one that fails then spares those that share its blocks the check of every task.
+    # Downstream reductions first. If one cannot be fused, its blocks are read anyway, and the others
+    # of those blocks are left alone without a check of their every task.
     for name in sorted(matches, key=lambda name: -len(ancestors(dependencies, [name]))):
         if not explains and _is_read_anyway(graph, decisions, name, waiting):
             decisions.reasons[name] = "another consumer needs its blocks"
@@ -96,15 +109,14 @@ def _fused(graph: HighLevelGraph, match: Match, tracer: Tracer, overwrites: Over
     if holds_cupy(graph.layers[match.source]):
         if not match.takes_device_blocks:
             raise Unfusable("its blocks are on a GPU")
-        return on_device(match.fuse(DeviceBlocks(graph)))
+        return giving_cupy(match.fuse(DeviceBlocks(graph)))
     fusion = match.fuse(tracer)
     request = fusion.output.request
     aggregation = request.aggregation
     if aggregation.kept and overwrites.of(fusion.reads) is Overlap.CERTAIN:
         raise Unfusable("the same computation writes to its array")
-    may_repeat = aggregation.kept or len(aggregation.inputs) > len(
-        aggregation.terms.columns[0].segments
-    )
+    combines_arrays = len(aggregation.inputs) > len(aggregation.terms.columns[0].segments)
+    may_repeat = aggregation.kept or combines_arrays
     if may_repeat and (traffic := scan_for([request]).traffic).is_excessive(_NEGLIGIBLE_BYTES):
         times = traffic.decoded_bytes / traffic.distinct_bytes
         raise Unfusable(f"within zarrops.task-memory each chunk would be decoded {times:.0f} times")
@@ -164,11 +176,7 @@ def _real_dependencies(graph: HighLevelGraph) -> dict[str, set[str]]:
     """A layer that gathers results lists the graph's leaves, not the layers that it reads."""
     dependencies = dict(graph.dependencies)
     for name, layer in graph.layers.items():
-        if (
-            type(layer) is MaterializedLayer
-            and len(layer) == 1
-            and str(name).startswith("finalize")
-        ):
+        if type(layer) is MaterializedLayer and len(layer) == 1 and is_finalize(name):
             (task,) = layer.values()
             read = {layer_of(graph, key) for key in getattr(task, "dependencies", [None])}
             dependencies[name] = {

@@ -8,10 +8,10 @@ from typing import Any
 
 from dask.array.optimization import optimize as stock_optimize
 from dask.base import compute, compute_as_if_collection, persist
-from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 
 from dask_zarrops.config import Settings, current_settings, is_a_cluster
+from dask_zarrops.rewrite.nodes import flat_keys
 from dask_zarrops.rewrite.rules import rewritten, worth_a_look
 
 logger = logging.getLogger("dask_zarrops")
@@ -42,7 +42,7 @@ class Hook:
 
 
 def _for_this_computation(settings: Settings) -> Settings:
-    """``compute(scheduler=...)`` overrides the configuration, and only its frame says so."""
+    """With whether it runs on a cluster, which after ``scheduler=`` only the call stack says."""
     callers = [function.__code__ for function in (compute, compute_as_if_collection, persist)]
     for frame, _ in traceback.walk_stack(None):
         if frame.f_globals.get("__name__") in ("distributed.client", "distributed.scheduler"):
@@ -57,5 +57,5 @@ def optimize_keeping_annotations(dsk: Any, keys: Any, **kwargs: Any) -> Any:
     if isinstance(dsk, HighLevelGraph):
         for name, layer in dsk.layers.items():
             if layer.annotations and str(name).startswith("zarr-"):
-                return dsk.cull(set(flatten([keys], container=(list, set))))
+                return dsk.cull(set(flat_keys(keys)))
     return stock_optimize(dsk, keys, **kwargs)

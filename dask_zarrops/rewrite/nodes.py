@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from dask._task_spec import Alias, DataNode, GraphNode, NestedContainer, Task, TaskRef
 from dask.blockwise import Blockwise
+from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from tlz import curry
 
@@ -162,12 +163,22 @@ def consumers_in(dependencies: Mapping[str, Iterable[str]]) -> dict[str, set[str
 
 
 def comes_from_delayed(graph: HighLevelGraph, name: str) -> bool:
-    """Then its meta is only a guess, and its blocks may be masked arrays or Python numbers."""
+    """If it does, its meta is only a guess, and its blocks may be masked arrays or numbers."""
     return any(
         not graph.layers[other].collection_annotations
         and not str(other).startswith(("original-", "zarr-"))
         for other in ancestors(graph.dependencies, [name]) & graph.layers.keys()
     )
+
+
+def flat_keys(keys: object) -> list[Any]:
+    """An optimiser is given one key, or keys in nested lists and sets."""
+    return list(flatten([keys], container=(list, set)))
+
+
+def is_finalize(name: object) -> bool:
+    """By its name alone: whether it is the step that ``compute`` adds to join a result's blocks."""
+    return str(name).startswith("finalize")
 
 
 def layer_of(graph: HighLevelGraph, key: Any) -> str | None:

@@ -10,7 +10,7 @@ from typing import cast
 import numpy as np
 
 from dask_zarrops.kernels.backends import LanedCounts, kernels_for
-from dask_zarrops.kernels.batches import Batch, Place, Targets
+from dask_zarrops.kernels.batches import Batch, BatchPlace, Targets
 from dask_zarrops.kernels.blocks import (
     Block,
     DType,
@@ -24,9 +24,9 @@ from dask_zarrops.kernels.blocks import (
 from dask_zarrops.kernels.placement import Placement
 from dask_zarrops.kernels.residency import beside, copy_back
 from dask_zarrops.metrics import Meter
-from dask_zarrops.plan.aggregations import Aggregation, Part, Terms
+from dask_zarrops.plan.aggregations import Aggregation, PlanSegment, Terms
 from dask_zarrops.plan.boxes import cut, placed, strips
-from dask_zarrops.plan.expressions import Call, Evaluator, Expr, Input, inputs_of, within
+from dask_zarrops.plan.expressions import Evaluator, Expr, Input, call_count, inputs_of
 from dask_zarrops.reducers.base import Partial, Reducers
 from dask_zarrops.reducers.groups.slots import in_groups
 from dask_zarrops.scan.reading import Values, strip_size, varying_shape
@@ -39,7 +39,7 @@ PLAIN_VALUES = 1 << 21
 """Without expressions there is little to keep in the cache, so a batch may be this large."""
 
 LABEL_MASK = "label mask"
-"""Among a box's values, if its labels are a masked array."""
+"""The key of the labels' mask among a box's values, if they are a masked array."""
 
 _MIN_RUN = 8192
 _VECTORISED_PER_OPERATION = 2
@@ -65,7 +65,7 @@ class _Cells:
         self.takes_tables = self.takes_weights and aggregation.terms.by is None
         self.prefers_tables = self.takes_tables and any(r.prefers_tables for r in reducers)
         self.terms: Terms[Expr] = Terms(())
-        """In the part that is being read."""
+        """In the segment that is being read."""
         self.seen = 0
         self._groups = None if self.needs_places else groups
         cells = prod(self.tile) * (1 if groups is None else len(groups))
@@ -86,11 +86,11 @@ class _Cells:
         elif own := batch if self._groups is None else in_groups(batch, self._slots_of):
             self.update(own)
 
-    def place(self, box: Region) -> Place | None:
+    def place(self, box: Region) -> BatchPlace | None:
         if not self.needs_places:
             return None
         corner, origin = (tuple(span.start for span in own) for own in (box, self._box))
-        return Place(corner, origin, grid.shape_of(self._box), tuple(sorted(self.kept)))
+        return BatchPlace(corner, origin, grid.shape_of(self._box), tuple(sorted(self.kept)))
 
     def _slots_of(self, codes: HostArray) -> HostArray:
         assert self._groups is not None
@@ -109,7 +109,10 @@ class _Cells:
 
 
 class _Elements:
-    """Some elements of the inputs, and what has been computed from them."""
+    """Some elements of the inputs, and what has been computed from them.
+
+    If they come from a table, ``repeats`` has how often each occurred.
+    """
 
     def __init__(
         self,
@@ -161,7 +164,7 @@ class _Elements:
 class Accumulator:
     """Evaluates each block's expressions, and feeds the reducers of every request.
 
-    Where a part has only one input, of 8 or 16 bits, its values may be only counted as they arrive.
+    Where a segment has only one input, of 8 or 16 bits, its values may be only counted as they arrive.
     Expressions and reducers then run once, on the table.
     """
 
@@ -175,45 +178,46 @@ class Accumulator:
     ) -> None:
         self._compiled, self._meter = scan.compiled, meter
         self._placement = Placement(scan.settings.device)
-        self._uploads = scan.settings.device == "gpu"
         self._cells = {
             number: _Cells(scan.plan.aggregations[number], box, groups, own, scan.compiled)
             for number, own in reducers.items()
             if own
         }
-        self._part: Part | None = None
+        self._segment: PlanSegment | None = None
         self._inputs: list[Input] = []
         self._only_input = ""
         self.needs_places = any(cells.needs_places for cells in self._cells.values())
         self.needs_axes = self.needs_places or any(cells.kept for cells in self._cells.values())
         self._tabulated: list[tuple[ValueTables, list[_Cells]]] = []
+        """Tables of the only input, each with the aggregations that share it by keeping the same axes."""
         self._direct: list[_Cells] = []
+        """The aggregations that take every batch as it comes."""
         self._views = [view for aggregation in scan.plan.aggregations for view in aggregation.terms]
         self._strip_values = PLAIN_VALUES
 
-    def begin(self, part: Part) -> list[Input]:
-        """Start on another part, and say which inputs are needed."""
-        if part is self._part:
+    def begin(self, segment: PlanSegment) -> list[Input]:
+        """Start on another segment, and say which inputs are needed."""
+        if segment is self._segment:
             return self._inputs
         self._flush()
         everything = list(self._cells.values())
         for number, cells in self._cells.items():
-            cells.terms = part.terms[number]
+            cells.terms = segment.terms[number]
         inputs = inputs_of(term for cells in everything for term in cells.terms)
-        self._part, self._inputs = part, inputs
+        self._segment, self._inputs = segment, inputs
         self._only_input = inputs[0].token if len(inputs) == 1 else ""
         self._strip_values = (
             strip_size([*self._views, *inputs]) if _calls_in(everything) else PLAIN_VALUES
         )
         self._tabulated, self._direct = [], []
         for kept in dict.fromkeys(cells.kept for cells in everything):
-            alike = [cells for cells in everything if cells.kept == kept]
-            if self._only_input and is_narrow(inputs[0].dtype) and _is_worth_a_table(alike):
-                same = _values_alike(alike) if self._compiled else None
-                tables = ValueTables(prod(alike[0].tile), self._compiled, same)
-                self._tabulated.append((tables, alike))
+            sharing = [cells for cells in everything if cells.kept == kept]
+            if self._only_input and is_narrow(inputs[0].dtype) and _is_worth_a_table(sharing):
+                classes = _value_classes(sharing) if self._compiled else None
+                tables = ValueTables(prod(sharing[0].tile), self._compiled, classes)
+                self._tabulated.append((tables, sharing))
             else:
-                self._direct += alike
+                self._direct += sharing
         return inputs
 
     def add(self, box: Region, values: Values, unmasked: Block | None = None) -> None:
@@ -232,8 +236,8 @@ class Accumulator:
         self._meter["kernel"] += perf_counter() - started
 
     def table_for(self, dtype: DType) -> LanedCounts | None:
-        """If the only input's values are just to be counted, by the compiled kernel."""
-        if self._direct or self._uploads or not self._compiled:
+        """The table that the compiled read loop may count into, if counting is all there is to do."""
+        if self._direct or self._placement.uploads or not self._compiled:
             return None
         ((tables, _),) = self._tabulated
         return cast(LanedCounts, tables.counter(0, dtype).table_for(np.empty(0, dtype)))
@@ -242,7 +246,7 @@ class Accumulator:
         """Flat values of the only input. Making a batch would add a tenth to a histogram's time."""
         (pack,) = values.values()
         stands_for_absent = pack.size != len(box[0])
-        if self._direct or self._uploads or stands_for_absent:
+        if self._direct or self._placement.uploads or stands_for_absent:
             return self.add(box, values)
         started, ((tables, _),) = perf_counter(), self._tabulated
         tables.counter(0, pack.dtype).add(flattened(pack))
@@ -258,14 +262,14 @@ class Accumulator:
 
     def _add(self, box: Region, values: Values, unmasked: Block | None) -> None:
         shape, direct = grid.shape_of(box), self._direct
-        for tables, alike in self._tabulated:
+        for tables, sharing in self._tabulated:
             batch = Batch(
-                (values[self._only_input],), shape, alike[0].targets(box), compiled=self._compiled
+                (values[self._only_input],), shape, sharing[0].targets(box), compiled=self._compiled
             )
             if unmasked is None and tables.accepts(batch):
                 self._placement.send(batch, tables.add)
             else:
-                direct = direct + alike
+                direct = direct + sharing
         for strip in self._strips(shape, values) if direct else ():
             elements = _Elements(
                 partial(_cut, values, strip), grid.shape_of(strip), None, self._compiled
@@ -294,7 +298,7 @@ class Accumulator:
         elements: _Elements,
         targets: Targets,
         where: Block | None = None,
-        place: Place | None = None,
+        place: BatchPlace | None = None,
         label_mask: HostArray | None = None,
     ) -> None:
         terms = cells.terms
@@ -309,9 +313,8 @@ class Accumulator:
         if where is not None and where.size == 1:
             if where:
                 where = None
-            elif (
-                cells.takes_tables
-            ):  # The others need to know of what is missing, or of its labels.
+            elif cells.takes_tables:
+                # Nothing passes. Reducers that keep places or find labels must still see the batch.
                 return
         weights = None if terms.weights is None else elements.array(terms.weights)
         columns = tuple(map(elements.array, terms.columns))
@@ -331,11 +334,11 @@ class Accumulator:
     def _flush(self) -> None:
         started = perf_counter()
         self._placement.drain()
-        for tables, alike in self._tabulated:
+        for tables, sharing in self._tabulated:
             for batch in tables.drained():
                 read = partial(_cut, {self._only_input: batch.values}, grid.whole(batch.shape))
                 elements = _Elements(read, batch.shape, batch.weights, self._compiled)
-                for cells in alike:
+                for cells in sharing:
                     self._feed(cells, elements, batch.targets)
                 elements.forget()
         self._meter["kernel"] += perf_counter() - started
@@ -346,25 +349,24 @@ def _cut(values: Values, box: Region, given: Input) -> Block:
 
 
 def _calls_in(everything: Sequence[_Cells]) -> int:
-    expressions = within(term for cells in everything for term in cells.terms)
-    return sum(isinstance(expression, Call) for expression in expressions)
+    return call_count(term for cells in everything for term in cells.terms)
 
 
-def _is_worth_a_table(alike: Sequence[_Cells]) -> bool:
+def _is_worth_a_table(sharing: Sequence[_Cells]) -> bool:
     """Counting takes about as long as three cheap operations on narrow values."""
-    is_costly = any(cells.prefers_tables or cells.is_wide for cells in alike)
-    operations = _calls_in(alike) + sum(not cells.is_vectorised for cells in alike)
-    operations += sum(cells.is_vectorised for cells in alike) // _VECTORISED_PER_OPERATION
-    return all(cells.takes_tables for cells in alike) and (is_costly or operations > 3)
+    is_costly = any(cells.prefers_tables or cells.is_wide for cells in sharing)
+    operations = _calls_in(sharing) + sum(not cells.is_vectorised for cells in sharing)
+    operations += sum(cells.is_vectorised for cells in sharing) // _VECTORISED_PER_OPERATION
+    return all(cells.takes_tables for cells in sharing) and (is_costly or operations > 3)
 
 
-def _values_alike(everything: Sequence[_Cells]) -> HostArray | None:
+def _value_classes(everything: Sequence[_Cells]) -> HostArray | None:
     """Which values of the only input no reducer tells apart, if they all take it as it is."""
     if not all(
         isinstance(term, Input) and len([*c.terms]) == 1 for c in everything for term in c.terms
     ):
         return None
-    each = [reducer.alike for cells in everything for reducer in cells.reducers]
+    each = [reducer.value_classes for cells in everything for reducer in cells.reducers]
     known = [numbers for numbers in each if numbers is not None]
     if not known or len(known) < len(each):
         return None

@@ -12,8 +12,6 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, List, Task, TaskRef
 
 from dask_zarrops.kernels.blocks import Shape
-from dask_zarrops.reducers.base import Extents
-from dask_zarrops.reducers.extremes import all_joined
 from dask_zarrops.reducers.samples import Samples
 from dask_zarrops.scan import tasks
 from dask_zarrops.scan.layers import LayerBuilder, NamedTask, Tasks
@@ -36,12 +34,15 @@ class OutputLayer(MaterializedLayer):
 
 
 class Replay(Protocol):
-    def __call__(self, gate: str) -> tuple[HighLevelGraph, dict[str, str]]:
-        """Another copy of the plan's dask arrays that waits for ``gate``, and their names in it."""
+    def __call__(self, condition: str) -> tuple[HighLevelGraph, dict[str, str]]:
+        """A copy of the plan's dask arrays that waits for this key, and their names in it."""
 
 
 class ScanGraph(LayerBuilder):
-    """Its keys depend on all its requests, so that no key ever stands for two different tasks."""
+    """The layers that answer some requests with one read.
+
+    Its keys depend on all its requests, so that no key ever stands for two different tasks.
+    """
 
     def __init__(self, requests: Sequence[Request], replay: Replay | None = None) -> None:
         by_token = {request.token: request for request in requests}
@@ -55,11 +56,10 @@ class ScanGraph(LayerBuilder):
         self._add_tasks()
 
     def add_output(self, output: Output, is_a_function: bool = False) -> None:
+        """Add the layer of a result's blocks. That of a public function is an ``OutputLayer``."""
         number, aggregation = self._numbers[output.request.token], output.request.aggregation
-        tiles, rising = (
-            self.scan.partition.along(aggregation.result_axes),
-            sorted(aggregation.result_axes),
-        )
+        tiles = self.scan.partition.along(aggregation.result_axes)
+        rising = sorted(aggregation.result_axes)
 
         # Where one block takes every tile and all their states are small, it finishes them itself.
         is_one = all(len(sizes) == 1 for sizes in output.chunks or [()])
@@ -118,16 +118,18 @@ class ScanGraph(LayerBuilder):
         else:
             last = self._add_pass(0, lambda _: [wanted], names, operands, after | set(names))
         for depth in range(1, max(request.statistic.passes for request in self.requests)):
-            gates, gate = self._add_gates(depth), self.name("reducer", depth)
-            self.add(gate, tasks.any_reducers, *(ref for own in gates.values() for ref in own))
-            self.end_layer(gate, {last})
-            after = {gate}
+            following, condition = self._add_following(depth), self.name("reducer", depth)
+            self.add(
+                condition, tasks.any_reducers, *(ref for own in following.values() for ref in own)
+            )
+            self.end_layer(condition, {last})
+            after = {condition}
             if self._replay:
-                copy, names = self._replay(gate)
+                copy, names = self._replay(condition)
                 self.layers |= copy.layers
                 self.dependencies |= copy.dependencies
                 after |= set(copy.layers)
-            last = self._add_pass(depth, gates.__getitem__, names, operands, after)
+            last = self._add_pass(depth, following.__getitem__, names, operands, after)
         for number, tile in self._tiles():
             self._add_step(self.name("result"), tasks.result_of, number, tile)
         self.end_layer(self.name("result"), {last})
@@ -227,15 +229,18 @@ class ScanGraph(LayerBuilder):
                 each[number].append(
                     self.add((name, number, 0, *tile[1]), tasks.extents_in, *arguments)
                 )
-        self._extents = {n: self.add((name, n), _joined, *own) for n, own in each.items()}
+        self._extents = {
+            n: self.add((name, n), tasks.joined_extents, *own) for n, own in each.items()
+        }
 
-    def _add_gates(self, depth: int) -> dict[TileKey, list[TaskRef]]:
-        gates = defaultdict(list)
+    def _add_following(self, depth: int) -> dict[TileKey, list[TaskRef]]:
+        """For each tile, the tasks that choose its reducers for a later pass."""
+        following = defaultdict(list)
         for number, tile in self._tiles():
             if depth < self.requests[number].statistic.passes:
                 name = self.name("reducer", depth)
-                gates[tile].append(self._add_step(name, tasks.following_reducers, number, tile))
-        return gates
+                following[tile].append(self._add_step(name, tasks.following_reducers, number, tile))
+        return following
 
     def _add_step(
         self, name: str, function: Callable[..., object], number: int, tile: TileKey
@@ -262,7 +267,3 @@ class ScanGraph(LayerBuilder):
 
 def _blocks(name: str, chunks: Sequence[Sequence[float]]) -> list[TaskRef]:
     return [TaskRef(key) for key in product([name], *(range(len(sizes)) for sizes in chunks))]
-
-
-def _joined(*extents: Extents) -> Extents:
-    return all_joined(extents)

@@ -28,7 +28,7 @@ _MIN_TILE_BYTES = 64 << 10
 _READ_OVER_STATE = 8
 """A task should read this many times its state, or merging would take longer than reading."""
 _FEW_VISITS = 1.25
-"""Reading each chunk this often is sooner done than merging large states."""
+"""To read each chunk this many times is faster than to merge large states."""
 _MORE_VISITS = 1.6
 """Halving a state by cutting through chunks doubles their decodings, so anything less is a gain."""
 
@@ -93,11 +93,11 @@ class Partition:
 def partitioned(
     plan: Plan, state_bytes: StateBytes, holds_values: bool, settings: Settings
 ) -> Partition:
-    """A state that ``holds_values`` is cut only along the kept axes."""
+    """The boxes of a plan's tasks. A state that ``holds_values`` is cut only along the kept axes."""
     numbered = [] if (count := plan.aggregations[0].groups) is None else [count]
-    if not plan.parts:
+    if not plan.segments:
         return Partition(tuple((0, length) for length in (*plan.shape, *numbered)))
-    windows = [windows_of(part, settings) for part in plan.parts]
+    windows = [windows_of(segment, settings) for segment in plan.segments]
     axes = [axis_cuts(plan, windows, number) for number in range(len(plan.shape))]
     kept = sorted({number for aggregation in plan.aggregations for number in aggregation.kept})
     reduced = [number for number in range(len(axes)) if number not in kept and not holds_values]
@@ -133,11 +133,15 @@ class _Cutter:
         return prod(axis.count for axis in self.axes)
 
     def state(self, halved: int | None = None) -> int:
+        """The bytes of a task's state, as things are or with one axis halved."""
         extents = (-(-axis.extent // (1 + (n == halved))) for n, axis in enumerate(self.axes))
         return self.state_bytes(tuple(extents))
 
     def fit(self, kept: list[int], groups: GroupAxis | None, max_bytes: int) -> None:
-        """Between chunks if possible, then between groups that lie apart, and last through chunks."""
+        """Cut the cells until a task's state fits.
+
+        Between chunks if possible, then between groups that lie apart, and last through chunks.
+        """
         while (state := self.state()) > max_bytes:
             long = [n for n in kept if self.state(n) < state]
             is_free = any(self.axes[n].together > 1 for n in long)
@@ -161,6 +165,7 @@ class _Cutter:
                 )
 
     def share_out(self, number: int, target: int) -> None:
+        """Cut one axis further, between chunks, to come near ``target`` tasks."""
         axis, others = self.axes[number], self.count // self.axes[number].count
         wanted = min(round(target / others), MAX_BATCHES // others)
         if wanted > axis.count:
@@ -176,18 +181,17 @@ def halved_until(
     """Tiles within a grid of blocks, which are whole along the other axes."""
     cuts = [along if a in kept else (0, along[-1]) for a, along in enumerate(partition.cuts)]
     for axis in sorted(kept):
-        while (shape := Partition(tuple(cuts)).largest)[axis] > 1 and state_bytes(
-            shape
-        ) > max_bytes:
-            cuts[axis] = tuple(
-                sorted({*cuts[axis], *((a + b) // 2 for a, b in pairwise(cuts[axis]))})
-            )
+        while (shape := Partition(tuple(cuts)).largest)[axis] > 1:
+            if state_bytes(shape) <= max_bytes:
+                break
+            middles = ((a + b) // 2 for a, b in pairwise(cuts[axis]))
+            cuts[axis] = tuple(sorted({*cuts[axis], *middles}))
     return Partition(tuple(cuts))
 
 
 def slabs_for(plan: Plan, tile: Shape, element_bytes: int, settings: Settings) -> Partition:
     """Boxes of whole chunks, half a task's memory each, that share large pieces with such tiles."""
-    windows = [windows_of(part, settings) for part in plan.parts]
+    windows = [windows_of(segment, settings) for segment in plan.segments]
     axes = [axis_cuts(plan, windows, number) for number in range(len(plan.shape))]
     while prod(axis.extent for axis in axes) * element_bytes > settings.task_bytes // 2:
         long = [

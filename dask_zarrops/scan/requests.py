@@ -27,6 +27,8 @@ _TASKS_OF_DEVICE_MEMORY = 8
 
 @dataclass(frozen=True, eq=False)
 class Request:
+    """One statistic of one aggregation."""
+
     aggregation: Aggregation
     statistic: Statistic
     settings: Settings
@@ -154,11 +156,11 @@ class Scan:
         return (list(share) for own in by_cells.values() for share in partition_all(most, own))
 
     def windows(self) -> list[Windows]:
-        return [windows_of(part, self.settings) for part in self.plan.parts]
+        return [windows_of(segment, self.settings) for segment in self.plan.segments]
 
 
 def scan_for(requests: Sequence[Request]) -> Scan:
-    """The requests have one shape and the same settings."""
+    """Choose the tasks' boxes and kernels, for requests of one shape and the same settings."""
     plan, settings = Plan(tuple(r.aggregation for r in requests)), requests[0].settings
 
     def state_bytes(shape: Shape) -> int:
@@ -177,10 +179,8 @@ def scan_for(requests: Sequence[Request]) -> Scan:
         kept = plan.aggregations[0].kept
         is_cut = any(count > 1 for axis, count in enumerate(partition.counts) if axis not in kept)
         if held and is_cut and state_bytes(partition.largest) > 2 * settings.task_bytes:
-            slabs, partition = (
-                partition,
-                halved_until(partition, kept, state_bytes, settings.task_bytes),
-            )
+            slabs = partition
+            partition = halved_until(slabs, kept, state_bytes, settings.task_bytes)
     else:
         holds_values = all(request.statistic.held_bytes for request in requests)
         partition = partitioned(plan, state_bytes, holds_values, settings)

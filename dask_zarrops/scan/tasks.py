@@ -32,6 +32,7 @@ from dask_zarrops.reducers.base import (
     combined,
     data_changed,
 )
+from dask_zarrops.reducers.extremes import all_joined
 from dask_zarrops.scan.accumulator import LABEL_MASK, Accumulator
 from dask_zarrops.scan.axes import chunk_reach
 from dask_zarrops.scan.partition import Partition
@@ -41,7 +42,9 @@ from dask_zarrops.storage import grid
 from dask_zarrops.storage.grid import Region
 
 Wanted: TypeAlias = dict[int, Reducers]
+"""Each request's reducers for one pass."""
 Found: TypeAlias = dict[int, Partial]
+"""What each request has found in one pass."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,7 @@ def following_reducers(
 
 
 def any_reducers(*wanted: Wanted) -> bool | None:
+    """None if no tile needs another pass, which stops the copy of a graph that would feed it."""
     return any(reducers for own in wanted for reducers in own.values()) or None
 
 
@@ -121,7 +125,7 @@ def _boxes_with(groups: range | None, box: Region, scan: Scan, reducers: Wanted)
     axis, span = along.axis, box[along.axis]
     codes = along.codes[span.start : span.stop]
     members = span.start + np.flatnonzero((codes >= groups.start) & (codes < groups.stop))
-    gaps = np.diff(members) >= max(2, chunk_reach(scan.plan.parts[0], axis, scan.settings))
+    gaps = np.diff(members) >= max(2, chunk_reach(scan.plan.segments[0], axis, scan.settings))
     runs = np.split(members, np.flatnonzero(gaps) + 1) if members.size else []
     return [(*box[:axis], range(run[0], run[-1] + 1), *box[axis + 1 :]) for run in runs]
 
@@ -130,9 +134,9 @@ def _add_stored(
     scan: Scan, box: Region, given: list[HostArray], accumulator: Accumulator, meter: Meter
 ) -> None:
     in_memory = {source.name: array for source, array in zip(scan.plan.in_memory, given)}
-    for part in scan.plan.tree.meeting(box):
-        both, inputs = intersection(box, part.box), accumulator.begin(part)
-        own = relative(both, part.box)
+    for segment in scan.plan.tree.meeting(box):
+        both, inputs = intersection(box, segment.box), accumulator.begin(segment)
+        own = relative(both, segment.box)
         if not accumulator.needs_axes and can_be_packed(own, inputs):
             table = accumulator.table_for(inputs[0].dtype)
             for span, values in packs_in(
@@ -175,7 +179,7 @@ def _add_blocks(
         else unrepeated(block)
         for source, block in zip(sources, blocks)
     }
-    inputs = accumulator.begin(scan.plan.parts[0])
+    inputs = accumulator.begin(scan.plan.segments[0])
     meter["covered-bytes"] += blocks[0].nbytes
     values = {given.token: by_name[given.source_token] for given in inputs}
     if by := scan.plan.aggregations[0].terms.by:
@@ -216,6 +220,10 @@ def merge(numbers: Sequence[int], wanted: list[Wanted], *parts: Found) -> Found:
 
 def extents_in(number: int, statistic: Statistic, found: Found) -> Extents:
     return statistic.extents_in(found[number])
+
+
+def joined_extents(*extents: Extents) -> Extents:
+    return all_joined(extents)
 
 
 def result_of(tile: Tile, statistic: Statistic, extents: Extents, *passes: Found) -> Result:

@@ -13,11 +13,11 @@ from dask_zarrops.kernels.cpu import cell_loops as loops
 from dask_zarrops.kernels.cpu import group_loops
 from dask_zarrops.kernels.cpu.groups import row_runs
 from dask_zarrops.kernels.generic import cells as generic
+from dask_zarrops.kernels.generic.cells import SHORT_ROW
 
 _MIN_VALUES = 256
 _SHORT_RUN = 128
 """Below this mean length, leaving each run's loop costs more than vectors gain in it."""
-_SHORT_ROW = 16
 _LONG_ROW = 1024
 """From here on NumPy's own minimum and maximum are as fast as a loop of ours."""
 
@@ -95,6 +95,7 @@ def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -
 
 @cache
 def _key_constants(dtype: DType, greatest: bool) -> HostArray:
+    """The ``constants`` of ``cell_loops.extreme_rows``."""
     word = np.dtype(f"i{dtype.itemsize}") if dtype.kind == "f" else dtype
     limits = np.iinfo(word)
     floats = (limits.max, np.array(np.inf, dtype).view(word)) if dtype.kind == "f" else (0, 0)
@@ -104,10 +105,10 @@ def _key_constants(dtype: DType, greatest: bool) -> HostArray:
 def _with_long_rows(batch: Batch) -> Batch:
     """Where the last axes are short, as three channels are, the reduced ones are moved to the end."""
     targets, shape = batch.targets, batch.shape
-    if batch.groups or batch.size < _MIN_VALUES or shape[-1] >= _SHORT_ROW:
+    if batch.groups or batch.size < _MIN_VALUES or shape[-1] >= SHORT_ROW:
         return batch
     layout, reduced = _layout(shape, targets.shape, targets.tile), batch.reduced
-    if (layout and layout.length >= _SHORT_ROW) or prod(shape[a] for a in reduced) < 4 * _SHORT_ROW:
+    if (layout and layout.length >= SHORT_ROW) or prod(shape[a] for a in reduced) < 4 * SHORT_ROW:
         return batch
     order = [axis for axis in range(len(shape)) if axis not in reduced] + [*reduced]
     return replace(
@@ -125,10 +126,8 @@ def _layout_of(batch: Batch) -> _Layout | None:
         return _layout(batch.shape, targets.shape, targets.tile)
     if batch.weights is not None:
         return None
-    layout, length = (
-        _layout(batch.shape, targets.shape, targets.tile),
-        prod(batch.shape[runs.row_axis :]),
-    )
+    layout = _layout(batch.shape, targets.shape, targets.tile)
+    length = prod(batch.shape[runs.row_axis :])
     if length > 1 or (layout and layout.into_one):
         cells = np.broadcast_to(
             targets.numbers() - targets.first,

@@ -22,10 +22,10 @@ _spare_lanes: dict[int, deque[HostArray]] = {1: deque(maxlen=8), 2: deque(maxlen
 
 
 class ValueTable:
-    def __init__(self, itemsize: int, alike: HostArray | None = None) -> None:
+    def __init__(self, itemsize: int, value_classes: HostArray | None = None) -> None:
         size = 1 << 8 * itemsize
         self._totals = np.zeros(size, np.int64)
-        self._alike = _ALL_DIFFERENT if alike is None else alike
+        self._value_classes = _ALL_DIFFERENT if value_classes is None else value_classes
         self._spares = _spare_lanes[itemsize]
         try:
             self._lanes = self._spares.pop()
@@ -43,7 +43,7 @@ class ValueTable:
         if count > self._room:
             self._flush()
         self._room -= count
-        return self._lanes, self._alike
+        return self._lanes, self._value_classes
 
     def totals(self) -> HostArray:
         self._flush()
@@ -76,7 +76,7 @@ def find_slots(values: HostArray, cuts: Cuts) -> HostArray:
 
 
 def _described(cuts: Cuts) -> tuple[Any, ...]:
-    """Numba takes its types from these arrays, so what is missing is an empty one."""
+    """The cuts as the loops take them. What is missing is an empty array, to keep one type."""
     missing = np.empty(0)
     offset_and_scale = missing if cuts.offset_and_scale is None else cuts.offset_and_scale
     linspace, edges = cuts.linspace or (missing, missing)

@@ -7,6 +7,7 @@ keys into buckets and keeps the one that holds the rank, until the candidates ar
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
@@ -165,9 +166,8 @@ class SearchedGroups(Statistic):
             return 2
         known = self.labelling.known
         groups = self.labelling.max_labels if known is None else known.size
-        return 1 - -8 * self.dtype.itemsize // self._bits(
-            2 * self.quantiles.q.size * groups * self.cells
-        )
+        bits_a_pass = self._bits(2 * self.quantiles.q.size * groups * self.cells)
+        return 1 + ceil(8 * self.dtype.itemsize / bits_a_pass)
 
     def nbytes(self, cells: int) -> int:
         ranks = 2 * self.quantiles.q.size * self.labelling.expected * cells
@@ -216,9 +216,9 @@ class SearchedGroups(Statistic):
             if not used.size:
                 break
             step = self._step(labels, first.cells, _Spans(*(array[used] for array in spans)))
-            if (partial := next(later, None)) is None:
+            if (found := next(later, None)) is None:
                 return _Advance(labels, (step,), None)
-            spans, which, within = _narrowed(step, partial.of(type(step)), which, within)
+            spans, which, within = _narrowed(step, found.of(type(step)), which, within)
         values = from_keys(keys, countable(self.dtype)).view(self.dtype).reshape(ranks.shape)
         return _Advance(labels, (), with_nans(self.quantiles.blended(sizes, values), has_answer))
 

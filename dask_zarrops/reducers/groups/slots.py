@@ -29,9 +29,11 @@ def places_in(ordered: HostArray, labels: HostArray) -> HostArray:
 
 def distinct_labels(labels: HostArray) -> HostArray:
     """Sorted, and without NaN, NaT and what is masked."""
-    flat = np.ma.compressed(labels)
-    flat = np.concatenate([flat[:1], flat[1:][flat[1:] != flat[:-1]]])
-    flat = np.sort(flat[flat == flat])
+    flat = _without_repeats(np.ma.compressed(labels))  # Labels come in runs, so less is sorted.
+    return _without_repeats(np.sort(flat[flat == flat]))
+
+
+def _without_repeats(flat: HostArray) -> HostArray:
     return np.concatenate([flat[:1], flat[1:][flat[1:] != flat[:-1]]])
 
 
@@ -91,6 +93,7 @@ def in_groups(batch: Batch, slots_of: SlotFinder, by_line: bool = False) -> Batc
 
 
 def _in_one_group(batch: Batch, slot: int) -> Batch:
+    """The group is a new first axis of the cells. Its length is -1: the state decides it."""
     tile, corner, shape = batch.targets
     targets = Targets((-1, *tile), (slot, *corner), (1, *shape))
     return replace(

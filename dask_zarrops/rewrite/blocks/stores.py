@@ -41,6 +41,8 @@ class _Share(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class _Store:
+    """One ``da.store`` layer. An object is what one write replaces: a shard, or else a chunk."""
+
     name: str
     source: str
     chunks: Chunks
@@ -94,9 +96,8 @@ class _Store:
 def rewrite_stores(draft: Draft, keys: object) -> None:
     names = sorted(name for name in draft.live() if is_store(draft.layers[name]))
     # Stores that wait for each other cannot share tasks, and have no need to.
-    in_turn = not ancestors(
-        draft.needs, {n for name in names for n in draft.needs[name]}
-    ).isdisjoint(names)
+    earlier = ancestors(draft.needs, {n for name in names for n in draft.needs[name]})
+    in_turn = not earlier.isdisjoint(names)
     by_target: dict[object, list[_Store]] = defaultdict(list)
     for name in names:
         layer = draft.layers[name]

@@ -24,7 +24,11 @@ def holds_cupy(layer: Layer) -> bool:
 
 
 class DeviceBlocks:
-    """Our states are on the host, so along an axis stock Dask, which keeps its own there, is quicker."""
+    """In place of a ``Tracer``: takes a layer's CuPy blocks as they are, whatever made them.
+
+    Only for reductions of a whole array. Our states are on the host, so along an axis stock Dask,
+    which keeps its own on the GPU, is quicker.
+    """
 
     def __init__(self, graph: HighLevelGraph) -> None:
         self._graph = graph
@@ -44,7 +48,8 @@ class DeviceBlocks:
         return [self.trace(names[0])]
 
 
-def on_device(fusion: Fusion) -> Fusion:
+def giving_cupy(fusion: Fusion) -> Fusion:
+    """The same reduction, with a CuPy array for its block, as stock has."""
     output = fusion.output
     if output.request.aggregation.kept:
         raise Unfusable(_STAYS)

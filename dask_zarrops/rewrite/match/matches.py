@@ -15,6 +15,8 @@ from dask_zarrops.scan.requests import Output
 
 
 class Sources(Protocol):
+    """Where a match gets its inputs: from a ``Tracer``, or from ``DeviceBlocks``."""
+
     def trace(self, name: str) -> Lineage: ...
 
     def operands(self, layer: Blockwise, call: Invocation) -> list[Lineage]: ...
@@ -23,6 +25,8 @@ class Sources(Protocol):
 
 
 class Fusion(NamedTuple):
+    """What a scan is to give in place of a stock reduction."""
+
     output: Output
     reads: frozenset[str]
     """The stock layers that read the same chunks."""
@@ -41,7 +45,7 @@ def aggregation_of(
     terms: Terms[ArrayView], kept: tuple[int, ...] = (), groups: int | None = None
 ) -> Aggregation:
     aggregation = Aggregation(terms, kept, groups)
-    for dtype in {term.dtype for terms in (terms, aggregation.inputs) for term in terms}:
+    for dtype in {view.dtype for view in terms} | {given.dtype for given in aggregation.inputs}:
         _check_real(dtype)
     return aggregation.as_stored()
 

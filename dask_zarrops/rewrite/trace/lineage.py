@@ -43,17 +43,19 @@ _REORDERED_APART = "it combines arrays that were reshaped or masked differently"
 
 @dataclass(frozen=True, eq=False)
 class Lineage:
+    """What a layer's array is made of: a view of its values, and its chunks."""
+
     view: ArrayView
     chunks: Chunks
     reorderings: tuple[object, ...] = ()
     """Reshapes and masks since the view. With none, the view is the array, place for place;
-    otherwise it only has the same values. Equal reorderings move equal places alike."""
+    otherwise it only has the same values. Two arrays with equal reorderings still line up."""
     selection: tuple[ArrayView, ...] = ()
-    """The masks among them."""
+    """The masks among the reorderings."""
     reads: frozenset[str] = frozenset()
     """The layers that read what the view reads, except small arrays that are broadcast."""
     reason: str = "it does not come from a Zarr array"
-    """What to say if there are none."""
+    """Why it cannot be fused, if ``reads`` is empty."""
 
     @property
     def block_counts(self) -> tuple[int, ...]:
@@ -83,7 +85,7 @@ class Tracer:
                 raise unknown(layer.output)
         found = [self._operand(operand.name) for operand in operands]
         if any(lineage.reorderings for lineage in found):
-            return self._reordered_alike(operands, found, order)
+            return self._reordered_operands(operands, found, order)
         sizes = dict.fromkeys(order, (1,))
         for operand, lineage in zip(operands, found):
             for index, along in zip(operand.indices, lineage.chunks, strict=True):
@@ -189,11 +191,12 @@ class Tracer:
             return self._isin(name)
         return self._regrouped(name, layer)
 
-    def _reordered_alike(
+    def _reordered_operands(
         self, operands: list[Operand], found: list[Lineage], order: tuple[object, ...]
     ) -> list[Lineage]:
+        """After a reshape or a mask, all but the scalars must have been moved in the same way."""
         first = next(lineage for lineage in found if lineage.reorderings)
-        alike = []
+        lined_up = []
         for operand, lineage in zip(operands, found):
             is_scalar = not operand.indices or (
                 not lineage.view.inputs and len(lineage.view.segments) == 1
@@ -205,10 +208,11 @@ class Tracer:
             ours, theirs = ((x.chunks, x.reorderings, x.view.shape) for x in (first, lineage))
             if ours != theirs or operand.indices not in ((), order):
                 raise Unfusable(_REORDERED_APART)
-            alike.append(lineage)
-        return alike
+            lined_up.append(lineage)
+        return lined_up
 
     def _stepped(self, layer: Blockwise, call: Invocation) -> Lineage:
+        """An elementwise operation."""
         operation = elementwise.operation_of(layer.output, call)
         operands = self.operands(layer, call)
         if not operands:
@@ -274,6 +278,7 @@ class Tracer:
         return replace(source, view=source.view.transposed(order))
 
     def _shuffled(self, layer: Any) -> Lineage:
+        """A P2P rechunk."""
         source = self._operand(layer.name_input)
         if layer.chunks_input != source.chunks or not layer.keepmap.all():
             raise unknown(layer.name)
@@ -282,7 +287,7 @@ class Tracer:
     def _reshaped(self, name: str, layer: MaterializedLayer) -> Lineage:
         source = self._sized(reshapes.first_input(layer))
         chunks = reshapes.reshaped_chunks(name, layer, source.chunks)
-        # Arrays of other chunks are then moved alike, so one can mask another.
+        # In C order the chunks decide nothing, so an array can be masked by one of other chunks.
         is_plain = reshapes.is_in_c_order(source.chunks) and reshapes.is_in_c_order(chunks)
         how = tuple(map(sum, chunks)) if is_plain else (source.chunks, chunks)
         return replace(source, chunks=chunks, reorderings=(*source.reorderings, ("reshape", how)))
@@ -314,6 +319,7 @@ class Tracer:
         return replace(source, view=view, chunks=chunks)
 
     def _regrouped(self, name: str, layer: MaterializedLayer) -> Lineage:
+        """Slicing, rechunking, stacking or concatenating."""
         if (renamed := reshapes.renamed_input(name, layer)) is not None:
             source = self._operand(renamed)
             if source.block_counts == (len(layer),):
