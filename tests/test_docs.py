@@ -1,5 +1,6 @@
 import inspect
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,23 +10,32 @@ import yaml
 
 import dask_zarrops as zo
 from dask_zarrops.cli import main
+from dask_zarrops.cli.examples import make_examples
 from tests.support.examples import run_page
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+SLOW = ("clusters", "microscopy", "climate", "genetics")
 WITH_EXAMPLES = [
     page for page in PAGES if re.search(r"^```python|^zarrops ", page.read_text(), re.M)
 ]
 
 
+@pytest.fixture(scope="module")
+def examples(tmp_path_factory):
+    make_examples(str(folder := tmp_path_factory.mktemp("examples")))
+    return folder
+
+
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem == "clusters"))
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem in SLOW))
         for page in WITH_EXAMPLES
     ],
 )
-def test_examples_run(page, tmp_path, monkeypatch):
+def test_examples_run(page, examples, tmp_path, monkeypatch):
+    shutil.copytree(examples, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     assert run_page(page) > 0
 

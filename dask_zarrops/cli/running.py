@@ -1,5 +1,6 @@
 """What surrounds every computation: the scheduler, the progress bar and the profile."""
 
+import logging
 import sys
 import threading
 from collections.abc import Iterator
@@ -29,7 +30,13 @@ def scheduled(scheduler: str | None) -> Iterator[None]:
                 stack.enter_context(import_module("distributed").Client(scheduler, timeout=10))
             except (OSError, ValueError) as error:
                 raise OSError(f"cannot reach a scheduler at {scheduler}: {error}") from error
+            logging.getLogger("asyncio").addFilter(_is_news)
         yield
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """After Ctrl-C, asyncio logs distributed's AllExit for each result that was being waited for."""
+    return not record.exc_info or type(record.exc_info[1]).__name__ != "AllExit"
 
 
 @contextmanager

@@ -17,7 +17,8 @@ _AFFIXES = re.compile(
 _WORDS = {
     "einsum": "dot",
     "moment": "var",
-    "arg_agg": "argmin or argmax",
+    "arg": "argmin or argmax",
+    "nanarg": "nanargmin or nanargmax",
     "arg-reduce": "argmin or argmax",
     "getitem_variadic": "indexing by a mask",
     "getitem": "indexing",

@@ -17,7 +17,7 @@ def with_xarray_metadata(x: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     if not (xarray and isinstance(x, xarray.DataArray | xarray.Variable)):
         return arguments
     attributes, lost = as_json(x.attrs, hidden=[FILL], strict=True)
-    own: dict[str, Any] = {"dimension_names": [str(name) for name in x.dims]}
+    own: dict[str, Any] = {"dimension_names": [str(name) for name in x.dims] or None}
     missing, dtype = x.attrs.get(FILL), np.dtype(x.dtype)
     if arguments["zarr_format"] == 2:
         # xarray takes a format 2 fill value for missing data, and zarr's default is zero.

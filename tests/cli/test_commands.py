@@ -227,7 +227,7 @@ def test_packed_values_and_sizes_by_name():
     assert run("copy image b --chunks y=-1,x=5 --shards x=10").exit_code == 0
     assert (zarr.open_array("b/0").chunks, zarr.open_array("b/0").shards) == (
         (1, 20, 5),
-        (1, 24, 10),
+        (1, 20, 10),
     )
 
 

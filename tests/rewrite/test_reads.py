@@ -183,7 +183,8 @@ def test_the_metadata_is_not_fetched_for_every_block(plugin, monkeypatch):
     monkeypatch.setattr(StoreBackend, "_get", lambda *a: keys.append(a[2].key) or get(*a))
     started = time.time()
     x.compute(scheduler="sync")
-    assert 1 <= keys.count("zarr.json") <= 3 + 2 * (time.time() - started)
+    at_once = 2 * threads.THREADS  # Each thread may ask twice before any has had an answer.
+    assert 1 <= keys.count("zarr.json") <= at_once * (1 + int(time.time() - started))
 
 
 class Subclassed(LocalStore):

@@ -1,5 +1,7 @@
 """Packed arrays and HDF5 paths as sources."""
 
+import warnings
+
 import dask
 import h5py
 import numpy as np
@@ -65,8 +67,7 @@ def test_as_xarray_decodes_it(tmp_path, attributes):
     )
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("v", data=values).attrs.update(attributes)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("xarray.coding.variables.warnings.warn", lambda *_, **__: None)
+        with warnings.catch_warnings(action="ignore", category=xr.SerializationWarning):
             expected = xr.decode_cf(xr.Dataset({"v": ("x", values, attributes)})).v.values
             for x in tmp_path / "v", tmp_path / "a.h5/v", file["v"]:
                 assert_same(zo.max(x, (), decode=True).compute(), expected)

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 import tempfile
 import uuid
 import weakref
@@ -17,6 +16,7 @@ from dask.utils import format_bytes
 from dask_zarrops.errors import LimitError
 from dask_zarrops.storage.backends.local import LocalBackend
 from dask_zarrops.storage.backends.location import Location
+from dask_zarrops.storage.backends.store import this_worker
 
 _OPENED = "zarrops-scratch"
 
@@ -71,14 +71,14 @@ class Scratch:
         A worker may copy or spill the result, so there it is the key that is watched. Elsewhere it
         is the object, since Dask forgets its callbacks in nested and overlapping computations.
         """
-        if (worker := _this_worker()) and worker.get_current_task() == key:
+        if (worker := this_worker()) and worker.get_current_task() == key:
             return replace(self, key=key).in_use()
         self._finalizers.append(weakref.finalize(self, Scratch(self.parent, self.name).remove))
         return self
 
     def in_use(self) -> "Scratch":
         """Every worker that uses it watches its key, since any of them may be the last."""
-        if self.key and (worker := _this_worker()):
+        if self.key and (worker := this_worker()):
             from dask_zarrops.scan.relayout.workers import when_released
 
             when_released(worker, self.key, self.name, self.remove)
@@ -87,11 +87,6 @@ class Scratch:
     def remove(self) -> None:
         with suppress(OSError):
             self.parent.remove(self.name)
-
-
-def _this_worker() -> Any:
-    with suppress(KeyError, ValueError):
-        return sys.modules["distributed"].get_worker()
 
 
 def watch_for_scratch() -> None:

@@ -24,7 +24,7 @@ _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.:-]+://")
 _OTHER_FORMATS = {
     "netCDF-3": (
         (b"CDF\1", b"CDF\2", b"CDF\5"),
-        "xarray.open_dataset(%r, chunks='auto').to_zarr('converted.zarr')",
+        "xarray.open_dataset(%r, chunks={}).to_zarr('converted.zarr')",
     ),
     "TIFF": (
         (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"),

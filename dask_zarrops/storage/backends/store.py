@@ -107,10 +107,8 @@ class StoreBackend(Location):
 
     def locked(self) -> AbstractContextManager[object]:
         """One lock for a cluster's workers, or else one for this process."""
-        if distributed := sys.modules.get("distributed"):
-            with suppress(ValueError):
-                distributed.get_worker()
-                return distributed.Lock(f"zarrops-{tokenize(self.label)}")
+        if this_worker():
+            return sys.modules["distributed"].Lock(f"zarrops-{tokenize(self.label)}")
         return _lock
 
     def describe(self, cause: object) -> str:
@@ -300,3 +298,9 @@ def _is_transient(error: Exception) -> bool:
     if http and isinstance(error, http.ClientConnectionError | http.ClientPayloadError):
         return True
     return isinstance(error, ConnectionError | TimeoutError)
+
+
+def this_worker() -> Any:
+    """None outside a cluster's worker."""
+    with suppress(KeyError, ValueError):
+        return sys.modules["distributed"].get_worker()

@@ -82,9 +82,11 @@ class CompiledLoop:
         words = pack.view(f"u{layout.dtype.itemsize}") if table else pack
         while number < len(run.outcomes):
             stop = min(len(run.outcomes), number + most)
-            lanes, alike = table.lanes_for(most * layout.codec.size) if table else (None, None)
+            lanes, value_classes = (
+                table.lanes_for(most * layout.codec.size) if table else (None, None)
+            )
             number, used = self._read(
-                run, range(number, stop), words, lanes=lanes, alike=alike, out=pack
+                run, range(number, stop), words, lanes=lanes, value_classes=value_classes, out=pack
             )
             if used:
                 yield Pack(used // layout.dtype.itemsize, pack[:used].view(layout.dtype))
@@ -134,12 +136,14 @@ class CompiledLoop:
         *,
         out: HostArray,
         lanes: HostArray | None = None,
-        alike: HostArray | None = None,
+        value_classes: HostArray | None = None,
         window: Window | None = None,
     ) -> tuple[int, int]:
         """The next chunk's number, and the bytes that were decoded."""
         wanted = run, self._encoding, numbers.start, numbers.stop, self._stored
-        return read_loop().read_chunks(*wanted, pack, lanes, alike, window, out, self._totals)
+        return read_loop().read_chunks(
+            *wanted, pack, lanes, value_classes, window, out, self._totals
+        )
 
     def _regions_of(self, listing: Listing, chosen: HostArray) -> list[Region]:
         starts = listing.numbers[chosen] * self._layout.chunk_shape

@@ -108,7 +108,7 @@ def test_public_files(corpus, zarr_format):
 
 
 def test_other_formats_name_a_line_that_converts_them():
-    EVERYTHING[["floats"]].to_netcdf("old.nc", format="NETCDF3_CLASSIC")
+    EVERYTHING[["floats"]].drop_vars("name").to_netcdf("old.nc", format="NETCDF3_CLASSIC")
     tifffile.imwrite(
         "it's.tif", values := np.arange(30, dtype="u2").reshape(5, 6), compression="zlib"
     )

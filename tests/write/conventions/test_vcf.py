@@ -48,7 +48,7 @@ def test_vcztools_finds_every_variant_of_a_region(calls, changes):
     retrieval = pytest.importorskip("vcztools.retrieval")
     zo.copy(calls, "b", **changes)
     copied = zarr.open_group("b")
-    found = retrieval.variant_iter(copied, fields=["variant_position"], regions="chr2:60000-90000")
+    found = retrieval.variant_iter("b", fields=["variant_position"], regions="chr2:60000-90000")
     contig, position, length = (copied[f"variant_{n}"][:] for n in ("contig", "position", "length"))
     expected = position[(contig == 1) & (position + length > 60000) & (position <= 90000)]
     assert [variant["variant_position"] for variant in found] == expected.tolist() != []
