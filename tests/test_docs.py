@@ -44,6 +44,20 @@ def test_links_lead_somewhere():
     for page in PAGES:
         for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / link).exists(), (page.name, link)
+        for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#([^)]+)", page.read_text()):
+            titles = re.findall(r"^#+ (.*)", (page.parent / (link or page.name)).read_text(), re.M)
+            anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+            assert anchor in anchors, (page.name, link, anchor)
+
+
+def test_the_chart_finds_every_job_in_the_tables(tmp_path):
+    from benchmarks import chart
+
+    tables = (ROOT / "docs/benchmarks.md").read_text()
+    assert all(
+        float(chart.speed_up(tables, job)) > 1 for jobs in chart.KINDS.values() for job in jobs
+    )
+    chart.draw(tables, tmp_path / "speed.png")
 
 
 def test_every_name_argument_setting_and_option_is_documented():

@@ -50,7 +50,7 @@ def run_demo(size_mib: int) -> None:
     click.echo(
         "\nAll three give the same counts. "
         f"The first call, which loads or compiles the kernels, took {first_seconds:.1f} s.\n"
-        "The README's ratio is for 1 GiB on 2 threads. Opening the array and planning take the same "
+        "The manual's ratio is for 1 GiB on 2 threads. Opening the array and planning take the same "
         "few milliseconds at any size, so a smaller volume gains less. It also depends on the processor."
     )
 

@@ -97,7 +97,8 @@ def test_xarray(tmp_path, dtype, method, boundary, side):
     windows = xr.open_zarr(tmp_path, consolidated=False).v.coarsen(
         y=5, x=4, boundary=boundary, side=side
     )
-    for options in ({}, {"skipna": False}):
+    takes_skipna = not xr.__version__.startswith("2026.9.")  # That release raises a TypeError.
+    for options in ({}, {"skipna": False})[: 1 + takes_skipna]:
         lazy = getattr(windows, method)(**options).data
         (report,) = zo.explain(lazy).results
         assert (bool(report.coarsenings), report.reasons) == (True, ())

@@ -126,7 +126,7 @@ def annotated(x):
         (lambda x: x[[3, 1, 1, 9]].sum(), "not"),
         (lambda x: x.ravel()[5:].sum(), "after a reshape"),
         (lambda x: x.prod(), "not one that"),
-        (lambda x: x.argmax(), "not"),
+        (lambda x: x.argmax(), "argmin or argmax"),
         (lambda x: (x * 1j).sum(), "complex"),
         (lambda x: da.moment(x, 3), "not one that"),
         (lambda x: da.unique(x, return_index=True)[1], "indices"),
