@@ -73,7 +73,7 @@ def not_an_array(label: str, arrays: list[str]) -> SourceError:
 def _first_image(root: Found) -> Found | None:
     """If the group is what bioformats2raw makes of a file, which may have held several images."""
     ome = ome_in(root.node.attributes)
-    if COLLECTION not in ome or "plate" in ome:
+    if COLLECTION not in ome or ome.keys() & {"plate", "multiscales"}:
         return None
     listing = read_node(root.location.child("OME"))
     paths = ome_in(listing.attributes).get("series") if listing else None

@@ -1,6 +1,7 @@
 """Moving stored objects between arrays whose encodings agree, without encoding them again."""
 
 from collections.abc import Iterable, Iterator
+from functools import cache
 from time import perf_counter
 
 import numpy as np
@@ -41,10 +42,17 @@ def _needs_rewrapping(source: Layout, target: Layout) -> bool:
 def moved_objects(
     source: StoredArray, target: Layout, objects: Iterable[Cells], meter: Meter
 ) -> Iterator[tuple[tuple[int, ...], Bytes | None]]:
-    """Each object's place and its bytes for the target, without the chunks that are all fill."""
+    """Each object's place and its bytes for the target, without the chunks that are all fill.
+
+    Those are given too if the target loses the fill value, as absent chunks are then undefined.
+    """
     layout, rewrap = source.layout, _needs_rewrapping(source.layout, target)
     current: tuple[int, ...] | None = None
     chunks: dict[tuple[int, ...], Bytes] = {}
+
+    @cache
+    def blank() -> Bytes:
+        return target.codec.encode(np.array(layout.blank(layout.chunk_shape), order="C"))
 
     def finished() -> Bytes | None:
         if layout.sharding and chunks:
@@ -59,7 +67,10 @@ def moved_objects(
             if current is not None:
                 yield current, finished()
             current, chunks = numbers, {}
-        if data is not None and (data := _checked(source, key, data, rewrap, meter)) is not None:
+        data = None if data is None else _checked(source, key, data, rewrap, meter)
+        if data is None and layout.has_fill and not target.has_fill:
+            data = blank()
+        if data is not None:
             chunks[tuple(at // n for (_, at), n in zip(place, layout.chunk_shape))] = data
             meter["written-chunks"] += 1
     if current is not None:

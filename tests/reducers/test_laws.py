@@ -23,6 +23,7 @@ from dask_zarrops.reducers.moments import Spread
 from dask_zarrops.reducers.ranks import CollectKeys, CountKeys
 from dask_zarrops.reducers.samples import Samples
 from dask_zarrops.reducers.sums import Adder, Counter
+from dask_zarrops.stats.summarizing import DrawnHistogram
 from tests.support.arrays import noise
 
 CELLS = 3
@@ -42,6 +43,7 @@ REDUCERS = [
     (Ranges((F4,), finite=True), F4),
     (Spread(True), I4),
     (Histogram((BINS,)), F4),
+    (DrawnHistogram((bins_for(5, (-5, 30), I4),)), I4),
     (Distinct(F4), F4),
     (Distinct(U1), U1),
     (Unique(F4), F4),

@@ -149,7 +149,8 @@ def test_filtering_vcf_zarr(corpus, tmp_path, name):
         expected, names = array[...], array.attrs["_ARRAY_DIMENSIONS"]
         for axis, dimension in enumerate(names):
             expected = expected[(*[slice(None)] * axis, masks.get(dimension, slice(None)))]
-        np.testing.assert_array_equal(copied[key][...], expected)
+        if key != "region_index":  # That is rebuilt.
+            np.testing.assert_array_equal(copied[key][...], expected)
         assert (copied[key].attrs, copied[key].compressors) == (array.attrs, array.compressors)
         lengths |= {copied[key].chunks[0]} if names[0] == "variants" else set()
     assert len(lengths) == 1

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from dask_zarrops.errors import SourceError, SourceNotFoundError
+from dask_zarrops.storage.hdf5.datasets import has_own_fill
 from dask_zarrops.storage.hdf5.members import add_values, is_zarr_name, linked
 from dask_zarrops.storage.hierarchy import Container, Hierarchy
 from dask_zarrops.storage.metadata.attributes import as_json
@@ -71,6 +72,13 @@ def _add_variable(found: Hierarchy, file: Any, at: HDF5Reference, path: str, var
     # One that has fewer records than its unlimited dimension is fill in the rest.
     shape = None if variable.shape == dataset.shape else variable.shape
     document = add_values(found, HDF5Reference(at.path, name, shape), path, dataset)
+    if shape and dataset.dtype.kind in "iuf" and not has_own_fill(dataset):
+        gap = (
+            f"{at.name}: it has no fill value, so the records that were never written are zeros, as "
+            "with h5netcdf; the netCDF4 library gives its default fill value there"
+        )
+        found.gaps.append(gap)
+        found.not_carried.append(gap)
     found.packings[path] = packing = packing_in(variable.attrs)
     attributes = _attributes(found, at.name, variable.attrs, (FILL, "missing_value"))
     if markers := _finite_markers(packing.get("missing_value", [])):

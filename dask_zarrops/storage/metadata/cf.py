@@ -56,6 +56,16 @@ def changes_numbers(packing: Packing, zarr_format: int | None = None) -> list[st
     ]
 
 
+def lost_precisions(packing: Packing) -> list[str]:
+    """A message if xarray unpacks in a narrow type, which it learns from the attributes' own."""
+    given = (np.asarray(packing.get(name, 0.0)).dtype for name in ("scale_factor", "add_offset"))
+    return [
+        f"the {dtype} type of its scale and offset, which JSON cannot hold; xarray unpacks the "
+        "copy in 64 bits, so values may differ by rounding"
+        for dtype in {dtype for dtype in given if dtype.kind in "iuf" and dtype.itemsize < 8}
+    ]
+
+
 def with_missing_value(node: Node, value: Any) -> Node:
     """The array's metadata, changed so that xarray masks this value, or none if it is None."""
     layout = layout_of(node)
@@ -74,13 +84,17 @@ def _is_nan(value: Any) -> bool:
 
 
 def as_attribute(value: Any, dtype: DType) -> Any:
-    """A missing value as format 3 holds it."""
+    """A missing value as format 3 holds it. Raises if no value of the dtype equals it."""
     if dtype.kind == "c":
         return [as_attribute(part, np.dtype(float)) for part in (value.real, value.imag)]
     if dtype.kind == "f":
         return b64encode(struct.pack("<d", float(value))).decode()
     if dtype.kind in "biu":
-        return np.array(value).astype(dtype, casting="unsafe").item()
+        with np.errstate(invalid="ignore"):
+            held = np.array(value).astype(dtype, casting="unsafe").item()
+        if held != value:
+            raise ValueError(f"{dtype} cannot hold {value}")
+        return held
     if dtype.kind in "SUT":
         return value.decode("ascii") if isinstance(value, bytes) else str(value)
     raise TypeError(f"xarray has no missing value for {dtype}")

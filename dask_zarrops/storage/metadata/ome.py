@@ -29,12 +29,13 @@ def ome_in(attributes: Document) -> Document:
     return ome if isinstance(ome, dict) else {}
 
 
-def image_in(attributes: Document, label: str) -> Image | None:
+def image_in(attributes: Document, label: str, number: int = 0) -> Image | None:
+    """A group may list several pyramids, of which readers take the first."""
     ome = ome_in(attributes)
     if "multiscales" not in ome:
         return None
     try:
-        pyramid = ome["multiscales"][0]
+        pyramid = ome["multiscales"][number]
         axes = [axis if isinstance(axis, dict) else {"name": axis} for axis in _axes_of(pyramid)]
         channels = (
             number

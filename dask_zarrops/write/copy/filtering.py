@@ -16,6 +16,7 @@ from dask_zarrops.metrics import metered
 from dask_zarrops.scan.blocks import sliced_array
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.hierarchy import Hierarchy
+from dask_zarrops.write.chunking import Names
 
 _STRIDE = 1 << 16
 
@@ -55,13 +56,15 @@ Masks: TypeAlias = tuple[Mask | None, ...]
 """One for each axis."""
 
 
-def masks_for(where: Mapping[str, Any], source: Hierarchy) -> dict[str, Mask]:
+def masks_for(
+    where: Mapping[str, Any], source: Hierarchy, names: Mapping[str, Names]
+) -> dict[str, Mask]:
     """Check the masks against the source, and compute the lazy ones, together and once."""
     if not isinstance(where, Mapping):
         raise TypeError('where must map dimension names to masks, as in {"variants": mask}')
     users: dict[Any, list[tuple[StoredArray, int]]] = {}
     for path, array in source.arrays.items():
-        for axis, name in enumerate(source.nodes[path].dimension_names or ()):
+        for axis, name in enumerate(names[path]):
             users.setdefault(name, []).append((array, axis))
     if unknown := [name for name in where if name not in users]:
         known = ", ".join(sorted(filter(None, users))) or "none"

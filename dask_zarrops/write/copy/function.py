@@ -122,12 +122,12 @@ def copy(
         found.is_consolidated = False
         changes["zarr_format"] = create_array_kwargs.get("zarr_format", 3)
     destination.check_format(changes["zarr_format"])
-    by_name = {} if where is None else masks_for(where, found)
-    masks = {
-        path: tuple(by_name.get(name or "") for name in found.nodes[path].dimension_names or ())
-        for path in found.arrays
-    }
-    draft = _draft_of(found, masks, changes)
+    levels = ome.levels_in(found)
+    names = {path: _names(found, path, levels.get(path)) for path in found.arrays}
+    by_name = {} if where is None else masks_for(where, found, names)
+    masks = {path: tuple(by_name.get(name or "") for name in own) for path, own in names.items()}
+    draft = drafted(found, masks, changes, names)
+    _keep_conventions(draft, levels)
     nodes = draft.nodes
     arrays, bits = list(found.arrays.values()), {name: m.bits for name, m in by_name.items()}
     options = settings.batch_bytes, write_empty
@@ -186,16 +186,12 @@ def _hierarchy_at(source: Any, storage_options: dict[str, Any] | None) -> Hierar
     return hdf5_hierarchy(*place) if place else zarr_hierarchy(find_node(source, storage_options))
 
 
-def _draft_of(found: Hierarchy, masks: dict[str, Masks], changes: dict[str, Any]) -> Draft:
-    levels = ome.levels_in(found)
-    names = {path: _names(found, path, levels.get(path)) for path in found.arrays}
-    draft = drafted(found, masks, changes, names)
-    keep_missing_values(draft, exempt={*levels, *vcf.arrays_in(found)})
+def _keep_conventions(draft: Draft, levels: Mapping[str, Image]) -> None:
+    keep_missing_values(draft, exempt={*levels, *vcf.arrays_in(draft.source)})
     ome.keep_images(draft)
     vcf.keep_region_indexes(draft)
-    if found.is_consolidated:
+    if draft.source.is_consolidated:
         draft.nodes[""] = consolidated(draft.nodes)
-    return draft
 
 
 def _names(found: Hierarchy, path: str, image: Image | None) -> Names:

@@ -129,3 +129,13 @@ def test_plain_hdf5_with_a_fill_value_attribute(zarr_format):
         file["v"].dims[0].label, file["v"].attrs["_FillValue"] = "x", [-1.0]
     zo.copy("a.h5", "copy", zarr_format=zarr_format)
     assert_same(xr.open_zarr("copy", consolidated=False).v.values, np.array([0, np.nan]))
+
+
+def test_unwritten_records_without_a_fill_value_are_reported():
+    with netCDF4.Dataset("a.nc", "w") as file:
+        file.createDimension("t", None)
+        file.createVariable("long", "i4", ("t",), fill_value=False)[:3] = 1
+        file.createVariable("short", "i4", ("t",), fill_value=False)[:1] = 1
+    with pytest.warns(zo.NotCarriedWarning, match=r"over:\n  /short: .*never written[^\n]*$"):
+        zo.copy("a.nc", "copy")
+    assert_same(zarr.open("copy/short")[:], np.array([1, 0, 0], "i4"))

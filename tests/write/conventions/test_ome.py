@@ -55,9 +55,22 @@ def test_other_versions_are_reported_and_left():
     assert dict(zarr.open("b").attrs) == dict(zarr.open("a").attrs)
 
 
-def test_filtering_channels_keeps_their_names():
+def test_every_pyramid_of_an_image_is_converted_and_filtered():
     image("a")
-    zo.copy("a", "b", zarr_format=3)
+    group = zarr.open_group("a")
+    (first,) = group.attrs["multiscales"]
+    second = {**first, "datasets": [{"path": "other", "coordinateTransformations": [SCALE]}]}
+    group.attrs["multiscales"] = [first, second]
+    group.create_array("other", data=DATA)
+    zo.copy("a", "b", zarr_format=3, where={"c": np.array([False, True])})
+    v05.Image.from_zarr(zarr.open_group("b"))
+    assert_same(zarr.open("b/other")[:], DATA[1:])
+    assert zo.summarize("b").compute().channels == ("GFP",)
+
+
+def test_filtering_channels_keeps_their_names(zarr_format):
+    image("a")
+    zo.copy("a", "b", zarr_format=zarr_format)
     zo.copy("b", "c", where={"c": np.array([False, True])})
     assert zo.summarize("c").compute().channels == ("GFP",)
 

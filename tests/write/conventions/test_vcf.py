@@ -13,7 +13,7 @@ CHANGES = [
     {"where": {"variants": KEEP}},
     {"where": {"variants": KEEP}, "chunks": {"samples": 7}, "zarr_format": 3},
     {"chunks": {"variants": 300}},
-    {"chunks": {"variants": 100}, "shards": {"variants": 400}, "zarr_format": 3},
+    {"chunks": {"samples": 10}, "shards": {"samples": 50}, "zarr_format": 3},
 ]
 
 
@@ -43,7 +43,7 @@ def test_the_index_is_rebuilt(calls, changes):
     assert_same(zarr.open("b/region_index")[:], index_of(zarr.open("b")))
 
 
-@pytest.mark.parametrize("changes", CHANGES[::2])
+@pytest.mark.parametrize("changes", CHANGES)
 def test_vcztools_finds_every_variant_of_a_region(calls, changes):
     retrieval = pytest.importorskip("vcztools.retrieval")
     zo.copy(calls, "b", **changes)
@@ -61,9 +61,21 @@ def test_an_index_counts_the_chunks_of_the_calls(corpus):
     assert_same(zarr.open("b/region_index")[:], source["region_index"][:])
 
 
-def test_what_cannot_be_kept_is_reported(calls):
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"chunks": (300, 100, 2)},
+        {"chunks": "auto"},
+        {"shards": {"variants": 500}, "zarr_format": 3},
+    ],
+)
+def test_lengths_that_vcztools_misreads_are_reported(calls, changes):
     with pytest.warns(zo.NotCarriedWarning, match="one chunk length along variants"):
-        zo.copy(calls, "b", chunks=(300, 100, 2))
+        zo.copy(calls, "b", **changes)
+    zo.copy("b", "c")
+
+
+def test_an_index_that_cannot_be_rebuilt_is_reported(calls):
     shutil.rmtree("calls.vcz/variant_length")
     with pytest.warns(zo.NotCarriedWarning, match="without variant_length"):
         zo.copy(calls, "c", where={"variants": KEEP})

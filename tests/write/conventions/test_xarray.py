@@ -4,6 +4,7 @@ import xarray as xr
 import zarr
 
 import dask_zarrops as zo
+from tests.support.arrays import assert_same
 from tests.write.conventions.test_netcdf import EVERYTHING
 
 ENCODING = {
@@ -96,3 +97,39 @@ def test_to_zarr_by_name_and_what_it_cannot_keep():
     EVERYTHING.to_zarr("c", encoding=ENCODING)
     with pytest.warns(zo.NotCarriedWarning, match="scale_factor=0.5.*copy keeps"):
         zo.to_zarr("c/packed", "d")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "missing"), [("i2", np.nan), ("u1", -9999), ("i4", 0.5), ("?", -9), ("M8[ns]", -1)]
+)
+def test_a_missing_value_that_no_value_equals_masks_nothing(dtype, missing, zarr_format):
+    values = np.array([0, 241, 1]).astype(dtype)
+    zarr.create_group("a", zarr_format=zarr_format)
+    with pytest.warns(zo.NotCarriedWarning, match="its missing value"):
+        zo.to_zarr(xr.DataArray(values, dims="x", attrs={"_FillValue": missing}), "a", "v")
+    assert_same(xr.open_zarr("a", consolidated=False).v.values, values)
+
+
+def test_a_dataarray_is_written_as_another_dtype(zarr_format):
+    zarr.create_group("a", zarr_format=zarr_format)
+    plain = xr.DataArray([0.0, -1, 2], dims="x")
+    zo.to_zarr(plain, "a", "plain", dtype="i2")
+    zo.to_zarr(plain.assign_attrs(_FillValue=-1.0), "a", "marked", dtype="i2")
+    written = xr.open_zarr("a", consolidated=False)
+    assert_same(written.plain.values, np.array([0, -1, 2], "i2"))
+    assert_same(written.marked.values, np.array([0, np.nan, 2], "f4"))
+
+
+@pytest.mark.parametrize("scale", [np.float32(0.1), np.int16(2)])
+def test_a_narrow_scale_is_reported(scale):
+    with pytest.warns(zo.NotCarriedWarning, match=f"the {scale.dtype} type of its scale"):
+        zo.to_zarr(xr.DataArray([1, 2], dims="x", attrs={"scale_factor": scale}), "a")
+
+
+def test_no_chunk_is_absent_once_the_fill_value_is_gone():
+    """Format 2 leaves such a chunk undefined, and zarr 2 reads it as uninitialised memory."""
+    group = zarr.create_group("a")
+    group.create_array("v", shape=(7,), chunks=(2,), dtype="u2", dimension_names=["x"])[:2] = 5
+    zo.copy("a", "b", zarr_format=2, verify=True)
+    copied = zarr.open("b/v")
+    assert (copied.fill_value, copied.nchunks_initialized) == (None, 4)

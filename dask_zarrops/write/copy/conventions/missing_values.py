@@ -2,10 +2,13 @@
 
 from collections.abc import Collection
 
-import numpy as np
-
 from dask_zarrops.storage.hierarchy import Container
-from dask_zarrops.storage.metadata.cf import FILL, changes_numbers, with_missing_value
+from dask_zarrops.storage.metadata.cf import (
+    FILL,
+    changes_numbers,
+    lost_precisions,
+    with_missing_value,
+)
 from dask_zarrops.storage.metadata.nodes import with_attributes
 from dask_zarrops.write.copy.draft import Draft
 
@@ -28,12 +31,8 @@ def keep_missing_values(draft: Draft, exempt: Collection[str]) -> None:
                 draft.nodes[path] = with_missing_value(node, packing.get(FILL))
         except (TypeError, ValueError, OverflowError):
             draft.report(path, f"its missing value, {packing.get(FILL)!r}")
-        if any(isinstance(packing.get(n), np.float32) for n in ("scale_factor", "add_offset")):
-            draft.report(
-                path,
-                "the float32 type of its scale and offset, as JSON has only float64; xarray "
-                "unpacks the copy in float64, which differs by rounding",
-            )
+        for what in lost_precisions(packing):
+            draft.report(path, what)
 
 
 def _is_variable(draft: Draft, path: str, has_names: bool) -> bool:

@@ -30,7 +30,7 @@ def levels_in(source: Hierarchy) -> dict[str, Image]:
 
 def keep_images(draft: Draft) -> None:
     source = draft.source
-    for path, image in _images(source):
+    for path, image in dict(reversed([*_images(source)])).items():  # Each group's first.
         _filter_channels(draft, path, image)
     if source.container is not Container.ZARR or draft.zarr_format == source.zarr_format:
         return
@@ -58,10 +58,11 @@ def keep_images(draft: Draft) -> None:
 
 def _images(source: Hierarchy) -> Iterator[tuple[str, Image]]:
     for path, node in source.nodes.items():
-        with suppress(SourceError):  # Other conventions have a "multiscales" too.
-            if not node.is_array and (image := image_in(node.attributes, path)):
-                pyramid = ome_in(node.attributes)["multiscales"][0]
-                if image.axis_names or "version" in pyramid:
+        pyramids = [] if node.is_array else _parts(ome_in(node.attributes), "multiscales")
+        for number, pyramid in enumerate(pyramids):
+            with suppress(SourceError):  # Other conventions have a "multiscales" too.
+                image = image_in(node.attributes, path, number)
+                if image and (image.axis_names or "version" in pyramid):
                     yield path, image
 
 

@@ -22,6 +22,10 @@ _INDEX = "region_index"
 _COLUMNS = ("variant_contig", "variant_position", "variant_length")
 _FIELDS = 6
 _ROWS_AT_ONCE = 1 << 20
+_ONE_LENGTH = (
+    "one chunk length along variants, for shards too, without which vcztools may fail or miss "
+    "variants; give chunks by dimension name, and shard along samples"
+)
 
 
 def arrays_in(source: Hierarchy) -> set[str]:
@@ -34,16 +38,13 @@ def keep_region_indexes(draft: Draft) -> None:
     source = draft.source
     for prefix in _prefixes(source):
         old, new = (_chunk_lengths(nodes, prefix) for nodes in (source.nodes, draft.nodes))
-        is_filtered = any(draft.masks[path][0] for path in new)
-        if not new or (old == new and not is_filtered):
+        if not new:
+            continue
+        if _irregularity(draft.nodes, prefix) > _irregularity(source.nodes, prefix):
+            draft.report(prefix.rstrip("/"), _ONE_LENGTH)
+        if old == new and not any(draft.masks[path][0] for path in new):
             continue
         length = _index_length(new, prefix)
-        if any(n % length or (n > length and _is_call(path, prefix)) for path, n in new.items()):
-            draft.report(
-                prefix.rstrip("/"),
-                "one chunk length along variants, which VCF-Zarr's readers need; give chunks by "
-                "dimension name",
-            )
         if (path := prefix + _INDEX) not in source.arrays:
             continue
         if absent := [name for name in _COLUMNS if prefix + name not in new]:
@@ -80,6 +81,23 @@ def _chunk_lengths(nodes: Mapping[str, Node], prefix: str) -> dict[str, int]:
         for path, node in nodes.items()
         if _prefix_of(path) == prefix and (node.dimension_names or [""])[0] == "variants"
     }
+
+
+def _irregularity(nodes: Mapping[str, Node], prefix: str) -> int:
+    """0 for one length, 1 for the multiples that the specification allows, and 2 for the rest.
+
+    vcztools 0.1 reads only the first, and takes a shard for a chunk.
+    """
+    lengths = _chunk_lengths(nodes, prefix)
+    length = _index_length(lengths, prefix)
+    if any(
+        n % length
+        or (n > length and _is_call(p, prefix))
+        or n != layout_of(nodes[p]).object_shape[0]
+        for p, n in lengths.items()
+    ):
+        return 2
+    return int(len({*lengths.values()}) > 1)
 
 
 def _index_length(lengths: Mapping[str, int], prefix: str) -> int:
