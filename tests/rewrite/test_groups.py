@@ -211,6 +211,8 @@ def test_what_does_not_match_is_left_with_a_reason(flox, plugin):
 
 
 def test_a_dataset_is_read_once(flox, plugin):
+    if dask.__version__ == "2025.4.0":
+        pytest.skip("that Dask hands each Dataset to the hook separately")
     ds = dataset((3, 5, 6), store := Watched())
     store.reset()
     dask.compute(ds.groupby("time.month").mean(), ds.groupby("time.month").std())

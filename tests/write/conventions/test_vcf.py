@@ -13,7 +13,11 @@ CHANGES = [
     {"where": {"variants": KEEP}},
     {"where": {"variants": KEEP}, "chunks": {"samples": 7}, "zarr_format": 3},
     {"chunks": {"variants": 300}},
-    {"chunks": {"samples": 10}, "shards": {"samples": 50}, "zarr_format": 3},
+    {
+        "chunks": {"variants": 100, "samples": 10},
+        "shards": {"variants": 100, "samples": 50},
+        "zarr_format": 3,
+    },
 ]
 
 
