@@ -35,6 +35,20 @@ for line in sys.stdin:
     print(json.dumps(counts.tobytes().hex()), flush=True)
 """
 
+# The first run loads the kernels, and the garbage of those imports is collected before the next ones.
+_SAMPLED = """
+import gc, dask_zarrops as zo
+path = {path!r}
+def run():
+    ({job}).compute(scheduler="sync")
+def sampled():
+    for _ in range(3):
+        run()
+run()
+gc.collect()
+sampled()
+"""
+
 
 @contextmanager
 def serving(revision):
@@ -105,7 +119,7 @@ def _under_the_gil(bench):
         array = zarr.open_array(path)
         length = array.cdata_shape[0] * array.chunks[0]
         longer = tiled(bench, path, (10 * length, *array.shape[1:]))[0]
-        code = f"import dask_zarrops as zo; path = {longer!r}; ({job}).compute(scheduler='sync')"
+        code = _SAMPLED.format(path=longer, job=job)
         held, everything = (_samples(code, option) for option in ("--gil", "--idle"))
         row(title, f"{held / everything:.1%} (< 5%{', MISSED' * (held >= 0.05 * everything)})")
 
@@ -119,9 +133,5 @@ def _samples(code, option):
         # It may report an error for a process that has simply ended.
         subprocess.run(command, cwd=ROOT, capture_output=True, check=False)
         lines = Path(folder, "samples").read_text().splitlines()
-    in_tasks = (line for line in lines if "scan_box" in line)
-    return sum(
-        int(line.rpartition(" ")[2])
-        for line in in_tasks
-        if not ("numba/" in line or "importlib" in line)
-    )
+    in_tasks = (line for line in lines if "sampled (" in line and "scan_box" in line)
+    return sum(int(line.rpartition(" ")[2]) for line in in_tasks)
