@@ -1,5 +1,7 @@
 """The commands and their options."""
 
+import atexit
+import gc
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -107,6 +109,8 @@ _statistic = _together(
 @click.version_option(__version__)
 def main() -> None:
     """Exact statistics and safe copies of Zarr arrays larger than memory."""
+    # Collecting Dask's and zarr's modules at exit would take a sixth of a small job's time.
+    atexit.register(gc.freeze)
 
 
 @main.command()
