@@ -52,7 +52,7 @@ def draw(tables, path):
     axes.invert_yaxis()
     axes.set_xlabel("speed with zo.enable(), over the same code without it")
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="upper right", frameon=False)
+    figure.legend(loc="outside upper right", ncols=len(KINDS), frameon=False)
     figure.savefig(path)
 
 
