@@ -156,14 +156,12 @@ class Unique(Reducer[list[HostArray], HostArray]):
 
     def update(self, state: list[HostArray], batch: Batch) -> None:
         values = valid_values(batch, batch.values)
-        state.append(
-            kernels_of(batch).distinct(values)[0] if on_device(values) else self.combine([values])
-        )
+        state.append(kernels_of(batch).distinct(values)[0] if on_device(values) else values.copy())
         if sum(more.size + 512 for more in state[1:]) > max(16 * _MIN_PENDING, state[0].size):
             state[:] = [self.combine(state)]
 
     def compact(self, state: list[HostArray]) -> HostArray:
-        return self.combine(state)
+        return self.combine(state) if len(state) > 1 else state[0]
 
     def combine(self, states: Sequence[HostArray]) -> HostArray:
         values = np.concatenate(states)
