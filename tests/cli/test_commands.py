@@ -152,12 +152,7 @@ def test_a_progress_bar_then_ctrl_c_then_resume(tmp_path):
             "DASK_NUM_WORKERS": "2",
             "TERM": "xterm",
         }
-        process = subprocess.Popen(
-            command,
-            stderr=terminal,
-            env=environment,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-        )
+        process = subprocess.Popen(command, stderr=terminal, env=environment)
         os.close(terminal)  # So that reading fails, and does not hang, once the process has ended.
         shown, deadline = b"", time.monotonic() + 60
         while b"B/s" not in shown:
@@ -263,7 +258,6 @@ def test_ctrl_c_on_a_cluster(tmp_path, tmp_path_factory):
                 ],
                 stderr=subprocess.PIPE,
                 text=True,
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
             while not any(client.processing().values()):
                 assert process.poll() is None

@@ -279,8 +279,7 @@ def test_ctrl_c_stops_the_compiled_loop_within_a_second(tmp_path):
     for number in range(1, 20_000):
         os.link(tmp_path / "0.0", tmp_path / f"{number}.0")
     code = f"""
-import signal, dask, dask_zarrops as zo
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs ignore it.
+import dask, dask_zarrops as zo
 dask.config.set({{"scheduler": "sync", "zarrops.batch-size": "100 GiB"}})
 zo.histogram({str(tmp_path)!r}, 9, (0, 50), region=(slice(20),))[0].compute()
 print(flush=True)
