@@ -91,7 +91,7 @@ FAULTS = {
         Read,
         "stored_box",
         never_reversed,
-        test_reductions.test_any_axes_weights_and_condition,
+        test_reductions.test_an_operand_that_runs_the_other_way,
     ),
     "old chunks outlive a write of fill": (
         ObjectWriter,

@@ -147,6 +147,14 @@ def test_any_other_kind_of_source(stored, data):
     check_against_numpy(stored, data, lambda values, _, data: data.draw(sources_of(values)))
 
 
+@fuzzed(chunk_shapes(2), chunk_shapes(2), st.sampled_from([None, 0, 1]), examples=0.5)
+def test_an_operand_that_runs_the_other_way(chunks, other_chunks, axis):
+    values, weights = noise((13, 11), "i4"), noise((13, 11), "u1", 1)
+    backwards = da.from_zarr(saved({}, weights[::-1, ::-1], other_chunks))[::-1, ::-1]
+    found = zo.sum(saved({}, values, chunks), axis, weights=backwards).compute()
+    np.testing.assert_array_equal(found, (values * weights).sum(axis))
+
+
 @pytest.mark.parametrize("dtype", ["?", "u1", "i2", "u8", "f2", "f4", "f8"])
 def test_numpys_dtypes(dtype):
     values = noise((4, 3), dtype)
