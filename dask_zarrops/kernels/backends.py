@@ -12,6 +12,7 @@ from dask_zarrops.kernels.batches import Batch, Moments, NaNs
 from dask_zarrops.kernels.blocks import Block, HostArray, on_device
 from dask_zarrops.kernels.cuts import Cuts
 from dask_zarrops.kernels.keys import KeyCounts, KeyRanges, KeySpans
+from dask_zarrops.kernels.residency import Receiver
 from dask_zarrops.metrics import note_loading
 
 
@@ -67,7 +68,7 @@ class Kernels(Protocol):
         It leaves placeholders in those entries, which the caller must replace.
         """
 
-    def find_spans(self, keys: HostArray, cells: HostArray, spans: KeySpans) -> HostArray:
+    def find_spans(self, keys: Block, cells: Block, spans: KeySpans) -> Block:
         """For each key, the number of the span that holds it among those of its cell, or -1."""
 
     def with_extremes(self, values: Block, use: Callable[[HostArray, bool], object]) -> None:
@@ -86,16 +87,19 @@ class Kernels(Protocol):
         """Add each weight, or 1, to its slot of ``sums``, which has a 64-bit or complex dtype."""
 
     def compress(self, values: Block, keep: Block) -> Block:
-        """``values[keep]``."""
+        """``values[keep]``. On a device it is a ``Filtered``, which only kernels can take."""
 
-    def distinct(self, values: Block) -> tuple[HostArray, HostArray]:
-        """Values and their counts, in no order and with a value possibly listed more than once."""
+    def distinct(self, values: Block, receiver: Receiver) -> None:
+        """Give the receiver values and their counts: in no order, and perhaps in several parts."""
 
     def count_keys(self, values: Block, ranges: KeyRanges, found: KeyCounts) -> None:
         """Add the values' keys to ``found``."""
 
-    def select_keys(self, values: Block, ranges: KeyRanges) -> HostArray:
-        """The keys that lie in the ranges, in no order."""
+    def select_keys(self, values: Block, ranges: KeyRanges, room: int, receiver: Receiver) -> None:
+        """Give the receiver the keys that lie in the ranges, in no order.
+
+        If it is due more than ``room`` in all, it may get only that many.
+        """
 
 
 def kernels_for(block: Block, compiled: bool = True) -> Kernels:

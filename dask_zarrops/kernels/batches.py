@@ -5,11 +5,23 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from dask_zarrops.kernels.blocks import Block, HostArray, Shape, flattened
+from dask_zarrops.kernels.blocks import (
+    Block,
+    Filtered,
+    HostArray,
+    Shape,
+    flattened,
+    namespace,
+    on_device,
+)
+from dask_zarrops.kernels.residency import when_copied
+
+SlotFinder: TypeAlias = Callable[[HostArray, bool], HostArray]
+"""Gives each label's slot, or -1. It is told whether it may use compiled kernels."""
 
 
 class NaNs(Enum):
@@ -20,6 +32,12 @@ class NaNs(Enum):
     SKIP = "skip"
     AS_ZERO = "as zero"
     """Unlike skipping, this multiplies its weight by zero, for the total and for the count."""
+
+
+def positions(shape: Shape, axis: int, like: Block) -> Block:
+    """0, 1, 2, ... along one axis, in an array that broadcasts to the shape and is where ``like`` is."""
+    along = [length if own == axis else 1 for own, length in enumerate(shape)]
+    return namespace(like).arange(shape[axis]).reshape(along)
 
 
 class Targets(NamedTuple):
@@ -51,10 +69,12 @@ class Targets(NamedTuple):
             number = number * length + at
         return number
 
-    def numbers(self) -> HostArray:
-        """The row of each cell, in an array of the box's shape."""
-        steps = np.ix_(*(np.arange(n) * stride for n, stride in zip(self.shape, self.strides)))
-        return sum(steps, np.array(self.first))
+    def numbers(self, like: Block = None) -> Block:
+        """The row of each cell, in an array of the box's shape that is where ``like`` is."""
+        steps = (
+            positions(self.shape, axis, like) * stride for axis, stride in enumerate(self.strides)
+        )
+        return sum(steps, self.first)
 
     def view_of(self, state: HostArray) -> HostArray:
         box = [slice(at, at + length) for at, length in zip(self.corner, self.shape)]
@@ -66,7 +86,7 @@ class BatchPlace(NamedTuple):
 
     corner: Shape
     origin: Shape
-    """The corner of its task's box."""
+    """The corner of its task's box, or of its block if the task has several."""
     extent: Shape
     """The shape of that box."""
     kept: tuple[int, ...]
@@ -98,12 +118,25 @@ class Runs:
         return self.slots.repeat(np.diff(self.starts)).reshape(self.shape)
 
 
+class TaskLabels(Protocol):
+    """The labels of all a task's blocks.
+
+    With them a grouped state has its final size before the first block, and can stay on a device.
+    """
+
+    def assign_slots(self, slots_of: SlotFinder) -> bool:
+        """Have every label given its slot, and say whether any has one."""
+
+    def slots_for(self, labels: Block, slots_of: SlotFinder) -> Block:
+        """The slots that were assigned, for some of the labels that are on a device."""
+
+
 @dataclass(frozen=True, eq=False)
 class Batch:
     """Some elements of an aggregation's terms, with the cells that they are reduced into.
 
-    Its arrays are all on the host or all on one device, have its number of axes, and broadcast to
-    its shape.
+    Its arrays have its number of axes, and broadcast to its shape. They are all on the host or all
+    on one device, except that the labels of a batch on a device may be on the host.
     """
 
     columns: tuple[Block, ...]
@@ -116,9 +149,13 @@ class Batch:
     compiled: bool = False
     """Whether the job is large enough to use Numba's kernels."""
     labels: Block | None = None
-    """As they were given, perhaps masked. Kernels take ``groups`` instead."""
+    """As they were given, perhaps masked. Kernels take ``groups`` or ``member_cells`` instead."""
     groups: Runs | None = None
     place: BatchPlace | None = None
+    task_labels: TaskLabels | None = None
+    """With labels, in a task that has blocks on a device."""
+    member_cells: Filtered | None = None
+    """On a device, in place of ``groups``: the cell of each element that is in a group, flat."""
 
     @property
     def values(self) -> Block:
@@ -147,6 +184,16 @@ class Batch:
         where, weights, labels = (None if a is None else function(a) for a in optional)
         columns = tuple(map(function, self.columns))
         return replace(self, columns=columns, where=where, weights=weights, labels=labels)
+
+    def when_on_host(self, use: Callable[["Batch"], object]) -> None:
+        """Call ``use`` with a copy on the host, now or at ``copy_back``."""
+        arrays = self.arrays
+
+        def rebuild(*copies: HostArray) -> None:
+            by_id = dict(zip(map(id, arrays), copies))
+            use(self.mapped(lambda array: by_id[id(array)]))
+
+        when_copied(rebuild, *arrays)
 
     def cell_numbers(self) -> HostArray:
         """Each element's row of the state, which is negative if it is in no group."""
@@ -189,11 +236,11 @@ class Moments(NamedTuple):
     def absorb(self, other: "Moments") -> None:
         """Add another part in place, by Chan's formula, which is stable."""
         weights, means, squares = self
-        if not (weights.any() or means.any()):
+        if not (on_device(weights) or weights.any() or means.any()):
             weights[...], means[...], squares[...] = other
             return
         together = weights + other.weights
-        share = np.divide(other.weights, together, out=np.zeros_like(means), where=together != 0)
+        share = other.weights / np.where(together != 0, together, np.inf)
         shift = other.means - means
         squares += other.squares + shift * (weights * share) * shift
         means += shift * share

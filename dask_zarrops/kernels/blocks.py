@@ -1,6 +1,7 @@
 """What kind of block this is, and where it lives."""
 
 import sys
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,9 +15,49 @@ DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 
 
+@dataclass(frozen=True, eq=False)
+class Filtered:
+    """``values[keep]`` of two flat CuPy arrays, which the CUDA kernels take in place of a block.
+
+    To make that array, the host would have to wait for its length.
+    """
+
+    values: Block
+    keep: Block
+
+    @property
+    def size(self) -> int:
+        """With the values that are not kept."""
+        return self.values.size
+
+    @property
+    def dtype(self) -> DType:
+        return self.values.dtype
+
+    @property
+    def device(self) -> Any:
+        return self.values.device
+
+    def view(self, dtype: DType | str) -> "Filtered":
+        return Filtered(self.values.view(dtype), self.keep)
+
+    def astype(self, dtype: DType | type) -> "Filtered":
+        return Filtered(self.values.astype(dtype), self.keep)
+
+    def __getitem__(self, span: slice) -> "Filtered":
+        return Filtered(self.values[span], self.keep[span])
+
+
+def arrays_in(block: Block) -> tuple[Block, ...]:
+    """The array itself, or the two of a ``Filtered``."""
+    return (block.values, block.keep) if isinstance(block, Filtered) else (block,)
+
+
 def on_device(block: object) -> bool:
-    """Whether this is a CuPy array. Never imports CuPy."""
-    return isinstance(block, getattr(sys.modules.get("cupy"), "ndarray", ()))
+    """Whether this is a CuPy array or a ``Filtered``. Never imports CuPy."""
+    return (cupy := sys.modules.get("cupy")) is not None and isinstance(
+        block, (getattr(cupy, "ndarray", ()), Filtered)
+    )
 
 
 def namespace(block: Block) -> Any:

@@ -39,7 +39,7 @@ class ValueCounter:
         if (device := on_device(values)) not in self._tables:
             kernels = kernels_for(values, self._compiled)
             self._tables[device], self._room = (
-                kernels.ValueTable(values.itemsize, self._value_classes),
+                kernels.ValueTable(values.dtype.itemsize, self._value_classes),
                 0,
             )
         return self._tables[device]

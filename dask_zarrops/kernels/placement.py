@@ -1,15 +1,13 @@
 """Putting blocks where ``zarrops.device`` says they are reduced."""
 
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from dask_zarrops.kernels.batches import Batch
-from dask_zarrops.kernels.blocks import Block, namespace, on_device, to_host
+from dask_zarrops.kernels.blocks import Block, HostArray, namespace, on_device, to_host
 from dask_zarrops.kernels.cuda.launch import check_toolkit, require_cupy
-from dask_zarrops.kernels.residency import beside, finished
+from dask_zarrops.kernels.residency import beside, make_room
 
 
 class Placement:
@@ -19,59 +17,59 @@ class Placement:
         self._device = device
         self.uploads = device == "gpu"
         """Whether blocks on the host are sent to a GPU."""
-        self._pending: tuple[Batch, Callable[[Batch], None]] | None = None
-        self._here: Block = None
-        """Stands for the device that host blocks are sent to."""
         if self.uploads:
             self._cupy = require_cupy()
-            self._stream = self._cupy.cuda.Stream(non_blocking=True)
             self._here = self._cupy.empty(0, np.uint8)
+            """Stands for the device that host blocks are sent to."""
             check_toolkit(self._here)
-            self._pinned: Any = np.empty(0, np.uint8)
 
     def send(self, batch: Batch, use: Callable[[Batch], None]) -> None:
-        """Have ``use`` called with the batch, now or by the next ``send`` or ``drain``."""
-        if self._device == "auto" and not any(map(on_device, batch.arrays)):
-            use(batch)
-        elif self._device == "cpu" or batch.values.dtype.itemsize > 8 or batch.labels is not None:
-            use(batch.mapped(to_host))
-        elif batch.is_plain and not on_device(batch.values):
-            self._upload(batch, use)
-        else:
-            with beside(*batch.arrays, self._here):
-                use(batch.mapped(require_cupy().asarray))
-
-    def drain(self) -> None:
-        if self._pending is not None:
-            (batch, use), self._pending = self._pending, None
-            self._stream.synchronize()
-            with beside(batch.values):
-                use(batch)
+        """Call ``use`` with the batch, on a GPU if it should be. Its arrays are free afterwards."""
+        if on_device(batch.values) or not (self.uploads and _gains_by_upload(batch)):
+            return use(batch)
+        with beside(self._here):
+            use(batch.mapped(self._uploaded))
+        make_room()
 
     def together(self, blocks: list[Block]) -> list[Block]:
         """Blocks that one expression may need side by side, all on the device if any is."""
-        resident = [block for block in blocks if on_device(block)]
-        if self._device == "cpu" or not resident:
-            return [to_host(finished(block)) for block in blocks]
-        check_toolkit(resident[0])
-        for block in resident:
-            if block.device.id != resident[0].device.id:
-                finished(block)
-        with beside(*resident):
-            return [namespace(resident[0]).asarray(block) for block in blocks]
+        first = next(filter(on_device, blocks), None)
+        if self._device == "cpu" or first is None:
+            return [*map(_downloaded, blocks)]
+        check_toolkit(first)
+        return [_moved(block, first) for block in blocks]
 
-    def _upload(self, batch: Batch, use: Callable[[Batch], None]) -> None:
-        """From a pinned buffer on a stream of its own, to overlap with decoding the next chunk."""
-        self.drain()
-        values = batch.values
-        if self._pinned.size < values.nbytes:
-            memory = self._cupy.cuda.alloc_pinned_memory(values.nbytes)
-            self._pinned = np.frombuffer(memory, np.uint8, values.nbytes)
-        staged = self._pinned[: values.nbytes].view(values.dtype).reshape(values.shape)
-        staged[...] = values
-        # The pool may hand back memory that a kernel on the current stream is still reading.
-        with beside(self._here):
-            copy = self._cupy.empty(values.shape, values.dtype)
-            self._stream.wait_event(self._cupy.cuda.get_current_stream().record())
-            copy.set(staged, stream=self._stream)
-        self._pending = replace(batch, columns=(copy,)), use
+    def _uploaded(self, array: HostArray) -> Block:
+        """Through a pinned copy, which CuPy keeps until it is sent, so that decoding can go on."""
+        memory = self._cupy.cuda.alloc_pinned_memory(array.nbytes)
+        staged = np.frombuffer(memory, array.dtype, array.size).reshape(array.shape)
+        staged[...] = array
+        return self._cupy.asarray(staged)
+
+
+def _gains_by_upload(batch: Batch) -> bool:
+    """Values that are kept to be sorted would only come back, and labels are looked up on the host."""
+    return batch.values.dtype.itemsize <= 8 and batch.labels is None and batch.place is None
+
+
+def _downloaded(block: Block) -> HostArray:
+    with beside(block):
+        return to_host(block)
+
+
+def _moved(block: Block, like: Block) -> Block:
+    """The block on another's device. The two devices wait for each other, and the host for neither."""
+    cupy = namespace(like)
+    if not on_device(block) or block.device.id == like.device.id:
+        with beside(like):
+            return cupy.asarray(block)
+    with beside(block):
+        compact = block if block.flags.c_contiguous else block.copy()
+        there = cupy.cuda.get_current_stream()
+        is_ready = there.record()
+    with beside(like):
+        here = cupy.cuda.get_current_stream()
+        here.wait_event(is_ready)
+        copy = cupy.asarray(compact)
+        there.wait_event(here.record())  # Before its memory is used again.
+        return copy

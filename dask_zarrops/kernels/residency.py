@@ -6,17 +6,33 @@ arrays on the host, everything here happens at once.
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from dask_zarrops.kernels.blocks import Block, HostArray, flattened, namespace, on_device, to_host
+from dask_zarrops.kernels.blocks import (
+    Block,
+    Filtered,
+    HostArray,
+    arrays_in,
+    flattened,
+    namespace,
+    on_device,
+)
 
-_MAX_PENDING_BYTES = 64 << 20
+Value = TypeVar("Value")
+
+
+class Receiver(NamedTuple):
+    """Takes a result of unknown length. A device gives one result for all calls with equal keys."""
+
+    key: Hashable
+    use: Callable[..., object]
 
 
 class _Pending(NamedTuple):
@@ -24,13 +40,19 @@ class _Pending(NamedTuple):
     arrays: tuple[Any, ...]
 
 
+class _Open(NamedTuple):
+    value: Any
+    close: Callable[[Any], object]
+
+
 @dataclass
 class _Stay:
+    max_held_bytes: int
     streams: dict[int, Any] = field(default_factory=dict)
     constants: dict[tuple[int, int], tuple[HostArray, Block]] = field(default_factory=dict)
-    totals: dict[object, Block] = field(default_factory=dict)
+    open: dict[Hashable, _Open] = field(default_factory=dict)
     pending: list[_Pending] = field(default_factory=list)
-    pending_bytes: int = 0
+    held_bytes: int = 0
 
 
 class _PerThread(threading.local):
@@ -44,9 +66,12 @@ _thread = _PerThread()
 
 
 @contextmanager
-def staying() -> Iterator[None]:
-    """Keep results on the device for one task, which must ``copy_back`` before it reads them."""
-    outer, _thread.stay = _thread.stay, (stay := _Stay())
+def staying(max_held_bytes: int) -> Iterator[None]:
+    """Keep results on the device for one task, which must ``copy_back`` before it reads them.
+
+    ``make_room`` copies them back early if the arrays that wait there pass the limit.
+    """
+    outer, _thread.stay = _thread.stay, (stay := _Stay(max_held_bytes))
     try:
         yield
     finally:
@@ -76,14 +101,6 @@ def _stream_on(number: int, cupy: Any, stay: _Stay) -> Any:
     return stay.streams[number]
 
 
-def finished(block: Block) -> Block:
-    """The block, once its device is done with it, for use from another stream or device."""
-    if on_device(block):
-        with beside(block):
-            namespace(block).cuda.get_current_stream().synchronize()
-    return block
-
-
 def uploaded(constant: HostArray, like: Block) -> Block:
     """A copy of a host array on the device of ``like``. It is sent only once in a task."""
     known = _thread.stay.constants if _thread.stay else {}
@@ -93,16 +110,43 @@ def uploaded(constant: HostArray, like: Block) -> Block:
 
 
 @contextmanager
-def total_for(state: HostArray, like: Block, merge: np.ufunc = np.add) -> Iterator[Block]:
+def accumulating(
+    key: Hashable, like: Block, make: Callable[[], Value], close: Callable[[Value], object]
+) -> Iterator[Value]:
+    """Something on the block's device that all the task's blocks add to.
+
+    It is made when first asked for. ``copy_back`` calls ``close``, which should call ``when_copied``.
+    """
+    known, key = _thread.stay.open if _thread.stay else {}, (key, like.device.id)
+    if key not in known:
+        known[key] = _Open(make(), close)
+    yield known[key].value
+    if not _thread.stay:
+        close(known[key].value)
+
+
+def key_of(state: HostArray) -> Hashable:
+    """The same for every view of the same part of a state."""
+    return state.ctypes.data, state.shape
+
+
+def total_for(
+    state: HostArray, like: Block, merge: np.ufunc = np.add
+) -> AbstractContextManager[Block]:
     """An array on the block's device for kernels to add to, which is later merged into the state."""
-    cupy, known = namespace(like), _thread.stay.totals if _thread.stay else {}
-    key = state.ctypes.data, state.shape, like.device.id
-    if is_new := key not in known:
-        known[key] = cupy.zeros(state.shape, state.dtype) if merge is np.add else cupy.array(state)
-    total = known[key]
-    yield total
-    if is_new:
-        when_copied(lambda found: merge(state, found, out=state), total)
+    cupy = namespace(like)
+
+    def make() -> Block:
+        return cupy.zeros(state.shape, state.dtype) if merge is np.add else cupy.array(state)
+
+    close = partial(when_copied, lambda found: merge(state, found, out=state))
+    return accumulating(key_of(state), like, make, close)
+
+
+def hold(block: Block) -> None:
+    """Note that a block stays on its device until ``copy_back``."""
+    if stay := _thread.stay:
+        stay.held_bytes += sum(array.nbytes for array in arrays_in(block))
 
 
 def when_copied(use: Callable[..., object], *arrays: Any) -> None:
@@ -111,24 +155,51 @@ def when_copied(use: Callable[..., object], *arrays: Any) -> None:
         use(*arrays)
     elif stay := _thread.stay:
         stay.pending.append(_Pending(use, arrays))
-        stay.pending_bytes += sum(array.nbytes for array in filter(on_device, arrays))
-        if stay.pending_bytes > _MAX_PENDING_BYTES:
-            copy_back()
+        for block in filter(on_device, arrays):
+            hold(block)
     else:
-        use(*map(to_host, arrays))
+        _deliver([_Pending(use, arrays)])
+
+
+def make_room() -> None:
+    """Copy back now if more is held than the task may hold."""
+    if (stay := _thread.stay) and stay.held_bytes > stay.max_held_bytes:
+        copy_back()
 
 
 def copy_back() -> None:
-    """Bring all that is pending to the host, in one copy from each device."""
-    if not (stay := _thread.stay) or not stay.pending:
-        return
-    pending, stay.pending, stay.totals, stay.pending_bytes = stay.pending, [], {}, 0
-    by_device: dict[int, list[Block]] = defaultdict(list)
-    for array in (array for own in pending for array in filter(on_device, own.arrays)):
-        by_device[array.device.id].append(array)
-    copies = {id(a): copy for own in by_device.values() for a, copy in zip(own, _together(own))}
+    """Bring every result to the host, in one copy from each device.
+
+    Results of unknown length take a second: the first brings their lengths.
+    """
+    while (stay := _thread.stay) and (stay.open or stay.pending):
+        closing, stay.open = stay.open, {}
+        for value, close in closing.values():
+            close(value)
+        pending, stay.pending, stay.held_bytes = stay.pending, [], 0
+        _deliver(pending)
+
+
+def _device_arrays(pending: list[_Pending]) -> Iterator[Block]:
+    blocks = (block for own in pending for block in own.arrays if on_device(block))
+    return (array for block in blocks for array in arrays_in(block))
+
+
+def _deliver(pending: list[_Pending]) -> None:
+    by_device: dict[int, dict[int, Block]] = defaultdict(dict)
+    for array in _device_arrays(pending):
+        by_device[array.device.id][id(array)] = array
+    copies: dict[int, HostArray] = {}
+    for own in by_device.values():
+        copies |= zip(own, _together([*own.values()]))
+
+    def copy_of(block: Any) -> Any:
+        if isinstance(block, Filtered):
+            return copy_of(block.values)[copy_of(block.keep)]
+        return copies.get(id(block), block)
+
     for use, arrays in pending:
-        use(*(copies.get(id(array), array) for array in arrays))
+        use(*map(copy_of, arrays))
 
 
 def _together(arrays: list[Block]) -> Iterator[HostArray]:

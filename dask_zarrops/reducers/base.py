@@ -184,7 +184,7 @@ def kernels_of(batch: Batch) -> Kernels:
 
 
 def valid_values(batch: Batch, array: Block) -> Block:
-    """One of a batch's arrays, flat and without what is missing."""
+    """One of a batch's arrays, flat and without what is missing; see ``Kernels.compress``."""
     flat = batch.flat(array)
     if batch.where is None:
         return flat

@@ -6,9 +6,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from dask_zarrops.kernels.backends import kernels_for
 from dask_zarrops.kernels.batches import Batch
-from dask_zarrops.kernels.blocks import Block, DType, HostArray, is_narrow, on_device
+from dask_zarrops.kernels.blocks import DType, HostArray, is_narrow, on_device
 from dask_zarrops.kernels.generic.cells import worst
 from dask_zarrops.kernels.generic.counting import extremes
 from dask_zarrops.reducers.base import (
@@ -98,11 +97,11 @@ class Ranges(Reducer[list[Extent], Extents]):
 
     def update(self, state: list[Extent], batch: Batch) -> None:
         for number, column in enumerate(batch.columns):
-            values = valid_values(batch, column)
-            if not on_device(values):
-                state[number] = joined([state[number], extent_of(values, self.finite)])
-            elif values.size:
-                _widen_on_device(state, number, values, self.finite)
+            if on_device(column):
+                _widen_on_device(state, number, batch, self.finite)
+            else:
+                found = extent_of(valid_values(batch, column), self.finite)
+                state[number] = joined([state[number], found])
 
     def compact(self, state: list[Extent]) -> Extents:
         return tuple(state)
@@ -123,24 +122,25 @@ def extent_of(values: HostArray, finite: bool = False) -> Extent:
     return Extent(ends, has_nan)
 
 
-def _widen_on_device(state: list[Extent], number: int, values: Block, finite: bool) -> None:
-    """Add a block's extent to that of a column.
+def _widen_on_device(state: list[Extent], number: int, batch: Batch, finite: bool) -> None:
+    """Add a batch's extent to that of a column.
 
     To see whether it has infinities would mean waiting for the device. So if they are to be left
     out, the extremes are always found a second time, without them.
     """
-    dtype, kernels = values.dtype, kernels_for(values)
+    values = batch.columns[number]
+    dtype, kernels = values.dtype, kernels_of(batch)
 
     def widen(ends: HostArray, has_nan: bool) -> None:
         state[number] = joined([state[number], Extent(ends.astype(dtype), has_nan)])
 
     values = values.astype(np.float32) if is_narrow(dtype) else values
     if finite and dtype.kind == "f":
-        kernels.with_extremes(values, lambda ends, has_nan: widen(ends[:0], has_nan))
+        kernels.with_extremes(valid_values(batch, values), lambda ends, nan: widen(ends[:0], nan))
         numbers = np.where(np.isinf(values), values.dtype.type(np.nan), values)
-        kernels.with_extremes(numbers, lambda ends, _: widen(ends, False))
+        kernels.with_extremes(valid_values(batch, numbers), lambda ends, _: widen(ends, False))
     else:
-        kernels.with_extremes(values, widen)
+        kernels.with_extremes(valid_values(batch, values), widen)
 
 
 def joined(extents: Sequence[Extent]) -> Extent:

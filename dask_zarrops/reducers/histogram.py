@@ -8,7 +8,8 @@ from math import prod
 import numpy as np
 
 from dask_zarrops.kernels.batches import Batch
-from dask_zarrops.kernels.blocks import Block, DType, HostArray, flattened, is_narrow, namespace
+from dask_zarrops.kernels.blocks import Block, DType, Filtered, HostArray, flattened, is_narrow
+from dask_zarrops.kernels.cuda import groups as device_groups
 from dask_zarrops.kernels.generic.groups import members
 from dask_zarrops.reducers.base import DenseReducer, added, kernels_of, valid_values
 from dask_zarrops.reducers.bins import Bins
@@ -39,6 +40,11 @@ class Histogram(DenseReducer[HostArray]):
 
     def update(self, state: HostArray, batch: Batch) -> None:
         kernels, targets, cuts = kernels_of(batch), batch.targets, self.bins[0].cuts
+        if batch.member_cells:
+            inside = device_groups.members(batch)
+            places = inside.values * np.uint32(self.slots) + batch.flat(self._slots_of(batch))
+            kernels.add_at(Filtered(places, inside.keep), None, state.reshape(-1))
+            return
         if batch.groups:
             cells, slots, weights = members(
                 replace(batch, columns=(self._slots_of(batch),)), batch.where
@@ -52,15 +58,12 @@ class Histogram(DenseReducer[HostArray]):
             if (values := valid_values(batch, batch.values)).size:
                 kernels.count_slots(values, cuts, state[targets.first])
             return
-        slots, first, last = self._slots_of(batch), targets.first, 0
-        if targets.size > 1:
-            numbers = targets.numbers() - first
-            slots = slots + namespace(slots).asarray((numbers * self.slots).astype(np.uint32))
-            last = numbers.flat[-1]
-        reached = state[first : first + last + 1].reshape(-1)
+        slots = self._slots_of(batch)
+        if len(state) > 1:
+            slots = slots + (targets.numbers(slots) * self.slots).astype(np.uint32)
         weights = None if batch.weights is None else valid_values(batch, batch.weights)
         if (slots := valid_values(batch, slots)).size:
-            kernels.add_at(slots, weights, reached)
+            kernels.add_at(slots, weights, state.reshape(-1))
 
     def combine(self, states: Sequence[HostArray]) -> HostArray:
         return added(states)

@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from dask_zarrops.kernels.batches import Batch
-from dask_zarrops.kernels.blocks import DType, HostArray, to_host
+from dask_zarrops.kernels.blocks import DType, HostArray
 from dask_zarrops.kernels.generic import counting as generic
 from dask_zarrops.kernels.keys import KeyCounts, KeyRanges
+from dask_zarrops.kernels.residency import Receiver, when_copied
 from dask_zarrops.reducers.base import Reducer, kernels_of, rows_of
 from dask_zarrops.reducers.distinct import Table, Tables, combined_tables
 
@@ -45,7 +46,7 @@ class CountKeys(Reducer[KeyCounts, Buckets]):
                 if weights is None:
                     kernels_of(batch).count_keys(values, ranges, own)
                 else:
-                    generic.count_keys(to_host(values), ranges, own, to_host(weights))
+                    when_copied(partial(_count_repeated, ranges, own), values, weights)
 
     def compact(self, state: KeyCounts) -> Buckets:
         cells, used = np.divmod(np.flatnonzero(state.counts != 0), state.counts.shape[1])
@@ -71,6 +72,12 @@ class CountKeys(Reducer[KeyCounts, Buckets]):
         return max(self._used, key=lambda ranges: ranges.offsets[-1])
 
 
+def _count_repeated(
+    ranges: KeyRanges, found: KeyCounts, values: HostArray, repeats: HostArray
+) -> None:
+    generic.count_keys(values, ranges, found, repeats)
+
+
 @dataclass(frozen=True, eq=False)
 class CollectKeys(Reducer[Tables, Table]):
     """The table of the keys in some ranges, for when they are known to be few."""
@@ -78,6 +85,8 @@ class CollectKeys(Reducer[Tables, Table]):
     ranges: tuple[KeyRanges | None, ...]
     dtype: DType
     """Of the keys."""
+    sizes: tuple[int, ...]
+    """How many keys each cell's ranges hold, in the whole array."""
 
     def start(self, cells: int) -> Tables:
         return Tables([Table.of_cell(0, np.empty(0, self.dtype), np.empty(0, np.int64))])
@@ -85,11 +94,11 @@ class CollectKeys(Reducer[Tables, Table]):
     def update(self, state: Tables, batch: Batch) -> None:
         for cell, values, weights in rows_of(batch):
             if (ranges := self.ranges[cell]) and weights is None:
-                keys = kernels_of(batch).select_keys(values, ranges)
-                state.add(Table.of_cell(cell, *np.unique(keys, return_counts=True)))
+                receiver = Receiver((id(state), cell), partial(_add_keys, state, cell))
+                # Room for one more than can be, so that data which has changed is noticed.
+                kernels_of(batch).select_keys(values, ranges, self.sizes[cell] + 1, receiver)
             elif ranges:
-                inside, keys, _ = generic.keys_within(to_host(values), ranges)
-                state.add(Table.of_cell(cell, keys, to_host(weights)[inside]))
+                when_copied(partial(_add_repeated, state, cell, ranges), values, weights)
 
     def compact(self, state: Tables) -> Table:
         return combined_tables(state.tables)
@@ -99,3 +108,14 @@ class CollectKeys(Reducer[Tables, Table]):
 
     def nbytes(self, cells: int) -> int:
         return 20 << 21
+
+
+def _add_keys(state: Tables, cell: int, keys: HostArray) -> None:
+    state.add(Table.of_cell(cell, *np.unique(keys, return_counts=True)))
+
+
+def _add_repeated(
+    state: Tables, cell: int, ranges: KeyRanges, values: HostArray, repeats: HostArray
+) -> None:
+    inside, keys, _ = generic.keys_within(values, ranges)
+    state.add(Table.of_cell(cell, keys, repeats[inside]))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product, starmap
 from math import prod
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_zarrops.kernels.batches import Batch, BatchPlace
-from dask_zarrops.kernels.blocks import DType, HostArray, Shape, to_host
+from dask_zarrops.kernels.blocks import DType, HostArray, Shape
 from dask_zarrops.kernels.generic.cells import worst
 from dask_zarrops.reducers.base import Reducer
 from dask_zarrops.reducers.distinct import Table
@@ -100,11 +101,14 @@ class Samples(Reducer[list[Sample], tuple[Sample, ...]]):
         return []
 
     def update(self, state: list[Sample], batch: Batch) -> None:
-        batch, place = batch.mapped(to_host), batch.place
+        batch.when_on_host(partial(self._keep, state))
+
+    def _keep(self, state: list[Sample], batch: Batch) -> None:
+        place = batch.place
         assert place is not None
-        if not state:
-            state.append(self._blank(place, batch.labels))
-        (sample,), starts = state, np.subtract(place.corner, place.origin)
+        if not (sample := next((own for own in state if own.origin == place.origin), None)):
+            state.append(sample := self._blank(place, batch.labels))
+        starts = np.subtract(place.corner, place.origin)
         box = tuple(map(slice, starts, starts + batch.shape))
         if batch.where is None:
             sample.values[box] = batch.values

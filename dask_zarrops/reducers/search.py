@@ -65,18 +65,18 @@ class Search:
     def advanced(self, progress: Progress, wanted: HostArray) -> Advance:
         """Cells that are not ``wanted`` get zeros. All are large, so a loop over them is cheap."""
         counted: list[KeyRanges | None] = [None] * progress.cells
-        collected = counted.copy()
+        collected, sizes = counted.copy(), [0] * progress.cells
         found = np.zeros(
             (progress.cells, self.quantiles.q.size), self.quantiles.dtype_for(self.dtype)
         )
         for cell in np.flatnonzero(wanted).tolist() if self.quantiles.q.size else ():
             spans = self._narrowed(progress, cell, found[cell])
             if spans:
-                ranges = self._ranges(spans)
+                ranges, sizes[cell] = self._ranges(spans), sum(span.size for span in spans)
                 (collected if self._collects(spans, ranges) else counted)[cell] = ranges
         reducers: Reducers = (CountKeys(tuple(counted)),) if any(counted) else ()
         if any(collected):
-            reducers += (CollectKeys(tuple(collected), self._key_dtype),)
+            reducers += (CollectKeys(tuple(collected), self._key_dtype, tuple(sizes)),)
         return Advance(reducers, found)
 
     def _narrowed(self, progress: Progress, cell: int, out: HostArray) -> list[_Open]:

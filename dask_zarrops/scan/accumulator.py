@@ -10,7 +10,7 @@ from typing import cast
 import numpy as np
 
 from dask_zarrops.kernels.backends import LanedCounts, kernels_for
-from dask_zarrops.kernels.batches import Batch, BatchPlace, Targets
+from dask_zarrops.kernels.batches import Batch, BatchPlace, Targets, TaskLabels
 from dask_zarrops.kernels.blocks import (
     Block,
     DType,
@@ -38,8 +38,8 @@ from dask_zarrops.storage.grid import Region
 PLAIN_VALUES = 1 << 21
 """Without expressions there is little to keep in the cache, so a batch may be this large."""
 
-LABEL_MASK = "label mask"
-"""The key of the labels' mask among a box's values, if they are a masked array."""
+_GROUPED_DEVICE_VALUES = 1 << 24
+"""A batch by group makes several 64-bit arrays of its size, so on a device it has at most this many."""
 
 _MIN_RUN = 8192
 _VECTORISED_PER_OPERATION = 2
@@ -56,7 +56,7 @@ class _Cells:
         reducers: Reducers,
         compiled: bool,
     ) -> None:
-        self.kept, self._box, self.reducers = frozenset(aggregation.kept), box, reducers
+        self.kept, self.box, self.reducers = frozenset(aggregation.kept), box, reducers
         self.is_wide = not is_narrow(aggregation.terms.columns[0].dtype)
         self.tile = tuple(len(span) if axis in self.kept else 1 for axis, span in enumerate(box))
         self.takes_weights = all(reducer.takes_weights for reducer in reducers)
@@ -76,7 +76,7 @@ class _Cells:
         if not self.kept:
             ones = (1,) * len(box)
             return Targets(ones, (0,) * len(box), ones)
-        corner = [s.start - o.start if n > 1 else 0 for s, o, n in zip(box, self._box, self.tile)]
+        corner = [s.start - o.start if n > 1 else 0 for s, o, n in zip(box, self.box, self.tile)]
         shape = [len(span) if n > 1 else 1 for span, n in zip(box, self.tile)]
         return Targets(self.tile, tuple(corner), tuple(shape))
 
@@ -89,10 +89,10 @@ class _Cells:
     def place(self, box: Region) -> BatchPlace | None:
         if not self.needs_places:
             return None
-        corner, origin = (tuple(span.start for span in own) for own in (box, self._box))
-        return BatchPlace(corner, origin, grid.shape_of(self._box), tuple(sorted(self.kept)))
+        corner, origin = (tuple(span.start for span in own) for own in (box, self.box))
+        return BatchPlace(corner, origin, grid.shape_of(self.box), tuple(sorted(self.kept)))
 
-    def _slots_of(self, codes: HostArray) -> HostArray:
+    def _slots_of(self, codes: HostArray, compiled: bool) -> HostArray:
         assert self._groups is not None
         first, stop = self._groups.start, self._groups.stop
         return np.where((codes >= first) & (codes < stop), codes.astype(np.intp) - first, -1)
@@ -175,8 +175,9 @@ class Accumulator:
         groups: range | None,
         reducers: Mapping[int, Reducers],
         meter: Meter,
+        task_labels: TaskLabels | None = None,
     ) -> None:
-        self._compiled, self._meter = scan.compiled, meter
+        self._compiled, self._meter, self._task_labels = scan.compiled, meter, task_labels
         self._placement = Placement(scan.settings.device)
         self._cells = {
             number: _Cells(scan.plan.aggregations[number], box, groups, own, scan.compiled)
@@ -220,19 +221,34 @@ class Accumulator:
                 self._direct += sharing
         return inputs
 
-    def add(self, box: Region, values: Values, unmasked: Block | None = None) -> None:
-        """The caller may overwrite the blocks afterwards."""
+    def move_to(self, box: Region) -> None:
+        """Go on with another of the task's boxes, which has the same cells."""
+        for cells in self._cells.values():
+            cells.box = box
+
+    def add(
+        self,
+        box: Region,
+        values: Values,
+        unmasked: Block | None = None,
+        host_labels: HostArray | None = None,
+    ) -> None:
+        """The caller may overwrite blocks on the host afterwards.
+
+        ``host_labels`` stand in for the labels among the values. They may be masked, or strings,
+        so they are never sent to a device.
+        """
         started = perf_counter()
         if has_device_blocks := any(map(on_device, values.values())):
-            values = dict(zip(values, self._placement.together(list(values.values()))))
+            values, unmasked = self._together(values, unmasked, host_labels is not None)
         if not box:
             box, values = (range(1),), {token: block.reshape(1) for token, block in values.items()}
             unmasked = None if unmasked is None else unmasked.reshape(1)
         if has_device_blocks:
             with beside(*values.values()):
-                self._add(box, values, unmasked)
+                self._add(box, values, unmasked, host_labels)
         else:
-            self._add(box, values, unmasked)
+            self._add(box, values, unmasked, host_labels)
         self._meter["kernel"] += perf_counter() - started
 
     def table_for(self, dtype: DType) -> LanedCounts | None:
@@ -260,7 +276,19 @@ class Accumulator:
         self._meter["kernel"] += perf_counter() - started
         return found
 
-    def _add(self, box: Region, values: Values, unmasked: Block | None) -> None:
+    def _together(
+        self, values: Values, unmasked: Block | None, leaves_labels: bool
+    ) -> tuple[Values, Block | None]:
+        each = (cells.terms for cells in self._cells.values())
+        terms = (t for own in each for t in (replace(own, by=None) if leaves_labels else own))
+        tokens = [given.token for given in inputs_of(terms)]
+        blocks = [values[token] for token in tokens] + ([] if unmasked is None else [unmasked])
+        moved = self._placement.together(blocks)
+        return dict(zip(tokens, moved)), None if unmasked is None else moved[-1]
+
+    def _add(
+        self, box: Region, values: Values, unmasked: Block | None, host_labels: HostArray | None
+    ) -> None:
         shape, direct = grid.shape_of(box), self._direct
         for tables, sharing in self._tabulated:
             batch = Batch(
@@ -274,15 +302,19 @@ class Accumulator:
             elements = _Elements(
                 partial(_cut, values, strip), grid.shape_of(strip), None, self._compiled
             )
-            own, masks = placed(strip, box), (unmasked, values.get(LABEL_MASK))
-            valid, label_mask = (None if mask is None else cut(mask, strip) for mask in masks)
+            own = placed(strip, box)
+            valid, labels = (None if a is None else cut(a, strip) for a in (unmasked, host_labels))
             for cells in direct:
-                self._feed(cells, elements, cells.targets(own), valid, cells.place(own), label_mask)
+                self._feed(cells, elements, cells.targets(own), valid, cells.place(own), labels)
             elements.forget()
 
     def _strips(self, shape: Shape, values: Values) -> Iterator[Region]:
         varying = varying_shape(values, len(shape))
-        if prod(varying) <= self._strip_values or any(map(on_device, values.values())):
+        if any(map(on_device, values.values())):
+            return strips(
+                shape, shape, _GROUPED_DEVICE_VALUES if self._task_labels else prod(shape)
+            )
+        if prod(varying) <= self._strip_values:
             return iter([grid.whole(shape)])
         # A strip that is whole along the leading reduced axes touches each cell's state only once.
         leading = min((min(cells.kept, default=0) for cells in self._cells.values()), default=0)
@@ -299,7 +331,7 @@ class Accumulator:
         targets: Targets,
         where: Block | None = None,
         place: BatchPlace | None = None,
-        label_mask: HostArray | None = None,
+        labels: Block | None = None,
     ) -> None:
         terms = cells.terms
         for condition in terms.selection:
@@ -310,7 +342,7 @@ class Accumulator:
         if terms.where is not None:
             own = elements.array(terms.where)
             where = own if where is None else where & own
-        if where is not None and where.size == 1:
+        if where is not None and where.size == 1 and not on_device(where):
             if where:
                 where = None
             elif cells.takes_tables:
@@ -318,22 +350,32 @@ class Accumulator:
                 return
         weights = None if terms.weights is None else elements.array(terms.weights)
         columns = tuple(map(elements.array, terms.columns))
-        labels = None if terms.by is None else elements.array(terms.by)
-        if labels is not None and label_mask is not None:
-            labels = np.ma.masked_array(np.broadcast_to(labels, label_mask.shape), label_mask)
+        if labels is None and terms.by is not None:
+            labels = elements.array(terms.by)
         batch = Batch(
-            columns, elements.shape, targets, where, weights, self._compiled, labels, None, place
+            columns,
+            elements.shape,
+            targets,
+            where,
+            weights,
+            self._compiled,
+            labels,
+            place=place,
+            task_labels=self._task_labels,
         )
         if elements.repeats is not None:
             cells.update(_weighed(batch, elements.repeats))
             return
-        if cells.takes_weights and batch.values.shape != batch.shape:
+        if (
+            cells.takes_weights
+            and batch.values.shape != batch.shape
+            and not on_device(batch.values)
+        ):
             batch = _collapsed(batch)
         self._placement.send(batch, cells.add)
 
     def _flush(self) -> None:
         started = perf_counter()
-        self._placement.drain()
         for tables, sharing in self._tabulated:
             for batch in tables.drained():
                 read = partial(_cut, {self._only_input: batch.values}, grid.whole(batch.shape))

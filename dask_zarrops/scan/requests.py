@@ -22,7 +22,6 @@ from dask_zarrops.scan.traffic import Traffic, traffic
 from dask_zarrops.scan.windows import Windows
 
 _TASKS_OF_DEVICE_MEMORY = 8
-"""The blocks that one task takes on a GPU may come to this many times ``task-memory``."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -142,14 +141,20 @@ class Scan:
         fits = self.settings.batch_bytes // max(1, 4 * self.state_bytes)
         return max(2, min(self.settings.split_every, fits))
 
+    @property
+    def device_bytes(self) -> int:
+        """The limit on a task's blocks on a GPU, and on the uploads that it holds there."""
+        return _TASKS_OF_DEVICE_MEMORY * self.settings.task_bytes
+
     def shares(self) -> Iterator[list[Shape]]:
         """The boxes of each task: one, or on a GPU several blocks with the same cells."""
         plan, indices = self.plan, self.partition.indices()
         is_grouped = any(aggregation.terms.by for aggregation in plan.aggregations)
-        if is_grouped or not any(blocks.is_on_device for blocks in plan.blocks):
+        is_uploaded = self.settings.device == "gpu" and not is_grouped
+        if not any(blocks.is_on_device or is_uploaded for blocks in plan.blocks):
             return ([index] for index in indices)
         size = prod(self.partition.largest) * sum(blocks.dtype.itemsize for blocks in plan.blocks)
-        fits = _TASKS_OF_DEVICE_MEMORY * self.settings.task_bytes // max(1, size)
+        fits = self.device_bytes // max(1, size)
         most = max(1, min(self.settings.split_every, fits))
         kept = sorted({axis for aggregation in plan.aggregations for axis in aggregation.kept})
         by_cells = groupby(lambda index: tuple(index[axis] for axis in kept), indices)

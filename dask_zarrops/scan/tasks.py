@@ -1,6 +1,7 @@
 """The functions that a scan's tasks run. Requests are known to them by number."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import prod
 from typing import TypeAlias
@@ -33,7 +34,8 @@ from dask_zarrops.reducers.base import (
     data_changed,
 )
 from dask_zarrops.reducers.extremes import all_joined
-from dask_zarrops.scan.accumulator import LABEL_MASK, Accumulator
+from dask_zarrops.reducers.groups.resident import BlockLabels
+from dask_zarrops.scan.accumulator import Accumulator
 from dask_zarrops.scan.axes import chunk_reach
 from dask_zarrops.scan.partition import Partition
 from dask_zarrops.scan.reading import blocks_in, can_be_packed, packs_in
@@ -81,18 +83,17 @@ def any_reducers(*wanted: Wanted) -> bool | None:
 
 def scan_box(scan: Scan, index: Shape, wanted: list[Wanted], given: list[Block]) -> Found:
     """Fetch, decode and reduce one box. ``given`` has the plan's blocks, or its arrays in memory."""
+    if scan.plan.blocks:
+        return scan_blocks(scan, [index], wanted, [given])
     reducers = _together(wanted)
     if not reducers:
         return {}
     box, ndim = scan.boxes_read.box(index), len(scan.plan.shape)
     box, groups = box[:ndim], next(iter(box[ndim:]), None)
-    with reusing_memory(), metered() as meter, np.errstate(all="ignore"), staying():
+    with _scanning(scan) as meter:
         accumulator = Accumulator(scan, box, groups, reducers, meter)
-        if scan.plan.blocks:
-            _add_blocks(scan, box, given, accumulator, meter)
-        else:
-            for own in _boxes_with(groups, box, scan, reducers):
-                _add_stored(scan, own, given, accumulator, meter)
+        for own in _boxes_with(groups, box, scan, reducers):
+            _add_stored(scan, own, given, accumulator, meter)
         return accumulator.partials()
 
 
@@ -101,15 +102,31 @@ def scan_blocks(
 ) -> Found:
     """Several blocks that have the same cells, into one state."""
     reducers = _together(wanted)
-    if not reducers or any(reducer.needs_places for own in reducers.values() for reducer in own):
-        each = (scan_box(scan, index, wanted, own) for index, own in zip(indices, given))
-        return merge(list(reducers), wanted, *each)
-    boxes = [scan.partition.box(index) for index in indices]
-    with reusing_memory(), metered() as meter, np.errstate(all="ignore"), staying():
-        accumulator = Accumulator(scan, boxes[0], None, reducers, meter)
+    if not reducers:
+        return {}
+    boxes = [scan.boxes_read.box(index) for index in indices]
+    with _scanning(scan) as meter:
+        dtypes = [native(source.dtype) for source in scan.plan.blocks]
+        given = [[*map(as_declared, own, dtypes)] for own in given]
+        has_device_blocks = any(on_device(block) for own in given for block in own)
+        labels = None
+        if has_device_blocks and scan.plan.aggregations[0].terms.by:
+            labels = BlockLabels([_labels_among(own, scan) for own in given])
+        accumulator = Accumulator(scan, boxes[0], None, reducers, meter, labels)
         for box, own in zip(boxes, given):
             _add_blocks(scan, box, own, accumulator, meter)
         return accumulator.partials()
+
+
+@contextmanager
+def _scanning(scan: Scan) -> Iterator[Meter]:
+    with (
+        reusing_memory(),
+        metered() as meter,
+        np.errstate(all="ignore"),
+        staying(scan.device_bytes),
+    ):
+        yield meter
 
 
 def _together(wanted: Sequence[Wanted]) -> Wanted:
@@ -150,10 +167,9 @@ def _add_stored(
 
 
 def _add_blocks(
-    scan: Scan, box: Region, given: list[Block], accumulator: Accumulator, meter: Meter
+    scan: Scan, box: Region, blocks: list[Block], accumulator: Accumulator, meter: Meter
 ) -> None:
     sources = scan.plan.blocks
-    blocks = [as_declared(block, native(source.dtype)) for block, source in zip(given, sources)]
     spans = list(box)
     for axis in range(len(box)):
         lengths = {b.shape[axis] for b, s in zip(blocks, sources) if s.chunks[axis] != (1,)}
@@ -182,10 +198,16 @@ def _add_blocks(
     inputs = accumulator.begin(scan.plan.segments[0])
     meter["covered-bytes"] += blocks[0].nbytes
     values = {given.token: by_name[given.source_token] for given in inputs}
-    if by := scan.plan.aggregations[0].terms.by:
-        labels = blocks[[source.name for source in sources].index(by.inputs[0].source_token)]
-        values |= {LABEL_MASK: np.ma.getmaskarray(labels)} if np.ma.is_masked(labels) else {}
-    accumulator.add(tuple(spans), values, unmasked)
+    labels = _labels_among(blocks, scan)
+    stay_apart = np.ma.is_masked(labels) or (any(map(on_device, blocks)) and not on_device(labels))
+    accumulator.move_to(box)
+    accumulator.add(tuple(spans), values, unmasked, labels if stay_apart else None)
+
+
+def _labels_among(blocks: list[Block], scan: Scan) -> Block | None:
+    if (by := scan.plan.aggregations[0].terms.by) is None:
+        return None
+    return blocks[[source.name for source in scan.plan.blocks].index(by.inputs[0].source_token)]
 
 
 def gathered(source: InMemory, *blocks: Block) -> HostArray:

@@ -14,6 +14,7 @@ from dask_zarrops.plan.expressions import Constant, DaskBlocks, InMemory, Operat
 from dask_zarrops.plan.views import ArrayView, applied, index_for
 from dask_zarrops.reducers.base import Statistic
 from dask_zarrops.reducers.quantiles import Series
+from dask_zarrops.rewrite.match.devices import holds_cupy
 from dask_zarrops.rewrite.nodes import comes_from_delayed
 from dask_zarrops.scan.partition import Partition
 from dask_zarrops.sources import Axis, NotNumericError, Options, Source, open_numbers
@@ -132,7 +133,7 @@ class Operands:
             shape = tuple(cuts[-1] for cuts in Partition.of_blocks(arrays[0].chunks).cuts)
             views = (
                 ArrayView.of(
-                    DaskBlocks(a.name, a.chunks, native(a.dtype), on_device(a._meta)), shape
+                    DaskBlocks(a.name, a.chunks, native(a.dtype), _has_device_blocks(a)), shape
                 )
                 for a in arrays
             )
@@ -227,6 +228,14 @@ def cropped_like(source: Source, like: Source, region: object) -> Source:
         for entry, n, m in zip(entries, source.shape, like.shape)
     )
     return source.cropped(tuple(own))
+
+
+def _has_device_blocks(array: Array) -> bool:
+    """Dask gives ``x[mask]`` NumPy's meta, whatever ``x`` is."""
+    is_filtered = any(map(isnan, array.shape))
+    return on_device(array._meta) or (
+        is_filtered and any(map(holds_cupy, array.dask.layers.values()))
+    )
 
 
 def _is_small(source: Source) -> bool:

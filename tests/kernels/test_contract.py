@@ -11,6 +11,7 @@ from dask_zarrops.kernels.counter import ValueCounter
 from dask_zarrops.kernels.cuda import launch
 from dask_zarrops.kernels.cuts import cuts_for
 from dask_zarrops.kernels.keys import KeyCounts, KeyRanges, from_keys, key_limits, to_keys
+from dask_zarrops.kernels.residency import Receiver
 from dask_zarrops.reducers.bins import bins_for
 from dask_zarrops.reducers.distinct import Table, combined_tables
 from tests.support.arrays import WIDE_DTYPES, assert_same, noise
@@ -151,16 +152,18 @@ def test_quantile_passes(xp, kernels, dtype, ranges):
     assert_same(found.counts, np.bincount(np.concatenate(buckets), minlength=found.counts.size))
     assert found.least.tolist() == [k.min() for k in inside]
     assert found.greatest.tolist() == [k.max() for k in inside]
-    assert_same(
-        np.sort(kernels.select_keys(placed(xp, values), wanted)), np.sort(np.concatenate(inside))
-    )
+    selected = []
+    kernels.select_keys(placed(xp, values), wanted, values.size, Receiver(0, selected.append))
+    assert_same(np.sort(np.concatenate(selected)), np.sort(np.concatenate(inside)))
 
 
 @pytest.mark.parametrize("dtype", ["u4", "i8", "f4"])
 @pytest.mark.parametrize("labels", [3, 5000, 10**6])
 def test_distinct(xp, kernels, dtype, labels):
     values = np.random.default_rng(0).integers(labels, size=100_000).repeat(2).astype(dtype)
-    found = combined_tables([Table.of_cell(0, *kernels.distinct(placed(xp, values)))])
+    parts = []
+    kernels.distinct(placed(xp, values), Receiver(0, lambda *part: parts.append(part)))
+    found = combined_tables([Table.of_cell(0, *part) for part in parts])
     for ours, theirs in zip(found[1:], np.unique(values, return_counts=True)):
         assert_same(ours, theirs)
 

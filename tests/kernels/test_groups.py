@@ -45,7 +45,7 @@ def test_rows_that_share_labels_and_runs_that_pass_strips(kernels, dtype, shape,
     slots = slots.repeat(run_length, axis=2)[..., : shape[2]]
     cells = (1, shape[1], 1)
     batch = Batch((values,), shape, Targets(cells, (0, 0, 0), cells), labels=slots)
-    batch = in_groups(batch, lambda own: own)
+    batch = in_groups(batch, lambda own, _: own)
     totals, counts = np.zeros((2, 4, shape[1]), accumulator_for(values.dtype))
     greatest, moments = np.full(totals.shape, values.min()), Moments(*np.zeros((3, totals.size)))
     kernels.add_sums(batch, totals.reshape(-1), counts.reshape(-1), NaNs.SPREAD)

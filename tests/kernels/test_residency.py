@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import dask
 import dask.array as da
@@ -32,41 +33,145 @@ def on_two_devices(cupy, data, chunks):
     return da.from_array(data, chunks).map_blocks(placed, meta=cupy.asarray(data[:0, :0]))
 
 
+DAYS, ZONES = np.arange(64) % 5, np.arange(64 * 6).reshape(64, 6) // 50
+
+# Each job with its copies to the host, for uint16 and for float64. A pass takes one, or two if its
+# result has no fixed length. Finding the labels that are on a device takes two.
+JOBS = {
+    "histogram": (lambda x: zo.histogram(x, 9, (0, 50))[0], 1, 1),
+    "weighted histogram": (lambda x: zo.histogram(x, 9, (0, 50), weights=x)[0], 1, 1),
+    "the same with no range": (lambda x: zo.histogram(x, 9, weights=x)[0], 1, 2),
+    "histogram with a condition": (lambda x: zo.histogram(x, 9, (0, 50), where=x > 4)[0], 1, 1),
+    "histogram with no range": (lambda x: zo.histogram(x, 9, ignore=3)[0], 1, 2),
+    "histograms of columns": (lambda x: zo.histogram(x, 4, (0, 50), axis=0, ignore=3)[0], 1, 1),
+    "sum": (zo.sum, 1, 1),
+    "std": (zo.std, 1, 1),
+    "max": (lambda x: zo.max(x, skipna=True), 1, 1),
+    "means of columns": (lambda x: zo.mean(x, axis=0, ignore=3), 1, 1),
+    "variances of columns": (lambda x: zo.var(x, axis=0), 1, 1),
+    "minima of columns": (lambda x: zo.min(x, axis=0), 1, 1),
+    "value counts": (lambda x: zo.value_counts(x, ignore=3)[1], 1, 2),
+    "median": (lambda x: zo.median(x, ignore=3), 1, 3),
+    "medians of columns": (lambda x: zo.median(x, axis=0), 1, 1),
+    "means by day": (lambda x: zo.groupby(x, DAYS, axis=0).mean(), 1, 1),
+    "medians by day": (lambda x: zo.groupby(x, DAYS, axis=0).median(), 1, 1),
+    "std by zone": (lambda x: zo.groupby(x, ZONES).std(), 1, 1),
+    "histograms by zone": (lambda x: zo.groupby(x, ZONES).histogram(4, (0, 50))[0], 1, 1),
+    "medians by zone": (lambda x: zo.groupby(x, ZONES).median(), 3, 3),
+    "maxima by device labels": (lambda x: zo.groupby(x, x > 9).max(), 3, 3),
+    "regionprops": (lambda x: zo.regionprops(ZONES, x)["centroid-0"], 1, 1),
+    "the same by device labels": (lambda x: zo.regionprops((x > 9).astype("u1"), x)["area"], 3, 3),
+}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["u2", "f4"])
-@pytest.mark.parametrize(
-    "job",
-    [
-        lambda x: zo.histogram(x, 9, (0, 50))[0],
-        lambda x: zo.histogram(x, 9, (0, 50), weights=x)[0],
-        lambda x: zo.sum(x),
-        lambda x: zo.std(x),
-        lambda x: zo.max(x, skipna=True),
-        lambda x: zo.mean(x, axis=0, ignore=3),
-    ],
-)
-def test_a_task_takes_several_blocks_and_copies_back_once(stand_in, dtype, job):
+@pytest.mark.parametrize("dtype", ["u2", "f8"])
+@pytest.mark.parametrize("name", JOBS)
+def test_a_task_waits_no_more_often_for_many_blocks_than_for_few(stand_in, dtype, name):
+    job, *copies = JOBS[name]
     data, records = noise((64, 6), dtype), []
     for count in (2, 8):
-        x = resident(stand_in, data, (64 // count, 6)).persist()
-        lazy = job(x)
+        lazy = job(resident(stand_in, data, (64 // count, 6)).persist())
         stand_in.forget()
         np.testing.assert_allclose(lazy.compute(), job(data).compute(), rtol=1e-6)
-        assert stand_in.waits == ["get", "synchronize"]
+        assert stand_in.waits.count("get") == copies[dtype == "f8"]
+        assert set(stand_in.waits) == {"get", "synchronize"}
+        assert stand_in.waits.count("synchronize") <= copies[dtype == "f8"]
         assert None not in stand_in.launch_streams
-        records.append(list(stand_in.copied_to_device))
+        records.append((list(stand_in.waits), sum(stand_in.copied_to_device)))
     assert records[0] == records[1]
 
 
 @pytest.mark.slow
-def test_uploaded_chunks_share_one_state(stand_in, monkeypatch):
+@pytest.mark.parametrize(
+    "name", ["minima of columns", "std by zone", "regionprops", "value counts"]
+)
+def test_only_the_state_is_copied_back(stand_in, name):
+    sizes = []
+    for count in (2, 8):
+        lazy = JOBS[name][0](resident(stand_in, noise((64, 6), "i4") % 7, (64 // count, 6)))
+        stand_in.forget()
+        lazy.compute()
+        sizes.append(sum(stand_in.copied_to_host))
+    assert sizes[0] == sizes[1] < 64 * 6 * 4
+
+
+@pytest.mark.parametrize("dtype", ["u4", "i8", "f4"])
+@pytest.mark.parametrize("distinct", [4, 5, 16, 17, 60])
+def test_distinct_values_that_outgrow_the_tables(cupy, monkeypatch, dtype, distinct):
+    monkeypatch.setattr("dask_zarrops.kernels.cuda.listing._TABLE_ROOMS", (4, 16))
+    data = (np.arange(120) % distinct).astype(dtype).reshape(20, 6)
+    found = dask.compute(*zo.value_counts(resident(cupy, data, (5, 6))))
+    for ours, theirs in zip(found, np.unique(data, return_counts=True)):
+        assert_same(ours, theirs)
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_list_with_too_little_room_means_that_the_data_changed(cupy, grouped):
+    data, passes = 1 + np.arange(400, dtype="f8").reshape(40, 10) / 1000, []
+
+    def changing(block):
+        passes.append(None)
+        return cupy.asarray(block if len(passes) == 1 else np.full_like(block, 1.2))
+
+    data[0, 0] = np.nan
+    x = da.from_array(data, -1).map_blocks(changing, meta=cupy.asarray(data[:0, :0]))
+    median = zo.groupby(x, data < 0).median if grouped else partial(zo.median, x)
+    with pytest.raises(zo.DataChangedError):
+        median(skipna=True).compute()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_uploaded_chunks_share_one_state(stand_in, monkeypatch, is_stored):
     monkeypatch.setattr("dask_zarrops.storage.loops.python.PACK_BYTES", 1)
     data = noise((64, 30), "f4")
     with dask.config.set({"zarrops.device": "gpu"}):
-        lazy = zo.histogram(saved({}, data, (4, 30)), 9, (0, 50))[0]
+        x = saved({}, data, (8, 30)) if is_stored else da.from_array(data, (8, 30))
+        lazy = zo.histogram(x, 9, (0, 50))[0]
     stand_in.forget()
     assert_same(lazy.compute(), np.histogram(data, 9, (0, 50))[0])
-    assert (len(stand_in.launched), len(stand_in.copied_to_host)) == (16, 1)
+    assert (len(stand_in.launched), stand_in.waits) == (8, ["get", "synchronize"])
+
+
+@pytest.mark.slow
+def test_the_blocks_of_a_boolean_index_share_a_task(stand_in):
+    x = resident(stand_in, data := noise((64, 6), "i4"), (8, 6))
+    stand_in.forget()
+    assert zo.sum(x[x > 3]).compute() == data[data > 3].sum()
+    assert stand_in.waits.count("get") == 1
+
+
+@pytest.mark.slow
+def test_an_operand_on_another_device_costs_no_wait_for_each_block(stand_in):
+    def far(block):
+        with stand_in.cuda.Device(1):
+            return stand_in.asarray(block.T.copy()).T
+
+    x = resident(stand_in, data := noise((64, 6), "i4"), (8, 6))
+    lazy = zo.sum(x, weights=da.from_array(data, (8, 6)).map_blocks(far, meta=x._meta))
+    stand_in.forget()
+    assert lazy.compute() == (data * data).sum()
+    assert stand_in.waits == ["get", "synchronize", "synchronize"]
+
+
+@pytest.mark.slow
+def test_a_task_that_is_full_of_blocks_does_not_copy_back_early(stand_in):
+    data = noise((64, 6), "i4")
+    with dask.config.set({"zarrops.task-memory": data.nbytes // 8}):
+        lazy = zo.value_counts(resident(stand_in, data, (8, 6)), ignore=3)[1]
+    stand_in.forget()
+    assert lazy.compute().sum() == (data != 3).sum()
+    assert stand_in.waits.count("get") == 2
+
+
+@pytest.mark.parametrize("dtype", ["i2", "f8"])
+def test_unique_of_uploaded_chunks_under_the_plugin(cupy, dtype):
+    data = noise((20, 30), dtype, wild=True)
+    with dask.config.set({"zarrops.device": "gpu"}), zo.enable():
+        lazy = da.unique(da.from_zarr(saved({}, data, (5, 10))))
+        assert zo.explain(lazy).results[0].scans
+        np.testing.assert_array_equal(lazy.compute(), np.unique(data), strict=True)
 
 
 @pytest.mark.parametrize("dtype", ["u2", "f4"])
@@ -167,10 +272,11 @@ def test_a_block_that_is_cast_on_its_device_and_reduced_on_the_host(cupy):
 
 @pytest.mark.slow
 def test_what_waits_on_the_device_is_bounded(stand_in, monkeypatch):
-    monkeypatch.setattr("dask_zarrops.kernels.residency._MAX_PENDING_BYTES", 20_000)
-    data = noise((2, 4, 16), "f4")
-    with dask.config.set({"zarrops.device": "gpu"}):
-        lazy = zo.histogram(saved({}, data, (2, 4, 2)), 30, (0, 50), axis=0)[0]
+    monkeypatch.setattr("dask_zarrops.storage.loops.python.PACK_BYTES", 1)
+    data = noise((64, 1024), "i4") % 9
+    with dask.config.set({"zarrops.device": "gpu", "zarrops.task-memory": "4 KiB"}):
+        lazy = zo.value_counts(saved({}, data, (4, 1024)))[1]
     stand_in.forget()
-    assert_same(lazy.compute(), zo.histogram(data, 30, (0, 50), axis=0)[0].compute())
-    assert max(stand_in.copied_to_host) < 40_000
+    assert_same(lazy.compute(), np.unique(data, return_counts=True)[1])
+    # The third chunk of 16 KiB passes eight times task-memory.
+    assert stand_in.launched.count("append_pairs<u64>") == 6

@@ -48,7 +48,7 @@ REDUCERS = [
     (Distinct(U1), U1),
     (Unique(F4), F4),
     (CountKeys(EVERY_KEY), F4),
-    (CollectKeys((EVERY_KEY, None, EVERY_KEY), np.dtype("u4")), F4),
+    (CollectKeys((EVERY_KEY, None, EVERY_KEY), np.dtype("u4"), (10**6,) * 3), F4),
     (Samples(F4, 400, True), F4),
     (
         ByLabel(

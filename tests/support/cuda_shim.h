@@ -35,7 +35,11 @@ template <class T, class Beats> void replace_if(T* at, T value, Beats beats) {
 }
 template <class T> void atomicMin(T* at, T value) { replace_if(at, value, std::less<T>()); }
 template <class T> void atomicMax(T* at, T value) { replace_if(at, value, std::greater<T>()); }
-inline unsigned peek(const unsigned* flag) { return std::atomic_ref(*const_cast<unsigned*>(flag)).load(relaxed); }
+template <class T> T atomicCAS(T* at, T expected, T value) {
+  std::atomic_ref(*at).compare_exchange_strong(expected, value, relaxed);
+  return expected;
+}
+template <class T> T peek(const T* word) { return std::atomic_ref(*const_cast<T*>(word)).load(relaxed); }
 
 struct Launch { Dim grid; unsigned threads, shared_bytes, flush_subnormals; void** arguments; unsigned* sizes; unsigned count; };
 

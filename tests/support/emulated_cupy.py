@@ -20,10 +20,12 @@ ATTRIBUTES = {
 }
 METHODS = "all any astype copy max min ravel reshape sum transpose view"
 FUNCTIONS = """
-    all amax amin any ascontiguousarray broadcast_to concatenate count_nonzero einsum empty_like histogram
-    max min ndim ones ones_like result_type shape sum take tensordot transpose unique where zeros
-    absolute add bitwise_and bitwise_or divide equal greater greater_equal invert isinf isnan left_shift
-    less less_equal logical_and multiply not_equal subtract
+    all amax amin any arange ascontiguousarray broadcast_to concatenate count_nonzero einsum empty_like
+    histogram max min ndim ones ones_like result_type searchsorted shape sum take tensordot transpose
+    unique where zeros
+    absolute add bitwise_and bitwise_or bitwise_xor divide equal fmax fmin greater greater_equal invert
+    isinf isnan left_shift less less_equal logical_and maximum minimum multiply not_equal right_shift
+    subtract
 """
 _VIEWS = "transpose", "view", "broadcast_to", "ndim", "result_type", "shape"
 _MISSING_OPTIONS = {"where", "initial"}
@@ -145,10 +147,6 @@ class ndarray(NDArrayOperatorsMixin):
     def item(self):
         return self.get().item()
 
-    def set(self, values, stream):
-        copied_to_device.append(self.nbytes)
-        stream.pending.append((_inner(self), values))
-
     def __array__(self, *args, **kwargs):
         raise TypeError("Implicit conversion to a NumPy array is not allowed")
 
@@ -191,6 +189,10 @@ class ndarray(NDArrayOperatorsMixin):
 def array(values, dtype=None):
     """On the current device, wherever it comes from."""
     if isinstance(values, ndarray):
+        made_on, now_on = values._stream, cuda.get_current_stream()
+        is_pending = made_on and made_on.waits == values._waits_before
+        if is_pending and made_on is not now_on and made_on not in now_on.follows:
+            raise RuntimeError("this copy would race with the stream that makes the array")
         return ndarray(np.array(values._values, dtype))
     copied_to_device.append((copy := np.array(values, dtype)).nbytes)
     return ndarray(copy.astype(copy.dtype.newbyteorder("=")))
@@ -217,10 +219,8 @@ globals().update(
 
 
 class Stream:
-    """Copies happen as late as they may, so using a buffer too early gives wrong values."""
-
     def __init__(self, non_blocking=False):
-        self.pending, self._device, self.waits = [], Device().id, 0
+        self._device, self.waits, self.follows = Device().id, 0, set()
 
     def __enter__(self):
         if self._device != Device().id:
@@ -231,16 +231,14 @@ class Stream:
         _current.streams[self._device].pop()
 
     def record(self):
-        return object()
+        return self
 
     def wait_event(self, event):
-        pass
+        self.follows.add(event)
 
     def synchronize(self):
         waits.append("synchronize")
         self.waits += 1
-        while self.pending:
-            np.copyto(*self.pending.pop(0))
 
 
 class CompileException(Exception):

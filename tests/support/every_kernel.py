@@ -5,16 +5,22 @@ import sys
 import numpy as np
 
 from dask_zarrops.kernels import cuda
+from dask_zarrops.kernels.batches import Batch, Targets
+from dask_zarrops.kernels.blocks import Filtered
 from dask_zarrops.kernels.cuda import launch
 from dask_zarrops.kernels.cuts import cuts_for
-from dask_zarrops.kernels.keys import KeyCounts, KeyRanges, key_limits
+from dask_zarrops.kernels.keys import KeyCounts, KeyRanges, KeySpans, key_limits, to_keys
+from dask_zarrops.kernels.residency import Receiver
 from tests.support import emulated_cupy as cupy
+
+UNUSED = Receiver(0, lambda *_: None)
 
 
 def launch_all():
     data = np.random.default_rng(0).integers(0, 50, 3001)
     for size in (1, 2):
-        cuda.ValueTable(size).add(cupy.asarray(data.astype(f"u{size}")))
+        cuda.ValueTable(size).add(narrow := cupy.asarray(data.astype(f"u{size}")))
+        cuda.distinct(narrow, UNUSED)
     for size in (1, 2, 4, 8):
         bits = data.astype(f"u{size}")
         cuda.counting.all_equal(cupy.asarray(bits), bits[0])
@@ -29,7 +35,15 @@ def launch_all():
         cuda.cells.deviations(values, cuda.cells.deviations(values))
         ranges = KeyRanges(*np.array(key_limits(dtype), f"u{dtype.itemsize}")[:, None], 16)
         cuda.count_keys(values, ranges, KeyCounts.empty(ranges))
-        cuda.select_keys(values, ranges)
+        cuda.select_keys(values, ranges, 1000, UNUSED)
+        cuda.distinct(cuda.compress(values, values != 3), UNUSED)
+        keys, cells = to_keys(values), cupy.asarray(data.astype("u4") % 2)
+        ends = np.array([[0, 0], key_limits(dtype)[::-1]], keys.dtype)
+        cuda.find_spans(keys, cells, KeySpans(np.arange(3), *ends))
+        batch = Batch(
+            (values,), data.shape, Targets.one(0, 1), member_cells=Filtered(cells, cells >= 0)
+        )
+        cuda.add_extremes(batch, np.zeros(2, dtype), True, False)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from dask_zarrops.kernels.cpu import counting_loops as loops
 from dask_zarrops.kernels.cuts import Cuts
 from dask_zarrops.kernels.generic import counting as generic
 from dask_zarrops.kernels.keys import KeyCounts, KeyRanges, key_masks
+from dask_zarrops.kernels.residency import Receiver
 
 _LANE_CAPACITY = (1 << 32) - 1
 _MAX_HASHED = 1 << 16
@@ -106,12 +107,12 @@ def _is_word(dtype: DType) -> bool:
     return dtype.kind in "biuf" and dtype.itemsize <= 8
 
 
-def distinct(values: HostArray) -> tuple[HostArray, HostArray]:
+def distinct(values: HostArray, receiver: Receiver) -> None:
     keys, counts, done = loops.hash_count(bits_of(values), _MAX_HASHED)
     if done < values.size:  # Sorting beats a hash table that has outgrown the cache.
-        return np.unique(values, return_counts=True)
+        return generic.distinct(values, receiver)
     used = np.flatnonzero(counts)
-    return keys[used].view(values.dtype), counts[used]
+    receiver.use(keys[used].view(values.dtype), counts[used])
 
 
 def count_keys(values: HostArray, ranges: KeyRanges, found: KeyCounts) -> None:
@@ -125,11 +126,11 @@ def count_keys(values: HostArray, ranges: KeyRanges, found: KeyCounts) -> None:
     )
 
 
-def select_keys(values: HostArray, ranges: KeyRanges) -> HostArray:
+def select_keys(values: HostArray, ranges: KeyRanges, room: int, receiver: Receiver) -> None:
     bits = bits_of(values)
     out = np.empty_like(bits)
     masks = key_masks(values.dtype)
     found = loops.select_keys(
         bits, masks, ranges.lows, ranges.highs, ranges.prefixes, *ranges.directory, out
     )
-    return out[:found].copy()
+    receiver.use(out[:found].copy())

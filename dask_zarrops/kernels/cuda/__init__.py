@@ -7,12 +7,12 @@ from dask_zarrops.kernels.cuda.counting import (
     compress,
     count_keys,
     count_slots,
-    distinct,
     find_slots,
-    select_keys,
     with_extremes,
 )
-from dask_zarrops.kernels.generic.groups import find_runs, find_spans, mark_new
+from dask_zarrops.kernels.cuda.groups import find_spans
+from dask_zarrops.kernels.cuda.listing import distinct, select_keys
+from dask_zarrops.kernels.generic.groups import find_runs, mark_new
 
 __all__ = [
     "ValueTable",

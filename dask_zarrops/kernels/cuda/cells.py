@@ -1,4 +1,4 @@
-"""Reducing CuPy blocks: into one cell with our kernels, and otherwise with array functions."""
+"""Reducing CuPy blocks: into one cell or by group with our kernels, and along axes with array functions."""
 
 from functools import reduce
 
@@ -6,8 +6,9 @@ import numpy as np
 
 from dask_zarrops.kernels.batches import Batch, Moments, NaNs
 from dask_zarrops.kernels.blocks import Block, HostArray, flattened
-from dask_zarrops.kernels.cuda.counting import device_of, with_extremes
-from dask_zarrops.kernels.cuda.launch import launch_sized
+from dask_zarrops.kernels.cuda import groups
+from dask_zarrops.kernels.cuda.counting import with_extremes
+from dask_zarrops.kernels.cuda.launch import device_of, launch_sized
 from dask_zarrops.kernels.generic import cells as generic
 from dask_zarrops.kernels.residency import beside, uploaded, when_copied
 
@@ -25,6 +26,8 @@ def add_sums(batch: Batch, totals: HostArray | None, counts: HostArray | None, n
             counts[cell] += size if nans is NaNs.SPREAD else count
 
     with beside(batch.values):
+        if batch.member_cells:
+            return groups.add_sums(batch, totals, counts, nans is NaNs.SKIP)
         if not _has_kernel(batch) or totals is None or totals.dtype.kind != "f":
             return generic.add_sums(batch, totals, counts, nans)
         when_copied(add, deviations(flattened(batch.values)))
@@ -41,6 +44,8 @@ def add_moments(batch: Batch, state: Moments, skipna: bool) -> None:
         state.within(targets).absorb(Moments(*map(np.asarray, found)))
 
     with beside(batch.values):
+        if batch.member_cells:
+            return groups.add_moments(batch, state, skipna)
         if not _has_kernel(batch):
             return generic.add_moments(batch, state, skipna)
         sums = deviations(values := flattened(batch.values))
@@ -55,6 +60,8 @@ def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -
         generic.add_extremes(emptied.into_same_cell(found), state, greatest, skipna)
 
     with beside(batch.values):
+        if batch.member_cells:
+            return groups.add_extremes(batch, state, greatest, skipna)
         if not _has_kernel(batch):
             return generic.add_extremes(batch, state, greatest, skipna)
         with_extremes(flattened(batch.values), add)

@@ -1,28 +1,20 @@
-"""Counting, binning and selecting flat CuPy blocks.
+"""Counting and binning flat CuPy blocks, which may be ``Filtered``.
 
-Each runs on the block's own device, and adds to results that stay there until the task ends. Those
-that give a varying number of values have to wait for the device.
+Each runs on the block's own device, and adds to results that stay there until the task ends.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from dask_zarrops.kernels.blocks import Block, DType, HostArray, bits_of, namespace
-from dask_zarrops.kernels.cuda.launch import Device, describe_device
+from dask_zarrops.kernels.blocks import Block, DType, Filtered, HostArray, arrays_in, bits_of
+from dask_zarrops.kernels.cuda.launch import NULL, device_of
 from dask_zarrops.kernels.cuts import Cuts
 from dask_zarrops.kernels.keys import KeyCounts, KeyRanges, from_keys
 from dask_zarrops.kernels.residency import beside, copy_back, total_for, uploaded, when_copied
 
 _NO_EXTREMES = np.array([2**64 - 1, 0, 0], np.uint64)
-
-
-@contextmanager
-def device_of(values: Block) -> Iterator[tuple[Any, Device]]:
-    with beside(values):
-        yield namespace(values), describe_device(values.device.id)
 
 
 class ValueTable:
@@ -62,25 +54,41 @@ def _cut_arguments(cuts: Cuts, like: Block) -> tuple[tuple[DType, ...], tuple[An
 
 
 def add_at(slots: Block, weights: Block | None, sums: HostArray) -> None:
+    if weights is not None:
+        weights = arrays_in(weights)[0]  # The slots say which are kept.
     if sums.dtype.kind == "c" and weights is not None:
         add_at(slots, weights.real, sums.real)
         add_at(slots, weights.imag, sums.imag)
         return
-    with device_of(slots) as (cupy, device), total_for(sums, slots) as totals:
-        weights = cupy.ones(slots.size, sums.dtype) if weights is None else weights
-        weights = cupy.ascontiguousarray(weights, dtype=sums.dtype)
-        window = min(sums.size, device.shared_bytes // 8)
-        word = np.dtype("f8" if sums.dtype.kind == "f" else "u8")
-        arguments = weights, np.int32(window), totals
-        device.run("add_at", (word,), slots, *arguments, shared_bytes=8 * window)
+    with beside(slots), total_for(sums, slots) as totals:
+        add_on_device(slots, weights, totals)
+
+
+def add_on_device(slots: Block, weights: Block | None, totals: Block) -> None:
+    assert totals.dtype.itemsize == 8
+    with device_of(slots) as (_, device):
+        window = min(totals.size, device.shared_bytes // 8)
+        word = np.dtype("f8" if totals.dtype.kind == "f" else "u8")
+        own = NULL if weights is None else widened(weights, totals.dtype)
+        device.run("add_at", (word,), slots, own, np.int32(window), totals, shared_bytes=8 * window)
+
+
+def widened(values: Block, dtype: DType) -> Block:
+    """Flat values in a 64-bit dtype, contiguous, and with the subnormals that CuPy's cast would lose."""
+    with device_of(values) as (cupy, device):
+        if values.dtype != np.float32 or dtype != np.float64:
+            return cupy.ascontiguousarray(values, dtype=dtype)
+        out = cupy.empty(values.size, dtype)
+        device.run("widen_all", (values.dtype,), cupy.ascontiguousarray(values), out)
+        return out
 
 
 def with_extremes(values: Block, use: Callable[[HostArray, bool], object]) -> None:
-    size, dtype = values.size, values.dtype
+    dtype = values.dtype
 
     def converted(found: HostArray) -> None:
-        least, greatest, count = found.tolist()
-        use(from_keys([least, greatest] if count else [], dtype), count < size)
+        least, greatest, has_nan = found.tolist()
+        use(from_keys([least, greatest] if least <= greatest else [], dtype), bool(has_nan))
 
     with device_of(values) as (_, device):
         out = uploaded(_NO_EXTREMES, values).copy()
@@ -88,15 +96,8 @@ def with_extremes(values: Block, use: Callable[[HostArray, bool], object]) -> No
         when_copied(converted, out)
 
 
-def compress(values: Block, keep: Block) -> Block:
-    with beside(values):
-        return values[keep]
-
-
-def distinct(values: Block) -> tuple[HostArray, HostArray]:
-    with device_of(values) as (cupy, _):
-        bits, counts = cupy.unique(bits_of(values), return_counts=True)
-        return bits.get().view(values.dtype), counts.get()
+def compress(values: Block, keep: Block) -> Filtered:
+    return Filtered(values, keep)
 
 
 def all_equal(bits: Block, word: Any) -> bool:
@@ -118,12 +119,3 @@ def count_keys(values: Block, ranges: KeyRanges, found: KeyCounts) -> None:
         arguments = *(uploaded(table, values) for table in tables), np.int32(ranges.lows.size)
         types = values.dtype, ranges.lows.dtype
         device.accumulate("count_keys", types, values, totals, *arguments, least, greatest)
-
-
-def select_keys(values: Block, ranges: KeyRanges) -> HostArray:
-    with device_of(values) as (cupy, device):
-        out, found = cupy.empty(values.size, ranges.lows.dtype), cupy.zeros(1, np.uint64)
-        ends = uploaded(ranges.lows, values), uploaded(ranges.highs, values)
-        bounds = *ends, np.int32(ranges.lows.size)
-        device.run("select_keys", (values.dtype, out.dtype), values, *bounds, out, found)
-        return out[: int(found.get()[0])].get()

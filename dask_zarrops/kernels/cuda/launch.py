@@ -1,5 +1,7 @@
 """Compiling the kernels of ``kernels.cu`` through CuPy, and sizing their launches."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -9,12 +11,16 @@ from typing import Any
 import numpy as np
 
 from dask_zarrops.errors import DeviceError
-from dask_zarrops.kernels.blocks import Block, DType
+from dask_zarrops.kernels.blocks import Block, DType, Filtered, namespace
+from dask_zarrops.kernels.residency import beside
 
 OPTIONS = ("--std=c++17",)
 
 MAX_PER_LAUNCH = 1 << 31
 """Elements in one launch, which keeps the 32-bit counters in shared memory from overflowing."""
+
+NULL = np.uintp(0)
+"""For an array that a kernel can do without."""
 
 _MAX_WINDOWS = 4
 _WIDE = {"i32": "u32", "u32": "u32", "f32": "u32", "i64": "u64", "u64": "u64", "f64": "u64"}
@@ -28,7 +34,10 @@ INSTANTIATIONS = frozenset(
         (["add_at"], ["u64", "f64"]),
         (["extremes", "deviations"], list(_WIDE)),
         (["count_keys", "select_keys"], [f"{t}, {key}" for t, key in _WIDE.items()]),
-        (["find_other"], ["u8", "u16", "u32", "u64"]),
+        (["raise_at", "find_spans"], ["u32", "u64"]),
+        (["append_pairs"], ["u64"]),
+        (["widen_all"], ["f32"]),
+        (["count_distinct", "find_other"], ["u8", "u16", "u32", "u64"]),
     ]
     for kernel in kernels
     for arguments in choices
@@ -67,7 +76,8 @@ class Device:
 
     def blocks_for(self, values: Block) -> int:
         """Enough blocks of threads to fill the device, fewer when each would have little to do."""
-        return max(1, min(2 * self.multiprocessors, int(values.nbytes) // (256 * self.threads)))
+        nbytes = int(values.size) * values.dtype.itemsize
+        return max(1, min(2 * self.multiprocessors, nbytes // (256 * self.threads)))
 
     def run(
         self,
@@ -79,10 +89,13 @@ class Device:
         shared_bytes: int = 0,
     ) -> None:
         name = f"{kernel}<{', '.join(f'{t.kind}{8 * t.itemsize}' for t in types)}>"
+        values, keep = (
+            (values.values, values.keep) if isinstance(values, Filtered) else (values, NULL)
+        )
         _kernel(name, self)(
             (self.blocks_for(values), rows),
             (self.threads,),
-            (values, np.int64(values.size), *arguments),
+            (values, np.int64(values.size), keep, *arguments),
             shared_mem=shared_bytes,
         )
 
@@ -116,6 +129,13 @@ def describe_device(number: int) -> Device:
         threads=min(1024, facts["MaxThreadsPerBlock"]),
         shared_bytes=facts["MaxSharedMemoryPerBlockOptin"],
     )
+
+
+@contextmanager
+def device_of(values: Block) -> Iterator[tuple[Any, Device]]:
+    """Work beside the values, with CuPy and their device."""
+    with beside(values):
+        yield namespace(values), describe_device(values.device.id)
 
 
 def check_toolkit(block: Block) -> None:

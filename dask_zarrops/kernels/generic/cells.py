@@ -1,40 +1,57 @@
 """Reducing a NumPy or CuPy batch along its axes. Only the reduced values reach the host."""
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 
 import numpy as np
 
 from dask_zarrops.kernels.batches import Batch, Moments, NaNs
-from dask_zarrops.kernels.blocks import Block, DType, HostArray, is_narrow, on_device
+from dask_zarrops.kernels.blocks import Block, DType, HostArray, is_narrow, namespace, on_device
 from dask_zarrops.kernels.generic import groups
-from dask_zarrops.kernels.residency import when_copied
+from dask_zarrops.kernels.residency import accumulating, key_of, total_for, when_copied
 
 SHORT_ROW = 16
 """With fewer values along the last axis, starting a loop for each row costs more than the row."""
 
 
 def add_sums(batch: Batch, totals: HostArray | None, counts: HostArray | None, nans: NaNs) -> None:
-    valid = _valid(batch, nans is NaNs.SKIP)
+    valid = valid_in(batch, nans is NaNs.SKIP)
     if batch.groups:
         return groups.add_sums(groups.members(batch, valid), totals, counts)
     if counts is not None and nans is NaNs.AS_ZERO:
         numbers = _summed(batch, batch.values == batch.values, valid, counts.dtype)
-        _add(batch.targets.view_of(counts), numbers)
+        _merge(counts, batch, numbers)
     elif counts is not None:
-        _add(batch.targets.view_of(counts), _counted(batch, valid, counts.dtype))
+        _merge(counts, batch, _counted(batch, valid, counts.dtype))
     if totals is not None:
         values = batch.values
         if nans is NaNs.AS_ZERO:
             values = np.where(values == values, values, values.dtype.type(0))
-        _add(batch.targets.view_of(totals), _summed(batch, values, valid, totals.dtype))
+        _merge(totals, batch, _summed(batch, values, valid, totals.dtype))
 
 
-def _add(cells: HostArray, found: Block) -> None:
-    when_copied(lambda own: np.add(cells, own, out=cells), found)
+def _merge(state: HostArray, batch: Batch, found: Block, merge: np.ufunc = np.add) -> None:
+    with total_for(state, found, merge) if on_device(found) else nullcontext(state) as total:
+        cells = batch.targets.view_of(total)
+        merge(cells, found, out=cells)
+
+
+def moments_for(state: Moments, like: Block) -> AbstractContextManager[Moments]:
+    """The state, or for a block on a device one there that is later absorbed into it."""
+    if not on_device(like):
+        return nullcontext(state)
+
+    def make() -> Moments:
+        return Moments(*namespace(like).zeros((3, state.means.size)))
+
+    def close(own: Moments) -> None:
+        when_copied(lambda *found: state.absorb(Moments(*found)), *own)
+
+    return accumulating(key_of(state.means), like, make, close)
 
 
 def add_moments(batch: Batch, state: Moments, skipna: bool) -> None:
-    valid, dtype = _valid(batch, skipna), state.means.dtype
+    valid, dtype = valid_in(batch, skipna), state.means.dtype
     if batch.groups:
         return groups.add_moments(groups.members(batch, valid), state)
     weights = _counted(batch, valid, dtype)
@@ -43,17 +60,17 @@ def add_moments(batch: Batch, state: Moments, skipna: bool) -> None:
     deviations = batch.values - means
     deviations *= deviations
     squares = _summed(batch, deviations, valid, dtype)
-    cells = state.within(batch.targets)
-    when_copied(lambda *found: cells.absorb(Moments(*found)), weights, means, squares)
+    with moments_for(state, means) as own:
+        own.within(batch.targets).absorb(Moments(weights, means, squares))
 
 
 def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -> None:
     if batch.groups:
-        members = groups.members(batch, _valid(batch, skipna))
+        members = groups.members(batch, valid_in(batch, skipna))
         return groups.add_extremes(members, state, greatest, skipna)
-    values, cells = batch.values, batch.targets.view_of(state)
+    values = batch.values
     better: np.ufunc = np.maximum if greatest else np.minimum
-    if (valid := _valid(batch, skipna)) is not None:
+    if (valid := valid_in(batch, skipna)) is not None:
         values = np.where(valid, values, worst(values.dtype, greatest))
     found = values
     if axes := tuple(axis for axis in batch.reduced if values.shape[axis] > 1):
@@ -65,7 +82,7 @@ def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -
         has_any = valid.max(axis=batch.reduced, keepdims=True)
         found = np.where(has_any, found, found.dtype.type(np.nan))
         better = np.fmax if greatest else np.fmin
-    when_copied(lambda own: better(cells, own, out=cells), found)
+    _merge(state, batch, found, better)
 
 
 def worst(dtype: DType, greatest: bool) -> np.generic:
@@ -89,14 +106,16 @@ def _folded(values: Block, better: np.ufunc, axes: tuple[int, ...]) -> Block:
     return values
 
 
-def _valid(batch: Batch, skipna: bool) -> Block | None:
+def valid_in(batch: Batch, skipna: bool) -> Block | None:
+    """Which elements count, unless all do."""
     if not skipna or batch.values.dtype.kind != "f":
         return batch.where
     numbers = batch.values == batch.values
     return numbers if batch.where is None else numbers & batch.where
 
 
-def _counted(batch: Batch, valid: Block | None, dtype: DType) -> Block | int:
+def _counted(batch: Batch, valid: Block | None, dtype: DType) -> Block:
+    """A plain number if it is the same for every cell."""
     if valid is None and batch.weights is None:
         return batch.size // batch.targets.size
     ones = np.ones_like(batch.weights, bool) if valid is None else valid

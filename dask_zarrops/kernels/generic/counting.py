@@ -7,6 +7,7 @@ import numpy as np
 from dask_zarrops.kernels.blocks import HostArray, bits_of
 from dask_zarrops.kernels.cuts import Cuts
 from dask_zarrops.kernels.keys import KeyCounts, KeyRanges, to_keys
+from dask_zarrops.kernels.residency import Receiver
 
 _MIN_FOR_TABLE = 1 << 12
 """Fewer 16-bit values are searched for sooner than a table of all their slots is made."""
@@ -69,8 +70,8 @@ def compress(values: HostArray, keep: HostArray) -> HostArray:
     return values[keep]
 
 
-def distinct(values: HostArray) -> tuple[HostArray, HostArray]:
-    return np.unique(values, return_counts=True)
+def distinct(values: HostArray, receiver: Receiver) -> None:
+    receiver.use(*np.unique(values, return_counts=True))
 
 
 def count_keys(
@@ -85,8 +86,8 @@ def count_keys(
     np.maximum.at(found.greatest, which, keys)
 
 
-def select_keys(values: HostArray, ranges: KeyRanges) -> HostArray:
-    return keys_within(values, ranges)[1]
+def select_keys(values: HostArray, ranges: KeyRanges, room: int, receiver: Receiver) -> None:
+    receiver.use(keys_within(values, ranges)[1])
 
 
 def keys_within(values: HostArray, ranges: KeyRanges) -> tuple[HostArray, HostArray, HostArray]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ from dask.utils import format_bytes
 from dask_zarrops.errors import LimitError
 from dask_zarrops.kernels.batches import Batch
 from dask_zarrops.kernels.blocks import DType, HostArray
+from dask_zarrops.kernels.residency import copy_back
 from dask_zarrops.reducers.base import (
     DenseReducer,
     Extents,
@@ -86,9 +86,10 @@ class ByLabel(Reducer[_Growing, Groups]):
         return _Growing(slots, cells, 0, [reducer.start(0) for reducer in self.inner])
 
     def update(self, state: _Growing, batch: Batch) -> None:
-        grouped = in_groups(batch, partial(state.slots, compiled=batch.compiled), self.needs_places)
+        grouped = in_groups(batch, state.slots, self.needs_places)
         if (count := state.slots.labels.size) > state.capacity:
             self._check(count, state.cells)
+            copy_back()  # A device may be adding to the arrays that are about to be replaced.
             state.capacity = max(count, state.capacity * 3 // 2)
             for number, (reducer, old) in enumerate(zip(self.inner, state.states)):
                 state.states[number] = new = reducer.start(state.capacity * state.cells)

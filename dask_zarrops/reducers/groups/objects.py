@@ -1,15 +1,23 @@
 """The size, the place and the intensity of each labelled object."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
-from dask_zarrops.kernels.batches import Batch, NaNs
+from dask_zarrops.kernels.batches import Batch, NaNs, positions
 from dask_zarrops.kernels.blocks import DType, HostArray
-from dask_zarrops.reducers.base import DenseReducer, Progress, Reducers, Result, Statistic, added
+from dask_zarrops.reducers.base import (
+    DenseReducer,
+    Progress,
+    Reducers,
+    Result,
+    Statistic,
+    added,
+    kernels_of,
+)
 from dask_zarrops.reducers.extremes import Greatest, Least
 from dask_zarrops.reducers.moments import Spread
 from dask_zarrops.reducers.sums import Adder
@@ -40,6 +48,8 @@ class Outliner(DenseReducer[Outlines]):
         return Outlines(areas, np.zeros(shape), np.full(shape, far), stops)
 
     def update(self, state: Outlines, batch: Batch) -> None:
+        if batch.member_cells:
+            return self._update_on_device(state, batch)
         runs, place = batch.groups, batch.place
         assert runs is not None
         assert place is not None
@@ -62,6 +72,18 @@ class Outliner(DenseReducer[Outlines]):
 
     def nbytes(self, cells: int) -> int:
         return (8 + 24 * self.ndim) * cells
+
+    def _update_on_device(self, state: Outlines, batch: Batch) -> None:
+        """As grouped sums and extremes of the elements' positions."""
+        assert batch.place is not None
+        kernels, corner, batch = kernels_of(batch), batch.place.corner, replace(batch, where=None)
+        kernels.add_sums(batch, None, state.areas, NaNs.SPREAD)
+        for column, axis in enumerate(range(len(batch.shape))[-self.ndim :]):
+            along = positions(batch.shape, axis, batch.values) + corner[axis]
+            starts, stops = (replace(batch, columns=(own,)) for own in (along, along + 1))
+            kernels.add_sums(starts, state.sums[:, column], None, NaNs.SPREAD)
+            kernels.add_extremes(starts, state.starts[:, column], False, False)
+            kernels.add_extremes(stops, state.stops[:, column], True, False)
 
 
 @dataclass(frozen=True)

@@ -3,16 +3,20 @@
 from collections.abc import Callable
 from dataclasses import replace
 from math import prod
-from typing import TypeAlias
 
 import numpy as np
 
 from dask_zarrops.kernels.backends import kernels_for
-from dask_zarrops.kernels.batches import Batch, Runs, Targets
-from dask_zarrops.kernels.blocks import DType, HostArray, flattened, to_host
-
-SlotFinder: TypeAlias = Callable[[HostArray], HostArray]
-"""Gives each label's slot, or -1."""
+from dask_zarrops.kernels.batches import Batch, Runs, SlotFinder, Targets
+from dask_zarrops.kernels.blocks import (
+    Block,
+    DType,
+    Filtered,
+    HostArray,
+    flattened,
+    namespace,
+    on_device,
+)
 
 _MAX_TABLE = 1 << 22
 _UNKNOWN = -2
@@ -77,11 +81,13 @@ def in_groups(batch: Batch, slots_of: SlotFinder, by_line: bool = False) -> Batc
 
     With ``by_line`` every element's run is listed, and none passes the end of the last axis.
     """
-    batch = batch.mapped(to_host)
     labels, batch = batch.labels, replace(batch, labels=None)
     assert labels is not None
+    if on_device(batch.values):
+        return _with_cells(batch, labels, slots_of)
     if labels.size == 1:
-        slot = -1 if np.ma.is_masked(labels) else int(slots_of(np.ma.compressed(labels))[0])
+        flat = np.ma.compressed(labels)
+        slot = int(slots_of(flat, batch.compiled)[0]) if flat.size else -1
         if slot < 0 or not by_line:
             return None if slot < 0 else _in_one_group(batch, slot)
     runs = _runs_of(labels, batch, slots_of, by_line)
@@ -90,6 +96,20 @@ def in_groups(batch: Batch, slots_of: SlotFinder, by_line: bool = False) -> Batc
     batch = replace(batch, groups=runs)
     is_constant = all(array.size == 1 for array in batch.arrays)
     return _counted(batch, runs) if is_constant and not by_line else batch
+
+
+def _with_cells(batch: Batch, labels: Block, slots_of: SlotFinder) -> Batch | None:
+    assert batch.task_labels is not None
+    if not batch.task_labels.assign_slots(slots_of):
+        return None
+    if on_device(labels):
+        slots = batch.task_labels.slots_for(labels, slots_of)
+    else:
+        runs = _runs_of(labels, batch, slots_of, False)
+        slots = namespace(batch.values).asarray(runs.expanded().astype(np.int32))
+    firsts = np.maximum(slots, 0).astype(np.uint32) * np.uint32(prod(batch.targets.tile))
+    cells = firsts + batch.targets.numbers(slots).astype(np.uint32)
+    return replace(batch, member_cells=Filtered(batch.flat(cells), batch.flat(slots >= 0)))
 
 
 def _in_one_group(batch: Batch, slot: int) -> Batch:
@@ -116,10 +136,10 @@ def _runs_of(labels: HostArray, batch: Batch, slots_of: SlotFinder, by_line: boo
     if np.ma.is_masked(labels):
         has_label = ~np.broadcast_to(np.ma.getmaskarray(labels), searched).reshape(-1)
         slots = np.full(flat.size, -1)
-        slots[has_label] = slots_of(flat[has_label]) if has_label.any() else -1
-        flat, slots_of = slots, lambda found: found
+        slots[has_label] = slots_of(flat[has_label], batch.compiled) if has_label.any() else -1
+        flat, slots_of = slots, lambda found, _: found
     starts, own = kernels_for(flat, batch.compiled).find_runs(flat, prod(searched[row_axis:]))
-    slots = slots_of(own)
+    slots = slots_of(own, batch.compiled)
     return Runs(whole, row_axis, starts if searched == whole else starts * prod(whole[end:]), slots)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dask_zarrops.config import Settings
-from dask_zarrops.kernels.blocks import DType, HostArray, native, on_device, to_host
+from dask_zarrops.kernels.blocks import Block, DType, HostArray, native, on_device, to_host
 from dask_zarrops.reducers.groups.labelled import check_label_count
 from dask_zarrops.reducers.groups.slots import distinct_labels, places_in
 from dask_zarrops.scan.blocks import resident_array
@@ -48,7 +48,7 @@ def open_labels(
             meta = np.ma.empty((0,) * array.ndim, object)
             source = replace(source, array=array.map_blocks(_masked_objects, meta=meta))
     else:
-        source = _resident(values, x.settings)
+        source = _resident(by if on_device(by) else values, x.settings)
         source = replace(
             source, names=getattr(by, "dims", None), labels=dict(getattr(by, "indexes", {}))
         )
@@ -144,7 +144,7 @@ def _masked_objects(values: HostArray) -> HostArray:
     return np.ma.masked_array(data, missing | np.ma.getmaskarray(values))
 
 
-def _resident(values: HostArray, settings: Settings) -> Source:
+def _resident(values: Block, settings: Settings) -> Source:
     return Source(settings, array=resident_array(values, settings.batch_bytes), is_resident=True)
 
 
@@ -159,7 +159,8 @@ def labels_in(
             check_label_count(shown.size, settings.max_labels)
         return Labels(source, shown, None if shown is None else _as_stored(shown, source.dtype))
     if region is not None:
-        values = source.as_array().compute(scheduler="sync")
+        cropped = cropped_like(_resident(values, settings), x, region)
+        values = cropped.as_array().compute(scheduler="sync")
     assert values is not None
     try:
         given, repeats = _without_repeats(values)

@@ -1,0 +1,82 @@
+"""Reducing a CuPy batch by group, into states that stay on the device."""
+
+from functools import partial
+
+import numpy as np
+
+from dask_zarrops.kernels.batches import Batch, Moments
+from dask_zarrops.kernels.blocks import Block, Filtered, HostArray, namespace
+from dask_zarrops.kernels.cuda.counting import add_at, add_on_device, widened
+from dask_zarrops.kernels.cuda.launch import device_of
+from dask_zarrops.kernels.generic.cells import moments_for, valid_in
+from dask_zarrops.kernels.keys import KeySpans, from_keys, to_keys
+from dask_zarrops.kernels.residency import accumulating, key_of, uploaded, when_copied
+
+
+def members(batch: Batch, skipna: bool = False) -> Filtered:
+    """The cells of the elements that count."""
+    cells, valid = batch.member_cells, valid_in(batch, skipna)
+    assert cells is not None
+    assert batch.weights is None
+    return cells if valid is None else Filtered(cells.values, cells.keep & batch.flat(valid))
+
+
+def add_sums(
+    batch: Batch, totals: HostArray | None, counts: HostArray | None, skipna: bool
+) -> None:
+    cells = members(batch, skipna)
+    if totals is not None:
+        add_at(cells, batch.flat(batch.values), totals)
+    if counts is not None:
+        add_at(cells, None, counts)
+
+
+def add_moments(batch: Batch, state: Moments, skipna: bool) -> None:
+    cells, values = members(batch, skipna), widened(batch.flat(batch.values), state.means.dtype)
+    counts, means, squares = namespace(values).zeros((3, state.means.size))
+    add_on_device(cells, None, counts)
+    add_on_device(cells, values, means)
+    means /= counts + (counts == 0)
+    deviations = values - means[cells.values]
+    deviations *= deviations
+    add_on_device(cells, deviations, squares)
+    with moments_for(state, values) as own:
+        own.absorb(Moments(counts, means, squares))
+
+
+def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -> None:
+    """Finds each cell's greatest key, with the keys inverted for a minimum.
+
+    A NaN gets the highest key of all, which is a NaN's either way. A cell that stays at 0 has met
+    nothing, or only the integer that any other beats.
+    """
+    cells, values = members(batch, skipna), batch.flat(batch.values)
+    keys = to_keys(values) if greatest else ~to_keys(values)
+    narrow, word = keys.dtype, np.promote_types(keys.dtype, np.uint32)
+    if values.dtype.kind == "f":
+        keys = np.where(values == values, keys, ~narrow.type(0))
+    better = ((np.fmin, np.fmax) if skipna else (np.minimum, np.maximum))[greatest]
+
+    def merge(found: HostArray) -> None:
+        met = np.flatnonzero(found)
+        own = found[met].astype(narrow)
+        state[met] = better(state[met], from_keys(own if greatest else ~own, state.dtype))
+
+    with device_of(values) as (cupy, device):
+        make = partial(cupy.zeros, state.size, word)
+        with accumulating(key_of(state), values, make, partial(when_copied, merge)) as best:
+            device.run("raise_at", (word,), cells, keys.astype(word, copy=False), best)
+
+
+def find_spans(keys: Block, cells: Block, spans: KeySpans) -> Block:
+    """-1 too for the cells that are filtered out."""
+    with device_of(keys) as (cupy, device):
+        word = np.promote_types(keys.dtype, np.uint32)
+        found = cupy.empty(keys.size, np.int64)
+        own, lows, highs = (
+            array.astype(word, copy=False)
+            for array in (keys, uploaded(spans.lows, keys), uploaded(spans.highs, keys))
+        )
+        arguments = own, uploaded(spans.firsts, keys), lows, highs, found
+        device.run("find_spans", (word,), cells, *arguments)
+        return found
