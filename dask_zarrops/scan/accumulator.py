@@ -1,6 +1,6 @@
 """The running state of one scan task: from blocks of its inputs to batches for its reducers."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from math import prod
@@ -9,7 +9,7 @@ from typing import cast
 
 import numpy as np
 
-from dask_zarrops.kernels.backends import LanedCounts, kernels_for
+from dask_zarrops.kernels.backends import LanedCounts
 from dask_zarrops.kernels.batches import Batch, BatchPlace, Targets, TaskLabels
 from dask_zarrops.kernels.blocks import (
     Block,
@@ -24,11 +24,12 @@ from dask_zarrops.kernels.blocks import (
 from dask_zarrops.kernels.placement import Placement
 from dask_zarrops.kernels.residency import beside, copy_back
 from dask_zarrops.metrics import Meter
-from dask_zarrops.plan.aggregations import Aggregation, PlanSegment, Terms
+from dask_zarrops.plan.aggregations import PlanSegment
 from dask_zarrops.plan.boxes import cut, placed, strips
-from dask_zarrops.plan.expressions import Evaluator, Expr, Input, call_count, inputs_of
+from dask_zarrops.plan.expressions import Input, call_count, inputs_of
 from dask_zarrops.reducers.base import Partial, Reducers
-from dask_zarrops.reducers.groups.slots import in_groups
+from dask_zarrops.scan.cells import Cells
+from dask_zarrops.scan.elements import Elements
 from dask_zarrops.scan.reading import Values, strip_size, varying_shape
 from dask_zarrops.scan.requests import Scan
 from dask_zarrops.scan.tables import ValueTables
@@ -43,122 +44,6 @@ _GROUPED_DEVICE_VALUES = 1 << 24
 
 _MIN_RUN = 8192
 _VECTORISED_PER_OPERATION = 2
-
-
-class _Cells:
-    """One aggregation's states for the cells in a task's box."""
-
-    def __init__(
-        self,
-        aggregation: Aggregation,
-        box: Region,
-        groups: range | None,
-        reducers: Reducers,
-        compiled: bool,
-    ) -> None:
-        self.kept, self.box, self.reducers = frozenset(aggregation.kept), box, reducers
-        self.is_wide = not is_narrow(aggregation.terms.columns[0].dtype)
-        self.tile = tuple(len(span) if axis in self.kept else 1 for axis, span in enumerate(box))
-        self.takes_weights = all(reducer.takes_weights for reducer in reducers)
-        self.needs_places = any(reducer.needs_places for reducer in reducers)
-        self.is_vectorised = all(reducer.is_vectorised for reducer in reducers)
-        self.takes_tables = self.takes_weights and aggregation.terms.by is None
-        self.prefers_tables = self.takes_tables and any(r.prefers_tables for r in reducers)
-        self.terms: Terms[Expr] = Terms(())
-        """In the segment that is being read."""
-        self.seen = 0
-        self._groups = None if self.needs_places else groups
-        cells = prod(self.tile) * (1 if groups is None else len(groups))
-        self._states = [reducer.start(cells) for reducer in reducers]
-        self._tables = ValueTables(prod(self.tile), compiled)
-
-    def targets(self, box: Region) -> Targets:
-        if not self.kept:
-            ones = (1,) * len(box)
-            return Targets(ones, (0,) * len(box), ones)
-        corner = [s.start - o.start if n > 1 else 0 for s, o, n in zip(box, self.box, self.tile)]
-        shape = [len(span) if n > 1 else 1 for span, n in zip(box, self.tile)]
-        return Targets(self.tile, tuple(corner), tuple(shape))
-
-    def add(self, batch: Batch) -> None:
-        if self.prefers_tables and self._tables.accepts(batch):
-            self._tables.add(batch)
-        elif own := batch if self._groups is None else in_groups(batch, self._slots_of):
-            self.update(own)
-
-    def place(self, box: Region) -> BatchPlace | None:
-        if not self.needs_places:
-            return None
-        corner, origin = (tuple(span.start for span in own) for own in (box, self.box))
-        return BatchPlace(corner, origin, grid.shape_of(self.box), tuple(sorted(self.kept)))
-
-    def _slots_of(self, codes: HostArray, compiled: bool) -> HostArray:
-        assert self._groups is not None
-        first, stop = self._groups.start, self._groups.stop
-        return np.where((codes >= first) & (codes < stop), codes.astype(np.intp) - first, -1)
-
-    def update(self, batch: Batch) -> None:
-        for reducer, state in zip(self.reducers, self._states):
-            reducer.update(state, batch)
-
-    def partial(self) -> Partial:
-        for batch in self._tables.drained():
-            self.update(batch)
-        pairs = zip(self.reducers, self._states)
-        return Partial(self.seen, {type(r): r.compact(state) for r, state in pairs})
-
-
-class _Elements:
-    """Some elements of the inputs, and what has been computed from them.
-
-    If they come from a table, ``repeats`` has how often each occurred.
-    """
-
-    def __init__(
-        self,
-        read: Callable[[Input], Block],
-        shape: Shape,
-        repeats: HostArray | None,
-        compiled: bool,
-    ) -> None:
-        self.shape, self.repeats, self._compiled = shape, repeats, compiled
-        self.array = Evaluator(read, len(shape)).array
-        self._selected: dict[str, _Elements] = {}
-
-    @property
-    def count(self) -> int:
-        return prod(self.shape) if self.repeats is None else int(self.repeats.sum())
-
-    def selected(self, condition: Expr) -> "_Elements":
-        """Those that pass, as one row."""
-        if condition.token not in self._selected:
-            keep = self.array(condition)
-            if keep.size == 1:
-                count = prod(self.shape) * bool(keep)
-            else:
-                count = int(np.count_nonzero(keep := self._flat(keep)))
-
-            def compressed(block: Block) -> Block:
-                if block.size == 1:
-                    return block.reshape(1, 1)
-                flat = self._flat(block)
-                if keep.size == 1:
-                    return flat[None, :count]
-                return kernels_for(flat, self._compiled).compress(flat, keep)[None]
-
-            array, repeats = self.array, None if self.repeats is None else compressed(self.repeats)
-            self._selected[condition.token] = _Elements(
-                lambda given: compressed(array(given)), (1, count), repeats, self._compiled
-            )
-        return self._selected[condition.token]
-
-    def forget(self) -> None:
-        """Break the cycle through ``selected``, so that the arrays are freed at once."""
-        while self._selected:
-            self._selected.popitem()[1].forget()
-
-    def _flat(self, block: Block) -> Block:
-        return flattened(block if block.shape == self.shape else np.broadcast_to(block, self.shape))
 
 
 class Accumulator:
@@ -180,7 +65,7 @@ class Accumulator:
         self._compiled, self._meter, self._task_labels = scan.compiled, meter, task_labels
         self._placement = Placement(scan.settings.device)
         self._cells = {
-            number: _Cells(scan.plan.aggregations[number], box, groups, own, scan.compiled)
+            number: Cells(scan.plan.aggregations[number], box, groups, own, scan.compiled)
             for number, own in reducers.items()
             if own
         }
@@ -189,9 +74,9 @@ class Accumulator:
         self._only_input = ""
         self.needs_places = any(cells.needs_places for cells in self._cells.values())
         self.needs_axes = self.needs_places or any(cells.kept for cells in self._cells.values())
-        self._tabulated: list[tuple[ValueTables, list[_Cells]]] = []
+        self._tabulated: list[tuple[ValueTables, list[Cells]]] = []
         """Tables of the only input, each with the aggregations that share it by keeping the same axes."""
-        self._direct: list[_Cells] = []
+        self._direct: list[Cells] = []
         """The aggregations that take every batch as it comes."""
         self._views = [view for aggregation in scan.plan.aggregations for view in aggregation.terms]
         self._strip_values = PLAIN_VALUES
@@ -299,7 +184,7 @@ class Accumulator:
             else:
                 direct = direct + sharing
         for strip in self._strips(shape, values) if direct else ():
-            elements = _Elements(
+            elements = Elements(
                 partial(_cut, values, strip), grid.shape_of(strip), None, self._compiled
             )
             own = placed(strip, box)
@@ -311,9 +196,8 @@ class Accumulator:
     def _strips(self, shape: Shape, values: Values) -> Iterator[Region]:
         varying = varying_shape(values, len(shape))
         if any(map(on_device, values.values())):
-            return strips(
-                shape, shape, _GROUPED_DEVICE_VALUES if self._task_labels else prod(shape)
-            )
+            size = _GROUPED_DEVICE_VALUES if self._task_labels else prod(shape)
+            return strips(shape, shape, size)
         if prod(varying) <= self._strip_values:
             return iter([grid.whole(shape)])
         # A strip that is whole along the leading reduced axes touches each cell's state only once.
@@ -326,8 +210,8 @@ class Accumulator:
 
     def _feed(
         self,
-        cells: _Cells,
-        elements: _Elements,
+        cells: Cells,
+        elements: Elements,
         targets: Targets,
         where: Block | None = None,
         place: BatchPlace | None = None,
@@ -366,11 +250,8 @@ class Accumulator:
         if elements.repeats is not None:
             cells.update(_weighed(batch, elements.repeats))
             return
-        if (
-            cells.takes_weights
-            and batch.values.shape != batch.shape
-            and not on_device(batch.values)
-        ):
+        is_broadcast = batch.values.shape != batch.shape
+        if cells.takes_weights and is_broadcast and not on_device(batch.values):
             batch = _collapsed(batch)
         self._placement.send(batch, cells.add)
 
@@ -379,7 +260,7 @@ class Accumulator:
         for tables, sharing in self._tabulated:
             for batch in tables.drained():
                 read = partial(_cut, {self._only_input: batch.values}, grid.whole(batch.shape))
-                elements = _Elements(read, batch.shape, batch.weights, self._compiled)
+                elements = Elements(read, batch.shape, batch.weights, self._compiled)
                 for cells in sharing:
                     self._feed(cells, elements, batch.targets)
                 elements.forget()
@@ -390,11 +271,11 @@ def _cut(values: Values, box: Region, given: Input) -> Block:
     return cut(values[given.token], box)
 
 
-def _calls_in(everything: Sequence[_Cells]) -> int:
+def _calls_in(everything: Sequence[Cells]) -> int:
     return call_count(term for cells in everything for term in cells.terms)
 
 
-def _is_worth_a_table(sharing: Sequence[_Cells]) -> bool:
+def _is_worth_a_table(sharing: Sequence[Cells]) -> bool:
     """Counting takes about as long as three cheap operations on narrow values."""
     is_costly = any(cells.prefers_tables or cells.is_wide for cells in sharing)
     operations = _calls_in(sharing) + sum(not cells.is_vectorised for cells in sharing)
@@ -402,7 +283,7 @@ def _is_worth_a_table(sharing: Sequence[_Cells]) -> bool:
     return all(cells.takes_tables for cells in sharing) and (is_costly or operations > 3)
 
 
-def _value_classes(everything: Sequence[_Cells]) -> HostArray | None:
+def _value_classes(everything: Sequence[Cells]) -> HostArray | None:
     """Which values of the only input no reducer tells apart, if they all take it as it is."""
     if not all(
         isinstance(term, Input) and len([*c.terms]) == 1 for c in everything for term in c.terms

@@ -1,0 +1,68 @@
+"""Evaluating expressions and boolean indexes on a part of a scan's inputs."""
+
+from collections.abc import Callable
+from math import prod
+
+import numpy as np
+
+from dask_zarrops.kernels.backends import kernels_for
+from dask_zarrops.kernels.blocks import (
+    Block,
+    HostArray,
+    Shape,
+    flattened,
+)
+from dask_zarrops.plan.expressions import Evaluator, Expr, Input
+
+
+class Elements:
+    """Some elements of the inputs, and what has been computed from them.
+
+    If they come from a table, ``repeats`` has how often each occurred.
+    """
+
+    def __init__(
+        self,
+        read: Callable[[Input], Block],
+        shape: Shape,
+        repeats: HostArray | None,
+        compiled: bool,
+    ) -> None:
+        self.shape, self.repeats, self._compiled = shape, repeats, compiled
+        self.array = Evaluator(read, len(shape)).array
+        self._selected: dict[str, Elements] = {}
+
+    @property
+    def count(self) -> int:
+        return prod(self.shape) if self.repeats is None else int(self.repeats.sum())
+
+    def selected(self, condition: Expr) -> "Elements":
+        """Those that pass, as one row."""
+        if condition.token not in self._selected:
+            keep = self.array(condition)
+            if keep.size == 1:
+                count = prod(self.shape) * bool(keep)
+            else:
+                count = int(np.count_nonzero(keep := self._flat(keep)))
+
+            def compressed(block: Block) -> Block:
+                if block.size == 1:
+                    return block.reshape(1, 1)
+                flat = self._flat(block)
+                if keep.size == 1:
+                    return flat[None, :count]
+                return kernels_for(flat, self._compiled).compress(flat, keep)[None]
+
+            array, repeats = self.array, None if self.repeats is None else compressed(self.repeats)
+            self._selected[condition.token] = Elements(
+                lambda given: compressed(array(given)), (1, count), repeats, self._compiled
+            )
+        return self._selected[condition.token]
+
+    def forget(self) -> None:
+        """Break the cycle through ``selected``, so that the arrays are freed at once."""
+        while self._selected:
+            self._selected.popitem()[1].forget()
+
+    def _flat(self, block: Block) -> Block:
+        return flattened(block if block.shape == self.shape else np.broadcast_to(block, self.shape))
