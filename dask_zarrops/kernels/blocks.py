@@ -87,6 +87,11 @@ def is_narrow(dtype: DType) -> bool:
     return dtype.itemsize <= 2
 
 
+def suits_device(dtype: DType) -> bool:
+    """For numbers. CuPy has no long double."""
+    return dtype.char not in "gG"
+
+
 def bits_of(block: Block) -> Block:
     """The same memory as unsigned integers."""
     return block.view(f"u{block.dtype.itemsize}")

@@ -5,7 +5,14 @@ from collections.abc import Callable
 import numpy as np
 
 from dask_zarrops.kernels.batches import Batch
-from dask_zarrops.kernels.blocks import Block, HostArray, namespace, on_device, to_host
+from dask_zarrops.kernels.blocks import (
+    Block,
+    HostArray,
+    namespace,
+    on_device,
+    suits_device,
+    to_host,
+)
 from dask_zarrops.kernels.cuda.launch import check_toolkit, require_cupy
 from dask_zarrops.kernels.residency import beside, make_room
 
@@ -34,7 +41,7 @@ class Placement:
     def together(self, blocks: list[Block]) -> list[Block]:
         """Blocks that one expression may need side by side, all on the device if any is."""
         first = next(filter(on_device, blocks), None)
-        if self._device == "cpu" or first is None:
+        if self._device == "cpu" or first is None or not _suit_device(blocks):
             return [*map(_downloaded, blocks)]
         check_toolkit(first)
         return [_moved(block, first) for block in blocks]
@@ -49,7 +56,11 @@ class Placement:
 
 def _gains_by_upload(batch: Batch) -> bool:
     """Values that are kept to be sorted would only come back, and labels are looked up on the host."""
-    return batch.values.dtype.itemsize <= 8 and batch.labels is None and batch.place is None
+    return batch.labels is None and batch.place is None and _suit_device(batch.arrays)
+
+
+def _suit_device(blocks: list[Block]) -> bool:
+    return all(suits_device(block.dtype) for block in blocks)
 
 
 def _downloaded(block: Block) -> HostArray:

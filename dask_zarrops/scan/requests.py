@@ -12,7 +12,7 @@ from dask.task_spec import Task
 from tlz import groupby, partition_all
 
 from dask_zarrops.config import Settings
-from dask_zarrops.kernels.blocks import Block, DType, Shape
+from dask_zarrops.kernels.blocks import Block, DType, Shape, suits_device
 from dask_zarrops.plan.aggregations import Aggregation, Plan
 from dask_zarrops.plan.expressions import Chunks, DaskBlocks, InMemory
 from dask_zarrops.reducers.base import VALUES, Result, Statistic
@@ -126,6 +126,8 @@ class Scan:
     """Of the largest task."""
     slabs: Partition | None = None
     """If the values are read in these boxes, and change layout on the way to the partition's."""
+    has_gpu_blocks: bool = False
+    """Whether its inputs are Dask's blocks, and are expected to be reduced on a GPU."""
 
     @property
     def boxes_read(self) -> Partition:
@@ -149,9 +151,7 @@ class Scan:
     def shares(self) -> Iterator[list[Shape]]:
         """The boxes of each task: one, or on a GPU several blocks with the same cells."""
         plan, indices = self.plan, self.partition.indices()
-        is_grouped = any(aggregation.terms.by for aggregation in plan.aggregations)
-        is_uploaded = self.settings.device == "gpu" and not is_grouped
-        if not any(blocks.is_on_device or is_uploaded for blocks in plan.blocks):
+        if not self.has_gpu_blocks:
             return ([index] for index in indices)
         size = prod(self.partition.largest) * sum(blocks.dtype.itemsize for blocks in plan.blocks)
         fits = self.device_bytes // max(1, size)
@@ -197,4 +197,14 @@ def scan_for(requests: Sequence[Request]) -> Scan:
         max([view.dtype.itemsize, *(i.dtype.itemsize for i in view.inputs)]) for view in views
     )
     compiled = is_unknown or prod(plan.shape) * sum(itemsizes) >= settings.min_compile_bytes
-    return Scan(plan, partition, settings, compiled, state_bytes(partition.largest), slabs)
+    largest_state, on_gpu = state_bytes(partition.largest), _has_gpu_blocks(plan, requests)
+    return Scan(plan, partition, settings, compiled, largest_state, slabs, on_gpu)
+
+
+def _has_gpu_blocks(plan: Plan, requests: Sequence[Request]) -> bool:
+    """What ``Placement`` will do, as far as the graph tells."""
+    device = requests[0].settings.device
+    if device == "cpu" or not all(suits_device(blocks.dtype) for blocks in plan.blocks):
+        return False
+    stays = any(r.aggregation.terms.by or r.statistic.held_bytes for r in requests)
+    return any(blocks.is_on_device or (device == "gpu" and not stays) for blocks in plan.blocks)

@@ -231,11 +231,15 @@ def cropped_like(source: Source, like: Source, region: object) -> Source:
 
 
 def _has_device_blocks(array: Array) -> bool:
-    """Dask gives ``x[mask]`` NumPy's meta, whatever ``x`` is."""
-    is_filtered = any(map(isnan, array.shape))
-    return on_device(array._meta) or (
-        is_filtered and any(map(holds_cupy, array.dask.layers.values()))
-    )
+    """Dask gives ``x[mask]`` NumPy's meta, so where sizes are unknown its inputs are asked."""
+    graph, names, seen = array.dask, [array.name], set()
+    while names and not on_device(array._meta):
+        if holds_cupy(layer := graph.layers[name := names.pop()]):
+            return True
+        seen.add(name)
+        if any(map(isnan, (layer.collection_annotations or {}).get("shape", ()))):
+            names += graph.dependencies[name] - seen
+    return on_device(array._meta)
 
 
 def _is_small(source: Source) -> bool:

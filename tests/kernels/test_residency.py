@@ -11,6 +11,8 @@ import pytest
 import zarr
 
 import dask_zarrops as zo
+from dask_zarrops.kernels.blocks import to_host
+from dask_zarrops.scan import tasks
 from tests.kernels.test_devices import everything, resident
 from tests.support import devices, emulated_cupy
 from tests.support.arrays import assert_same, assert_same_bits, noise, saved
@@ -140,6 +142,43 @@ def test_the_blocks_of_a_boolean_index_share_a_task(stand_in):
     stand_in.forget()
     assert zo.sum(x[x > 3]).compute() == data[data > 3].sum()
     assert stand_in.waits.count("get") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("device", "job"),
+    [
+        ("gpu", lambda host, x: zo.median(host, axis=0)),
+        ("gpu", lambda host, x: zo.sum(host.astype("g"))),
+        ("gpu", lambda host, x: zo.groupby(host, ZONES).sum()),
+        ("cpu", lambda host, x: zo.sum(x)),
+        ("auto", lambda host, x: zo.sum((y := x.map_blocks(to_host, meta=host._meta))[y > 0])),
+    ],
+)
+def test_blocks_that_stay_on_the_cpu_keep_a_task_each(stand_in, device, job):
+    data = noise((64, 6), "f8")
+    with dask.config.set({"zarrops.device": device}):
+        lazy = job(da.from_array(data, (8, 6)), resident(stand_in, data, (8, 6)))
+    functions = [getattr(task, "func", None) for task in lazy.dask.values()]
+    assert (functions.count(tasks.scan_box), functions.count(tasks.scan_blocks)) == (8, 0)
+
+
+@pytest.mark.parametrize("device", ["auto", "gpu"])
+def test_a_long_double_operand_keeps_the_job_on_the_cpu(cupy, device):
+    data, weights = noise((8, 6), "f8"), np.arange(6, dtype="g")
+    with dask.config.set({"zarrops.device": device}):
+        for x in data, resident(cupy, data, 4):
+            assert zo.sum(x, weights=weights).compute() == pytest.approx((data * weights).sum())
+
+
+@pytest.mark.slow
+def test_bare_device_labels_do_not_pull_stored_data_to_the_device(stand_in):
+    data, by = noise((64, 6), "i4"), stand_in.asarray(ZONES)
+    stand_in.forget()
+    with dask.config.set({"zarrops.batch-size": 256}):
+        found = zo.groupby(saved({}, data, (8, 6)), by).sum().compute()
+    assert found.tolist() == np.bincount(ZONES.ravel(), data.ravel()).tolist()
+    assert (stand_in.copied_to_device, stand_in.waits) == ([], ["get"])
 
 
 @pytest.mark.slow

@@ -48,7 +48,8 @@ def open_labels(
             meta = np.ma.empty((0,) * array.ndim, object)
             source = replace(source, array=array.map_blocks(_masked_objects, meta=meta))
     else:
-        source = _resident(by if on_device(by) else values, x.settings)
+        is_beside_x = on_device(by) and on_device(getattr(x.array, "_meta", None))
+        source = _resident(by if is_beside_x else values, x.settings)
         source = replace(
             source, names=getattr(by, "dims", None), labels=dict(getattr(by, "indexes", {}))
         )
