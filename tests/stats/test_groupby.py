@@ -291,6 +291,14 @@ def test_too_many_labels_are_refused():
             zo.groupby(x, x).sum().compute()
 
 
+@pytest.mark.skipif(np.dtype("g").itemsize <= 8, reason="a long double is a float64 here")
+def test_quantiles_of_long_doubles_are_sorted_or_refused_at_the_call():
+    x, by = np.arange(12, dtype="g").reshape(3, 4), [0, 0, 1, 1]
+    assert_same(zo.groupby(x, by).median().compute(), np.median(x.reshape(3, 2, 2), axis=2))
+    with pytest.raises(TypeError, match=r"up to 64 bits, not float\d+.*astype"):
+        zo.groupby(x[0], by).median()
+
+
 @pytest.mark.parametrize(
     ("by", "options", "error", "words"),
     [

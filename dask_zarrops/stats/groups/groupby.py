@@ -200,6 +200,11 @@ class Groups:
         statistic: Statistic
         if (samples := series.samples(skipna)) and is_short(samples, False):
             statistic = SortedGroups(quantiles, samples, self._labelling, skipna)
+        elif series.dtype.itemsize > 8:
+            raise TypeError(
+                "quantiles of these groups are found by counting, which takes values of up to "
+                f"64 bits, not {series.dtype}; convert them with astype(float)"
+            )
         else:
             sizes = (
                 series.length * max(1, series.cells),
