@@ -88,7 +88,7 @@ def is_narrow(dtype: DType) -> bool:
 
 
 def suits_device(dtype: DType) -> bool:
-    """For numbers. CuPy has no long double."""
+    """Whether CuPy has this numeric dtype, as it does all but the long doubles."""
     return dtype.char not in "gG"
 
 

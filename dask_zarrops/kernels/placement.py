@@ -41,7 +41,7 @@ class Placement:
     def together(self, blocks: list[Block]) -> list[Block]:
         """Blocks that one expression may need side by side, all on the device if any is."""
         first = next(filter(on_device, blocks), None)
-        if self._device == "cpu" or first is None or not _suit_device(blocks):
+        if self._device == "cpu" or first is None or not _all_suit_device(blocks):
             return [*map(_downloaded, blocks)]
         check_toolkit(first)
         return [_moved(block, first) for block in blocks]
@@ -56,10 +56,10 @@ class Placement:
 
 def _gains_by_upload(batch: Batch) -> bool:
     """Values that are kept to be sorted would only come back, and labels are looked up on the host."""
-    return batch.labels is None and batch.place is None and _suit_device(batch.arrays)
+    return batch.labels is None and batch.place is None and _all_suit_device(batch.arrays)
 
 
-def _suit_device(blocks: list[Block]) -> bool:
+def _all_suit_device(blocks: list[Block]) -> bool:
     return all(suits_device(block.dtype) for block in blocks)
 
 

@@ -126,7 +126,7 @@ class Scan:
     """Of the largest task."""
     slabs: Partition | None = None
     """If the values are read in these boxes, and change layout on the way to the partition's."""
-    has_gpu_blocks: bool = False
+    reduces_blocks_on_gpu: bool = False
     """Whether its inputs are Dask's blocks, and are expected to be reduced on a GPU."""
 
     @property
@@ -151,7 +151,7 @@ class Scan:
     def shares(self) -> Iterator[list[Shape]]:
         """The boxes of each task: one, or on a GPU several blocks with the same cells."""
         plan, indices = self.plan, self.partition.indices()
-        if not self.has_gpu_blocks:
+        if not self.reduces_blocks_on_gpu:
             return ([index] for index in indices)
         size = prod(self.partition.largest) * sum(blocks.dtype.itemsize for blocks in plan.blocks)
         fits = self.device_bytes // max(1, size)
@@ -197,14 +197,15 @@ def scan_for(requests: Sequence[Request]) -> Scan:
         max([view.dtype.itemsize, *(i.dtype.itemsize for i in view.inputs)]) for view in views
     )
     compiled = is_unknown or prod(plan.shape) * sum(itemsizes) >= settings.min_compile_bytes
-    largest_state, on_gpu = state_bytes(partition.largest), _has_gpu_blocks(plan, requests)
-    return Scan(plan, partition, settings, compiled, largest_state, slabs, on_gpu)
+    on_gpu = _reduces_blocks_on_gpu(plan, requests)
+    return Scan(plan, partition, settings, compiled, state_bytes(partition.largest), slabs, on_gpu)
 
 
-def _has_gpu_blocks(plan: Plan, requests: Sequence[Request]) -> bool:
+def _reduces_blocks_on_gpu(plan: Plan, requests: Sequence[Request]) -> bool:
     """What ``Placement`` will do, as far as the graph tells."""
     device = requests[0].settings.device
     if device == "cpu" or not all(suits_device(blocks.dtype) for blocks in plan.blocks):
         return False
-    stays = any(r.aggregation.terms.by or r.statistic.held_bytes for r in requests)
-    return any(blocks.is_on_device or (device == "gpu" and not stays) for blocks in plan.blocks)
+    groups_or_sorts = any(r.aggregation.terms.by or r.statistic.held_bytes for r in requests)
+    is_uploaded = device == "gpu" and not groups_or_sorts
+    return any(blocks.is_on_device or is_uploaded for blocks in plan.blocks)

@@ -231,15 +231,19 @@ def cropped_like(source: Source, like: Source, region: object) -> Source:
 
 
 def _has_device_blocks(array: Array) -> bool:
-    """Dask gives ``x[mask]`` NumPy's meta, so where sizes are unknown its inputs are asked."""
+    """Dask gives ``x[mask]`` NumPy's meta, so this looks back through layers of unknown size."""
+    if on_device(array._meta):
+        return True
     graph, names, seen = array.dask, [array.name], set()
-    while names and not on_device(array._meta):
-        if holds_cupy(layer := graph.layers[name := names.pop()]):
-            return True
+    while names:
+        name = names.pop()
         seen.add(name)
+        layer = graph.layers[name]
+        if holds_cupy(layer):
+            return True
         if any(map(isnan, (layer.collection_annotations or {}).get("shape", ()))):
             names += graph.dependencies[name] - seen
-    return on_device(array._meta)
+    return False
 
 
 def _is_small(source: Source) -> bool:

@@ -48,6 +48,7 @@ def open_labels(
             meta = np.ma.empty((0,) * array.ndim, object)
             source = replace(source, array=array.map_blocks(_masked_objects, meta=meta))
     else:
+        # Labels left on a device would draw the values there from the host.
         is_beside_x = on_device(by) and on_device(getattr(x.array, "_meta", None))
         source = _resident(by if is_beside_x else values, x.settings)
         source = replace(
