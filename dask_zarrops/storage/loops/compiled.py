@@ -20,7 +20,6 @@ from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.local import LocalBackend
 from dask_zarrops.storage.codecs.chunks import DirectCodec
 from dask_zarrops.storage.grid import Region
-from dask_zarrops.storage.loops import python
 from dask_zarrops.storage.loops.python import Pack, python_packs
 from dask_zarrops.storage.loops.runs import Listing, as_stored, listed, run_for
 
@@ -29,16 +28,20 @@ _MAX_CHUNK_BYTES = 16 << 20
 """With larger chunks, Python's share of the time is nothing anyway."""
 _MAX_CALL_BYTES = 32 << 20
 """Python sees Ctrl-C only between calls."""
-_PACKS_FOR_PYTHON = 4
-"""Each return to Python takes the GIL, so it is handed more at a time than the loop itself counts."""
 
 
 class CompiledLoop:
-    def __init__(self, array: StoredArray, encoding: Encoding, meter: Meter) -> None:
+    def __init__(
+        self, array: StoredArray, encoding: Encoding, meter: Meter, pack_bytes: int = 0
+    ) -> None:
+        """A pack has room for one chunk at least."""
         self._array, self._layout = array, array.layout
         self._encoding, self._meter = encoding, meter
         size = array.layout.chunk_bytes
-        self._stored = np.empty(size + size // 64 + 1024, np.uint8)
+        pack_bytes = max(1, pack_bytes // size) * size
+        # One allocation: glibc would return two of a size to the system after every task.
+        memory = np.empty(pack_bytes + size + size // 64 + 1024, np.uint8)
+        self._pack, self._stored = memory[:pack_bytes], memory[pack_bytes:]
         self._chunks_per_call = max(1, _MAX_CALL_BYTES // size)
         self._totals = np.zeros(4, np.int64)
         self.met_absent = False
@@ -46,12 +49,10 @@ class CompiledLoop:
     def packs(self, region: Region, table: LanedCounts | None) -> Iterator[Pack]:
         """With a table, the values are counted in that, and come here only if they were declined."""
         layout, total = self._layout, grid.cell_total(region, self._layout.chunk_shape)
-        pack_bytes = python.PACK_BYTES * (1 if table else _PACKS_FOR_PYTHON)
-        pack = np.empty(max(1, pack_bytes // layout.chunk_bytes) * layout.chunk_bytes, np.uint8)
         for start in range(0, total, MAX_RUN):
             listing = listed(layout, [region], range(start, min(total, start + MAX_RUN)))
             run = run_for(self._array, listing, self._meter)
-            yield from self._packed(run, pack, table)
+            yield from self._packed(run, table)
             self._account_for(listing, run)
             absent = listing.bounds[_is_absent(run.outcomes)]
             if absent.size:
@@ -77,16 +78,14 @@ class CompiledLoop:
                 counts.append(count)
         yield from self._assembled(group, counts)
 
-    def _packed(self, run: ChunkRun, pack: HostArray, table: LanedCounts | None) -> Iterator[Pack]:
-        layout, number, most = self._layout, 0, self._chunks_per_call
+    def _packed(self, run: ChunkRun, table: LanedCounts | None) -> Iterator[Pack]:
+        layout, pack, number, most = self._layout, self._pack, 0, self._chunks_per_call
         words = pack.view(f"u{layout.dtype.itemsize}") if table else pack
         while number < len(run.outcomes):
             stop = min(len(run.outcomes), number + most)
-            lanes, value_classes = (
-                table.lanes_for(most * layout.codec.size) if table else (None, None)
-            )
+            lanes, class_ends = table.lanes_for(most * layout.codec.size) if table else (None, None)
             number, used = self._read(
-                run, range(number, stop), words, lanes=lanes, value_classes=value_classes, out=pack
+                run, range(number, stop), words, lanes=lanes, class_ends=class_ends, out=pack
             )
             if used:
                 yield Pack(used // layout.dtype.itemsize, pack[:used].view(layout.dtype))
@@ -100,7 +99,7 @@ class CompiledLoop:
         run = run_for(self._array, listing, self._meter)
         corners = as_stored(layout, listing.corners)
         buffer = np.empty(max(map(prod, shapes)) * layout.dtype.itemsize, np.uint8)
-        scratch, rooms = np.empty(layout.chunk_bytes, np.uint8), as_stored(layout, np.array(shapes))
+        scratch, rooms = self._pack, as_stored(layout, np.array(shapes))
         for (first, stop), shape, room in zip(pairwise([0, *accumulate(counts)]), shapes, rooms):
             window, placed = Window(room, corners), 0
             for start in range(first, stop, self._chunks_per_call):
@@ -136,14 +135,12 @@ class CompiledLoop:
         *,
         out: HostArray,
         lanes: HostArray | None = None,
-        value_classes: HostArray | None = None,
+        class_ends: HostArray | None = None,
         window: Window | None = None,
     ) -> tuple[int, int]:
         """The next chunk's number, and the bytes that were decoded."""
         wanted = run, self._encoding, numbers.start, numbers.stop, self._stored
-        return read_loop().read_chunks(
-            *wanted, pack, lanes, value_classes, window, out, self._totals
-        )
+        return read_loop().read_chunks(*wanted, pack, lanes, class_ends, window, out, self._totals)
 
     def _regions_of(self, listing: Listing, chosen: HostArray) -> list[Region]:
         starts = listing.numbers[chosen] * self._layout.chunk_shape

@@ -10,9 +10,13 @@ from dask_zarrops.metrics import Meter
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.grid import Region
+from dask_zarrops.storage.loops import python
 from dask_zarrops.storage.loops.compiled import CompiledLoop, encoding_for
 from dask_zarrops.storage.loops.folders import stretches
 from dask_zarrops.storage.loops.python import Pack, python_packs
+
+_PACKS_FOR_PYTHON = 4
+"""Each return to Python takes the GIL, so it is handed more at a time than the loop itself counts."""
 
 
 def packs(
@@ -30,7 +34,8 @@ def packs(
     stored, absent = _stored_boxes(array, region, meter)
     found: Iterator[Pack]
     if encoding := encoding_for(array, region) if compiled else None:
-        loop = CompiledLoop(array, encoding, meter)
+        pack_bytes = python.PACK_BYTES * (1 if table else _PACKS_FOR_PYTHON)
+        loop = CompiledLoop(array, encoding, meter, pack_bytes)
         found = chain.from_iterable(loop.packs(grid.part_of(region, box), table) for box in stored)
     else:
         found = python_packs(array, region, stored, tile_shape, meter)
