@@ -40,9 +40,9 @@ class Kernels(Protocol):
 
     @property
     def ValueTable(self) -> Callable[[int, HostArray | None], PatternCounts]:
-        """Makes a table, given the values' itemsize and their value classes or None.
+        """Makes a table, given the values' itemsize and their class ends or None.
 
-        Value classes are a number for each bit pattern, which never falls as the pattern rises. A
+        A class is a run of bit patterns, and the ends give each pattern the last of its class. A
         value may be counted as any other of its class that occurs: as one in the same bin, say.
         """
 

@@ -20,10 +20,10 @@ class ValueCounter:
     """Counts each value of a narrow dtype, in one table on the host and one for devices."""
 
     def __init__(
-        self, dtype: DType, compiled: bool = True, value_classes: HostArray | None = None
+        self, dtype: DType, compiled: bool = True, class_ends: HostArray | None = None
     ) -> None:
-        """See ``Kernels.ValueTable`` for ``value_classes``."""
-        self._dtype, self._compiled, self._value_classes = dtype, compiled, value_classes
+        """See ``Kernels.ValueTable`` for ``class_ends``."""
+        self._dtype, self._compiled, self._class_ends = dtype, compiled, class_ends
         self._tables: dict[bool, PatternCounts] = {}
         self._few: list[HostArray] = []
         self._room = SPARSE_VALUES
@@ -39,7 +39,7 @@ class ValueCounter:
         if (device := on_device(values)) not in self._tables:
             kernels = kernels_for(values, self._compiled)
             self._tables[device], self._room = (
-                kernels.ValueTable(values.dtype.itemsize, self._value_classes),
+                kernels.ValueTable(values.dtype.itemsize, self._class_ends),
                 0,
             )
         return self._tables[device]

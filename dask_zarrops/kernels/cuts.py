@@ -41,9 +41,10 @@ class Cuts:
         return self.slots_of(every.view(self.values.dtype)).astype(np.uint32)
 
     @cached_property
-    def value_classes(self) -> HostArray:
-        """For every bit pattern a rising number, which stays the same only while the slot does."""
-        return (np.diff(self.table, prepend=self.table[0]) != 0).cumsum().astype(np.uint16)
+    def class_ends(self) -> HostArray:
+        """For every bit pattern, the last of the run of patterns around it that share its slot."""
+        ends = np.flatnonzero(np.diff(self.table, append=-1))
+        return np.repeat(ends.astype(np.uint16), np.diff(ends, prepend=-1))
 
 
 def cuts_for(edges: HostArray, dtype: DType, limits: tuple[Any, Any] | None = None) -> Cuts:

@@ -30,7 +30,7 @@ class Reducer(ABC, Generic[State, Compact]):
     """Whether it takes in 8- and 16-bit integers many times faster than they can be counted."""
 
     @property
-    def value_classes(self) -> HostArray | None:
+    def class_ends(self) -> HostArray | None:
         """Which 8- or 16-bit values it need not tell apart; see ``Kernels.ValueTable``."""
         return None
 

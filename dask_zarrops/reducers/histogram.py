@@ -32,8 +32,8 @@ class Histogram(DenseReducer[HostArray]):
         return prod(map(len, self.bins)) + 2
 
     @property
-    def value_classes(self) -> HostArray | None:
-        return self.bins[0].cuts.value_classes if len(self.bins) == 1 else None
+    def class_ends(self) -> HostArray | None:
+        return self.bins[0].cuts.class_ends if len(self.bins) == 1 else None
 
     def start(self, cells: int) -> HostArray:
         return np.zeros((cells, self.slots), self.dtype)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from math import prod
 from time import perf_counter
 from typing import cast
@@ -99,8 +99,8 @@ class Accumulator:
         for kept in dict.fromkeys(cells.kept for cells in everything):
             sharing = [cells for cells in everything if cells.kept == kept]
             if self._only_input and is_narrow(inputs[0].dtype) and _is_worth_a_table(sharing):
-                classes = _value_classes(sharing) if self._compiled else None
-                tables = ValueTables(prod(sharing[0].tile), self._compiled, classes)
+                class_ends = _class_ends(sharing) if self._compiled else None
+                tables = ValueTables(prod(sharing[0].tile), self._compiled, class_ends)
                 self._tabulated.append((tables, sharing))
             else:
                 self._direct += sharing
@@ -283,20 +283,17 @@ def _is_worth_a_table(sharing: Sequence[Cells]) -> bool:
     return all(cells.takes_tables for cells in sharing) and (is_costly or operations > 3)
 
 
-def _value_classes(everything: Sequence[Cells]) -> HostArray | None:
+def _class_ends(everything: Sequence[Cells]) -> HostArray | None:
     """Which values of the only input no reducer tells apart, if they all take it as it is."""
     if not all(
         isinstance(term, Input) and len([*c.terms]) == 1 for c in everything for term in c.terms
     ):
         return None
-    each = [reducer.value_classes for cells in everything for reducer in cells.reducers]
+    each = [reducer.class_ends for cells in everything for reducer in cells.reducers]
     known = [numbers for numbers in each if numbers is not None]
     if not known or len(known) < len(each):
         return None
-    if len(known) == 1:
-        return known[0]
-    changes = np.diff(known, prepend=0).any(axis=0)
-    return changes.cumsum().astype(np.uint16)
+    return reduce(np.minimum, known)
 
 
 def _collapsed(batch: Batch) -> Batch:

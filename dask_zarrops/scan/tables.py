@@ -14,9 +14,9 @@ _MIN_ROW = 2048
 class ValueTables:
     """A count of every 8- or 16-bit value, for each of a few cells."""
 
-    def __init__(self, cells: int, compiled: bool, value_classes: HostArray | None = None) -> None:
-        """See ``Kernels.ValueTable`` for ``value_classes``."""
-        self._cells, self._compiled, self._value_classes = cells, compiled, value_classes
+    def __init__(self, cells: int, compiled: bool, class_ends: HostArray | None = None) -> None:
+        """See ``Kernels.ValueTable`` for ``class_ends``."""
+        self._cells, self._compiled, self._class_ends = cells, compiled, class_ends
         self._counters: dict[int, ValueCounter] = {}
 
     def accepts(self, batch: Batch) -> bool:
@@ -31,7 +31,7 @@ class ValueTables:
 
     def counter(self, cell: int, dtype: DType) -> ValueCounter:
         if cell not in self._counters:
-            self._counters[cell] = ValueCounter(dtype, self._compiled, self._value_classes)
+            self._counters[cell] = ValueCounter(dtype, self._compiled, self._class_ends)
         return self._counters[cell]
 
     def drained(self) -> Iterator[Batch]:

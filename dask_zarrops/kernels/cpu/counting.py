@@ -23,10 +23,10 @@ _spare_lanes: dict[int, deque[HostArray]] = {1: deque(maxlen=8), 2: deque(maxlen
 
 
 class ValueTable:
-    def __init__(self, itemsize: int, value_classes: HostArray | None = None) -> None:
+    def __init__(self, itemsize: int, class_ends: HostArray | None = None) -> None:
         size = 1 << 8 * itemsize
         self._totals = np.zeros(size, np.int64)
-        self._value_classes = _ALL_DIFFERENT if value_classes is None else value_classes
+        self._class_ends = _ALL_DIFFERENT if class_ends is None else class_ends
         self._spares = _spare_lanes[itemsize]
         try:
             self._lanes = self._spares.pop()
@@ -44,7 +44,7 @@ class ValueTable:
         if count > self._room:
             self._flush()
         self._room -= count
-        return self._lanes, self._value_classes
+        return self._lanes, self._class_ends
 
     def totals(self) -> HostArray:
         self._flush()

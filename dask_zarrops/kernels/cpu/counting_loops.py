@@ -19,11 +19,12 @@ _u = np.uint64
 
 
 @compiled()
-def count_values(bits: HostArray, lanes: HostArray, value_classes: HostArray) -> None:
+def count_values(bits: HostArray, lanes: HostArray, class_ends: HostArray) -> None:
     """Count 8- or 16-bit values into the lanes, which are several tables to be added up later.
 
     If the least and the greatest of a group of values are in one class then all are, and they are
-    counted at once as the least. After many misses in a row it tries less and less often, so fine
+    counted at once as the least. If the two are in neighbouring classes, each stands for the values
+    on its side of the border. After many misses in a row it tries less and less often, so fine
     bins or noise cost nothing more.
     """
     groups, width = bits.size // _GROUP, _GROUP * bits.itemsize // 8
@@ -34,8 +35,16 @@ def count_values(bits: HostArray, lanes: HostArray, value_classes: HostArray) ->
         least = greatest = bits[start]
         for i in range(_GROUP):
             least, greatest = min(least, bits[start + _u(i)]), max(greatest, bits[start + _u(i)])
-        if value_classes[least] == value_classes[greatest]:
+        border = class_ends[least]
+        if greatest <= border:
             lanes[0, least] += np.uint32(_GROUP)
+            group, misses = group + 1, 0
+        elif greatest <= class_ends[_u(border) + _u(1)]:
+            above = np.uint8(0)
+            for i in range(_GROUP):
+                above = np.uint8(above + np.uint8(bits[start + _u(i)] > border))
+            lanes[0, least] += np.uint32(_GROUP - above)
+            lanes[0, greatest] += np.uint32(above)
             group, misses = group + 1, 0
         else:
             stop = min(groups, group + 1 + misses // _PATIENCE)

@@ -178,7 +178,7 @@ def read_chunks(
     stored: HostArray,
     pack: HostArray,
     lanes: HostArray | None,
-    value_classes: HostArray | None,
+    class_ends: HostArray | None,
     window: Window | None,
     out: HostArray,
     totals: HostArray,
@@ -231,7 +231,7 @@ def read_chunks(
             totals[DECODE] += before - fetched
         number += 1
         if lanes is not None and (number == stop or used + chunk_bytes > pack.nbytes):
-            count_values(pack[: used // pack.itemsize], lanes, value_classes)
+            count_values(pack[: used // pack.itemsize], lanes, class_ends)
             used, decoded, before = 0, before, _now(words)
             totals[KERNEL] += before - decoded
     if descriptor >= 0:

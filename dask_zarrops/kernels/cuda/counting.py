@@ -18,7 +18,7 @@ _NO_EXTREMES = np.array([2**64 - 1, 0, 0], np.uint64)
 
 
 class ValueTable:
-    def __init__(self, itemsize: int, value_classes: HostArray | None = None) -> None:
+    def __init__(self, itemsize: int, class_ends: HostArray | None = None) -> None:
         self._totals = np.zeros(1 << 8 * itemsize, np.int64)
 
     def add(self, values: Block) -> None:

@@ -14,7 +14,7 @@ _MIN_FOR_TABLE = 1 << 12
 
 
 class ValueTable:
-    def __init__(self, itemsize: int, value_classes: HostArray | None = None) -> None:
+    def __init__(self, itemsize: int, class_ends: HostArray | None = None) -> None:
         self._totals = np.zeros(1 << 8 * itemsize, np.int64)
 
     def add(self, values: HostArray) -> None:
