@@ -42,7 +42,7 @@ class Kernels(Protocol):
     def ValueTable(self) -> Callable[[int, HostArray | None], PatternCounts]:
         """Makes a table, given the values' itemsize and their class ends or None.
 
-        A class is a run of bit patterns, and the ends give each pattern the last of its class. A
+        A class is a run of bit patterns, and ``class_ends[p]`` is the last of the class of ``p``. A
         value may be counted as any other of its class that occurs: as one in the same bin, say.
         """
 

@@ -290,10 +290,10 @@ def _class_ends(everything: Sequence[Cells]) -> HostArray | None:
     ):
         return None
     each = [reducer.class_ends for cells in everything for reducer in cells.reducers]
-    known = [numbers for numbers in each if numbers is not None]
+    known = [ends for ends in each if ends is not None]
     if not known or len(known) < len(each):
         return None
-    return reduce(np.minimum, known)
+    return reduce(np.minimum, known)  # A joint class ends wherever any reducer's does.
 
 
 def _collapsed(batch: Batch) -> Batch:

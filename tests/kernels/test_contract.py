@@ -235,17 +235,17 @@ def test_runs_in_one_bin_may_be_counted_as_one_value(xp, kernels, dtype):
 @pytest.mark.parametrize("bins", [None, 3, 40])
 def test_runs_across_the_border_of_a_bin_are_split_at_it(xp, kernels, dtype, bins):
     every = np.arange(1 << 8 * np.dtype(dtype).itemsize).astype(f"u{dtype[1]}")
-    cuts = cuts_for(np.linspace(-10, 50, (bins or 1) + 1), np.dtype(dtype))
-    slots = cuts.slots_of(every.view(dtype)) if bins else every
+    slots, class_ends = every, None
+    if bins:
+        cuts = cuts_for(np.linspace(-10, 50, bins + 1), np.dtype(dtype))
+        slots, class_ends = cuts.slots_of(every.view(dtype)), cuts.class_ends
     borders = np.flatnonzero(np.diff(slots, append=-1))[-50:, None]
-    random = np.random.default_rng(0)
-    runs = [borders + random.integers(-reach, reach + 2, 128) for reach in (0, 1, 2)]
-    lone = [borders + (np.arange(128) == 77), borders + (np.arange(128) != 77)]
-    bits = np.concatenate(runs + lone, axis=None).astype(every.dtype)
-    table = kernels.ValueTable(every.itemsize, cuts.class_ends if bins else None)
-    table.add(xp.asarray(bits.view(dtype)))
-    totals = table.totals()
-    assert_same(
-        np.bincount(slots, totals), np.bincount(slots[bits], None, int(slots.max()) + 1) * 1.0
-    )
-    assert np.isin(np.flatnonzero(totals), bits).all()
+    random, just_one = np.random.default_rng(0), np.arange(128) == 77
+    spreads = [random.choice(steps, 128) for steps in ([0, 1], [-1, 2], range(-2, 4))]
+    for offsets in *spreads, just_one, ~just_one:
+        bits = (borders + offsets).ravel().astype(every.dtype)
+        table = kernels.ValueTable(every.itemsize, class_ends)
+        table.add(xp.asarray(bits.view(dtype)))
+        totals = table.totals()
+        assert_same(np.sort(slots.repeat(totals)), np.sort(slots[bits]))
+        assert np.isin(np.flatnonzero(totals), bits).all()

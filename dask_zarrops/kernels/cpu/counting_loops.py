@@ -23,9 +23,9 @@ def count_values(bits: HostArray, lanes: HostArray, class_ends: HostArray) -> No
     """Count 8- or 16-bit values into the lanes, which are several tables to be added up later.
 
     If the least and the greatest of a group of values are in one class then all are, and they are
-    counted at once as the least. If the two are in neighbouring classes, each stands for the values
-    on its side of the border. After many misses in a row it tries less and less often, so fine
-    bins or noise cost nothing more.
+    counted at once as the least. If the two are in neighbouring classes, values up to the border are
+    counted as the least, and the rest as the greatest. After many misses in a row it tries less
+    and less often, so fine bins or noise cost nothing more.
     """
     groups, width = bits.size // _GROUP, _GROUP * bits.itemsize // 8
     words = bits[: groups * _GROUP].view(np.uint64)
@@ -40,7 +40,7 @@ def count_values(bits: HostArray, lanes: HostArray, class_ends: HostArray) -> No
             lanes[0, least] += np.uint32(_GROUP)
             group, misses = group + 1, 0
         elif greatest <= class_ends[_u(border) + _u(1)]:
-            above = np.uint8(0)
+            above = np.uint8(0)  # Bytes fill a vector best, and a group is under 256.
             for i in range(_GROUP):
                 above = np.uint8(above + np.uint8(bits[start + _u(i)] > border))
             lanes[0, least] += np.uint32(_GROUP - above)

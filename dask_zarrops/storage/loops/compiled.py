@@ -34,13 +34,14 @@ class CompiledLoop:
     def __init__(
         self, array: StoredArray, encoding: Encoding, meter: Meter, pack_bytes: int = 0
     ) -> None:
-        """A pack has room for one chunk at least."""
+        """``pack_bytes`` is rounded down to whole chunks, but to one at least, which ``blocks`` needs."""
         self._array, self._layout = array, array.layout
         self._encoding, self._meter = encoding, meter
         size = array.layout.chunk_bytes
         pack_bytes = max(1, pack_bytes // size) * size
-        # One allocation: glibc would return two of a size to the system after every task.
-        memory = np.empty(pack_bytes + size + size // 64 + 1024, np.uint8)
+        stored_bytes = size + size // 64 + 1024
+        # Allocated apart, glibc may return them to the system, and each task faults them in again.
+        memory = np.empty(pack_bytes + stored_bytes, np.uint8)
         self._pack, self._stored = memory[:pack_bytes], memory[pack_bytes:]
         self._chunks_per_call = max(1, _MAX_CALL_BYTES // size)
         self._totals = np.zeros(4, np.int64)
