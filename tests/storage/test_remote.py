@@ -104,6 +104,7 @@ def keys_under(path, s3):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.xdist_group("s3")
 class TestS3:
     @pytest.mark.parametrize("sizes", ["compute", "stage"])
     def test_writing_reading_and_overwriting(self, s3, sizes):

@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import urllib.parse
@@ -78,7 +79,24 @@ def http_server(folder, delay=0.0):
 
 @contextmanager
 def s3_server(folder, mock=False):
-    """SeaweedFS if ``weed`` is on the path, or else moto. Gives s3fs options; the bucket is ``data``."""
+    """SeaweedFS if ``weed`` is on the path, or else moto. Gives s3fs options; the bucket is ``data``.
+
+    Another process may take one of its ports in the seconds before it binds them, so it has three tries.
+    """
+    for _ in range(3):
+        own = Path(tempfile.mkdtemp(dir=folder))
+        process, options = _started_s3(own, mock)
+        try:
+            if _wait_for_bucket(process, options):
+                yield options
+                return
+        finally:
+            process.kill()
+            process.wait()
+    raise RuntimeError(f"the S3 server exited:\n{(own / 'server.log').read_text()[-2000:]}")
+
+
+def _started_s3(folder, mock):
     port, *others = free_ports(8)
     if shutil.which("weed") and not mock:
         names = "s3.port.grpc master.port master.port.grpc volume.port volume.port.grpc filer.port filer.port.grpc"
@@ -109,29 +127,29 @@ def s3_server(folder, mock=False):
     }
     with open(Path(folder, "server.log"), "w") as log:
         process = subprocess.Popen(command, env=environment, stdout=log, stderr=log, cwd=folder)
-    try:
-        _wait_for_bucket(process, options)
-        yield options
-    finally:
-        process.kill()
-        process.wait()
+    return process, options
 
 
 def _wait_for_bucket(process, options):
+    """False if the server exits first."""
     import s3fs
+    from botocore.exceptions import BotoCoreError
 
     deadline = time.monotonic() + 90
-    while process.poll() is None and time.monotonic() < deadline:
-        with suppress(OSError):
+    while process.poll() is None:
+        if time.monotonic() > deadline:
+            raise TimeoutError("the S3 server did not start; see its server.log")
+        with suppress(OSError, BotoCoreError):
             socket.create_connection(
                 (HOST, urllib.parse.urlsplit(options["endpoint_url"]).port), 1
             ).close()
             files = s3fs.S3FileSystem(**options, skip_instance_cache=True)
             if not files.exists("data"):
                 files.call_s3("create_bucket", Bucket="data")
-            return _wait_for_quick_writes(files)
+            _wait_for_quick_writes(files)
+            return True
         time.sleep(0.3)
-    raise RuntimeError("the S3 server did not start; see its server.log")
+    return False
 
 
 def _wait_for_quick_writes(files):
