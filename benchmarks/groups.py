@@ -63,8 +63,6 @@ def run(bench):
             name: partial(computed, build, data, paths[data], name == "ours")
             for name in ("stock", "ours")
         }
-        # A first run that compiles numbagg can be so slow that the race would give no second.
-        contenders["stock"]()
         _compare(bench, title, contenders, [f"{paths[data]}/{name}" for name in arrays], target)
     _by_label(bench, paths["x"])
     _many_quantiles(bench, f"{paths['ds']}/t2m")

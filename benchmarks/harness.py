@@ -37,12 +37,13 @@ class Bench:
     ):
         """The best seconds of each, in turns: five runs, or fewer once it has had 6 s.
 
+        Each gets two at least, since its first may be spent compiling.
         Every answer must equal ``expected``, or else the first contender's.
         """
         runs = {name: [] for name in contenders}
         for turn in range(1 if self.small else turns):
             for name, function in contenders.items():
-                if (turn > 1 and sum(runs[name]) > 6) or sum(runs[name]) > 20:
+                if turn > 1 and sum(runs[name]) > 6:
                     continue
                 before()
                 started = perf_counter()
