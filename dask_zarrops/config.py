@@ -9,7 +9,7 @@ import dask.config
 import yaml
 from dask.utils import parse_bytes
 
-_DEFAULTS = yaml.safe_load(files(__package__).joinpath("zarrops.yaml").read_text())
+_DEFAULTS = yaml.safe_load(files(__package__).joinpath("zarrops.yaml").read_text("utf-8"))
 dask.config.update_defaults(_DEFAULTS)
 
 

@@ -10,6 +10,7 @@ from dask.array.core import Array
 from dask.base import dont_optimize
 
 from dask_zarrops.rewrite.hook import Hook
+from dask_zarrops.scan.relayout.scratch import stop_watching_for_scratch
 from dask_zarrops.write import patch
 
 optimize = Hook()
@@ -97,6 +98,7 @@ def disable() -> None:
     """
     with _lock:
         patch.uninstall()
+        stop_watching_for_scratch()
         if not _replaced:
             return
         hook, before = _replaced

@@ -282,7 +282,7 @@ def _stored(x: Any, found: Found, settings: Settings, storage_options: Options) 
         stored = found.stored()
         source = Source(settings, ArrayView.of(stored), stored=stored, names=found.dimension_names)
     except IrregularGridError:
-        array = (
+        array: Any = (  # Only zarr 3.2 and later have such grids, and read_chunk_sizes.
             x
             if isinstance(x, zarr.Array)
             else zarr.open_array(x, mode="r", storage_options=storage_options)

@@ -100,10 +100,19 @@ def bits_of(block: Block) -> Block:
 def flattened(block: Block) -> Block:
     """The block in the form that kernels take, in C order, copied only if need be."""
     flat = namespace(block).ascontiguousarray(block, dtype=native(block.dtype)).reshape(-1)
+    if flat.dtype == bool:
+        return _as_zero_or_one(flat)
     if on_device(flat):
         aligned = flat.data.ptr % flat.dtype.itemsize == 0
         return flat if aligned else flat.view("u1").copy().view(flat.dtype)
     return flat if flat.flags.aligned else flat.copy()
+
+
+def _as_zero_or_one(flags: Block) -> Block:
+    """NumPy takes any byte but zero for True, and other programs store 255. Kernels read the bytes."""
+    if on_device(flags) or flags.view("u1").max(initial=0) > 1:
+        return flags.view("u1") != 0
+    return flags
 
 
 def unrepeated(block: Block) -> Block:

@@ -52,5 +52,7 @@ class ValueCounter:
             return bits.view(self._dtype), counts
         totals = reduce(np.add, (table.totals() for table in self._tables.values()))
         np.add.at(totals, few, 1)
+        if self._dtype.kind == "b":  # The read loop counts stored bytes, and any but zero is True.
+            totals = np.array([totals[0], totals[1:].sum()])
         present = np.flatnonzero(totals != 0)
         return present.astype(few.dtype).view(self._dtype), totals[present]

@@ -166,7 +166,7 @@ class ArrayView:
 def applied(operation: Operation, *arguments: ArrayView | Constant) -> ArrayView:
     """An elementwise operation on constants and on views of one shape."""
     samples = (a.value if isinstance(a, Constant) else np.empty(0, a.dtype) for a in arguments)
-    dtype = native(operation.function(*samples, **operation.keywords).dtype)
+    dtype = operation.function(*samples, **operation.keywords).dtype
     views = [argument for argument in arguments if isinstance(argument, ArrayView)]
     segments = []
     for box, expressions in side_by_side(views):

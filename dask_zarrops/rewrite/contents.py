@@ -6,7 +6,7 @@ import sys
 import sysconfig
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 from functools import cache
 from pathlib import Path
@@ -14,7 +14,7 @@ from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
-from dask.highlevelgraph import HighLevelGraph
+from dask.highlevelgraph import Layer
 
 _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
@@ -31,12 +31,12 @@ class _Step(Enum):
     SKIP, TAKE, ENTER, FUNCTION, ARRAY, WEAK = range(6)
 
 
-def objects_in(graph: HighLevelGraph, is_wanted: Callable[[type], bool]) -> Iterator[Any]:
-    """Each wanted object once, without looking inside it. No layer is materialised."""
+def objects_in(layers: Iterable[Layer], is_wanted: Callable[[type], bool]) -> Iterator[Any]:
+    """Each wanted object once. Of those, only functions are looked into. No layer is materialised."""
 
     @cache
     def step_for(kind: type) -> _Step:
-        if is_wanted(kind):
+        if is_wanted(kind) and kind is not FunctionType:
             return _Step.TAKE
         is_client = kind.__name__ in ("Client", "Worker", "Scheduler")
         if (
@@ -52,7 +52,7 @@ def objects_in(graph: HighLevelGraph, is_wanted: Callable[[type], bool]) -> Iter
         return _Step.FUNCTION if kind is FunctionType else _Step.ENTER
 
     seen: dict[int, object] = {}
-    pending: list[Any] = list(graph.layers.values())
+    pending: list[Any] = list(layers)
     while pending:
         entered, found = [], []
         for value in pending:
@@ -65,6 +65,8 @@ def objects_in(graph: HighLevelGraph, is_wanted: Callable[[type], bool]) -> Iter
             elif step is _Step.TAKE:
                 yield value
             elif step is _Step.FUNCTION:
+                if is_wanted(FunctionType):
+                    yield value
                 found += _reached_by(value)
             elif step is _Step.WEAK:  # Libraries' caches would lead to everything else.
                 found += [held for held in [value()] if is_wanted(type(held))]
@@ -80,13 +82,17 @@ def is_unfinished(value: Any) -> bool:
     return getattr(value, "status", None) != "finished"
 
 
+def is_users_function(function: FunctionType) -> bool:
+    return not function.__code__.co_filename.startswith(_LIBRARIES)
+
+
 def _reached_by(function: FunctionType) -> list[Any]:
     """Globals are followed only from the user's own code, as far as it names them."""
     found = [function.__closure__, function.__defaults__, function.__kwdefaults__]
     found += vars(function).values()
-    if function.__code__.co_filename.startswith(_LIBRARIES):
+    if not is_users_function(function):
         return found
-    codes = list(_codes_in(function.__code__))
+    codes = list(codes_in(function.__code__))
     names = {name for code in codes for name in code.co_names}
     named = [function.__globals__[name] for name in names & function.__globals__.keys()]
     for scope in (value for value in list(named) if _is_users(value)):
@@ -94,11 +100,12 @@ def _reached_by(function: FunctionType) -> list[Any]:
     return [*found, *named, *(value for code in codes for value in code.co_consts)]
 
 
-def _codes_in(code: CodeType) -> Iterator[CodeType]:
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    """The code itself, and that of the functions and comprehensions inside it."""
     yield code
     for value in code.co_consts:
         if isinstance(value, CodeType):
-            yield from _codes_in(value)
+            yield from codes_in(value)
 
 
 def _own_attributes(kind: type) -> list[Any]:

@@ -1,5 +1,6 @@
 """Deciding which reductions of a graph may be fused, with a reason for each that may not."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -7,6 +8,7 @@ from functools import partial
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
 from dask_zarrops.config import Settings
+from dask_zarrops.rewrite.effects import UnknownFunctions
 from dask_zarrops.rewrite.match.devices import DeviceBlocks, giving_cupy, holds_cupy
 from dask_zarrops.rewrite.match.matches import Fusion, Match
 from dask_zarrops.rewrite.match.reductions import is_reduction, match_at
@@ -14,6 +16,7 @@ from dask_zarrops.rewrite.nodes import (
     Found,
     Unfusable,
     ancestors,
+    consumers_in,
     flat_keys,
     is_finalize,
     layer_of,
@@ -21,6 +24,7 @@ from dask_zarrops.rewrite.nodes import (
 )
 from dask_zarrops.rewrite.portions import sooner_done_by_stock
 from dask_zarrops.rewrite.rereading import handed_on, is_awaited, reason_to_keep
+from dask_zarrops.rewrite.sharing import shared_scans
 from dask_zarrops.rewrite.trace.lineage import Tracer
 from dask_zarrops.rewrite.trace.reads import may_read_zarr
 from dask_zarrops.rewrite.trace.stores import Overwrites
@@ -38,6 +42,7 @@ class Decisions:
     outputs: set[str]
     settings: Settings
     overwrites: Overwrites
+    unknown_functions: UnknownFunctions
     handed_on: set[str]
     """The layers whose blocks go to a later graph, as after ``persist``."""
     fusions: dict[str, Fusion] = field(default_factory=dict)
@@ -80,7 +85,9 @@ def decide(
         outputs |= set(dependencies).difference(*dependencies.values())
     known = {name for name in outputs if name is not None}
     later = set() if explains else handed_on(graph, dependencies, wanted)
-    decisions = Decisions(dependencies, known, settings, Overwrites(graph), later)
+    unknown = UnknownFunctions(graph, dependencies)
+    overwrites = Overwrites(graph, settings.is_on_cluster)
+    decisions = Decisions(dependencies, known, settings, overwrites, unknown, later)
     matches = {
         name: match
         for name in sorted(filter(is_reduction, decisions.needed({})))
@@ -163,6 +170,7 @@ def _drop_shared(graph: HighLevelGraph, decisions: Decisions, matches: Mapping[s
             if not reads <= again:
                 source = user_word(min(reads - again))
                 reasons.setdefault(name, f"another consumer needs the blocks of {source}")
+        reasons = reasons or _read_after_a_possible_write(graph, decisions, running)
         if not reasons:
             break
         for name in reasons:
@@ -170,6 +178,33 @@ def _drop_shared(graph: HighLevelGraph, decisions: Decisions, matches: Mapping[s
         decisions.reasons |= reasons
     for name in fusions.keys() - running.keys():
         del fusions[name]
+
+
+def _read_after_a_possible_write(
+    graph: HighLevelGraph, decisions: Decisions, running: dict[str, set[str]]
+) -> dict[str, str]:
+    """Return a reason for each fusion of an array that is read twice while a function may write to it.
+
+    That is safe only if the function waits for the whole of every scan of the array.
+    """
+    fusions = {name: own for name, own in decisions.fusions.items() if name in running}
+    outputs = {name: fusion.output for name, fusion in fusions.items()}
+    readers = Counter(running.keys())
+    for scan in shared_scans(graph, decisions.dependencies, outputs):
+        readers.update(set().union(*(fusions[output.name].reads for output in scan.outputs)))
+    reasons = {}
+    for name, fusion in fusions.items():
+        repeated = {read for read in fusion.reads if readers[read] > 1}
+        unknown = decisions.unknown_functions.after(repeated) & running.keys()
+        if not unknown:
+            continue
+        is_one_block = len(graph.layers[name]) == 1 and running.keys().isdisjoint(repeated)
+        waiting = ancestors(consumers_in(running), [name]) if is_one_block else set()
+        if early := unknown - waiting:
+            reasons[name] = (
+                f"{user_word(min(early))} may write to its array, so its blocks are kept"
+            )
+    return reasons
 
 
 def _real_dependencies(graph: HighLevelGraph) -> dict[str, set[str]]:

@@ -162,15 +162,6 @@ def consumers_in(dependencies: Mapping[str, Iterable[str]]) -> dict[str, set[str
     return consumers
 
 
-def comes_from_delayed(graph: HighLevelGraph, name: str) -> bool:
-    """If it does, its meta is only a guess, and its blocks may be masked arrays or numbers."""
-    return any(
-        not graph.layers[other].collection_annotations
-        and not str(other).startswith(("original-", "zarr-"))
-        for other in ancestors(graph.dependencies, [name]) & graph.layers.keys()
-    )
-
-
 def flat_keys(keys: object) -> list[Any]:
     """An optimiser is given one key, or keys in nested lists and sets."""
     return list(flatten([keys], container=(list, set)))

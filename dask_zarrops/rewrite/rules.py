@@ -13,7 +13,8 @@ from dask_zarrops.rewrite.decisions import Decisions, decide
 from dask_zarrops.rewrite.draft import Draft
 from dask_zarrops.rewrite.match.devices import holds_cupy
 from dask_zarrops.rewrite.match.reductions import is_reduction
-from dask_zarrops.rewrite.splice import SharedScan, splice_scans
+from dask_zarrops.rewrite.sharing import SharedScan
+from dask_zarrops.rewrite.splice import splice_scans
 from dask_zarrops.rewrite.trace.reads import reads_zarr
 from dask_zarrops.rewrite.trace.stores import is_store, target_of
 from dask_zarrops.scan.graph import OutputLayer

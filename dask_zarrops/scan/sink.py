@@ -1,7 +1,8 @@
 """Putting dask blocks into an open Zarr array, with the casts and settings of zarr's own indexing."""
 
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,11 @@ from dask_zarrops.plan.boxes import intersection, relative, slices_of
 from dask_zarrops.scan.threads import threads_for
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
+from dask_zarrops.storage.backends.local import LocalBackend
 from dask_zarrops.storage.backends.location import Location
 from dask_zarrops.storage.encoder import ObjectWriter
 from dask_zarrops.storage.grid import Region
+from dask_zarrops.storage.metadata.nodes import array_over
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,22 +30,37 @@ class Sink:
     array: zarr.Array[Any]
     index: tuple[range | int, ...]
     """Where the dask array goes."""
-    stored: StoredArray | None
-    """None if zarr itself has to do the writing."""
+    stored: StoredArray
+    encodes: bool
+    """Whether this package's encoder may do the writing, in place of zarr."""
 
     def region_of(self, box: Region) -> Region:
         return tuple(range(at, at + 1) if isinstance(at, int) else at for at in self._place(box))
 
     def write(self, box: Region, spans: Sequence[Region], *blocks: Any) -> None:
         """Write a box, from the blocks that fill it and the box of each."""
-        if not all(box):
-            return
+        if all(box):
+            self._as_it_is_now(self.region_of(box))._write(box, spans, blocks)
+
+    def _as_it_is_now(self, region: Region) -> "Sink":
+        """An object that the handle's edge cuts short may hold values that were appended since."""
+        layout = self.stored.layout
+        edges = zip(region, layout.shape, layout.object_shape)
+        if all(positions[-1] < length // size * size for positions, length, size in edges):
+            return self
+        stored = self.stored.with_stored_shape()
+        if stored.layout.shape == layout.shape:
+            return self
+        array = array_over(stored.layout.document, self.array.store_path)
+        return replace(self, array=array.with_config(self.array.config), stored=stored)
+
+    def _write(self, box: Region, spans: Sequence[Region], blocks: Sequence[Any]) -> None:
         if not all(map(_is_as_declared, blocks, spans)):
             for span, block in zip(spans, blocks):
                 self._write_as_stock(intersection(box, span), span, block)
-        elif self.stored:
+        elif self.encodes:
             with reusing_memory():
-                self._encode(self.stored, self.region_of(box), self._joined(box, spans, blocks))
+                self._encode(self.region_of(box), self._joined(box, spans, blocks))
         else:
             self._assign(box, self._joined(box, spans, blocks))
 
@@ -59,8 +77,12 @@ class Sink:
             values[slices_of(relative(both, box))] = block[slices_of(relative(both, span))]
         return values
 
-    def _encode(self, stored: StoredArray, region: Region, values: HostArray) -> None:
+    def _encode(self, region: Region, values: HostArray) -> None:
+        stored = replace(self.stored, metadata_key=None)  # zarr does not check the metadata either.
         assert isinstance(stored.location, Location)
+        if isinstance(stored.location, LocalBackend) and not os.path.isdir(stored.location.path):
+            self.stored.check_present()  # Consolidated metadata may list it without a folder.
+            stored.location.make("")
         write_empty = self.array.config.write_empty_chunks or not stored.layout.has_fill
         shared_bytes = values.nbytes if values.size > stored.layout.codec.size else 0
         with (

@@ -211,7 +211,7 @@ def _labels_among(blocks: list[Block], scan: Scan) -> Block | None:
 
 
 def gathered(source: InMemory, *blocks: Block) -> HostArray:
-    """A small dask array, whole."""
+    """A small dask array, whole, and in the dtype that the plan's kernels were chosen for."""
     partition = Partition.of_blocks(source.chunks)
     boxes = [partition.box(index) for index in partition.indices()]
     for block, box in zip(blocks, boxes):
@@ -221,10 +221,11 @@ def gathered(source: InMemory, *blocks: Block) -> HostArray:
                 f"an operand declares a plain block of shape {grid.shape_of(box)}, but that block "
                 f"{found}; correct the meta or the chunks given to map_blocks"
             )
-    arrays = [np.asarray(to_host(block)) for block in blocks]
+    dtype = native(source.dtype)
+    arrays = [np.asarray(to_host(as_declared(block, dtype))) for block in blocks]
     if len(arrays) == 1:
-        return arrays[0].astype(native(arrays[0].dtype), copy=False)
-    whole = np.empty(tuple(map(sum, source.chunks)), np.result_type(*{a.dtype for a in arrays}))
+        return arrays[0]
+    whole = np.empty(tuple(map(sum, source.chunks)), dtype)
     for array, box in zip(arrays, boxes):
         whole[slices_of(box)] = array
     return whole

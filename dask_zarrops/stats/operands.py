@@ -15,7 +15,7 @@ from dask_zarrops.plan.views import ArrayView, applied, index_for
 from dask_zarrops.reducers.base import Statistic
 from dask_zarrops.reducers.quantiles import Series
 from dask_zarrops.rewrite.match.devices import holds_cupy
-from dask_zarrops.rewrite.nodes import comes_from_delayed
+from dask_zarrops.rewrite.trace.declarations import Declarations
 from dask_zarrops.scan.partition import Partition
 from dask_zarrops.sources import Axis, NotNumericError, Options, Source, open_numbers
 
@@ -248,8 +248,9 @@ def _has_device_blocks(array: Array) -> bool:
 
 def _is_small(source: Source) -> bool:
     array = source.as_array()
-    is_plain = type(array._meta) is np.ndarray and not comes_from_delayed(array.dask, array.name)
-    return is_plain and array.nbytes <= source.settings.task_bytes
+    if type(array._meta) is not np.ndarray or not array.nbytes <= source.settings.task_bytes:
+        return False
+    return source.is_resident or not Declarations(array.dask).doubt_about(array.name)
 
 
 def _broadcast_view(source: Source, shape: Shape) -> ArrayView:

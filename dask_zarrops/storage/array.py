@@ -1,7 +1,7 @@
 """A stored array: fetching the chunks that a region touches, and decoding them."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from math import prod
@@ -16,10 +16,11 @@ from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.metrics import Meter
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.backends.local import LocalBackend
-from dask_zarrops.storage.backends.location import Bytes, Readable, Request, Tag
+from dask_zarrops.storage.backends.location import Bytes, Location, Readable, Request, Tag
 from dask_zarrops.storage.codecs import shards
 from dask_zarrops.storage.grid import Cells, Region
 from dask_zarrops.storage.metadata.layout import Layout, layout_of
+from dask_zarrops.storage.metadata.listed import listed_node
 from dask_zarrops.storage.metadata.nodes import Node, parsed
 
 WHOLE_SHARD_BYTES = 64 << 20
@@ -200,13 +201,31 @@ class StoredArray:
         """Raise if the stored metadata no longer fits the layout, or must exist and is gone."""
         if not self.metadata_key or self._is_trusted:
             return
-        if (metadata := self.location.get(self.metadata_key)) is not None:
+        if (metadata := self.stored_metadata()) is not None:
             self._check_unchanged(metadata)
         elif must_exist:
             raise SourceNotFoundError(
                 f"{self.metadata_key} is not in {self.location.label}: the array was deleted, "
                 "or the process that runs this task cannot see that store"
             )
+
+    def stored_metadata(self) -> bytes | None:
+        """Fetch the array's own metadata, or else its entry in a group's consolidated metadata."""
+        assert self.metadata_key
+        metadata = self.location.get(self.metadata_key)
+        if metadata is None and isinstance(self.location, Location):
+            node = listed_node(self.location)
+            return node and node.objects().get(self.metadata_key)
+        return metadata
+
+    def with_stored_shape(self) -> "StoredArray":
+        """Return the array with all that has been appended to it since it was opened."""
+        metadata, layout = self.stored_metadata(), self.layout
+        shape = None if metadata is None else self.stored_shape(metadata)
+        if shape is None:
+            return self
+        document = {**layout.document, "shape": list(map(max, shape, layout.shape))}
+        return replace(self, layout=layout_of(Node(document, True)))
 
     def stored_shape(self, metadata: bytes) -> tuple[int, ...] | None:
         """The shape in stored metadata; None if that gives the objects another meaning."""

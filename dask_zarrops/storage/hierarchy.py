@@ -8,6 +8,7 @@ from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.location import METADATA_KEYS, is_litter, is_work_file
 from dask_zarrops.storage.metadata.cf import Packing, packing_of
 from dask_zarrops.storage.metadata.consolidation import is_consolidated
+from dask_zarrops.storage.metadata.listed import listed_only
 from dask_zarrops.storage.metadata.nodes import Node, group_node, members
 from dask_zarrops.storage.opening import Found
 from dask_zarrops.storage.reference import Reference, ZarrReference
@@ -38,9 +39,11 @@ class Hierarchy:
 
 def zarr_hierarchy(root: Found) -> Hierarchy:
     found = Hierarchy(Container.ZARR, root.node.zarr_format)
-    nodes = {"": root.node}
+    nodes, bare = {"": root.node}, {}
     if not root.node.is_array:
         nodes |= members(root.location)
+        bare = listed_only(root.location, nodes)
+        nodes = dict(sorted((nodes | bare).items())) if bare else nodes
         found.is_consolidated = is_consolidated(root.location, root.node)
         if len(nodes) == 1 and root.node.marker not in root.location.names():
             raise SourceError(f"{root.location.label} cannot be listed; copy its arrays one by one")
@@ -48,7 +51,7 @@ def zarr_hierarchy(root: Found) -> Hierarchy:
         if node.is_array:
             location = root.location.child(path) if path else root.location
             found.arrays[path] = replace(root, location=location, node=node).stored()
-            found.references[path] = ZarrReference(location, node)
+            found.references[path] = ZarrReference(location, node, path not in bare)
             found.packings[path] = packing_of(node)
         else:
             inner = (f"{path}/{name}".lstrip("/") for name in root.location.child(path).names())

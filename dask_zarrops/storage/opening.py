@@ -11,6 +11,7 @@ from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.location import RECORD, WORK_AREA, Location
 from dask_zarrops.storage.backends.paths import locate
 from dask_zarrops.storage.metadata.layout import IrregularGridError, layout_of
+from dask_zarrops.storage.metadata.listed import listed_node
 from dask_zarrops.storage.metadata.nodes import Node, members, node_of, read_node
 from dask_zarrops.storage.metadata.ome import COLLECTION, Image, image_in, ome_in
 
@@ -94,6 +95,8 @@ def _node_at(location: Location) -> Found:
         return Found(location, node)
     if location.work_home().get(f"{WORK_AREA}/{RECORD}") is not None:
         raise SourceNotFoundError(f"the write to {location.label} has not finished")
+    if node := listed_node(location):
+        return Found(location, node)
     raise SourceNotFoundError(f"there is no Zarr array at {location.label}")
 
 

@@ -29,7 +29,7 @@ class ZarrReference:
     location: Location
     node: Node
     is_published: bool = True
-    """If not, the store has no metadata yet, and the node stands in for it."""
+    """If not, the store has no metadata of the array's own, and the node stands in for it."""
 
     @contextmanager
     def opened(self) -> Iterator[Indexable]:

@@ -46,7 +46,7 @@ class Origins:
         arrays = {array.__dask_tokenize__(): array for array in zarr_arrays_in(graph)}
         stores: dict[object, Readable] = {}
         texts, gaps, opaque, in_memory = set(), [], False, False
-        for value in objects_in(graph, _is_wanted):
+        for value in objects_in(graph.layers.values(), _is_wanted):
             if isinstance(value, str | os.PathLike):
                 texts.add(str(value))
             elif isinstance(value, Readable):
@@ -103,7 +103,7 @@ class Origins:
         if not target.path.startswith(f"{folder.path}/"):
             return False
         step = target.path.removeprefix(f"{folder.path}/").partition("/")[0]
-        return any(step in text.split("/") for text in self.texts)
+        return any(step in re.split(r"[/\\]", text) for text in self.texts)
 
 
 def _is_zarr(path: str) -> bool:

@@ -142,7 +142,7 @@ def strip_squares(
     return total
 
 
-@compiled(error_model="numpy", fastmath={"reassoc"})
+@compiled(error_model="numpy")
 def spread_rows(
     values: HostArray,
     where: HostArray | None,
@@ -154,7 +154,10 @@ def spread_rows(
     skipna: bool,
     zero: float,
 ) -> None:
-    """Two passes over each strip while it is in cache, and then Chan's formula."""
+    """Two passes over each strip while it is in cache, and then Chan's formula.
+
+    Its products must stay in order: the square of a huge first shift overflows, though it has no weight.
+    """
     for row in range(values.shape[0]):
         cell = offsets[row]
         for start in range(0, values.shape[1], 4 * _STRIP):

@@ -137,7 +137,7 @@ def sum_integer_runs(
                 taken, run = reached, run + _u(1)
 
 
-@compiled(error_model="numpy", fastmath={"reassoc"})
+@compiled(error_model="numpy")
 def spread_runs(
     values: HostArray,
     where: HostArray | None,

@@ -45,7 +45,7 @@ INSTANTIATIONS = frozenset(
 
 
 def source() -> str:
-    return files(__package__).joinpath("kernels.cu").read_text()
+    return files(__package__).joinpath("kernels.cu").read_text("utf-8")
 
 
 def require_cupy() -> Any:

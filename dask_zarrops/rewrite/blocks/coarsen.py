@@ -18,10 +18,10 @@ from dask_zarrops.kernels.blocks import HostArray, Shape
 from dask_zarrops.metrics import metered
 from dask_zarrops.reducers.coarsening import Kind, WindowStatistic
 from dask_zarrops.rewrite.draft import Change, Draft
-from dask_zarrops.rewrite.match.reductions import MERGES, check_options, is_reduction
+from dask_zarrops.rewrite.match.reductions import is_reduction
 from dask_zarrops.rewrite.nodes import Unfusable, call_of, outcome_of, plain_layer, unknown
 from dask_zarrops.rewrite.trace.coarsening import coarsening_in, is_coarsening
-from dask_zarrops.rewrite.trace.trees import tree_at
+from dask_zarrops.rewrite.trace.trees import MERGES, check_options, tree_at
 
 _OF_DASK: dict[object, tuple[Kind, bool]] = {
     reductions.mean_chunk: ("mean", False),

@@ -136,7 +136,11 @@ class ReadRewriter:
             for own, span in zip(given.axes, segment.box)
         )
         is_plain = shape and all(shape) and not (lineage.reorderings or is_broadcast)
-        return lineage if is_plain and not self._decodes_more(lineage, lineage.chunks) else None
+        if not is_plain or self._decodes_more(lineage, lineage.chunks):
+            return None
+        if _may_read_later(lineage, within) and self._decisions.unknown_functions.after([name]):
+            return None
+        return lineage
 
     def _cuts_through_chunks(self, name: str) -> bool:
         """For a rechunk, found from what it declares, which is far sooner than from its tasks."""
@@ -223,6 +227,14 @@ class ReadRewriter:
 
     def _result_keys(self, name: str) -> list[object]:
         return sorted(self._draft.layers[name].get_output_keys(), key=str)
+
+
+def _may_read_later(lineage: Lineage, layers: set[str]) -> bool:
+    """Whether several of these blocks may come from one of stock's, which it reads before them all."""
+    if any(str(name).startswith("rechunk-") for name in layers):
+        return True
+    uses = [given.source_token for segment in lineage.view.segments for given in segment.inputs]
+    return len(set(uses)) < len(uses)
 
 
 def _traffic(view: ArrayView, chunks: Chunks) -> dict[str, Traffic]:

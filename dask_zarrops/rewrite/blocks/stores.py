@@ -104,9 +104,14 @@ def rewrite_stores(draft: Draft, keys: object) -> None:
         if not isinstance(target_of(layer), zarr.Array):
             continue
         if store := draft.attempt(name, "storing", partial(_recognised, name, layer)):
-            by_target[name if in_turn else store.target.__dask_tokenize__()].append(store)
+            # Handles of one array may remember different shapes, and spell its path differently.
+            place = store.target.location.place
+            same = place.kind, place.root, place.path, store.target.layout.encoding
+            by_target[name if in_turn else same].append(store)
     for stores in by_target.values():
-        may_meet = len(stores) > 1 and not all(store.fills_its_objects for store in stores)
+        has_one_shape = len({store.target.layout.shape for store in stores}) == 1
+        are_apart = has_one_shape and all(store.fills_its_objects for store in stores)
+        may_meet = len(stores) > 1 and not are_apart
         if not (may_meet or any(store.shares_objects for store in stores)):
             for store in stores:
                 if store.reason_for_zarr:
@@ -128,12 +133,12 @@ def _recognised(name: str, layer: Layer) -> _Store:
     if type(array) is not zarr.Array or array.read_only:
         raise Unfusable("its target is read-only, or a subclass of zarr.Array")
     found = replace(find_node(array, pin=False), absent_is_fill=True)
-    target = replace(found.stored(), metadata_key=None)
+    target = found.stored()
     reason = reason_to_use_zarr(array, target.layout)
     reason = reason or (None if found.location.can_delete else "its store cannot delete")
     index = _index(keywords["region"], tuple(map(sum, chunks)), array.shape)
     return _Store(
-        name, source, chunks, target, Sink(array, index, None if reason else target), reason
+        name, source, chunks, target, Sink(array, index, target, encodes=not reason), reason
     )
 
 

@@ -1,4 +1,4 @@
-"""CuPy blocks as the source of a reduction, whatever made them."""
+"""CuPy blocks as the source of a reduction."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,6 +12,7 @@ from dask_zarrops.plan.expressions import DaskBlocks
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.rewrite.match.matches import Fusion
 from dask_zarrops.rewrite.nodes import Invocation, Unfusable
+from dask_zarrops.rewrite.trace.declarations import Declarations
 from dask_zarrops.rewrite.trace.lineage import Lineage
 from dask_zarrops.scan.partition import Partition
 from dask_zarrops.scan.requests import OnDevice
@@ -24,7 +25,7 @@ def holds_cupy(layer: Layer) -> bool:
 
 
 class DeviceBlocks:
-    """In place of a ``Tracer``: takes a layer's CuPy blocks as they are, whatever made them.
+    """In place of a ``Tracer``: takes a layer's CuPy blocks as they are.
 
     Only for reductions of a whole array. Our states are on the host, so along an axis stock Dask,
     which keeps its own on the GPU, is quicker.
@@ -34,6 +35,8 @@ class DeviceBlocks:
         self._graph = graph
 
     def trace(self, name: str) -> Lineage:
+        if doubt := Declarations(self._graph).doubt_about(name):
+            raise Unfusable(doubt)
         described: Any = self._graph.layers[name].collection_annotations
         blocks = DaskBlocks(name, described["chunks"], native(described["dtype"]), True)
         shape = tuple(cuts[-1] for cuts in Partition.of_blocks(blocks.chunks).cuts)

@@ -1,7 +1,5 @@
 """Recognising flox's reductions, which are xarray's ``groupby`` and ``resample``."""
 
-import re
-import sys
 from dataclasses import dataclass
 from functools import partial
 from math import prod
@@ -26,12 +24,11 @@ from dask_zarrops.reducers.moments import Variance
 from dask_zarrops.reducers.sums import Count, Counter, Mean, Sum
 from dask_zarrops.rewrite.match.matches import Fusion, Match, Sources, aggregation_of
 from dask_zarrops.rewrite.match.quantiles import series_of
-from dask_zarrops.rewrite.nodes import Unfusable, unwrapped
-from dask_zarrops.rewrite.trace.flox import FloxGraph, Numbering, unfamiliar
+from dask_zarrops.rewrite.nodes import Unfusable
+from dask_zarrops.rewrite.trace.flox import FloxGraph, Numbering, check_is_floxs_own, unfamiliar
 from dask_zarrops.rewrite.trace.trees import unrecognised
 from dask_zarrops.scan.requests import Field, Output, Request
 
-_NAME = re.compile(r"groupby_\w+-[0-9a-f]{32}")
 _KNOWN = {
     *("count", "any", "all"),
     *(
@@ -43,31 +40,14 @@ _KNOWN = {
 _OPTIONS = {"var": {"ddof"}, "std": {"ddof"}, "quantile": {"q", "method"}}
 
 
-def is_result(name: str) -> bool:
-    return bool(_NAME.fullmatch(name))
-
-
 def match(graph: HighLevelGraph, name: str, settings: Settings) -> Match:
     if name.removeprefix("groupby_").partition("-")[0] not in _KNOWN:
         raise unrecognised()
     found = FloxGraph.at(graph, name)
-    _check_is_floxs_own(found.aggregation)
+    check_is_floxs_own(found.aggregation)
     return Match(
         found.first.arguments[0].name, partial(_fused, found, settings), takes_device_blocks=False
     )
-
-
-def _check_is_floxs_own(aggregation: Any) -> None:
-    """A user's Aggregation may have any name. flox appends a count to its own, for ``min_count``."""
-    own = sys.modules["flox.aggregations"].AGGREGATIONS[aggregation.name]
-    for step in ("chunk", "combine", "numpy"):
-        theirs, ours = (
-            [unwrapped(f, (), {}) for f in getattr(a, step)] for a in (aggregation, own)
-        )
-        if theirs[: len(ours)] != ours or len(theirs) > len(ours) + (aggregation.min_count > 0):
-            raise Unfusable("it is an Aggregation of the caller's own")
-    if aggregation.finalize not in (None, own.finalize) or aggregation.preprocess:
-        raise Unfusable("it is an Aggregation of the caller's own")
 
 
 def _fused(found: FloxGraph, settings: Settings, sources: Sources) -> Fusion:

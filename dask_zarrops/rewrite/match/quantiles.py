@@ -2,14 +2,12 @@
 
 import re
 import sys
-import warnings
 from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import Any
 
 import numpy as np
-from dask.array import reductions
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph
 
@@ -29,13 +27,17 @@ from dask_zarrops.rewrite.nodes import (
     literal_array,
     plain_layer,
 )
+from dask_zarrops.rewrite.trace.quantiles import (
+    DASKS_LONGEST,
+    block_dtype,
+    is_numbaggs,
+    is_quantile_function,
+)
 from dask_zarrops.rewrite.trace.trees import unrecognised
 from dask_zarrops.scan.requests import Field, Output, Request
 
 _NAME = re.compile(r"_?(custom_|numbagg_)?(nan)?(median|quantile)-[0-9a-f]{32}")
 _OPTIONS = {"axis", "keepdims", "method"}
-_DASKS_LONGEST = 1000
-"""For longer series Dask's own ``nanquantile`` calls NumPy's."""
 
 
 def is_quantile(name: str) -> bool:
@@ -54,7 +56,7 @@ def match(graph: HighLevelGraph, name: str, settings: Settings) -> Match:
     if "weights" in keywords:
         raise Unfusable("it has weights")
     rest = [_known(graph, q) for q in ([keywords.pop("q")] if "q" in keywords else rest)]
-    is_known = any(call.function is known for known in _functions())
+    is_known = is_quantile_function(call.function)
     if not is_known or not isinstance(operand, Operand) or keywords.keys() - _OPTIONS:
         raise unrecognised()
     call = Invocation(call.function, tuple(rest), keywords)
@@ -69,22 +71,6 @@ def _known(graph: HighLevelGraph, q: Any) -> Any:
     if q is None or is_lazy(q):
         raise Unfusable("its q is lazy")
     return q
-
-
-def _functions() -> list[Any]:
-    numbagg = sys.modules.get("numbagg")
-    own = (
-        getattr(reductions, name, None)
-        for name in ("_custom_nanquantile", "_numbagg_nanquantile", "_custom_quantile")
-    )
-    return [
-        np.median,
-        np.nanmedian,
-        np.quantile,
-        np.nanquantile,
-        *own,
-        getattr(numbagg, "nanmedian", None),
-    ]
 
 
 def _fused(
@@ -140,20 +126,14 @@ def _quantiles(call: Invocation, view: ArrayView, axes: tuple[int, ...]) -> tupl
         )
     except ValueError as error:
         raise Unfusable(str(error)) from None
-    if "numbagg" in f"{call.function.__module__} {call.function.__name__}":
-        # Calling it on a sample, as below, would compile it.
-        return replace(quantiles, method=WEIGHTED_MEAN), np.dtype(float)
-    length = min(view.shape[-1], _DASKS_LONGEST + 1)
-    sample = np.ones(
-        [1] * (len(view.shape) - 1) + [length if len(view.shape) - 1 in axes else 1], view.dtype
-    )
-    with warnings.catch_warnings(action="ignore"):
-        dtype = np.asarray(call.function(sample, *call.arguments, **call.keywords)).dtype
+    dtype = block_dtype(call, view.dtype, view.shape)
+    if is_numbaggs(call.function):
+        return replace(quantiles, method=WEIGHTED_MEAN), dtype
     is_dasks = (
         call.function.__module__.startswith("dask")
         and method == "linear"
         and quantiles.q.dtype.kind == "f"
     )
-    if is_dasks and axes == (len(view.shape) - 1,) != (0,) and length <= _DASKS_LONGEST:
+    if is_dasks and axes == (len(view.shape) - 1,) != (0,) and view.shape[-1] <= DASKS_LONGEST:
         return replace(quantiles, q=quantiles.q.astype(float), method=WEIGHTED_MEAN), dtype
     return quantiles, dtype

@@ -21,39 +21,25 @@ from dask_zarrops.reducers.sums import Count, Mean, Sum
 from dask_zarrops.rewrite.match import counting, groups, quantiles, simplify
 from dask_zarrops.rewrite.match.matches import Fusion, Match, Sources, aggregation_of, reads_of
 from dask_zarrops.rewrite.nodes import Unfusable, blockwise_call, call_of, plain_layer
+from dask_zarrops.rewrite.trace import flox
 from dask_zarrops.rewrite.trace.lineage import Lineage
-from dask_zarrops.rewrite.trace.trees import Tree, tree_at, unrecognised
+from dask_zarrops.rewrite.trace.trees import MERGES, Tree, check_options, tree_at
 from dask_zarrops.scan.requests import Field, Output, Request
 
-_OPTIONS = {"axis", "keepdims", "dtype", "sum", "numel", "implicit_complex_dtype"}
 _TRUTH = Operation(chunk.astype, "astype", {"astype_dtype": np.dtype(bool)})
-
-MERGES: dict[object, tuple[object, ...]] = {
-    chunk.sum: (chunk.sum,),
-    chunk.nansum: (chunk.sum,),
-    chunk.any: (chunk.any,),
-    chunk.all: (chunk.all,),
-    reductions.chunk_min: (reductions.chunk_min, chunk.min),
-    reductions.chunk_max: (reductions.chunk_max, chunk.max),
-    reductions._nanmin_skip: (reductions._nanmin_skip,),
-    reductions._nanmax_skip: (reductions._nanmax_skip,),
-    reductions.mean_chunk: (reductions.mean_combine, reductions.mean_agg),
-    reductions.moment_chunk: (reductions.moment_combine, reductions.moment_agg),
-}
-"""By the function that runs on each block, those that may merge its results."""
 
 
 def is_reduction(name: object) -> bool:
     """Only a filter: what is fused is decided by the identity of functions."""
     return isinstance(name, str) and (
         ("-aggregate-" in name and not name.startswith("groupby_"))
-        or groups.is_result(name)
+        or flox.is_result(name)
         or quantiles.is_quantile(name)
     )
 
 
 def match_at(graph: HighLevelGraph, name: str, settings: Settings) -> Match:
-    if groups.is_result(name):
+    if flox.is_result(name):
         return groups.match(graph, name, settings)
     if quantiles.is_quantile(name):
         return quantiles.match(graph, name, settings)
@@ -66,21 +52,6 @@ def match_at(graph: HighLevelGraph, name: str, settings: Settings) -> Match:
     if tree.first.function is chunk.sum and counting.is_histogram(graph.layers.get(tree.source)):
         return counting.histogram(graph, name, tree, settings)
     return Match(tree.source, partial(_fused, graph, name, tree, settings))
-
-
-def check_options(tree: Tree) -> None:
-    options, last = tree.first.keywords, tree.last.keywords
-    if not any(tree.first.function is known for known in MERGES) or options.keys() - _OPTIONS:
-        raise unrecognised()
-    if last.get("order", 2) != 2 or (
-        "dtype" in options and last.get("dtype") != np.dtype(options["dtype"])
-    ):
-        raise unrecognised()
-    skips = options.get("sum") is chunk.nansum and options.get("numel") is reductions.nannumel
-    if ("sum" in options or "numel" in options) and not skips:
-        raise unrecognised()
-    if not tree.axes:
-        raise Unfusable("it reduces no axis")
 
 
 def _fused(

@@ -12,7 +12,7 @@ from dask.blockwise import Blockwise
 from dask.utils import funcname
 
 from dask_zarrops.kernels.blocks import HostArray
-from dask_zarrops.plan.expressions import Operation
+from dask_zarrops.plan.expressions import Chunks, Operation
 from dask_zarrops.rewrite.nodes import Invocation, Operand, Unfusable, is_lazy, unknown, unwrapped
 from dask_zarrops.rewrite.vocabulary import user_word
 
@@ -22,6 +22,8 @@ _FUNCTIONS = {
     reductions._sqrt,
     *(chunk.astype, np.around, np.clip, np.isclose, np.nan_to_num, np.real, np.round, np.where),
 }
+_MOST_ARGUMENTS = {np.around: 2, np.clip: 3, np.nan_to_num: 1, np.round: 2}
+"""The next would be ``out`` or ``copy``."""
 _FEW_ELEMENTS = 16
 _FILLERS = (np.zeros_like, np.ones_like, np.full_like)
 _SCALARS = (bool, int, float, complex, np.bool_, np.number, type(None))
@@ -50,24 +52,42 @@ def operation_of(layer_name: str, call: Invocation) -> Operation:
         known = any(function is listed for listed in _FUNCTIONS)
         known = known and (function is not np.where or len(call.arguments) == 3)
     name = user_word(funcname(function))
-    if not known or (call.keywords.get("copy") is False and function is np.nan_to_num):
+    if not known or (not call.keywords.get("copy", True) and function is np.nan_to_num):
         raise unknown(layer_name)
+    if len(call.arguments) > _MOST_ARGUMENTS.get(function, len(call.arguments)):
+        raise Unfusable(f"{name} is told to work in place")
     for value in call.arguments:
         if not isinstance(value, Operand) and not _is_scalar(value):
             raise Unfusable(f"an operand of {name} is neither a dask array nor a scalar")
     for keyword, value in call.keywords.items():
         shaped = isinstance(value, np.ndarray | list | tuple) and not _is_scalar(value)
-        if is_lazy(value) or shaped or keyword in ("out", "where"):
+        if is_lazy(value) or shaped or keyword in ("out", "where", "order"):
             raise Unfusable(f"{name} is called with {keyword}=")
     return Operation(call.function, name, call.keywords)
+
+
+def check_alignment(layer: Blockwise, call: Invocation) -> None:
+    """Raise unless the layer's indices say what NumPy does, which lines blocks up by their last axes."""
+    indices = tuple(layer.output_indices)
+    for operand in call.arguments:
+        if (
+            isinstance(operand, Operand)
+            and operand.indices != indices[len(indices) - len(operand.indices) :]
+        ):
+            raise Unfusable(
+                f"{user_word(layer.output)} pairs its blocks otherwise than their elements"
+            )
 
 
 def _is_scalar(value: Any) -> bool:
     return isinstance(value, _SCALARS) or (type(value) is np.ndarray and value.ndim == 0)
 
 
-def constant_in(layer: Any, call: Invocation) -> tuple[Any, Any] | None:
-    """The value and the chunks of a layer from ``zeros_like``, ``ones`` and the like."""
+def constant_in(layer: Any, call: Invocation) -> tuple[HostArray, Chunks] | None:
+    """The value and the chunks of a layer from ``zeros_like``, ``ones`` and the like.
+
+    The value is an array of one element, since NumPy's scalars warn where its arrays wrap round.
+    """
     if type(layer) is not Blockwise or call.function is not _broadcast_trick_inner.func:
         return None
     filler, shapes = call.arguments[:2]
@@ -75,7 +95,7 @@ def constant_in(layer: Any, call: Invocation) -> tuple[Any, Any] | None:
     if filler not in _FILLERS or type(blocks) is not ArrayChunkShapeDep:
         return None
     value = call.function(filler, (1,), *call.arguments[2:], **call.keywords)
-    return (value[0], blocks.chunks) if type(value) is np.ndarray else None
+    return (np.array(value), blocks.chunks) if type(value) is np.ndarray else None
 
 
 def isin(values: HostArray, wanted: HostArray) -> HostArray:

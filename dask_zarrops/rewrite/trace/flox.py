@@ -1,5 +1,6 @@
 """The shape of flox's graphs: a function on each block, and its three ways to merge the results."""
 
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -27,6 +28,32 @@ from dask_zarrops.rewrite.nodes import (
     unwrapped,
 )
 from dask_zarrops.scan.partition import Partition
+
+_RESULT = re.compile(r"groupby_\w+-[0-9a-f]{32}")
+
+
+def is_result(name: str) -> bool:
+    return bool(_RESULT.fullmatch(name))
+
+
+def makes_codes(function: object) -> bool:
+    """Whether it is a step by which flox turns lazy labels into the integers that number them."""
+    modules = (sys.modules.get(name) for name in ("flox.factorize", "flox.core"))
+    names = "_lazy_factorize_wrapper", "_ravel_factorized"
+    return any(function is getattr(module, name, ...) for module in modules for name in names)
+
+
+def check_is_floxs_own(aggregation: Any) -> None:
+    """A user's Aggregation may have any name. flox appends a count to its own, for ``min_count``."""
+    own = sys.modules["flox.aggregations"].AGGREGATIONS[aggregation.name]
+    for step in ("chunk", "combine", "numpy"):
+        theirs, ours = (
+            [unwrapped(f, (), {}) for f in getattr(a, step)] for a in (aggregation, own)
+        )
+        if theirs[: len(ours)] != ours or len(theirs) > len(ours) + (aggregation.min_count > 0):
+            raise Unfusable("it is an Aggregation of the caller's own")
+    if aggregation.finalize not in (None, own.finalize) or aggregation.preprocess:
+        raise Unfusable("it is an Aggregation of the caller's own")
 
 
 def unfamiliar() -> Unfusable:

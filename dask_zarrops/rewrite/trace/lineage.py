@@ -23,12 +23,12 @@ from dask_zarrops.rewrite.nodes import (
     Unfusable,
     blockwise_call,
     call_of,
-    comes_from_delayed,
     plain_layer,
     unknown,
 )
 from dask_zarrops.rewrite.trace import elementwise, reads, reshapes
 from dask_zarrops.rewrite.trace.coarsening import coarsening_in, is_coarsening
+from dask_zarrops.rewrite.trace.declarations import Declarations
 from dask_zarrops.rewrite.trace.regroup import regrouping
 from dask_zarrops.rewrite.trace.trees import tree_at
 from dask_zarrops.rewrite.vocabulary import user_word
@@ -67,6 +67,7 @@ class Tracer:
         """A view ``for_blocks`` may be coarsened, but has no operands that Dask must compute first."""
         self._graph, self._settings, self._for_blocks = graph, settings, for_blocks
         self._known: dict[str, Lineage | Unfusable] = {}
+        self._declarations = Declarations(graph)
 
     def trace(self, name: str) -> Lineage:
         """Raises Unfusable unless the layer is made from a stored array."""
@@ -154,10 +155,10 @@ class Tracer:
         shape = tuple(map(sum, source.chunks))
         if source.dtype.kind not in "biuf" or not prod(shape):
             raise Unfusable(reason)
-        if comes_from_delayed(self._graph, name):
-            raise Unfusable("an operand comes from dask.delayed, so its kind of block is not known")
         if (size := prod(shape) * source.dtype.itemsize) > self._settings.task_bytes:
             raise Unfusable(f"{reason}, and at {format_bytes(size)} it is over zarrops.task-memory")
+        if doubt := self._declarations.doubt_about(name):
+            raise Unfusable(f"{reason}, and {doubt}")
         return Lineage(ArrayView.of(source, shape), source.chunks, reason=reason)
 
     def _rule_for(self, name: str, layer: Layer) -> Lineage:
@@ -198,9 +199,12 @@ class Tracer:
         first = next(lineage for lineage in found if lineage.reorderings)
         lined_up = []
         for operand, lineage in zip(operands, found):
-            is_scalar = not operand.indices or (
-                not lineage.view.inputs and len(lineage.view.segments) == 1
+            is_constant = not lineage.view.inputs and len(lineage.view.segments) == 1
+            pairs = zip(reversed(lineage.chunks), reversed(first.chunks))
+            fits = len(lineage.chunks) <= len(first.chunks) and all(
+                own in ((1,), sizes) for own, sizes in pairs
             )
+            is_scalar = not operand.indices or (is_constant and fits)
             if is_scalar and not lineage.reorderings and lineage.view.segments:
                 one = lineage.view.indexed((0,) * len(lineage.view.shape))
                 view = one.spread([None] * len(first.view.shape), first.view.shape)
@@ -214,6 +218,7 @@ class Tracer:
     def _stepped(self, layer: Blockwise, call: Invocation) -> Lineage:
         """An elementwise operation."""
         operation = elementwise.operation_of(layer.output, call)
+        elementwise.check_alignment(layer, call)
         operands = self.operands(layer, call)
         if not operands:
             raise unknown(layer.output)
@@ -228,6 +233,8 @@ class Tracer:
         call = blockwise_call(layer)
         if tree.first.function is not chunk.any or call.function is not routines._isin_kernel:
             raise unknown(name)
+        if call.keywords.get("assume_unique"):
+            raise Unfusable("isin is given assume_unique")
         values, tests = call.arguments
         blocks = [getattr(b, "value", b) for b in plain_layer(self._graph, tests.name).values()]
         own = tuple(range(len(values.indices), len(layer.output_indices)))
@@ -358,7 +365,7 @@ def _spread(lineage: Lineage, order: list[int | None], chunks: Chunks) -> Lineag
 def _result_of(operands: list[Lineage], view: ArrayView, name: str) -> Lineage:
     if view.depth > MAX_STEPS:
         raise Unfusable(f"it has more than {MAX_STEPS} elementwise steps in a row")
-    if view.dtype.kind not in "biufc":
+    if view.dtype.kind not in "biufc" or not view.dtype.isnative:
         raise Unfusable(f"{name} gives {view.dtype} values")
     return replace(
         operands[0], view=view, reads=frozenset().union(*(own.reads for own in operands))

@@ -14,6 +14,7 @@ from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.layers import ArraySliceDep
 
 from dask_zarrops.errors import SourceError
+from dask_zarrops.kernels.blocks import native
 from dask_zarrops.plan.expressions import Chunks, Input, Operation, with_inputs
 from dask_zarrops.plan.views import ArrayView, applied, index_for
 from dask_zarrops.rewrite.nodes import Invocation, Operand, Unfusable, unwrapped
@@ -43,7 +44,7 @@ def read_by(graph: HighLevelGraph, layer: Blockwise, call: Invocation) -> tuple[
     blocks: Any = layer.io_deps.get(slices.name) if isinstance(slices, Operand) else None
     if type(blocks) is not ArraySliceDep:
         raise Unfusable("the source is not read block by block")
-    view = _view_in(_looked_up(graph, holder))
+    view = _view_in(looked_up(graph, holder))
     if tuple(sum(sizes) for sizes in blocks.chunks) != view.shape:
         raise Unfusable("the source has changed shape since the dask array was made")
     return view, blocks.chunks
@@ -75,7 +76,7 @@ def zarr_array_of(graph: HighLevelGraph, layer: Layer) -> zarr.Array[Any] | None
 
 def _sliced_by(graph: HighLevelGraph, layer: Any) -> Any:
     is_read = may_read_zarr(layer) and layer.indices
-    return _unwrapped(_looked_up(graph, layer.indices[0][0])) if is_read else None
+    return _unwrapped(looked_up(graph, layer.indices[0][0])) if is_read else None
 
 
 def zarr_arrays_in(graph: HighLevelGraph) -> Iterator[Readable]:
@@ -98,7 +99,7 @@ def held(node: Any) -> Any:
     return node.value if isinstance(node, DataNode) else node
 
 
-def _looked_up(graph: HighLevelGraph, holder: Any) -> Any:
+def looked_up(graph: HighLevelGraph, holder: Any) -> Any:
     if isinstance(holder, TaskRef):
         holder = graph.layers[holder.key][holder.key] if holder.key in graph.layers else None
     return held(holder)
@@ -159,4 +160,7 @@ def unpacked(view: ArrayView, variable: Any) -> ArrayView:
 
 
 def _decoded(view: ArrayView, function: Any, keywords: dict[str, Any]) -> ArrayView:
-    return applied(Operation(function, _DECODERS.get(function.__name__, "astype"), keywords), view)
+    decoded = applied(
+        Operation(function, _DECODERS.get(function.__name__, "astype"), keywords), view
+    )
+    return replace(decoded, dtype=native(decoded.dtype))

@@ -1,5 +1,6 @@
 """Recognising the layers of ``da.store``, and the arrays that a graph both reads and writes."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import zarr
@@ -11,8 +12,10 @@ from dask.layers import ArraySliceDep
 from dask_zarrops.plan.expressions import Chunks
 from dask_zarrops.rewrite.nodes import Operand, blockwise_call, unknown
 from dask_zarrops.rewrite.trace.reads import held, zarr_array_of
+from dask_zarrops.storage.backends.local import LocalBackend
+from dask_zarrops.storage.backends.location import Location
 from dask_zarrops.storage.backends.paths import locate
-from dask_zarrops.storage.backends.places import Overlap, Place
+from dask_zarrops.storage.backends.places import Overlap
 
 _NEVER_ZARR = {"numpy", "h5py", "h5netcdf", "netCDF4", "xarray"}
 """The packages whose objects, as targets, are not Zarr arrays in disguise."""
@@ -50,14 +53,14 @@ class Overwrites:
     in place rely on that. So such an array must not be read later, or more often.
     """
 
-    def __init__(self, graph: HighLevelGraph) -> None:
-        self._graph = graph
+    def __init__(self, graph: HighLevelGraph, is_on_cluster: bool) -> None:
+        self._graph, self._is_on_cluster = graph, is_on_cluster
         targets = [target_of(layer) for layer in graph.layers.values() if is_store(layer)]
         arrays = {id(target): target for target in targets if isinstance(target, zarr.Array)}
-        self._places: dict[object, Place] = {}
+        self._targets: dict[object, Location] = {}
         for array in arrays.values():
             location = locate(array.store_path, pin=False)
-            self._places[location.__dask_tokenize__()] = location.place
+            self._targets[location.__dask_tokenize__()] = location
         others = {
             type(own).__module__.partition(".")[0] for own in targets if id(own) not in arrays
         }
@@ -66,7 +69,7 @@ class Overwrites:
 
     def of(self, reads: frozenset[str] | set[str]) -> Overlap:
         """Whether what any of these layers reads is written to."""
-        return max(map(self._of_one, reads), default=Overlap.NONE) if self._places else self._least
+        return max(map(self._of_one, reads), default=Overlap.NONE) if self._targets else self._least
 
     def _of_one(self, read: str) -> Overlap:
         if read not in self._known:
@@ -74,7 +77,16 @@ class Overwrites:
             if (array := zarr_array_of(self._graph, self._graph.layers[read])) is None:
                 found.append(Overlap.POSSIBLE)
             else:
-                ours = locate(array.store_path, pin=False).place
-                found += (ours.overlap(own, looks_inside=False) for own in self._places.values())
+                source = locate(array.store_path, pin=False)
+                found += (self._overlap(source, target) for target in self._targets.values())
             self._known[read] = max(found)
         return self._known[read]
+
+    def _overlap(self, source: Location, target: Location) -> Overlap:
+        """A scheduler cannot know where a worker's relative path starts."""
+        locations = source, target
+        relative = [own for own in locations if isinstance(own, LocalBackend) and own.is_relative]
+        if self._is_on_cluster and len(relative) == 1:
+            has_one_name = Path(source.label).name == Path(target.label).name
+            return Overlap.CERTAIN if has_one_name else Overlap.POSSIBLE
+        return source.place.overlap(target.place, looks_inside=False)

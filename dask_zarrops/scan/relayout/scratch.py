@@ -91,7 +91,12 @@ class Scratch:
 
 def watch_for_scratch() -> None:
     """A lazy result has no code of ours around its ``compute``, but local schedulers have callbacks."""
-    Callback.active.add((None, None, None, _note_scratch, _remove_scratch))
+    Callback.active.add(_CALLBACK)
+
+
+def stop_watching_for_scratch() -> None:
+    """Results that are still to be computed then lose their scratch when Dask drops it."""
+    Callback.active.discard(_CALLBACK)
 
 
 def _note_scratch(key: object, result: object, graph: object, state: Any, worker: object) -> None:
@@ -102,3 +107,6 @@ def _note_scratch(key: object, result: object, graph: object, state: Any, worker
 def _remove_scratch(graph: object, state: Any, failed: bool) -> None:
     for scratch in state.get(_OPENED, ()):
         scratch.remove()
+
+
+_CALLBACK = None, None, None, _note_scratch, _remove_scratch

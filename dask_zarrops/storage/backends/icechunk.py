@@ -11,6 +11,14 @@ from dask_zarrops.storage.backends.local import LocalBackend
 from dask_zarrops.storage.backends.store import StoreBackend
 
 
+class _PrivateFolder(LocalBackend):
+    """A folder that only its owner can enter, since the temporary directory is shared."""
+
+    def make(self, path: str) -> None:
+        os.makedirs(self.path, 0o700, exist_ok=True)
+        super().make(path)
+
+
 class IcechunkBackend(StoreBackend):
     is_transactional = True
 
@@ -18,7 +26,7 @@ class IcechunkBackend(StoreBackend):
         """A temporary folder, since only this process can write to the session."""
         temporary = dask.config.get("temporary-directory", None) or tempfile.gettempdir()
         name = f"zarrops-{tokenize(self.place.root, self.place.path)}"
-        return LocalBackend(os.path.join(temporary, name))
+        return _PrivateFolder(os.path.join(temporary, name))
 
     def keys(self) -> Iterator[str]:
         return super().keys() if self.get("zarr.json") is not None else iter(())

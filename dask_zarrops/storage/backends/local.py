@@ -1,19 +1,21 @@
 """A local folder, read and written with bare system calls in the task's own thread."""
 
-import ctypes
+import errno
 import os
 import shutil
 import sys
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from importlib import import_module
 from itertools import chain, count, islice
+from pathlib import Path
 from typing import Any
 
 from zarr.storage import LocalStore, StorePath
 
+from dask_zarrops.storage.backends import system
 from dask_zarrops.storage.backends.location import MARKERS, Bytes, Location, Request, Tag, Uploads
 from dask_zarrops.storage.backends.places import Place, absolute
 
@@ -29,9 +31,14 @@ _groups_read = count()
 
 
 class LocalBackend(Location):
-    def __init__(self, path: str, read_only: bool = False) -> None:
-        self.path = self.label = absolute(path)
-        self.read_only = read_only
+    def __init__(self, path: str, read_only: bool = False, pinned: bool = True) -> None:
+        """Unless it is ``pinned``, a relative path stays so, and each task looks in its own folder."""
+        self.is_relative = not (pinned or os.path.isabs(path))
+        if self.is_relative:
+            self.path = os.path.join(os.curdir, *Path(path).parts)
+        else:
+            self.path = absolute(path)
+        self.label, self.read_only = self.path, read_only
 
     @cached_property
     def place(self) -> Place:
@@ -41,28 +48,22 @@ class LocalBackend(Location):
         return "folder", self.path
 
     def child(self, path: str) -> "LocalBackend":
-        return LocalBackend(os.path.join(self.path, path), self.read_only)
+        return LocalBackend(os.path.join(self.path, path), self.read_only, pinned=False)
 
     def parent(self) -> "tuple[LocalBackend, str] | None":
-        above, name = os.path.split(self.path)
+        above, name = os.path.split(absolute(self.path))
         return (LocalBackend(above), name) if name else None
 
     def store_path(self) -> StorePath:
         """A LocalStore's root has to exist, and an array without objects may have no folder yet."""
-        root = self.path
+        root = path = absolute(self.path)
         while not os.path.isdir(root) and os.path.dirname(root) != root:
             root = os.path.dirname(root)
-        inner = self.path[len(root) :].replace(os.sep, "/")
+        inner = path[len(root) :].replace(os.sep, "/")
         return StorePath(LocalStore(root, read_only=True), inner)
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            with suppress(ImportError, OSError):  # Windows and some network file systems have none.
-                fcntl = import_module("fcntl")
-                stack.callback(os.close, descriptor := os.open(self.path, os.O_RDONLY))
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield
+    def locked(self) -> AbstractContextManager[object]:
+        return system.locked_folder(self.path)
 
     def fetch(
         self, requests: Iterable[tuple[Request | None, Tag]]
@@ -117,11 +118,11 @@ class LocalBackend(Location):
     def remove(self, path: str) -> None:
         full = os.path.normpath(os.path.join(self.path, path))
         if os.path.islink(full) or os.path.isfile(full):
-            os.unlink(full)
+            system.patiently(os.unlink, full)
             return
         for attempts_left in (2, 1, 0):
             try:
-                return shutil.rmtree(full)
+                return system.patiently(shutil.rmtree, full)
             except OSError:  # Gone, or a task that was still running has just changed it.
                 if not os.path.lexists(full):
                     return
@@ -157,33 +158,12 @@ class LocalBackend(Location):
         """Wait until everything in the folder would survive a power cut."""
         for folder, _, files in os.walk(self.path):
             for name in files:
-                _sync(os.path.join(folder, name), os.O_RDWR)
-            LocalBackend(folder).flush_listing()
-
-    def flush_listing(self) -> None:
-        if os.name == "posix":
-            with suppress(OSError):  # Some network file systems cannot sync a folder.
-                _sync(self.path, os.O_RDONLY)
+                system.sync_file(os.path.join(folder, name))
+        for folder, _, _ in os.walk(self.path):
+            system.sync_listing(folder)
 
     def exchange(self, other: "LocalBackend") -> bool:
-        """Swap two folders in one step, if the system and the file system can."""
-        one, two = os.fsencode(self.path), os.fsencode(other.path)
-        with suppress(AttributeError, OSError):
-            if sys.platform == "linux":
-                here, rename_exchange = -100, 2
-                return ctypes.CDLL(None).renameat2(here, one, here, two, rename_exchange) == 0
-            if sys.platform == "darwin":
-                rename_swap = 2
-                return ctypes.CDLL(None).renamex_np(one, two, rename_swap) == 0
-        return False
-
-
-def _sync(path: str, flags: int) -> None:
-    descriptor = os.open(path, flags)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        return system.exchange(self.path, other.path)
 
 
 def _is_small(request: Request | None) -> bool:
@@ -194,7 +174,7 @@ def _is_small(request: Request | None) -> bool:
 
 def _read_ahead(root: str, requests: list[Any]) -> list[Bytes | None]:
     """A full group of small objects at once. Whatever is left as None is read in the usual way."""
-    is_group = len(requests) == _GROUP and os.name == "posix" and all(map(_is_small, requests))
+    is_group = len(requests) == _GROUP and not system.is_windows() and all(map(_is_small, requests))
     if not is_group or (next(_groups_read) < _MIN_GROUPS and _COMPILED_KERNELS not in sys.modules):
         return [None] * len(requests)
     read = import_module(f"{_COMPILED_KERNELS}.files").read_small_files
@@ -226,7 +206,7 @@ def _read(path: str, request: Request) -> Bytes:
 def _refuse_dangling(path: str, sound_folder: str) -> str:
     """Raise if a missing path is behind a broken link. Gives the next call's ``sound_folder``."""
     folder = os.path.dirname(path)
-    while path != sound_folder and not os.access(path, os.F_OK, follow_symlinks=False):
+    while path != sound_folder and not os.path.lexists(path):
         path, below = os.path.dirname(path), path
         if path == below:
             break
@@ -247,19 +227,35 @@ class _Files:
             with open(self._partial, "wb") as file:
                 file.write(data)
             try:
-                os.replace(self._partial, path)
+                self._move_to(path)
             except FileNotFoundError:
                 os.stat(self._partial)  # If the write was cleared away, do not bring it back.
                 os.makedirs(os.path.dirname(path), exist_ok=True)
-                os.replace(self._partial, path)
+                self._move_to(path)
         except OSError as error:
             with suppress(OSError):
                 os.unlink(self._partial)
             raise self._folder.unwritable(key, error) from error
 
+    def _move_to(self, path: str) -> None:
+        try:
+            return system.patiently(os.replace, self._partial, path)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+        # The chunk's folder is on another disk, and only a rename within one disk is atomic.
+        beside = os.path.join(os.path.dirname(path), os.path.basename(self._partial))
+        try:
+            shutil.copyfile(self._partial, beside)
+            os.unlink(self._partial)  # It fails if the write was cleared away meanwhile.
+            system.patiently(os.replace, beside, path)
+        finally:
+            with suppress(FileNotFoundError):
+                os.unlink(beside)
+
     def delete(self, key: str) -> None:
         try:
             with suppress(FileNotFoundError):
-                os.unlink(os.path.join(self._folder.path, key))
+                system.patiently(os.unlink, os.path.join(self._folder.path, key))
         except OSError as error:
             raise self._folder.unwritable(key, error, "delete") from error

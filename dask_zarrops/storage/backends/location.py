@@ -27,7 +27,10 @@ _WORK_FILE = re.compile(
     r"(.*/)?(\.zarrops(-(at|empty|ticket)-[0-9a-f_-]+)?|\.[^/]+\.zarrops-(new|old))(/.*)?"
     r"|(.*/)?[0-9a-f]{32}\.partial"
 )
-_LITTER = re.compile(r"(.*/)?(\.DS_Store|Thumbs\.db|desktop\.ini|[^/]*\.[0-9a-f]{32}\.partial)")
+_LITTER = re.compile(
+    r"(.*/)?(\.DS_Store|\._[^/]+|Thumbs\.db|desktop\.ini|[^/]*_\$folder\$"
+    r"|[^/]*\.[0-9a-f]{32}\.partial)"
+)
 
 
 def is_work_file(key: str) -> bool:

@@ -39,7 +39,11 @@ def is_place(place: object) -> bool:
 
 
 def locate(place: Any, storage_options: dict[str, Any] | None = None, pin: bool = True) -> Location:
-    """Nothing is created. With ``pin``, a store of this process is never copied to another."""
+    """Nothing is created.
+
+    With ``pin``, a store means what it means to this process, now: one in its memory is never copied
+    to another, and a relative path starts here. Without, it means what it does to each task, as in Dask.
+    """
     if isinstance(place, Location):
         return place
     if getattr(place, "protocol", "") and hasattr(place, "storage_options"):  # A UPath.
@@ -146,6 +150,6 @@ def _in_store(store: Store, path: str, pin: bool) -> Location:
     # A subclass or a cache may do more than read files, so it is left to do its own reading.
     reads_files = stores.is_plain(store) and not isinstance(store, ObjectStore)
     if reads_files and (root := stores.local_root(store)):
-        return LocalBackend(os.path.join(root, path), store.read_only)
+        return LocalBackend(os.path.join(root, path), store.read_only, pin)
     backend = IcechunkBackend if stores.is_icechunk(store) else StoreBackend
     return backend(store, path, pinned=pin and stores.belongs_to_process(store))

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, IntEnum
 from functools import cached_property
+from importlib import import_module
 from itertools import islice
 
 _MAX_ENTRIES = 256
@@ -48,11 +49,15 @@ class Place:
         """With ``looks_inside``, folders are listed to find links that lead out of them."""
         kinds = {self.kind, other.kind}
         if len(kinds) == 1 and self.root == other.root:
-            if _nested(self.path, other.path) or self._is_same_folder(other):
+            if _nested(self.path, other.path) or self._is_nested_on_disk(other):
                 return Overlap.CERTAIN
             if self.store is not None and self.store == other.store:
                 return Overlap.NONE
-        elif Kind.UNKNOWN in kinds or (Kind.SERVER in kinds and Kind.PRIVATE not in kinds):
+        elif (
+            Kind.UNKNOWN in kinds
+            or (Kind.SERVER in kinds and Kind.PRIVATE not in kinds)
+            or (looks_inside and (self._may_be_mount_of(other) or other._may_be_mount_of(self)))
+        ):
             return Overlap.POSSIBLE
         elif kinds != {Kind.BUCKETS}:
             return Overlap.NONE
@@ -60,11 +65,29 @@ class Place:
         shared = any(_nested(one, two) for one in ours for two in theirs)
         return Overlap.POSSIBLE if shared else Overlap.NONE
 
-    def _is_same_folder(self, other: "Place") -> bool:
+    def _is_nested_on_disk(self, other: "Place") -> bool:
         """A bind mount, or a file system that ignores case, gives one folder two real paths."""
+        if self.kind is not Kind.FILES:
+            return False
+        outer, inner = sorted((self.path, other.path), key=lambda path: path.count("/"))
+        as_deep = "/".join(inner.split("/")[: outer.count("/") + 1])
         with suppress(OSError):
-            return self.kind is Kind.FILES and os.path.samefile(self.path, other.path)
+            return any(os.path.samefile(outer, path) for path in {as_deep, inner})
         return False
+
+    def _may_be_mount_of(self, bucket: "Place") -> bool:
+        """s3fs-fuse, gcsfuse and their kin show a bucket as a folder, with the same last name."""
+        if (self.kind, bucket.kind) != (Kind.FILES, Kind.BUCKETS):
+            return False
+        names, theirs = self.path.split("/"), bucket.path.split("/")
+        if names[-1] not in theirs and theirs[-1] not in names:
+            return False
+        mounts = import_module("psutil").disk_partitions(all=True)
+        return any(
+            "fuse" in mount.fstype.lower()
+            and _nested(Place.of_file(mount.mountpoint).path, self.path)
+            for mount in mounts
+        )
 
     @property
     def _prefix(self) -> str:

@@ -154,7 +154,8 @@ class StoreBackend(Location):
         listing = self._start(_listed, self.store.list_prefix, self._full(""))
         found = self._wait(listing, "", self.unreadable)
         # An fsspec listing of a prefix that is an object gives that object.
-        keys = (key.lstrip("/") for key in found)
+        # Consoles and mounts of object stores mark a folder by an empty object with a final slash.
+        keys = (key.lstrip("/") for key in found if not key.endswith("/"))
         return (key.removeprefix(self._full("")) for key in keys if key.startswith(self._full("")))
 
     @contextmanager

@@ -20,7 +20,7 @@ _ZSTD_MODULE = "compression.zstd" if sys.version_info >= (3, 14) else "backports
 _STREAMS: dict[str, Callable[[io.BytesIO, dict[str, Any]], Any]] = {
     "bz2": lambda file, _: bz2.BZ2File(file),
     "gzip": lambda file, _: gzip.GzipFile(fileobj=file),
-    "zstd": lambda file, _: import_module(_ZSTD_MODULE).ZstdFile(file),
+    "zstd": lambda file, _: _zstd_stream(file),
     "lzma": lambda file, config: lzma.LZMAFile(  # noqa: SIM115
         file,
         format=config.get("format", lzma.FORMAT_XZ),
@@ -56,6 +56,13 @@ def decompressed(name: str, config: dict[str, Any], data: Bytes, max_bytes: int)
     if sum(map(len, pieces)) > max_bytes:
         raise too_large
     return b"".join(pieces)
+
+
+def _zstd_stream(file: io.BytesIO) -> Any:
+    """A streaming decoder refuses a window of over 128 MiB by default, which zarr's does not."""
+    zstd = import_module(_ZSTD_MODULE)
+    window = zstd.DecompressionParameter.window_log_max
+    return zstd.ZstdFile(file, options={window: window.bounds()[1]})
 
 
 def blosc_decoded_bytes(data: Bytes) -> int:

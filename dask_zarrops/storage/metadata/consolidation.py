@@ -2,10 +2,11 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 
-from dask_zarrops.errors import ChunkError, SourceError
-from dask_zarrops.storage.backends.location import Location
+from dask_zarrops.errors import ChunkError, SourceError, WriteError
+from dask_zarrops.storage.backends.location import METADATA_KEYS, Location
 from dask_zarrops.storage.metadata.nodes import (
     Document,
     Node,
@@ -27,7 +28,7 @@ def is_consolidated(location: Location, group: Node) -> bool:
 def consolidated(nodes: dict[str, Node]) -> Node:
     """The root of a hierarchy, with a copy of every node's metadata as zarr consolidates it."""
     root = nodes[""]
-    entries = _entries(nodes, root.zarr_format)
+    entries = _by_group(_entries(nodes, root.zarr_format))
     if root.zarr_format == 3:
         del entries[""]
         listing = {"kind": "inline", "must_understand": False, "metadata": entries}
@@ -52,9 +53,10 @@ def refresh_above(changed: Location) -> None:
         between[""] = node
 
 
-def format_above(location: Location) -> int | None:
-    """The Zarr format of the group that holds it, which cannot see members of the other format."""
-    return next((node.zarr_format for _, node, _, _ in _groups_above(location)), None)
+def group_above(location: Location) -> tuple[Location, Node] | None:
+    """Return the group that holds a location. Raises unless all the groups above can be read."""
+    groups = [(group, node) for group, node, _, _ in _groups_above(location)]
+    return groups[0] if groups else None
 
 
 def _groups_above(location: Location) -> Iterator[tuple[Location, Node, str, str]]:
@@ -63,13 +65,26 @@ def _groups_above(location: Location) -> Iterator[tuple[Location, Node, str, str
     while above := location.parent():
         location, name = above
         path = _joined(name, path)
-        try:
-            node = read_node(location)
-        except (ChunkError, SourceError):  # What lies above a target need not be readable.
-            return
+        node = _node_unless_absent(location)
         if node is None or node.is_array:
             return
         yield location, node, path, name
+
+
+def _node_unless_absent(location: Location) -> Node | None:
+    """S3 refuses to say that a key is absent to those who may list only some prefixes."""
+    try:
+        return read_node(location)
+    except SourceError:  # No reader opens such a group, so none can be misled by it.
+        return None
+    except ChunkError as refusal:
+        with suppress(OSError):
+            if (names := location.names()) and set(names).isdisjoint(METADATA_KEYS):
+                return None
+        raise WriteError(
+            f"{refusal}. It may be a group whose consolidated metadata has to list what is written "
+            "in it; allow reading or listing it, or pass an obstore store that starts at the target"
+        ) from None
 
 
 def _joined(prefix: str, path: str) -> str:
@@ -91,6 +106,12 @@ def _entries(nodes: dict[str, Node], zarr_format: int) -> dict[str, Document]:
     }
 
 
+def _by_group(entries: dict[str, Document]) -> dict[str, Document]:
+    """zarr 3.1 opens a group only if the members of each group within it are listed together."""
+    paths = sorted(entries, key=lambda path: (path.count("/"), path.rpartition("/")[0]))
+    return {path: entries[path] for path in paths}
+
+
 def _replace_entries(
     group: Location, zarr_format: int, path: str, nodes: dict[str, Node], between: dict[str, Node]
 ) -> None:
@@ -108,6 +129,6 @@ def _replace_entries(
             new = _entries(between, zarr_format) | kept | _entries(nodes, zarr_format)
             if json.dumps(new, sort_keys=True) == json.dumps(old, sort_keys=True):
                 return
-            listing["metadata"] = new
+            listing["metadata"] = _by_group(new)
             with group.uploads("") as uploads:
                 uploads.put(key, json.dumps(document, indent=2).encode())

@@ -46,8 +46,9 @@ class Layout:
             self.key_template = self.key_of((1,) * len(self.shape)).replace("1", "%d")
         self.has_fill = array.fill_value is not None
         self.fill = np.zeros(1, self.dtype)
-        if self.has_fill or self.dtype.kind == "O":
-            self.fill[0] = array.fill_value if self.has_fill else b""
+        # Without a fill value, zarr reads the dtype's default: zero, or NaT, or an empty string.
+        default: Any = array.metadata.dtype
+        self.fill[0] = array.fill_value if self.has_fill else default.default_scalar()
         self.object_shape = self.chunk_shape = _object_shape(document)
         self.sharding = None
         if len(chain) == 1 and chain[0][0] == "sharding_indexed":

@@ -97,7 +97,7 @@ def check_layout(array: StoredArray, region: Region, error: type[Exception]) -> 
 
     The array may have grown, unless the region reaches an object that its old edge cut short.
     """
-    layout, metadata = array.layout, array.location.get(array.metadata_key or "")
+    layout, metadata = array.layout, array.stored_metadata()
     shape = None if metadata is None else array.stored_shape(metadata)
     if shape is None or not all(
         now == then or not positions or positions[-1] < min(now, then) // size * size

@@ -6,6 +6,7 @@ import warnings
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
 from dask.base import tokenize
 
@@ -20,7 +21,7 @@ from dask_zarrops.storage.backends.location import (
     is_work_file,
 )
 from dask_zarrops.storage.backends.places import Overlap
-from dask_zarrops.storage.metadata.consolidation import format_above, refresh_above
+from dask_zarrops.storage.metadata.consolidation import group_above, refresh_above
 from dask_zarrops.storage.metadata.keys import KeySpace
 from dask_zarrops.storage.metadata.nodes import Node, group_node, read_node
 from dask_zarrops.write.commit import swap
@@ -56,9 +57,15 @@ class NewDestination(Destination):
         return self.reads_target and not self._is_aside
 
     @cached_property
+    def group(self) -> tuple[Location, Node] | None:
+        """The group that the target is a member of, if that exists already."""
+        return group_above(self.given)
+
+    @cached_property
     def group_format(self) -> int | None:
         """The Zarr format of the nearest group above the target."""
-        return next(filter(None, map(format_above, (self.given, *reversed(self.parents)))), None)
+        groups = chain([self.group], map(group_above, reversed(self.parents)))
+        return next((node.zarr_format for _, node in filter(None, groups)), None)
 
     @property
     def _needs_ticket(self) -> bool:

@@ -1,0 +1,91 @@
+"""The layers whose functions we do not know, any of which may write to an array that the graph reads.
+
+Stock reads each block once, and before anything that is made from it. A job that changes its source
+in place relies on that, so a read that such a layer follows must not be repeated or put off.
+"""
+
+import dis
+from collections.abc import Collection, Mapping
+from functools import cached_property
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
+
+from dask.highlevelgraph import HighLevelGraph
+
+from dask_zarrops.rewrite.contents import codes_in, is_users_function, objects_in
+from dask_zarrops.rewrite.nodes import ancestors, consumers_in
+from dask_zarrops.rewrite.trace.reads import may_read_zarr
+from dask_zarrops.rewrite.trace.stores import is_store
+from dask_zarrops.scan.graph import OutputLayer
+
+_KNOWN = {
+    *("builtins", "collections", "datetime", "enum", "functools", "math", "operator", "types"),
+    *("_functools", "_operator", "_thread", "cytoolz", "tlz", "toolz"),
+    *("dask", "distributed", "flox", "numpy", "xarray"),
+}
+"""Packages that only compute, but whose objects may hold functions from elsewhere."""
+_KNOWN_THROUGHOUT = {
+    *("bottleneck", "cftime", "dask_image", "numbagg", "opt_einsum", "pandas"),
+    *("scipy", "skimage"),
+}
+_WAYS_OUT = {
+    *("memmap", "save", "store", "to_zarr", "tofile"),
+    *("__import__", "eval", "exec", "getattr", "globals", "open", "vars"),
+}
+"""The names in those packages that write, or that can reach anything."""
+_IMPORT = dis.opmap["IMPORT_NAME"]
+
+
+class UnknownFunctions:
+    """Looks into a layer only when it is asked about, since that takes time for each task."""
+
+    def __init__(self, graph: HighLevelGraph, dependencies: Mapping[str, set[str]]) -> None:
+        self._graph, self._dependencies = graph, dependencies
+        self._is_unknown: dict[str, bool] = {}
+
+    def after(self, names: Collection[str]) -> set[str]:
+        """Return the layers that run an unknown function on something made from these layers."""
+        later = ancestors(self._consumers, names) & self._graph.layers.keys()
+        return set(filter(self._runs_one, later))
+
+    @cached_property
+    def _consumers(self) -> dict[str, set[str]]:
+        return consumers_in(self._dependencies)
+
+    def _runs_one(self, name: str) -> bool:
+        """Where ``da.store`` writes is known, and is for ``Overwrites`` to judge."""
+        if name not in self._is_unknown:
+            layer = self._graph.layers[name]
+            is_ours = type(layer) is OutputLayer or str(name).startswith("zarr-")
+            is_known = is_ours or may_read_zarr(layer) or is_store(layer)
+            suspects = [] if is_known else objects_in([layer], _is_suspect)
+            self._is_unknown[name] = any(map(_may_write, suspects))
+        return self._is_unknown[name]
+
+
+def _is_suspect(kind: type) -> bool:
+    is_code = issubclass(kind, FunctionType | BuiltinFunctionType | ModuleType | type)
+    return is_code or _package_of(kind) not in _KNOWN
+
+
+def _may_write(value: Any) -> bool:
+    """The user's own function is as harmless as all that it names, which the search goes on to."""
+    if isinstance(value, FunctionType) and is_users_function(value):
+        return any(
+            _IMPORT in code.co_code[::2] or not _WAYS_OUT.isdisjoint(code.co_names)
+            for code in codes_in(value.__code__)
+        )
+    is_way_out = callable(value) and getattr(value, "__name__", None) in _WAYS_OUT
+    return is_way_out or _package_of(value) not in _KNOWN | _KNOWN_THROUGHOUT
+
+
+def _package_of(value: Any) -> str:
+    if isinstance(value, FunctionType):  # Its __module__ may be that of a function that it wraps.
+        module = value.__globals__.get("__name__")
+    elif isinstance(value, ModuleType):
+        module = value.__name__
+    elif isinstance(value, BuiltinFunctionType):
+        module = value.__module__ or type(value.__self__).__module__
+    else:
+        module = value.__module__ if isinstance(value, type) else type(value).__module__
+    return str(module).partition(".")[0]
