@@ -6,7 +6,7 @@ import lazy_loader
 
 from dask_zarrops import config as config
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # The names in __init__.pyi are loaded on first use, so that `zarrops --help` stays quick.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -15,10 +15,10 @@ from dask.base import tokenize
 
 from dask_zarrops.config import Settings
 from dask_zarrops.errors import NotCarriedWarning, SourceError
-from dask_zarrops.kernels.blocks import DType, Shape, is_narrow, native, on_device
+from dask_zarrops.kernels.blocks import DType, HostArray, Shape, is_narrow, native, on_device
 from dask_zarrops.plan.aggregations import Terms
-from dask_zarrops.plan.expressions import Chunks
-from dask_zarrops.plan.views import ArrayView, index_for
+from dask_zarrops.plan.expressions import Chunks, Operation
+from dask_zarrops.plan.views import ArrayView, applied, index_for
 from dask_zarrops.rewrite.results import as_graph_array
 from dask_zarrops.rewrite.trace.lineage import lineage_of
 from dask_zarrops.rewrite.trace.reads import unpacked
@@ -28,7 +28,7 @@ from dask_zarrops.storage.backends.paths import is_place
 from dask_zarrops.storage.hdf5.files import is_h5py_object, load_filters, missing_sources
 from dask_zarrops.storage.hdf5.opening import hdf5_hierarchy, hdf5_place
 from dask_zarrops.storage.hierarchy import Hierarchy
-from dask_zarrops.storage.metadata.cf import packing_in, packing_of
+from dask_zarrops.storage.metadata.cf import markers_in, packing_in
 from dask_zarrops.storage.metadata.layout import IrregularGridError
 from dask_zarrops.storage.metadata.ome import Image
 from dask_zarrops.storage.metadata.packed import Packed
@@ -116,6 +116,15 @@ class Source:
             array = array[tuple(None if axis is None else slice(None) for axis in order)]
         return Source(self.settings, view, array, is_resident=self.is_resident)
 
+    def mapped(self, operation: Operation, dtype: DType) -> "Source":
+        """Return the source after an elementwise operation that gives this dtype."""
+        view, array = self.view and applied(operation, self.view), self.array
+        if array is not None:
+            meta = np.empty((0,) * array.ndim, dtype)
+            name = f"zarr-convert-{tokenize(array.name, operation.token)}"
+            array = array.map_blocks(operation.function, name=name, meta=meta, **operation.keywords)
+        return replace(self, view=view, array=array, scattered=None, stored=None, packing=None)
+
     def kept_axes(self, axis: Axis) -> tuple[int, ...]:
         """The axes that a reduction over ``axis`` leaves."""
         ndim = len(self.shape)
@@ -187,19 +196,38 @@ def open_numbers(
 
 
 def decoded(source: Source, decode: bool | None) -> Source:
-    """With xarray's values for a packed array, or its stored ones, which None warns about."""
-    if decode not in (None, True, False):
-        raise TypeError(f"decode must be True, False or None, not {decode!r}")
-    if (packed := source.packing) is None or source.dtype.kind not in "iuf":
-        return source
-    if decode is None:
-        packed.warn()
-    if not decode:
+    """Return a packed array with xarray's values, unless ``decode`` is False."""
+    if (packed := _to_decode(source, decode)) is None:
         return source
     if source.view is None:
         return replace(source, array=packed.variable_of(source.array).data, packing=None)
     view = unpacked(source.view, packed.variable_of(np.empty(0, source.dtype)))
-    return replace(source, view=view, stored=None, packing=None)
+    array = None if source.direct_view else packed.variable_of(source.array).data
+    return replace(source, view=view, array=array, stored=None, packing=None)
+
+
+def zero_where_missing(source: Source, decode: bool | None) -> Source:
+    """Return a mask or labels in their own dtype, with zero for what their metadata calls missing."""
+    packed = _to_decode(source, decode)
+    if not (markers := markers_in(packed.attributes) if packed else []):
+        return source
+    return source.mapped(
+        Operation(_zeroed, "mask the fill value", {"markers": markers}), source.dtype
+    )
+
+
+def _zeroed(values: HostArray, markers: list[Any]) -> HostArray:
+    return np.where(np.isin(values, markers), values.dtype.type(0), values)
+
+
+def _to_decode(source: Source, decode: bool | None) -> Packed | None:
+    """By default a fill value that may be only the format's is data, and with True it is missing."""
+    if decode not in (None, True, False):
+        raise TypeError(f"decode must be True, False or None, not {decode!r}")
+    packed = source.packing
+    if packed is None or source.dtype.kind not in "iuf":
+        return None
+    return packed if decode or (decode is None and packed.changes) else None
 
 
 class NotNumericError(SourceError, TypeError):
@@ -215,7 +243,7 @@ def open_source(
     if isinstance(x, zarr.Array | zarr.Group) or is_place(x):
         found = (find_node if to_write else find_array)(x, storage_options)
         source = _stored(x, found, settings, storage_options)
-        packing = Packed(found.location.label, packing_of(found.node), found.node.zarr_format)
+        packing = Packed.at(found.location, found.node)
         return replace(source, packing=packing if packing.attributes else None)
     if xarray := sys.modules.get("xarray"):
         if isinstance(x, xarray.DataArray | xarray.Variable):
@@ -253,7 +281,7 @@ def _in_hdf5(found: Hierarchy, settings: Settings) -> Source:
     for gap in found.gaps:
         warnings.warn(gap, NotCarriedWarning, stacklevel=2)
     stored, names = found.arrays[""], found.nodes[""].dimension_names
-    packing = Packed(stored.location.label, found.packings[""]) if found.packings[""] else None
+    packing = found.packings[""] if found.packings[""].attributes else None
     return Source(settings, ArrayView.of(stored), stored=stored, names=names, packing=packing)
 
 

@@ -12,7 +12,7 @@ from tests.support import devices
 
 settings.register_profile(
     "seeded",
-    derandomize=True,
+    derandomize="ZARROPS_FRESH_SEEDS" not in os.environ,
     database=None,
     deadline=None,
     max_examples=int(os.environ.get("ZARROPS_EXAMPLES", 30)),

@@ -6,17 +6,22 @@ This module is also the pytest plugin that turns it on.
 import os
 import sys
 import tempfile
+from importlib.resources import files
 
 import pytest
 
 import dask_zarrops as zo
 
 MODULES = ["array_core", "optimization", "xarray"]
+XARRAYS_MODULE = "xarray.tests." + (
+    "backends.test_zarr" if (files("xarray") / "tests/backends").is_dir() else "test_backends"
+)
+"""Its tests of Zarr, which the newest xarray for Python 3.11 keeps with those of all other formats."""
 XARRAY_ON_ZARR = "TestZarrRegionAuto or TestZarrDirectoryStore and (dask or chunk or append or region or compute)"
 CHOSEN = f"""
     (not test_array_core or zarr or store or persist or delayed or optimiz)
     and not test_shard_encoding_with_dask[2]
-    and (not test_zarr.py or ({XARRAY_ON_ZARR}))
+    and (not {XARRAYS_MODULE.rpartition(".")[2]}.py or ({XARRAY_ON_ZARR}))
 """.replace("\n", " ")
 """The hook passes over graphs that touch no Zarr, so the rest is left to ``--all``.
 
@@ -50,7 +55,7 @@ if __name__ == "__main__":
     names = [f"dask.array.tests.test_{name}" for name in MODULES]
     everything = ["dask.array.tests", "xarray.tests.test_weighted", "xarray.tests.test_coarsen"]
     names = [
-        *("xarray.tests.test_dask", "xarray.tests.backends.test_zarr"),
+        *("xarray.tests.test_dask", XARRAYS_MODULE),
         *(everything if "--all" in sys.argv else [*names, "-k", CHOSEN]),
     ]
     with tempfile.TemporaryDirectory() as folder:

@@ -3,6 +3,7 @@ import os
 import pickle
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import dask
@@ -102,6 +103,12 @@ print(sorted(unwanted | {{"numba"}} & sys.modules.keys()))
     assert python(code).endswith("[]")
 
 
+def test_the_version_is_the_installed_one_and_heads_the_changelog():
+    changelog = (Path(__file__).parents[1] / "CHANGELOG.md").read_text("utf-8")
+    newest = next(line for line in changelog.splitlines() if line.startswith("## "))
+    assert zo.__version__ == version("dask-zarrops") == newest.removeprefix("## ")
+
+
 def test_every_public_name_is_there_and_has_an_example():
     for name in zo.__all__:
         value = getattr(zo, name)
@@ -116,9 +123,12 @@ from numba.core import caching
 for locator in caching.CacheImpl._locator_classes:
     locator.from_function = classmethod(lambda *_: None)
 import numpy as np, dask_zarrops as zo
-print(zo.median(np.arange(50_001, dtype="u2")).compute())
+from numba.core import event
+with event.install_recorder("numba:compile") as compiling:
+    median = zo.median(np.arange(50_001, dtype="u2")).compute()
+print(median, bool(compiling.buffer))
 """
-    assert python(code) == "25000.0"
+    assert python(code, DASK_ZARROPS__MIN_COMPILE_SIZE="0") == "25000.0 True"
 
 
 @pytest.mark.slow

@@ -63,7 +63,7 @@ _running = _together(
 _decode = click.option(
     "--decode/--raw",
     default=None,
-    help="Apply a packed array's scale, offset and missing value, or take the stored values.",
+    help="Apply a packed array's scale, offset and missing value, as by default; or take the stored values.",
 )
 
 _statistic = _together(

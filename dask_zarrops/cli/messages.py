@@ -8,7 +8,6 @@ _AS_OPTIONS = {
     "overwrite=True": "--overwrite",
     "without resume": "without --resume",
     "with region=": "with --region",
-    "decode=True": "--decode",
     "decode=False": "--raw",
 }
 

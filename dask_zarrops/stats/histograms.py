@@ -59,7 +59,7 @@ def histogram(
         Values to leave out. Masked elements are always left out.
     decode : bool, optional
         For a path or zarr array with a CF scale, offset or missing value: True takes the values
-        that xarray gives, and False the stored ones. By default the stored ones, with a warning.
+        that xarray gives, and False the stored ones. By default a packed array is decoded.
     storage_options : dict, optional
         Passed to fsspec when ``x`` is a URL.
 

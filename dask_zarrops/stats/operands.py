@@ -17,7 +17,14 @@ from dask_zarrops.reducers.quantiles import Series
 from dask_zarrops.rewrite.match.devices import holds_cupy
 from dask_zarrops.rewrite.trace.declarations import Declarations
 from dask_zarrops.scan.partition import Partition
-from dask_zarrops.sources import Axis, NotNumericError, Options, Source, open_numbers
+from dask_zarrops.sources import (
+    Axis,
+    NotNumericError,
+    Options,
+    Source,
+    open_numbers,
+    zero_where_missing,
+)
 
 _DIFFERS = Operation(differs_from, "ignore")
 _BOTH = Operation(np.logical_and, "where")
@@ -47,7 +54,10 @@ class Operands:
         decode: bool | None = False,
         of_histogram: bool = False,
     ) -> "Operands":
-        """``decode`` is for the weights. A histogram's may be complex, with dimension names of their own."""
+        """``decode`` is for the weights and ``where``.
+
+        A histogram's weights may be complex, with dimension names of their own.
+        """
         first = columns[0]
         if len({str(source.shape) for source in columns}) > 1:
             raise ValueError(f"the arrays must have one shape, not {[s.shape for s in columns]}")
@@ -60,11 +70,13 @@ class Operands:
                     given,
                     first.settings,
                     options_for(given, storage_options),
-                    name == "weights" and decode,
+                    decode if name == "weights" else False,
                     kinds,
                 )
             except NotNumericError as error:
                 raise NotNumericError(f"{name}: {error}") from None
+            if name == "where":
+                source = zero_where_missing(source, decode)
             if (
                 of_histogram
                 and name == "weights"

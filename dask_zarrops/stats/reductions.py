@@ -58,7 +58,7 @@ def sum(
         Leave NaN out. Otherwise a NaN makes its result NaN.
     decode : bool, optional
         For a path or zarr array with a CF scale, offset or missing value: True takes the values
-        that xarray gives, and False the stored ones. By default the stored ones, with a warning.
+        that xarray gives, and False the stored ones. By default a packed array is decoded.
     storage_options : dict, optional
         Passed to fsspec for the sources that are URLs.
 

@@ -215,7 +215,7 @@ class StoredArray:
         metadata = self.location.get(self.metadata_key)
         if metadata is None and isinstance(self.location, Location):
             node = listed_node(self.location)
-            return node and node.objects().get(self.metadata_key)
+            return node.objects().get(self.metadata_key) if node else None
         return metadata
 
     def with_stored_shape(self) -> "StoredArray":

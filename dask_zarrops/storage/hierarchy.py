@@ -6,10 +6,11 @@ from enum import Enum, auto
 from dask_zarrops.errors import SourceError
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.location import METADATA_KEYS, is_litter, is_work_file
-from dask_zarrops.storage.metadata.cf import Packing, packing_of
+from dask_zarrops.storage.metadata.cf import packing_of
 from dask_zarrops.storage.metadata.consolidation import is_consolidated
 from dask_zarrops.storage.metadata.listed import listed_only
 from dask_zarrops.storage.metadata.nodes import Node, group_node, members
+from dask_zarrops.storage.metadata.packed import Packed
 from dask_zarrops.storage.opening import Found
 from dask_zarrops.storage.reference import Reference, ZarrReference
 
@@ -30,7 +31,7 @@ class Hierarchy:
     arrays: dict[str, StoredArray] = field(default_factory=dict)
     references: dict[str, Reference] = field(default_factory=dict)
     """The same arrays, as zarr or h5py reads them."""
-    packings: dict[str, Packing] = field(default_factory=dict)
+    packings: dict[str, Packed] = field(default_factory=dict)
     not_carried: list[str] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
     """Those entries of ``not_carried`` that say that values are missing from an array."""
@@ -52,7 +53,9 @@ def zarr_hierarchy(root: Found) -> Hierarchy:
             location = root.location.child(path) if path else root.location
             found.arrays[path] = replace(root, location=location, node=node).stored()
             found.references[path] = ZarrReference(location, node, path not in bare)
-            found.packings[path] = packing_of(node)
+            found.packings[path] = (
+                Packed(location.label, packing_of(node)) if path else Packed.at(location, node)
+            )
         else:
             inner = (f"{path}/{name}".lstrip("/") for name in root.location.child(path).names())
             others = (name for name in inner if name not in nodes and not _is_bookkeeping(name))

@@ -20,6 +20,8 @@ class Conversion:
     declared: DType
     dtype: DType
     fill: Any
+    masked_as: Any = None
+    """What masked elements are stored as. With None, they are an error."""
 
     def __call__(self, block: Any, expected: Sequence[Any] | None) -> Runs:
         """The values and their extent, which is checked. A lazy array-like is read here, once."""
@@ -45,6 +47,11 @@ class Conversion:
                 cast(values.data if np.ma.isMaskedArray(values) else values, self.dtype),
                 extent,
             )
-        filled = np.full(values.shape, self.fill, self.dtype)
+        if self.masked_as is None:
+            raise ValueError(
+                f"some elements are masked, and nothing marks them as missing in {self.dtype}; pass "
+                "the fill_value that should stand for them, or write floats, which have NaN"
+            )
+        filled = np.full(values.shape, np.array(self.masked_as).astype(self.dtype))
         filled[~masked] = cast(np.ma.getdata(values)[~masked], self.dtype)
         return Runs(filled, extent)

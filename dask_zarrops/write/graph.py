@@ -10,7 +10,7 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, Task, TaskRef
 
 from dask_zarrops.config import Settings
-from dask_zarrops.errors import DataChangedError
+from dask_zarrops.errors import DataChangedError, TargetError
 from dask_zarrops.kernels.blocks import Shape
 from dask_zarrops.metrics import metered
 from dask_zarrops.plan.views import ArrayView
@@ -168,8 +168,8 @@ class WriteGraph:
             destination.workspace.stop()
             for scratch, _ in self._scratches:
                 scratch.remove()
-            # Resuming would trust what may have failed a check.
-            suspect = isinstance(error, DataChangedError) or (
+            # Resuming would trust what may have failed a check, or be refused again.
+            suspect = isinstance(error, DataChangedError | TargetError) or (
                 checking and isinstance(error, Exception)
             )
             if suspect or not keep_progress:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from types import FunctionType, ModuleType
 from typing import Any
 
 import zarr
@@ -14,7 +15,7 @@ from zarr.abc.store import Store
 from zarr.storage import StorePath
 
 from dask_zarrops.errors import SourceError
-from dask_zarrops.rewrite.contents import is_unfinished, objects_in
+from dask_zarrops.rewrite.contents import codes_in, is_unfinished, is_users_function, objects_in
 from dask_zarrops.rewrite.trace.reads import zarr_arrays_in
 from dask_zarrops.storage.backends.location import MARKERS, Location, Readable
 from dask_zarrops.storage.backends.paths import is_place, local_path, locate
@@ -23,6 +24,9 @@ from dask_zarrops.storage.hdf5.files import is_h5py_object, missing_sources
 
 _MAX_PATH_LENGTH = 4096
 _SCHEME = re.compile(r".*://")
+_URL = re.compile(r"[a-z][a-z0-9+:]*://")
+_OPENING_PACKAGES = {"tensorstore", "zarr"}
+_OPENERS = {"from_zarr", "open_array", "open_dataset", "open_datatree", "open_group", "open_zarr"}
 _LOCAL_SCHEME = re.compile(r"^(.*::)?(file|local)://|^.*::(?!.*://)")
 
 
@@ -38,6 +42,8 @@ class Origins:
     """Whether something is read that cannot be looked into."""
     in_memory: bool = False
     """Whether tasks hold stored objects themselves, as in a dict that is used as a store."""
+    reads_hdf5: bool = False
+    """Whether tasks hold h5py's datasets, which may take their values from any number of files."""
     gaps: tuple[str, ...] = ()
     """What is missing from virtual HDF5 datasets."""
 
@@ -45,7 +51,8 @@ class Origins:
     def of(cls, graph: HighLevelGraph) -> "Origins":
         arrays = {array.__dask_tokenize__(): array for array in zarr_arrays_in(graph)}
         stores: dict[object, Readable] = {}
-        texts, gaps, opaque, in_memory = set(), [], False, False
+        texts, gaps = set(), []
+        opaque = in_memory = reads_hdf5 = False
         for value in objects_in(graph.layers.values(), _is_wanted):
             if isinstance(value, str | os.PathLike):
                 texts.add(str(value))
@@ -56,12 +63,23 @@ class Origins:
                 stores.setdefault(place.__dask_tokenize__(), place)
             elif isinstance(value, Buffer):
                 in_memory = True
+            elif isinstance(value, FunctionType | ModuleType):
+                opaque = opaque or _opens_zarr(value)
             elif is_h5py_object(value):
+                reads_hdf5 = True
                 gaps += [f"{value.name}: its source {s} is missing" for s in missing_sources(value)]
             else:
                 opaque = opaque or is_unfinished(value)
         others = tuple(store for token, store in stores.items() if token not in arrays)
-        return cls(tuple(arrays.values()), others, frozenset(texts), opaque, in_memory, tuple(gaps))
+        return cls(
+            tuple(arrays.values()),
+            others,
+            frozenset(texts),
+            opaque,
+            in_memory,
+            reads_hdf5,
+            tuple(gaps),
+        )
 
     def overlap(self, target: Location) -> Overlap:
         place = target.place
@@ -82,6 +100,23 @@ class Origins:
             for array, stamp in stamped
             if stamp is not None and array.place.path != target.place.path
         )
+
+    def local_paths(self) -> tuple[str, ...] | None:
+        """Return the files and Zarr folders that are read, or None if anything else may be."""
+        if self.opaque or self.in_memory or self.reads_hdf5:
+            return None
+        sources = (*self.arrays, *self.stores)
+        if not all(source.shows_changes for source in sources):
+            return None
+        paths = [source.place.path for source in sources]
+        for text in self.texts:
+            if _URL.match(text) and not _LOCAL_SCHEME.match(text):
+                return None
+            with suppress(SourceError, ValueError, OSError):
+                path = local_path(_LOCAL_SCHEME.sub("file://", text))
+                if path and (os.path.isfile(path) or _is_zarr(path)):
+                    paths.append(path)
+        return tuple(paths)
 
     def _paths_to(self, target: Location) -> Iterator[bool]:
         """For each text that is a URL or a folder's path, whether it may lead to the target."""
@@ -106,6 +141,16 @@ class Origins:
         return any(step in re.split(r"[/\\]", text) for text in self.texts)
 
 
+def _opens_zarr(value: FunctionType | ModuleType) -> bool:
+    """Whether a task may open an array by a path that it works out for itself."""
+    if isinstance(value, ModuleType):
+        return value.__name__.partition(".")[0] in _OPENING_PACKAGES
+    if not is_users_function(value):
+        return value.__name__ in _OPENERS or str(value.__module__).startswith("zarr.api")
+    names = (name for code in codes_in(value.__code__) for name in code.co_names)
+    return any(name in _OPENERS or name.partition(".")[0] in _OPENING_PACKAGES for name in names)
+
+
 def _is_zarr(path: str) -> bool:
     return any(os.path.isfile(os.path.join(path, name)) for name in MARKERS)
 
@@ -113,7 +158,7 @@ def _is_zarr(path: str) -> bool:
 def _is_wanted(kind: type) -> bool:
     """Whether an object of this type, found in a graph, may lead to stored data."""
     wanted = str, os.PathLike, Readable, zarr.Array, zarr.AsyncArray, zarr.Group, zarr.AsyncGroup
-    return issubclass(kind, (*wanted, Store, StorePath, Buffer)) or (
+    return issubclass(kind, (*wanted, Store, StorePath, Buffer, FunctionType, ModuleType)) or (
         kind.__name__ in ("FSMap", "Future", "TensorStore")
         or any(
             base.__module__ == "h5py._hl.dataset" and base.__name__ == "Dataset"

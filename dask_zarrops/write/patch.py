@@ -71,7 +71,7 @@ def _wrapped(stock: Callable[..., Any]) -> Callable[..., Any]:
         if not _installed or not isinstance(array, Array):
             return stock(*args, **kwargs)
         if any(map(isnan, array.shape)) or call.keys() & {"sizes", "resume"}:
-            return to_zarr(**call)
+            return to_zarr(**{"decode": False, **call})
         overwrites_badly = _overwrites_badly(call)
         if overwrites_badly or _writes_badly(call):
             return _as_stock(stock, call, may_create=not overwrites_badly)
@@ -107,7 +107,7 @@ def _as_stock(stock: Callable[..., Any], call: Call, may_create: bool) -> Any:
             call = filling
         elif call.get("chunks") is None and call.get("shards") is None:
             call = call | {"chunks": tuple(max(1, *sizes) for sizes in array.chunks)}
-    result = to_zarr(**call)
+    result = to_zarr(**call, decode=False)
     if isinstance(result, Array) and not isinstance(url, zarr.Array):
         return result.rechunk(array.chunksize) if result.size else result
     return _blocks_of_nothing(array, result) if isinstance(result, Delayed) else result
@@ -117,9 +117,17 @@ def _created_by(stock: Callable[..., Any], call: Call) -> Call | None:
     """Have stock create the array and write nothing; the call that then fills it."""
     with suppress(TypeError, ValueError), warnings.catch_warnings(action="ignore"):
         stock(**(call | {"compute": False, "return_stored": False}))
-        kept = "arr", "url", "storage_options", "compute", "return_stored", "config"
+        kept: tuple[str, ...] = (
+            "arr",
+            "url",
+            "storage_options",
+            "compute",
+            "return_stored",
+            "config",
+        )
+        kept += "write_empty_chunks", "fill_value"
         inside = {"mode": "r+", "component": call.get("component") or call.get("name")}
-        return {name: call[name] for name in (*kept, "write_empty_chunks") if name in call} | inside
+        return {name: call[name] for name in kept if name in call} | inside
     return None  # Stock would refuse it.
 
 

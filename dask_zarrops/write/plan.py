@@ -22,6 +22,7 @@ from dask_zarrops.kernels.casts import cast, same_bits
 from dask_zarrops.metrics import Meter, metered
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
+from dask_zarrops.storage.backends.location import Bytes
 from dask_zarrops.storage.encoder import ObjectWriter
 from dask_zarrops.storage.grid import Cells, Region, box_of
 from dask_zarrops.storage.metadata.layout import Layout, layout_of
@@ -79,7 +80,7 @@ class WritePlan:
     """Whether the array is there already, and is changed in place."""
     resumed: bool = False
     compares: bool = False
-    """Whether to find the regions that are done by reading them, for a source that has no name."""
+    """Whether to find the regions that are done by reading them, for a source that may have changed."""
 
     @cached_property
     def layout(self) -> Layout:
@@ -134,7 +135,7 @@ def write_regions(plan: WritePlan, reader: Reader, numbers: Sequence[int]) -> No
     with reusing_memory(), metered() as meter:
         if plan.existing:
             check_layout(plan.array, plan.selection, WriteError)
-        with workspace.task() as uploads:
+        with workspace.task(in_place=plan.existing) as uploads:
             writer = ObjectWriter(
                 plan.array,
                 uploads,
@@ -147,7 +148,8 @@ def write_regions(plan: WritePlan, reader: Reader, numbers: Sequence[int]) -> No
                 for place, data in moved_objects(
                     reader.array, layout, plan.regions(numbers), meter
                 ):
-                    writer.put(place, data)
+                    if not (plan.compares and _has_object(plan.array, place, data)):
+                        writer.put(place, data)
             else:
                 for region in plan.regions(numbers):
                     block = cast(reader.read(box_of(region), meter), layout.dtype)
@@ -161,6 +163,10 @@ def write_regions(plan: WritePlan, reader: Reader, numbers: Sequence[int]) -> No
                 uploads.put(plan.mark(numbers), b"")
         meter["put"] += perf_counter() - started
         meter["covered-bytes"] += plan.bytes_in(numbers)
+
+
+def _has_object(array: StoredArray, place: tuple[int, ...], data: Bytes | None) -> bool:
+    return data is not None and array.location.get(array.layout.key_of(place)) == bytes(data)
 
 
 def _holds(array: StoredArray, region: Region, block: Block, meter: Meter) -> bool:

@@ -1,7 +1,7 @@
 """The array that ``to_zarr`` will write to, given the shape that its source turns out to have."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import isnan, prod
 from typing import Any
 
@@ -16,10 +16,15 @@ from dask_zarrops.plan.views import ArrayView, Segment
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.grid import Region
-from dask_zarrops.storage.metadata.derived import node_for
+from dask_zarrops.storage.metadata.cf import markers_in, packing_of
+from dask_zarrops.storage.metadata.layout import layout_of
 from dask_zarrops.storage.metadata.nodes import Node
 from dask_zarrops.write import chunking, shapes
 from dask_zarrops.write.commit.workspace import Workspace
+from dask_zarrops.write.conversion import Conversion
+from dask_zarrops.write.meaning.datasets import Membership
+from dask_zarrops.write.meaning.labels import Labels
+from dask_zarrops.write.meaning.missing import value_for_masked
 from dask_zarrops.write.plan import WritePlan
 from dask_zarrops.write.sizes.tiling import GridTiling, Tiling
 
@@ -43,19 +48,39 @@ class ArraySpec:
     """The source's chunks as it declares them."""
     write_empty: bool
     arguments: dict[str, Any]
+    labels: Labels = field(default_factory=Labels)
+    membership: Membership = field(default_factory=Membership)
     existing: tuple[Node, Region] | None = None
+    marker: Any = None
+    """The missing value of an array that exists."""
     resumed: bool = False
     compares: bool = False
 
     def node(self, shape: Sequence[Any]) -> Node:
-        """Unknown lengths are taken as long, which is enough to check the arguments early."""
-        if self.existing:
-            return self.existing[0]
+        return self.existing[0] if self.existing else self.new_node(shape)[0]
+
+    def conversion(self, shape: Sequence[Any]) -> Conversion:
+        node, given = self.node(shape), self.arguments.get("fill_value")
+        layout, marker = layout_of(node), self.marker
+        if not self.existing:
+            marker = next(iter(markers_in(packing_of(node))), None)
+            given = None if given is None else layout.fill[0]
+        masked_as = value_for_masked(node, marker, given)
+        return Conversion(self.dtype, layout.dtype, layout.fill[0], masked_as)
+
+    def new_node(self, shape: Sequence[Any]) -> tuple[Node, list[str]]:
+        """Return a new array's metadata, and what of the source's it cannot keep.
+
+        Unknown lengths are taken as long, which is enough to check the arguments early.
+        """
+        declared = tuple(shape)
         if tuple(self.arguments.get("shape", shape)) != tuple(shape) and not any(map(isnan, shape)):
             raise TargetError(f"shape={self.arguments['shape']} is not the array's, {tuple(shape)}")
         lengths = tuple(1 if isnan(length) else length for length in shape)
         shape = tuple(1 << 30 if isnan(length) else length for length in shape)
         arguments = {"dtype": self._storable_dtype(), **self.arguments, "shape": shape}
+        if self.labels.names and "_ARRAY_DIMENSIONS" not in (arguments.get("attributes") or {}):
+            arguments.setdefault("dimension_names", self.labels.names)
         chunks = shapes.default_chunks(shape, self.blocks, max(1, self.dtype.itemsize))
         names = tuple(arguments.get("dimension_names") or ())
         if chunking.is_by_name(sizes := arguments.get("chunks")):
@@ -74,7 +99,7 @@ class ArraySpec:
                 if isinstance(shards, tuple | list)
                 else chunks
             )
-        return node_for(arguments)
+        return self.labels.new_node(arguments, self.membership, declared)
 
     def plan(self, shape: tuple[int, ...]) -> WritePlan:
         """With one object to a region."""

@@ -1,8 +1,7 @@
 """``to_zarr``."""
 
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import isnan
 from typing import Any
 
@@ -10,35 +9,30 @@ import zarr
 from dask.array.core import Array
 from dask.delayed import Delayed
 
-from dask_zarrops.config import Settings, current_settings
+from dask_zarrops.config import current_settings
 from dask_zarrops.errors import NotCarriedWarning, TargetError
 from dask_zarrops.kernels.blocks import host_values, to_host
 from dask_zarrops.kernels.casts import same_bits
 from dask_zarrops.metrics import metered
-from dask_zarrops.plan.views import ArrayView, index_for
+from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.rewrite.results import as_users_array
-from dask_zarrops.rewrite.trace.reads import zarr_arrays_in
 from dask_zarrops.scan.blocks import view_array
-from dask_zarrops.sources import open_source
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.location import Location
-from dask_zarrops.storage.backends.paths import for_writing, locate_target
+from dask_zarrops.storage.backends.paths import locate_target
 from dask_zarrops.storage.metadata.layout import layout_of
 from dask_zarrops.storage.metadata.nodes import Node, read_node
-from dask_zarrops.storage.opening import find_node
-from dask_zarrops.write.chunking import is_by_name
-from dask_zarrops.write.commit import legacy
 from dask_zarrops.write.commit.destination import Destination
-from dask_zarrops.write.commit.existing import existing_destination
 from dask_zarrops.write.commit.new import NewDestination, new_destination
 from dask_zarrops.write.commit.record import Phase
 from dask_zarrops.write.conversion import Conversion
 from dask_zarrops.write.graph import WriteGraph
-from dask_zarrops.write.labelled import with_xarray_metadata
-from dask_zarrops.write.origins import Origins
+from dask_zarrops.write.into import ExistingTarget
+from dask_zarrops.write.meaning.datasets import Membership
 from dask_zarrops.write.plan import WritePlan
 from dask_zarrops.write.sizes.pieces import pieces_of
+from dask_zarrops.write.source import Written
 from dask_zarrops.write.spec import (
     ArraySpec,
     for_view,
@@ -46,24 +40,6 @@ from dask_zarrops.write.spec import (
     with_bounded_regions,
     writes_empty_chunks,
 )
-
-
-@dataclass(frozen=True, eq=False)
-class _Source:
-    array: Array
-    origins: Origins
-    stored: StoredArray | None = None
-    """If it was given as a path or a zarr array."""
-    in_memory: bool = False
-    view: ArrayView | None = None
-    names: Sequence[Any] | None = None
-
-    @property
-    def lasting_name(self) -> object:
-        """Hashing an array in memory would slow every write, so resuming compares it instead."""
-        if self.stored:
-            return self.stored.location.lasting_name(), self.stored.layout
-        return self.array.dtype.str if self.in_memory else self.array.name
 
 
 def to_zarr(
@@ -78,6 +54,7 @@ def to_zarr(
     *,
     sizes: str = "compute",
     resume: bool = False,
+    decode: bool | None = None,
     **create_array_kwargs: Any,
 ) -> Delayed | Array | None:
     """Write an array to Zarr, whatever its chunks, so that it is whole and right or raises.
@@ -85,8 +62,10 @@ def to_zarr(
     Parameters
     ----------
     arr : dask array, or anything that ``dask.array.asarray`` takes
-        Its chunk sizes may be unknown. Masked elements are written as the fill value. A new array
-        keeps the dimension names and attributes of an ``xarray.DataArray``.
+        Its chunk sizes may be unknown. Masked elements are written as ``fill_value``, or else as the
+        target's missing value or NaN. A new array keeps the source's dimension names and packing,
+        and all the attributes of an ``xarray.DataArray``. None, with ``resume``, finishes an
+        interrupted update in place from its staged blocks.
     url : str, path, zarr store or zarr.Array
         A ``zarr.Array`` is written into. Anything else is where a new array goes.
     component : str, optional
@@ -107,6 +86,10 @@ def to_zarr(
         this call. "stage" evaluates the graph only once and parks its blocks in the store.
     resume : bool
         Write only what an interrupted call with the same arguments left missing.
+    decode : bool, optional
+        True takes the source's real values, and packs them if the target exists and is packed. False
+        writes the stored values as they are. By default values keep the meaning that the source's
+        metadata gives them, and a bare array that may or may not be packed is refused.
     **create_array_kwargs
         As for ``zarr.create_array``: ``chunks``, ``shards``, ``compressors``, ``fill_value``,
         ``zarr_format``, ``attributes``, ``dimension_names``, ``config`` and so on. ``chunks`` and
@@ -132,34 +115,33 @@ def to_zarr(
         raise ValueError("give either component or name, not both")
     component = str(arguments.pop("name", component) or "")
     overwrite = bool(arguments.pop("overwrite", False)) or mode == "w"
-    source = _source(arr, settings)
-    for gap in source.origins.gaps:
-        warnings.warn(gap, NotCarriedWarning, stacklevel=2)
+    if decode not in (None, True, False):
+        raise TypeError(f"decode must be True, False or None, not {decode!r}")
     destination: Destination
-    if isinstance(url, zarr.Array) or region is not None or mode == "r+":
-        source, destination, spec = _into_existing(
-            source, url, component, storage_options, region, resume, arguments, settings
-        )
+    if arr is None:
+        if not resume:
+            raise TypeError(
+                "arr is None, which stands for an interrupted update only with resume=True"
+            )
+        target = ExistingTarget.at(url, component, storage_options, region, arguments)
+        source, destination = target.staged_update(settings)
+        spec = target.spec(source, destination)
+    elif isinstance(url, zarr.Array) or region is not None or mode == "r+":
+        target = ExistingTarget.at(url, component, storage_options, region, arguments)
+        source = target.fitted(Written.of(arr, settings, decode), decode)
+        destination = target.destination(resume, source.origins)
+        spec = target.spec(source, destination)
     else:
-        root = locate_target(url, storage_options)
+        source, root = Written.of(arr, settings, decode), locate_target(url, storage_options)
         destination = new_destination(root, component, overwrite, resume, source.origins)
-        _complete(arguments, destination)
-        destination.check_format(arguments["zarr_format"])
-        if not destination.resumes_legacy:
-            arguments = with_xarray_metadata(arr, arguments)
-        if source.names and any(map(is_by_name, map(arguments.get, ("chunks", "shards")))):
-            arguments.setdefault("dimension_names", source.names)
-        write_empty, array = writes_empty_chunks(arguments), source.array
-        spec = ArraySpec(
-            destination.workspace, settings, array.dtype, array.chunks, write_empty, arguments
-        )
+        spec = _new_array(source, destination, arguments)
     lazy_shape = sizes == "stage" and any(map(isnan, source.array.shape))
     if return_stored and not compute and lazy_shape:
         raise ValueError(
             'with sizes="stage" the shape is not known yet, so return_stored needs compute=True'
         )
     destination = replace(destination, is_read_back=return_stored)
-    record = destination.workspace.record() if resume and source.in_memory else None
+    record = destination.workspace.record() if resume and source.source.is_resident else None
     was_complete = record is not None and record.phase is Phase.COMMITTED
     if was_complete and not compute:
         raise _completed_otherwise(destination.target, "cannot be compared with it lazily")
@@ -171,103 +153,52 @@ def to_zarr(
         )
     graph.run(keep_progress=resume or not (lazy_shape or destination.must_stage))
     if was_complete and plan:
-        _check_same_values(source.array, destination.target, plan)
+        _check_same_values(
+            source.array, destination.target, plan, spec.conversion(source.array.shape)
+        )
     node = read_node(destination.target) if return_stored else None
     return _stored(destination.target, node, spec) if node else None
 
 
-def _source(arr: object, settings: Settings) -> _Source:
-    source = open_source(arr, settings, to_write=True)
-    if source.packing and (changes := source.packing.changes):
-        warnings.warn(
-            f"{source.packing.label} is packed ({changes}), and to_zarr writes only the stored "
-            "values; copy keeps the attributes that say what they mean",
-            NotCarriedWarning,
-            stacklevel=3,
-        )
-    if source.stored and (view := source.view):
-        view.check_size(settings.max_chunk_bytes)
-        array = source.as_array(view.chunk_shape())
-        return _Source(
-            array, Origins((source.stored.location,)), source.stored, view=view, names=source.names
-        )
-    assert source.array is not None
-    origins = Origins() if source.is_resident else Origins.of(source.array.__dask_graph__())
-    return _Source(source.array, origins, None, source.is_resident, source.direct_view)
-
-
-def _complete(arguments: dict[str, Any], destination: NewDestination) -> None:
+def _new_array(
+    source: Written, destination: NewDestination, arguments: dict[str, Any]
+) -> ArraySpec:
     if "compressor" in arguments:  # The spelling of zarr.create, which older Dask calls.
         arguments["compressors"] = arguments.pop("compressor")
     if arguments.get("zarr_format") is None:
         arguments["zarr_format"] = destination.group_format or zarr.config.get(
             "default_zarr_format"
         )
-
-
-def _into_existing(
-    source: _Source,
-    url: Any,
-    component: str,
-    storage_options: dict[str, Any] | None,
-    region: Any,
-    resume: bool,
-    arguments: dict[str, Any],
-    settings: Settings,
-) -> tuple[_Source, Destination, ArraySpec]:
-    if isinstance(url, zarr.Array):
-        found = find_node(url)
-        arguments.setdefault("config", url.config)
-    else:
-        found = find_node(locate_target(url, storage_options).child(component.strip("/")))
-    write_empty = writes_empty_chunks(arguments)
-    if arguments or not found.node.is_array:
-        cause = (
-            f"has its layout already, so {', '.join(arguments)} cannot be given"
-            if arguments
-            else "is a group"
-        )
-        raise TargetError(f"{found.location.label} {cause}")
-    array, view, target = source.array, source.view, for_writing(found.location)
-    stored = replace(found, location=target, absent_is_fill=True).stored()
-    layout = stored.layout
-    index = index_for(() if region is None else region, layout.shape)
-    if any(isinstance(entry, int) for entry in index) and array.ndim < len(index):
-        array = array[tuple(None if isinstance(entry, int) else slice(None) for entry in index)]
-        lengths = iter(map(range, source.array.shape))
-        view = view and view.indexed(
-            tuple(None if isinstance(e, int) else next(lengths) for e in index)
-        )
-    box = tuple(range(entry, entry + 1) if isinstance(entry, int) else entry for entry in index)
-    if any(positions.step < 0 for positions in box):
-        raise ValueError("region must not have a negative step; reverse the array instead")
-    reads_target = bool(source.origins.overlap(target))
-    destination = existing_destination(target, stored, box, resume, reads_target)
+    destination.check_format(arguments["zarr_format"])
+    array = source.array
     spec = ArraySpec(
-        destination.workspace,
-        settings,
-        array.dtype,
-        array.chunks,
-        write_empty,
-        {},
-        (found.node, box),
+        workspace=destination.workspace,
+        settings=source.source.settings,
+        dtype=array.dtype,
+        blocks=array.chunks,
+        write_empty=writes_empty_chunks(arguments),
+        arguments=arguments,
+        labels=source.labels,
+        membership=Membership.of(destination.group, destination.given),
     )
-    return replace(source, array=array, view=view), destination, spec
+    if lost := spec.new_node(array.shape)[1]:
+        warnings.warn("not carried over:\n  " + "\n  ".join(lost), NotCarriedWarning, stacklevel=3)
+    return spec
 
 
 def _planned(
-    source: _Source, destination: Destination, spec: ArraySpec, lazy_shape: bool, lazy: bool
+    source: Written, destination: Destination, spec: ArraySpec, lazy_shape: bool, lazy: bool
 ) -> tuple[WriteGraph, WritePlan | None]:
     """The graph, and the plan unless that has to wait for the shape."""
     array, settings, target = source.array, spec.settings, destination.target
-    layout = layout_of(spec.node(array.shape))
+    conversion, in_memory = spec.conversion(array.shape), source.source.is_resident
     staged = lazy_shape or destination.must_stage
     if staged and not target.can_delete:
         raise TargetError(
             f"{target.label} cannot have objects deleted, so nothing can be staged in it"
         )
     pieces = pieces_of(array, settings, target.can_delete)
-    view = None if staged else _read_by_regions(source.view, destination)
+    view = source.view if source.view and has_one_grid(source.view) and not staged else None
     extents: list[Any] = []
     plan = tiling = None
     if view:
@@ -277,21 +208,19 @@ def _planned(
     else:
         extents = pieces.resolved_extents(settings)
         plan = spec.plan_for_blocks(tiling := pieces.tiler()(extents))
-        if not (staged or source.in_memory or destination.resumes_legacy):
+        if not (staged or in_memory):
             plan = with_bounded_regions(plan, tiling, settings)
     shaped = (plan.node.objects(), plan.region_shape) if plan else spec.node(array.shape).objects()
     blocks = repr(extents), repr(pieces.array.chunks), staged, spec.write_empty
-    destination = destination.identified(
-        (source.lasting_name, source.origins.stamps(target), shaped, blocks),
-        lambda: legacy.of_to_zarr(
-            source.stored or array.name, [*zarr_arrays_in(array.__dask_graph__())], shaped, blocks
-        ),
-    )
+    facts = source.lasting_name, source.origins.stamps(target), shaped, blocks
+    destination = _identified(destination, source, facts)
+    doubts = destination.doubts_progress
+    if doubts and (staged or pieces.split):  # What was staged may be of the source as it was.
+        destination = replace(destination, resume=False)
     destination = destination.for_later() if lazy else destination
     graph = WriteGraph(destination, settings, {"": plan.node} if plan else {}, lazy)
     resumed = graph.progress.is_resumed
-    spec = replace(spec, resumed=resumed, compares=resumed and source.in_memory)
-    conversion = Conversion(array.dtype, layout.dtype, layout.fill[0])
+    spec = replace(spec, resumed=resumed, compares=resumed and (doubts or in_memory))
     if staged or pieces.split:
         graph.add_staged(spec.plan_for_blocks, pieces, extents, conversion)
     elif tiling and plan:
@@ -303,22 +232,34 @@ def _planned(
             conversion,
         )
     elif view and plan:
-        graph.add_view(replace(plan, resumed=resumed), view)
+        graph.add_view(replace(plan, resumed=resumed, compares=spec.compares), view)
     return graph, plan
 
 
-def _read_by_regions(view: ArrayView | None, destination: Destination) -> ArrayView | None:
-    """The view, if the writer's own tasks should read it. That decides how the write is cut up."""
-    if view and destination.resumes_legacy:  # Such a write read only one array at a time.
-        return view if all(len(segment.inputs) == 1 for segment in view.segments) else None
-    return view if view and has_one_grid(view) else None
+def _identified(destination: Destination, source: Written, facts: object) -> Destination:
+    if destination.fingerprint:  # It finishes a staged update, whatever that was made of.
+        return destination
+    outline = source.outline if destination.must_stage else None
+    destination = destination.identified(facts, source.origins, outline)
+    record = destination.workspace.record() if destination.resume else None
+    if not (record and record.is_half_applied) or record.fingerprint == destination.fingerprint:
+        return destination
+    if record.outline is not None or source.has_lasting_name:
+        return destination  # It is another write, and will be refused.
+    warnings.warn(
+        f"finishing the interrupted update of {destination.target.label} from its staged blocks; its "
+        "record cannot show whether this call is the same one",
+        stacklevel=4,
+    )
+    return destination.continuing(record)
 
 
-def _check_same_values(array: Array, target: Location, plan: WritePlan) -> None:
+def _check_same_values(
+    array: Array, target: Location, plan: WritePlan, conversion: Conversion
+) -> None:
     """A finished write's record cannot vouch for an array in memory, which has no name."""
     layout = plan.layout
     stored = StoredArray(target, layout, plan.node.marker)
-    conversion = Conversion(array.dtype, layout.dtype, layout.fill[0])
     with metered() as meter:
         for cells in plan.regions(range(plan.region_count)):
             block = array[tuple(cell.span for cell in cells)].compute(scheduler="sync")

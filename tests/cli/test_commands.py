@@ -215,8 +215,7 @@ def test_integers_are_drawn_without_empty_rows():
 
 def test_packed_values_and_sizes_by_name():
     zarr.open_array("image/0").attrs["scale_factor"] = 0.5
-    assert "pass --decode for the real ones" in run("summarize image/0").stderr
-    for flag, scale in [("--decode", 0.5), ("--raw", 1)]:
+    for flag, scale in [("", 0.5), ("--decode", 0.5), ("--raw", 1)]:
         result = run(f"summarize image/0 --json {flag}")
         assert (json.loads(result.stdout)["max"], result.stderr) == (DATA.max() * scale, "")
     assert run("copy image b --chunks y=-1,x=5 --shards x=10").exit_code == 0
@@ -224,6 +223,13 @@ def test_packed_values_and_sizes_by_name():
         (1, 20, 5),
         (1, 20, 10),
     )
+
+
+def test_packed_values_without_xarray_name_both_ways_out(monkeypatch):
+    zarr.open_array("image/0").attrs["scale_factor"] = 0.5
+    monkeypatch.setitem(sys.modules, "xarray", None)
+    assert "install the netcdf extra, or pass --raw" in run("summarize image/0").stderr
+    assert json.loads(run("summarize image/0 --json --raw").stdout)["max"] == DATA.max()
 
 
 def test_examples_leave_what_is_there(monkeypatch):

@@ -456,3 +456,21 @@ def test_the_live_dashboard_shows_our_tasks_and_metrics(client, path, small_batc
                 f"{words}.every(word => {DASHBOARD_DATA}.includes(word))", timeout=60_000
             )
             assert not page.evaluate(f"{DASHBOARD_DATA}.includes('zarr-quantum')")
+
+
+def test_a_relative_path_means_the_workers_folder(client, tmp_path, monkeypatch, plugin):
+    for folder in ("scheduler", "workers"):
+        saved(tmp_path / folder / "a", DATA * (folder == "scheduler"), (8, 8))
+    monkeypatch.chdir(tmp_path / "scheduler")
+    target = zarr.open_array("a")
+    before = client.run(os.getcwd), client.run_on_scheduler(os.getcwd)
+    client.run(os.chdir, tmp_path / "workers")
+    client.run_on_scheduler(os.chdir, tmp_path / "scheduler")
+    try:
+        da.store(da.ones_like(DATA), target, lock=False)
+        assert da.from_zarr(target).max().compute() == 1
+    finally:
+        client.run(os.chdir, next(iter(before[0].values())))
+        client.run_on_scheduler(os.chdir, before[1])
+    assert_same(target[:], DATA)
+    assert (zarr.open_array(tmp_path / "workers/a")[:] == 1).all()

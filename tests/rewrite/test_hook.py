@@ -113,8 +113,8 @@ def annotated(x):
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
-        (lambda x: x.map_blocks(np.sort).sum(), "sort is not"),
-        (lambda x: x.cumsum(0).max(), "not"),
+        (lambda x: x.map_blocks(np.sort).sum(), "sort is not a step that can be fused"),
+        (lambda x: x.cumsum(0).max(), "max: cumsum is not a step that can be fused"),
         (lambda x: annotated(x).sum(), "annotated"),
         (lambda x: x.persist().sum(), "persisted"),
         (lambda x: x.mean() + x.map_blocks(np.sort).max(), "another consumer"),
@@ -122,8 +122,11 @@ def annotated(x):
         (lambda x: (x.ravel() + x.T.ravel()).sum(), "reshaped or masked differently"),
         (lambda x: (x[:, None] + x[None]).sum(), "all broadcast"),
         (lambda x: da.einsum("ij,ij->i", x, x), "accumulates in uint16"),
-        (lambda x: (x * da.ma.masked_less(da.arange(30), 3)).sum(axis=0), "not"),
-        (lambda x: x[[3, 1, 1, 9]].sum(), "not"),
+        (
+            lambda x: (x * da.ma.masked_less(da.arange(30), 3)).sum(axis=0),
+            "sum: masked_less is not a step that can be fused",
+        ),
+        (lambda x: x[[3, 1, 1, 9]].sum(), "sum: indexing is not a step that can be fused"),
         (lambda x: x.ravel()[5:].sum(), "after a reshape"),
         (lambda x: x.prod(), "not one that"),
         (lambda x: x.argmax(), "argmin or argmax"),
@@ -237,3 +240,11 @@ def test_explain_gives_the_size_of_a_large_result(tmp_path):
     assert "4.00 MiB, held twice" in repr(large)
     assert "held twice" not in repr(small)
     assert "it is a write" in repr(zo.explain(zo.to_zarr(x, tmp_path / "a", compute=False)))
+
+
+def test_disable_leaves_no_callback(tmp_path):
+    maps = da.from_zarr(saved(tmp_path, noise((16, 128, 128), "f4"), (1, 128, 128)))
+    with zo.enable(), dask.config.set({"zarrops.task-memory": "32 KiB"}):
+        da.median(maps, axis=0).compute()
+        assert Callback.active
+    assert not Callback.active

@@ -209,3 +209,49 @@ def test_icechunk_on_threads():
     with zo.enable(), indexing_by_zarr() as counts:
         assert_same(da.from_zarr(found)[:20].compute(), DATA[:20])
     assert not counts["reads"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@fuzzed(st.sampled_from(["zstd", "sharded", "v2 blosc", "v2 bz2"]), st.data(), examples=2)
+def test_random_appends_through_handles_that_remember_older_shapes(layout, data):
+    store, expected = zarr.storage.MemoryStore(), DATA[:0, :3]
+    saved(store, DATA[:1, :3], data.draw(chunk_shapes(2)), layout)
+    appends = []
+    for rows in data.draw(st.lists(st.integers(1, 5), min_size=1, max_size=4)):
+        start, expected = len(expected), DATA[: len(expected) + rows, :3]
+        (handle := zarr.open_array(store)).resize(expected.shape)
+        source = da.from_array(expected[start:], data.draw(chunk_shapes(2)))
+        appends.append(
+            da.store(source, handle, lock=False, regions=np.s_[start:, :], compute=False)
+        )
+    appends = data.draw(st.permutations(appends))
+    with zo.enable():
+        for together in [appends] if data.draw(st.booleans()) else zip(appends):
+            dask.compute(*together, **THREADS)
+    assert_same(zarr.open_array(store)[:], expected)
+
+
+def test_what_lies_beyond_a_shrunken_edge_does_not_come_back(tmp_path):
+    target = saved(tmp_path, DATA[0], (30,))
+    target.resize((10,))
+    assert not writes_by_zarr(da.from_array(DATA[1, :10]), target)
+    target.resize((30,))
+    assert not target[10:].any()
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_relative_path_is_resolved_when_the_task_runs(tmp_path, monkeypatch, plugin, reads):
+    for folder, values in [("planned", DATA * 0), ("run", DATA)]:
+        saved(tmp_path / folder / "a", values, (12, 10))
+    monkeypatch.chdir(tmp_path / "planned")
+    array = zarr.open_array("a")
+    lazy = (
+        da.from_zarr(array).max()
+        if reads
+        else da.ones_like(DATA).store(array, lock=False, compute=False)
+    )
+    (optimized,) = dask.optimize(lazy)
+    monkeypatch.chdir(tmp_path / "run")
+    result = optimized.compute()
+    assert result == DATA.max() if reads else (array[:] == 1).all()
+    assert not zarr.open_array(tmp_path / "planned/a")[:].any()

@@ -1,5 +1,6 @@
 """Packed arrays and HDF5 paths as sources."""
 
+import sys
 import warnings
 
 import dask
@@ -50,10 +51,9 @@ def test_every_statistic(paths, name):
         return dask.compute(STATISTICS[name](x, **options))[0]
 
     for x in paths:
-        np.testing.assert_allclose(computed(x, decode=True), computed(VALUES), rtol=1e-12)
-        np.testing.assert_allclose(computed(x, decode=False), raw := computed(paths[2][:]))
-        with pytest.warns(UserWarning, match="scale_factor=0.5.*decode=True"):
-            np.testing.assert_allclose(computed(x), raw)
+        for options in ({}, {"decode": True}):
+            np.testing.assert_allclose(computed(x, **options), computed(VALUES), rtol=1e-12)
+        np.testing.assert_allclose(computed(x, decode=False), computed(paths[2][:]))
 
 
 @pytest.mark.parametrize(
@@ -70,12 +70,53 @@ def test_as_xarray_decodes_it(tmp_path, attributes):
         with warnings.catch_warnings(action="ignore", category=xr.SerializationWarning):
             expected = xr.decode_cf(xr.Dataset({"v": ("x", values, attributes)})).v.values
             for x in tmp_path / "v", tmp_path / "a.h5/v", file["v"]:
-                assert_same(zo.max(x, (), decode=True).compute(), expected)
+                assert_same(zo.max(x, ()).compute(), expected)
 
 
-def test_what_changes_no_number_gives_no_warning(tmp_path):
+def test_what_changes_no_number_needs_no_xarray(tmp_path, monkeypatch):
     xr.Dataset({"f": ("x", [1.0, np.nan])}).to_zarr(tmp_path / "a")
-    zo.to_zarr(np.arange(3), tmp_path / "b", zarr_format=2, dimension_names=["x"])
+    named = {"_ARRAY_DIMENSIONS": ["x"]}
+    zarr.create_array(tmp_path / "b", data=np.arange(3), zarr_format=2, attributes=named)
+    monkeypatch.setitem(sys.modules, "xarray", None)
     assert [zo.count(tmp_path / path).compute() for path in ("a/f", "b")] == [1, 3]
     with pytest.raises(TypeError, match="decode must be"):
         zo.count(tmp_path / "b", decode="yes")
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize("missing", [0, -9999])
+def test_gdals_fill_value_is_missing(tmp_path, zarr_format, missing):
+    values = np.int16([4, missing, 8])
+    options = {"fill_value": missing, "attributes": {"_CRS": {}}, "zarr_format": zarr_format}
+    zarr.create_array(tmp_path, data=values, **options)
+    assert zo.mean(tmp_path, skipna=True).compute() == 6
+    assert zo.sum(tmp_path, decode=False).compute() == values.sum()
+
+
+@pytest.mark.parametrize(
+    ("path", "attributes", "dimension"),
+    [
+        ("a", {}, None),
+        ("a", {"vcf_zarr_version": "0.4"}, "samples"),
+        ("a", {}, "variants"),
+        ("0", {"multiscales": [{"datasets": [{"path": "0"}]}]}, "x"),
+        ("s/image", {"multiscales": [{"datasets": [{"path": "s/image"}]}]}, "x"),
+    ],
+)
+def test_fill_values_of_other_conventions_are_data(tmp_path, path, attributes, dimension):
+    names = {"_ARRAY_DIMENSIONS": [dimension]} if dimension else {}
+    group = zarr.create_group(tmp_path / "g", zarr_format=2, attributes=attributes)
+    array = group.create_array(path, data=np.int8([-1, 2, -1]), fill_value=-1, attributes=names)
+    zo.copy(array, tmp_path / "lone")
+    for x in (array, tmp_path / "g" / path, tmp_path / "lone"):
+        assert_same(zo.min(x).compute(), np.int8(-1))
+
+
+def test_a_missing_label_is_background_and_a_missing_condition_fails(tmp_path):
+    marked = zarr.create_array(
+        tmp_path, data=np.uint8([1, 255, 2, 0]), attributes={"_FillValue": 255}
+    )
+    assert zo.regionprops(marked).compute()["label"].tolist() == [1, 2]
+    assert zo.regionprops(marked, decode=False).compute()["label"].tolist() == [1, 2, 255]
+    assert zo.sum(np.arange(4), where=marked).compute() == 2
+    assert zo.sum(np.arange(4), where=marked, decode=False).compute() == 3

@@ -169,9 +169,16 @@ def test_a_target_that_has_grown_keeps_what_was_appended(tmp_path):
     z = saved(tmp_path, A[:10], (4,))
     zarr.open_array(tmp_path).append(A[10:])
     zo.to_zarr(A[:8] * 2, z, region=np.s_[:8])
+    zo.to_zarr(A[8:10] * 2, z, region=np.s_[8:])
+    assert_same(read(tmp_path), np.where(A <= 10, 2 * A, A))
+
+
+def test_a_target_that_grows_into_a_chunk_after_the_call(tmp_path):
+    lazy = zo.to_zarr(A[:10] * 2, saved(tmp_path, A[:10], (4,)), compute=False)
+    zarr.open_array(tmp_path).append(A[10:])
     with pytest.raises(zo.TargetError, match="open it again"):
-        zo.to_zarr(A[8:10] * 2, z, region=np.s_[8:10])
-    assert_same(read(tmp_path), np.where(A <= 8, 2 * A, A))
+        lazy.compute()
+    assert_same(read(tmp_path), A)
 
 
 @pytest.fixture
@@ -214,8 +221,10 @@ def test_a_member_takes_its_groups_format_or_warns(tmp_path):
     zarr.consolidate_metadata(tmp_path / "g")
     zo.to_zarr(da.from_zarr(tmp_path / "g/a") + 1, tmp_path / "g/a", overwrite=True)
     assert_same(zarr.open_group(tmp_path / "g")["a"][:], A + 1)
+    zo.copy(saved({}, A, (4,)), tmp_path / "g/b")
+    assert_same(zarr.open_group(tmp_path / "g")["b"][:], A)
     with pytest.warns(UserWarning, match="pass zarr_format=2"):
-        zo.copy(saved({}, A, (4,)), tmp_path / "g/b")
+        zo.copy(saved({}, A, (4,)), tmp_path / "g/c", zarr_format=3)
 
 
 @pytest.mark.parametrize("wrap", [str, LocalStore])

@@ -226,9 +226,11 @@ def test_an_hdf5_dataset(tmp_path, options, dtype, zarr_format):
     )
     copied = zarr.open_array(tmp_path / "b")
     assert_same_bits(copied[:], expected)
-    assert (copied.chunks, copied.fill_value) == ((10, 16), 7)
+    # xarray would mask a format 2 fill value, so that copy has none, and stores every chunk.
+    fill, stored = (7, 9) if zarr_format == 3 else (None, 15)
+    assert (copied.chunks, copied.fill_value) == ((10, 16), fill)
     assert dict(copied.attrs).items() >= {"unit": "µm", "spacing": [0.5, 2], "code": "ab"}.items()
-    assert len(list(filter(is_chunk, files_in(tmp_path / "b")))) == 9
+    assert len(list(filter(is_chunk, files_in(tmp_path / "b")))) == stored
     if zarr_format == 3:
         read_back = tensorstore.open(
             {"driver": "zarr3", "kvstore": f"file://{tmp_path}/b"}
@@ -257,7 +259,7 @@ def test_a_whole_hdf5_file_and_what_it_cannot_carry(tmp_path):
     for name in ("pointer", "g/loop", "broken", "ragged"):
         assert name in str([warning.message for warning in caught])
     assert (group["names"][:].tolist(), group.attrs["title"]) == (["é", "", "b"], "scan")
-    assert group["g/image"].metadata.dimension_names == ("dim_0", "x")
+    assert group["g/image"].metadata.dimension_names == ("phony_dim_30", "x")
     assert pickle.loads(
         pickle.dumps(hdf5_hierarchy(*hdf5_place(tmp_path / "a.h5")).arrays["x"])
     ).layout.shape == (40,)

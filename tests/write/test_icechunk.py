@@ -1,3 +1,5 @@
+import itertools
+
 import dask
 import dask.array as da
 import numpy as np
@@ -5,6 +7,7 @@ import pytest
 import zarr
 
 import dask_zarrops as zo
+from dask_zarrops.storage.backends import store as stores
 from tests.support.arrays import assert_same
 
 icechunk = pytest.importorskip("icechunk")
@@ -87,3 +90,14 @@ def test_sessions_that_print_alike_are_different_sources(repository):
     assert dask.compute(zo.median(a), zo.median(b)) == (5, 7)
     with zo.enable():
         assert dask.compute(da.from_zarr(a).max(), da.from_zarr(b).max()) == (5, 7)
+
+
+def test_staged_blocks_are_private_and_can_finish_an_update(repository, tmp_path, monkeypatch):
+    z = zarr.create_array(repository.writable_session("main").store, name="a", data=A, chunks=(4,))
+    put, puts = stores._Uploads.put, itertools.count()
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(stores._Uploads, "put", lambda *given: put(*given) or 1 / (next(puts) != 5))
+        zo.to_zarr(da.from_zarr(z) + 100, z)
+    assert [folder.stat().st_mode & 0o777 for folder in tmp_path.glob("zarrops-*")] == [0o700]
+    zo.to_zarr(None, z, resume=True)
+    assert_same(z[:], A + 100)

@@ -113,6 +113,9 @@ ROUTES = {
     "a path in two parts": lambda _, p: by_slices(
         lambda span, top=str(p.parents[1]): zarr.open_array(top, path="g/a")[span]
     ),
+    "a path that is worked out": lambda _, p: by_slices(
+        lambda span, spelled=str(p)[::-1]: zarr.open_array(spelled[::-1])[span]
+    ),
     "an array of paths": lambda _, p: by_slices(
         lambda span, paths=np.array([str(p)]): zarr.open_array(str(paths[0]))[span]  # noqa: B008
     ),

@@ -80,7 +80,7 @@ def _sliced_by(graph: HighLevelGraph, layer: Any) -> Any:
 
 
 def zarr_arrays_in(graph: HighLevelGraph) -> Iterator[Readable]:
-    """The arrays that layers of their own read. Earlier progress records hash exactly these."""
+    """The arrays that layers of their own read."""
     for layer in graph.layers.values():
         if isinstance(layer, Blockwise):
             holders = [value for value, indices in layer.indices if indices is None]

@@ -11,7 +11,7 @@ from dask_zarrops.plan.aggregations import Terms
 from dask_zarrops.reducers.base import Result
 from dask_zarrops.reducers.groups.labelled import Labelled
 from dask_zarrops.reducers.groups.objects import ObjectProperties
-from dask_zarrops.sources import Options, Source, open_numbers
+from dask_zarrops.sources import Options, Source, open_numbers, zero_where_missing
 from dask_zarrops.stats.groups.groupby import labelling_for
 from dask_zarrops.stats.groups.labels import without_lone_channel
 from dask_zarrops.stats.lazy import LazyResult
@@ -63,6 +63,7 @@ def regionprops(
         raise TypeError(
             f"labels must be integers, not {by and by.dtype}; a mask has to be labelled first"
         )
+    by = zero_where_missing(by, decode)
     if not by.shape or any(map(isnan, by.shape)):
         raise ValueError(f"labels must have at least one axis, and known sizes, not {by.shape}")
     if values is not None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 from zarr.storage import StorePath
 
 from dask_zarrops.errors import ChunkError, WriteError
-from dask_zarrops.storage.backends.places import Place
+from dask_zarrops.storage.backends.places import Kind, Place
 
 Bytes: TypeAlias = bytes | memoryview
 Tag = TypeVar("Tag")
@@ -94,6 +94,11 @@ class Readable(ABC):
     def stamp(self) -> object:
         """Something that changes when the array here is replaced, if there is a cheap way to tell."""
         return None
+
+    @property
+    def shows_changes(self) -> bool:
+        """Whether any change to the objects shows in the times of the files at ``place``."""
+        return self.place.kind is Kind.FILES
 
     def lasting_name(self) -> object:
         """A name that is the same in every process, so that a resumed write knows its source."""

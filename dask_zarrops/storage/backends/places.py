@@ -53,14 +53,13 @@ class Place:
                 return Overlap.CERTAIN
             if self.store is not None and self.store == other.store:
                 return Overlap.NONE
-        elif (
-            Kind.UNKNOWN in kinds
-            or (Kind.SERVER in kinds and Kind.PRIVATE not in kinds)
-            or (looks_inside and (self._may_be_mount_of(other) or other._may_be_mount_of(self)))
-        ):
+        elif Kind.UNKNOWN in kinds or (Kind.SERVER in kinds and Kind.PRIVATE not in kinds):
             return Overlap.POSSIBLE
         elif kinds != {Kind.BUCKETS}:
-            return Overlap.NONE
+            is_mounted = looks_inside and (
+                self._may_be_mount_of(other) or other._may_be_mount_of(self)
+            )
+            return Overlap.POSSIBLE if is_mounted else Overlap.NONE
         ours, theirs = (own._prefixes if looks_inside else {own._prefix} for own in (self, other))
         shared = any(_nested(one, two) for one in ours for two in theirs)
         return Overlap.POSSIBLE if shared else Overlap.NONE

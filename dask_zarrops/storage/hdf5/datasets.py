@@ -57,6 +57,11 @@ class DatasetChunks(Readable):
     def __dask_tokenize__(self) -> object:
         return self.path, self.name
 
+    @property
+    def shows_changes(self) -> bool:
+        """A dataset without chunks may be virtual, or have its values in other files."""
+        return self.stored is not None and self.holder == self.path
+
     def stamp(self) -> object:
         status = os.stat(self.holder)
         return status.st_size, status.st_mtime_ns

@@ -5,13 +5,22 @@ from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
+from tlz import groupby
+
 from dask_zarrops.errors import SourceError
 from dask_zarrops.storage.backends.location import MARKERS
-from dask_zarrops.storage.hdf5 import datasets, files
+from dask_zarrops.storage.hdf5 import datasets, dimensions, files
 from dask_zarrops.storage.hierarchy import Hierarchy
 from dask_zarrops.storage.metadata.attributes import as_json
 from dask_zarrops.storage.metadata.cf import packing_in
-from dask_zarrops.storage.metadata.nodes import MAX_DEPTH, Document, Node, group_node
+from dask_zarrops.storage.metadata.nodes import (
+    MAX_DEPTH,
+    Document,
+    Node,
+    group_node,
+    with_attributes,
+)
+from dask_zarrops.storage.metadata.packed import Packed
 from dask_zarrops.storage.reference import HDF5Reference
 
 _SCALE_BOOKKEEPING = {"DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST"}
@@ -80,23 +89,22 @@ def add_values(found: Hierarchy, route: HDF5Reference, path: str, dataset: Any) 
 def _add_plain(found: Hierarchy, route: HDF5Reference, path: str, dataset: Any) -> None:
     document = add_values(found, route, path, dataset)
     attributes = _attributes(found, dataset)
-    found.packings[path] = packing_in(dataset.attrs)
-    names = [_dimension_name(dataset, dimension) for dimension in dataset.dims]
-    if any(names):
-        attributes["_ARRAY_DIMENSIONS"] = [name or f"dim_{axis}" for axis, name in enumerate(names)]
-        # xarray opens an array with dimension names, and takes a format 2 fill for missing data.
-        if not datasets.has_own_fill(dataset):
-            document = {**document, "fill_value": None}
+    found.packings[path] = Packed(found.arrays[path].location.label, packing_in(dataset.attrs))
     found.nodes[path] = Node({**document, "attributes": attributes}, True)
 
 
-def _dimension_name(dataset: Any, dimension: Any) -> str:
-    """Its label, or as in netCDF the name of its scale."""
-    if dimension.label:
-        return str(dimension.label)
-    if dataset.is_scale and dataset.ndim == 1:
-        return str(dataset.name).rpartition("/")[2]
-    return str(dimension[0].name).rpartition("/")[2] if len(dimension) else ""
+def name_dimensions(found: Hierarchy, file: Any) -> None:
+    """Give the arrays their dimension names, which all of them need if any has dimension scales."""
+    references: Any = found.references
+    opened = {path: file[references[path].name] for path in found.arrays}
+    names_all = any(map(dimensions.has_scales, opened.values()))
+    for group in groupby(lambda path: path.rpartition("/")[0], opened).values():
+        named = dimensions.dimension_names({path: opened[path] for path in group}, names_all)
+        for path, names in named.items():
+            node = found.nodes[path]
+            found.nodes[path] = with_attributes(
+                node, {**node.attributes, "_ARRAY_DIMENSIONS": names}
+            )
 
 
 def _attributes(found: Hierarchy, item: Any) -> Document:

@@ -13,6 +13,7 @@ from dask_zarrops.storage.hierarchy import Container, Hierarchy
 from dask_zarrops.storage.metadata.attributes import as_json
 from dask_zarrops.storage.metadata.cf import FILL, packing_in
 from dask_zarrops.storage.metadata.nodes import Document, Node, group_node
+from dask_zarrops.storage.metadata.packed import Packed
 from dask_zarrops.storage.reference import HDF5Reference
 
 _SUFFIXES = (".nc", ".nc4", ".cdf")
@@ -79,7 +80,8 @@ def _add_variable(found: Hierarchy, file: Any, at: HDF5Reference, path: str, var
         )
         found.gaps.append(gap)
         found.not_carried.append(gap)
-    found.packings[path] = packing = packing_in(variable.attrs)
+    packing = packing_in(variable.attrs)
+    found.packings[path] = Packed(found.arrays[path].location.label, packing)
     attributes = _attributes(found, at.name, variable.attrs, (FILL, "missing_value"))
     if markers := _finite_markers(packing.get("missing_value", [])):
         attributes |= as_json({"missing_value": markers if len(markers) > 1 else markers[0]})[0]

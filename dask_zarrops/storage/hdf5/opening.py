@@ -44,6 +44,7 @@ def hdf5_hierarchy(path: str, name: str, must_be_array: bool = False) -> Hierarc
                     f"the copy differently ({cause})"
                 )
         members.visit(found, HDF5Reference(path, name), "", root, set())
+        members.name_dimensions(found, file)
     return found
 
 

@@ -2,6 +2,7 @@
 
 In format 2 the array's fill value marks missing data. In format 3 the fill value means nothing to
 xarray, and the ``_FillValue`` attribute does, with a float as the base64 of its eight bytes.
+GDAL takes the fill value for missing data in both formats.
 """
 
 import struct
@@ -12,14 +13,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dask_zarrops.kernels.blocks import DType
-from dask_zarrops.storage.metadata.derived import array_like
 from dask_zarrops.storage.metadata.layout import layout_of
-from dask_zarrops.storage.metadata.nodes import Node, with_attributes
+from dask_zarrops.storage.metadata.nodes import Node
 
 Packing: TypeAlias = dict[str, Any]
 """The attributes that xarray turns stored values into real ones by, as a netCDF file has them."""
 
 FILL = "_FillValue"
+GDAL_MARK = "_CRS"
+"""The attribute by which GDAL's arrays are known."""
 _NAMES = (FILL, "missing_value", "scale_factor", "add_offset", "_Unsigned")
 
 
@@ -33,13 +35,34 @@ def packing_in(attributes: Mapping[str, Any]) -> Packing:
     }
 
 
-def packing_of(node: Node) -> Packing:
+def packing_of(node: Node, by_fill: bool = True) -> Packing:
+    """Return a Zarr array's packing; without ``by_fill``, only what its attributes say."""
     packing = packing_in(node.attributes)
-    if node.zarr_format == 3:
-        return packing | ({FILL: _from_attribute(packing[FILL])} if FILL in packing else {})
-    if "_ARRAY_DIMENSIONS" in node.attributes and node.document.get("fill_value") is not None:
+    if node.zarr_format == 3 and FILL in packing:
+        return packing | {FILL: _from_attribute(packing[FILL])}
+    if by_fill and fill_marks_missing(node) and node.document.get("fill_value") is not None:
         packing[FILL] = layout_of(node).fill[0]
     return packing
+
+
+def fill_marks_missing(node: Node) -> bool:
+    """Whether xarray or GDAL takes the array's fill value for missing data."""
+    is_xarrays = node.zarr_format == 2 and "_ARRAY_DIMENSIONS" in node.attributes
+    return is_xarrays or GDAL_MARK in node.attributes
+
+
+def markers_in(packing: Packing) -> list[Any]:
+    """Return the numbers that stand for missing data, with the one to write first."""
+    listed = (np.ravel(packing.get(name, [])) for name in (FILL, "missing_value"))
+    return [
+        one.item() for own in listed if own.dtype.kind in "iuf" for one in own if not is_nan(one)
+    ]
+
+
+def scaling_in(packing: Packing) -> Packing:
+    """Return the entries that change the numbers that are not missing."""
+    idle = {"scale_factor": 1, "add_offset": 0, "_Unsigned": None}
+    return {name: packing[name] for name in idle if packing.get(name, idle[name]) != idle[name]}
 
 
 def changes_numbers(packing: Packing, zarr_format: int | None = None) -> list[str]:
@@ -52,7 +75,7 @@ def changes_numbers(packing: Packing, zarr_format: int | None = None) -> list[st
     return [
         f"{name}={value}"
         for name, value in packing.items()
-        if not _is_nan(value) and not np.array_equal(value, idle.get(name, np.nan))
+        if not is_nan(value) and not np.array_equal(value, idle.get(name, np.nan))
     ]
 
 
@@ -66,19 +89,7 @@ def lost_precisions(packing: Packing) -> list[str]:
     ]
 
 
-def with_missing_value(node: Node, value: Any) -> Node:
-    """The array's metadata, changed so that xarray masks this value, or none if it is None."""
-    layout = layout_of(node)
-    attributes = {name: own for name, own in node.attributes.items() if name != FILL}
-    if node.zarr_format == 3 and value is not None:
-        attributes[FILL] = as_attribute(value, layout.dtype)
-    node = with_attributes(node, attributes)
-    if node.zarr_format == 3 or (value is None and _is_nan(layout.fill[0])):
-        return node
-    return array_like(node, {"fill_value": value})[0]
-
-
-def _is_nan(value: Any) -> bool:
+def is_nan(value: Any) -> bool:
     values = np.asarray(value)
     return values.dtype.kind in "fmM" and bool(np.isnan(values).all())
 

@@ -23,14 +23,14 @@ def listed_node(location: Location) -> Node | None:
             return None
         group, path = above[0], f"{above[1]}/{path}".strip("/")
         with suppress(ChunkError, SourceError):
-            if listed := _listed_in(group):
+            if listed := listed_in(group):
                 return None if _is_deleted(group, path, listed) else listed.get(path)
     return None
 
 
 def listed_only(group: Location, found: Mapping[str, Node]) -> dict[str, Node]:
     """Return the members that a group lists, besides those that were found by their own metadata."""
-    listed = _listed_in(group)
+    listed = listed_in(group)
     others = (path for path in listed if path not in found)
     return {path: listed[path] for path in others if not _is_deleted(group, path, listed)}
 
@@ -46,7 +46,8 @@ def _is_deleted(group: Location, path: str, listed: Mapping[str, Node]) -> bool:
     return any(group.get(f"{arrays[0]}/{marker}") is not None for marker in MARKERS)
 
 
-def _listed_in(group: Location) -> dict[str, Node]:
+def listed_in(group: Location) -> dict[str, Node]:
+    """Return the members in a group's consolidated metadata, by path."""
     if (data := group.get("zarr.json")) is not None:
         listing = parsed(group, "zarr.json", data).get("consolidated_metadata")
         return {

@@ -1,7 +1,7 @@
 """The steps of any write: begin, prepare once the old data has been read, and commit."""
 
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -11,8 +11,10 @@ from dask_zarrops.errors import TargetError, TargetExistsError
 from dask_zarrops.storage.backends.local import LocalBackend
 from dask_zarrops.storage.backends.location import WORK_AREA, Location
 from dask_zarrops.storage.metadata.nodes import Node
+from dask_zarrops.write.commit.changes import may_have_changed
 from dask_zarrops.write.commit.record import VERSION, Phase, Record
 from dask_zarrops.write.commit.workspace import Workspace
+from dask_zarrops.write.origins import Origins
 
 _AFRESH = "write without resume to start afresh"
 
@@ -26,8 +28,12 @@ class Destination(ABC):
     resume: bool
     reads_target: bool
     """Whether the source may be the target. If so, the write is applied at most once."""
-    fingerprints: tuple[str, ...] = ("",)
-    """Hashes of the source and the layout: this write's, then any that ``legacy`` gives for it."""
+    fingerprint: str = ""
+    """A hash of the source and the layout, which a resumed write has to match."""
+    outline: str | None = None
+    """See ``Record.outline``."""
+    vouching_paths: tuple[str, ...] | None = None
+    """For a resumed write, the local sources whose times show that what it has done still holds."""
     has_ticket: bool = False
     is_read_back: bool = False
     """Whether the caller got an array that waits for the write, and may compute that many times."""
@@ -38,18 +44,33 @@ class Destination(ABC):
         return self.reads_target
 
     @property
-    def resumes_legacy(self) -> bool:
-        """Whether it continues from a record without a phase, whose regions it then has to keep."""
-        record = self.workspace.record() if self.resume else None
-        return record is not None and not record.has_phase
+    def doubts_progress(self) -> bool:
+        """Whether a source may have changed since the write that is resumed began."""
+        record = self.resumed_record()
+        return record is not None and _rests_on_source(record) and self.vouching_paths is None
 
-    def identified(self, facts: object, legacy: Callable[[], str]) -> Self:
-        """With a hash of ``facts`` as its fingerprint, which a resumed write has to match.
+    def identified(self, facts: object, origins: Origins, outline: object = None) -> Self:
+        """Return it with a hash of ``facts`` as its fingerprint, and with what vouches for its progress.
 
-        ``legacy`` gives the fingerprint that a record without a phase would have.
+        An update in place that has read all it needs goes on under the fingerprint that it had, if
+        it has the same outline. Its staged blocks are the only copy, and no longer need the source.
         """
-        others = [legacy()] if self.resumes_legacy else []
-        return replace(self, fingerprints=(tokenize(facts), *others))
+        own = replace(
+            self, fingerprint=tokenize(facts), outline=tokenize(outline) if outline else None
+        )
+        if (record := self.workspace.record() if self.resume else None) is None:
+            return own
+        if not _rests_on_source(record):
+            is_the_same = record.outline is not None and record.outline == own.outline
+            return own.continuing(record) if is_the_same else own
+        paths = origins.local_paths()
+        return (
+            own if may_have_changed(paths, record.started) else replace(own, vouching_paths=paths)
+        )
+
+    def continuing(self, record: Record) -> Self:
+        """Return it as the write that left this record."""
+        return replace(self, fingerprint=record.fingerprint or "", outline=record.outline)
 
     def resumed_record(self) -> Record | None:
         """The record of progress to build on. Raises if it belongs to another write."""
@@ -60,8 +81,7 @@ class Destination(ABC):
             if record.is_half_applied and self.must_stage:
                 raise TargetError(
                     f"an interrupted write has changed part of {label}, which it was also reading, "
-                    "so starting afresh would change that part twice; repeat it with resume=True, "
-                    f"or delete {self.workspace.area} in it to give it up"
+                    f"so starting afresh would change that part twice; {self._how_to_finish}"
                 )
             return None
         if record.version != VERSION:
@@ -69,18 +89,17 @@ class Destination(ABC):
                 f"cannot resume {label}: its progress record is damaged or has "
                 f"version {record.version}, not {VERSION}; {_AFRESH}"
             )
-        if record.phase is Phase.COMMITTED and record.fingerprint not in self.fingerprints:
+        if record.phase is Phase.COMMITTED and record.fingerprint != self.fingerprint:
             raise TargetError(
                 f"the interrupted write to {label} was complete, and this one differs from it or "
                 "would be applied to its result; write without resume if that is meant"
             )
-        if record.fingerprint not in self.fingerprints or not self._is_as_it_was(record):
-            repeat = "repeat that very call with the settings that it had"
-            give_up = f"delete {self.workspace.area} in it to give it up"
+        if record.fingerprint != self.fingerprint or not self._is_as_it_was(record):
+            repeat = f"repeat that very call with the settings that it had, or {_AFRESH}"
             raise TargetError(
                 f"cannot resume {label}: the array or its layout differs from that of the "
-                "unfinished write, or zarrops.batch-size does, which decides how a write is cut "
-                f"up; {repeat}, or {give_up if record.is_half_applied else _AFRESH}"
+                "unfinished write, or zarrops.batch-size or this package's release does; "
+                f"{self._how_to_finish if record.is_half_applied else repeat}"
             )
         return record
 
@@ -113,18 +132,32 @@ class Destination(ABC):
             return False
         if not self._check_target(resumed):
             return False
+        if (
+            resumed
+            and self.vouching_paths
+            and may_have_changed(self.vouching_paths, resumed.started)
+        ):
+            raise TargetError(
+                f"a source of {self.target.label} has changed since the call; repeat it"
+            )
         if resumed is None and workspace.record() is not None:
             self._disown_progress()
         phase = Phase.WRITING if resumed and resumed.phase is not Phase.STAGING else Phase.STAGING
-        self._claim(Record(self.fingerprints[0], "", phase, self.must_stage, self._replaces))
+        record = Record(self.fingerprint, "", phase, self.must_stage, self._replaces)
+        started = resumed.started if resumed else time.time_ns()
+        self._claim(replace(record, started=started, outline=self.outline))
         return True
 
     def prepare(self, nodes: dict[str, Node]) -> None:
         """Called once no more reads can be of the old data, and before any object is written."""
         record = self.workspace.check_ours()
         if record is None or record.phase is Phase.STAGING:
+            if self.must_stage:  # The staged blocks are about to be the only copy.
+                self.workspace.flush()
             self._make_room(nodes)
             self.workspace.advance(Phase.WRITING)
+            if self.must_stage:
+                self.workspace.flush()
 
     @abstractmethod
     def commit(self, nodes: dict[str, Node]) -> None:
@@ -145,6 +178,12 @@ class Destination(ABC):
         return TargetError(
             f"{self.target.label} may be this write's own source and has been changed since the "
             "call, perhaps by this very write; running it again would apply it twice"
+        )
+
+    @property
+    def _how_to_finish(self) -> str:
+        return (
+            "its staged blocks hold the only copy of the rest, so repeat its call with resume=True"
         )
 
     @property
@@ -195,6 +234,11 @@ class Destination(ABC):
 
     @abstractmethod
     def _discard(self, record: Record) -> None: ...
+
+
+def _rests_on_source(record: Record) -> bool:
+    """Whether finishing the write will take more values from its source."""
+    return not (record.is_half_applied or record.phase is Phase.COMMITTED)
 
 
 def check_writable(target: Location, resume: bool) -> None:

@@ -2,20 +2,27 @@
 
 import re
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dask.base import tokenize
 
 from dask_zarrops.errors import TargetError
 from dask_zarrops.storage.array import StoredArray
-from dask_zarrops.storage.backends.location import WORK_AREA, Location
+from dask_zarrops.storage.backends.location import RECORD, WORK_AREA, Location
 from dask_zarrops.storage.grid import Region
 from dask_zarrops.storage.metadata.nodes import Node
 from dask_zarrops.write.commit.destination import Destination, check_writable
+from dask_zarrops.write.commit.leases import LEASE_MINUTES, is_leased
 from dask_zarrops.write.commit.record import Phase, Record
 from dask_zarrops.write.commit.workspace import Workspace
 
 _REGION_AREA = re.compile(rf"{re.escape(WORK_AREA)}-at-([\d_-]*)-[0-9a-f]+")
+
+HOW_TO_FINISH = (
+    "its staged blocks hold the only copy of the rest, so finish it: repeat its call with "
+    "resume=True, or call to_zarr(None, target, resume=True) with the region that it had"
+)
 
 _committed: set[str] = set()
 """The attempts that this process has finished."""
@@ -46,24 +53,56 @@ class ExistingDestination(Destination):
         check_layout(self.array, self.region, TargetError)
         return True
 
+    @property
+    def _how_to_finish(self) -> str:
+        return HOW_TO_FINISH
+
+    def begin(self) -> bool:
+        if not self.workspace.own_record():
+            self._check_not_running(self.workspace.area)
+        return super().begin()
+
     def _claim(self, record: Record) -> None:
         """Make any other write to one of our objects fail, since one of the two would be lost."""
         home, area = self.workspace.home, self.workspace.area
         super()._claim(record)
+        self._check_not_running(area)  # A task of its last owner may have begun meanwhile.
+        try:
+            for rival in self._rivals():
+                self._check_not_running(rival)
+                theirs = Workspace(self.target, rival, "").record()
+                if theirs and theirs.is_half_applied:
+                    raise TargetError(
+                        f"another write to these chunks of {self.target.label}, which it was also "
+                        f"reading, is half done; {HOW_TO_FINISH}"
+                    )
+                with home.uploads("") as uploads:  # Without it, no further task of theirs begins.
+                    uploads.delete(f"{rival}/{RECORD}")
+                self._check_not_running(rival)
+                home.remove(rival)
+        except TargetError:
+            self.abandon()
+            raise
+
+    def _rivals(self) -> Iterator[str]:
+        """The work areas of other writes to any of our objects."""
+        home, area = self.workspace.home, self.workspace.area
         if (ours := _objects_named(area)) is None or not home.can_delete:
             return
-        for name in set(home.names()) - {area}:
+        for name in sorted(set(home.names()) - {area}):
             theirs = _objects_named(name)
-            if theirs is None or any(a > d or c > b for (a, b), (c, d) in zip(ours, theirs)):
-                continue
-            rival = Workspace(self.target, name, "").record()
-            if rival and rival.is_half_applied:
-                self.workspace.remove()
-                raise TargetError(
-                    f"another write to these chunks of {self.target.label}, which it was also "
-                    f"reading, is half done; let it finish, resume it, or delete {name} in it"
-                )
-            home.remove(name)
+            if theirs is not None and all(
+                a <= d and c <= b for (a, b), (c, d) in zip(ours, theirs)
+            ):
+                yield name
+
+    def _check_not_running(self, area: str) -> None:
+        if self.workspace.home.can_delete and is_leased(self.workspace.home.child(area)):
+            raise TargetError(
+                f"another write is changing these chunks of {self.target.label} right now, and could "
+                "undo this one; let it end first. If it was killed on another machine, that takes "
+                f"{LEASE_MINUTES} minutes to be certain"
+            )
 
     def _make_room(self, nodes: dict[str, Node]) -> None:
         """Each object is replaced in its turn."""
@@ -76,20 +115,33 @@ def existing_destination(
     target: Location, array: StoredArray, region: Region, resume: bool, reads_target: bool
 ) -> ExistingDestination:
     """Each region has an area of its own, so that writes to different regions can run together."""
-    check_writable(target, resume)
     check_layout(array, region, TargetError)
     sizes = array.layout.object_shape
     spans = (f"{p[0] // size}-{p[-1] // size}" for p, size in zip(region, sizes))
     place = f"at-{'_'.join(spans)}" if all(region) else "empty"
     area = f"{WORK_AREA}-{place}-{tokenize(repr(region))[:16]}"
+    workspace = Workspace(target, area, uuid.uuid4().hex)
+    record = workspace.record() if resume else None
+    finishes = record is not None and record.is_half_applied
+    check_writable(target, resume and not finishes)
     return ExistingDestination(
         target=target,
-        workspace=Workspace(target, area, uuid.uuid4().hex),
+        workspace=workspace,
         resume=resume,
-        reads_target=reads_target,
+        reads_target=reads_target or finishes,
         array=array,
         region=region,
     )
+
+
+def check_nothing_half_applied(target: Location) -> None:
+    """Raise if an update in place is unfinished in an array here, whose values are a mixture."""
+    for key in target.keys():  # noqa: SIM118
+        area, _, name = key.rpartition("/")
+        if name == RECORD and _REGION_AREA.fullmatch(area.rpartition("/")[2]):
+            record = Workspace(target, area, "").record()
+            if record and record.is_half_applied:
+                raise TargetError(f"an update in {target.label} is half done; {HOW_TO_FINISH}")
 
 
 def check_layout(array: StoredArray, region: Region, error: type[Exception]) -> None:

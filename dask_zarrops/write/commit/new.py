@@ -20,13 +20,15 @@ from dask_zarrops.storage.backends.location import (
     is_litter,
     is_work_file,
 )
-from dask_zarrops.storage.backends.places import Overlap
+from dask_zarrops.storage.backends.places import Kind, Overlap
 from dask_zarrops.storage.metadata.consolidation import group_above, refresh_above
 from dask_zarrops.storage.metadata.keys import KeySpace
 from dask_zarrops.storage.metadata.nodes import Node, group_node, read_node
 from dask_zarrops.write.commit import swap
 from dask_zarrops.write.commit.destination import Destination, check_writable
+from dask_zarrops.write.commit.existing import check_nothing_half_applied
 from dask_zarrops.write.commit.record import Phase, Record
+from dask_zarrops.write.commit.twins import check_is_not_a_twin, check_no_twins
 from dask_zarrops.write.commit.workspace import Workspace
 from dask_zarrops.write.origins import Origins
 
@@ -154,6 +156,7 @@ class NewDestination(Destination):
 
     def _make_room(self, nodes: dict[str, Node]) -> None:
         workspace, location = self.workspace, self.workspace.location
+        check_no_twins(nodes, workspace)
         if self._is_aside:
             location.clear(lambda key: not key.startswith(f"{WORK_AREA}/"))
         old = KeySpace.stored_at(location) | _noted_keys(workspace)
@@ -176,6 +179,8 @@ class NewDestination(Destination):
         if isinstance(location, LocalBackend) and (self._is_aside or not self.existed):
             with suppress(OSError):
                 os.rmdir(location.path)
+                if self._is_aside:
+                    os.rmdir(os.path.dirname(location.path))
 
     def _clear(self, keys: KeySpace) -> None:
         own = (f"{WORK_AREA}/", self._ticket)
@@ -258,6 +263,7 @@ def new_destination(
     target = given
     if isinstance(given, LocalBackend):
         target = LocalBackend(os.path.realpath(given.path))
+        swap.migrate(target)
         swap.restore(target)
     workspace = Workspace(target, WORK_AREA, uuid.uuid4().hex)
     record = workspace.record()
@@ -265,6 +271,10 @@ def new_destination(
     occupied = not under_way and holds_zarr(target, overwrite)
     at_risk = occupied or (record and record.reads_target)
     overlap = origins.overlap(given) if at_risk else Overlap.NONE
+    if occupied:
+        check_is_not_a_twin(given)
+    if occupied and overlap:
+        check_nothing_half_applied(target)
     if occupied and isinstance(target, LocalBackend):
         workspace = replace(workspace, location=swap.beside(target, "new"))
     elif occupied and (overlap is Overlap.CERTAIN or not target.can_delete):
@@ -295,7 +305,12 @@ def holds_zarr(target: Location, overwrite: bool) -> bool:
         return occupied
     keys = _deletable_keys(target)
     for key in target.keys():  # noqa: SIM118
-        if not (keys.owns(key) or is_work_file(key) or is_litter(key)):
+        if not (
+            keys.owns(key)
+            or is_work_file(key)
+            or is_litter(key)
+            or _marks_folder(target, keys, key)
+        ):
             raise TargetExistsError(
                 f"{target.label} holds files that are not Zarr, or that its metadata does not "
                 f"account for, such as {key!r}, so it is left as it is; move them, or write to another path"
@@ -303,14 +318,19 @@ def holds_zarr(target: Location, overwrite: bool) -> bool:
     return occupied
 
 
+def _marks_folder(target: Location, keys: KeySpace, key: str) -> bool:
+    """Some clients of object stores list a folder's marker without its final slash."""
+    return target.place.kind is Kind.BUCKETS and keys.owns(f"{key}/")
+
+
 def _deletable_keys(target: Location) -> KeySpace:
     return KeySpace.stored_at(target) | _noted_keys(Workspace(target, WORK_AREA, ""))
 
 
 def _noted_keys(workspace: Workspace) -> KeySpace:
-    """What an unfinished write may have left. One whose record has no phase noted nothing."""
+    """What an unfinished write may have left. If it began writing without a note, any chunk."""
     record = workspace.record()
-    unnoted = record is not None and not record.has_phase
+    unnoted = record is not None and record.phase is Phase.WRITING
     return workspace.noted_keys(_WRITTEN) or KeySpace(any_chunk=unnoted)
 
 

@@ -27,8 +27,10 @@ class Record:
     replaces: str | None = None
     """For a write that reads its target: what was there when it was called."""
     version: object = VERSION
-    has_phase: bool = True
-    """A record without one began writing at once, and has a fingerprint from ``legacy``."""
+    started: int | None = None
+    """When the first attempt began, in nanoseconds since 1970."""
+    outline: str | None = None
+    """For a write that reads its target: a hash that, unlike the fingerprint, leaves out Dask's tokens."""
 
     @classmethod
     def parse(cls, data: bytes) -> "Record":
@@ -42,15 +44,14 @@ class Record:
                 bool(fields.get("reads_target")),
                 fields.get("replaces"),
                 fields.get("version"),
-                "phase" in fields,
+                fields["started"] if type(fields.get("started")) is int else None,
+                fields.get("outline"),
             )
         except (ValueError, AttributeError, RecursionError):
             return cls("", version=None, phase=Phase.WRITING)
 
     def to_bytes(self) -> bytes:
-        fields = asdict(self)
-        del fields["has_phase"]
-        return json.dumps(fields).encode()
+        return json.dumps(asdict(self)).encode()
 
     @property
     def is_half_applied(self) -> bool:

@@ -5,7 +5,7 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,6 +13,7 @@ from dask_zarrops.errors import WriteError
 from dask_zarrops.storage.backends.local import LocalBackend
 from dask_zarrops.storage.backends.location import RECORD, Location, Uploads
 from dask_zarrops.storage.metadata.keys import KeySpace, NodeKeys
+from dask_zarrops.write.commit.leases import leased
 from dask_zarrops.write.commit.record import Phase, Record
 
 _KEYS_VERSION = 1
@@ -94,6 +95,18 @@ class Workspace:
                 return KeySpace(nodes, document["any"])
         return None
 
+    def flush(self) -> None:
+        """Wait until the area would survive a power cut. A store sees to that itself."""
+        if isinstance(self.location, LocalBackend):
+            self.location.child(self.area).flush()
+
+    def ignores_case(self) -> bool:
+        """Whether the location takes two names that differ by case for one. It needs the record."""
+        return (
+            self.home is self.location
+            and self.home.get(f"{self.area}/{RECORD.upper()}") is not None
+        )
+
     def forget_progress(self) -> None:
         area = self.home.child(self.area)
         for name in {"done", "staged"}.intersection(area.names()):
@@ -103,16 +116,22 @@ class Workspace:
         return self.location.uploads(self.scratch)
 
     @contextmanager
-    def task(self, in_area: bool = False) -> Iterator[Uploads]:
-        """The context in which a task changes the target, or with ``in_area`` the work area."""
+    def task(self, in_area: bool = False, in_place: bool = False) -> Iterator[Uploads]:
+        """The context in which a task changes the target, or with ``in_area`` the work area.
+
+        ``in_place`` says that the target is an existing array, which other calls may be writing to.
+        """
+        is_fenced = isinstance(self.location, LocalBackend) or not self.home.can_delete
+        lease = leased(self.home.child(self.area)) if in_place and not is_fenced else nullcontext()
         with _changed:
             if self.attempt in _stopped:
                 raise WriteError(f"the write to {self.location.label} has been stopped")
             _running[self.attempt] += 1
         try:
-            self.check_ours()
-            with (self.home if in_area else self.location).uploads(self.scratch) as uploads:
-                yield uploads
+            with lease:
+                self.check_ours()
+                with (self.home if in_area else self.location).uploads(self.scratch) as uploads:
+                    yield uploads
         finally:
             with _changed:
                 _running.subtract([self.attempt])

@@ -1,6 +1,6 @@
 """``copy``'s ``where``: masks along named dimensions, and arrays read through them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -28,6 +28,11 @@ class Mask:
     survivors: int
     chunk_length: int
     """What every output has along this dimension."""
+
+    @classmethod
+    def of(cls, keep: HostArray, chunk_length: int) -> "Mask":
+        survivors = int(np.count_nonzero(keep))
+        return cls(np.packbits(keep), keep.size, survivors, max(1, min(survivors, chunk_length)))
 
     def between(self, start: int, stop: int) -> HostArray:
         stop = min(stop, self.length)
@@ -57,14 +62,20 @@ Masks: TypeAlias = tuple[Mask | None, ...]
 
 
 def masks_for(
-    where: Mapping[str, Any], source: Hierarchy, names: Mapping[str, Names]
+    where: Mapping[str, Any],
+    source: Hierarchy,
+    names: Mapping[str, Names],
+    coarser: Collection[str],
 ) -> dict[str, Mask]:
-    """Check the masks against the source, and compute the lazy ones, together and once."""
+    """Check the masks against the source, and compute the lazy ones, together and once.
+
+    ``coarser`` are the levels of pyramids after the first, which need not have the masks' lengths.
+    """
     if not isinstance(where, Mapping):
         raise TypeError('where must map dimension names to masks, as in {"variants": mask}')
     users: dict[Any, list[tuple[StoredArray, int]]] = {}
     for path, array in source.arrays.items():
-        for axis, name in enumerate(names[path]):
+        for axis, name in enumerate(() if path in coarser else names[path]):
             users.setdefault(name, []).append((array, axis))
     if unknown := [name for name in where if name not in users]:
         known = ", ".join(sorted(filter(None, users))) or "none"
@@ -81,9 +92,7 @@ def masks_for(
         largest, axis = max(
             users[name], key=lambda user: np.prod(user[0].layout.shape, dtype=float)
         )
-        survivors = int(np.count_nonzero(values))
-        chunk_length = max(1, min(survivors, largest.layout.chunk_shape[axis]))
-        masks[name] = Mask(np.packbits(values), values.size, survivors, chunk_length)
+        masks[name] = Mask.of(values, largest.layout.chunk_shape[axis])
     return masks
 
 

@@ -27,7 +27,6 @@ from dask_zarrops.storage.opening import find_node
 from dask_zarrops.storage.reference import Indexable
 from dask_zarrops.storage.verbatim import can_move_bytes
 from dask_zarrops.write.chunking import Names
-from dask_zarrops.write.commit import legacy
 from dask_zarrops.write.commit.new import new_destination
 from dask_zarrops.write.conversion import Conversion
 from dask_zarrops.write.copy.conventions import ome, vcf
@@ -36,6 +35,7 @@ from dask_zarrops.write.copy.draft import Draft, drafted
 from dask_zarrops.write.copy.filtering import Masks, filtered_array, masks_for
 from dask_zarrops.write.copy.verification import Original, verify_regions
 from dask_zarrops.write.graph import WriteGraph
+from dask_zarrops.write.meaning.datasets import Membership
 from dask_zarrops.write.origins import Origins
 from dask_zarrops.write.plan import Verbatim, WritePlan
 from dask_zarrops.write.sizes.pieces import Pieces
@@ -121,12 +121,18 @@ def copy(
     if root.is_transactional:
         found.is_consolidated = False
         changes["zarr_format"] = create_array_kwargs.get("zarr_format", 3)
+    elif "zarr_format" not in create_array_kwargs:
+        changes["zarr_format"] = destination.group_format or found.zarr_format
     destination.check_format(changes["zarr_format"])
     levels = ome.levels_in(found)
     names = {path: _names(found, path, levels.get(path)) for path in found.arrays}
-    by_name = {} if where is None else masks_for(where, found, names)
+    by_name = {} if where is None else masks_for(where, found, names, ome.coarser_levels(found))
     masks = {path: tuple(by_name.get(name or "") for name in own) for path, own in names.items()}
+    masks |= ome.masks_of_levels(found, masks)
     draft = drafted(found, masks, changes, names)
+    if (root_node := draft.nodes[""]).is_array:
+        membership = Membership.of(destination.group, destination.given)
+        draft.nodes[""] = membership.admitted(root_node, tuple(root_node.document["shape"]))
     _keep_conventions(draft, levels)
     nodes = draft.nodes
     arrays, bits = list(found.arrays.values()), {name: m.bits for name, m in by_name.items()}
@@ -140,21 +146,21 @@ def copy(
             bits,
             options,
         ),
-        lambda: legacy.of_copy(arrays, nodes, bits, *options),
+        origins,
     )
-    graph, is_legacy = WriteGraph(destination, settings, nodes), destination.resumes_legacy
+    graph, compares = WriteGraph(destination, settings, nodes), destination.doubts_progress
     for path, array in found.arrays.items():
         if path not in nodes:
             continue
         region = grid.whole(layout_of(nodes[path]).shape)
         plan = WritePlan(destination.workspace, path, nodes[path], region, (), write_empty)
-        plan = replace(plan, resumed=graph.progress.is_resumed)
+        plan = replace(plan, resumed=graph.progress.is_resumed, compares=compares)
         if path in draft.rebuilt:
             values = _Rebuilt(draft.rebuilt[path])
             graph.add_reader(plan := replace(plan, region_shape=plan.layout.object_shape), values)
             original = Original(values, plan.layout, ())
         else:
-            plan = _add(graph, plan, array, masks[path], settings, is_legacy)
+            plan = _add(graph, plan, array, masks[path], settings)
             original = Original(found.references[path], array.layout, masks[path])
         if verify:
             graph.add_check(plan, verify_regions, original)
@@ -206,7 +212,6 @@ def _add(
     source: StoredArray,
     masks: Masks,
     settings: Settings,
-    is_legacy: bool,
 ) -> WritePlan:
     """Gives the plan with its regions."""
     layout = plan.layout
@@ -218,7 +223,7 @@ def _add(
         tiling = pieces.tiler()(extents)
         conversion = Conversion(source.layout.dtype, layout.dtype, layout.fill[0])
         plan = for_blocks(plan, tiling)
-        plan = plan if is_legacy else with_bounded_regions(plan, tiling, settings)
+        plan = with_bounded_regions(plan, tiling, settings)
         graph.add_blocks(plan, pieces, extents, tiling, conversion)
     elif can_move_bytes(source.layout, layout) and not plan.write_empty:
         graph.add_reader(plan := replace(plan, region_shape=layout.object_shape), Verbatim(source))

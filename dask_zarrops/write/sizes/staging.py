@@ -7,6 +7,7 @@ encoding). ``staged/N.json``, written after it, holds its extent and says that i
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import count, product, takewhile
 from math import prod
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -16,9 +17,10 @@ import numpy as np
 
 from dask_zarrops.allocator import reusing_memory
 from dask_zarrops.errors import WriteError
-from dask_zarrops.kernels.blocks import DType, HostArray, to_host
+from dask_zarrops.kernels.blocks import DType, HostArray, Shape, to_host
 from dask_zarrops.kernels.fill import is_fill
 from dask_zarrops.metrics import Meter, metered
+from dask_zarrops.plan.expressions import Chunks
 from dask_zarrops.storage.backends.location import Bytes, Request
 from dask_zarrops.storage.grid import Region
 from dask_zarrops.write.commit.workspace import Workspace
@@ -50,6 +52,28 @@ def staged_before(workspace: Workspace, piece: int) -> Staged | None:
         return None
     extent, shape, blank = json.loads(note)
     return Staged(tuple(extent), tuple(shape), blank)
+
+
+def staged_chunks(workspace: Workspace, shape: Shape) -> Chunks | None:
+    """Return the chunks of the array that was staged, or None if its pieces make no grid of this shape."""
+    notes = (staged_before(workspace, piece) for piece in count())
+    extents = [note.extent for note in takewhile(bool, notes) if note]
+    if any(len(extent) != len(shape) for extent in extents):
+        return None
+    return _grid_of(extents, shape)
+
+
+def _grid_of(extents: Sequence[Extent], shape: Shape) -> Chunks | None:
+    """Try each number of blocks along the first axis, since empty blocks leave that open."""
+    if not shape:
+        return () if len(extents) == 1 else None
+    for stride in (n for n in range(1, len(extents) + 1) if len(extents) % n == 0):
+        sizes = tuple(extent[0] for extent in extents[::stride])
+        if sum(sizes) == shape[0]:
+            rest = _grid_of([extent[1:] for extent in extents[:stride]], shape[1:])
+            if rest is not None and list(product(sizes, *rest)) == list(extents):
+                return sizes, *rest
+    return None
 
 
 def stage_block(

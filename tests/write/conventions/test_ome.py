@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 import zarr
@@ -96,3 +98,56 @@ def test_reading_what_bioformats2raw_writes():
     for path in "ab":
         with pytest.warns(UserWarning, match="several images.*/scene"):
             assert_same(zo.max(path).compute(), DATA.max(axis=(1, 2)))
+
+
+def pyramid(path, centred):
+    """Three levels along z and x, whose values are their own positions along x."""
+    axes = [{"name": name, "type": "space"} for name in "zx"]
+    levels = []
+    group = zarr.create_group(path)
+    for level, factor in enumerate([1, 2, 4]):
+        scale, start = [3.0, 0.5 * factor], [1.0, 10 + centred * 0.25 * (factor - 1)]
+        places = np.broadcast_to(start[1] + scale[1] * np.arange(32 // factor), (6, 32 // factor))
+        group.create_array(str(level), data=places, dimension_names=["z", "x"])
+        steps = [{"type": "scale", "scale": scale}, {"type": "translation", "translation": start}]
+        levels.append({"path": str(level), "coordinateTransformations": steps})
+    group.attrs["ome"] = {"version": "0.5", "multiscales": [{"axes": axes, "datasets": levels}]}
+
+
+def keeping(length, kept):
+    return np.isin(np.arange(length), np.arange(length)[kept])
+
+
+@pytest.mark.parametrize("centred", [False, True])
+@pytest.mark.parametrize(
+    ("kept", "lengths"),
+    [(np.s_[8:24], [16, 8, 4]), (np.s_[3::2], [15, 8, 4]), (np.s_[5:6], [1, 1, 1])],
+)
+def test_a_filter_keeps_every_level_in_its_place(centred, kept, lengths):
+    pyramid("a", centred)
+    zo.copy("a", "b", where={"x": keeping(32, kept), "z": keeping(6, np.s_[1::2])}, verify=True)
+    v05.Image.from_zarr(group := zarr.open_group("b"))
+    for level, length in zip(group.attrs["ome"]["multiscales"][0]["datasets"], lengths):
+        scale, start = (step[step["type"]] for step in level["coordinateTransformations"])
+        assert (scale[0], start[0]) == (6, 4)
+        assert_same(group[level["path"]][0], start[1] + scale[1] * np.arange(length))
+
+
+@pytest.mark.parametrize(("name", "length"), [("z", 6), ("x", 32)])
+def test_a_filter_that_a_scale_cannot_describe_is_refused(name, length):
+    pyramid("a", centred=False)
+    with pytest.raises(ValueError, match="not evenly spaced"):
+        zo.copy("a", "b", where={name: keeping(length, [0, 1, 3])})
+    assert not os.path.exists("b")
+
+
+def test_filtering_version_06():
+    steps = [{**SCALE, "input": "s0", "output": "own"}]
+    levels = [{"path": "s0", "coordinateTransformations": steps}]
+    pyramids = [{"coordinateSystems": [{"name": "own", "axes": AXES}], "datasets": levels}]
+    group = zarr.create_group("a", attributes={"ome": {"version": "0.6", "multiscales": pyramids}})
+    group.create_array("s0", data=DATA)
+    zo.copy("a", "b", where={"y": keeping(6, np.s_[2:])})
+    (level,) = zarr.open("b").attrs["ome"]["multiscales"][0]["datasets"]
+    (sequence,) = level["coordinateTransformations"]
+    assert (sequence["output"], sequence["transformations"][1]["translation"]) == ("own", [0, 2, 0])

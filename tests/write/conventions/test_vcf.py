@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -47,15 +49,17 @@ def test_the_index_is_rebuilt(calls, changes):
     assert_same(zarr.open("b/region_index")[:], index_of(zarr.open("b")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", CHANGES)
 def test_vcztools_finds_every_variant_of_a_region(calls, changes):
-    retrieval = pytest.importorskip("vcztools.retrieval")
+    pytest.importorskip("vcztools")
     zo.copy(calls, "b", **changes)
     copied = zarr.open_group("b")
-    found = retrieval.variant_iter("b", fields=["variant_position"], regions="chr2:60000-90000")
+    query = ["query", "--format", r"%POS\n", "--regions", "chr2:60000-90000", "b"]
+    found = subprocess.check_output([sys.executable, "-m", "vcztools", *query], text=True)
     contig, position, length = (copied[f"variant_{n}"][:] for n in ("contig", "position", "length"))
     expected = position[(contig == 1) & (position + length > 60000) & (position <= 90000)]
-    assert [variant["variant_position"] for variant in found] == expected.tolist() != []
+    assert list(map(int, found.split())) == expected.tolist() != []
 
 
 def test_an_index_counts_the_chunks_of_the_calls(corpus):

@@ -22,10 +22,12 @@ def test_a_change_of_format_and_back(zarr_format):
         xr.testing.assert_identical(xr.open_zarr(path).load(), xr.open_zarr("a").load())
 
 
-def test_a_lone_array_keeps_its_fill_unless_it_is_packed():
-    zarr.create_array("plain", data=np.arange(3), fill_value=2, dimension_names=["x"])
-    zo.copy("plain", "b", zarr_format=2)
-    assert zarr.open("b").fill_value == 2
+def test_a_lone_array_keeps_its_fill_unless_xarray_would_mask_it():
+    for name, names, fill in [("bare", None, 2), ("named", ["x"], None)]:
+        zarr.create_array(name, data=np.arange(3), fill_value=2, dimension_names=names)
+        zo.copy(name, f"{name}-copy", zarr_format=2)
+        assert zarr.open(f"{name}-copy").fill_value == fill
+        assert zo.sum(f"{name}-copy").compute() == 3
     EVERYTHING.to_zarr("a", zarr_format=2, encoding=ENCODING)
     zo.copy("a/packed", "c", zarr_format=3)
     assert zo.sum("c", decode=True, skipna=True).compute() == 3.5
@@ -94,9 +96,6 @@ def test_to_zarr_by_name_and_what_it_cannot_keep():
     assert (zarr.open("a").chunks, zarr.open("a").shards) == ((1, 2), (3, 2))
     with pytest.raises(zo.SourceError, match=r"zo.enable\(\).*ds.to_zarr"):
         zo.to_zarr(EVERYTHING, "b")
-    EVERYTHING.to_zarr("c", encoding=ENCODING)
-    with pytest.warns(zo.NotCarriedWarning, match="scale_factor=0.5.*copy keeps"):
-        zo.to_zarr("c/packed", "d")
 
 
 @pytest.mark.parametrize(

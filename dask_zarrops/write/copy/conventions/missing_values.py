@@ -1,56 +1,63 @@
-"""xarray's missing values, which HDF5 and the two Zarr formats each keep in another place."""
+"""Missing values and packing, which HDF5 and the two Zarr formats each keep in another place."""
 
 from collections.abc import Collection
+from typing import Any
+
+import numpy as np
 
 from dask_zarrops.storage.hierarchy import Container
 from dask_zarrops.storage.metadata.cf import (
     FILL,
-    changes_numbers,
+    fill_marks_missing,
+    is_nan,
     lost_precisions,
-    with_missing_value,
+    packing_of,
 )
-from dask_zarrops.storage.metadata.nodes import with_attributes
+from dask_zarrops.storage.metadata.nodes import Node, with_attributes
 from dask_zarrops.write.copy.draft import Draft
+from dask_zarrops.write.meaning.missing import with_missing_value
 
 
 def keep_missing_values(draft: Draft, exempt: Collection[str]) -> None:
     """``exempt`` are arrays of other conventions, whose fill value is an ordinary value."""
     source = draft.source
-    if source.container is Container.ZARR and draft.zarr_format == source.zarr_format:
-        return
-    has_names = any(node.dimension_names for node in source.nodes.values())
-    for path, packing in source.packings.items():
-        if path in exempt or not _is_variable(draft, path, has_names):
+    is_same_format = source.container is Container.ZARR and draft.zarr_format == source.zarr_format
+    names_scalars = not is_same_format and _scalars_are_variables(draft)
+    for path, packed in source.packings.items():
+        if path in exempt:
             continue
-        node = draft.nodes[path]
-        if node.zarr_format == 2 and not node.document["shape"]:
+        node, marker = draft.nodes[path], _marker_for(draft, path, is_same_format)
+        if names_scalars and node.zarr_format == 2 and not node.document["shape"]:
             node = with_attributes(node, {**node.attributes, "_ARRAY_DIMENSIONS": []})
-        draft.nodes[path] = node
-        try:
-            if node.zarr_format == 3 or "fill_value" not in draft.changes:
-                draft.nodes[path] = with_missing_value(node, packing.get(FILL))
-        except (TypeError, ValueError, OverflowError):
-            draft.report(path, f"its missing value, {packing.get(FILL)!r}")
-        for what in lost_precisions(packing):
+        is_variable = node.dimension_names or not node.document["shape"] or fill_marks_missing(node)
+        if not is_variable or (is_same_format and _is_marked_by(node, marker)):
+            continue
+        draft.nodes[path], lost = with_missing_value(node, marker, "fill_value" in draft.changes)
+        for what in (*lost, *lost_precisions(packed.attributes)):
             draft.report(path, what)
 
 
-def _is_variable(draft: Draft, path: str, has_names: bool) -> bool:
-    """Whether xarray could have read it. It opens only groups, and only if all their axes have names."""
+def _marker_for(draft: Draft, path: str, is_same_format: bool) -> Any:
+    packed = draft.source.packings[path]
+    marker = packed.attributes.get(FILL)
+    if path:
+        return marker
+    if FILL in (draft.changes.get("attributes") or {}):
+        return packing_of(draft.nodes[path], by_fill=False).get(FILL)
+    # xarray opens only groups, so it has never masked a lone array's default fill value.
+    return marker if packed.changes or is_same_format or is_nan(marker) else None
+
+
+def _is_marked_by(node: Node, marker: Any) -> bool:
+    own: Any = packing_of(node).get(FILL)
+    return (is_nan(own) and is_nan(marker)) or np.array_equal(own, marker)
+
+
+def _scalars_are_variables(draft: Draft) -> bool:
+    """A scalar has no names to show that xarray reads it, so its neighbours have to."""
     source = draft.source
-    node, packing = source.nodes[path], source.packings[path]
     if source.container is Container.NETCDF:
         return True
-    if source.container is Container.HDF5:
-        return FILL in packing and node.dimension_names is not None
-    if node.document["shape"]:
-        is_named = None not in (node.dimension_names or (None,))
-    else:
-        is_named = "_ARRAY_DIMENSIONS" in node.attributes or node.zarr_format == 3
-    if not path:
-        return is_named and bool(changes_numbers(packing, node.zarr_format))
-    return is_named and (has_names or _has_only_scalars(draft))
-
-
-def _has_only_scalars(draft: Draft) -> bool:
-    return not any(array.layout.shape for array in draft.source.arrays.values())
+    has_only_scalars = not any(array.layout.shape for array in source.arrays.values())
+    is_xarrays = has_only_scalars and source.container is Container.ZARR
+    return is_xarrays or any(node.dimension_names for node in source.nodes.values())

@@ -1,6 +1,6 @@
 """OME-Zarr, whose version 0.4 is for format 2, and 0.5 for format 3."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
@@ -11,7 +11,9 @@ from dask_zarrops.errors import SourceError
 from dask_zarrops.storage.hierarchy import Container, Hierarchy
 from dask_zarrops.storage.metadata.nodes import Document, with_attributes
 from dask_zarrops.storage.metadata.ome import COLLECTION, Image, image_in, ome_in
+from dask_zarrops.write.copy.conventions import placement
 from dask_zarrops.write.copy.draft import Draft
+from dask_zarrops.write.copy.filtering import Masks
 
 _VERSIONS = {2: "0.4", 3: "0.5"}
 _VERSIONED = ("multiscales", "omero", "image-label", "plate", "well")
@@ -21,17 +23,42 @@ _VERSIONED = ("multiscales", "omero", "image-label", "plate", "well")
 def levels_in(source: Hierarchy) -> dict[str, Image]:
     """The image that each array of a pyramid belongs to."""
     levels = {}
-    for path, image in _images(source):
-        for level in (f"{path}/{name}".strip("/") for name in image.levels):
+    for path, _, image in _images(source):
+        for level in _level_paths(path, image):
             if level in source.arrays:
                 levels[level] = image
     return levels
 
 
+def coarser_levels(source: Hierarchy) -> set[str]:
+    """Return the arrays that are a level of a pyramid, but never the first."""
+    firsts = {_level_paths(path, image)[0] for path, _, image in _images(source)}
+    return levels_in(source).keys() - firsts
+
+
+def masks_of_levels(source: Hierarchy, masks: Mapping[str, Masks]) -> dict[str, Masks]:
+    """Return the masks that keep, at each coarser level, what the first level's masks keep there."""
+    coarser, found = coarser_levels(source), {}
+    for path, number, image in _images(source):
+        paths = _level_paths(path, image)
+        if not (set(paths) <= masks.keys() and any(masks[paths[0]])):
+            continue
+        pyramid = ome_in(source.nodes[path].attributes)["multiscales"][number]
+        for level, dataset in zip(paths, pyramid["datasets"]):
+            if level in coarser:
+                levels = pyramid["datasets"][0], dataset
+                found[level] = placement.masks_at(
+                    levels, source.arrays[level].layout, masks[paths[0]]
+                )
+    return found
+
+
 def keep_images(draft: Draft) -> None:
     source = draft.source
-    for path, image in dict(reversed([*_images(source)])).items():  # Each group's first.
-        _filter_channels(draft, path, image)
+    for path, number, image in _images(source):
+        _move_levels(draft, path, number, image)
+        if number == 0:
+            _filter_channels(draft, path, image)
     if source.container is not Container.ZARR or draft.zarr_format == source.zarr_format:
         return
     groups = [path for path in source.nodes if _is_ome(source, path)]
@@ -56,14 +83,19 @@ def keep_images(draft: Draft) -> None:
             draft.nodes[path] = replace(node, document=named)
 
 
-def _images(source: Hierarchy) -> Iterator[tuple[str, Image]]:
+def _level_paths(path: str, image: Image) -> list[str]:
+    return [f"{path}/{name}".strip("/") for name in image.levels]
+
+
+def _images(source: Hierarchy) -> Iterator[tuple[str, int, Image]]:
+    """Each pyramid, with its group's path and its number there."""
     for path, node in source.nodes.items():
         pyramids = [] if node.is_array else _parts(ome_in(node.attributes), "multiscales")
         for number, pyramid in enumerate(pyramids):
             with suppress(SourceError):  # Other conventions have a "multiscales" too.
                 image = image_in(node.attributes, path, number)
                 if image and (image.axis_names or "version" in pyramid):
-                    yield path, image
+                    yield path, number, image
 
 
 def _is_ome(source: Hierarchy, path: str) -> bool:
@@ -122,6 +154,16 @@ def _flattened(attributes: Document) -> Document:
         for part in _parts(ome, key):
             part["version"] = _VERSIONS[2]
     return others | ome
+
+
+def _move_levels(draft: Draft, path: str, number: int, image: Image) -> None:
+    """Change each level's scale and translation, so that what is kept stays where it was."""
+    masks = [draft.masks.get(level, ()) for level in _level_paths(path, image)]
+    if any(map(any, masks)):
+        attributes = deepcopy(draft.nodes[path].attributes)
+        datasets = ome_in(attributes)["multiscales"][number]["datasets"]
+        datasets[:] = [placement.moved(level, own, image) for level, own in zip(datasets, masks)]
+        draft.nodes[path] = with_attributes(draft.nodes[path], attributes)
 
 
 def _filter_channels(draft: Draft, path: str, image: Image) -> None:

@@ -1,0 +1,37 @@
+"""Whether local files may have changed since a write began, by their times."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+
+from dask_zarrops.storage.backends.location import is_work_file
+
+_TICK_NS = 16_000_000
+"""File times come from a clock that may be this far behind."""
+_WHOLE_SECONDS_TICK_NS = 2_000_000_000
+"""The same on a file system that keeps no fractions, such as FAT."""
+
+
+def may_have_changed(paths: tuple[str, ...] | None, since_ns: int | None) -> bool:
+    """With no paths or no time there is nothing to tell by, so anything may have."""
+    if paths is None or since_ns is None:
+        return True
+    with suppress(OSError, RecursionError):
+        return any(_is_newer(status, since_ns) for path in paths for status in _statuses(path))
+    return True
+
+
+def _statuses(path: str) -> Iterator[os.stat_result]:
+    """Of a file, or of a folder and all in it. A folder's time shows that a chunk was deleted."""
+    yield os.stat(path)
+    if os.path.isdir(path):
+        for name in os.listdir(path):
+            if not is_work_file(name):
+                yield from _statuses(os.path.join(path, name))
+
+
+def _is_newer(status: os.stat_result, since_ns: int) -> bool:
+    """A tool that keeps a file's modification time still changes its ``ctime``."""
+    changed_ns = max(status.st_mtime_ns, status.st_ctime_ns)
+    tick_ns = _TICK_NS if changed_ns % 1_000_000_000 else _WHOLE_SECONDS_TICK_NS
+    return changed_ns >= since_ns - tick_ns

@@ -1,0 +1,1 @@
+"""Keeping what values mean: missing values, packing and dimension names, for every kind of write."""

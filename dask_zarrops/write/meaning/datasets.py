@@ -1,0 +1,113 @@
+"""Adding an array to a group that xarray opens, so that it still does.
+
+xarray refuses a whole group if one array has no dimension names, or a dimension has two lengths.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from math import isnan
+
+from dask_zarrops.errors import SourceError, TargetError
+from dask_zarrops.storage.backends.location import Location, is_work_file
+from dask_zarrops.storage.metadata.cf import changes_numbers, is_nan, packing_of
+from dask_zarrops.storage.metadata.listed import listed_in
+from dask_zarrops.storage.metadata.nodes import Node, read_node, with_attributes
+from dask_zarrops.storage.metadata.ome import ome_in
+from dask_zarrops.write.chunking import Names
+
+
+@dataclass(frozen=True)
+class Membership:
+    """What a group asks of an array that is written into it. By default, nothing."""
+
+    label: str = ""
+    name: str = ""
+    needs_names: bool = False
+    lengths: dict[str, int] = field(default_factory=dict)
+    """Of the dimensions that the array must agree with."""
+    replaced: Node | None = None
+
+    @classmethod
+    def of(cls, group: tuple[Location, Node] | None, target: Location) -> "Membership":
+        above = target.parent()
+        if not (group and above) or "multiscales" in ome_in(group[1].attributes):
+            return cls()
+        (location, node), name = group, above[1]
+        listed = listed_in(location)
+        arrays = {}
+        for path, member in listed.items() or _members_of(location):
+            if not member.is_array or "/" in path or member.zarr_format != node.zarr_format:
+                continue
+            if not _is_named(member):
+                return cls()
+            arrays[path] = member
+        replaced = arrays.pop(name, None)
+        if not (arrays or replaced):
+            return cls()
+        # The levels of a pyramid share names but not lengths, and are written before its attributes.
+        is_from_xarray = bool(listed) or any(map(_looks_like_a_variable, arrays, arrays.values()))
+        lengths = _lengths_in(list(arrays.values())) if is_from_xarray else {}
+        return cls(location.label, name, True, lengths, replaced)
+
+    def admitted(self, node: Node, shape: tuple[float, ...]) -> Node:
+        """Return the array's metadata with a name for every axis. Raises if a length disagrees."""
+        if not self.needs_names:
+            return node
+        if not _is_named(node):
+            node = _with_names(node, self._names_for(node, shape))
+        for dimension, length in zip(node.dimension_names or (), shape):
+            expected = self.lengths.get(dimension or "", length)
+            if expected != length and not isnan(length):
+                raise TargetError(
+                    f"the dimension {dimension!r} has length {expected} in {self.label} and {length} "
+                    "in this array, so xarray could no longer open the group; pass other "
+                    "dimension_names, or write to another group"
+                )
+        return node
+
+    def _names_for(self, node: Node, shape: tuple[float, ...]) -> Names:
+        """Those of the array that it replaces, if that has its shape, and else names of its own."""
+        names = node.dimension_names
+        if names is None and self.replaced and tuple(self.replaced.document["shape"]) == shape:
+            names = self.replaced.dimension_names
+        names = names or (None,) * len(shape)
+        return tuple(name or f"{self.name}_dim_{axis}" for axis, name in enumerate(names))
+
+
+def _members_of(group: Location) -> Iterator[tuple[str, Node]]:
+    for name in group.folders():
+        try:
+            node = None if is_work_file(name) else read_node(group.child(name))
+        except SourceError:  # A damaged neighbour is no reason to refuse the write.
+            continue
+        if node:
+            yield name, node
+
+
+def _is_named(node: Node) -> bool:
+    if node.document["shape"]:
+        return None not in (node.dimension_names or (None,))
+    return node.zarr_format == 3 or "_ARRAY_DIMENSIONS" in node.attributes
+
+
+def _looks_like_a_variable(name: str, node: Node) -> bool:
+    """Whether it is a coordinate, or has a packing or a missing value, as xarray gives all floats."""
+    packing = packing_of(node)
+    is_marked = changes_numbers(packing, node.zarr_format) or any(map(is_nan, packing.values()))
+    return bool(is_marked) or node.dimension_names == (name,)
+
+
+def _lengths_in(arrays: list[Node]) -> dict[str, int]:
+    """Return each dimension's length, or none at all if the arrays disagree already."""
+    pairs = {
+        (str(name), length)
+        for node in arrays
+        for name, length in zip(node.dimension_names or (), node.document["shape"])
+    }
+    return dict(pairs) if len(dict(pairs)) == len(pairs) else {}
+
+
+def _with_names(node: Node, names: Names) -> Node:
+    if node.zarr_format == 2:
+        return with_attributes(node, {**node.attributes, "_ARRAY_DIMENSIONS": list(names)})
+    return replace(node, document={**node.document, "dimension_names": list(names)})

@@ -1,0 +1,71 @@
+"""What a source says of its own values, and the metadata of a new array that says the same."""
+
+import sys
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from dask_zarrops.sources import Source
+from dask_zarrops.storage.metadata.attributes import as_json
+from dask_zarrops.storage.metadata.cf import (
+    FILL,
+    GDAL_MARK,
+    Packing,
+    fill_marks_missing,
+    lost_precisions,
+    packing_in,
+    packing_of,
+)
+from dask_zarrops.storage.metadata.derived import node_for
+from dask_zarrops.storage.metadata.layout import layout_of
+from dask_zarrops.storage.metadata.nodes import Document, Node, with_attributes
+from dask_zarrops.write.chunking import Names
+from dask_zarrops.write.meaning.datasets import Membership
+from dask_zarrops.write.meaning.missing import with_missing_value
+
+
+@dataclass(frozen=True)
+class Labels:
+    names: Names | None = None
+    packing: Packing | None = None
+    """Empty for real values. None for a bare array, which does not say whether it is packed."""
+    attributes: Document = field(default_factory=dict)
+    """As JSON, without the missing value."""
+    lost: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, given: Any, source: Source) -> "Labels":
+        """``source`` is what ``given`` was opened as. Only xarray's arrays keep all their attributes."""
+        xarray = sys.modules.get("xarray")
+        names: Any = source.names
+        if xarray and isinstance(given, xarray.DataArray | xarray.Variable):
+            names, attributes = tuple(map(str, names)), dict(given.attrs)
+            if GDAL_MARK in attributes and given.dtype == given.encoding.get("dtype"):
+                # In format 3, xarray leaves GDAL's missing value in the data.
+                attributes = {FILL: given.encoding.get("fill_value"), **attributes}
+        elif source.packing and source.packing.changes:
+            attributes = source.packing.attributes
+        else:
+            return cls(names)
+        kept, lost = as_json(attributes, hidden=[FILL], strict=True)
+        return cls(names, packing_in(attributes), kept, (*lost, *lost_precisions(attributes)))
+
+    def new_node(
+        self, arguments: dict[str, Any], membership: Membership, shape: tuple[float, ...]
+    ) -> tuple[Node, list[str]]:
+        """Return the metadata for ``create_array``'s arguments, and what could not be kept.
+
+        ``shape`` has NaN where the one among the arguments is only a stand-in.
+        """
+        given = dict(arguments.get("attributes") or {})
+        node = node_for(arguments | {"attributes": self.attributes | given})
+        if self.names == () and node.zarr_format == 2:
+            node = with_attributes(node, {"_ARRAY_DIMENSIONS": [], **node.attributes})
+        node = membership.admitted(node, shape)
+        keeps_fill = "fill_value" in arguments
+        marker = packing_of(node, by_fill=False).get(FILL, (self.packing or {}).get(FILL))
+        if marker is None and fill_marks_missing(node) and layout_of(node).dtype.kind == "f":
+            marker = None if keeps_fill else np.nan
+        node, lost = with_missing_value(node, marker, keeps_fill)
+        return node, [*self.lost, *lost]

@@ -1,0 +1,75 @@
+"""The one rule for where an array's metadata says which value is missing.
+
+================================  ===========================================================
+in GDAL's convention              the fill value, in both formats
+format 2, with dimension names    the fill value, which xarray masks; so none if none is missing
+format 3                          the ``_FillValue`` attribute
+================================  ===========================================================
+"""
+
+from typing import Any
+
+import numpy as np
+
+from dask_zarrops.errors import TargetError
+from dask_zarrops.storage.metadata.attributes import as_json
+from dask_zarrops.storage.metadata.cf import FILL, as_attribute, fill_marks_missing, is_nan
+from dask_zarrops.storage.metadata.derived import array_like
+from dask_zarrops.storage.metadata.layout import layout_of
+from dask_zarrops.storage.metadata.nodes import Node, with_attributes
+
+
+def with_missing_value(node: Node, marker: Any, keeps_fill: bool) -> tuple[Node, list[str]]:
+    """Return metadata by which readers take ``marker`` for missing, and what could not be kept.
+
+    With None, they take no number for missing. ``keeps_fill`` says that the caller chose the fill.
+    """
+    layout, lost = layout_of(node), []
+    attributes = {name: value for name, value in node.attributes.items() if name != FILL}
+    try:
+        as_stored = None if marker is None else as_attribute(marker, layout.dtype)
+    except (TypeError, ValueError, OverflowError):
+        lost.append(f"its missing value, {marker!r}, which is no value of {layout.dtype}")
+        marker = as_stored = None
+    if marker is not None and node.zarr_format == 3:
+        attributes[FILL] = as_stored
+    elif marker is not None and not is_nan(marker):
+        if not fill_marks_missing(node):
+            attributes |= as_json({FILL: marker})[0]
+        elif keeps_fill and not (layout.has_fill and layout.fill[0] == marker):
+            others = np.ravel(attributes.get("missing_value", [])).tolist()
+            markers = [*others, marker] if others and marker not in others else others or marker
+            attributes |= as_json({"missing_value": markers})[0]
+    node = with_attributes(node, attributes)
+    if keeps_fill or not fill_marks_missing(node):
+        return node, lost
+    return _with_fill(node, marker), lost
+
+
+def _with_fill(node: Node, marker: Any) -> Node:
+    layout = layout_of(node)
+    if marker is None and layout.has_fill and is_nan(layout.fill[0]):
+        return node
+    if marker is None and node.zarr_format == 3:
+        if layout.dtype.kind != "f":
+            raise TargetError(
+                "GDAL takes the fill value for missing data, and this array has none, which format "
+                "3 cannot say; pass a fill_value that does not occur, or zarr_format=2"
+            )
+        marker = np.nan
+    return array_like(node, {"fill_value": marker})[0]
+
+
+def value_for_masked(node: Node, marker: Any, given: Any) -> Any:
+    """Return what masked elements are stored as, or None if nothing would mark them as missing.
+
+    ``given`` is the caller's ``fill_value``. A fill value of zero is every writer's default.
+    """
+    layout = layout_of(node)
+    if given is not None or marker is not None:
+        return marker if given is None else given
+    if layout.has_fill and layout.fill[0] != np.zeros(1, layout.dtype)[0]:
+        return layout.fill[0] if layout.dtype.kind != "O" else None
+    if layout.dtype.kind in "fc":
+        return np.nan
+    return layout.dtype.type("NaT", "s") if layout.dtype.kind in "mM" else None

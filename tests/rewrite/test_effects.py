@@ -1,0 +1,112 @@
+"""A function that may write to the array that a graph reads gets stock's values."""
+
+import functools
+import operator
+import os
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+import scipy.ndimage
+import zarr
+
+import dask_zarrops as zo
+from tests.support.arrays import saved
+
+VALUES = np.arange(64.0) ** 2
+
+
+def span_of(block_info):
+    return slice(*block_info[0]["array-location"][0])
+
+
+def by_a_closure(target):
+    def put(block, block_info=None):
+        target[span_of(block_info)] = block
+        return block
+
+    return put
+
+
+def by_a_path_from_the_environment(_):
+    def put(block, block_info=None):
+        zarr.open_array(os.environ["TARGET"])[span_of(block_info)] = block
+        return block
+
+    return put
+
+
+def by_an_import(_):
+    def put(block, block_info=None):
+        import os
+
+        import zarr
+
+        zarr.open_array(os.environ["TARGET"])[span_of(block_info)] = block
+        return block
+
+    return put
+
+
+def disguised_as_numpys(target):
+    def put(block, block_info=None):
+        operator.setitem(target, span_of(block_info), block)
+        return block
+
+    return functools.update_wrapper(put, np.copy, ["__module__", "__name__"], [])
+
+
+class ByAnObject:
+    def __init__(self, target):
+        self.put = target.__setitem__
+
+    def __call__(self, block, block_info=None):
+        self.put(span_of(block_info), block)
+        return block
+
+
+@pytest.mark.parametrize(
+    "writer",
+    [by_a_closure, by_a_path_from_the_environment, by_an_import, disguised_as_numpys, ByAnObject],
+)
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: (x - x.mean())[::-1],
+        lambda x: (x / (x - x.min()).max())[::-1],
+        lambda x: x.rechunk(-1)[::-1].rechunk(8),
+    ],
+)
+def test_changing_a_source_in_place(tmp_path, monkeypatch, writer, change, plugin):
+    target = saved(tmp_path, VALUES, (8,))
+    monkeypatch.setenv("TARGET", str(tmp_path))
+    expected = change(da.from_array(VALUES, 8)).compute()
+    lazy = change(da.from_zarr(target)).map_blocks(writer(target), meta=VALUES[:0])
+    with zo.profile() as measured:
+        lazy.compute(scheduler="sync")
+    np.testing.assert_allclose(target[:], expected)
+    assert measured.chunks["decoded"] == 8
+
+
+def test_a_second_scan_does_not_follow_a_function_that_may_write(tmp_path, plugin):
+    target = saved(tmp_path, VALUES, (8,))
+    x = da.from_zarr(target)
+    wiped = x.mean().map_blocks(lambda mean: target.__setitem__(..., 0) or mean, meta=x._meta)
+    spread = (x - x.mean()).max()
+    assert "may write to its array" in repr(zo.explain(wiped, spread))
+    assert dask.compute(wiped, spread, scheduler="sync")[1] == VALUES.max() - VALUES.mean()
+
+
+def test_a_function_that_waits_for_every_scan_stops_none(tmp_path):
+    x = da.from_zarr(saved(tmp_path, VALUES, (8,)))
+    logged = (x - x.mean()).max().map_blocks(lambda value: os.getpid() and value, meta=x._meta)
+    assert len(zo.explain(logged).results[0].scans) == 2
+
+
+@pytest.mark.parametrize(
+    "function", [np.sort, lambda block: np.tanh(block) * 2, scipy.ndimage.laplace]
+)
+def test_a_function_that_can_reach_no_store_does_not_stop_a_second_read(tmp_path, function):
+    x = da.from_zarr(saved(tmp_path, VALUES, (8,)))
+    assert zo.explain((x - x.mean()).map_blocks(function)).results[0].reads_again
