@@ -42,14 +42,18 @@ class Sink:
         if all(box):
             self._as_it_is_now(self.region_of(box))._write(box, spans, blocks)
 
-    def _as_it_is_now(self, region: Region) -> "Sink":
-        """An object that the handle's edge cuts short may hold values that were appended since."""
+    def may_meet_appended(self, region: Region) -> bool:
+        """Whether a region reaches an object that the handle's edge cuts short."""
         layout = self.stored.layout
         edges = zip(region, layout.shape, layout.object_shape)
-        if all(positions[-1] < length // size * size for positions, length, size in edges):
+        return any(positions[-1] >= length // size * size for positions, length, size in edges)
+
+    def _as_it_is_now(self, region: Region) -> "Sink":
+        """Return it with the stored shape, so that values appended since it was opened are kept."""
+        if not self.may_meet_appended(region):
             return self
         stored = self.stored.with_stored_shape()
-        if stored.layout.shape == layout.shape:
+        if stored.layout.shape == self.stored.layout.shape:
             return self
         array = array_over(stored.layout.document, self.array.store_path)
         return replace(self, array=array.with_config(self.array.config), stored=stored)

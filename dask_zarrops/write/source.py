@@ -66,9 +66,3 @@ class Written:
         places = {array.place.path for array in self.origins.arrays}
         selections = sorted(repr((given.positions, given.axes)) for given in inputs)
         return outline_of(self.array), selections, sorted(places)
-
-    @property
-    def has_lasting_name(self) -> bool:
-        """Whether its name is sure to be the same in every run. xarray's holds a folder's time."""
-        is_xarrays = any(str(name).startswith("open_dataset") for name in self.array.dask.layers)
-        return self.view is not None and not is_xarrays

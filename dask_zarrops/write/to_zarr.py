@@ -244,11 +244,12 @@ def _identified(destination: Destination, source: Written, facts: object) -> Des
     record = destination.workspace.record() if destination.resume else None
     if not (record and record.is_half_applied) or record.fingerprint == destination.fingerprint:
         return destination
-    if record.outline is not None or source.has_lasting_name:
+    if record.outline is not None:
         return destination  # It is another write, and will be refused.
     warnings.warn(
-        f"finishing the interrupted update of {destination.target.label} from its staged blocks; its "
-        "record cannot show whether this call is the same one",
+        f"finishing the interrupted update of {destination.target.label} from its staged blocks. Its "
+        "record is from release 0.1 and cannot show whether this call is the same one; if it is "
+        "not, make it again",
         stacklevel=4,
     )
     return destination.continuing(record)

@@ -1,6 +1,5 @@
 """A function that may write to the array that a graph reads gets stock's values."""
 
-import functools
 import operator
 import os
 
@@ -54,7 +53,8 @@ def disguised_as_numpys(target):
         operator.setitem(target, span_of(block_info), block)
         return block
 
-    return functools.update_wrapper(put, np.copy, ["__module__", "__name__"], [])
+    put.__module__ = "numpy"
+    return put
 
 
 class ByAnObject:

@@ -124,7 +124,7 @@ def annotated(x):
         (lambda x: da.einsum("ij,ij->i", x, x), "accumulates in uint16"),
         (
             lambda x: (x * da.ma.masked_less(da.arange(30), 3)).sum(axis=0),
-            "sum: masked_less is not a step that can be fused",
+            "masked_less is not a step that can be fused",
         ),
         (lambda x: x[[3, 1, 1, 9]].sum(), "sum: indexing is not a step that can be fused"),
         (lambda x: x.ravel()[5:].sum(), "after a reshape"),

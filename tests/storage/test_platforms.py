@@ -188,7 +188,7 @@ def test_a_store_with_only_consolidated_metadata(zarr_format, wrap, plugin):
     group = zarr.open_consolidated(wrap("s"))
     zo.to_zarr(values[::-1], group["v"])
     da.store(da.from_array(values, 2), group["empty"], lock=False)
-    np.testing.assert_array_equal([group["v"][::-1], group["empty"][:]], [values, values])
+    np.testing.assert_array_equal([group["v"][:][::-1], group["empty"][:]], [values, values])
 
 
 def test_a_deleted_member_of_a_consolidated_group_is_still_an_error(plugin):

@@ -2,6 +2,7 @@
 
 import json
 import traceback
+from importlib import import_module
 
 import dask
 import dask.array as da
@@ -102,6 +103,14 @@ def keys_under(path, s3):
     return s3fs.S3FileSystem(**s3, skip_instance_cache=True).find(f"data/{path}/")
 
 
+def obstore_at(prefix, s3):
+    credentials = {"access_key_id": KEY, "secret_access_key": SECRET, "region": "us-east-1"}
+    options = {"endpoint": s3["endpoint_url"], "client_options": {"allow_http": True}}
+    return pytest.importorskip("obstore.store").S3Store(
+        "data", prefix=prefix, **options, **credentials
+    )
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.xdist_group("s3")
@@ -177,15 +186,7 @@ class TestS3:
         assert not any(".zarrops" in key for key in keys_under("resumed", s3))
 
     def test_obstore(self, s3):
-        stores = pytest.importorskip("obstore.store")
-        credentials = {"access_key_id": KEY, "secret_access_key": SECRET, "region": "us-east-1"}
-        store = stores.S3Store(
-            "data",
-            prefix="ob",
-            endpoint=s3["endpoint_url"],
-            client_options={"allow_http": True},
-            **credentials,
-        )
+        store = obstore_at("ob", s3)
         for overwrite in (False, True):
             zo.to_zarr(da.from_array(DATA, 8), store, shards=(16, 16), overwrite=overwrite)
         assert total(zarr.storage.ObjectStore(store), region=np.s_[3:27]) == (
@@ -194,6 +195,20 @@ class TestS3:
         )
         assert SECRET not in repr(zo.explain(zo.median(store)))
         assert all(is_chunk(key) or key.endswith("zarr.json") for key in keys_under("ob", s3))
+
+    @pytest.mark.parametrize("client", ["s3fs", "obstore"])
+    def test_folder_markers(self, s3, client):
+        url = f"s3://data/marked-{client}"
+        zo.to_zarr(DATA, url, "a", s3, chunks=(20, 20))
+        files = import_module("s3fs").S3FileSystem(**s3, skip_instance_cache=True)
+        for marker in ("", "a/", "a/c/", "a/c/1/", "new/"):
+            files.call_s3("put_object", Bucket="data", Key=f"marked-{client}/{marker}", Body=b"")
+        store = url if client == "s3fs" else obstore_at(f"marked-{client}", s3)
+        zo.to_zarr(DATA + 1, store, "a", s3, overwrite=True)
+        zo.to_zarr(DATA + 1, store, "new", s3)
+        zo.copy(store, copied := zarr.storage.MemoryStore(), storage_options=s3)
+        for name in ("a", "new"):
+            assert_same(zarr.open_array(copied, path=name)[:], DATA + 1)
 
     def test_a_cached_listing_never_makes_a_chunk_absent(self, s3):
         import s3fs

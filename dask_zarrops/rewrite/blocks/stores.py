@@ -114,7 +114,7 @@ def rewrite_stores(draft: Draft, keys: object) -> None:
         may_meet = len(stores) > 1 and not are_apart
         if not (may_meet or any(store.shares_objects for store in stores)):
             for store in stores:
-                if store.reason_for_zarr:
+                if store.reason_for_zarr and not store.sink.may_meet_appended(store.region):
                     draft.note(store.name, Change.DECLINED, f"storing: {store.reason_for_zarr}")
                 else:
                     _write_each_block(draft, store)

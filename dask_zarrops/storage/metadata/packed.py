@@ -45,6 +45,11 @@ class Packed:
         """The attributes that make real values differ from stored ones, for a message."""
         return ", ".join(changes_numbers(self.attributes, self.zarr_format))
 
+    @property
+    def is_meant(self) -> bool:
+        """Whether a writer chose it: it changes numbers, or marks NaN as xarray does for all floats."""
+        return bool(self.changes) or is_nan(self.attributes.get(FILL))
+
     def variable_of(self, stored: Any) -> Any:
         """xarray's variable for these stored values, which decodes them when they are asked for."""
         try:

@@ -9,10 +9,11 @@ from math import isnan
 
 from dask_zarrops.errors import SourceError, TargetError
 from dask_zarrops.storage.backends.location import Location, is_work_file
-from dask_zarrops.storage.metadata.cf import changes_numbers, is_nan, packing_of
+from dask_zarrops.storage.metadata.cf import packing_of
 from dask_zarrops.storage.metadata.listed import listed_in
 from dask_zarrops.storage.metadata.nodes import Node, read_node, with_attributes
 from dask_zarrops.storage.metadata.ome import ome_in
+from dask_zarrops.storage.metadata.packed import Packed
 from dask_zarrops.write.chunking import Names
 
 
@@ -92,9 +93,9 @@ def _is_named(node: Node) -> bool:
 
 def _looks_like_a_variable(name: str, node: Node) -> bool:
     """Whether it is a coordinate, or has a packing or a missing value, as xarray gives all floats."""
-    packing = packing_of(node)
-    is_marked = changes_numbers(packing, node.zarr_format) or any(map(is_nan, packing.values()))
-    return bool(is_marked) or node.dimension_names == (name,)
+    return Packed(name, packing_of(node), node.zarr_format).is_meant or node.dimension_names == (
+        name,
+    )
 
 
 def _lengths_in(arrays: list[Node]) -> dict[str, int]:

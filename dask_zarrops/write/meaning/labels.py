@@ -44,7 +44,7 @@ class Labels:
             if GDAL_MARK in attributes and given.dtype == given.encoding.get("dtype"):
                 # In format 3, xarray leaves GDAL's missing value in the data.
                 attributes = {FILL: given.encoding.get("fill_value"), **attributes}
-        elif source.packing and source.packing.changes:
+        elif source.packing and source.packing.is_meant:
             attributes = source.packing.attributes
         else:
             return cls(names)

@@ -13,7 +13,13 @@ import numpy as np
 
 from dask_zarrops.errors import TargetError
 from dask_zarrops.storage.metadata.attributes import as_json
-from dask_zarrops.storage.metadata.cf import FILL, as_attribute, fill_marks_missing, is_nan
+from dask_zarrops.storage.metadata.cf import (
+    FILL,
+    GDAL_MARK,
+    as_attribute,
+    fill_marks_missing,
+    is_nan,
+)
 from dask_zarrops.storage.metadata.derived import array_like
 from dask_zarrops.storage.metadata.layout import layout_of
 from dask_zarrops.storage.metadata.nodes import Node, with_attributes
@@ -36,14 +42,22 @@ def with_missing_value(node: Node, marker: Any, keeps_fill: bool) -> tuple[Node,
     elif marker is not None and not is_nan(marker):
         if not fill_marks_missing(node):
             attributes |= as_json({FILL: marker})[0]
-        elif keeps_fill and not (layout.has_fill and layout.fill[0] == marker):
+        elif _fill_would_hide(marker, node, keeps_fill):
             others = np.ravel(attributes.get("missing_value", [])).tolist()
-            markers = [*others, marker] if others and marker not in others else others or marker
-            attributes |= as_json({"missing_value": markers})[0]
+            markers = list(dict.fromkeys([*others, marker]))
+            attributes |= as_json({"missing_value": markers if others else marker})[0]
     node = with_attributes(node, attributes)
     if keeps_fill or not fill_marks_missing(node):
         return node, lost
     return _with_fill(node, marker), lost
+
+
+def _fill_would_hide(marker: Any, node: Node, keeps_fill: bool) -> bool:
+    """Whether a format 2 fill value is another value, or a zero that looks like every writer's default."""
+    layout = layout_of(node)
+    if keeps_fill and not (layout.has_fill and layout.fill[0] == marker):
+        return True
+    return layout.dtype.kind in "iuf" and marker == 0 and GDAL_MARK not in node.attributes
 
 
 def _with_fill(node: Node, marker: Any) -> Node:

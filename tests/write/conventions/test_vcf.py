@@ -55,11 +55,11 @@ def test_vcztools_finds_every_variant_of_a_region(calls, changes):
     pytest.importorskip("vcztools")
     zo.copy(calls, "b", **changes)
     copied = zarr.open_group("b")
-    query = ["query", "--format", r"%POS\n", "--regions", "chr2:60000-90000", "b"]
+    query = ["view", "--no-header", "--regions", "chr2:60000-90000", "b"]
     found = subprocess.check_output([sys.executable, "-m", "vcztools", *query], text=True)
     contig, position, length = (copied[f"variant_{n}"][:] for n in ("contig", "position", "length"))
     expected = position[(contig == 1) & (position + length > 60000) & (position <= 90000)]
-    assert list(map(int, found.split())) == expected.tolist() != []
+    assert [int(line.split("\t")[1]) for line in found.splitlines()] == expected.tolist() != []
 
 
 def test_an_index_counts_the_chunks_of_the_calls(corpus):

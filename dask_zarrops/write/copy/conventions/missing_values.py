@@ -45,7 +45,7 @@ def _marker_for(draft: Draft, path: str, is_same_format: bool) -> Any:
     if FILL in (draft.changes.get("attributes") or {}):
         return packing_of(draft.nodes[path], by_fill=False).get(FILL)
     # xarray opens only groups, so it has never masked a lone array's default fill value.
-    return marker if packed.changes or is_same_format or is_nan(marker) else None
+    return marker if packed.is_meant or is_same_format else None
 
 
 def _is_marked_by(node: Node, marker: Any) -> bool:
