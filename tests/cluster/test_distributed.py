@@ -13,7 +13,6 @@ import dask.array as da
 import h5py
 import numpy as np
 import pytest
-import xarray as xr
 import zarr
 from distributed import get_task_stream, performance_report, secede, wait
 from distributed.shuffle._exceptions import P2PConsistencyError
@@ -366,13 +365,19 @@ def test_killing_a_worker_during_a_store(client, path, tmp_path, plugin):
 
 def test_icechunk_merges_its_workers_writes_under_the_hook(client, path, tmp_path, plugin):
     icechunk = pytest.importorskip("icechunk")
-    to_icechunk = import_module("icechunk.xarray").to_icechunk
+    store_dask = import_module("icechunk.dask").store_dask
     repository = icechunk.Repository.create(icechunk.local_filesystem_storage(str(tmp_path / "r")))
+    source, session = da.from_zarr(path) + 1, repository.writable_session("main")
+    zarr.create_array(
+        session.store, name="v", shape=DATA.shape, chunks=source.chunksize, dtype="f4"
+    )
+    session.commit("created")
     session = repository.writable_session("main")
-    to_icechunk(xr.DataArray(da.from_zarr(path) + 1, name="v").to_dataset(), session)
+    target = zarr.open_array(session.fork().store, path="v")
+    session.merge(store_dask(sources=[source], targets=[target]))
     session.commit("stored")
-    found = xr.open_zarr(repository.readonly_session("main").store, consolidated=False)
-    assert_same(found.v.values, DATA + 1)
+    found = zarr.open_array(repository.readonly_session("main").store, path="v", mode="r")
+    assert_same(found[:], DATA + 1)
 
 
 def test_flox_under_the_hook(client, path):
