@@ -17,7 +17,7 @@ CHANGES = [
     {"chunks": {"variants": 300}},
     {
         "chunks": {"variants": 100, "samples": 10},
-        "shards": {"variants": 100, "samples": 50},
+        "shards": {"variants": 100, "samples": 10},
         "zarr_format": 3,
     },
 ]
@@ -74,6 +74,7 @@ def test_an_index_counts_the_chunks_of_the_calls(corpus):
     [
         {"chunks": (300, 100, 2)},
         {"chunks": "auto"},
+        {"chunks": {"samples": 10}, "shards": {"samples": 50}, "zarr_format": 3},
         {"shards": {"variants": 500}, "zarr_format": 3},
     ],
 )

@@ -23,8 +23,8 @@ _COLUMNS = ("variant_contig", "variant_position", "variant_length")
 _FIELDS = 6
 _ROWS_AT_ONCE = 1 << 20
 _ONE_LENGTH = (
-    "one chunk length along variants, for shards too, without which vcztools may fail or miss "
-    "variants; give chunks by dimension name, and shard along samples"
+    "one chunk length along variants, and one chunk to a shard, without which vcztools may fail or "
+    "miss variants; give chunks by dimension name, and no shards"
 )
 
 
@@ -86,14 +86,14 @@ def _chunk_lengths(nodes: Mapping[str, Node], prefix: str) -> dict[str, int]:
 def _irregularity(nodes: Mapping[str, Node], prefix: str) -> int:
     """0 for one length, 1 for the multiples that the specification allows, and 2 for the rest.
 
-    vcztools 0.1 reads only the first, and takes a shard for a chunk.
+    vcztools 0.1 reads only the first, and both it and 0.2 take a shard for a chunk.
     """
     lengths = _chunk_lengths(nodes, prefix)
     length = _index_length(lengths, prefix)
     if any(
         n % length
         or (n > length and _is_call(p, prefix))
-        or n != layout_of(nodes[p]).object_shape[0]
+        or layout_of(nodes[p]).chunk_shape != layout_of(nodes[p]).object_shape
         for p, n in lengths.items()
     ):
         return 2
