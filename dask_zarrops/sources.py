@@ -28,7 +28,7 @@ from dask_zarrops.storage.backends.paths import is_place
 from dask_zarrops.storage.hdf5.files import is_h5py_object, load_filters, missing_sources
 from dask_zarrops.storage.hdf5.opening import hdf5_hierarchy, hdf5_place
 from dask_zarrops.storage.hierarchy import Hierarchy
-from dask_zarrops.storage.metadata.cf import markers_in, packing_in
+from dask_zarrops.storage.metadata.cf import missing_values_in, packing_in
 from dask_zarrops.storage.metadata.layout import IrregularGridError
 from dask_zarrops.storage.metadata.ome import Image
 from dask_zarrops.storage.metadata.packed import Packed
@@ -60,6 +60,10 @@ class Source:
     channel_axis: int | None = None
     packing: Packed | None = None
     """If its own metadata says that the stored values are not the real ones."""
+    is_decoded: bool = False
+    """Whether it was packed, so that NaN stands for its missing values."""
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    """Of an array that was given by its path."""
 
     @property
     def shape(self) -> Shape:
@@ -199,6 +203,7 @@ def decoded(source: Source, decode: bool | None) -> Source:
     """Return a packed array with xarray's values, unless ``decode`` is False."""
     if (packed := _to_decode(source, decode)) is None:
         return source
+    source = replace(source, is_decoded=True)
     if source.view is None:
         return replace(source, array=packed.variable_of(source.array).data, packing=None)
     view = unpacked(source.view, packed.variable_of(np.empty(0, source.dtype)))
@@ -209,15 +214,15 @@ def decoded(source: Source, decode: bool | None) -> Source:
 def zero_where_missing(source: Source, decode: bool | None) -> Source:
     """Return a mask or labels in their own dtype, with zero for what their metadata calls missing."""
     packed = _to_decode(source, decode)
-    if not (markers := markers_in(packed.attributes) if packed else []):
+    if not (missing_values := missing_values_in(packed.attributes) if packed else []):
         return source
     return source.mapped(
-        Operation(_zeroed, "mask the fill value", {"markers": markers}), source.dtype
+        Operation(_zeroed, "mask the fill value", {"missing_values": missing_values}), source.dtype
     )
 
 
-def _zeroed(values: HostArray, markers: list[Any]) -> HostArray:
-    return np.where(np.isin(values, markers), values.dtype.type(0), values)
+def _zeroed(values: HostArray, missing_values: list[Any]) -> HostArray:
+    return np.where(np.isin(values, missing_values), values.dtype.type(0), values)
 
 
 def _to_decode(source: Source, decode: bool | None) -> Packed | None:
@@ -244,6 +249,7 @@ def open_source(
         found = (find_node if to_write else find_array)(x, storage_options)
         source = _stored(x, found, settings, storage_options)
         packing = Packed.at(found.location, found.node)
+        source = replace(source, attributes=found.node.attributes)
         return replace(source, packing=packing if packing.attributes else None)
     if xarray := sys.modules.get("xarray"):
         if isinstance(x, xarray.DataArray | xarray.Variable):
@@ -268,7 +274,7 @@ def open_source(
             return _sliced(x, settings)
         if hasattr(x, "todense"):
             return Source(settings, array=asanyarray(x))
-        x = np.asarray(x)
+        x = np.asanyarray(x)  # A netCDF4 variable gives a masked array.
     block_bytes = (
         settings.batch_bytes // 8
         if to_write
@@ -282,12 +288,13 @@ def _in_hdf5(found: Hierarchy, settings: Settings) -> Source:
         warnings.warn(gap, NotCarriedWarning, stacklevel=2)
     stored, names = found.arrays[""], found.nodes[""].dimension_names
     packing = found.packings[""] if found.packings[""].attributes else None
-    return Source(settings, ArrayView.of(stored), stored=stored, names=names, packing=packing)
+    source = Source(settings, ArrayView.of(stored), stored=stored, names=names, packing=packing)
+    return replace(source, attributes=found.nodes[""].attributes)
 
 
 def _sliced(x: Any, settings: Settings) -> Source:
     """An h5py dataset, or anything else that reads when it is sliced."""
-    source = Source(settings, array=from_array(x, name=False))
+    source = Source(settings, array=from_array(x, name=False, asarray=False))
     if not is_h5py_object(x):
         return source
     load_filters()

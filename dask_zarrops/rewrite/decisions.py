@@ -189,6 +189,7 @@ def _read_after_a_possible_write(
     """
     fusions = {name: own for name, own in decisions.fusions.items() if name in running}
     outputs = {name: fusion.output for name, fusion in fusions.items()}
+    # A read that still runs as Dask's blocks counts once, and so does each scan of its array.
     readers = Counter(running.keys())
     for scan in shared_scans(graph, decisions.dependencies, outputs):
         readers.update(set().union(*(fusions[output.name].reads for output in scan.outputs)))
@@ -198,6 +199,7 @@ def _read_after_a_possible_write(
         unknown = decisions.unknown_functions.after(repeated) & running.keys()
         if not unknown:
             continue
+        # What follows a result of several blocks may start while the rest is still being read.
         is_one_block = len(graph.layers[name]) == 1 and running.keys().isdisjoint(repeated)
         waiting = ancestors(consumers_in(running), [name]) if is_one_block else set()
         if early := unknown - waiting:

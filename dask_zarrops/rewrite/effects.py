@@ -5,11 +5,13 @@ in place relies on that, so a read that such a layer follows must not be repeate
 """
 
 import dis
+import re
 from collections.abc import Collection, Mapping
 from functools import cached_property
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 
 from dask_zarrops.rewrite.contents import codes_in, is_users_function, objects_in
@@ -19,7 +21,8 @@ from dask_zarrops.rewrite.trace.stores import is_store
 from dask_zarrops.scan.graph import OutputLayer
 
 _KNOWN = {
-    *("builtins", "collections", "datetime", "enum", "functools", "math", "operator", "types"),
+    *("abc", "builtins", "collections", "contextlib", "copy", "datetime", "enum", "functools"),
+    *("inspect", "itertools", "math", "numbers", "operator", "re", "types", "typing", "warnings"),
     *("_functools", "_operator", "_thread", "cytoolz", "tlz", "toolz"),
     *("dask", "distributed", "flox", "numpy", "xarray"),
 }
@@ -28,11 +31,12 @@ _KNOWN_THROUGHOUT = {
     *("bottleneck", "cftime", "dask_image", "numbagg", "opt_einsum", "pandas"),
     *("scipy", "skimage"),
 }
-_WAYS_OUT = {
-    *("memmap", "save", "store", "to_zarr", "tofile"),
-    *("__import__", "eval", "exec", "getattr", "globals", "open", "vars"),
-}
-"""The names in those packages that write, or that can reach anything."""
+_MAY_DO_IO = re.compile(
+    r"(open|load|save|dump|imread|imsave|read_|write|from_zarr|fromfile|tofile|memmap|store).*"
+    r"|to_(csv|hdf.*|icechunk|netcdf|npy_stack|parquet|pickle|zarr)"
+    r"|__import__|config|eval|exec|getattr|globals|vars"
+)
+"""The names in those packages that read or write, or that can reach anything."""
 _IMPORT = dis.opmap["IMPORT_NAME"]
 
 
@@ -44,9 +48,15 @@ class UnknownFunctions:
         self._is_unknown: dict[str, bool] = {}
 
     def after(self, names: Collection[str]) -> set[str]:
-        """Return the layers that run an unknown function on something made from these layers."""
-        later = ancestors(self._consumers, names) & self._graph.layers.keys()
-        return set(filter(self._runs_one, later))
+        """Return the layers made from these that run an unknown function, or are handed one's result.
+
+        Such a result, like a Zarr array that is passed through ``dask.delayed``, may be a way to write.
+        """
+        layers = self._graph.layers.keys()
+        later = ancestors(self._consumers, names) & layers
+        beside = (ancestors(self._dependencies, later) & layers) - later
+        handed = ancestors(self._consumers, filter(self._runs_one, beside))
+        return {name for name in later if name in handed or self._runs_one(name)}
 
     @cached_property
     def _consumers(self) -> dict[str, set[str]]:
@@ -57,26 +67,31 @@ class UnknownFunctions:
         if name not in self._is_unknown:
             layer = self._graph.layers[name]
             is_ours = type(layer) is OutputLayer or str(name).startswith("zarr-")
-            is_known = is_ours or may_read_zarr(layer) or is_store(layer)
+            is_read = may_read_zarr(layer) or str(name).startswith("original-")
+            is_known = is_ours or is_read or is_store(layer)
             suspects = [] if is_known else objects_in([layer], _is_suspect)
-            self._is_unknown[name] = any(map(_may_write, suspects))
+            self._is_unknown[name] = any(map(may_do_io, suspects))
         return self._is_unknown[name]
 
 
 def _is_suspect(kind: type) -> bool:
     is_code = issubclass(kind, FunctionType | BuiltinFunctionType | ModuleType | type)
-    return is_code or _package_of(kind) not in _KNOWN
+    return is_code or kind is np.memmap or _package_of(kind) not in _KNOWN
 
 
-def _may_write(value: Any) -> bool:
-    """The user's own function is as harmless as all that it names, which the search goes on to."""
+def may_do_io(value: Any) -> bool:
+    """Whether a function, a module or an object that a graph holds may do more than compute.
+
+    Of the user's own function only the code is judged; ``objects_in`` goes on to what it refers to.
+    """
     if isinstance(value, FunctionType) and is_users_function(value):
         return any(
-            _IMPORT in code.co_code[::2] or not _WAYS_OUT.isdisjoint(code.co_names)
+            _IMPORT in code.co_code[::2] or any(map(_MAY_DO_IO.fullmatch, code.co_names))
             for code in codes_in(value.__code__)
         )
-    is_way_out = callable(value) and getattr(value, "__name__", None) in _WAYS_OUT
-    return is_way_out or _package_of(value) not in _KNOWN | _KNOWN_THROUGHOUT
+    if callable(value) and _MAY_DO_IO.fullmatch(str(getattr(value, "__name__", ""))):
+        return True
+    return type(value) is np.memmap or _package_of(value) not in _KNOWN | _KNOWN_THROUGHOUT
 
 
 def _package_of(value: Any) -> str:

@@ -92,7 +92,10 @@ class Operands:
         sources = Terms(
             cropped, operand("weights", weights, "biufc" if of_histogram else "biuf"), condition
         )
-        return cls(sources, _checked_ignore(ignore), cropped[0].kept_axes(axis))
+        ignored = _checked_ignore(ignore)
+        if of_histogram and any(source.is_decoded for source in columns):
+            ignored += (np.nan,)  # Or a missing value would leave it without a range.
+        return cls(sources, ignored, cropped[0].kept_axes(axis))
 
     @property
     def first(self) -> Source:

@@ -52,6 +52,6 @@ class Conversion:
                 f"some elements are masked, and nothing marks them as missing in {self.dtype}; pass "
                 "the fill_value that should stand for them, or write floats, which have NaN"
             )
-        filled = np.full(values.shape, np.array(self.masked_as).astype(self.dtype))
+        filled = np.full(values.shape, cast(np.array([self.masked_as]), self.dtype)[0], self.dtype)
         filled[~masked] = cast(np.ma.getdata(values)[~masked], self.dtype)
         return Runs(filled, extent)

@@ -16,6 +16,7 @@ from zarr.storage import StorePath
 
 from dask_zarrops.errors import SourceError
 from dask_zarrops.rewrite.contents import codes_in, is_unfinished, is_users_function, objects_in
+from dask_zarrops.rewrite.effects import may_do_io
 from dask_zarrops.rewrite.trace.reads import zarr_arrays_in
 from dask_zarrops.storage.backends.location import MARKERS, Location, Readable
 from dask_zarrops.storage.backends.paths import is_place, local_path, locate
@@ -44,6 +45,8 @@ class Origins:
     """Whether tasks hold stored objects themselves, as in a dict that is used as a store."""
     reads_hdf5: bool = False
     """Whether tasks hold h5py's datasets, which may take their values from any number of files."""
+    has_unknown_functions: bool = False
+    """Whether any function may do more than compute."""
     gaps: tuple[str, ...] = ()
     """What is missing from virtual HDF5 datasets."""
 
@@ -52,7 +55,7 @@ class Origins:
         arrays = {array.__dask_tokenize__(): array for array in zarr_arrays_in(graph)}
         stores: dict[object, Readable] = {}
         texts, gaps = set(), []
-        opaque = in_memory = reads_hdf5 = False
+        opaque = in_memory = reads_hdf5 = has_unknown_functions = False
         for value in objects_in(graph.layers.values(), _is_wanted):
             if isinstance(value, str | os.PathLike):
                 texts.add(str(value))
@@ -65,6 +68,7 @@ class Origins:
                 in_memory = True
             elif isinstance(value, FunctionType | ModuleType):
                 opaque = opaque or _opens_zarr(value)
+                has_unknown_functions = has_unknown_functions or may_do_io(value)
             elif is_h5py_object(value):
                 reads_hdf5 = True
                 gaps += [f"{value.name}: its source {s} is missing" for s in missing_sources(value)]
@@ -72,13 +76,14 @@ class Origins:
                 opaque = opaque or is_unfinished(value)
         others = tuple(store for token, store in stores.items() if token not in arrays)
         return cls(
-            tuple(arrays.values()),
-            others,
-            frozenset(texts),
-            opaque,
-            in_memory,
-            reads_hdf5,
-            tuple(gaps),
+            arrays=tuple(arrays.values()),
+            stores=others,
+            texts=frozenset(texts),
+            opaque=opaque,
+            in_memory=in_memory,
+            reads_hdf5=reads_hdf5,
+            has_unknown_functions=has_unknown_functions,
+            gaps=tuple(gaps),
         )
 
     def overlap(self, target: Location) -> Overlap:
@@ -101,8 +106,11 @@ class Origins:
             if stamp is not None and array.place.path != target.place.path
         )
 
-    def local_paths(self) -> tuple[str, ...] | None:
-        """Return the files and Zarr folders that are read, or None if anything else may be."""
+    def local_paths(self, target: Location) -> tuple[str, ...] | None:
+        """Return the files and folders that the graph names, or None if it may read others.
+
+        A function of the user's is taken to read only those, unless the graph names none at all.
+        """
         if self.opaque or self.in_memory or self.reads_hdf5:
             return None
         sources = (*self.arrays, *self.stores)
@@ -114,9 +122,13 @@ class Origins:
                 return None
             with suppress(SourceError, ValueError, OSError):
                 path = local_path(_LOCAL_SCHEME.sub("file://", text))
-                if path and (os.path.isfile(path) or _is_zarr(path)):
+                if path is None or not os.path.exists(path):
+                    continue
+                if not Place.of_file(path).overlap(target.place, looks_inside=False):
                     paths.append(path)
-        return tuple(paths)
+                elif _is_zarr(path):
+                    return None
+        return tuple(paths) if paths or not self.has_unknown_functions else None
 
     def _paths_to(self, target: Location) -> Iterator[bool]:
         """For each text that is a URL or a folder's path, whether it may lead to the target."""

@@ -11,21 +11,24 @@ from dask_zarrops.errors import NotCarriedWarning
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.rewrite.outline import outline_of
 from dask_zarrops.sources import Source, decoded, open_source
-from dask_zarrops.write.meaning.labels import Labels
+from dask_zarrops.storage.metadata.packed import Packed
+from dask_zarrops.write.meaning.metadata import SourceMetadata
 from dask_zarrops.write.origins import Origins
 
 
 @dataclass(frozen=True, eq=False)
-class Written:
+class WriteInput:
     source: Source
-    labels: Labels
+    metadata: SourceMetadata
     origins: Origins
+    is_stand_in: bool = False
+    """Whether it has only the chunks of an array whose blocks are all staged already."""
 
     @classmethod
-    def of(cls, given: object, settings: Settings, decode: bool | None) -> "Written":
-        """A packed array stays packed, and its labels say so, unless ``decode`` is True."""
+    def of(cls, given: object, settings: Settings, decode: bool | None) -> "WriteInput":
+        """A packed array stays packed, and its metadata say so, unless ``decode`` is True."""
         source = open_source(given, settings, to_write=True)
-        labels = Labels.of(given, source)
+        metadata = SourceMetadata.of(given, source)
         if source.stored:
             origins = Origins((source.stored.location,))
         elif source.is_resident or source.array is None:
@@ -34,11 +37,21 @@ class Written:
             origins = Origins.of(source.array.dask)
         for gap in origins.gaps:
             warnings.warn(gap, NotCarriedWarning, stacklevel=3)
-        real = decoded(source, decode or False)
-        return cls(real, labels if real is source else Labels(labels.names, {}), origins)
+        if not (decode and metadata.packing):
+            return cls(source, metadata, origins)
+        real = decoded(replace(source, packing=Packed("the source", metadata.packing)), True)
+        return cls(real, metadata.decoded(), origins)
 
-    def changed(self, source: Source) -> "Written":
+    def changed(self, source: Source) -> "WriteInput":
         return replace(self, source=source)
+
+    @property
+    def is_in_memory(self) -> bool:
+        return self.source.is_resident
+
+    @property
+    def settings(self) -> Settings:
+        return self.source.settings
 
     @property
     def view(self) -> ArrayView | None:
@@ -57,7 +70,7 @@ class Written:
         """Hashing an array in memory would slow every write, so resuming compares it instead."""
         if stored := self.source.stored:
             return stored.location.lasting_name(), stored.layout
-        return self.array.dtype.str if self.source.is_resident else self.array.name
+        return self.array.dtype.str if self.is_in_memory else self.array.name
 
     @property
     def outline(self) -> object:

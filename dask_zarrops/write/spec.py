@@ -16,14 +16,14 @@ from dask_zarrops.plan.views import ArrayView, Segment
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.grid import Region
-from dask_zarrops.storage.metadata.cf import markers_in, packing_of
+from dask_zarrops.storage.metadata.cf import missing_values_in, packing_of
 from dask_zarrops.storage.metadata.layout import layout_of
 from dask_zarrops.storage.metadata.nodes import Node
 from dask_zarrops.write import chunking, shapes
 from dask_zarrops.write.commit.workspace import Workspace
 from dask_zarrops.write.conversion import Conversion
-from dask_zarrops.write.meaning.datasets import Membership
-from dask_zarrops.write.meaning.labels import Labels
+from dask_zarrops.write.meaning.datasets import GroupRules
+from dask_zarrops.write.meaning.metadata import SourceMetadata
 from dask_zarrops.write.meaning.missing import value_for_masked
 from dask_zarrops.write.plan import WritePlan
 from dask_zarrops.write.sizes.tiling import GridTiling, Tiling
@@ -48,10 +48,10 @@ class ArraySpec:
     """The source's chunks as it declares them."""
     write_empty: bool
     arguments: dict[str, Any]
-    labels: Labels = field(default_factory=Labels)
-    membership: Membership = field(default_factory=Membership)
+    metadata: SourceMetadata = field(default_factory=SourceMetadata)
+    group_rules: GroupRules = field(default_factory=GroupRules)
     existing: tuple[Node, Region] | None = None
-    marker: Any = None
+    missing_value: Any = None
     """The missing value of an array that exists."""
     resumed: bool = False
     compares: bool = False
@@ -61,11 +61,11 @@ class ArraySpec:
 
     def conversion(self, shape: Sequence[Any]) -> Conversion:
         node, given = self.node(shape), self.arguments.get("fill_value")
-        layout, marker = layout_of(node), self.marker
+        layout, missing_value = layout_of(node), self.missing_value
         if not self.existing:
-            marker = next(iter(markers_in(packing_of(node))), None)
+            missing_value = next(iter(missing_values_in(packing_of(node))), None)
             given = None if given is None else layout.fill[0]
-        masked_as = value_for_masked(node, marker, given)
+        masked_as = value_for_masked(node, missing_value, given)
         return Conversion(self.dtype, layout.dtype, layout.fill[0], masked_as)
 
     def new_node(self, shape: Sequence[Any]) -> tuple[Node, list[str]]:
@@ -79,8 +79,8 @@ class ArraySpec:
         lengths = tuple(1 if isnan(length) else length for length in shape)
         shape = tuple(1 << 30 if isnan(length) else length for length in shape)
         arguments = {"dtype": self._storable_dtype(), **self.arguments, "shape": shape}
-        if self.labels.names and "_ARRAY_DIMENSIONS" not in (arguments.get("attributes") or {}):
-            arguments.setdefault("dimension_names", self.labels.names)
+        if self.metadata.names and "_ARRAY_DIMENSIONS" not in (arguments.get("attributes") or {}):
+            arguments.setdefault("dimension_names", self.metadata.names)
         chunks = shapes.default_chunks(shape, self.blocks, max(1, self.dtype.itemsize))
         names = tuple(arguments.get("dimension_names") or ())
         if chunking.is_by_name(sizes := arguments.get("chunks")):
@@ -99,7 +99,7 @@ class ArraySpec:
                 if isinstance(shards, tuple | list)
                 else chunks
             )
-        return self.labels.new_node(arguments, self.membership, declared)
+        return self.metadata.new_node(arguments, self.group_rules, declared)
 
     def plan(self, shape: tuple[int, ...]) -> WritePlan:
         """With one object to a region."""

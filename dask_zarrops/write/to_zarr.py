@@ -27,12 +27,12 @@ from dask_zarrops.write.commit.destination import Destination
 from dask_zarrops.write.commit.new import NewDestination, new_destination
 from dask_zarrops.write.commit.record import Phase
 from dask_zarrops.write.conversion import Conversion
+from dask_zarrops.write.existing_target import ExistingTarget
 from dask_zarrops.write.graph import WriteGraph
-from dask_zarrops.write.into import ExistingTarget
-from dask_zarrops.write.meaning.datasets import Membership
+from dask_zarrops.write.meaning.datasets import GroupRules
 from dask_zarrops.write.plan import WritePlan
 from dask_zarrops.write.sizes.pieces import pieces_of
-from dask_zarrops.write.source import Written
+from dask_zarrops.write.source import WriteInput
 from dask_zarrops.write.spec import (
     ArraySpec,
     for_view,
@@ -124,15 +124,16 @@ def to_zarr(
                 "arr is None, which stands for an interrupted update only with resume=True"
             )
         target = ExistingTarget.at(url, component, storage_options, region, arguments)
+        target = target.where_half_applied() if region is None else target
         source, destination = target.staged_update(settings)
         spec = target.spec(source, destination)
     elif isinstance(url, zarr.Array) or region is not None or mode == "r+":
         target = ExistingTarget.at(url, component, storage_options, region, arguments)
-        source = target.fitted(Written.of(arr, settings, decode), decode)
+        source = target.fitted(WriteInput.of(arr, settings, decode), decode)
         destination = target.destination(resume, source.origins)
         spec = target.spec(source, destination)
     else:
-        source, root = Written.of(arr, settings, decode), locate_target(url, storage_options)
+        source, root = WriteInput.of(arr, settings, decode), locate_target(url, storage_options)
         destination = new_destination(root, component, overwrite, resume, source.origins)
         spec = _new_array(source, destination, arguments)
     lazy_shape = sizes == "stage" and any(map(isnan, source.array.shape))
@@ -141,7 +142,7 @@ def to_zarr(
             'with sizes="stage" the shape is not known yet, so return_stored needs compute=True'
         )
     destination = replace(destination, is_read_back=return_stored)
-    record = destination.workspace.record() if resume and source.source.is_resident else None
+    record = destination.workspace.record() if resume and source.is_in_memory else None
     was_complete = record is not None and record.phase is Phase.COMMITTED
     if was_complete and not compute:
         raise _completed_otherwise(destination.target, "cannot be compared with it lazily")
@@ -161,7 +162,7 @@ def to_zarr(
 
 
 def _new_array(
-    source: Written, destination: NewDestination, arguments: dict[str, Any]
+    source: WriteInput, destination: NewDestination, arguments: dict[str, Any]
 ) -> ArraySpec:
     if "compressor" in arguments:  # The spelling of zarr.create, which older Dask calls.
         arguments["compressors"] = arguments.pop("compressor")
@@ -173,13 +174,13 @@ def _new_array(
     array = source.array
     spec = ArraySpec(
         workspace=destination.workspace,
-        settings=source.source.settings,
+        settings=source.settings,
         dtype=array.dtype,
         blocks=array.chunks,
         write_empty=writes_empty_chunks(arguments),
         arguments=arguments,
-        labels=source.labels,
-        membership=Membership.of(destination.group, destination.given),
+        metadata=source.metadata,
+        group_rules=GroupRules.of(destination.group, destination.given),
     )
     if lost := spec.new_node(array.shape)[1]:
         warnings.warn("not carried over:\n  " + "\n  ".join(lost), NotCarriedWarning, stacklevel=3)
@@ -187,11 +188,11 @@ def _new_array(
 
 
 def _planned(
-    source: Written, destination: Destination, spec: ArraySpec, lazy_shape: bool, lazy: bool
+    source: WriteInput, destination: Destination, spec: ArraySpec, lazy_shape: bool, lazy: bool
 ) -> tuple[WriteGraph, WritePlan | None]:
     """The graph, and the plan unless that has to wait for the shape."""
     array, settings, target = source.array, spec.settings, destination.target
-    conversion, in_memory = spec.conversion(array.shape), source.source.is_resident
+    conversion, in_memory = spec.conversion(array.shape), source.is_in_memory
     staged = lazy_shape or destination.must_stage
     if staged and not target.can_delete:
         raise TargetError(
@@ -213,14 +214,18 @@ def _planned(
     shaped = (plan.node.objects(), plan.region_shape) if plan else spec.node(array.shape).objects()
     blocks = repr(extents), repr(pieces.array.chunks), staged, spec.write_empty
     facts = source.lasting_name, source.origins.stamps(target), shaped, blocks
-    destination = _identified(destination, source, facts)
-    doubts = destination.doubts_progress
-    if doubts and (staged or pieces.split):  # What was staged may be of the source as it was.
+    if not source.is_stand_in:
+        outline = source.outline if destination.must_stage else None
+        destination = destination.identified(facts, source.origins, outline)
+    may_have_changed = destination.source_may_have_changed
+    if may_have_changed and (
+        staged or pieces.split
+    ):  # What was staged may be of the source as it was.
         destination = replace(destination, resume=False)
     destination = destination.for_later() if lazy else destination
     graph = WriteGraph(destination, settings, {"": plan.node} if plan else {}, lazy)
     resumed = graph.progress.is_resumed
-    spec = replace(spec, resumed=resumed, compares=resumed and (doubts or in_memory))
+    spec = replace(spec, resumed=resumed, compares=resumed and (may_have_changed or in_memory))
     if staged or pieces.split:
         graph.add_staged(spec.plan_for_blocks, pieces, extents, conversion)
     elif tiling and plan:
@@ -234,25 +239,6 @@ def _planned(
     elif view and plan:
         graph.add_view(replace(plan, resumed=resumed, compares=spec.compares), view)
     return graph, plan
-
-
-def _identified(destination: Destination, source: Written, facts: object) -> Destination:
-    if destination.fingerprint:  # It finishes a staged update, whatever that was made of.
-        return destination
-    outline = source.outline if destination.must_stage else None
-    destination = destination.identified(facts, source.origins, outline)
-    record = destination.workspace.record() if destination.resume else None
-    if not (record and record.is_half_applied) or record.fingerprint == destination.fingerprint:
-        return destination
-    if record.outline is not None:
-        return destination  # It is another write, and will be refused.
-    warnings.warn(
-        f"finishing the interrupted update of {destination.target.label} from its staged blocks. Its "
-        "record is from release 0.1 and cannot show whether this call is the same one; if it is "
-        "not, make it again",
-        stacklevel=4,
-    )
-    return destination.continuing(record)
 
 
 def _check_same_values(

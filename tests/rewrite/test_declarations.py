@@ -1,5 +1,6 @@
 """What a graph declares, or passes to a known function, never changes a result."""
 
+import operator
 from functools import partial
 
 import dask
@@ -116,6 +117,17 @@ def test_an_operand_that_is_not_as_declared(x, lie, either_kernels):
 )
 def test_an_operand_that_is_proved_is_still_fused(x, operand):
     assert_fused_like_stock([(x - operand(x)).max(axis=1)], of_singles=True)
+
+
+@pytest.mark.parametrize(
+    "operand",
+    [
+        lambda y: y.map_blocks(np.median, axis=0, keepdims=True, dtype="f4"),
+        lambda y: da.Array({("cut", 0): (operator.getitem, DATA, 0)}, "cut", ((10,),), "i4"),
+    ],
+)
+def test_a_known_function_does_not_prove_a_declaration(x, operand):
+    assert_as_stock((x - operand(da.from_array(DATA, (4, 5)))).max())
 
 
 def test_the_functions_never_take_a_wrong_declaration_into_a_kernel(x, either_kernels):

@@ -8,6 +8,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.ndimage
+import xarray as xr
 import zarr
 
 import dask_zarrops as zo
@@ -89,6 +90,20 @@ def test_changing_a_source_in_place(tmp_path, monkeypatch, writer, change, plugi
     assert measured.chunks["decoded"] == 8
 
 
+@pytest.mark.parametrize(
+    "handle", [dask.delayed, lambda target: dask.delayed(zarr.open_array)(target.store)]
+)
+def test_a_target_that_reaches_the_function_through_the_graph(tmp_path, handle, plugin):
+    def put(block, target, block_info=None):
+        target[span_of(block_info)] = block
+        return block
+
+    target = saved(tmp_path, VALUES, (8,))
+    x = da.from_zarr(target)
+    (x - x.mean())[::-1].map_blocks(put, handle(target), meta=VALUES[:0]).compute(scheduler="sync")
+    np.testing.assert_allclose(target[:], (VALUES - VALUES.mean())[::-1])
+
+
 def test_a_second_scan_does_not_follow_a_function_that_may_write(tmp_path, plugin):
     target = saved(tmp_path, VALUES, (8,))
     x = da.from_zarr(target)
@@ -110,3 +125,22 @@ def test_a_function_that_waits_for_every_scan_stops_none(tmp_path):
 def test_a_function_that_can_reach_no_store_does_not_stop_a_second_read(tmp_path, function):
     x = da.from_zarr(saved(tmp_path, VALUES, (8,)))
     assert zo.explain((x - x.mean()).map_blocks(function)).results[0].reads_again
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda a: a.fillna(0),
+        lambda a: np.exp(a).cumsum("t"),
+        lambda a: a.rolling(t=3).mean(),
+        lambda a: a.interp(t=[0.5, 9.5]),
+        lambda a: a.sortby("t", ascending=False),
+        lambda a: a.where(a > 0).to_dataset().to_zarr({}, compute=False, consolidated=False),
+    ],
+)
+def test_xarrays_own_steps_do_not_stop_a_second_read(tmp_path, step):
+    dataset = xr.Dataset({"v": (("t", "x"), VALUES.reshape(16, 4))}, {"t": np.arange(16.0)})
+    dataset.chunk(t=4).to_zarr(tmp_path)
+    v = xr.open_zarr(tmp_path).v
+    result = step((v - v.mean()).rename("v"))
+    assert "may write" not in repr(zo.explain(getattr(result, "data", result)))

@@ -98,7 +98,6 @@ def test_gdals_fill_value_is_missing(tmp_path, zarr_format, missing):
     [
         ("a", {}, None),
         ("a", {"vcf_zarr_version": "0.4"}, "samples"),
-        ("a", {}, "variants"),
         ("0", {"multiscales": [{"datasets": [{"path": "0"}]}]}, "x"),
         ("s/image", {"multiscales": [{"datasets": [{"path": "s/image"}]}]}, "x"),
     ],
@@ -120,3 +119,22 @@ def test_a_missing_label_is_background_and_a_missing_condition_fails(tmp_path):
     assert zo.regionprops(marked, decode=False).compute()["label"].tolist() == [1, 2, 255]
     assert zo.sum(np.arange(4), where=marked).compute() == 2
     assert zo.sum(np.arange(4), where=marked, decode=False).compute() == 3
+
+
+@pytest.mark.parametrize(("dimension", "missing"), [("variants", -9), ("x", 0)])
+def test_what_xarray_masks_in_its_own_format_2_store_is_missing(tmp_path, dimension, missing):
+    dataset = xr.Dataset({"v": (dimension, [1, np.nan, 3])})
+    dataset.to_zarr(tmp_path, zarr_format=2, encoding={"v": {"dtype": "i2", "_FillValue": missing}})
+    assert zo.mean(tmp_path / "v", skipna=True).compute() == 2
+
+
+def test_unsigned_as_hdf5_spells_it(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("v", data=np.int8([1, -56])).attrs["_Unsigned"] = np.bytes_("true")
+    assert zo.max(tmp_path / "a.h5/v").compute() == 200
+
+
+def test_a_histogram_finds_its_range_among_the_values_that_are_not_missing(paths):
+    expected = np.histogram(VALUES[~np.isnan(VALUES)], 4)
+    for found, right in zip(dask.compute(*zo.histogram(paths[1], 4)), expected):
+        assert_same(found, right)

@@ -189,11 +189,18 @@ def test_a_store_with_only_consolidated_metadata(zarr_format, wrap, plugin):
     zo.to_zarr(values[::-1], group["v"])
     da.store(da.from_array(values, 2), group["empty"], lock=False)
     np.testing.assert_array_equal([group["v"][:][::-1], group["empty"][:]], [values, values])
+    with pytest.raises(zo.TargetExistsError, match="already exists"):
+        zo.to_zarr(values, wrap("s"), "v")
+    zo.to_zarr(values + 1, wrap("s"), "v", overwrite=True)
+    np.testing.assert_array_equal(xr.open_zarr("s").v, values + 1)
+    zo.copy("copy", wrap("s"), overwrite=True)
+    xr.testing.assert_identical(xr.open_zarr("s").load(), original)
 
 
 def test_a_deleted_member_of_a_consolidated_group_is_still_an_error(plugin):
-    xr.Dataset({"v": ("t", A), "w": ("t", A)}).chunk().to_zarr("s")
+    xr.Dataset(dict.fromkeys("uvw", ("t", A))).chunk().to_zarr("s")
     opened = xr.open_zarr("s")
+    shutil.rmtree("s/u")
     shutil.rmtree("s/v")
     with pytest.raises(zo.SourceNotFoundError):
         opened.v.sum().compute()

@@ -201,7 +201,7 @@ class TestS3:
         url = f"s3://data/marked-{client}"
         zo.to_zarr(DATA, url, "a", s3, chunks=(20, 20))
         files = import_module("s3fs").S3FileSystem(**s3, skip_instance_cache=True)
-        for marker in ("", "a/", "a/c/", "a/c/1/", "new/"):
+        for marker in ("", "a/", "a/c/", "a/c/1/", "new/", "new/c/"):
             files.call_s3("put_object", Bucket="data", Key=f"marked-{client}/{marker}", Body=b"")
         store = url if client == "s3fs" else obstore_at(f"marked-{client}", s3)
         zo.to_zarr(DATA + 1, store, "a", s3, overwrite=True)

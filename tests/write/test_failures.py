@@ -82,6 +82,8 @@ def test_no_other_call_takes_the_place_of_a_half_applied_update(region):
         lambda: zo.to_zarr(x + 200, target, region=region, resume=True),
         lambda: zo.to_zarr(x[::-1] + 100, target, region=region, resume=True),
         lambda: zo.to_zarr(x + 100, target, region=region),
+        lambda: zo.to_zarr(x * 2 + 50, target, region=region, resume=True),
+        lambda: zo.to_zarr(A[box], target, region=region),
         lambda: zo.to_zarr(A[:4], target, region=np.s_[:4]),
         lambda: zo.to_zarr(x, "a", overwrite=True),
         lambda: zo.copy("a", "a", overwrite=True),
@@ -89,13 +91,49 @@ def test_no_other_call_takes_the_place_of_a_half_applied_update(region):
         with pytest.raises(zo.TargetError, match=r"only copy.*to_zarr\(None") as refusal:
             other()
         assert "delete" not in str(refusal.value)
-    zo.to_zarr(None, target, region=region, resume=True)
+    zo.to_zarr(None, target, resume=True)
     expected = A.copy()
     expected[box] += 100
     assert_same(target[:], expected)
     assert_plain_zarr(Path("a").absolute())
-    with pytest.raises(zo.TargetError, match="no update of that region"):
+    with pytest.raises(zo.TargetError, match="no update of .* is half done"):
         zo.to_zarr(None, target, region=region, resume=True)
+
+
+def adding(number):
+    return lambda x: x.map_blocks(lambda block: block + number)
+
+
+@pytest.mark.parametrize(
+    ("update", "other"), [(lambda x: (x + 1) * 2, lambda x: x * 2 + 1), (adding(1), adding(9))]
+)
+def test_a_similar_update_is_not_taken_for_the_interrupted_one(update, other):
+    target = saved("a", A, (2, 2))
+    with disk_full_after(5):
+        zo.to_zarr(update(da.from_zarr(target)), target)
+    with pytest.raises(zo.TargetError, match="differs"):
+        zo.to_zarr(other(da.from_zarr(target)), target, resume=True)
+
+
+def test_an_update_is_finished_after_an_append():
+    target = saved("a", A, (3, 3))
+    with disk_full_after(2):
+        zo.to_zarr(da.from_zarr(target) + 100, target)
+    target.append(-A)
+    zo.to_zarr(None, "a", resume=True)
+    assert_same(target[:], np.concatenate([A + 100, -A]))
+
+
+def test_an_update_stops_in_time_for_a_rival_that_shares_no_lock():
+    def rival_begins(block):
+        Path("a/.zarrops-at-0-0_0-0-ab").mkdir(exist_ok=True)
+        return block + 1
+
+    target = saved("a", A, (2, 2))
+    with pytest.raises(zo.TargetError, match="has changed nothing"):
+        zo.to_zarr(da.from_zarr(target).map_blocks(rival_begins, meta=A[:0]), target)
+    assert_same(target[:], A)
+    assert not list(Path("a").rglob("staged"))
 
 
 def test_staged_blocks_of_uneven_and_empty_shapes_find_their_places():
@@ -165,20 +203,38 @@ def test_a_source_that_changes_between_a_lazy_resume_and_its_computation():
         lazy.compute()
 
 
-def test_resuming_notices_a_changed_file_that_tasks_open_by_name():
+def load_row(place, block_id):
+    return np.load(place.format(block_id[0]) if "{}" in place else f"{place}/{block_id[0]}.npy")[
+        None
+    ]
+
+
+@pytest.mark.parametrize("is_swapped", [False, True])
+@pytest.mark.parametrize("named", ["each file", "rows", "rows/{}.npy"])
+def test_resuming_notices_changed_files_that_tasks_open(named, is_swapped):
     def write(**options):
-        rows = [dask.delayed(np.load, pure=True)(f"{n}.npy") for n in range(4)]
-        zo.to_zarr(da.stack([da.from_delayed(row, (8,), A.dtype) for row in rows]), "t", **options)
+        if named == "each file":
+            rows = [dask.delayed(np.load, pure=True)(f"rows/{n}.npy") for n in range(4)]
+            x = da.stack([da.from_delayed(row, (8,), A.dtype) for row in rows])
+        else:
+            x = da.map_blocks(load_row, named, chunks=((1,) * 4, (8,)), meta=A[:0])
+        zo.to_zarr(x, "t", **options)
 
-    def save(values):
+    def save(folder, values):
+        os.makedirs(folder, exist_ok=True)
         for n in range(4):
-            np.save(f"{n}.npy", values[n])
-        time.sleep(0.05)
+            np.save(f"{folder}/{n}.npy", values[n])
 
-    save(A)
+    save("rows", A)
+    save("next", -A)
+    time.sleep(0.05)
     with disk_full_after(2):
         write()
-    save(-A)
+    if is_swapped:
+        os.rename("rows", "old")
+        os.rename("next", "rows")
+    else:
+        save("rows", -A)
     write(resume=True)
     assert_same(zarr.open_array("t")[:], -A[:4])
 
@@ -267,7 +323,7 @@ def test_a_write_whose_request_is_under_way_is_not_taken_over(later, by_path):
     [
         ("elsewhere", 1, 60, True),
         ("elsewhere", 1, 3600, False),
-        (socket.gethostname(), os.getppid(), 60, True),
+        (socket.gethostname(), os.getppid(), 0, True),
         (socket.gethostname(), 2**22 + 1, 0, False),
     ],
     ids=["recent", "run out", "running here", "killed here"],

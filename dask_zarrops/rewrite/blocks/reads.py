@@ -230,7 +230,7 @@ class ReadRewriter:
 
 
 def _may_read_later(lineage: Lineage, layers: set[str]) -> bool:
-    """Whether several of these blocks may come from one of stock's, which it reads before them all."""
+    """Whether we could read a chunk later than stock does, as after a rechunk or if it is used twice."""
     if any(str(name).startswith("rechunk-") for name in layers):
         return True
     uses = [given.source_token for segment in lineage.view.segments for given in segment.inputs]

@@ -84,6 +84,9 @@ def _fused(
     kept = tuple(axis for axis in range(ndim) if axis not in axes)
     if view.dtype.kind not in "iuf" or view.dtype == np.float16:
         raise Unfusable(f"its values are {view.dtype}")
+    is_swapped = any(not stored.layout.declared_dtype.isnative for stored in view.stored)
+    if is_swapped and call.keywords.get("method", "linear") != "linear":
+        raise Unfusable("it may keep the byte order of its big-endian values")
     quantiles, dtype = _quantiles(call, view, axes)
     shown = range(ndim) if keepdims else kept
     if (

@@ -30,7 +30,7 @@ _TRUTH = Operation(chunk.astype, "astype", {"astype_dtype": np.dtype(bool)})
 
 
 def is_reduction(name: object) -> bool:
-    """Only a filter: what is fused is decided by the identity of functions."""
+    """Whether the layer's name suggests a reduction. Its functions are checked later."""
     return isinstance(name, str) and (
         ("-aggregate-" in name and not name.startswith("groupby_"))
         or flox.is_result(name)

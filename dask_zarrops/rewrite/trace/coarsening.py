@@ -37,7 +37,7 @@ class Coarsening(NamedTuple):
 
 
 def is_coarsening(name: object) -> bool:
-    """Only a filter."""
+    """Whether the layer's name suggests a coarsening. The tasks are checked later."""
     return isinstance(name, str) and name.startswith("coarsen-")
 
 

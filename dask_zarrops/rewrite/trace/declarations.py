@@ -30,7 +30,7 @@ from dask_zarrops.rewrite.nodes import (
     reference,
     unwrapped,
 )
-from dask_zarrops.rewrite.trace import elementwise, flox, reads
+from dask_zarrops.rewrite.trace import elementwise, flox, reads, reshapes
 from dask_zarrops.rewrite.trace.quantiles import block_dtype, is_quantile_function
 from dask_zarrops.rewrite.trace.trees import MERGES, check_options, tree_at
 from dask_zarrops.rewrite.vocabulary import user_word
@@ -38,16 +38,23 @@ from dask_zarrops.scan.blocks import ViewSlicer
 from dask_zarrops.scan.graph import OutputLayer
 
 _MOVERS = (operator.getitem, M.reshape, np.broadcast_to)
-_MOVERS_AND_MAKERS_OF_DASK = {
-    "dask.array.chunk": {"getitem", "arange", "linspace"},
+_MOVERS_OF_DASK = {
+    "dask.array.chunk": {"getitem"},
     "dask.array.core": {
         *("concatenate3", "concatenate_shaped"),
         *("_vindex_merge", "_vindex_slice_and_transpose"),
     },
     "dask.array._shuffle": {"_getitem", "concatenate_arrays"},
+}
+"""By name, since they differ between releases."""
+_MAKERS = {
+    "dask.array.chunk": {"arange", "linspace"},
     "dask.array.random": {"_apply_random", "_apply_random_func"},
 }
-"""By name, since they differ between releases. Dask itself works out what their layers declare."""
+"""Dask itself works out what their layers declare."""
+_CHECKS = {
+    module: {"_weight_check"} for module in ("xarray.computation.weighted", "xarray.core.weighted")
+}
 _LIBRARIES_THAT_KNOW_THEIR_DTYPE = {"h5py", "xarray", "zarr"}
 
 
@@ -116,17 +123,16 @@ class Declarations:
         if flox.makes_codes(call.function):
             return self._declared_dtype(layer.output)
         operands = _operands(call)
-        dtypes = [self._declared_dtype(operand.name) for operand in operands[:1]]
-        if _keeps_dtype(call):
-            return dtypes[0]
+        if call.function in (np.transpose, np.swapaxes):
+            reshapes.transposed_order(layer, call)
+            return self._declared_dtype(operands[0].name)
+        if call.function is getitem_variadic or elementwise.is_masking(call):
+            return self._declared_dtype(operands[0].name)
+        if _hands_on(call):
+            self._check_chunks(layer, operands)
+            return self._declared_dtype(operands[0].name)
         if is_quantile_function(call.function):
-            chunks = self._declared(operands[0].name)["chunks"]
-            arguments = [
-                0.5 * np.ones(1, self._declared_dtype(own.name)) if type(own) is Operand else own
-                for own in call.arguments[1:]
-            ]
-            sampled = call._replace(arguments=tuple(arguments))
-            return block_dtype(sampled, dtypes[0], tuple(map(sum, chunks)))
+            return self._dtype_of_quantiles(layer, call)
         if call.function is not einsumfuncs.chunk_einsum:
             elementwise.operation_of(layer.output, call)
             elementwise.check_alignment(layer, call)
@@ -139,6 +145,22 @@ class Declarations:
         )
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
             return call.function(*samples, **call.keywords).dtype
+
+    def _dtype_of_quantiles(self, layer: Blockwise, call: Invocation) -> DType:
+        values, *others = call.arguments
+        chunks = self._declared(values.name)["chunks"]
+        axes = np.lib.array_utils.normalize_axis_tuple(call.keywords["axis"], len(chunks))
+        _require(all(len(chunks[axis]) == 1 for axis in axes))
+        expected = [(1,) if axis in axes else sizes for axis, sizes in enumerate(chunks)]
+        if not call.keywords.get("keepdims"):
+            expected = [sizes for axis, sizes in enumerate(expected) if axis not in axes]
+        declared = list(self._declared(layer.output)["chunks"])
+        _require(declared[len(declared) - len(expected) :] == expected)
+        samples = (
+            np.ones(1, self._declared_dtype(q.name)) if type(q) is Operand else q for q in others
+        )
+        sampled = call._replace(arguments=tuple(samples))
+        return block_dtype(sampled, self._declared_dtype(values.name), tuple(map(sum, chunks)))
 
     def _check_chunks(self, layer: Blockwise, operands: list[Operand]) -> None:
         """An elementwise step has the chunks of its operands, whatever ``chunks=`` claimed."""
@@ -163,7 +185,10 @@ class Declarations:
                 block = reads.held(node)
                 _require(_is_plain(block) and block.dtype == declared["dtype"])
                 _require(block.shape == shapes[key])
-        _require(all(map(_moves_or_makes, functions.values())))
+        if movers := [function for function in functions.values() if not _is_in(_MAKERS, function)]:
+            _require(all(own in _MOVERS or _is_in(_MOVERS_OF_DASK, own) for own in movers))
+            dtypes = set(map(self._declared_dtype, self._graph.dependencies[name]))
+            _require(dtypes == {np.dtype(declared["dtype"])})
 
     def _declared(self, name: str) -> Any:
         declared = self._graph.layers[name].collection_annotations
@@ -195,14 +220,13 @@ def _dtype_of_slices(holder: Any) -> DType:
     return holder.view.dtype if type(holder) is ViewSlicer else np.dtype(holder.dtype)
 
 
-def _keeps_dtype(call: Invocation) -> bool:
-    """Whether it only reorders a block, masks it, or sends it to a GPU."""
+def _hands_on(call: Invocation) -> bool:
+    """Whether it gives back its block, or a copy on the host or on a GPU."""
     to_device = getattr(sys.modules.get("cupy"), "asarray", None)
-    is_upload = call.function is to_device and len(call.arguments) == 1 and not call.keywords
-    reorders = call.function in (np.transpose, np.swapaxes, getitem_variadic)
-    return is_upload or reorders or elementwise.is_masking(call)
+    is_known = call.function in (to_device, np.copy) or _is_in(_CHECKS, call.function)
+    return is_known and len(call.arguments) == 1 and not call.keywords
 
 
-def _moves_or_makes(function: Any) -> bool:
-    names = _MOVERS_AND_MAKERS_OF_DASK.get(getattr(function, "__module__", ""), ())
-    return function in _MOVERS or getattr(function, "__name__", None) in names
+def _is_in(names_by_module: dict[str, set[str]], function: Any) -> bool:
+    names = names_by_module.get(getattr(function, "__module__", ""), ())
+    return getattr(function, "__name__", None) in names

@@ -158,7 +158,7 @@ class Tracer:
         if (size := prod(shape) * source.dtype.itemsize) > self._settings.task_bytes:
             raise Unfusable(f"{reason}, and at {format_bytes(size)} it is over zarrops.task-memory")
         if doubt := self._declarations.doubt_about(name):
-            raise Unfusable(f"{reason}, and {doubt}")
+            raise Unfusable(reason if doubt in reason else f"{reason}, and {doubt}")
         return Lineage(ArrayView.of(source, shape), source.chunks, reason=reason)
 
     def _rule_for(self, name: str, layer: Layer) -> Lineage:
@@ -267,17 +267,7 @@ class Tracer:
         )
 
     def _transposed(self, layer: Blockwise, call: Invocation) -> Lineage:
-        operand = call.arguments[0]
-        if not isinstance(operand, Operand) or len(call.arguments) > 1:
-            raise unknown(layer.output)
-        order = list(call.keywords.get("axes") or range(len(operand.indices)))
-        if call.function is np.swapaxes:
-            one, other = call.keywords["axis1"], call.keywords["axis2"]
-            order[one], order[other] = order[other], order[one]
-        elif not call.keywords.get("axes"):
-            raise unknown(layer.output)
-        if tuple(operand.indices[axis] for axis in order) != layer.output_indices:
-            raise unknown(layer.output)
+        operand, order = call.arguments[0], reshapes.transposed_order(layer, call)
         source = self._operand(operand.name)
         source = replace(source, chunks=tuple(source.chunks[axis] for axis in order))
         if source.reorderings:

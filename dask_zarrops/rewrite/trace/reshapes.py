@@ -5,11 +5,12 @@ from itertools import product
 from math import prod
 
 import numpy as np
+from dask.blockwise import Blockwise
 from dask.highlevelgraph import Layer, MaterializedLayer
 from dask.utils import M
 
 from dask_zarrops.plan.expressions import Chunks
-from dask_zarrops.rewrite.nodes import Unfusable, call_of, reference, unknown
+from dask_zarrops.rewrite.nodes import Invocation, Operand, Unfusable, call_of, reference, unknown
 from dask_zarrops.rewrite.trace.regroup import block_grid
 
 
@@ -79,3 +80,19 @@ def _chunks_of(shapes: list[tuple[int, ...]], counts: tuple[int, ...]) -> Chunks
         tuple(shapes[i * prod(counts[axis + 1 :])][axis] for i in range(count))
         for axis, count in enumerate(counts)
     )
+
+
+def transposed_order(layer: Blockwise, call: Invocation) -> list[int]:
+    """Check that a layer moves its blocks as ``transpose`` or ``swapaxes`` moves their elements."""
+    operand = call.arguments[0]
+    if not isinstance(operand, Operand) or len(call.arguments) > 1:
+        raise unknown(layer.output)
+    order = list(call.keywords.get("axes") or range(len(operand.indices)))
+    if call.function is np.swapaxes:
+        one, other = call.keywords["axis1"], call.keywords["axis2"]
+        order[one], order[other] = order[other], order[one]
+    elif not call.keywords.get("axes"):
+        raise unknown(layer.output)
+    if tuple(operand.indices[axis] for axis in order) != layer.output_indices:
+        raise unknown(layer.output)
+    return order

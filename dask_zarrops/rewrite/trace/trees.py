@@ -105,10 +105,10 @@ class Tree:
                     fits = call.function is merges[-1] and call.keywords == self.last.keywords
                 else:
                     fits = call.function is merges[0] and bool(call.keywords.get("keepdims"))
-                if not (fits and self._has_plain_options(call)):
+                if not (fits and self.has_plain_options(call)):
                     raise unrecognised()
 
-    def _has_plain_options(self, merge: Invocation) -> bool:
+    def has_plain_options(self, merge: Invocation) -> bool:
         options, first = merge.keywords, self.first.keywords
         if merge.arguments or options.keys() - _MERGE_OPTIONS or options.get("order", 2) != 2:
             return False
@@ -131,7 +131,7 @@ def check_options(tree: Tree) -> None:
     skips = options.get("sum") is chunk.nansum and options.get("numel") is reductions.nannumel
     if ("sum" in options or "numel" in options) and not skips:
         raise unrecognised()
-    if tree.last.keywords.get("order", 2) != 2:
+    if not tree.has_plain_options(tree.last):
         raise unrecognised()
     if not tree.axes:
         raise Unfusable("it reduces no axis")

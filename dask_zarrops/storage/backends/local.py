@@ -118,11 +118,11 @@ class LocalBackend(Location):
     def remove(self, path: str) -> None:
         full = os.path.normpath(os.path.join(self.path, path))
         if os.path.islink(full) or os.path.isfile(full):
-            system.patiently(os.unlink, full)
+            system.retry_if_in_use(os.unlink, full)
             return
         for attempts_left in (2, 1, 0):
             try:
-                return system.patiently(shutil.rmtree, full)
+                return system.retry_if_in_use(shutil.rmtree, full)
             except OSError:  # Gone, or a task that was still running has just changed it.
                 if not os.path.lexists(full):
                     return
@@ -239,7 +239,7 @@ class _Files:
 
     def _move_to(self, path: str) -> None:
         try:
-            return system.patiently(os.replace, self._partial, path)
+            return system.retry_if_in_use(os.replace, self._partial, path)
         except OSError as error:
             if error.errno != errno.EXDEV:
                 raise
@@ -248,7 +248,7 @@ class _Files:
         try:
             shutil.copyfile(self._partial, beside)
             os.unlink(self._partial)  # It fails if the write was cleared away meanwhile.
-            system.patiently(os.replace, beside, path)
+            system.retry_if_in_use(os.replace, beside, path)
         finally:
             with suppress(FileNotFoundError):
                 os.unlink(beside)
@@ -256,6 +256,6 @@ class _Files:
     def delete(self, key: str) -> None:
         try:
             with suppress(FileNotFoundError):
-                system.patiently(os.unlink, os.path.join(self._folder.path, key))
+                system.retry_if_in_use(os.unlink, os.path.join(self._folder.path, key))
         except OSError as error:
             raise self._folder.unwritable(key, error, "delete") from error

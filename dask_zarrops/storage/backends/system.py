@@ -3,11 +3,15 @@
 import ctypes
 import os
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
+
+import locket
+from dask.base import tokenize
 
 _HELD_BRIEFLY = (5, 32)
 """Windows's "access denied" and "sharing violation", as while a reader or a scanner has the file."""
@@ -20,7 +24,7 @@ def is_windows() -> bool:
     return sys.platform == "win32"
 
 
-def patiently(change: Callable[..., None], *paths: str) -> None:
+def retry_if_in_use(change: Callable[..., None], *paths: str) -> None:
     """Rename or delete, trying again for a moment while Windows says that the file is in use."""
     for delay in _RETRY_DELAYS_SECONDS:
         try:
@@ -34,12 +38,15 @@ def patiently(change: Callable[..., None], *paths: str) -> None:
 
 @contextmanager
 def locked_folder(path: str) -> Iterator[None]:
-    """Keep out other threads, and other processes too where the system can lock a folder."""
+    """Keep out other threads, and other processes as far as the file system allows."""
     with _threads_lock, ExitStack() as stack:
-        with suppress(ImportError, OSError):  # Windows and some network file systems cannot.
-            fcntl = import_module("fcntl")
-            stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        with suppress(OSError):  # Some network file systems have no locks.
+            if is_windows():  # It cannot lock a folder, so a file of this user's stands for it.
+                name = f"zarrops-{tokenize(os.path.normcase(os.path.realpath(path)))}.lock"
+                stack.enter_context(locket.lock_file(os.path.join(tempfile.gettempdir(), name)))
+            else:
+                fcntl = import_module("fcntl")
+                fcntl.flock(stack.enter_context(_opened(path, os.O_RDONLY)), fcntl.LOCK_EX)
         yield
 
 

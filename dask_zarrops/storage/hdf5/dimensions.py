@@ -12,6 +12,10 @@ def dimension_names(datasets: Mapping[str, Any], names_all: bool) -> dict[str, l
     ``names_all``, an axis without a name of its own gets one for its length, as in netCDF.
     """
     lengths = {_last_name(own): own.shape[0] for own in datasets.values() if _is_coordinate(own)}
+    # No axis may have the name of a scalar, and none has this length.
+    lengths |= {
+        path.rpartition("/")[2]: -1 for path, dataset in datasets.items() if not dataset.ndim
+    }
     names = {}
     for path, dataset in datasets.items():
         given = [_given_name(dataset, axis) for axis in range(dataset.ndim)]

@@ -26,13 +26,17 @@ _NAMES = (FILL, "missing_value", "scale_factor", "add_offset", "_Unsigned")
 
 
 def packing_in(attributes: Mapping[str, Any]) -> Packing:
-    """netCDF stores a single number as an array of one."""
-    found = ((name, attributes[name]) for name in _NAMES if name in attributes)
-    return {
-        name: value.flat[0] if isinstance(value, np.ndarray) and value.size == 1 else value
-        for name, value in found
-        if value is not None
-    }
+    """netCDF stores a single number as an array of one, and h5py gives its text as bytes."""
+    packing = {}
+    for name in _NAMES:
+        value = attributes.get(name)
+        if isinstance(value, np.ndarray) and value.size == 1:
+            value = value.flat[0]
+        if name == "_Unsigned" and isinstance(value, bytes):
+            value = value.decode(errors="replace")
+        if value is not None:
+            packing[name] = value
+    return packing
 
 
 def packing_of(node: Node, by_fill: bool = True) -> Packing:
@@ -51,32 +55,23 @@ def fill_marks_missing(node: Node) -> bool:
     return is_xarrays or GDAL_MARK in node.attributes
 
 
-def markers_in(packing: Packing) -> list[Any]:
+def missing_values_in(packing: Packing) -> list[Any]:
     """Return the numbers that stand for missing data, with the one to write first."""
-    listed = (np.ravel(packing.get(name, [])) for name in (FILL, "missing_value"))
-    return [
-        one.item() for own in listed if own.dtype.kind in "iuf" for one in own if not is_nan(one)
-    ]
+    missing_values = []
+    for name in (FILL, "missing_value"):
+        values = np.ravel(packing.get(name, []))
+        if values.dtype.kind in "iuf":
+            missing_values += values[~np.isnan(values)].tolist()
+    return missing_values
 
 
 def scaling_in(packing: Packing) -> Packing:
     """Return the entries that change the numbers that are not missing."""
-    idle = {"scale_factor": 1, "add_offset": 0, "_Unsigned": None}
-    return {name: packing[name] for name in idle if packing.get(name, idle[name]) != idle[name]}
-
-
-def changes_numbers(packing: Packing, zarr_format: int | None = None) -> list[str]:
-    """The entries that make real values differ from stored ones, as ``name=value``.
-
-    In format 2 a fill value of zero is every writer's default, so alone it is not taken as meant.
-    """
-    idle: dict[str, Any] = {"scale_factor": 1, "add_offset": 0}
-    idle |= {FILL: 0} if zarr_format == 2 else {}
-    return [
-        f"{name}={value}"
-        for name, value in packing.items()
-        if not is_nan(value) and not np.array_equal(value, idle.get(name, np.nan))
-    ]
+    idle: Packing = {"scale_factor": 1, "add_offset": 0, "_Unsigned": ""}
+    present = (name for name in idle if name in packing)
+    return {
+        name: packing[name] for name in present if not np.array_equal(packing[name], idle[name])
+    }
 
 
 def lost_precisions(packing: Packing) -> list[str]:

@@ -72,7 +72,10 @@ def _groups_above(location: Location) -> Iterator[tuple[Location, Node, str, str
 
 
 def _node_unless_absent(location: Location) -> Node | None:
-    """S3 refuses to say that a key is absent to those who may list only some prefixes."""
+    """Return the metadata here, or None if there is none that a reader could use.
+
+    S3 refuses to say that a key is absent to those who may list only some prefixes, so a listing decides.
+    """
     try:
         return read_node(location)
     except SourceError:  # No reader opens such a group, so none can be misled by it.

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from dask_zarrops.errors import SourceError
 from dask_zarrops.storage.backends.location import METADATA_KEYS, Location
+from dask_zarrops.storage.metadata.listed import listed_only
 from dask_zarrops.storage.metadata.nodes import Document, Node, members, read_node
 
 _NUMBER = re.compile(r"0|[1-9][0-9]*")
@@ -56,7 +57,10 @@ class KeySpace:
         with suppress(SourceError):
             if (root := read_node(location)) is None:
                 return cls()
-            return cls.of({"": root, **({} if root.is_array else members(location))})
+            if root.is_array:
+                return cls.of({"": root})
+            nodes = {"": root, **members(location)}
+            return cls.of(nodes | listed_only(location, nodes))
         return cls([NodeKeys("")])
 
     def __or__(self, other: "KeySpace") -> "KeySpace":

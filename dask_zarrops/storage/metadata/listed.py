@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from dask_zarrops.errors import ChunkError, SourceError
 from dask_zarrops.storage.backends.local import LocalBackend
-from dask_zarrops.storage.backends.location import MARKERS, Location
+from dask_zarrops.storage.backends.location import Location
 from dask_zarrops.storage.metadata.nodes import Document, Node, parsed
 
 _MAX_LEVELS = 4
@@ -43,7 +43,7 @@ def _is_deleted(group: Location, path: str, listed: Mapping[str, Node]) -> bool:
     arrays = [other for other, node in listed.items() if node.is_array and other != path]
     if not arrays:
         return bool(group.names())  # Plain HTTP lists nothing, whatever is there.
-    return any(group.get(f"{arrays[0]}/{marker}") is not None for marker in MARKERS)
+    return any(group.get(f"{other}/{listed[other].marker}") is not None for other in arrays)
 
 
 def listed_in(group: Location) -> dict[str, Node]:

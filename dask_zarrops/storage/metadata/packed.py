@@ -11,10 +11,12 @@ from dask_zarrops.storage.metadata.cf import (
     FILL,
     GDAL_MARK,
     Packing,
-    changes_numbers,
+    fill_marks_missing,
     is_nan,
     packing_of,
+    scaling_in,
 )
+from dask_zarrops.storage.metadata.listed import listed_node
 from dask_zarrops.storage.metadata.nodes import Node, read_node
 from dask_zarrops.storage.metadata.ome import image_in
 
@@ -26,27 +28,34 @@ _MAX_LEVEL_DEPTH = 2
 class Packed:
     label: str
     attributes: Packing
-    zarr_format: int | None = None
-    """Given if a fill value of zero may be only the format's default."""
+    zero_fill_is_data: bool = False
+    """Whether a missing value of zero may be only format 2's default, and so alone masks nothing."""
 
     @classmethod
     def at(cls, location: Location, node: Node) -> "Packed":
         """Return what a Zarr array's metadata says. In OME-Zarr and VCF-Zarr the fill value is data."""
         packing = packing_of(node)
-        if GDAL_MARK in node.attributes:
+        is_masked_by_xarray = node.zarr_format == 2 and GDAL_MARK not in node.attributes
+        if not is_masked_by_xarray or is_nan(packing.get(FILL, float("nan"))):
             return cls(location.label, packing)
-        is_masked_by_fill = node.zarr_format == 2 and not is_nan(packing.get(FILL, float("nan")))
-        if is_masked_by_fill and _is_of_another_convention(location, node):
-            packing = packing_of(node, by_fill=False)
-        return cls(location.label, packing, node.zarr_format)
+        if _is_ome_or_vcf(location, node):
+            return cls(location.label, packing_of(node, by_fill=False))
+        # xarray consolidates what it writes, and stores a zero there only as a missing value.
+        is_default = fill_marks_missing(node) and packing[FILL] == 0 and not listed_node(location)
+        return cls(location.label, packing, zero_fill_is_data=bool(is_default))
 
     @property
     def changes(self) -> str:
         """The attributes that make real values differ from stored ones, for a message."""
-        return ", ".join(changes_numbers(self.attributes, self.zarr_format))
+        entries = scaling_in(self.attributes)
+        for name in (FILL, "missing_value"):
+            value = self.attributes.get(name, float("nan"))
+            if not (is_nan(value) or (name == FILL and self.zero_fill_is_data)):
+                entries[name] = value
+        return ", ".join(f"{name}={value}" for name, value in entries.items())
 
     @property
-    def is_meant(self) -> bool:
+    def is_deliberate(self) -> bool:
         """Whether a writer chose it: it changes numbers, or marks NaN as xarray does for all floats."""
         return bool(self.changes) or is_nan(self.attributes.get(FILL))
 
@@ -64,18 +73,17 @@ class Packed:
         return xarray.decode_cf(dataset)["packed"].variable
 
 
-def _is_of_another_convention(location: Location, node: Node) -> bool:
-    """Both may name their dimensions as xarray does, without meaning what xarray makes of that."""
-    if (node.dimension_names or [""])[0] == "variants":
-        return True
-    path = ""
+def _is_ome_or_vcf(location: Location, node: Node) -> bool:
+    """Whether the array is an image's level or a field of variants, although it names its dimensions."""
+    path, is_in_a_group = "", False
     for _ in range(_MAX_LEVEL_DEPTH):
         if (above := location.parent()) is None:
             break
         location, path = above[0], f"{above[1]}/{path}".strip("/")
         with suppress(ChunkError, SourceError):
-            attributes = group.attributes if (group := read_node(location)) else {}
-            image = image_in(attributes, location.label)
-            if "vcf_zarr_version" in attributes or (image and path in image.levels):
-                return True
-    return False
+            if group := read_node(location):
+                is_in_a_group = True
+                image = image_in(group.attributes, location.label)
+                if "vcf_zarr_version" in group.attributes or (image and path in image.levels):
+                    return True
+    return not is_in_a_group and (node.dimension_names or [""])[0] == "variants"

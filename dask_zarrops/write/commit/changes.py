@@ -3,6 +3,8 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
+from pathlib import Path
 
 from dask_zarrops.storage.backends.location import is_work_file
 
@@ -12,12 +14,17 @@ _WHOLE_SECONDS_TICK_NS = 2_000_000_000
 """The same on a file system that keeps no fractions, such as FAT."""
 
 
-def may_have_changed(paths: tuple[str, ...] | None, since_ns: int | None) -> bool:
+def may_have_changed(paths: tuple[str, ...] | None, since_ns: int | None, target: str) -> bool:
     """With no paths or no time there is nothing to tell by, so anything may have."""
     if paths is None or since_ns is None:
         return True
     with suppress(OSError, RecursionError):
-        return any(_is_newer(status, since_ns) for path in paths for status in _statuses(path))
+        # A folder or a link on the way to a file may have been swapped for another.
+        # Those above the target show only that it has been written.
+        above = {folder for path in paths for folder in (Path(path), *Path(path).parents)}
+        above = {folder for folder in above if not Path(target).is_relative_to(folder.resolve())}
+        statuses = chain(map(os.lstat, above), *map(_statuses, paths))
+        return any(_is_newer(status, since_ns) for status in statuses)
     return True
 
 

@@ -1,6 +1,7 @@
 """The steps of any write: begin, prepare once the old data has been read, and commit."""
 
 import time
+import warnings
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Self
@@ -32,7 +33,7 @@ class Destination(ABC):
     """A hash of the source and the layout, which a resumed write has to match."""
     outline: str | None = None
     """See ``Record.outline``."""
-    vouching_paths: tuple[str, ...] | None = None
+    unchanged_source_paths: tuple[str, ...] | None = None
     """For a resumed write, the local sources whose times show that what it has done still holds."""
     has_ticket: bool = False
     is_read_back: bool = False
@@ -44,29 +45,41 @@ class Destination(ABC):
         return self.reads_target
 
     @property
-    def doubts_progress(self) -> bool:
+    def source_may_have_changed(self) -> bool:
         """Whether a source may have changed since the write that is resumed began."""
         record = self.resumed_record()
-        return record is not None and _rests_on_source(record) and self.vouching_paths is None
+        return (
+            record is not None
+            and _still_needs_source(record)
+            and self.unchanged_source_paths is None
+        )
 
     def identified(self, facts: object, origins: Origins, outline: object = None) -> Self:
-        """Return it with a hash of ``facts`` as its fingerprint, and with what vouches for its progress.
+        """Return it with its fingerprint, and if it resumes, with what shows its source unchanged.
 
-        An update in place that has read all it needs goes on under the fingerprint that it had, if
-        it has the same outline. Its staged blocks are the only copy, and no longer need the source.
+        An update that has read all its source goes on under the fingerprint that it had, if its
+        graph has the same outline.
         """
-        own = replace(
-            self, fingerprint=tokenize(facts), outline=tokenize(outline) if outline else None
-        )
-        if (record := self.workspace.record() if self.resume else None) is None:
-            return own
-        if not _rests_on_source(record):
-            is_the_same = record.outline is not None and record.outline == own.outline
-            return own.continuing(record) if is_the_same else own
-        paths = origins.local_paths()
-        return (
-            own if may_have_changed(paths, record.started) else replace(own, vouching_paths=paths)
-        )
+        outline = tokenize(outline) if outline else None
+        identified = replace(self, fingerprint=tokenize(facts), outline=outline)
+        record = self.workspace.record() if self.resume else None
+        if record is None:
+            return identified
+        if _still_needs_source(record):
+            paths = origins.local_paths(self.target)
+            if may_have_changed(paths, record.started, self.target.place.path):
+                return identified
+            return replace(identified, unchanged_source_paths=paths)
+        if record.outline is not None:
+            return identified.continuing(record) if record.outline == outline else identified
+        if record.is_half_applied and record.fingerprint != identified.fingerprint:
+            warnings.warn(
+                f"finishing the interrupted update of {self.target.label} from its staged blocks. Its "
+                "record cannot show whether this call is the same one; if it is not, make it again",
+                stacklevel=4,
+            )
+            return identified.continuing(record)
+        return identified
 
     def continuing(self, record: Record) -> Self:
         """Return it as the write that left this record."""
@@ -78,16 +91,21 @@ class Destination(ABC):
         if record is None or record.fingerprint is None:
             return None
         if not self.resume:
-            if record.is_half_applied and self.must_stage:
+            if record.is_half_applied and self._needs_old_values:
                 raise TargetError(
                     f"an interrupted write has changed part of {label}, which it was also reading, "
-                    f"so starting afresh would change that part twice; {self._how_to_finish}"
+                    f"and starting afresh could change that part twice; {self._how_to_finish}"
                 )
             return None
         if record.version != VERSION:
             raise TargetError(
                 f"cannot resume {label}: its progress record is damaged or has "
-                f"version {record.version}, not {VERSION}; {_AFRESH}"
+                f"version {record.version}, not {VERSION}; "
+                + (
+                    "finish it with the release that began it"
+                    if record.is_half_applied
+                    else _AFRESH
+                )
             )
         if record.phase is Phase.COMMITTED and record.fingerprint != self.fingerprint:
             raise TargetError(
@@ -132,11 +150,8 @@ class Destination(ABC):
             return False
         if not self._check_target(resumed):
             return False
-        if (
-            resumed
-            and self.vouching_paths
-            and may_have_changed(self.vouching_paths, resumed.started)
-        ):
+        paths = self.unchanged_source_paths
+        if resumed and paths and may_have_changed(paths, resumed.started, self.target.place.path):
             raise TargetError(
                 f"a source of {self.target.label} has changed since the call; repeat it"
             )
@@ -155,7 +170,7 @@ class Destination(ABC):
             if self.must_stage:  # The staged blocks are about to be the only copy.
                 self.workspace.flush()
             self._make_room(nodes)
-            self.workspace.advance(Phase.WRITING)
+            self._start_writing()
             if self.must_stage:
                 self.workspace.flush()
 
@@ -179,6 +194,11 @@ class Destination(ABC):
             f"{self.target.label} may be this write's own source and has been changed since the "
             "call, perhaps by this very write; running it again would apply it twice"
         )
+
+    @property
+    def _needs_old_values(self) -> bool:
+        """Whether what is at the target still matters once this write has begun."""
+        return self.must_stage
 
     @property
     def _how_to_finish(self) -> str:
@@ -206,6 +226,9 @@ class Destination(ABC):
     def _is_as_it_was(self, record: Record) -> bool:
         """Whether the old data that an unfinished write was reading has not been replaced since."""
         return True
+
+    def _start_writing(self) -> None:
+        self.workspace.advance(Phase.WRITING)
 
     def _mark_committed(self) -> None:
         self.workspace.advance(Phase.COMMITTED)
@@ -236,7 +259,7 @@ class Destination(ABC):
     def _discard(self, record: Record) -> None: ...
 
 
-def _rests_on_source(record: Record) -> bool:
+def _still_needs_source(record: Record) -> bool:
     """Whether finishing the write will take more values from its source."""
     return not (record.is_half_applied or record.phase is Phase.COMMITTED)
 

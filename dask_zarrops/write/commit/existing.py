@@ -3,7 +3,7 @@
 import re
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dask.base import tokenize
 
@@ -21,7 +21,7 @@ _REGION_AREA = re.compile(rf"{re.escape(WORK_AREA)}-at-([\d_-]*)-[0-9a-f]+")
 
 HOW_TO_FINISH = (
     "its staged blocks hold the only copy of the rest, so finish it: repeat its call with "
-    "resume=True, or call to_zarr(None, target, resume=True) with the region that it had"
+    "resume=True, or call to_zarr(None, target, resume=True)"
 )
 
 _committed: set[str] = set()
@@ -54,18 +54,39 @@ class ExistingDestination(Destination):
         return True
 
     @property
+    def _needs_old_values(self) -> bool:
+        """They stay wherever this write fails to replace them."""
+        return True
+
+    @property
     def _how_to_finish(self) -> str:
         return HOW_TO_FINISH
 
     def begin(self) -> bool:
-        if not self.workspace.own_record():
-            self._check_not_running(self.workspace.area)
-        return super().begin()
+        with self.target.locked():
+            if not self.workspace.own_record():
+                self._check_not_running(self.workspace.area)
+            return super().begin()
+
+    def _start_writing(self) -> None:
+        """Programs may share no lock, so each announces itself and then looks for the other.
+
+        Then either the later one sees that this update is half applied, or this one stops in time.
+        """
+        with self.target.locked():
+            super()._start_writing()
+            if self.must_stage and (rival := next(self._rivals(), None)):
+                self.workspace.advance(Phase.STAGING)
+                raise TargetError(
+                    f"another write to the same chunks of {self.target.label} has begun ({rival}), "
+                    "so this one has changed nothing"
+                )
 
     def _claim(self, record: Record) -> None:
         """Make any other write to one of our objects fail, since one of the two would be lost."""
         home, area = self.workspace.home, self.workspace.area
-        super()._claim(record)
+        region = [[positions.start, positions.stop, positions.step] for positions in self.region]
+        super()._claim(replace(record, region=region))
         self._check_not_running(area)  # A task of its last owner may have begun meanwhile.
         try:
             for rival in self._rivals():
@@ -132,6 +153,15 @@ def existing_destination(
         array=array,
         region=region,
     )
+
+
+def half_applied_region(target: Location) -> Region | None:
+    """Return the region of an unfinished update in an array, if there is one whose record says."""
+    for area in filter(_REGION_AREA.fullmatch, target.work_home().names()):
+        record = Workspace(target, area, "").record()
+        if record and record.is_half_applied and record.region is not None:
+            return tuple(range(*numbers) for numbers in record.region)
+    return None
 
 
 def check_nothing_half_applied(target: Location) -> None:

@@ -57,5 +57,12 @@ def _is_live(area: Location, key: str) -> bool:
         return False
     if (host, pid) == (socket.gethostname(), os.getpid()):
         return key in _held
-    is_gone = host == socket.gethostname() and not import_module("psutil").pid_exists(pid)
-    return not is_gone and age < 60 * LEASE_MINUTES
+    if host != socket.gethostname():
+        return age < 60 * LEASE_MINUTES
+    psutil = import_module("psutil")
+    with suppress(
+        psutil.NoSuchProcess
+    ):  # One that is younger than the lease has only the same number.
+        process = psutil.Process(pid)
+        return process.create_time() <= lease["time"] + 1 and process.status() != "zombie"
+    return False

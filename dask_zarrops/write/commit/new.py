@@ -23,6 +23,7 @@ from dask_zarrops.storage.backends.location import (
 from dask_zarrops.storage.backends.places import Kind, Overlap
 from dask_zarrops.storage.metadata.consolidation import group_above, refresh_above
 from dask_zarrops.storage.metadata.keys import KeySpace
+from dask_zarrops.storage.metadata.listed import listed_node
 from dask_zarrops.storage.metadata.nodes import Node, group_node, read_node
 from dask_zarrops.write.commit import swap
 from dask_zarrops.write.commit.destination import Destination, check_writable
@@ -159,7 +160,7 @@ class NewDestination(Destination):
         check_no_twins(nodes, workspace)
         if self._is_aside:
             location.clear(lambda key: not key.startswith(f"{WORK_AREA}/"))
-        old = KeySpace.stored_at(location) | _noted_keys(workspace)
+        old = _keys_in_use(location) | _noted_keys(workspace)
         workspace.note_keys(_WRITTEN, old | KeySpace.of(nodes))
         if old.nodes or old.any_chunk:
             self._clear(old)
@@ -298,7 +299,7 @@ def new_destination(
 
 def holds_zarr(target: Location, overwrite: bool) -> bool:
     """Whether there is an array or a group to replace. Raises if what is there must stay."""
-    occupied = _occupant(target) is not None
+    occupied = _occupant(target) is not None or _only_listed(target) is not None
     if occupied and not overwrite:
         raise TargetExistsError(f"{target.label} already exists; pass overwrite=True to replace it")
     if target.is_transactional or not target.names():
@@ -306,10 +307,7 @@ def holds_zarr(target: Location, overwrite: bool) -> bool:
     keys = _deletable_keys(target)
     for key in target.keys():  # noqa: SIM118
         if not (
-            keys.owns(key)
-            or is_work_file(key)
-            or is_litter(key)
-            or _marks_folder(target, keys, key)
+            keys.owns(key) or is_work_file(key) or is_litter(key) or _marks_folder(target, key)
         ):
             raise TargetExistsError(
                 f"{target.label} holds files that are not Zarr, or that its metadata does not "
@@ -318,13 +316,28 @@ def holds_zarr(target: Location, overwrite: bool) -> bool:
     return occupied
 
 
-def _marks_folder(target: Location, keys: KeySpace, key: str) -> bool:
-    """Some clients of object stores list a folder's marker without its final slash."""
-    return target.place.kind is Kind.BUCKETS and keys.owns(f"{key}/")
+def _marks_folder(target: Location, key: str) -> bool:
+    """Whether a key is a folder's marker, which obstore lists without its final slash."""
+    return target.place.kind is Kind.BUCKETS and (not key or target.get(key) is None)
 
 
 def _deletable_keys(target: Location) -> KeySpace:
-    return KeySpace.stored_at(target) | _noted_keys(Workspace(target, WORK_AREA, ""))
+    return _keys_in_use(target) | _noted_keys(Workspace(target, WORK_AREA, ""))
+
+
+def _keys_in_use(target: Location) -> KeySpace:
+    listed = _only_listed(target)
+    return KeySpace.stored_at(target) if listed is None else KeySpace.of({"": listed})
+
+
+def _only_listed(target: Location) -> Node | None:
+    """Return the array that is here with no metadata but its group's, unless it is being replaced."""
+    if target.is_transactional or _occupant(target) is not None:
+        return None
+    record = Workspace(target, WORK_AREA, "").record()
+    is_replaced = record is not None and record.phase is not Phase.STAGING
+    holds_objects = not is_replaced and not all(map(is_work_file, target.names()))
+    return listed_node(target) if holds_objects else None
 
 
 def _noted_keys(workspace: Workspace) -> KeySpace:

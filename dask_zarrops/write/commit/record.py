@@ -31,6 +31,8 @@ class Record:
     """When the first attempt began, in nanoseconds since 1970."""
     outline: str | None = None
     """For a write that reads its target: a hash that, unlike the fingerprint, leaves out Dask's tokens."""
+    region: list[list[int]] | None = None
+    """For a write into an existing array: its start, stop and step along each axis."""
 
     @classmethod
     def parse(cls, data: bytes) -> "Record":
@@ -46,6 +48,7 @@ class Record:
                 fields.get("version"),
                 fields["started"] if type(fields.get("started")) is int else None,
                 fields.get("outline"),
+                fields.get("region"),
             )
         except (ValueError, AttributeError, RecursionError):
             return cls("", version=None, phase=Phase.WRITING)

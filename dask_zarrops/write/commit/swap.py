@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 import warnings
 from contextlib import suppress
 
@@ -55,7 +56,8 @@ def _copy_access(old: LocalBackend, path: str) -> None:
     shutil.copystat(old.path, path)
     if os.stat(path).st_gid != status.st_gid:
         # Another group must not get the rights that were meant for that one.
-        os.chmod(path, status.st_mode & ~0o070 | (status.st_mode & 0o007) << 3)
+        everyones_rights = status.st_mode & stat.S_IRWXO
+        os.chmod(path, status.st_mode & ~stat.S_IRWXG | everyones_rights << 3)
         warnings.warn(
             f"{old.label} cannot keep its group, since this user is not in it", stacklevel=1
         )
@@ -103,7 +105,7 @@ def dispose_of_old(target: LocalBackend, keys: KeySpace) -> None:
 
 
 def _rename(path: str, new_path: str) -> None:
-    system.patiently(os.rename, path, new_path)
+    system.retry_if_in_use(os.rename, path, new_path)
 
 
 def _free_name(target: LocalBackend, key: str) -> str:

@@ -1,5 +1,6 @@
 """The hidden area of an unfinished write: its progress record, marks and staged blocks."""
 
+import errno
 import json
 import os
 import threading
@@ -132,6 +133,10 @@ class Workspace:
                 self.check_ours()
                 with (self.home if in_area else self.location).uploads(self.scratch) as uploads:
                     yield uploads
+        except WriteError as error:
+            if error.errno == errno.ENOENT:  # Say why its files have gone, if it was taken over.
+                self.check_ours()
+            raise
         finally:
             with _changed:
                 _running.subtract([self.attempt])

@@ -35,7 +35,7 @@ from dask_zarrops.write.copy.draft import Draft, drafted
 from dask_zarrops.write.copy.filtering import Masks, filtered_array, masks_for
 from dask_zarrops.write.copy.verification import Original, verify_regions
 from dask_zarrops.write.graph import WriteGraph
-from dask_zarrops.write.meaning.datasets import Membership
+from dask_zarrops.write.meaning.datasets import GroupRules
 from dask_zarrops.write.origins import Origins
 from dask_zarrops.write.plan import Verbatim, WritePlan
 from dask_zarrops.write.sizes.pieces import Pieces
@@ -131,8 +131,8 @@ def copy(
     masks |= ome.masks_of_levels(found, masks)
     draft = drafted(found, masks, changes, names)
     if (root_node := draft.nodes[""]).is_array:
-        membership = Membership.of(destination.group, destination.given)
-        draft.nodes[""] = membership.admitted(root_node, tuple(root_node.document["shape"]))
+        group_rules = GroupRules.of(destination.group, destination.given)
+        draft.nodes[""] = group_rules.applied_to(root_node, tuple(root_node.document["shape"]))
     _keep_conventions(draft, levels)
     nodes = draft.nodes
     arrays, bits = list(found.arrays.values()), {name: m.bits for name, m in by_name.items()}
@@ -148,7 +148,7 @@ def copy(
         ),
         origins,
     )
-    graph, compares = WriteGraph(destination, settings, nodes), destination.doubts_progress
+    graph, compares = WriteGraph(destination, settings, nodes), destination.source_may_have_changed
     for path, array in found.arrays.items():
         if path not in nodes:
             continue

@@ -3,6 +3,7 @@
 xarray refuses a whole group if one array has no dimension names, or a dimension has two lengths.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from math import isnan
@@ -16,9 +17,11 @@ from dask_zarrops.storage.metadata.ome import ome_in
 from dask_zarrops.storage.metadata.packed import Packed
 from dask_zarrops.write.chunking import Names
 
+_LEVEL = re.compile(r"(s|scale|level)?_?[0-9]+")
+
 
 @dataclass(frozen=True)
-class Membership:
+class GroupRules:
     """What a group asks of an array that is written into it. By default, nothing."""
 
     label: str = ""
@@ -27,16 +30,17 @@ class Membership:
     lengths: dict[str, int] = field(default_factory=dict)
     """Of the dimensions that the array must agree with."""
     replaced: Node | None = None
+    scalars: frozenset[str] = frozenset()
+    """The names of arrays without axes, which no dimension may have."""
 
     @classmethod
-    def of(cls, group: tuple[Location, Node] | None, target: Location) -> "Membership":
+    def of(cls, group: tuple[Location, Node] | None, target: Location) -> "GroupRules":
         above = target.parent()
         if not (group and above) or "multiscales" in ome_in(group[1].attributes):
             return cls()
         (location, node), name = group, above[1]
-        listed = listed_in(location)
         arrays = {}
-        for path, member in listed.items() or _members_of(location):
+        for path, member in _members_of(location):
             if not member.is_array or "/" in path or member.zarr_format != node.zarr_format:
                 continue
             if not _is_named(member):
@@ -46,16 +50,34 @@ class Membership:
         if not (arrays or replaced):
             return cls()
         # The levels of a pyramid share names but not lengths, and are written before its attributes.
-        is_from_xarray = bool(listed) or any(map(_looks_like_a_variable, arrays, arrays.values()))
-        lengths = _lengths_in(list(arrays.values())) if is_from_xarray else {}
-        return cls(location.label, name, True, lengths, replaced)
+        is_level = _LEVEL.fullmatch(name) and not any(map(_is_a_variable, arrays, arrays.values()))
+        lengths = {} if is_level else _lengths_in(list(arrays.values()))
+        scalars = frozenset(path for path, array in arrays.items() if not array.document["shape"])
+        return cls(
+            label=location.label,
+            name=name,
+            needs_names=True,
+            lengths=lengths,
+            replaced=replaced,
+            scalars=scalars,
+        )
 
-    def admitted(self, node: Node, shape: tuple[float, ...]) -> Node:
+    def applied_to(self, node: Node, shape: tuple[float, ...]) -> Node:
         """Return the array's metadata with a name for every axis. Raises if a length disagrees."""
         if not self.needs_names:
             return node
         if not _is_named(node):
             node = _with_names(node, self._names_for(node, shape))
+        clashes = (
+            self.scalars & {*node.dimension_names}
+            if node.dimension_names
+            else {self.name} & self.lengths.keys()
+        )
+        if clashes:
+            raise TargetError(
+                f"{min(clashes)!r} would name both a scalar and a dimension in {self.label}, so "
+                "xarray could no longer open the group; use another name"
+            )
         for dimension, length in zip(node.dimension_names or (), shape):
             expected = self.lengths.get(dimension or "", length)
             if expected != length and not isnan(length):
@@ -76,7 +98,9 @@ class Membership:
 
 
 def _members_of(group: Location) -> Iterator[tuple[str, Node]]:
-    for name in group.folders():
+    """Yield those that are consolidated, and then any others."""
+    yield from (listed := listed_in(group)).items()
+    for name in sorted(set(group.folders()) - listed.keys()):
         try:
             node = None if is_work_file(name) else read_node(group.child(name))
         except SourceError:  # A damaged neighbour is no reason to refuse the write.
@@ -91,9 +115,9 @@ def _is_named(node: Node) -> bool:
     return node.zarr_format == 3 or "_ARRAY_DIMENSIONS" in node.attributes
 
 
-def _looks_like_a_variable(name: str, node: Node) -> bool:
+def _is_a_variable(name: str, node: Node) -> bool:
     """Whether it is a coordinate, or has a packing or a missing value, as xarray gives all floats."""
-    return Packed(name, packing_of(node), node.zarr_format).is_meant or node.dimension_names == (
+    return Packed(name, packing_of(node, by_fill=False)).is_deliberate or node.dimension_names == (
         name,
     )
 

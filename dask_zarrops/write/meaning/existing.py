@@ -10,10 +10,10 @@ from dask_zarrops.kernels.blocks import Block, DType, HostArray, to_host
 from dask_zarrops.kernels.casts import LossyCastError, cast
 from dask_zarrops.plan.expressions import Operation
 from dask_zarrops.sources import Source, decoded
-from dask_zarrops.storage.metadata.cf import Packing, markers_in, scaling_in
+from dask_zarrops.storage.metadata.cf import Packing, missing_values_in, scaling_in
 from dask_zarrops.storage.metadata.packed import Packed
 from dask_zarrops.write.chunking import Names
-from dask_zarrops.write.meaning.labels import Labels
+from dask_zarrops.write.meaning.metadata import SourceMetadata
 
 
 @dataclass(frozen=True)
@@ -22,25 +22,29 @@ class Packer:
 
     dtype: DType
     packing: Packing
-    refuses_markers: bool = True
+    refuses_missing_values: bool = True
     """Whether a number that would be read back as missing is an error."""
 
     def __call__(self, block: Block) -> HostArray:
-        block = np.ma.asarray(to_host(block))
-        missing = np.ma.getmaskarray(block) | np.isnan(block.data)
-        markers = markers_in(self.packing)
-        if missing.any() and not markers and self.dtype.kind != "f":
+        """Masked elements stay masked."""
+        block = to_host(block)
+        values, masked = np.asarray(np.ma.getdata(block)), np.ma.getmaskarray(block)
+        is_nan, missing_values = np.isnan(values) & ~masked, missing_values_in(self.packing)
+        if is_nan.any() and not missing_values and self.dtype.kind != "f":
             raise LossyCastError(
                 f"a value is NaN, and the {self.dtype} target has no missing value"
             )
-        numbers = self._packed(block.data[~missing])
-        if self.refuses_markers and np.isin(numbers, markers).any():
+        is_number = ~(is_nan | masked)
+        numbers = self._packed(values[is_number])
+        if self.refuses_missing_values and np.isin(numbers, missing_values).any():
             raise LossyCastError("a value would be stored as the target's missing value")
-        stored = np.empty(block.shape, self.dtype)
-        stored[~missing] = numbers
-        if missing.any():
-            stored[missing] = np.array(markers[0] if markers else np.nan).astype(self.dtype)
-        return stored
+        stored = np.zeros(values.shape, self.dtype)
+        stored[is_number] = numbers
+        if is_nan.any():
+            stored[is_nan] = cast(
+                np.array([missing_values[0] if missing_values else np.nan]), self.dtype
+            )
+        return np.ma.masked_array(stored, masked) if masked.any() else stored
 
     def _packed(self, numbers: HostArray) -> HostArray:
         scale, offset = self.packing.get("scale_factor", 1), self.packing.get("add_offset", 0)
@@ -77,26 +81,32 @@ def in_order_of(source: Source, names: Names | None, target_names: Names | None)
 
 
 def as_stored_by(
-    target: Packed, dtype: DType, source: Source, labels: Labels, decode: bool | None
+    target: Packed, dtype: DType, source: Source, metadata: SourceMetadata, decode: bool | None
 ) -> Source:
     """Return the source as the values that the target has to store for them to mean the same."""
     packing = target.attributes if target.changes else {}
     if decode is False or source.dtype.kind not in "biuf" or dtype.kind not in "iuf":
         return source
-    if labels.packing is None and not decode:
+    if metadata.packing is None and not decode:
         return _bare_values(target, dtype, source)
-    own = Packed(target.label, labels.packing or {})
-    if _meaning_of(own.attributes) == _meaning_of(packing) and (own.changes or not packing):
+    source_packing = Packed(target.label, metadata.packing or {})
+    if _meaning_of(source_packing.attributes) == _meaning_of(packing):
         return source
-    source = decoded(replace(source, packing=own), None)
+    source = decoded(replace(source, packing=source_packing), None)
     return _through(Packer(dtype, packing), source) if packing else source
 
 
-def check_times(source: Source, dtype: DType, attributes: dict[str, Any], label: str) -> None:
-    if source.dtype.kind in "mM" and dtype.kind not in "mM" and "units" in attributes:
+def check_times(
+    source: Source, metadata: SourceMetadata, dtype: DType, attributes: dict[str, Any], label: str
+) -> None:
+    """Raise if the target counts time in other units or from another date than the source does."""
+    units, theirs = attributes.get("units"), metadata.attributes.get("units")
+    is_dates = source.dtype.kind in "mM" and dtype.kind not in "mM" and units is not None
+    counts_otherwise = theirs is not None and " since " in str(units) and theirs != units
+    if is_dates or counts_otherwise:
         raise TargetError(
-            f"{label} stores times as numbers of {attributes['units']!r}; write those numbers, or "
-            "let xarray encode them with its own to_zarr and region="
+            f"{label} stores times as numbers of {units!r}, and the source does not; let xarray "
+            "convert them, with its own to_zarr and region="
         )
 
 
@@ -109,12 +119,12 @@ def _bare_values(target: Packed, dtype: DType, source: Source) -> Source:
             "decode=False if it holds stored ones"
         )
     if source.dtype.kind == "f" and dtype.kind != "f" and target.changes:
-        return _through(Packer(dtype, target.attributes, refuses_markers=False), source)
+        return _through(Packer(dtype, target.attributes, refuses_missing_values=False), source)
     return source
 
 
 def _meaning_of(packing: Packing) -> tuple[object, ...]:
-    return scaling_in(packing), set(markers_in(packing))
+    return scaling_in(packing), set(missing_values_in(packing))
 
 
 def _through(packer: Packer, source: Source) -> Source:

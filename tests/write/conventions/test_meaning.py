@@ -69,7 +69,7 @@ def test_random_sources_into_packed_targets(packing, zarr_format, other, other_f
                 ]
             )
         )
-        zo.to_zarr(source, target, region=region, decode=True if source is path else decode)
+        zo.to_zarr(source, target, region=region, decode=decode)
         np.testing.assert_array_equal(real_values(f"{folder}/t"), expected)
 
 
@@ -85,6 +85,8 @@ def test_a_lone_array_keeps_its_meaning_in_a_group(write, packing, zarr_format, 
 
 def test_decode_says_which_values_a_new_array_stores():
     zo.to_zarr(dataset("s"), "real", decode=True)
+    zo.to_zarr(xr.open_zarr("s", mask_and_scale=False).v, "opened", decode=True)
+    np.testing.assert_array_equal(zarr.open_array("opened")[:], REAL)
     zo.to_zarr("s/v", "stored")
     np.testing.assert_array_equal(zarr.open_array("real")[:], REAL)
     assert_same(zarr.open_array("stored")[:], zarr.open_array("s/v")[:])
@@ -169,7 +171,7 @@ def test_gdals_missing_value_stays_the_fill_value(zarr_format, target_format, mi
     zo.copy("g/v", "lone", zarr_format=target_format)
     zo.to_zarr(xr.open_zarr("g").v, "opened", zarr_format=target_format)
     zo.to_zarr("g/v", "path", zarr_format=target_format)
-    assert zarr.open("group/v").fill_value == zarr.open("lone").fill_value == missing
+    assert {zarr.open(path).fill_value for path in ("group/v", "lone", "path")} == {missing}
     for path in ("group/v", "lone", "opened", "path"):
         assert zo.mean(path, skipna=True).compute() == 6, path
     zo.to_zarr(np.array([np.nan, 1, 2]), "g/v", mode="r+")
@@ -221,6 +223,58 @@ def test_a_dimension_of_another_length_is_refused_but_not_in_a_pyramid(write):
     zarr.create_group("p").create_array("0", shape=(4, 8), dtype="u2", dimension_names=["y", "x"])
     write(longer, "p/1")
     assert zarr.open("p/1").shape == (2, 4)
+
+
+@pytest.mark.parametrize(
+    ("name", "added"),
+    [
+        ("n", xr.DataArray([0, 1], dims="x")),
+        ("x", xr.DataArray(0)),
+        ("n", xr.DataArray([0], dims="s")),
+    ],
+)
+def test_what_would_clash_in_an_unconsolidated_group_of_integers_is_refused(
+    name, added, zarr_format
+):
+    xr.Dataset({"a": ("x", [1, 2, 3]), "s": 1}).to_zarr(
+        "g", consolidated=False, zarr_format=zarr_format
+    )
+    with pytest.raises(zo.TargetError, match="xarray could no longer open"):
+        zo.to_zarr(added, f"g/{name}")
+
+
+def test_a_pyramid_of_floats_is_written_level_by_level(zarr_format):
+    group = zarr.create_group("p", zarr_format=zarr_format)
+    for level in range(2):
+        zo.to_zarr(np.ones(8 >> level), f"p/{level}", dimension_names=["x"])
+    assert group["1"].shape == (4,)
+
+
+def test_times_given_by_path_keep_their_units():
+    days = np.array([["2020-01-01", "NaT"]], "M8[ns]")
+    zo.to_zarr(dataset("g", days, {}), "g/w")
+    assert_same(real_values("g", "w"), days)
+    with pytest.raises(zo.TargetError, match="days since 2020"):
+        zo.to_zarr(dataset("later", days + np.timedelta64(9, "D"), {}), "g/v", mode="r+")
+
+
+def test_the_callers_fill_value_for_masked_elements(zarr_format):
+    masked = np.ma.masked_equal(np.int16([[1, 2, 0]] * 2), 2)
+    dataset("g", zarr_format=zarr_format)
+    zo.to_zarr(masked, "g/m", dimension_names=["y", "x"], fill_value=-9)
+    np.testing.assert_array_equal(real_values("g", "m")[0], [1, np.nan, 0])
+    zo.to_zarr(masked, "g/v", mode="r+", decode=True, fill_value=-99)
+    assert zarr.open("g/v")[0, 1] == -99
+    with pytest.raises(ValueError, match="do not all fit"):
+        zo.to_zarr(masked, "g/m", mode="r+", fill_value=np.nan)
+
+
+@pytest.mark.filterwarnings("ignore:numpy.ndarray size changed")
+def test_a_netcdf4_variable_keeps_its_mask():
+    xr.Dataset({"v": ("x", [1, np.nan])}).to_netcdf("a.nc", encoding={"v": {"_FillValue": 0}})
+    with pytest.importorskip("netCDF4").Dataset("a.nc") as file:
+        zo.to_zarr(file["v"], "a")
+    np.testing.assert_array_equal(zarr.open("a")[:], [1, np.nan])
 
 
 def test_hdf5_with_dimension_scales_opens_in_xarray(zarr_format):

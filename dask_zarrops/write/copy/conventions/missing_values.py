@@ -26,31 +26,33 @@ def keep_missing_values(draft: Draft, exempt: Collection[str]) -> None:
     for path, packed in source.packings.items():
         if path in exempt:
             continue
-        node, marker = draft.nodes[path], _marker_for(draft, path, is_same_format)
+        node, missing_value = draft.nodes[path], _missing_value_for(draft, path, is_same_format)
         if names_scalars and node.zarr_format == 2 and not node.document["shape"]:
             node = with_attributes(node, {**node.attributes, "_ARRAY_DIMENSIONS": []})
         is_variable = node.dimension_names or not node.document["shape"] or fill_marks_missing(node)
-        if not is_variable or (is_same_format and _is_marked_by(node, marker)):
+        if not is_variable or (is_same_format and _is_marked_by(node, missing_value)):
             continue
-        draft.nodes[path], lost = with_missing_value(node, marker, "fill_value" in draft.changes)
+        draft.nodes[path], lost = with_missing_value(
+            node, missing_value, "fill_value" in draft.changes
+        )
         for what in (*lost, *lost_precisions(packed.attributes)):
             draft.report(path, what)
 
 
-def _marker_for(draft: Draft, path: str, is_same_format: bool) -> Any:
+def _missing_value_for(draft: Draft, path: str, is_same_format: bool) -> Any:
     packed = draft.source.packings[path]
-    marker = packed.attributes.get(FILL)
+    missing_value = packed.attributes.get(FILL)
     if path:
-        return marker
+        return missing_value
     if FILL in (draft.changes.get("attributes") or {}):
         return packing_of(draft.nodes[path], by_fill=False).get(FILL)
     # xarray opens only groups, so it has never masked a lone array's default fill value.
-    return marker if packed.is_meant or is_same_format else None
+    return missing_value if packed.is_deliberate or is_same_format else None
 
 
-def _is_marked_by(node: Node, marker: Any) -> bool:
+def _is_marked_by(node: Node, missing_value: Any) -> bool:
     own: Any = packing_of(node).get(FILL)
-    return (is_nan(own) and is_nan(marker)) or np.array_equal(own, marker)
+    return (is_nan(own) and is_nan(missing_value)) or np.array_equal(own, missing_value)
 
 
 def _scalars_are_variables(draft: Draft) -> bool:

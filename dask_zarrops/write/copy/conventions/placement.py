@@ -53,7 +53,7 @@ def masks_at(levels: tuple[Document, Document], layout: Layout, masks: Masks) ->
 
     Along an axis that it has fewer of, it keeps the same stretch, with the same step.
     """
-    own = list(masks)
+    coarse_masks = list(masks)
     for axis, (mask, length) in enumerate(zip(masks, layout.shape)):
         if mask is None or mask.length == length:
             continue
@@ -69,14 +69,17 @@ def masks_at(levels: tuple[Document, Document], layout: Layout, masks: Masks) ->
             is_centred = coarse.translation[axis] != fine.translation[axis]
             first, last = (_element_at(end, coarse, axis, length, is_centred) for end in ends)
             keep[first : last + 1 : kept.step] = True
-        own[axis] = Mask.of(keep, layout.chunk_shape[axis])
-    return tuple(own)
+        coarse_masks[axis] = Mask.of(keep, layout.chunk_shape[axis])
+    return tuple(coarse_masks)
 
 
 def _element_at(
     position: float, level: _Placement, axis: int, length: int, is_centred: bool
 ) -> int:
-    """Many writers give every level one translation, although a coarser element's centre lies further on."""
+    """Return the element of a level that holds a position.
+
+    Many writers give every level one translation, although a coarser element's centre lies further on.
+    """
     steps = (position - level.translation[axis]) / level.scale[axis]
     return min(max(floor(steps + (0.5 if is_centred else 1e-6)), 0), length - 1)
 

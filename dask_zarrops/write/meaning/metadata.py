@@ -21,21 +21,26 @@ from dask_zarrops.storage.metadata.derived import node_for
 from dask_zarrops.storage.metadata.layout import layout_of
 from dask_zarrops.storage.metadata.nodes import Document, Node, with_attributes
 from dask_zarrops.write.chunking import Names
-from dask_zarrops.write.meaning.datasets import Membership
+from dask_zarrops.write.meaning.datasets import GroupRules
 from dask_zarrops.write.meaning.missing import with_missing_value
+
+_TELLING = ("units", "calendar", GDAL_MARK)
+"""The attributes of a stored array, besides its packing, without which its numbers mean something else."""
 
 
 @dataclass(frozen=True)
-class Labels:
+class SourceMetadata:
     names: Names | None = None
     packing: Packing | None = None
     """Empty for real values. None for a bare array, which does not say whether it is packed."""
     attributes: Document = field(default_factory=dict)
     """As JSON, without the missing value."""
     lost: tuple[str, ...] = ()
+    is_masked: bool = False
+    """Whether it is a masked array."""
 
     @classmethod
-    def of(cls, given: Any, source: Source) -> "Labels":
+    def of(cls, given: Any, source: Source) -> "SourceMetadata":
         """``source`` is what ``given`` was opened as. Only xarray's arrays keep all their attributes."""
         xarray = sys.modules.get("xarray")
         names: Any = source.names
@@ -44,15 +49,24 @@ class Labels:
             if GDAL_MARK in attributes and given.dtype == given.encoding.get("dtype"):
                 # In format 3, xarray leaves GDAL's missing value in the data.
                 attributes = {FILL: given.encoding.get("fill_value"), **attributes}
-        elif source.packing and source.packing.is_meant:
-            attributes = source.packing.attributes
         else:
-            return cls(names)
+            attributes = {
+                name: source.attributes[name] for name in _TELLING if name in source.attributes
+            }
+            if not (source.packing and source.packing.is_deliberate):
+                return cls(names, None, as_json(attributes)[0], is_masked=_is_masked(source))
+            attributes |= source.packing.attributes
         kept, lost = as_json(attributes, hidden=[FILL], strict=True)
         return cls(names, packing_in(attributes), kept, (*lost, *lost_precisions(attributes)))
 
+    def decoded(self) -> "SourceMetadata":
+        """Return what is true of the source's real values."""
+        packing = self.packing or {}
+        attributes = {name: value for name, value in self.attributes.items() if name not in packing}
+        return SourceMetadata(self.names, {}, attributes)
+
     def new_node(
-        self, arguments: dict[str, Any], membership: Membership, shape: tuple[float, ...]
+        self, arguments: dict[str, Any], group_rules: GroupRules, shape: tuple[float, ...]
     ) -> tuple[Node, list[str]]:
         """Return the metadata for ``create_array``'s arguments, and what could not be kept.
 
@@ -62,10 +76,16 @@ class Labels:
         node = node_for(arguments | {"attributes": self.attributes | given})
         if self.names == () and node.zarr_format == 2:
             node = with_attributes(node, {"_ARRAY_DIMENSIONS": [], **node.attributes})
-        node = membership.admitted(node, shape)
+        node = group_rules.applied_to(node, shape)
         keeps_fill = "fill_value" in arguments
-        marker = packing_of(node, by_fill=False).get(FILL, (self.packing or {}).get(FILL))
-        if marker is None and fill_marks_missing(node) and layout_of(node).dtype.kind == "f":
-            marker = None if keeps_fill else np.nan
-        node, lost = with_missing_value(node, marker, keeps_fill)
+        missing_value = packing_of(node, by_fill=False).get(FILL, (self.packing or {}).get(FILL))
+        if missing_value is None and self.is_masked and node.dimension_names:
+            missing_value = arguments.get("fill_value") or None
+        if missing_value is None and fill_marks_missing(node) and layout_of(node).dtype.kind == "f":
+            missing_value = None if keeps_fill else np.nan
+        node, lost = with_missing_value(node, missing_value, keeps_fill)
         return node, [*self.lost, *lost]
+
+
+def _is_masked(source: Source) -> bool:
+    return source.array is not None and np.ma.isMaskedArray(source.array._meta)

@@ -14,16 +14,16 @@ from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.paths import for_writing, locate_target
 from dask_zarrops.storage.grid import Region
-from dask_zarrops.storage.metadata.cf import markers_in
+from dask_zarrops.storage.metadata.cf import missing_values_in
 from dask_zarrops.storage.metadata.nodes import Node
 from dask_zarrops.storage.metadata.packed import Packed
 from dask_zarrops.storage.opening import Found, find_node
 from dask_zarrops.write.commit.destination import Destination
-from dask_zarrops.write.commit.existing import existing_destination
+from dask_zarrops.write.commit.existing import existing_destination, half_applied_region
 from dask_zarrops.write.meaning.existing import as_stored_by, check_times, in_order_of
 from dask_zarrops.write.origins import Origins
 from dask_zarrops.write.sizes.staging import staged_chunks
-from dask_zarrops.write.source import Written
+from dask_zarrops.write.source import WriteInput
 from dask_zarrops.write.spec import ArraySpec, writes_empty_chunks
 
 
@@ -77,16 +77,17 @@ class ExistingTarget:
     def _box(self) -> Region:
         return tuple(range(at, at + 1) if isinstance(at, int) else at for at in self.index)
 
-    def fitted(self, written: Written, decode: bool | None) -> Written:
+    def fitted(self, written: WriteInput, decode: bool | None) -> WriteInput:
         """Return the source with the target's axes, and as the values that the target stores."""
         source, node, dtype = written.source, self.found.node, self._stored.layout.dtype
         axes = list(range(len(self.index)))
         if drops_axes := len(source.shape) < len(axes):
             axes = [axis for axis in axes if isinstance(self.index[axis], range)]
         names = node.dimension_names and tuple(node.dimension_names[axis] for axis in axes)
-        source = in_order_of(source, written.labels.names, names)
-        check_times(source, dtype, node.attributes, self.found.location.label)
-        source = as_stored_by(self._packed, dtype, source, written.labels, decode)
+        source = in_order_of(source, written.metadata.names, names)
+        if decode is not False:
+            check_times(source, written.metadata, dtype, node.attributes, self.found.location.label)
+        source = as_stored_by(self._packed, dtype, source, written.metadata, decode)
         if drops_axes and len(source.shape) == len(axes):
             order = [axes.index(axis) if axis in axes else None for axis in range(len(self.index))]
             source = source.with_axes(order)
@@ -97,29 +98,38 @@ class ExistingTarget:
         reads_target = bool(origins.overlap(location))
         return existing_destination(location, self._stored, self._box, resume, reads_target)
 
-    def staged_update(self, settings: Settings) -> tuple[Written, Destination]:
+    def where_half_applied(self) -> "ExistingTarget":
+        """Return the region of the array that an interrupted update has recorded, or else this one."""
+        region = half_applied_region(self.found.location)
+        return self if region is None else replace(self, index=region)
+
+    def staged_update(self, settings: Settings) -> tuple[WriteInput, Destination]:
         """Return a stand-in for the source of a half-applied update, and the write that finishes it."""
         destination, shape = self.destination(True, Origins()), grid.shape_of(self._box)
         record, label = destination.workspace.record(), self.found.location.label
         if record is None or not record.is_half_applied:
-            raise TargetError(f"no update of that region of {label} is half done")
+            raise TargetError(
+                f"no update of {label} is half done there; for one that release 0.1 began, pass the "
+                "region that it covered"
+            )
         if (chunks := staged_chunks(destination.workspace, shape)) is None:
             raise TargetError(
                 f"the blocks that are staged in {label} do not say where they go; repeat the call "
                 "that staged them with resume=True"
             )
         never_computed = da.empty(shape, chunks=chunks, dtype=bool)
-        return Written.of(never_computed, settings, None), destination.continuing(record)
+        stand_in = replace(WriteInput.of(never_computed, settings, None), is_stand_in=True)
+        return stand_in, destination.continuing(record)
 
-    def spec(self, written: Written, destination: Destination) -> ArraySpec:
-        markers = markers_in(self._packed.attributes) if self._packed.changes else []
+    def spec(self, written: WriteInput, destination: Destination) -> ArraySpec:
+        missing_values = missing_values_in(self._packed.attributes) if self._packed.changes else []
         return ArraySpec(
             workspace=destination.workspace,
-            settings=written.source.settings,
+            settings=written.settings,
             dtype=written.array.dtype,
             blocks=written.array.chunks,
             write_empty=self.write_empty,
             arguments=self.arguments,
             existing=(self.found.node, self._box),
-            marker=next(iter(markers), None),
+            missing_value=next(iter(missing_values), None),
         )
