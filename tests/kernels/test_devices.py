@@ -7,6 +7,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import zarr
+from dask.array.dispatch import to_cupy_dispatch
 
 import dask_zarrops as zo
 from dask_zarrops.kernels.blocks import on_device, to_host
@@ -102,6 +103,15 @@ def test_the_hook_sends_device_blocks_to_our_kernels(cupy, plugin):
     assert on_device(counts)
     assert_same(to_host(counts), np.histogram(data, 9, (0, 50))[0])
     assert (to_host(greatest), to_host(total)) == (data.max(), pytest.approx(data.sum(dtype="f8")))
+
+
+def test_the_hook_takes_the_blocks_of_to_backend(cupy, plugin, monkeypatch):
+    monkeypatch.setitem(to_cupy_dispatch._lookup, np.ndarray, cupy.asarray)
+    data = noise((40, 30), "f4")
+    # As ``to_backend("cupy")`` does, whose registration needs all of CuPy.
+    x = da.from_array(data, 20).map_blocks(to_cupy_dispatch, meta=cupy.asarray(data[:0, :0]))
+    assert [result.on_device for result in zo.explain(x.max()).results] == [True]
+    assert to_host(x.max().compute()) == data.max()
 
 
 @pytest.mark.parametrize(

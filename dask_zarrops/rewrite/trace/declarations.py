@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from dask._task_spec import Task
 from dask.array import chunk, einsumfuncs
+from dask.array.dispatch import to_cupy_dispatch
 from dask.array.slicing import getitem_variadic
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
@@ -223,7 +224,8 @@ def _dtype_of_slices(holder: Any) -> DType:
 def _hands_on(call: Invocation) -> bool:
     """Whether it gives back its block, or a copy on the host or on a GPU."""
     to_device = getattr(sys.modules.get("cupy"), "asarray", None)
-    is_known = call.function in (to_device, np.copy) or _is_in(_CHECKS, call.function)
+    copies = (to_device, to_cupy_dispatch, np.copy)
+    is_known = call.function in copies or _is_in(_CHECKS, call.function)
     return is_known and len(call.arguments) == 1 and not call.keywords
 
 

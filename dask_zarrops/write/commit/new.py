@@ -317,8 +317,11 @@ def holds_zarr(target: Location, overwrite: bool) -> bool:
 
 
 def _marks_folder(target: Location, key: str) -> bool:
-    """Whether a key is a folder's marker, which obstore lists without its final slash."""
-    return target.place.kind is Kind.BUCKETS and (not key or target.get(key) is None)
+    """Whether a key may be a folder's marker, which obstore lists without its final slash."""
+    if target.place.kind is not Kind.BUCKETS:
+        return False
+    first_byte = Request(key, start=0, stop=1)
+    return not key or not any(data for data, _ in target.fetch([(first_byte, None)]))
 
 
 def _deletable_keys(target: Location) -> KeySpace:
