@@ -196,7 +196,7 @@ def _read_after_a_possible_write(
     reasons = {}
     for name, fusion in fusions.items():
         repeated = {read for read in fusion.reads if readers[read] > 1}
-        unknown = decisions.unknown_functions.after(repeated) & running.keys()
+        unknown = decisions.unknown_functions.after(repeated, running.keys())
         if not unknown:
             continue
         # What follows a result of several blocks may start while the rest is still being read.

@@ -6,16 +6,17 @@ in place relies on that, so a read that such a layer follows must not be repeate
 
 import dis
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 from functools import cached_property
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
-from dask.highlevelgraph import HighLevelGraph
+from dask.array.core import finalize
+from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 
 from dask_zarrops.rewrite.contents import codes_in, is_users_function, objects_in
-from dask_zarrops.rewrite.nodes import ancestors, consumers_in
+from dask_zarrops.rewrite.nodes import ancestors, call_of, consumers_in
 from dask_zarrops.rewrite.trace.reads import may_read_zarr
 from dask_zarrops.rewrite.trace.stores import is_store
 from dask_zarrops.scan.graph import OutputLayer
@@ -47,12 +48,13 @@ class UnknownFunctions:
         self._graph, self._dependencies = graph, dependencies
         self._is_unknown: dict[str, bool] = {}
 
-    def after(self, names: Collection[str]) -> set[str]:
+    def after(self, names: Collection[str], among: Set[str]) -> set[str]:
         """Return the layers made from these that run an unknown function, or are handed one's result.
 
         Such a result, like a Zarr array that is passed through ``dask.delayed``, may be a way to write.
+        Only the layers ``among`` those that will run are looked into.
         """
-        layers = self._graph.layers.keys()
+        layers = self._graph.layers.keys() & among
         later = ancestors(self._consumers, names) & layers
         beside = (ancestors(self._dependencies, later) & layers) - later
         handed = ancestors(self._consumers, filter(self._runs_one, beside))
@@ -68,10 +70,16 @@ class UnknownFunctions:
             layer = self._graph.layers[name]
             is_ours = type(layer) is OutputLayer or str(name).startswith("zarr-")
             is_read = may_read_zarr(layer) or str(name).startswith("original-")
-            is_known = is_ours or is_read or is_store(layer)
+            is_known = is_ours or is_read or is_store(layer) or _joins_blocks(layer)
             suspects = [] if is_known else objects_in([layer], _is_suspect)
             self._is_unknown[name] = any(map(may_do_io, suspects))
         return self._is_unknown[name]
+
+
+def _joins_blocks(layer: Layer) -> bool:
+    """Whether it is the last step of ``compute``, which names every block and is slow to look into."""
+    is_one_task = type(layer) is MaterializedLayer and len(layer) == 1
+    return is_one_task and all(call_of(task)[0] is finalize for task in layer.values())
 
 
 def _is_suspect(kind: type) -> bool:

@@ -138,7 +138,8 @@ class ReadRewriter:
         is_plain = shape and all(shape) and not (lineage.reorderings or is_broadcast)
         if not is_plain or self._decodes_more(lineage, lineage.chunks):
             return None
-        if _may_read_later(lineage, within) and self._decisions.unknown_functions.after([name]):
+        unknown = self._decisions.unknown_functions
+        if _may_read_later(lineage, within) and unknown.after([name], draft.layers.keys()):
             return None
         return lineage
 
