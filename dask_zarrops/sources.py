@@ -25,7 +25,7 @@ from dask_zarrops.rewrite.trace.reads import unpacked
 from dask_zarrops.scan.blocks import grown, resident_array, sliced_array, view_array
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.paths import is_place
-from dask_zarrops.storage.hdf5.files import is_h5py_object, load_filters, missing_sources
+from dask_zarrops.storage.hdf5.files import check_sources, is_h5py_object, load_filters
 from dask_zarrops.storage.hdf5.opening import hdf5_hierarchy, hdf5_place
 from dask_zarrops.storage.hierarchy import Hierarchy
 from dask_zarrops.storage.metadata.cf import missing_values_in, packing_in
@@ -188,10 +188,6 @@ def open_numbers(
     kinds: str = "biuf",
 ) -> Source:
     source = open_source(x, settings, storage_options)
-    dataset: Any = x
-    for missing in missing_sources(x) if is_h5py_object(x) else ():
-        message = f"{dataset.name}: its source {missing} is missing, so that part is fill"
-        warnings.warn(message, stacklevel=2)
     if source.dtype.kind not in kinds:
         raise NotNumericError(
             f"statistics need real numbers, but the array's dtype is {source.dtype}"
@@ -297,6 +293,7 @@ def _sliced(x: Any, settings: Settings) -> Source:
     source = Source(settings, array=from_array(x, name=False, asarray=False))
     if not is_h5py_object(x):
         return source
+    check_sources(x)
     load_filters()
     attributes = packing_in(x.attrs)
     return replace(source, packing=Packed(x.name, attributes) if attributes else None)

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import zlib
+from functools import partial
 
 import dask.array as da
 import h5py
@@ -122,10 +123,14 @@ def test_a_virtual_dataset_with_a_missing_source(tmp_path, file_name, name, miss
     if missing is None:
         assert_same(copied("run/master.h5/stack", verify=True)[:], VALUES)
         return
+    with h5py.File("run/master.h5") as file:
+        for source in ("run/master.h5/stack", file["stack"]):
+            for use in (zo.median, partial(zo.to_zarr, url="out"), copied):
+                with pytest.raises(zo.SourceError, match=missing):
+                    use(source)
+    assert not (tmp_path / "out").exists()
     with pytest.warns(zo.NotCarriedWarning, match=missing):
-        copied("run/master.h5/stack")
-    with h5py.File("run/master.h5") as file, pytest.warns(UserWarning, match=missing):
-        zo.median(file["stack"])
+        assert "stack" not in copied("run/master.h5")
 
 
 @pytest.mark.parametrize("source", ["a.h5/x", "a.zarr"])
@@ -171,14 +176,14 @@ def test_an_edge_chunk_that_inflates_to_far_too_much(tmp_path):
         zo.copy(tmp_path / "a.h5/a", tmp_path / "b", chunks=(2,))
 
 
-@pytest.mark.parametrize("wrap", [lambda dataset: dataset, da.from_array])
-def test_to_zarr_reports_a_virtual_datasets_missing_source(tmp_path, wrap):
+def test_a_missing_virtual_source_is_taken_as_fill_only_through_from_array(tmp_path):
     layout = h5py.VirtualLayout((4,), "i4")
     layout[:] = h5py.VirtualSource("gone.h5", "a", (4,))
     with h5py.File(tmp_path / "a.h5", "w") as file:
         dataset = file.create_virtual_dataset("a", layout)
         with pytest.warns(zo.NotCarriedWarning, match="gone.h5"):
-            zo.to_zarr(wrap(dataset), tmp_path / "b")
+            zo.to_zarr(da.from_array(dataset), tmp_path / "b")
+    assert_same(zarr.open_array(tmp_path / "b")[:], np.zeros(4, "i4"))
 
 
 @pytest.mark.parametrize(

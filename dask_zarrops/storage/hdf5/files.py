@@ -133,6 +133,14 @@ def path_and_name(item: Any) -> tuple[str, str]:
     raise SourceError(f"tasks open a dataset by its name, and this one has none in {path}")
 
 
+def check_sources(dataset: Any) -> None:
+    if missing := next(missing_sources(dataset), None):
+        raise SourceError(
+            f"the virtual dataset's source {missing} is missing, so that part would read as fill. "
+            "Restore it, or pass dask.array.from_array(dataset) to take the fill as values"
+        )
+
+
 def missing_sources(dataset: Any, seen: frozenset[tuple[str, str]] = frozenset()) -> Iterator[str]:
     """The sources of a virtual dataset that HDF5 cannot find, and silently reads as fill."""
     if not dataset.is_virtual:

@@ -67,16 +67,14 @@ def visit(found: Hierarchy, route: HDF5Reference, path: str, item: Any, above: s
 def add_values(found: Hierarchy, route: HDF5Reference, path: str, dataset: Any) -> Document:
     """Gives the metadata of a format 2 array like the dataset, without attributes."""
     try:
-        missing = list(files.missing_sources(dataset))
+        files.check_sources(dataset)
         array, document, filters = datasets.dataset_array(
             route.path, route.name, dataset, route.shape
         )
     except (SourceError, ValueError, TypeError) as error:
         raise SourceError(f"{route.name}: {error}") from error
     found.arrays[path], found.references[path] = array, route
-    gaps = [f"{route.name}: its source {s} is missing, so that part is fill" for s in missing]
-    found.gaps += gaps
-    found.not_carried += gaps + [f"{dataset.name}: Zarr has no {name} filter" for name in filters]
+    found.not_carried += [f"{dataset.name}: Zarr has no {name} filter" for name in filters]
     if import_module("h5py").check_enum_dtype(dataset.dtype):
         found.not_carried.append(f"{dataset.name}: the names of its enumerated values")
     if files.has_undecodable_text(dataset, array.layout.chunk_shape):
