@@ -14,4 +14,4 @@ __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 def dask_setup(client: object) -> None:
     """Called by ``distributed`` when its ``client.preload`` setting names this package."""
-    import_module(f"{__name__}.plugin").enable()
+    import_module(f"{__name__}.api.plugin").enable()

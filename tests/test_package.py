@@ -24,12 +24,11 @@ LAYERS = [
     "storage",
     "reducers",
     "plan",
-    "scan",
-    "rewrite",
-    "sources",
+    "planner",
+    "execute",
+    "frontends",
     "write",
-    "stats plugin profiling",
-    "explanation",
+    "api",
     "cli",
 ]
 
@@ -55,7 +54,7 @@ def test_imports_point_down_the_layers():
                     package != "dask_zarrops"
                     or height.get(module.partition(".")[0], 0) <= height[own]
                 ), file
-                assert package != "dask" or not module.startswith("_") or own == "rewrite", file
+                assert package != "dask" or not module.startswith("_") or own == "frontends", file
 
 
 def test_importing_and_help_load_nothing_heavy():

@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from dask_zarrops.execute.scans import tasks
 from dask_zarrops.kernels.cpu import cell_loops, counting_loops
+from dask_zarrops.planner.windows import Read
 from dask_zarrops.reducers.histogram import Histogram
 from dask_zarrops.reducers.moments import Spread
-from dask_zarrops.scan import tasks
-from dask_zarrops.scan.windows import Read
 from dask_zarrops.storage.encoder import ObjectWriter
-from tests.rewrite import test_axes, test_fuzz
-from tests.stats import test_histograms, test_quantiles, test_reductions
+from tests.api import test_histograms, test_quantiles, test_reductions
+from tests.frontends import test_axes, test_fuzz
 from tests.write import test_to_zarr
 
 

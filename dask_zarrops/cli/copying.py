@@ -10,7 +10,7 @@ from dask.utils import format_bytes
 from dask_zarrops.cli import parsing
 from dask_zarrops.cli.running import scheduled, watched
 from dask_zarrops.config import current_settings
-from dask_zarrops.sources import open_source
+from dask_zarrops.frontends.opening import open_source
 from dask_zarrops.write.copy.function import copy
 
 

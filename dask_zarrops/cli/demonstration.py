@@ -11,10 +11,10 @@ import numpy as np
 from dask.utils import format_bytes
 from zarr.codecs import BloscCodec
 
+from dask_zarrops.api.plugin import enable
+from dask_zarrops.api.stats.histograms import histogram
 from dask_zarrops.cli.drawing import bars
 from dask_zarrops.cli.sample import volume
-from dask_zarrops.plugin import enable
-from dask_zarrops.stats.histograms import histogram
 from dask_zarrops.tables import text_table
 from dask_zarrops.write.to_zarr import to_zarr
 

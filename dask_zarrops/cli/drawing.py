@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from dask_zarrops.api.stats.plotting import from_matplotlib
+from dask_zarrops.api.stats.summary import PlottableHistogram, Summary, drawn_histogram
 from dask_zarrops.kernels.blocks import HostArray
-from dask_zarrops.stats.plotting import from_matplotlib
-from dask_zarrops.stats.summary import PlottableHistogram, Summary, drawn_histogram
 from dask_zarrops.tables import number_text, printable, text_table
 
 MAX_ROWS = 16

@@ -10,13 +10,13 @@ from typing import TextIO
 import click
 import numpy as np
 
+from dask_zarrops.api.stats.groups.regionprops import regionprops
+from dask_zarrops.api.stats.operands import options_for
 from dask_zarrops.cli import parsing, saving
 from dask_zarrops.cli.running import scheduled, watched
 from dask_zarrops.config import current_settings
+from dask_zarrops.frontends.opening import open_numbers
 from dask_zarrops.kernels.blocks import HostArray
-from dask_zarrops.sources import open_numbers
-from dask_zarrops.stats.groups.regionprops import regionprops
-from dask_zarrops.stats.operands import options_for
 from dask_zarrops.tables import printable
 
 _JSON_VERSION = 1

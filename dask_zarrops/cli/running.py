@@ -11,7 +11,7 @@ import click
 import dask.config
 import dask.threaded
 
-from dask_zarrops.profiling import Profile
+from dask_zarrops.api.profiling import Profile
 
 _LOCAL_SCHEDULERS = ("threads", "processes", "sync", "synchronous", "single-threaded")
 _POLL_SECONDS = 0.2

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from dask_zarrops.api.stats.summary import Summary
 from dask_zarrops.cli.drawing import histograms_of
-from dask_zarrops.stats.summary import Summary
 from dask_zarrops.storage.backends.paths import locate_target
 from dask_zarrops.tables import printable
 

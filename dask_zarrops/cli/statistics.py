@@ -8,14 +8,14 @@ from typing import Any
 import click
 import numpy as np
 
+from dask_zarrops.api.stats.operands import Operands
+from dask_zarrops.api.stats.summarize import lazy_summary
+from dask_zarrops.api.stats.summary import Summary
 from dask_zarrops.cli import drawing, parsing, saving
 from dask_zarrops.cli.running import scheduled, watched
 from dask_zarrops.config import current_settings
 from dask_zarrops.errors import TargetError
-from dask_zarrops.sources import open_numbers
-from dask_zarrops.stats.operands import Operands
-from dask_zarrops.stats.summarize import lazy_summary
-from dask_zarrops.stats.summary import Summary
+from dask_zarrops.frontends.opening import open_numbers
 from dask_zarrops.storage.backends.paths import locate_target
 from dask_zarrops.storage.backends.places import Overlap
 from dask_zarrops.tables import printable
@@ -73,7 +73,7 @@ def report(
         drawing.check_format(plot)
     goes_on = bool(as_json or output or plot or profile)
     if explain:
-        from dask_zarrops.explanation import explain as explained
+        from dask_zarrops.api.explanation import explain as explained
 
         click.echo(repr(explained(lazy)), err=goes_on)
         if not goes_on:

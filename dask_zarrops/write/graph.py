@@ -11,15 +11,15 @@ from dask.task_spec import DataNode, Task, TaskRef
 
 from dask_zarrops.config import Settings
 from dask_zarrops.errors import DataChangedError, TargetError
+from dask_zarrops.execute.layers import NamedTask
+from dask_zarrops.execute.reading import ViewReader
+from dask_zarrops.execute.relayout.pieces import Relayout
+from dask_zarrops.execute.relayout.scratch import Scratch, watch_for_scratch
+from dask_zarrops.frontends.graph.results import ArrayDelayed
 from dask_zarrops.kernels.blocks import Shape
 from dask_zarrops.metrics import metered
 from dask_zarrops.plan.views import ArrayView
-from dask_zarrops.rewrite.results import ArrayDelayed
-from dask_zarrops.scan.layers import NamedTask
-from dask_zarrops.scan.partition import MAX_BATCHES, batch_count, share
-from dask_zarrops.scan.reading import ViewReader
-from dask_zarrops.scan.relayout.pieces import Relayout
-from dask_zarrops.scan.relayout.scratch import Scratch, watch_for_scratch
+from dask_zarrops.planner.partition import MAX_BATCHES, batch_count, share
 from dask_zarrops.storage.grid import box_of
 from dask_zarrops.storage.metadata.nodes import Node
 from dask_zarrops.write import relayout

@@ -9,16 +9,16 @@ from typing import NamedTuple
 from dask_zarrops.allocator import reusing_memory
 from dask_zarrops.config import Settings
 from dask_zarrops.errors import LimitError
+from dask_zarrops.execute.reading import ViewReader
+from dask_zarrops.execute.relayout.pieces import Constants, Relayout, together
+from dask_zarrops.execute.relayout.scratch import Scratch
 from dask_zarrops.kernels.blocks import HostArray, Shape, to_host
 from dask_zarrops.metrics import Meter, metered
 from dask_zarrops.plan.aggregations import Aggregation, Plan, Terms
 from dask_zarrops.plan.views import ArrayView
-from dask_zarrops.scan.partition import Partition, slabs_for
-from dask_zarrops.scan.reading import ViewReader
-from dask_zarrops.scan.relayout.pieces import Constants, Relayout, together
-from dask_zarrops.scan.relayout.scratch import Scratch
-from dask_zarrops.scan.traffic import Traffic
-from dask_zarrops.scan.windows import AxisGrid
+from dask_zarrops.planner.partition import Partition, slabs_for
+from dask_zarrops.planner.traffic import Traffic
+from dask_zarrops.planner.windows import AxisGrid
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.grid import Region
 from dask_zarrops.write.commit.workspace import Workspace

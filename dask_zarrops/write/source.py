@@ -8,9 +8,9 @@ from dask.array.core import Array
 
 from dask_zarrops.config import Settings
 from dask_zarrops.errors import NotCarriedWarning
+from dask_zarrops.frontends.graph.outline import outline_of
+from dask_zarrops.frontends.opening import Opened, decoded, open_source
 from dask_zarrops.plan.views import ArrayView
-from dask_zarrops.rewrite.outline import outline_of
-from dask_zarrops.sources import Source, decoded, open_source
 from dask_zarrops.storage.metadata.packed import Packed
 from dask_zarrops.write.meaning.metadata import SourceMetadata
 from dask_zarrops.write.origins import Origins
@@ -18,7 +18,7 @@ from dask_zarrops.write.origins import Origins
 
 @dataclass(frozen=True, eq=False)
 class WriteInput:
-    source: Source
+    source: Opened
     metadata: SourceMetadata
     origins: Origins
     is_stand_in: bool = False
@@ -42,7 +42,7 @@ class WriteInput:
         real = decoded(replace(source, packing=Packed("the source", metadata.packing)), True)
         return cls(real, metadata.decoded(), origins)
 
-    def changed(self, source: Source) -> "WriteInput":
+    def changed(self, source: Opened) -> "WriteInput":
         return replace(self, source=source)
 
     @property

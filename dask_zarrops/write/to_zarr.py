@@ -11,12 +11,12 @@ from dask.delayed import Delayed
 
 from dask_zarrops.config import current_settings
 from dask_zarrops.errors import NotCarriedWarning, TargetError
+from dask_zarrops.execute.blocks import view_array
+from dask_zarrops.frontends.graph.results import as_users_array
 from dask_zarrops.kernels.blocks import host_values, to_host
 from dask_zarrops.kernels.casts import same_bits
 from dask_zarrops.metrics import metered
 from dask_zarrops.plan.views import ArrayView
-from dask_zarrops.rewrite.results import as_users_array
-from dask_zarrops.scan.blocks import view_array
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.location import Location

@@ -11,8 +11,8 @@ import pytest
 import zarr
 
 import dask_zarrops as zo
+from dask_zarrops.execute.scans import tasks
 from dask_zarrops.kernels.blocks import to_host
-from dask_zarrops.scan import tasks
 from tests.kernels.test_devices import everything, resident
 from tests.support import devices, emulated_cupy
 from tests.support.arrays import assert_same, assert_same_bits, noise, saved

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dask_zarrops.api.stats.summarizing import DrawnHistogram
 from dask_zarrops.kernels.batches import Batch, BatchPlace, NaNs, Targets
 from dask_zarrops.kernels.keys import KeyRanges, key_limits
 from dask_zarrops.reducers.base import Reducer
@@ -23,7 +24,6 @@ from dask_zarrops.reducers.moments import Spread
 from dask_zarrops.reducers.ranks import CollectKeys, CountKeys
 from dask_zarrops.reducers.samples import Samples
 from dask_zarrops.reducers.sums import Adder, Counter
-from dask_zarrops.stats.summarizing import DrawnHistogram
 from tests.support.arrays import noise
 
 CELLS = 3

@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 import dask_zarrops as zo
 from dask_zarrops.kernels.backends import kernels_for
 from dask_zarrops.kernels.blocks import bits_of
-from dask_zarrops.scan import windows
+from dask_zarrops.planner import windows
 from dask_zarrops.storage.backends.local import LocalBackend
 from dask_zarrops.storage.codecs import symbols
 from dask_zarrops.storage.loops import compiled, folders, python

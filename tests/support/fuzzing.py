@@ -9,9 +9,11 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from dask_zarrops.execute import reading
+from dask_zarrops.execute.scans import accumulator, tables
 from dask_zarrops.kernels import counter
 from dask_zarrops.kernels.cpu import cells, counting
-from dask_zarrops.scan import accumulator, reading, tables, windows
+from dask_zarrops.planner import windows
 
 PLANS = st.fixed_dictionaries(
     {

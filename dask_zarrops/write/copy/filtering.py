@@ -11,9 +11,9 @@ from dask.array.core import Array
 from dask.base import tokenize
 
 from dask_zarrops.allocator import reusing_memory
+from dask_zarrops.execute.blocks import sliced_array
 from dask_zarrops.kernels.blocks import HostArray, to_host
 from dask_zarrops.metrics import metered
-from dask_zarrops.scan.blocks import sliced_array
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.hierarchy import Hierarchy
 from dask_zarrops.write.chunking import Names

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from dask_zarrops.errors import TargetError
+from dask_zarrops.frontends.opening import Opened, decoded
 from dask_zarrops.kernels.blocks import Block, DType, HostArray, to_host
 from dask_zarrops.kernels.casts import LossyCastError, cast
 from dask_zarrops.plan.expressions import Operation
-from dask_zarrops.sources import Source, decoded
 from dask_zarrops.storage.metadata.cf import Packing, missing_values_in, scaling_in
 from dask_zarrops.storage.metadata.packed import Packed
 from dask_zarrops.write.chunking import Names
@@ -66,7 +66,7 @@ class Packer:
             ) from None
 
 
-def in_order_of(source: Source, names: Names | None, target_names: Names | None) -> Source:
+def in_order_of(source: Opened, names: Names | None, target_names: Names | None) -> Opened:
     """Return the source with its axes in the target's order, where both name the same dimensions."""
     if not (names and target_names) or len(names) != len(target_names) or names == target_names:
         return source
@@ -81,8 +81,8 @@ def in_order_of(source: Source, names: Names | None, target_names: Names | None)
 
 
 def as_stored_by(
-    target: Packed, dtype: DType, source: Source, metadata: SourceMetadata, decode: bool | None
-) -> Source:
+    target: Packed, dtype: DType, source: Opened, metadata: SourceMetadata, decode: bool | None
+) -> Opened:
     """Return the source as the values that the target has to store for them to mean the same."""
     packing = target.attributes if target.changes else {}
     if decode is False or source.dtype.kind not in "biuf" or dtype.kind not in "iuf":
@@ -97,7 +97,7 @@ def as_stored_by(
 
 
 def check_times(
-    source: Source, metadata: SourceMetadata, dtype: DType, attributes: dict[str, Any], label: str
+    source: Opened, metadata: SourceMetadata, dtype: DType, attributes: dict[str, Any], label: str
 ) -> None:
     """Raise if the target counts time in other units or from another date than the source does."""
     units, theirs = attributes.get("units"), metadata.attributes.get("units")
@@ -110,7 +110,7 @@ def check_times(
         )
 
 
-def _bare_values(target: Packed, dtype: DType, source: Source) -> Source:
+def _bare_values(target: Packed, dtype: DType, source: Opened) -> Opened:
     """An array without metadata is taken as stored values only where it cannot be real ones."""
     if scaling_in(target.attributes) and not (source.dtype == dtype and dtype.kind in "iu"):
         raise TargetError(
@@ -127,5 +127,5 @@ def _meaning_of(packing: Packing) -> tuple[object, ...]:
     return scaling_in(packing), set(missing_values_in(packing))
 
 
-def _through(packer: Packer, source: Source) -> Source:
+def _through(packer: Packer, source: Opened) -> Opened:
     return source.mapped(Operation(packer, "pack"), packer.dtype)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_zarrops.sources import Source
+from dask_zarrops.frontends.opening import Opened
 from dask_zarrops.storage.metadata.attributes import as_json
 from dask_zarrops.storage.metadata.cf import (
     FILL,
@@ -40,7 +40,7 @@ class SourceMetadata:
     """Whether it is a masked array."""
 
     @classmethod
-    def of(cls, given: Any, source: Source) -> "SourceMetadata":
+    def of(cls, given: Any, source: Opened) -> "SourceMetadata":
         """``source`` is what ``given`` was opened as. Only xarray's arrays keep all their attributes."""
         xarray = sys.modules.get("xarray")
         names: Any = source.names
@@ -87,5 +87,5 @@ class SourceMetadata:
         return node, [*self.lost, *lost]
 
 
-def _is_masked(source: Source) -> bool:
+def _is_masked(source: Opened) -> bool:
     return source.array is not None and np.ma.isMaskedArray(source.array._meta)

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from dask_zarrops.allocator import reusing_memory
+from dask_zarrops.execute.reading import ViewReader
 from dask_zarrops.kernels.backends import kernels_for
 from dask_zarrops.kernels.blocks import Block, HostArray, flattened, namespace, on_device, to_host
 from dask_zarrops.kernels.residency import beside
 from dask_zarrops.metrics import metered
 from dask_zarrops.plan.expressions import Evaluator, Expr, Input
 from dask_zarrops.plan.views import ArrayView
-from dask_zarrops.scan.partition import Partition, batch_count, share
-from dask_zarrops.scan.reading import ViewReader
+from dask_zarrops.planner.partition import Partition, batch_count, share
 from dask_zarrops.write.sizes.tiling import Extent, Runs
 
 

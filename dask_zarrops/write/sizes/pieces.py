@@ -20,13 +20,13 @@ from dask.task_spec import DataNode, Task, TaskRef
 
 from dask_zarrops.config import Settings
 from dask_zarrops.errors import TargetError
+from dask_zarrops.execute.blocks import grown, view_array
+from dask_zarrops.execute.layers import NamedTask
+from dask_zarrops.frontends.graph.results import ArrayDelayed
+from dask_zarrops.frontends.graph.selections import Selection, is_masked_by_block, selection_in
+from dask_zarrops.frontends.opening import open_source
 from dask_zarrops.plan.views import ArrayView
-from dask_zarrops.rewrite.results import ArrayDelayed
-from dask_zarrops.rewrite.selections import Selection, is_masked_by_block, selection_in
-from dask_zarrops.scan.blocks import grown, view_array
-from dask_zarrops.scan.layers import NamedTask
-from dask_zarrops.scan.partition import Partition
-from dask_zarrops.sources import open_source
+from dask_zarrops.planner.partition import Partition
 from dask_zarrops.write.sizes.masking import (
     MaskedView,
     evaluated,

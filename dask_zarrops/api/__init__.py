@@ -1,0 +1,1 @@
+"""The public functions: each checks its arguments, opens its sources and makes a plan."""

@@ -1,0 +1,224 @@
+"""Opening the labels of a ``groupby``, and lining them up with the array."""
+
+import sys
+from dataclasses import dataclass, replace
+from math import prod
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+from dask_zarrops.api.stats.operands import cropped_like, lined_up, options_for
+from dask_zarrops.config import Settings
+from dask_zarrops.execute.blocks import resident_array
+from dask_zarrops.frontends.opening import Axis, Opened, Options, decoded, open_source
+from dask_zarrops.kernels.blocks import Block, DType, HostArray, native, on_device, to_host
+from dask_zarrops.reducers.groups.labelled import check_label_count
+from dask_zarrops.reducers.groups.slots import distinct_labels, places_in
+
+_LABEL_KINDS = "biufmMSUTO"
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    source: Opened
+    """With the array's axes, of length 1 along the kept ones."""
+    shown: HostArray | None
+    """The result's labels, if they are known without reading anything."""
+    sought: HostArray | None
+    """The same as the source has them: sorted, of its dtype, and perhaps codes."""
+    codes: HostArray | None = None
+    """The source's values, if they are positions in ``shown``."""
+
+
+def open_labels(
+    by: Any, x: Opened, axis: Axis, decode: bool | None, storage_options: Options
+) -> tuple[Opened, HostArray | None, tuple[int, ...]]:
+    """The labels with the array's axes, their values if those are in memory, and the reduced axes."""
+    if by is None or isinstance(by, Number | dict):
+        raise TypeError(f"by must be an array of labels, not {by!r}")
+    if isinstance(by, str) and by.partition(".")[0] in x.labels and not by.endswith(".zarr"):
+        raise TypeError(f"by must be the labels themselves, such as x[{by!r}], not their name")
+    values = _in_memory(by)
+    if values is None:
+        source = decoded(open_source(by, x.settings, options_for(by, storage_options)), decode)
+        source = without_lone_channel(source, x) if axis is None else source
+        if source.view is None and _has_objects(source.dtype):
+            array = source.as_array()
+            meta = np.ma.empty((0,) * array.ndim, object)
+            source = replace(source, array=array.map_blocks(_masked_objects, meta=meta))
+    else:
+        # Labels left on a device would draw the values there from the host.
+        is_beside_x = on_device(by) and on_device(getattr(x.array, "_meta", None))
+        source = _resident(by if is_beside_x else values, x.settings)
+        source = replace(
+            source, names=getattr(by, "dims", None), labels=dict(getattr(by, "indexes", {}))
+        )
+    if source.dtype.kind not in _LABEL_KINDS:
+        raise TypeError(
+            f"labels must be real numbers, booleans, strings or dates, not {source.dtype}"
+        )
+    reduced = _reduced_axes(source, x, axis)
+    if any(length != length for length in (*x.shape, *source.shape)) and len(reduced) < len(
+        x.shape
+    ):
+        raise ValueError("the array has unknown chunk sizes; call compute_chunk_sizes() first")
+    order = [reduced.index(a) if a in reduced else None for a in range(len(x.shape))]
+    if values is not None:
+        values = values.transpose([own for own in order if own is not None])
+        values = values[tuple(None if own is None else slice(None) for own in order)]
+    return (
+        lined_up("by", replace(source.with_axes(order), labels=source.labels), x),
+        values,
+        reduced,
+    )
+
+
+def without_lone_channel(labels: Opened, image: Opened | None) -> Opened:
+    """OME-Zarr labels keep the image's axis of channels, with length 1, and may not name it."""
+    channel = labels.channel_axis
+    if channel is None and image is not None and len(labels.shape) == len(image.shape):
+        channel = image.channel_axis
+    if channel is None or not labels.shape[channel] == 1 < len(labels.shape):
+        return labels
+    return labels.cropped((slice(None),) * channel + (0,))
+
+
+def _reduced_axes(by: Opened, x: Opened, axis: Axis) -> tuple[int, ...]:
+    """The array's axis for each of the labels'."""
+    names, ndim, given = by.names or (), len(by.shape), None
+    if axis is not None:
+        given = x.axis_numbers(axis)
+    if names and x.names and None not in names and set(names) <= set(x.names):
+        reduced = x.axis_numbers([str(name) for name in names])
+        if given is not None and set(given) != set(reduced):
+            raise ValueError(f"by has the dimensions {names}, which are not those of axis={axis!r}")
+    elif names and x.names and given is None and None not in (*names, *x.names):
+        raise ValueError(f"the dimensions of by, {names}, are not all among {x.names}; pass axis=")
+    else:
+        reduced = (
+            tuple(range(len(x.shape))[max(0, len(x.shape) - ndim) :]) if given is None else given
+        )
+    expected = tuple(x.shape[a] for a in reduced)
+    if not ndim or str(expected) != str(by.shape):
+        raise ValueError(
+            f"by has shape {by.shape}, but the axes that it labels, {reduced}, have shape {expected}; "
+            "pass axis= to say which it labels"
+        )
+    return reduced
+
+
+def _in_memory(by: Any) -> HostArray | None:
+    xarray, pandas = sys.modules.get("xarray"), sys.modules.get("pandas")
+    if xarray and isinstance(by, xarray.DataArray | xarray.Variable):
+        return (
+            _in_memory(by.data)
+            if getattr(by, "variable", by)._in_memory and by.chunks is None
+            else None
+        )
+    is_pandas = pandas and isinstance(
+        by, pandas.Series | pandas.Index | pandas.api.extensions.ExtensionArray
+    )
+    if not (is_pandas or on_device(by) or isinstance(by, np.ndarray | list | tuple | range)):
+        return None
+    values = np.asanyarray(to_host(by))
+    if is_pandas and values.dtype.kind == "f" and not isinstance(by.dtype, np.dtype):
+        codes, distinct = by.factorize()  # Integers became floats, for the sake of a NaN.
+        if len(distinct):
+            return np.ma.masked_array(np.asarray(distinct)[codes], codes < 0)
+    if isinstance(by, list | tuple) and values.dtype.kind in "fSU":
+        given = np.array(by, object)  # NumPy rounds large integers, and spells NaN among strings.
+        is_same = (values.astype(object) == given) | (values != values)
+        values = values if is_same.all() else given
+    if _has_objects(values.dtype):
+        return _masked_objects(values)
+    return values.astype(native(values.dtype), copy=False)
+
+
+def _has_objects(dtype: DType) -> bool:
+    return dtype.kind == "O" or hasattr(dtype, "na_object")
+
+
+def _masked_objects(values: HostArray) -> HostArray:
+    """None and NaN cannot be sorted among strings."""
+    data, pandas = np.ma.getdata(values).astype(object, copy=False), sys.modules.get("pandas")
+    missing = pandas.isna(data) if pandas else np.equal(data, np.array(None)) | (data != data)
+    return np.ma.masked_array(data, missing | np.ma.getmaskarray(values))
+
+
+def _resident(values: Block, settings: Settings) -> Opened:
+    return Opened(settings, array=resident_array(values, settings.batch_bytes), is_resident=True)
+
+
+def labels_in(
+    source: Opened, values: HostArray | None, wanted: object, x: Opened, region: Any
+) -> Labels:
+    """Labels in memory become codes, unless they are plain numbers and as many as a volume's."""
+    settings, source = x.settings, cropped_like(source, x, region)
+    shown = None if wanted is None else _checked(wanted, source.dtype)
+    if values is None:
+        if shown is not None:
+            check_label_count(shown.size, settings.max_labels)
+        return Labels(source, shown, None if shown is None else _as_stored(shown, source.dtype))
+    if region is not None:
+        cropped = cropped_like(_resident(values, settings), x, region)
+        values = cropped.as_array().compute(scheduler="sync")
+    assert values is not None
+    try:
+        given, repeats = _without_repeats(values)
+        shown = distinct_labels(given) if shown is None else shown
+    except TypeError as error:
+        raise TypeError(f"the labels cannot be sorted: {error}") from None
+    check_label_count(shown.size, settings.max_labels)
+    sought = _as_stored(shown, values.dtype)
+    is_plain = values.dtype.kind in "biuf" and not np.ma.isMaskedArray(values)
+    if is_plain and prod(values.shape) * 4 > settings.batch_bytes:
+        return Labels(source, shown, sought)
+    codes = np.full(values.shape, -1, np.int32)
+    codes[~np.ma.getmaskarray(values)] = places_in(sought, given)[repeats]
+    return Labels(_resident(codes, settings), shown, np.arange(shown.size, dtype=np.int32), codes)
+
+
+def _without_repeats(values: HostArray) -> tuple[HostArray, HostArray | slice]:
+    """The labels that are not masked, and an index that lists them all. Objects sort slowly."""
+    flat = np.ma.compressed(values)
+    if flat.dtype.kind != "O":
+        return flat, slice(None)
+    places = {label: place for place, label in enumerate(dict.fromkeys(flat))}
+    return np.fromiter(places, object), np.fromiter(map(places.get, flat), np.intp)
+
+
+def _checked(wanted: Any, dtype: DType) -> HostArray:
+    is_integers = isinstance(wanted, list | tuple | set) and all(type(n) is int for n in wanted)
+    given = np.array(
+        list(wanted) if isinstance(wanted, set) else to_host(wanted),
+        np.uint64 if is_integers and wanted and min(wanted) >= 0 and dtype == np.uint64 else None,
+    )
+    if given.ndim != 1:
+        raise ValueError(f"labels must be a 1-D sequence, not of shape {given.shape}")
+    if (
+        given.size
+        and (given.dtype.kind in "biuf") != (dtype.kind in "biuf")
+        and "O" not in (dtype.kind, given.dtype.kind)
+    ):
+        raise TypeError(f"labels are {given.dtype}, but by holds {dtype}")
+    if dtype.kind in "mM" and given.dtype.kind not in "mM":
+        given = given.astype(dtype.kind + "8" if given.size else dtype)
+    return distinct_labels(given)
+
+
+def _as_stored(shown: HostArray, dtype: DType) -> HostArray:
+    """In a dtype in which they compare exactly with the source's. For floats, they are rounded first."""
+    with np.errstate(all="ignore"):
+        stored = shown.astype(dtype)
+        is_same = dtype.kind == "f" or np.array_equal(stored.astype(shown.dtype), shown)
+    if (
+        is_same
+        and np.all(stored[:-1] < stored[1:])
+        and not (dtype.kind in "iu" and np.any(stored != shown))
+    ):
+        return stored
+    common = np.result_type(shown, dtype)
+    if common.kind == "f" and dtype.itemsize == 8:
+        raise ValueError(f"by holds {dtype}, which cannot have every one of the labels {shown}")
+    return shown.astype(common)

@@ -1,0 +1,102 @@
+"""From a statistic and its operands to the lazy results that a function returns."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from math import isnan, nan, prod
+
+from dask.array.core import Array
+from dask.base import tokenize
+from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph
+
+from dask_zarrops.api.stats.operands import Operands
+from dask_zarrops.execute.scans.graph import ScanGraph
+from dask_zarrops.frontends.graph.nodes import ancestors
+from dask_zarrops.frontends.graph.replay import replay
+from dask_zarrops.frontends.graph.results import ArrayDelayed, lazy_array
+from dask_zarrops.kernels.blocks import DType
+from dask_zarrops.plan.aggregations import Aggregation
+from dask_zarrops.planner.requests import Edges, Field, Output, Request, labels_of
+from dask_zarrops.reducers.base import VALUES, Result, Statistic
+
+
+class LazyResult:
+    def __init__(
+        self,
+        operands: Operands,
+        statistic: Statistic,
+        change: Callable[[Aggregation], Aggregation] | None = None,
+        keeps_axes: bool = False,
+    ) -> None:
+        """With ``keeps_axes`` the statistic sees the axes as they are, not as they are stored."""
+        aggregation, arrays = operands.aggregation(statistic)
+        aggregation = change(aggregation) if change else aggregation
+        self._operands, self._settings = operands, operands.first.settings
+        self._request = Request(
+            aggregation if keeps_axes else aggregation.as_stored(), statistic, self._settings
+        )
+        used = [array for array in arrays if array.name in self._request.needs]
+        is_blockwise = not any(view.stored for view in aggregation.terms)
+        self._scan = ScanGraph(
+            [self._request], partial(replay, used) if used and is_blockwise else None
+        )
+        self._sources = HighLevelGraph.merge(*(array.__dask_graph__() for array in arrays))
+
+    def array(
+        self,
+        word: str,
+        dtype: DType,
+        field: str = VALUES,
+        before: Sequence[int] = (),
+        after: Sequence[float] = (),
+        keepdims: bool = False,
+    ) -> Array:
+        """A field, whose own axes go ``before`` or ``after`` the kept ones.
+
+        It is one block if that is small, and otherwise has one for each tile of cells.
+        """
+        aggregation = self._request.aggregation
+        kept, shape = (
+            (*self._operands.kept, *aggregation.result_axes[len(aggregation.kept) :]),
+            aggregation.result_shape,
+        )
+        size = prod((*before, *shape, *after)) * dtype.itemsize
+        tiles = self._scan.scan.partition.along(aggregation.result_axes).chunks
+        is_large = isnan(size) or size > self._settings.batch_bytes // 4
+        chunks = tiles if is_large else tuple((length,) for length in shape)
+        axes = range(len(self._operands.first.shape)) if keepdims else kept
+        middle = [kept.index(axis) if axis in kept else None for axis in axes]
+        finish = Field(field, len(before), tuple(axis for axis in axes if axis not in kept))
+        key_axes = (*[None] * len(before), *middle, *[None] * len(after))
+        output = Output(self._name(word, keepdims), self._request, finish, chunks, key_axes)
+        own = [(1,) if axis is None else chunks[axis] for axis in middle]
+        sizes = [*((n,) for n in before), *own, *((n,) for n in after)]
+        return lazy_array(self._graph(output), output.name, sizes, dtype)
+
+    def edges(self, dimension: int, size: int, dtype: DType) -> Array:
+        output = Output(
+            self._name("edges", dimension), self._request, Edges(dimension), None, (None,)
+        )
+        return lazy_array(self._graph(output), output.name, [(size,)], dtype)
+
+    def labels(self, dtype: DType) -> Array:
+        output = Output(self._name("labels", None), self._request, labels_of, None, (None,))
+        return lazy_array(self._graph(output), output.name, [(nan,)], dtype)
+
+    def delayed(self, word: str, finish: Callable[[Result], object]) -> Delayed:
+        """``finish`` gets all the cells at once."""
+        chunks = tuple((length,) for length in self._operands.kept_shape)
+        output = Output(self._name(word, finish), self._request, finish, chunks, None)
+        return ArrayDelayed(output.name, self._graph(output))
+
+    def _name(self, word: str, detail: object) -> str:
+        return f"zarr-{word}-{tokenize(self._request.token, self._operands.first.shape, self._operands.kept, detail)}"
+
+    def _graph(self, output: Output) -> HighLevelGraph:
+        self._scan.add_output(output, is_a_function=True)
+        layers = {**self._sources.layers, **self._scan.layers}
+        needs = {**self._sources.dependencies, **self._scan.dependencies}
+        live = ancestors(needs, [output.name])
+        return HighLevelGraph(
+            {n: v for n, v in layers.items() if n in live}, {n: needs[n] for n in live}
+        )

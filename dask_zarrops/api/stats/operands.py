@@ -1,0 +1,284 @@
+"""Lining up a function's arrays, and making one aggregation of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from math import isnan, prod
+
+import numpy as np
+from dask.array.core import Array
+
+from dask_zarrops.frontends.graph.match.devices import holds_cupy
+from dask_zarrops.frontends.graph.trace.declarations import Declarations
+from dask_zarrops.frontends.opening import (
+    Axis,
+    NotNumericError,
+    Opened,
+    Options,
+    open_numbers,
+    zero_where_missing,
+)
+from dask_zarrops.kernels.blocks import Shape, differs_from, host_values, native, on_device
+from dask_zarrops.plan.aggregations import Aggregation, Terms
+from dask_zarrops.plan.expressions import Constant, DaskBlocks, InMemory, Operation
+from dask_zarrops.plan.views import ArrayView, applied, index_for
+from dask_zarrops.planner.partition import Partition
+from dask_zarrops.reducers.base import Statistic
+from dask_zarrops.reducers.quantiles import Series
+
+_DIFFERS = Operation(differs_from, "ignore")
+_BOTH = Operation(np.logical_and, "where")
+_NONZERO = Operation(np.not_equal, "where")
+
+
+@dataclass(frozen=True, eq=False)
+class Operands:
+    """Cropped to the region. The weights and the condition have length 1 where they are broadcast."""
+
+    sources: Terms[Opened]
+    ignore: tuple[object, ...]
+    kept: tuple[int, ...]
+    groups: int | None = None
+    """If the labels are codes up to this, which the plan is to hold."""
+
+    @classmethod
+    def of(
+        cls,
+        columns: Sequence[Opened],
+        axis: Axis,
+        region: object,
+        ignore: object,
+        storage_options: Options = None,
+        weights: object = None,
+        where: object = None,
+        decode: bool | None = False,
+        of_histogram: bool = False,
+    ) -> "Operands":
+        """``decode`` is for the weights and ``where``.
+
+        A histogram's weights may be complex, with dimension names of their own.
+        """
+        first = columns[0]
+        if len({str(source.shape) for source in columns}) > 1:
+            raise ValueError(f"the arrays must have one shape, not {[s.shape for s in columns]}")
+
+        def operand(name: str, given: object, kinds: str) -> Opened | None:
+            if given is None:
+                return None
+            try:
+                source = open_numbers(
+                    given,
+                    first.settings,
+                    options_for(given, storage_options),
+                    decode if name == "weights" else False,
+                    kinds,
+                )
+            except NotNumericError as error:
+                raise NotNumericError(f"{name}: {error}") from None
+            if name == "where":
+                source = zero_where_missing(source, decode)
+            if (
+                of_histogram
+                and name == "weights"
+                and set(source.names or ()).isdisjoint(first.names or ())
+            ):
+                source = replace(source, names=None)
+            return cropped_like(lined_up(name, source, first), first, region)
+
+        condition = operand("where", where, "biuf")
+        if condition and condition.dtype.kind == "f":
+            raise NotNumericError(f"where must be booleans or integers, not {condition.dtype}")
+        cropped = tuple(source.cropped(region) for source in columns)
+        sources = Terms(
+            cropped, operand("weights", weights, "biufc" if of_histogram else "biuf"), condition
+        )
+        ignored = _checked_ignore(ignore)
+        if of_histogram and any(source.is_decoded for source in columns):
+            ignored += (np.nan,)  # Or a missing value would leave it without a range.
+        return cls(sources, ignored, cropped[0].kept_axes(axis))
+
+    @property
+    def first(self) -> Opened:
+        return self.sources.columns[0]
+
+    @property
+    def kept_shape(self) -> Shape:
+        return tuple(self.first.shape[axis] for axis in self.kept)
+
+    @property
+    def cells(self) -> int:
+        return prod(self.kept_shape)
+
+    @property
+    def cell_size(self) -> float:
+        return self.first.cell_size(self.kept)
+
+    @property
+    def cells_of_a_chunk(self) -> int:
+        """Fewer than these cannot be finished without reading or computing something twice."""
+        first = self.first
+        if first.is_resident:
+            return 1
+        reach = first.view.chunk_shape() if first.view else first.as_array().chunksize
+        return prod(min(reach[axis], first.shape[axis]) for axis in self.kept)
+
+    @property
+    def reads_views(self) -> bool:
+        """Whether a scan's tasks can read the arrays for themselves, rather than take their blocks."""
+        sources = list(self.sources)
+        return any(s.view for s in sources) and all(s.view or _is_small(s) for s in sources)
+
+    @property
+    def series(self) -> Series:
+        first, is_masked = self.first, not self.reads_views
+        may_be_missing = bool(is_masked or self.ignore or self.sources.where)
+        sizes = self.cell_size, self.cells, self.cells_of_a_chunk
+        return Series(first.dtype, first.has_few_values, *sizes, may_be_missing)
+
+    def aggregation(self, statistic: Statistic) -> tuple[Aggregation, list[Array]]:
+        """And the dask arrays that it takes values from."""
+        sources, first = list(self.sources), self.first
+        if first.scattered and len(sources) == 1 and not self.kept:
+            terms, arrays = first.scattered, [first.as_array()]
+        elif self.reads_views:
+            terms = self.sources.mapped(lambda source: _broadcast_view(source, first.shape))
+            arrays = [source.array for source in sources if source.array is not None]
+        else:
+            arrays = self._with_the_same_blocks(statistic)
+            shape = tuple(cuts[-1] for cuts in Partition.of_blocks(arrays[0].chunks).cuts)
+            views = (
+                ArrayView.of(
+                    DaskBlocks(a.name, a.chunks, native(a.dtype), _has_device_blocks(a)), shape
+                )
+                for a in arrays
+            )
+            terms = self.sources.mapped(lambda _: next(views))
+        conditions = [applied(_DIFFERS, c, Constant(v)) for c in terms.columns for v in self.ignore]
+        if (where := terms.where) is not None:
+            conditions.append(
+                where if where.dtype == bool else applied(_NONZERO, where, Constant(0))
+            )
+        where = reduce(lambda a, b: applied(_BOTH, a, b), conditions) if conditions else None
+        return Aggregation(replace(terms, where=where), self.kept, self.groups), arrays
+
+    def _with_the_same_blocks(self, statistic: Statistic) -> list[Array]:
+        """Those read from Zarr can take any. Blocks are cut up if their cells would not fit a task."""
+        shape, sources = self.first.shape, list(self.sources)
+        whole = [source for source in sources if str(source.shape) == str(shape)]
+        if any(map(isnan, shape)) and len({source.as_array().numblocks for source in whole}) > 1:
+            raise ValueError("arrays of unknown chunk sizes must have the same number of blocks")
+        lazy = [source for source in whole if not source.is_resident] or whole
+        lead = max((source.as_array() for source in lazy), key=lambda array: array.npartitions)
+        chunks = list(lead.chunks)
+        is_cut = any(len(sizes) > 1 for axis, sizes in enumerate(chunks) if axis not in self.kept)
+        changes_layout = statistic.held_bytes and is_cut and not self.first.is_resident
+        for axis in () if changes_layout else self.kept:
+            while max(chunks[axis]) > 1 and (
+                statistic.nbytes(prod(max(chunks[a]) for a in self.kept))
+                > self.first.settings.task_bytes
+            ):
+                chunks[axis] = tuple(
+                    half for n in chunks[axis] for half in (n - n // 2, n // 2) if half
+                )
+        arrays = []
+        for source in sources:
+            own = tuple(
+                (1,) if length == 1 else sizes for length, sizes in zip(source.shape, chunks)
+            )
+            array = source.as_array()
+            arrays.append(array if str(array.chunks) == str(own) else source.as_array(own))
+        return arrays
+
+
+def options_for(operand: object, storage_options: Options) -> Options:
+    return storage_options if isinstance(operand, str) and "://" in operand else None
+
+
+def lined_up(name: str, source: Opened, like: Opened) -> Opened:
+    """By dimension name where both have names, and otherwise as NumPy does."""
+    ours, theirs = source.names or (), like.names or ()
+    extra = len(like.shape) - len(source.shape)
+    order: list[int | None] = [None] * extra + [*range(len(source.shape))]
+    if (
+        ours
+        and ours != theirs
+        and len(set(ours)) == len(ours)
+        and set(ours) <= set(theirs) - {None}
+    ):
+        order = [
+            ours.index(n) if n in ours and theirs.index(n) == at else None
+            for at, n in enumerate(theirs)
+        ]
+    elif any(a != b and None not in (a, b) for a, b in zip(ours[::-1], theirs[::-1])):
+        raise ValueError(f"the dimensions of {name}, {ours}, are not all among {theirs}")
+    check_coordinates(name, source, like)
+    lengths = zip((1 if axis is None else source.shape[axis] for axis in order), like.shape)
+    if extra < 0 or not all(n in (1, m) or (isnan(n) and isnan(m)) for n, m in lengths):
+        raise ValueError(
+            f"{name} of shape {source.shape} {'do' if name == 'weights' else 'does'} not broadcast to "
+            f"{like.shape}; axes line up from "
+            "the last, so insert any that are missing, as in [:, None]"
+        )
+    return source.with_axes(order)
+
+
+def check_coordinates(name: str, source: Opened, like: Opened) -> None:
+    for dimension, labels in source.labels.items():
+        if dimension in like.labels and not labels.equals(like.labels[dimension]):
+            raise ValueError(
+                f"the {dimension!r} coordinates of {name} are not the array's; "
+                "line them up with reindex_like or xarray.align first"
+            )
+
+
+def cropped_like(source: Opened, like: Opened, region: object) -> Opened:
+    if region is None or str(source.shape) == str(like.shape):
+        return source.cropped(region)
+    entries = list(region) if isinstance(region, tuple | list) else [region]
+    at = next((i for i, entry in enumerate(entries) if entry is ...), len(entries))
+    entries[at : at + 1] = [slice(None)] * (len(like.shape) - len(entries) + (at < len(entries)))
+    index_for(region, tuple(0 if isnan(n) else n for n in like.shape))
+    own = (
+        entry if n == m else slice(None) if isinstance(entry, slice) else 0
+        for entry, n, m in zip(entries, source.shape, like.shape)
+    )
+    return source.cropped(tuple(own))
+
+
+def _has_device_blocks(array: Array) -> bool:
+    """Dask gives ``x[mask]`` NumPy's meta, so this looks back through layers of unknown size."""
+    if on_device(array._meta):
+        return True
+    graph, names, seen = array.dask, [array.name], set()
+    while names:
+        name = names.pop()
+        seen.add(name)
+        layer = graph.layers[name]
+        if holds_cupy(layer):
+            return True
+        if any(map(isnan, (layer.collection_annotations or {}).get("shape", ()))):
+            names += graph.dependencies[name] - seen
+    return False
+
+
+def _is_small(source: Opened) -> bool:
+    array = source.as_array()
+    if type(array._meta) is not np.ndarray or not array.nbytes <= source.settings.task_bytes:
+        return False
+    return source.is_resident or not Declarations(array.dask).doubt_about(array.name)
+
+
+def _broadcast_view(source: Opened, shape: Shape) -> ArrayView:
+    view = source.view
+    if view is None:
+        array = source.as_array()
+        view = ArrayView.of(InMemory(array.name, array.chunks, array.dtype), array.shape)
+    return view.spread(range(len(shape)), shape)
+
+
+def _checked_ignore(ignore: object) -> tuple[object, ...]:
+    ignore = host_values(ignore)
+    values = () if ignore is None else tuple(ignore) if isinstance(ignore, tuple) else (ignore,)
+    if not all(isinstance(v, int | float | np.bool_ | np.integer | np.floating) for v in values):
+        raise TypeError(f"ignore must be one real number or a tuple of them, not {ignore!r}")
+    return values

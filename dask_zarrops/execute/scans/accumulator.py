@@ -1,0 +1,312 @@
+"""The running state of one scan task: from blocks of its inputs to batches for its reducers."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial, reduce
+from math import prod
+from time import perf_counter
+from typing import cast
+
+import numpy as np
+
+from dask_zarrops.execute.reading import Values, strip_size, varying_shape
+from dask_zarrops.execute.scans.cells import Cells
+from dask_zarrops.execute.scans.elements import Elements
+from dask_zarrops.execute.scans.tables import ValueTables
+from dask_zarrops.kernels.backends import LanedCounts
+from dask_zarrops.kernels.batches import Batch, BatchPlace, Targets, TaskLabels
+from dask_zarrops.kernels.blocks import (
+    Block,
+    DType,
+    HostArray,
+    Shape,
+    accumulator_for,
+    flattened,
+    is_narrow,
+    on_device,
+)
+from dask_zarrops.kernels.placement import Placement
+from dask_zarrops.kernels.residency import beside, copy_back
+from dask_zarrops.metrics import Meter
+from dask_zarrops.plan.aggregations import PlanSegment
+from dask_zarrops.plan.boxes import cut, placed, strips
+from dask_zarrops.plan.expressions import Input, call_count, inputs_of
+from dask_zarrops.planner.footprint import PLAIN_VALUES
+from dask_zarrops.planner.requests import Scan
+from dask_zarrops.reducers.base import Partial, Reducers
+from dask_zarrops.storage import grid
+from dask_zarrops.storage.grid import Region
+
+_GROUPED_DEVICE_VALUES = 1 << 24
+"""A batch by group makes several 64-bit arrays of its size, so on a device it has at most this many."""
+
+_MIN_RUN = 8192
+_VECTORISED_PER_OPERATION = 2
+
+
+class Accumulator:
+    """Evaluates each block's expressions, and feeds the reducers of every request.
+
+    Where a segment has only one input, of 8 or 16 bits, its values may be only counted as they arrive.
+    Expressions and reducers then run once, on the table.
+    """
+
+    def __init__(
+        self,
+        scan: Scan,
+        box: Region,
+        groups: range | None,
+        reducers: Mapping[int, Reducers],
+        meter: Meter,
+        task_labels: TaskLabels | None = None,
+    ) -> None:
+        self._compiled, self._meter, self._task_labels = scan.compiled, meter, task_labels
+        self._placement = Placement(scan.settings.device)
+        self._cells = {
+            number: Cells(scan.plan.aggregations[number], box, groups, own, scan.compiled)
+            for number, own in reducers.items()
+            if own
+        }
+        self._segment: PlanSegment | None = None
+        self._inputs: list[Input] = []
+        self._only_input = ""
+        self.needs_places = any(cells.needs_places for cells in self._cells.values())
+        self.needs_axes = self.needs_places or any(cells.kept for cells in self._cells.values())
+        self._tabulated: list[tuple[ValueTables, list[Cells]]] = []
+        """Tables of the only input, each with the aggregations that share it by keeping the same axes."""
+        self._direct: list[Cells] = []
+        """The aggregations that take every batch as it comes."""
+        self._views = [view for aggregation in scan.plan.aggregations for view in aggregation.terms]
+        self._strip_values = PLAIN_VALUES
+
+    def begin(self, segment: PlanSegment) -> list[Input]:
+        """Start on another segment, and say which inputs are needed."""
+        if segment is self._segment:
+            return self._inputs
+        self._flush()
+        everything = list(self._cells.values())
+        for number, cells in self._cells.items():
+            cells.terms = segment.terms[number]
+        inputs = inputs_of(term for cells in everything for term in cells.terms)
+        self._segment, self._inputs = segment, inputs
+        self._only_input = inputs[0].token if len(inputs) == 1 else ""
+        self._strip_values = (
+            strip_size([*self._views, *inputs]) if _calls_in(everything) else PLAIN_VALUES
+        )
+        self._tabulated, self._direct = [], []
+        for kept in dict.fromkeys(cells.kept for cells in everything):
+            sharing = [cells for cells in everything if cells.kept == kept]
+            if self._only_input and is_narrow(inputs[0].dtype) and _is_worth_a_table(sharing):
+                class_ends = _class_ends(sharing) if self._compiled else None
+                tables = ValueTables(prod(sharing[0].tile), self._compiled, class_ends)
+                self._tabulated.append((tables, sharing))
+            else:
+                self._direct += sharing
+        return inputs
+
+    def move_to(self, box: Region) -> None:
+        """Go on with another of the task's boxes, which has the same cells."""
+        for cells in self._cells.values():
+            cells.box = box
+
+    def add(
+        self,
+        box: Region,
+        values: Values,
+        unmasked: Block | None = None,
+        host_labels: HostArray | None = None,
+    ) -> None:
+        """The caller may overwrite blocks on the host afterwards.
+
+        ``host_labels`` stand in for the labels among the values. They may be masked, or strings,
+        so they are never sent to a device.
+        """
+        started = perf_counter()
+        if has_device_blocks := any(map(on_device, values.values())):
+            values, unmasked = self._together(values, unmasked, host_labels is not None)
+        if not box:
+            box, values = (range(1),), {token: block.reshape(1) for token, block in values.items()}
+            unmasked = None if unmasked is None else unmasked.reshape(1)
+        if has_device_blocks:
+            with beside(*values.values()):
+                self._add(box, values, unmasked, host_labels)
+        else:
+            self._add(box, values, unmasked, host_labels)
+        self._meter["kernel"] += perf_counter() - started
+
+    def table_for(self, dtype: DType) -> LanedCounts | None:
+        """The table that the compiled read loop may count into, if counting is all there is to do."""
+        if self._direct or self._placement.uploads or not self._compiled:
+            return None
+        ((tables, _),) = self._tabulated
+        return cast(LanedCounts, tables.counter(0, dtype).table_for(np.empty(0, dtype)))
+
+    def add_pack(self, box: Region, values: Values) -> None:
+        """Flat values of the only input. Making a batch would add a tenth to a histogram's time."""
+        (pack,) = values.values()
+        stands_for_absent = pack.size != len(box[0])
+        if self._direct or self._placement.uploads or stands_for_absent:
+            return self.add(box, values)
+        started, ((tables, _),) = perf_counter(), self._tabulated
+        tables.counter(0, pack.dtype).add(flattened(pack))
+        self._meter["kernel"] += perf_counter() - started
+
+    def partials(self) -> dict[int, Partial]:
+        self._flush()
+        started = perf_counter()
+        copy_back()
+        found = {number: cells.partial() for number, cells in self._cells.items()}
+        self._meter["kernel"] += perf_counter() - started
+        return found
+
+    def _together(
+        self, values: Values, unmasked: Block | None, leaves_labels: bool
+    ) -> tuple[Values, Block | None]:
+        each = (cells.terms for cells in self._cells.values())
+        terms = (t for own in each for t in (replace(own, by=None) if leaves_labels else own))
+        tokens = [given.token for given in inputs_of(terms)]
+        blocks = [values[token] for token in tokens] + ([] if unmasked is None else [unmasked])
+        moved = self._placement.together(blocks)
+        return dict(zip(tokens, moved)), None if unmasked is None else moved[-1]
+
+    def _add(
+        self, box: Region, values: Values, unmasked: Block | None, host_labels: HostArray | None
+    ) -> None:
+        shape, direct = grid.shape_of(box), self._direct
+        for tables, sharing in self._tabulated:
+            batch = Batch(
+                (values[self._only_input],), shape, sharing[0].targets(box), compiled=self._compiled
+            )
+            if unmasked is None and tables.accepts(batch):
+                self._placement.send(batch, tables.add)
+            else:
+                direct = direct + sharing
+        for strip in self._strips(shape, values) if direct else ():
+            elements = Elements(
+                partial(_cut, values, strip), grid.shape_of(strip), None, self._compiled
+            )
+            own = placed(strip, box)
+            valid, labels = (None if a is None else cut(a, strip) for a in (unmasked, host_labels))
+            for cells in direct:
+                self._feed(cells, elements, cells.targets(own), valid, cells.place(own), labels)
+            elements.forget()
+
+    def _strips(self, shape: Shape, values: Values) -> Iterator[Region]:
+        varying = varying_shape(values, len(shape))
+        if any(map(on_device, values.values())):
+            size = _GROUPED_DEVICE_VALUES if self._task_labels else prod(shape)
+            return strips(shape, shape, size)
+        if prod(varying) <= self._strip_values:
+            return iter([grid.whole(shape)])
+        # A strip that is whole along the leading reduced axes touches each cell's state only once.
+        leading = min((min(cells.kept, default=0) for cells in self._cells.values()), default=0)
+        run = min(
+            prod(varying[leading:]), max(_MIN_RUN, self._strip_values // prod(varying[:leading]))
+        )
+        outer = [*strips(shape[:leading], varying[:leading], max(1, self._strip_values // run))]
+        return (a + b for b in strips(shape[leading:], varying[leading:], run) for a in outer)
+
+    def _feed(
+        self,
+        cells: Cells,
+        elements: Elements,
+        targets: Targets,
+        where: Block | None = None,
+        place: BatchPlace | None = None,
+        labels: Block | None = None,
+    ) -> None:
+        terms = cells.terms
+        for condition in terms.selection:
+            elements, targets = elements.selected(condition), Targets.one(0, 1)
+            if not prod(elements.shape):
+                return
+        cells.seen += elements.count
+        if terms.where is not None:
+            own = elements.array(terms.where)
+            where = own if where is None else where & own
+        if where is not None and where.size == 1 and not on_device(where):
+            if where:
+                where = None
+            elif cells.takes_tables:
+                # Nothing passes. Reducers that keep places or find labels must still see the batch.
+                return
+        weights = None if terms.weights is None else elements.array(terms.weights)
+        columns = tuple(map(elements.array, terms.columns))
+        if labels is None and terms.by is not None:
+            labels = elements.array(terms.by)
+        batch = Batch(
+            columns,
+            elements.shape,
+            targets,
+            where,
+            weights,
+            self._compiled,
+            labels,
+            place=place,
+            task_labels=self._task_labels,
+        )
+        if elements.repeats is not None:
+            cells.update(_weighed(batch, elements.repeats))
+            return
+        is_broadcast = batch.values.shape != batch.shape
+        if cells.takes_weights and is_broadcast and not on_device(batch.values):
+            batch = _collapsed(batch)
+        self._placement.send(batch, cells.add)
+
+    def _flush(self) -> None:
+        started = perf_counter()
+        for tables, sharing in self._tabulated:
+            for batch in tables.drained():
+                read = partial(_cut, {self._only_input: batch.values}, grid.whole(batch.shape))
+                elements = Elements(read, batch.shape, batch.weights, self._compiled)
+                for cells in sharing:
+                    self._feed(cells, elements, batch.targets)
+                elements.forget()
+        self._meter["kernel"] += perf_counter() - started
+
+
+def _cut(values: Values, box: Region, given: Input) -> Block:
+    return cut(values[given.token], box)
+
+
+def _calls_in(everything: Sequence[Cells]) -> int:
+    return call_count(term for cells in everything for term in cells.terms)
+
+
+def _is_worth_a_table(sharing: Sequence[Cells]) -> bool:
+    """Counting takes about as long as three cheap operations on narrow values."""
+    is_costly = any(cells.prefers_tables or cells.is_wide for cells in sharing)
+    operations = _calls_in(sharing) + sum(not cells.is_vectorised for cells in sharing)
+    operations += sum(cells.is_vectorised for cells in sharing) // _VECTORISED_PER_OPERATION
+    return all(cells.takes_tables for cells in sharing) and (is_costly or operations > 3)
+
+
+def _class_ends(everything: Sequence[Cells]) -> HostArray | None:
+    """Which values of the only input no reducer tells apart, if they all take it as it is."""
+    if not all(
+        isinstance(term, Input) and len([*c.terms]) == 1 for c in everything for term in c.terms
+    ):
+        return None
+    each = [reducer.class_ends for cells in everything for reducer in cells.reducers]
+    known = [ends for ends in each if ends is not None]
+    if not known or len(known) < len(each):
+        return None
+    return reduce(np.minimum, known)  # A joint class ends wherever any reducer's does.
+
+
+def _collapsed(batch: Batch) -> Batch:
+    """Along a reduced axis where nothing varies, one value with a count stands for all."""
+    shapes = zip(batch.targets.shape, *(array.shape for array in batch.arrays))
+    shape = tuple(map(max, shapes))
+    if shape == batch.shape:
+        return batch
+    count = np.full((1,) * len(shape), batch.size // prod(shape))
+    return _weighed(replace(batch, shape=shape), count)
+
+
+def _weighed(batch: Batch, repeats: HostArray) -> Batch:
+    if batch.weights is not None:
+        dtype = accumulator_for(batch.weights.dtype)
+        own = repeats.astype(dtype)
+        repeats = batch.weights.astype(dtype) * (own.flat[0] if own.size == 1 else own)
+    return replace(batch, weights=repeats)

@@ -1,0 +1,81 @@
+"""The states of one aggregation within a scan task."""
+
+from math import prod
+
+import numpy as np
+
+from dask_zarrops.execute.scans.tables import ValueTables
+from dask_zarrops.kernels.batches import Batch, BatchPlace, Targets
+from dask_zarrops.kernels.blocks import (
+    HostArray,
+    is_narrow,
+)
+from dask_zarrops.plan.aggregations import Aggregation, Terms
+from dask_zarrops.plan.expressions import Expr
+from dask_zarrops.reducers.base import Partial, Reducers
+from dask_zarrops.reducers.groups.slots import in_groups
+from dask_zarrops.storage import grid
+from dask_zarrops.storage.grid import Region
+
+
+class Cells:
+    """One aggregation's states for the cells in a task's box."""
+
+    def __init__(
+        self,
+        aggregation: Aggregation,
+        box: Region,
+        groups: range | None,
+        reducers: Reducers,
+        compiled: bool,
+    ) -> None:
+        self.kept, self.box, self.reducers = frozenset(aggregation.kept), box, reducers
+        self.is_wide = not is_narrow(aggregation.terms.columns[0].dtype)
+        self.tile = tuple(len(span) if axis in self.kept else 1 for axis, span in enumerate(box))
+        self.takes_weights = all(reducer.takes_weights for reducer in reducers)
+        self.needs_places = any(reducer.needs_places for reducer in reducers)
+        self.is_vectorised = all(reducer.is_vectorised for reducer in reducers)
+        self.takes_tables = self.takes_weights and aggregation.terms.by is None
+        self.prefers_tables = self.takes_tables and any(r.prefers_tables for r in reducers)
+        self.terms: Terms[Expr] = Terms(())
+        """In the segment that is being read."""
+        self.seen = 0
+        self._groups = None if self.needs_places else groups
+        cells = prod(self.tile) * (1 if groups is None else len(groups))
+        self._states = [reducer.start(cells) for reducer in reducers]
+        self._tables = ValueTables(prod(self.tile), compiled)
+
+    def targets(self, box: Region) -> Targets:
+        if not self.kept:
+            ones = (1,) * len(box)
+            return Targets(ones, (0,) * len(box), ones)
+        corner = [s.start - o.start if n > 1 else 0 for s, o, n in zip(box, self.box, self.tile)]
+        shape = [len(span) if n > 1 else 1 for span, n in zip(box, self.tile)]
+        return Targets(self.tile, tuple(corner), tuple(shape))
+
+    def add(self, batch: Batch) -> None:
+        if self.prefers_tables and self._tables.accepts(batch):
+            self._tables.add(batch)
+        elif own := batch if self._groups is None else in_groups(batch, self._slots_of):
+            self.update(own)
+
+    def place(self, box: Region) -> BatchPlace | None:
+        if not self.needs_places:
+            return None
+        corner, origin = (tuple(span.start for span in own) for own in (box, self.box))
+        return BatchPlace(corner, origin, grid.shape_of(self.box), tuple(sorted(self.kept)))
+
+    def _slots_of(self, codes: HostArray, compiled: bool) -> HostArray:
+        assert self._groups is not None
+        first, stop = self._groups.start, self._groups.stop
+        return np.where((codes >= first) & (codes < stop), codes.astype(np.intp) - first, -1)
+
+    def update(self, batch: Batch) -> None:
+        for reducer, state in zip(self.reducers, self._states):
+            reducer.update(state, batch)
+
+    def partial(self) -> Partial:
+        for batch in self._tables.drained():
+            self.update(batch)
+        pairs = zip(self.reducers, self._states)
+        return Partial(self.seen, {type(r): r.compact(state) for r, state in pairs})

@@ -1,0 +1,269 @@
+"""The tasks of a scan: for each pass, a task for each box and a tree of merges for each tile."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import product
+from math import prod
+from typing import Protocol, TypeAlias
+
+from dask.base import tokenize
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.task_spec import DataNode, List, Task, TaskRef
+
+from dask_zarrops.execute.layers import LayerBuilder, NamedTask, Tasks
+from dask_zarrops.execute.relayout import tasks as moving
+from dask_zarrops.execute.relayout.graph import shuffled, spilled
+from dask_zarrops.execute.scans import tasks
+from dask_zarrops.kernels.blocks import Shape
+from dask_zarrops.planner.partition import Partition
+from dask_zarrops.planner.requests import Output, Request, Scan, scan_for
+from dask_zarrops.reducers.samples import Samples
+from dask_zarrops.storage import grid
+
+TileKey: TypeAlias = tuple[tuple[int, ...], Shape]
+"""Some kept axes, in rising order, and an index along each."""
+
+
+class OutputLayer(MaterializedLayer):
+    """The blocks of a function's result. The plugin makes them again where they can share a read."""
+
+    def __init__(self, mapping: Tasks, output: Output) -> None:
+        super().__init__(mapping)
+        self.output = output
+
+
+class Replay(Protocol):
+    def __call__(self, condition: str) -> tuple[HighLevelGraph, dict[str, str]]:
+        """A copy of the plan's dask arrays that waits for this key, and their names in it."""
+
+
+class ScanGraph(LayerBuilder):
+    """The layers that answer some requests with one read.
+
+    Its keys depend on all its requests, so that no key ever stands for two different tasks.
+    """
+
+    def __init__(self, requests: Sequence[Request], replay: Replay | None = None) -> None:
+        by_token = {request.token: request for request in requests}
+        self.requests = [by_token[token] for token in sorted(by_token)]
+        self.scan: Scan = scan_for(self.requests)
+        super().__init__(tokenize(sorted(by_token)), bool(self.scan.plan.blocks))
+        self._numbers = {request.token: n for n, request in enumerate(self.requests)}
+        self._replay = replay
+        self._passes: dict[TileKey, list[TaskRef]] = defaultdict(list)
+        self._extents: dict[int, TaskRef] = {}
+        self._add_tasks()
+
+    def add_output(self, output: Output, is_a_function: bool = False) -> None:
+        """Add the layer of a result's blocks. That of a public function is an ``OutputLayer``."""
+        number, aggregation = self._numbers[output.request.token], output.request.aggregation
+        tiles = self.scan.partition.along(aggregation.result_axes)
+        rising = sorted(aggregation.result_axes)
+
+        # Where one block takes every tile and all their states are small, it finishes them itself.
+        is_one = all(len(sizes) == 1 for sizes in output.chunks or [()])
+        all_bytes = output.request.statistic.nbytes(prod(aggregation.result_shape))
+        is_inline = (
+            is_one and all_bytes <= self.scan.settings.batch_bytes and aggregation.result_axes
+        )
+
+        def result(index: Shape) -> TaskRef | Task:
+            key = (
+                self.name("result"),
+                number,
+                *(index[aggregation.result_axes.index(a)] for a in rising),
+            )
+            return self.layers[self.name("result")][key] if is_inline else TaskRef(key)
+
+        blocks = Partition.of_blocks(output.chunks or tuple((n[0],) for n in tiles.chunks))
+        for index in blocks.indices():
+            box = blocks.box(index)
+            met = list(tiles.meeting(box))
+            spans = DataNode(None, [tiles.box(at) for at in met])
+            finish, place = DataNode(None, output.finish), DataNode(None, box)
+            self.add(output.key(index), tasks.block_of, finish, place, spans, *map(result, met))
+        own, self.tasks = self.tasks, {}
+        self.layers[output.name] = (
+            OutputLayer(own, output) if is_a_function else MaterializedLayer(own)
+        )
+        self.dependencies[output.name] = {
+            self.name("result"),
+            *self.dependencies[self.name("result")],
+        }
+
+    def _add_tasks(self) -> None:
+        plan, first = self.scan.plan, self.name("reducer")
+        self.tasks[self.name("plan")] = DataNode(self.name("plan"), self.scan)
+        for number, request in enumerate(self.requests):
+            key = self._statistic(number).key
+            maker = request.maker and request.maker.substitute({}, key=key)
+            self.tasks[key] = maker or DataNode(key, request.statistic)
+        operands = [
+            self.add(
+                (self.name("operand"), n),
+                tasks.gathered,
+                DataNode(None, s),
+                *_blocks(s.name, s.chunks),
+            )
+            for n, s in enumerate(plan.in_memory)
+        ]
+        wanted = self.add(
+            first, tasks.first_reducers, *map(self._statistic, range(len(self.requests)))
+        )
+        self.end_layer(first, {name for request in self.requests for name in request.needs})
+        names, after = {blocks.name: blocks.name for blocks in plan.blocks}, {first}
+        if self.scan.slabs:
+            last = self._add_relayout(wanted, names, operands, after | set(names))
+        else:
+            last = self._add_pass(0, lambda _: [wanted], names, operands, after | set(names))
+        for depth in range(1, max(request.statistic.passes for request in self.requests)):
+            following, condition = self._add_following(depth), self.name("reducer", depth)
+            self.add(
+                condition, tasks.any_reducers, *(ref for own in following.values() for ref in own)
+            )
+            self.end_layer(condition, {last})
+            after = {condition}
+            if self._replay:
+                copy, names = self._replay(condition)
+                self.layers |= copy.layers
+                self.dependencies |= copy.dependencies
+                after |= set(copy.layers)
+            last = self._add_pass(depth, following.__getitem__, names, operands, after)
+        for number, tile in self._tiles():
+            self._add_step(self.name("result"), tasks.result_of, number, tile)
+        self.end_layer(self.name("result"), {last})
+
+    def _add_pass(
+        self,
+        depth: int,
+        wanted: Callable[[TileKey], list[TaskRef]],
+        names: dict[str, str],
+        operands: list[TaskRef],
+        after: set[str],
+    ) -> str:
+        groups: dict[tuple[int, ...], list[int]] = defaultdict(list)
+        for number, request in enumerate(self.requests):
+            if depth < request.statistic.passes:
+                groups[tuple(sorted(request.aggregation.result_axes))].append(number)
+        labels = {self.requests[n].statistic.label for numbers in groups.values() for n in numbers}
+        name = self.name(labels.pop() if len(labels) == 1 else "scan", depth)
+        below: dict[TileKey, list[TaskRef]] = defaultdict(list)
+        for position, indices in enumerate(self.scan.shares()):
+            tiles = [(kept, tuple(indices[0][axis] for axis in kept)) for kept in groups]
+            reducers = {ref.key: ref for tile in tiles for ref in wanted(tile)}.values()
+            each = [self._box_arguments(index, reducers, names, operands) for index in indices]
+            if len(each) == 1:
+                found = self.add_reader((name, position), tasks.scan_box, *each[0])
+            else:
+                plan, _, own, _ = each[0]
+                blocks = List(*(arguments[-1] for arguments in each))
+                found = self.add(
+                    (name, position), tasks.scan_blocks, plan, DataNode(None, indices), own, blocks
+                )
+            for tile in tiles:
+                below[tile].append(found)
+        for position, (tile, parts) in enumerate(below.items()):
+            self._passes[tile].append(
+                self._add_tree(depth, position, groups[tile[0]], wanted(tile), parts)
+            )
+        if not depth:
+            self._add_extents()
+        return self.end_layer(name, after)
+
+    def _box_arguments(
+        self,
+        index: Shape,
+        reducers: Iterable[TaskRef],
+        names: dict[str, str],
+        operands: list[TaskRef],
+    ) -> tuple[object, ...]:
+        blocks = [
+            TaskRef((names[b.name], *(i if len(c) > 1 else 0 for i, c in zip(index, b.chunks))))
+            for b in self.scan.plan.blocks
+        ]
+        return TaskRef(self.name("plan")), index, List(*reducers), List(*blocks, *operands)
+
+    def _add_relayout(
+        self, wanted: TaskRef, names: dict[str, str], operands: list[TaskRef], after: set[str]
+    ) -> str:
+        """In place of a pass: the one request's samples are read in slabs, and moved to their tiles."""
+        (request,), scan = self.requests, self.scan
+        (samples,), ndim = request.statistic.first(), len(scan.plan.shape)
+        assert isinstance(samples, Samples)
+        slabs = {
+            index[:ndim]: self._box_arguments(index, [wanted], names, operands)
+            for index in scan.boxes_read.indices()
+        }
+        move = (
+            partial(shuffled, self) if scan.settings.is_on_cluster else partial(spilled, self, scan)
+        )
+        remainder, arrays, after = move(moving.relayouts_for(scan, samples), slabs, after)
+        name, kept = self.name(request.statistic.label), tuple(sorted(request.aggregation.kept))
+        rising = tuple(sorted(request.aggregation.result_axes))
+        for position, index in enumerate(scan.partition.indices()):
+            found = self.add(
+                (name, position), moving.as_found, kept, remainder, arrays(index[:ndim])
+            )
+            self._passes[rising, tuple(index[axis] for axis in rising)].append(found)
+        return self.end_layer(name, after)
+
+    def _add_tree(
+        self, depth: int, tile: int, numbers: list[int], wanted: list[TaskRef], parts: list[TaskRef]
+    ) -> TaskRef:
+        name, width, level = self.name("merge", depth), self.scan.merge_width, 0
+        while len(parts) > 1:
+            groups = [parts[start : start + width] for start in range(0, len(parts), width)]
+            parts, level = [], level + 1
+            for position, group in enumerate(groups):
+                key = name, tile, level, position
+                self.tasks[key] = NamedTask(key, tasks.merge, tuple(numbers), List(*wanted), *group)
+                parts.append(TaskRef(key))
+        return parts[0]
+
+    def _add_extents(self) -> None:
+        name, each = self.name("range"), defaultdict(list)
+        for number, tile in self._tiles():
+            if self.requests[number].statistic.needs_extents:
+                arguments = number, self._statistic(number), self._passes[tile][0]
+                each[number].append(
+                    self.add((name, number, 0, *tile[1]), tasks.extents_in, *arguments)
+                )
+        self._extents = {
+            n: self.add((name, n), tasks.joined_extents, *own) for n, own in each.items()
+        }
+
+    def _add_following(self, depth: int) -> dict[TileKey, list[TaskRef]]:
+        """For each tile, the tasks that choose its reducers for a later pass."""
+        following = defaultdict(list)
+        for number, tile in self._tiles():
+            if depth < self.requests[number].statistic.passes:
+                name = self.name("reducer", depth)
+                following[tile].append(self._add_step(name, tasks.following_reducers, number, tile))
+        return following
+
+    def _add_step(
+        self, name: str, function: Callable[..., object], number: int, tile: TileKey
+    ) -> TaskRef:
+        """A task that takes all that is known of one request's cells in a tile."""
+        request, (rising, index) = self.requests[number], tile
+        shape = grid.shape_of(self.scan.partition.along(rising).box(index))
+        order = tuple(map(rising.index, request.aggregation.result_axes))
+        known = self._extents.get(number, ()), *self._passes[tile][: request.statistic.passes]
+        own = tasks.Tile(number, shape, order, self.scan.compiled)
+        return self.add((name, number, *index), function, own, self._statistic(number), *known)
+
+    def _tiles(self) -> list[tuple[int, TileKey]]:
+        return [
+            (number, (kept, index))
+            for number, request in enumerate(self.requests)
+            for kept in [tuple(sorted(request.aggregation.result_axes))]
+            for index in self.scan.partition.along(kept).indices()
+        ]
+
+    def _statistic(self, number: int) -> TaskRef:
+        return TaskRef((self.name("statistic"), number))
+
+
+def _blocks(name: str, chunks: Sequence[Sequence[float]]) -> list[TaskRef]:
+    return [TaskRef(key) for key in product([name], *(range(len(sizes)) for sizes in chunks))]

@@ -1,0 +1,286 @@
+"""The functions that a scan's tasks run. Requests are known to them by number."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+from typing import TypeAlias
+
+import numpy as np
+
+from dask_zarrops.allocator import reusing_memory
+from dask_zarrops.execute.reading import blocks_in, can_be_packed, packs_in
+from dask_zarrops.execute.scans.accumulator import Accumulator
+from dask_zarrops.kernels.blocks import (
+    Block,
+    HostArray,
+    Shape,
+    native,
+    on_device,
+    to_host,
+    unrepeated,
+)
+from dask_zarrops.kernels.casts import as_declared
+from dask_zarrops.kernels.residency import staying
+from dask_zarrops.metrics import Meter, metered
+from dask_zarrops.plan.boxes import intersection, placed, relative, slices_of
+from dask_zarrops.plan.expressions import InMemory
+from dask_zarrops.planner.axes import chunk_reach
+from dask_zarrops.planner.partition import Partition
+from dask_zarrops.planner.requests import Scan
+from dask_zarrops.reducers.base import (
+    Extents,
+    Partial,
+    Progress,
+    Reducers,
+    Result,
+    Statistic,
+    combined,
+    data_changed,
+)
+from dask_zarrops.reducers.extremes import all_joined
+from dask_zarrops.reducers.groups.resident import BlockLabels
+from dask_zarrops.storage import grid
+from dask_zarrops.storage.grid import Region
+
+Wanted: TypeAlias = dict[int, Reducers]
+"""Each request's reducers for one pass."""
+Found: TypeAlias = dict[int, Partial]
+"""What each request has found in one pass."""
+
+
+@dataclass(frozen=True)
+class Tile:
+    """One request's cells in a tile."""
+
+    number: int
+    shape: Shape
+    """Along the kept axes, in the order that the scan has them."""
+    order: tuple[int, ...]
+    """Those axes in the order of the result."""
+    compiled: bool
+
+    def progress(self, extents: Extents, passes: Sequence[Found]) -> Progress:
+        own = tuple(found.get(self.number, Partial()) for found in passes)
+        return Progress(prod(self.shape), own, extents, self.compiled)
+
+
+def first_reducers(*statistics: Statistic) -> Wanted:
+    return {number: statistic.first() for number, statistic in enumerate(statistics)}
+
+
+def following_reducers(
+    tile: Tile, statistic: Statistic, extents: Extents, *passes: Found
+) -> Wanted:
+    with np.errstate(all="ignore"):
+        return {tile.number: statistic.following(tile.progress(extents, passes))}
+
+
+def any_reducers(*wanted: Wanted) -> bool | None:
+    """None if no tile needs another pass, which stops the copy of a graph that would feed it."""
+    return any(reducers for own in wanted for reducers in own.values()) or None
+
+
+def scan_box(scan: Scan, index: Shape, wanted: list[Wanted], given: list[Block]) -> Found:
+    """Fetch, decode and reduce one box. ``given`` has the plan's blocks, or its arrays in memory."""
+    if scan.plan.blocks:
+        return scan_blocks(scan, [index], wanted, [given])
+    reducers = _together(wanted)
+    if not reducers:
+        return {}
+    box, ndim = scan.boxes_read.box(index), len(scan.plan.shape)
+    box, groups = box[:ndim], next(iter(box[ndim:]), None)
+    with _scanning(scan) as meter:
+        accumulator = Accumulator(scan, box, groups, reducers, meter)
+        for own in _boxes_with(groups, box, scan, reducers):
+            _add_stored(scan, own, given, accumulator, meter)
+        return accumulator.partials()
+
+
+def scan_blocks(
+    scan: Scan, indices: list[Shape], wanted: list[Wanted], given: list[list[Block]]
+) -> Found:
+    """Several blocks that have the same cells, into one state."""
+    reducers = _together(wanted)
+    if not reducers:
+        return {}
+    boxes = [scan.boxes_read.box(index) for index in indices]
+    with _scanning(scan) as meter:
+        dtypes = [native(source.dtype) for source in scan.plan.blocks]
+        given = [[*map(as_declared, own, dtypes)] for own in given]
+        has_device_blocks = any(on_device(block) for own in given for block in own)
+        labels = None
+        if has_device_blocks and scan.plan.aggregations[0].terms.by:
+            labels = BlockLabels([_labels_among(own, scan) for own in given])
+        accumulator = Accumulator(scan, boxes[0], None, reducers, meter, labels)
+        for box, own in zip(boxes, given):
+            _add_blocks(scan, box, own, accumulator, meter)
+        return accumulator.partials()
+
+
+@contextmanager
+def _scanning(scan: Scan) -> Iterator[Meter]:
+    with (
+        reusing_memory(),
+        metered() as meter,
+        np.errstate(all="ignore"),
+        staying(scan.device_bytes),
+    ):
+        yield meter
+
+
+def _together(wanted: Sequence[Wanted]) -> Wanted:
+    return {number: reducers for own in wanted for number, reducers in own.items() if reducers}
+
+
+def _boxes_with(groups: range | None, box: Region, scan: Scan, reducers: Wanted) -> list[Region]:
+    """The box, less the chunks in which these groups have no member."""
+    along = scan.plan.aggregations[0].codes_along
+    needs_all = any(reducer.needs_places for own in reducers.values() for reducer in own)
+    if groups is None or along is None or needs_all or not all(box):
+        return [box]
+    axis, span = along.axis, box[along.axis]
+    codes = along.codes[span.start : span.stop]
+    members = span.start + np.flatnonzero((codes >= groups.start) & (codes < groups.stop))
+    gaps = np.diff(members) >= max(2, chunk_reach(scan.plan.segments[0], axis, scan.settings))
+    runs = np.split(members, np.flatnonzero(gaps) + 1) if members.size else []
+    return [(*box[:axis], range(run[0], run[-1] + 1), *box[axis + 1 :]) for run in runs]
+
+
+def _add_stored(
+    scan: Scan, box: Region, given: list[HostArray], accumulator: Accumulator, meter: Meter
+) -> None:
+    in_memory = {source.name: array for source, array in zip(scan.plan.in_memory, given)}
+    for segment in scan.plan.tree.meeting(box):
+        both, inputs = intersection(box, segment.box), accumulator.begin(segment)
+        own = relative(both, segment.box)
+        if not accumulator.needs_axes and can_be_packed(own, inputs):
+            table = accumulator.table_for(inputs[0].dtype)
+            for span, values in packs_in(
+                own, inputs[0], scan.settings, meter, scan.compiled, table
+            ):
+                accumulator.add_pack(span, values)
+        else:
+            blocks = blocks_in(own, inputs, in_memory, scan.settings, meter, scan.compiled)
+            for window, values in blocks:
+                accumulator.add(placed(window, both), values)
+
+
+def _add_blocks(
+    scan: Scan, box: Region, blocks: list[Block], accumulator: Accumulator, meter: Meter
+) -> None:
+    sources = scan.plan.blocks
+    spans = list(box)
+    for axis in range(len(box)):
+        lengths = {b.shape[axis] for b, s in zip(blocks, sources) if s.chunks[axis] != (1,)}
+        is_kept = accumulator.needs_places or any(axis in a.kept for a in scan.plan.aggregations)
+        if len(lengths | {len(box[axis])} if is_kept else lengths) > 1:
+            shapes = " and ".join(str(block.shape) for block in blocks)
+            raise ValueError(
+                f"the arrays must have one shape, with the chunks that they declare, but their "
+                f"blocks have shapes {shapes}"
+            )
+        spans[axis] = (
+            box[axis] if is_kept else range(max(lengths or {b.shape[axis] for b in blocks}))
+        )
+    if not all(spans):
+        return
+    masks = [np.ma.getmaskarray(block) for block in blocks if np.ma.isMaskedArray(block)]
+    unmasked = ~np.logical_or.reduce(np.broadcast_arrays(*masks)) if masks else None
+    by_name = {
+        source.name: block
+        if on_device(block)
+        else np.ma.getdata(block)
+        if masks
+        else unrepeated(block)
+        for source, block in zip(sources, blocks)
+    }
+    inputs = accumulator.begin(scan.plan.segments[0])
+    meter["covered-bytes"] += blocks[0].nbytes
+    values = {given.token: by_name[given.source_token] for given in inputs}
+    labels = _labels_among(blocks, scan)
+    stay_apart = np.ma.is_masked(labels) or (any(map(on_device, blocks)) and not on_device(labels))
+    accumulator.move_to(box)
+    accumulator.add(tuple(spans), values, unmasked, labels if stay_apart else None)
+
+
+def _labels_among(blocks: list[Block], scan: Scan) -> Block | None:
+    if (by := scan.plan.aggregations[0].terms.by) is None:
+        return None
+    return blocks[[source.name for source in scan.plan.blocks].index(by.inputs[0].source_token)]
+
+
+def gathered(source: InMemory, *blocks: Block) -> HostArray:
+    """A small dask array, whole, and in the dtype that the plan's kernels were chosen for."""
+    partition = Partition.of_blocks(source.chunks)
+    boxes = [partition.box(index) for index in partition.indices()]
+    for block, box in zip(blocks, boxes):
+        if (is_masked := np.ma.is_masked(block)) or np.shape(block) != grid.shape_of(box):
+            found = "is masked" if is_masked else f"has shape {np.shape(block)}"
+            raise ValueError(
+                f"an operand declares a plain block of shape {grid.shape_of(box)}, but that block "
+                f"{found}; correct the meta or the chunks given to map_blocks"
+            )
+    dtype = native(source.dtype)
+    arrays = [np.asarray(to_host(as_declared(block, dtype))) for block in blocks]
+    if len(arrays) == 1:
+        return arrays[0]
+    whole = np.empty(tuple(map(sum, source.chunks)), dtype)
+    for array, box in zip(arrays, boxes):
+        whole[slices_of(box)] = array
+    return whole
+
+
+def merge(numbers: Sequence[int], wanted: list[Wanted], *parts: Found) -> Found:
+    reducers = _together(wanted)
+    with reusing_memory(), np.errstate(all="ignore"):
+        return {
+            number: combined(reducers[number], [part[number] for part in parts])
+            for number in numbers
+            if number in reducers
+        }
+
+
+def extents_in(number: int, statistic: Statistic, found: Found) -> Extents:
+    return statistic.extents_in(found[number])
+
+
+def joined_extents(*extents: Extents) -> Extents:
+    return all_joined(extents)
+
+
+def result_of(tile: Tile, statistic: Statistic, extents: Extents, *passes: Found) -> Result:
+    """With the kept axes, and then any groups, in place of the cells."""
+    with reusing_memory(), np.errstate(all="ignore"):
+        result = statistic.result(tile.progress(extents, passes))
+    shape, order = tile.shape, tile.order
+    if result.labels is not None:
+        shape, order = (result.labels.size, *shape), (*(1 + axis for axis in order), 0)
+
+    def shaped(array: HostArray) -> HostArray:
+        array = array.reshape(shape + array.shape[1:])
+        return array.transpose(*order, *range(len(order), array.ndim))
+
+    return result._replace(fields={name: shaped(array) for name, array in result.fields.items()})
+
+
+def block_of(
+    finish: Callable[[Result], object], box: Region, tiles: Sequence[Region], *results: Result
+) -> object:
+    """One block of an output, from the results of the tiles that it reaches into."""
+    if len(tiles) == 1 and tiles[0] == box:
+        # Several outputs may take one result, and whoever gets a block may change it.
+        copies = {name: array.copy("K") for name, array in results[0].fields.items()}
+        return finish(results[0]._replace(fields=copies))
+    if (labels := results[0].labels) is not None and not all(
+        np.array_equal(np.asarray(other.labels), labels) for other in results
+    ):
+        raise data_changed()
+    fields: dict[str, HostArray] = {}
+    for name, first in results[0].fields.items():
+        fields[name] = np.empty_like(first, shape=grid.shape_of(box) + first.shape[len(box) :])
+        for tile, result in zip(tiles, results):
+            both = intersection(box, tile)
+            own = result.fields[name][slices_of(relative(both, tile))]
+            fields[name][slices_of(relative(both, box))] = own
+    return finish(results[0]._replace(fields=fields))

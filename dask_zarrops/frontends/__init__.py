@@ -1,0 +1,1 @@
+"""From what users give, an array or a graph of Dask's, to a plan."""

@@ -1,0 +1,133 @@
+"""Coarsening any blocks: ``da.coarsen``, and xarray's, which is a reshape and a reduction."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from dask.array import chunk, reductions
+from dask.blockwise import Blockwise
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.task_spec import Task, TaskRef
+
+from dask_zarrops.allocator import reusing_memory
+from dask_zarrops.frontends.graph.draft import Change, Draft
+from dask_zarrops.frontends.graph.match.reductions import is_reduction
+from dask_zarrops.frontends.graph.nodes import Unfusable, call_of, outcome_of, plain_layer, unknown
+from dask_zarrops.frontends.graph.trace.coarsening import coarsening_in, is_coarsening
+from dask_zarrops.frontends.graph.trace.trees import MERGES, check_options, tree_at
+from dask_zarrops.kernels.blocks import HostArray, Shape
+from dask_zarrops.metrics import metered
+from dask_zarrops.reducers.coarsening import Kind, WindowStatistic
+
+_OF_DASK: dict[object, tuple[Kind, bool]] = {
+    reductions.mean_chunk: ("mean", False),
+    chunk.sum: ("sum", False),
+    chunk.nansum: ("sum", True),
+    reductions.chunk_min: ("min", False),
+    reductions._nanmin_skip: ("min", True),
+    reductions.chunk_max: ("max", False),
+    reductions._nanmax_skip: ("max", True),
+}
+_MAX_STEPS_AFTER_RESHAPE = 4
+
+
+@dataclass(frozen=True, eq=False)
+class _Coarsener:
+    """Coarsens one block. One that is not a plain NumPy array of whole windows goes to ``stock``."""
+
+    statistic: WindowStatistic
+    stock: Callable[[Any], Any]
+    axes: tuple[int, ...] = ()
+    """Those that run through each window, if the block has such axes already."""
+    factors: Shape = ()
+    trims: bool = False
+
+    def __call__(self, block: Any) -> Any:
+        if not (type(block) is np.ndarray and self._takes(block)):
+            return self.stock(block)
+        with reusing_memory(), metered() as meter:
+            started = perf_counter()
+            if self.axes:
+                found = self.statistic.along(block, self.axes)
+            else:
+                found = self.statistic.coarsened(block, self.factors)
+            meter["kernel"] += perf_counter() - started
+        return found
+
+    def _takes(self, block: HostArray) -> bool:
+        windows = zip(block.shape, self.factors)
+        fits = all(n >= factor and (self.trims or n % factor == 0) for n, factor in windows)
+        has_its_axes = bool(self.axes) or block.ndim == len(self.factors)
+        return fits and has_its_axes and block.size > 0 and self.statistic.accepts(block.dtype)
+
+
+def rewrite_coarsenings(draft: Draft) -> None:
+    """Replace the coarsenings that were not folded into a read, one block at a time."""
+    graph = draft.original
+    for name in draft.live():
+        if draft.layers[name] is not graph.layers.get(name):
+            continue
+        if is_coarsening(name):
+            found = draft.attempt(name, "coarsen", partial(_of_dask, graph, name))
+        elif is_reduction(name) and _follows_a_reshape(graph, name):
+            outcome = outcome_of(partial(_of_xarray, graph, name))
+            found = None if isinstance(outcome, Unfusable) else outcome
+        else:
+            continue
+        if not found:
+            continue
+        coarsener, source, keys = found
+        tasks = {key: Task(key, coarsener, TaskRef(block)) for key, block in keys.items()}
+        draft.put(name, MaterializedLayer(tasks), [source])
+        draft.layers[name].annotations = None
+        text = f"{coarsener.statistic.kind} of each window, block by block"
+        draft.note(name, Change.COARSENED, text)
+
+
+def _of_dask(graph: HighLevelGraph, name: str) -> tuple[_Coarsener, str, dict[Any, Any]]:
+    layer: Any = plain_layer(graph, name)
+    source, statistic, factors, trims, stock = coarsening_in(name, layer)
+    keys = {key: (source, *key[1:]) for key in layer}
+    return _Coarsener(statistic, stock, (), factors, trims), source, keys
+
+
+def _follows_a_reshape(graph: HighLevelGraph, name: str) -> bool:
+    level = graph.dependencies[name]
+    for _ in range(_MAX_STEPS_AFTER_RESHAPE):
+        steps = (own for own in level if type(graph.layers.get(own)) is Blockwise)
+        level = {other for step in steps for other in graph.dependencies[step]}
+        if any(str(other).startswith("reshape-") for other in level):
+            return True
+    return False
+
+
+def _of_xarray(graph: HighLevelGraph, name: str) -> tuple[_Coarsener, str, dict[Any, Any]]:
+    tree = tree_at(graph, name)
+    check_options(tree)
+    first, bottom = tree.first, plain_layer(graph, tree.bottom)
+    counts = tuple(bottom.numblocks[tree.source])
+    is_within_blocks = len(tree.levels) == 1 and all(counts[axis] == 1 for axis in tree.axes)
+    if first.function not in _OF_DASK or not is_within_blocks or tree.keepdims or not tree.kept:
+        raise unknown(name)
+    tree.check(MERGES[first.function], counts)
+    kind, skipna = _OF_DASK[first.function]
+    dtype = None if "dtype" not in first.keywords else np.dtype(first.keywords["dtype"])
+    statistic = WindowStatistic(kind, skipna or "sum" in first.keywords, dtype)
+    merge = call_of(next(iter(tree.levels[0].values())))[0]
+    stock = partial(_as_stock, partial(first.function, **first.keywords), merge, len(tree.axes))
+    keys = {
+        (name, *(at[axis] for axis in tree.kept)): (tree.source, *at)
+        for at in product(*map(range, counts))
+    }
+    return _Coarsener(statistic, stock, tree.axes), tree.source, keys
+
+
+def _as_stock(first: Callable[..., Any], merge: Callable[..., Any], depth: int, block: Any) -> Any:
+    nested = first(block)
+    for _ in range(depth):
+        nested = [nested]
+    return merge(nested)

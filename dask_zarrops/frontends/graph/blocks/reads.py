@@ -1,0 +1,246 @@
+"""Reading blocks with this package's reader, with the steps that follow folded in where that is free."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from itertools import accumulate, product
+from math import prod
+from typing import Any
+
+import numpy as np
+import zarr
+from dask.array.core import finalize, getter
+from dask.base import tokenize
+from dask.blockwise import Blockwise, blockwise
+from dask.highlevelgraph import MaterializedLayer
+from dask.layers import ArraySliceDep
+from dask.task_spec import DataNode, Task, TaskRef
+
+from dask_zarrops.execute.slicer import BlockSlicer
+from dask_zarrops.frontends.graph.blocks.usage import layers_in_use, takes_little
+from dask_zarrops.frontends.graph.decisions import Decisions
+from dask_zarrops.frontends.graph.draft import Change, Draft
+from dask_zarrops.frontends.graph.match.devices import holds_cupy
+from dask_zarrops.frontends.graph.nodes import (
+    Unfusable,
+    ancestors,
+    call_of,
+    consumers_in,
+    is_finalize,
+    leaves,
+    outcome_of,
+)
+from dask_zarrops.frontends.graph.portions import INDEXING
+from dask_zarrops.frontends.graph.trace.lineage import MAX_STEPS, Lineage, Tracer
+from dask_zarrops.frontends.graph.trace.reads import zarr_array_of
+from dask_zarrops.frontends.graph.vocabulary import source_text, steps_of
+from dask_zarrops.plan.expressions import Chunks
+from dask_zarrops.plan.views import ArrayView
+from dask_zarrops.planner.traffic import Traffic, block_traffic
+from dask_zarrops.storage.equivalence import reason_to_use_zarr
+
+_MOVES = ("getitem-", "rechunk-", "concatenate-", "stack-", "coarsen-")
+_REORDERINGS = ("transpose-", "swapaxes-")
+"""After these, stock's blocks are views in another memory order, which a function may count on."""
+_MAX_LOCAL_EXCESS = 1.25
+_MAX_TASKS_IN_ONE = 4
+"""One task may read this many times ``task-memory`` into a result, and still be soon interrupted."""
+
+
+class ReadRewriter:
+    def __init__(self, draft: Draft, decisions: Decisions) -> None:
+        self._draft, self._decisions = draft, decisions
+        self._tracer = Tracer(draft.original, decisions.settings, for_blocks=True)
+        self._used = layers_in_use(draft)
+        self._consumers = consumers_in({name: draft.needs[name] for name in self._used})
+        self._reads: dict[str, str] = {}
+        """Those that may be replaced, each with the memory order of its blocks."""
+
+    def rewrite(self) -> None:
+        draft = self._draft
+        for name in self._used:
+            if (array := zarr_array_of(draft.original, draft.layers[name])) is None:
+                continue
+            if order := draft.attempt(name, "reading", partial(self._order_of, name, array)):
+                self._reads[name] = order
+        for name, lineage in list(self._outermost()):
+            self._replace(name, lineage)
+
+    def _outermost(self) -> Iterator[tuple[str, Lineage]]:
+        """Going down from the results, the first layer on each path that can be read directly."""
+        draft, candidates = self._draft, self._candidates()
+        seen, pending = set[str](), sorted(draft.outputs, key=str) if candidates else []
+        while pending:
+            if (name := pending.pop()) in seen or name not in self._used:
+                continue
+            seen.add(name)
+            lineage = outcome_of(partial(self._lineage, name)) if name in candidates else None
+            if isinstance(lineage, Lineage):
+                yield name, lineage
+            else:
+                pending += sorted(draft.needs[name], key=str)
+
+    def _order_of(self, name: str, array: zarr.Array[Any]) -> str:
+        """Raises Unfusable if the read has to stay as it is."""
+        layer: Any = self._draft.layers[name]
+        (stored,) = self._tracer.trace(name).view.stored
+        if reason := reason_to_use_zarr(array, stored.layout):
+            raise Unfusable(reason)
+        if holds_cupy(layer) or layer.task.kwargs:
+            raise Unfusable("its blocks are not NumPy arrays")
+        return array.order
+
+    def _candidates(self) -> set[str]:
+        """The reads, and the layers that by their names alone may be views of those.
+
+        It climbs a level at a time, to the layers whose inputs are all known to be such, or constant.
+        """
+        draft, is_at_risk = self._draft, self._decisions.may_be_overwritten
+        level = {n for n, order in self._reads.items() if order == "C" and not is_at_risk({n})}
+        roots = {n for n in self._used if not draft.needs[n] and type(draft.layers[n]) is Blockwise}
+        found, known = set(self._reads), level | (roots - self._reads.keys())
+        for _ in range(MAX_STEPS):
+            users = {user for name in level for user in self._consumers.get(name, ())}
+            level = {n for n in users - known if draft.needs[n] <= known and self._may_fold(n)}
+            found |= level
+            known |= level
+            if not level:
+                break
+        return found
+
+    def _may_fold(self, name: str) -> bool:
+        layers = self._draft.layers
+        if type(layer := layers[name]) is Blockwise:
+            return not str(name).startswith(_REORDERINGS)
+        return str(name).startswith(_MOVES) and not any(
+            takes_little(layer, layers[other]) for other in self._draft.needs[name]
+        )
+
+    def _lineage(self, name: str) -> Lineage | None:
+        """None if the layer is better made from the ones below it."""
+        if name in self._reads:
+            return self._tracer.trace(name)
+        draft = self._draft
+        within = ancestors(draft.needs, [name])
+        steps = (n for n in within - {name} if draft.needs[n] or n in self._reads)
+        if any(n in draft.outputs or not self._consumers[n] <= within for n in steps):
+            return None  # What is shared would be read and computed twice.
+        if any(map(self._cuts_through_chunks, within)):
+            return None
+        lineage = self._tracer.trace(name)
+        shape = lineage.view.shape
+        is_broadcast = any(
+            own is None and len(span) > 1
+            for segment in lineage.view.segments
+            for given in segment.inputs
+            for own, span in zip(given.axes, segment.box)
+        )
+        is_plain = shape and all(shape) and not (lineage.reorderings or is_broadcast)
+        if not is_plain or self._decodes_more(lineage, lineage.chunks):
+            return None
+        unknown = self._decisions.unknown_functions
+        if _may_read_later(lineage, within) and unknown.after([name], draft.layers.keys()):
+            return None
+        return lineage
+
+    def _cuts_through_chunks(self, name: str) -> bool:
+        """For a rechunk, found from what it declares, which is far sooner than from its tasks."""
+        declared = self._draft.layers[name].collection_annotations
+        if not (
+            str(name).startswith("rechunk-") and declared and len(self._draft.needs[name]) == 1
+        ):
+            return False
+        source = self._tracer.trace(*self._draft.needs[name])
+        fits = tuple(map(sum, declared["chunks"])) == source.view.shape
+        return fits and self._decodes_more(source, declared["chunks"])
+
+    def _decodes_more(self, lineage: Lineage, chunks: Chunks) -> bool:
+        """Whether such blocks would cut through chunks that stock decodes once and then shares, or
+        give one task what stock spreads over many."""
+        view = lineage.view
+        ours, stock = _traffic(view, chunks), Counter[str]()
+        most = self._decisions.settings.task_bytes
+        for read in map(self._tracer.trace, lineage.reads):
+            for source, all_of_it in _traffic(read.view, read.chunks).items():
+                if source in ours:
+                    share = min(1, ours[source].distinct_bytes / all_of_it.distinct_bytes)
+                    stock[source] += round(share * all_of_it.decoded_bytes)
+                    most = max(most, 2 * all_of_it.decoded_bytes // prod(read.block_counts))
+        is_remote = any(stored.location.is_remote for stored in lineage.view.stored)
+        allowed = sum(stock.values()) * (1 if is_remote else _MAX_LOCAL_EXCESS)
+        decoded = sum(own.decoded_bytes for own in ours.values())
+        return decoded > min(allowed, most * prod(map(len, chunks)))
+
+    def _replace(self, name: str, lineage: Lineage) -> None:
+        """Make the layer slices of its view, which one task holds for all the blocks."""
+        draft, view = self._draft, lineage.view
+        is_handed_on = name in draft.outputs or not self._consumers[name] <= draft.only_look
+        order = self._reads.get(name, "C") if is_handed_on else None
+        awaited = sorted(self._awaited(name, lineage))
+        holder = f"zarr-source-{tokenize(name, order, awaited)}"
+        slicer = DataNode(holder, BlockSlicer(view, order))
+        results = [TaskRef(key) for other in awaited for key in self._result_keys(other)]
+        task = Task(holder, _first, slicer, *results) if awaited else slicer
+        axes = tuple(range(len(view.shape)))
+        arguments = TaskRef(holder), None, ArraySliceDep(lineage.chunks), axes
+        layer = blockwise(getter, name, axes, *arguments, numblocks={}, _data_producer=True)
+        draft.put(holder, MaterializedLayer({holder: task}), awaited)
+        draft.put(name, layer, [holder])
+        layer.annotations = draft.layers[holder].annotations = None
+        self._read_into_result(name, holder, lineage)
+        for own in view.coarsened:
+            text = f"{own.statistic.kind} of each window of {source_text(own.view.inputs)}"
+            draft.note(name, Change.COARSENED, text)
+        steps = ", ".join(steps_of(view))
+        draft.note(name, Change.READ, source_text(view.inputs) + f", with {steps}" * bool(steps))
+
+    def _read_into_result(self, name: str, holder: str, lineage: Lineage) -> None:
+        """Spare ``compute`` copying the blocks together, which takes one thread as long as the read."""
+        draft, view, settings = self._draft, lineage.view, self._decisions.settings
+        size = prod(view.shape) * view.dtype.itemsize
+        is_near = not (settings.is_on_cluster or any(own.location.is_remote for own in view.stored))
+        is_quick = is_near and size <= _MAX_TASKS_IN_ONE * settings.task_bytes
+        users = self._consumers[name]
+        if not is_quick or len(users) != 1 or name in draft.outputs or self._reads.get(name) == "F":
+            return
+        (user,) = users
+        if is_finalize(user) and len(layer := draft.layers[user]) == 1:
+            ((key, task),) = layer.items()
+            function, arguments = call_of(task)
+            blocks = product([name], *map(range, lineage.block_counts))
+            if function is finalize and list(leaves(list(arguments))) == list(blocks):
+                index = DataNode(None, (slice(None),) * len(view.shape))
+                whole = Task(key, getter, TaskRef(holder), index)
+                draft.put(user, MaterializedLayer({key: whole}), [holder])
+
+    def _awaited(self, name: str, lineage: Lineage) -> Iterator[str]:
+        """The reductions that must end before this is read again, or idle threads would read ahead."""
+        draft = self._draft
+        for other, reads in self._decisions.rereads.items():
+            if reads.isdisjoint(lineage.reads) or name in ancestors(draft.needs, [other]):
+                continue
+            request = self._decisions.fusions[other].output.request
+            later = ancestors(self._consumers, [other])
+            may_be_culled = any(str(own).startswith(INDEXING) for own in later)
+            is_small = 8 * prod(request.aggregation.result_shape) <= request.settings.task_bytes
+            if len(draft.layers[other]) == 1 or (is_small and not may_be_culled):
+                yield other
+
+    def _result_keys(self, name: str) -> list[object]:
+        return sorted(self._draft.layers[name].get_output_keys(), key=str)
+
+
+def _may_read_later(lineage: Lineage, layers: set[str]) -> bool:
+    """Whether we could read a chunk later than stock does, as after a rechunk or if it is used twice."""
+    if any(str(name).startswith("rechunk-") for name in layers):
+        return True
+    uses = [given.source_token for segment in lineage.view.segments for given in segment.inputs]
+    return len(set(uses)) < len(uses)
+
+
+def _traffic(view: ArrayView, chunks: Chunks) -> dict[str, Traffic]:
+    return block_traffic(view, [np.unique([0, *accumulate(sizes)]) for sizes in chunks])
+
+
+def _first(slicer: BlockSlicer, *_: object) -> BlockSlicer:
+    return slicer

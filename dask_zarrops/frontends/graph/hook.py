@@ -1,0 +1,61 @@
+"""The optimiser that Dask calls."""
+
+import logging
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from dask.array.optimization import optimize as stock_optimize
+from dask.base import compute, compute_as_if_collection, persist
+from dask.highlevelgraph import HighLevelGraph
+
+from dask_zarrops.config import Settings, current_settings, is_a_cluster
+from dask_zarrops.frontends.graph.nodes import flat_keys
+from dask_zarrops.frontends.graph.rules import rewritten, worth_a_look
+
+logger = logging.getLogger("dask_zarrops")
+
+
+@dataclass(frozen=True)
+class Hook:
+    """Fuse what can be fused, then run the optimiser that was there before.
+
+    Use it as ``dask.config.set(array_optimize=dask_zarrops.optimize)``. It does no I/O. Under
+    ``distributed`` it runs on the scheduler, so pickling it freezes the client's settings.
+    """
+
+    previous: Callable[..., Any] | None = None
+    settings: Settings | None = None
+
+    def __call__(self, dsk: Any, keys: Any, **kwargs: Any) -> Any:
+        if isinstance(dsk, HighLevelGraph) and worth_a_look(dsk):
+            settings = _for_this_computation(self.settings or current_settings())
+            try:
+                dsk = rewritten(dsk, keys, settings).draft.finished()
+            except Exception:  # Stock's graph is still right.
+                logger.warning("dask-zarrops left a graph as it was", exc_info=True)
+        return (self.previous or optimize_keeping_annotations)(dsk, keys, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Hook, (self.previous, self.settings or current_settings())
+
+
+def _for_this_computation(settings: Settings) -> Settings:
+    """With whether it runs on a cluster, which after ``scheduler=`` only the call stack says."""
+    callers = [function.__code__ for function in (compute, compute_as_if_collection, persist)]
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__") in ("distributed.client", "distributed.scheduler"):
+            return replace(settings, is_on_cluster=True)
+        if frame.f_code in callers and (schedule := frame.f_locals.get("schedule")):
+            return replace(settings, is_on_cluster=is_a_cluster(schedule))
+    return settings
+
+
+def optimize_keeping_annotations(dsk: Any, keys: Any, **kwargs: Any) -> Any:
+    """Stock optimisation, unless its fusion would drop annotations from this package's tasks."""
+    if isinstance(dsk, HighLevelGraph):
+        for name, layer in dsk.layers.items():
+            if layer.annotations and str(name).startswith("zarr-"):
+                return dsk.cull(set(flat_keys(keys)))
+    return stock_optimize(dsk, keys, **kwargs)

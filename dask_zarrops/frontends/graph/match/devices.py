@@ -1,0 +1,59 @@
+"""CuPy blocks as the source of a reduction."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from dask.blockwise import Blockwise
+from dask.highlevelgraph import HighLevelGraph, Layer
+
+from dask_zarrops.frontends.graph.match.matches import Fusion
+from dask_zarrops.frontends.graph.nodes import Invocation, Unfusable
+from dask_zarrops.frontends.graph.trace.declarations import Declarations
+from dask_zarrops.frontends.graph.trace.lineage import Lineage
+from dask_zarrops.kernels.blocks import native
+from dask_zarrops.plan.expressions import DaskBlocks
+from dask_zarrops.plan.views import ArrayView
+from dask_zarrops.planner.partition import Partition
+from dask_zarrops.planner.requests import OnDevice
+
+_STAYS = "CuPy blocks are fused only in a reduction of one whole array"
+
+
+def holds_cupy(layer: Layer) -> bool:
+    return str((layer.collection_annotations or {}).get("chunk_type")).startswith("cupy.")
+
+
+class DeviceBlocks:
+    """In place of a ``Tracer``: takes a layer's CuPy blocks as they are.
+
+    Only for reductions of a whole array. Our states are on the host, so along an axis stock Dask,
+    which keeps its own on the GPU, is quicker.
+    """
+
+    def __init__(self, graph: HighLevelGraph) -> None:
+        self._graph = graph
+
+    def trace(self, name: str) -> Lineage:
+        if doubt := Declarations(self._graph).doubt_about(name):
+            raise Unfusable(doubt)
+        described: Any = self._graph.layers[name].collection_annotations
+        blocks = DaskBlocks(name, described["chunks"], native(described["dtype"]), True)
+        shape = tuple(cuts[-1] for cuts in Partition.of_blocks(blocks.chunks).cuts)
+        return Lineage(ArrayView.of(blocks, shape), described["chunks"])
+
+    def operands(self, layer: Blockwise, call: Invocation) -> list[Lineage]:
+        raise Unfusable(_STAYS)
+
+    def side_by_side(self, names: Sequence[str]) -> list[Lineage]:
+        if len(names) > 1:
+            raise Unfusable(_STAYS)
+        return [self.trace(names[0])]
+
+
+def giving_cupy(fusion: Fusion) -> Fusion:
+    """The same reduction, with a CuPy array for its block, as stock has."""
+    output = fusion.output
+    if output.request.aggregation.kept:
+        raise Unfusable(_STAYS)
+    return Fusion(replace(output, finish=OnDevice(output.finish)), frozenset())

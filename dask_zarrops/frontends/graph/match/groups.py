@@ -1,0 +1,173 @@
+"""Recognising flox's reductions, which are xarray's ``groupby`` and ``resample``."""
+
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from dask.highlevelgraph import HighLevelGraph
+
+from dask_zarrops.config import Settings
+from dask_zarrops.frontends.graph.match.matches import Fusion, Match, Sources, aggregation_of
+from dask_zarrops.frontends.graph.match.quantiles import series_of
+from dask_zarrops.frontends.graph.nodes import Unfusable
+from dask_zarrops.frontends.graph.trace.flox import (
+    FloxGraph,
+    Numbering,
+    check_is_floxs_own,
+    unfamiliar,
+)
+from dask_zarrops.frontends.graph.trace.trees import unrecognised
+from dask_zarrops.kernels.batches import NaNs
+from dask_zarrops.kernels.blocks import DType
+from dask_zarrops.plan.aggregations import Terms
+from dask_zarrops.plan.expressions import Codes
+from dask_zarrops.plan.views import ArrayView
+from dask_zarrops.planner.requests import Field, Output, Request
+from dask_zarrops.reducers.base import VALUES, Progress, Reducers, Result, Statistic
+from dask_zarrops.reducers.extremes import Extreme, Greatest, Least
+from dask_zarrops.reducers.groups.labelled import Labelling
+from dask_zarrops.reducers.groups.series import SortedGroups
+from dask_zarrops.reducers.methods import WEIGHTED_MEAN, Quantiles
+from dask_zarrops.reducers.moments import Variance
+from dask_zarrops.reducers.sums import Count, Counter, Mean, Sum
+
+_KNOWN = {
+    *("count", "any", "all"),
+    *(
+        nan + name
+        for nan in ("", "nan")
+        for name in ("sum", "mean", "var", "std", "min", "max", "median", "quantile")
+    ),
+}
+_OPTIONS = {"var": {"ddof"}, "std": {"ddof"}, "quantile": {"q", "method"}}
+
+
+def match(graph: HighLevelGraph, name: str, settings: Settings) -> Match:
+    if name.removeprefix("groupby_").partition("-")[0] not in _KNOWN:
+        raise unrecognised()
+    found = FloxGraph.at(graph, name)
+    check_is_floxs_own(found.aggregation)
+    return Match(
+        found.first.arguments[0].name, partial(_fused, found, settings), takes_device_blocks=False
+    )
+
+
+def _fused(found: FloxGraph, settings: Settings, sources: Sources) -> Fusion:
+    values, kept = sources.trace(found.first.arguments[0].name), found.kept
+    if values.reorderings:
+        raise Unfusable("it is grouped after a reshape")
+    view, numbering = values.view, found.numbering(values.chunks)
+    if not (groups := sum(numbering.sizes)):
+        raise Unfusable("it has no groups")
+    if numbering.codes is None:
+        by = sources.operands(found.bottom, found.first)[1].view
+    else:
+        axes = [*[None] * len(kept), *range(numbering.codes.ndim)]
+        by = ArrayView.of(Codes(numbering.codes), numbering.codes.shape).spread(axes, view.shape)
+    if by.dtype.kind != "i":
+        raise unfamiliar()
+    dtype = np.dtype(found.aggregation.dtype["final"])
+    statistic = _statistic(found, view, dtype, groups, settings)
+    leading = statistic.quantiles.q.shape if isinstance(statistic, SortedGroups) else ()
+    statistic = _with_fills(statistic, found.aggregation, view.dtype, numbering)
+    request = Request(aggregation_of(Terms((view,), by=by), kept, groups), statistic, settings)
+    chunks = (*values.chunks[: len(kept)], numbering.sizes)
+    key_axes = (*[None] * len(leading), *range(len(chunks)))
+    finish = Field(leading=len(leading), dtype=dtype)
+    output = Output(found.result.output, request, finish, chunks, key_axes, leading)
+    return Fusion(output, values.reads)
+
+
+def _statistic(
+    found: FloxGraph, view: ArrayView, dtype: DType, groups: int, settings: Settings
+) -> Statistic:
+    aggregation, options = found.aggregation, dict(found.aggregation.finalize_kwargs or {})
+    name, skipna = aggregation.name.removeprefix("nan"), aggregation.name.startswith("nan")
+    nans, given = NaNs.SKIP if skipna else NaNs.SPREAD, aggregation.dtype["user"]
+    if (
+        view.dtype == np.float16
+        or dtype.kind not in "biuf"
+        or not (given is None or dtype in (np.float32, np.float64))
+    ):
+        raise Unfusable(f"it accumulates in {dtype}")
+    if options.keys() - _OPTIONS.get(name, set()):
+        raise Unfusable(f"it is given {', '.join(options)}")
+    if name == "count":
+        return Count()
+    if name == "sum":
+        return Sum(dtype, nans)
+    if name == "mean":
+        return Mean(dtype, nans, view.dtype, is_short=prod(view.shape[len(found.kept) :]) < 2**31)
+    if name in ("var", "std"):
+        return Variance(dtype, skipna, options.get("ddof", 0), 0, name == "std")
+    if name in ("any", "all") and view.dtype != bool:
+        raise Unfusable(f"its values are {view.dtype}")
+    if name in ("min", "max", "any", "all"):
+        return Extreme((Greatest if name in ("max", "any") else Least)(view.dtype, skipna))
+    samples = series_of(view, found.kept).samples(skipna)
+    if options.get("method", "linear") != "linear" or np.ndim(options.get("q", 0.5)) > 1:
+        raise Unfusable("its method is not linear, or its q has several axes")
+    if samples is None or samples.nbytes(1) > settings.task_bytes:
+        raise Unfusable(
+            "it keeps no axis, or its series are too long; dask_zarrops.groupby takes any"
+        )
+    quantiles = Quantiles(
+        Quantiles.checked(options.get("q", 0.5), "linear").q.astype(float), WEIGHTED_MEAN
+    )
+    codes = np.arange(groups, dtype=np.int32)
+    labelling = Labelling(codes.dtype, codes, groups, groups, settings.max_state_bytes)
+    return SortedGroups(quantiles, samples, labelling, skipna, is_numbered=True)
+
+
+def _with_fills(
+    statistic: Statistic, aggregation: Any, dtype: DType, numbering: Numbering
+) -> Statistic:
+    fill, min_count = aggregation.fill_value["user"], aggregation.min_count
+    if numbering.absent is not None and not min_count:
+        if dtype.kind == "f":
+            raise Unfusable("a group has no members, and flox is not to reindex each block")
+        min_count = 1
+    if not min_count:
+        if isinstance(statistic, Extreme) and aggregation.dtype["final"] != dtype:
+            raise Unfusable("its fill value changes the dtype, and it has no min_count")
+        return statistic
+    if repr(fill) == "<NA>" and np.dtype(aggregation.dtype["final"]).kind == "f":
+        fill = np.nan
+    if not isinstance(fill, Real | np.bool_ | None):
+        raise Unfusable(f"its fill value is {fill!r}")
+    is_nan_anyway = min_count == 1 and fill != fill and aggregation.name.startswith("nan")
+    if isinstance(statistic, SortedGroups):
+        if min_count > 1 or fill == fill:
+            raise Unfusable("it has a min_count or a fill value")
+        return statistic
+    if is_nan_anyway and dtype.kind == "f" and isinstance(statistic, Mean | Extreme):
+        return statistic
+    return _Filled(statistic, min_count, fill)
+
+
+@dataclass(frozen=True)
+class _Filled(Statistic):
+    """A group with fewer than ``min_count`` values that are not NaN gets the fill value."""
+
+    inner: Statistic
+    min_count: int
+    fill: Any
+
+    @property
+    def label(self) -> str:
+        return self.inner.label
+
+    def first(self) -> Reducers:
+        own = self.inner.first()
+        return own if isinstance(self.inner, Count) else (*own, Counter(NaNs.SKIP))
+
+    def result(self, progress: Progress) -> Result:
+        values = self.inner.result(progress).fields[VALUES]
+        if (is_short := progress.of(Counter) < self.min_count).any():
+            if self.fill is None:
+                raise ValueError("Filling is required but fill_value is None.")
+            values = np.where(is_short, self.fill, values)
+        return Result({VALUES: values})

@@ -1,0 +1,59 @@
+"""What a rule gives: a stock reduction that was recognised, and how to ask a scan for the same."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from dask.blockwise import Blockwise
+
+from dask_zarrops.frontends.graph.nodes import Invocation, Unfusable
+from dask_zarrops.frontends.graph.trace.lineage import Lineage
+from dask_zarrops.kernels.blocks import DType
+from dask_zarrops.plan.aggregations import Aggregation, Terms
+from dask_zarrops.plan.views import ArrayView
+from dask_zarrops.planner.requests import Output
+
+
+class Sources(Protocol):
+    """Where a match gets its inputs: from a ``Tracer``, or from ``DeviceBlocks``."""
+
+    def trace(self, name: str) -> Lineage: ...
+
+    def operands(self, layer: Blockwise, call: Invocation) -> list[Lineage]: ...
+
+    def side_by_side(self, names: Sequence[str]) -> list[Lineage]: ...
+
+
+class Fusion(NamedTuple):
+    """What a scan is to give in place of a stock reduction."""
+
+    output: Output
+    reads: frozenset[str]
+    """The stock layers that read the same chunks."""
+
+
+@dataclass(frozen=True)
+class Match:
+    source: str
+    """The layer that is reduced."""
+    fuse: Callable[[Sources], Fusion]
+    """Traces the source and checks every task, so it is put off until it may be of use."""
+    takes_device_blocks: bool = True
+
+
+def aggregation_of(
+    terms: Terms[ArrayView], kept: tuple[int, ...] = (), groups: int | None = None
+) -> Aggregation:
+    aggregation = Aggregation(terms, kept, groups)
+    for dtype in {view.dtype for view in terms} | {given.dtype for given in aggregation.inputs}:
+        _check_real(dtype)
+    return aggregation.as_stored()
+
+
+def reads_of(lineages: Sequence[Lineage]) -> frozenset[str]:
+    return frozenset().union(*(lineage.reads for lineage in lineages))
+
+
+def _check_real(dtype: DType) -> None:
+    if dtype.kind not in "biuf" or dtype.itemsize > 8:
+        raise Unfusable(f"its values are {dtype}")

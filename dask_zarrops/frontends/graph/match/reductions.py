@@ -1,0 +1,153 @@
+"""Recognising stock Dask's sums, means, variances and extremes, along any axes."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from dask.array import chunk, einsumfuncs, reductions, routines
+from dask.blockwise import Blockwise
+from dask.highlevelgraph import HighLevelGraph
+
+from dask_zarrops.config import Settings
+from dask_zarrops.frontends.graph.match import counting, groups, quantiles, simplify
+from dask_zarrops.frontends.graph.match.matches import (
+    Fusion,
+    Match,
+    Sources,
+    aggregation_of,
+    reads_of,
+)
+from dask_zarrops.frontends.graph.nodes import Unfusable, blockwise_call, call_of, plain_layer
+from dask_zarrops.frontends.graph.trace import flox
+from dask_zarrops.frontends.graph.trace.lineage import Lineage
+from dask_zarrops.frontends.graph.trace.trees import MERGES, Tree, check_options, tree_at
+from dask_zarrops.kernels.batches import NaNs
+from dask_zarrops.kernels.blocks import DType
+from dask_zarrops.plan.aggregations import Terms
+from dask_zarrops.plan.expressions import Operation
+from dask_zarrops.plan.views import ArrayView, applied
+from dask_zarrops.planner.requests import Field, Output, Request
+from dask_zarrops.reducers.base import Statistic
+from dask_zarrops.reducers.extremes import Extreme, Greatest, Least
+from dask_zarrops.reducers.moments import Variance
+from dask_zarrops.reducers.sums import Count, Mean, Sum
+
+_TRUTH = Operation(chunk.astype, "astype", {"astype_dtype": np.dtype(bool)})
+
+
+def is_reduction(name: object) -> bool:
+    """Whether the layer's name suggests a reduction. Its functions are checked later."""
+    return isinstance(name, str) and (
+        ("-aggregate-" in name and not name.startswith("groupby_"))
+        or flox.is_result(name)
+        or quantiles.is_quantile(name)
+    )
+
+
+def match_at(graph: HighLevelGraph, name: str, settings: Settings) -> Match:
+    if flox.is_result(name):
+        return groups.match(graph, name, settings)
+    if quantiles.is_quantile(name):
+        return quantiles.match(graph, name, settings)
+    if call_of(next(iter(plain_layer(graph, name).values()), None))[0] is routines._unique_internal:
+        return counting.unique(graph, name, settings)
+    tree = tree_at(graph, name)
+    if tree.first.function is np.bincount:
+        return counting.bincount(name, tree, settings)
+    check_options(tree)
+    if tree.first.function is chunk.sum and counting.is_histogram(graph.layers.get(tree.source)):
+        return counting.histogram(graph, name, tree, settings)
+    return Match(tree.source, partial(_fused, graph, name, tree, settings))
+
+
+def _fused(
+    graph: HighLevelGraph, name: str, tree: Tree, settings: Settings, sources: Sources
+) -> Fusion:
+    lineages = _factors(graph, tree, sources) or [sources.trace(tree.source)]
+    first = lineages[0]
+    if first.reorderings and tree.kept:
+        raise Unfusable("it is reduced along an axis after a reshape")
+    weights = lineages[1].view if len(lineages) > 1 else None
+    terms, statistic = _statistic(tree, Terms((first.view,), weights, None, first.selection))
+    request = Request(aggregation_of(terms, tree.kept), statistic, settings)
+    tree.check(MERGES[tree.first.function], first.block_counts)
+    places = [tree.kept.index(axis) if axis in tree.kept else None for axis in range(tree.ndim)]
+    key_axes = tuple(place for place in places if tree.keepdims or place is not None)
+    dtype = np.dtype(bool) if tree.first.function in (chunk.any, chunk.all) else None
+    finish = Field(new_axes=tree.axes if tree.keepdims else (), dtype=dtype)
+    chunks = tuple(first.chunks[axis] for axis in tree.kept)
+    return Fusion(Output(name, request, finish, chunks, key_axes), reads_of(lineages))
+
+
+def _factors(graph: HighLevelGraph, tree: Tree, sources: Sources) -> list[Lineage]:
+    """The stored array and its weights, if this is the sum that ends ``einsum`` or xarray's ``dot``."""
+    layer = graph.layers.get(tree.source)
+    if type(layer) is not Blockwise or layer.task.func is not einsumfuncs.chunk_einsum:
+        return []
+    call = blockwise_call(plain_layer(graph, tree.source))
+    contracted = tuple(range(tree.ndim - call.keywords["ncontract_inds"], tree.ndim))
+    if tree.first.function is not chunk.sum or tree.axes != contracted:
+        raise Unfusable("it reduces the result of a dot")
+    if len(call.arguments) > 2 or call.keywords["kernel_dtype"] is not None:
+        raise Unfusable("dot is given a dtype, or more than two arrays")
+    factors = sorted(sources.operands(layer, call), key=lambda lineage: not lineage.reads)
+    if not factors[0].reads:
+        raise Unfusable(factors[0].reason)
+    dtype = np.result_type(*(factor.view.dtype for factor in factors))
+    if dtype.itemsize < 8 and dtype != np.float32:  # Stock would round or wrap within each block.
+        raise Unfusable(f"dot accumulates in {dtype}")
+    return factors
+
+
+def _statistic(tree: Tree, terms: Terms[ArrayView]) -> tuple[Terms[ArrayView], Statistic]:
+    function, (view,) = tree.first.function, terms.columns
+    if function in (chunk.any, chunk.all):
+        # Zero is the least unsigned value, so only their extreme need be tested.
+        truth = view if view.dtype.kind in "bu" else applied(_TRUTH, view)
+        reducer = (Greatest if function is chunk.any else Least)(truth.dtype, False)
+        return replace(terms, columns=(truth,)), Extreme(reducer)
+    if function in (chunk.sum, chunk.nansum):
+        return _sum(terms, np.dtype(tree.first.keywords["dtype"]), function is chunk.nansum)
+    skipna = "sum" in tree.first.keywords or function in (
+        reductions._nanmin_skip,
+        reductions._nanmax_skip,
+    )
+    terms = simplify.with_where(terms) if skipna else terms
+    if function is reductions.mean_chunk:
+        return terms, Mean(_float_dtype(tree), NaNs.SKIP if skipna else NaNs.SPREAD, view.dtype)
+    if function is reductions.moment_chunk:
+        return terms, Variance(_float_dtype(tree), skipna, tree.last.keywords.get("ddof", 0), 0)
+    is_greatest = function in (reductions.chunk_max, reductions._nanmax_skip)
+    word = "maximum" if is_greatest else "minimum"
+    message = f"zero-size array to reduction operation {word} which has no identity"
+    when_empty = message if terms.selection and terms.where is None else None
+    return terms, Extreme((Greatest if is_greatest else Least)(view.dtype, skipna), when_empty)
+
+
+def _sum(terms: Terms[ArrayView], dtype: DType, skipna: bool) -> tuple[Terms[ArrayView], Statistic]:
+    (view,) = terms.columns
+    if dtype in (np.int64, np.float32, np.float64) and (tested := simplify.tested_for_nan(view)):
+        terms = replace(terms, columns=(tested,))
+        if terms.weights is None:
+            return simplify.with_where(terms), Count(dtype)
+        if dtype.kind == "f":
+            return terms, Count(dtype, NaNs.AS_ZERO)
+        terms = replace(terms, columns=(view,))
+    if dtype.kind in "iu" and view.dtype.kind in "biu":
+        return replace(terms, columns=(simplify.without_widening(view),)), Sum(dtype, NaNs.SPREAD)
+    if dtype not in (np.float32, np.float64):
+        raise Unfusable(f"it accumulates in {dtype}")
+    if zeroed := simplify.without_zeroed_nans(view):
+        terms, skipna = replace(terms, columns=(zeroed,)), True
+    if terms.weights is not None:
+        return terms, Sum(dtype, NaNs.AS_ZERO if skipna else NaNs.SPREAD)
+    if skipna:
+        return simplify.with_where(terms), Sum(dtype, NaNs.SKIP)
+    return terms, Sum(dtype, NaNs.SPREAD)
+
+
+def _float_dtype(tree: Tree) -> DType:
+    dtype = np.dtype(tree.first.keywords["dtype"])
+    if dtype not in (np.float32, np.float64):
+        raise Unfusable(f"it accumulates in {dtype}")
+    return dtype

@@ -1,0 +1,182 @@
+"""Reading Dask's layers and tasks, in both their old and their new form."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from dask._task_spec import Alias, DataNode, GraphNode, NestedContainer, Task, TaskRef
+from dask.blockwise import Blockwise
+from dask.core import flatten
+from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
+from tlz import curry
+
+from dask_zarrops.errors import LimitError, SourceError
+from dask_zarrops.frontends.graph.vocabulary import user_word
+from dask_zarrops.kernels.blocks import HostArray
+
+logger = logging.getLogger("dask_zarrops")
+
+Found = TypeVar("Found")
+
+_PLACEHOLDER = "__dask_blockwise__"
+
+
+class Unfusable(Exception):
+    """The reason to leave a graph as it is."""
+
+
+def outcome_of(rule: Callable[[], Found]) -> Found | Unfusable:
+    """What a rule finds, or why it finds nothing. Stock's graph is right even if the rule is not."""
+    try:
+        return rule()
+    except (Unfusable, LimitError, SourceError) as reason:
+        return Unfusable(str(reason))
+    except Exception as error:
+        logger.debug("a rule failed", exc_info=True)
+        return Unfusable(f"a rule failed with {type(error).__name__}: {error}")
+
+
+def unknown(layer_name: str) -> Unfusable:
+    return Unfusable(f"{user_word(layer_name)} is not a step that can be fused")
+
+
+class Operand(NamedTuple):
+    """An array that a Blockwise layer reads."""
+
+    name: str
+    indices: tuple[Any, ...]
+
+
+class Invocation(NamedTuple):
+    function: Any
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+
+def unwrapped(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Invocation:
+    while type(function) in (partial, curry):
+        arguments, keywords = (*function.args, *arguments), {**function.keywords, **keywords}
+        function = function.func
+    return Invocation(function, arguments, keywords)
+
+
+def blockwise_call(layer: Layer, adds_axes: bool = False) -> Invocation:
+    """What a Blockwise layer runs on each block, with Operands for the arrays."""
+    if (
+        type(layer) is not Blockwise
+        or layer.output_blocks is not None
+        or (layer.new_axes and not adds_axes)
+    ):
+        raise unknown(getattr(layer, "output", type(layer).__name__))
+
+    def resolved(argument: Any) -> Any:
+        key = reference(argument)
+        if not (isinstance(key, str) and key.startswith(_PLACEHOLDER)):
+            return argument
+        value, indices = layer.indices[int(key.removeprefix(_PLACEHOLDER))]
+        return value if indices is None else Operand(value, tuple(indices))
+
+    task = layer.task
+    keywords = {name: resolved(value) for name, value in task.kwargs.items()}
+    return unwrapped(task.func, tuple(map(resolved, task.args)), keywords)
+
+
+def reference(node: Any) -> Any:
+    """The key that a node stands for, or None."""
+    if type(node) is TaskRef:
+        return node.key
+    if type(node) is Alias:
+        return node.target
+    is_block_key = type(node) is tuple and node and type(node[0]) is str
+    return node if is_block_key else None
+
+
+def call_of(node: Any) -> tuple[Any, tuple[Any, ...]]:
+    """A materialised task's function and arguments; None for data, futures and keywords."""
+    if type(node) is Task and not node.kwargs:
+        return node.func, node.args
+    if type(node) is tuple and node and callable(node[0]):
+        return node[0], node[1:]
+    return None, ()
+
+
+def items_of(container: Any) -> Any:
+    return container.args if isinstance(container, NestedContainer) else container
+
+
+def leaves(nested: Any) -> Iterator[Any]:
+    """The keys in nested lists."""
+    if isinstance(nested, list | NestedContainer):
+        for item in items_of(nested):
+            yield from leaves(item)
+    else:
+        yield reference(nested)
+
+
+def is_lazy(value: Any) -> bool:
+    return isinstance(value, GraphNode | TaskRef | Operand)
+
+
+def plain_layer(graph: HighLevelGraph, name: str) -> Layer:
+    """A layer that carries no instructions for the scheduler, which a rewrite would lose."""
+    if name not in graph.layers:
+        raise unknown(name)
+    layer = graph.layers[name]
+    if layer.annotations:
+        raise Unfusable(f"{user_word(name)} is annotated ({', '.join(sorted(layer.annotations))})")
+    return layer
+
+
+def literal_array(graph: HighLevelGraph, name: str) -> HostArray | None:
+    """The NumPy array whose blocks a layer holds, as ``from_array`` leaves them."""
+    if type(layer := plain_layer(graph, name)) is not MaterializedLayer:
+        return None
+    blocks = {key: node.value if type(node) is DataNode else node for key, node in layer.items()}
+    if not all(type(block) is np.ndarray and key[0] == name for key, block in blocks.items()):
+        return None
+    nested = np.empty([last + 1 for last in max(blocks)[1:]], object)
+    for key, block in blocks.items():
+        nested[key[1:]] = block
+    return np.block(nested.tolist())
+
+
+def ancestors(dependencies: Mapping[str, Iterable[str]], names: Iterable[str]) -> set[str]:
+    """These layers and all that they depend on."""
+    found, pending = set(), list(names)
+    while pending:
+        name = pending.pop()
+        if name not in found:
+            found.add(name)
+            pending.extend(dependencies.get(name, ()))
+    return found
+
+
+def consumers_in(dependencies: Mapping[str, Iterable[str]]) -> dict[str, set[str]]:
+    """For each layer, those that depend on it."""
+    consumers: dict[str, set[str]] = {name: set() for name in dependencies}
+    for name, needs in dependencies.items():
+        for other in needs:
+            consumers.setdefault(other, set()).add(name)
+    return consumers
+
+
+def flat_keys(keys: object) -> list[Any]:
+    """An optimiser is given one key, or keys in nested lists and sets."""
+    return list(flatten([keys], container=(list, set)))
+
+
+def is_finalize(name: object) -> bool:
+    """By its name alone: whether it is the step that ``compute`` adds to join a result's blocks."""
+    return str(name).startswith("finalize")
+
+
+def layer_of(graph: HighLevelGraph, key: Any) -> str | None:
+    name = key[0] if isinstance(key, tuple) else key
+    return name if name in graph.layers else None
+
+
+def salted(key: Any, salt: str) -> Any:
+    """Another key that the dashboard shows under the same name."""
+    return (f"{key[0]}-{salt}", *key[1:]) if isinstance(key, tuple) else f"{key}-{salt}"

@@ -1,0 +1,76 @@
+"""A second copy of a dask array's graph, so that a further pass recomputes its blocks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from dask._task_spec import DataNode, GraphNode, Task, TaskRef, convert_legacy_graph
+from dask.array.core import Array
+from dask.base import tokenize
+from dask.core import flatten
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.utils import ensure_dict
+
+from dask_zarrops.frontends.graph.nodes import layer_of, salted
+from dask_zarrops.frontends.graph.trace.reshapes import is_p2p_rechunk
+
+
+class _Skipped:
+    """Stands for every value of a copy whose pass turned out not to be needed."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Again:
+    node: GraphNode
+    inputs: tuple[Any, ...]
+
+    def __call__(self, wanted: Any, *values: Any) -> Any:
+        if wanted is None or any(value is _Skipped for value in values):
+            return _Skipped
+        return self.node(dict(zip(self.inputs, values)))
+
+
+def replay(arrays: Sequence[Array], condition: str) -> tuple[HighLevelGraph, dict[str, str]]:
+    """The copy runs once the key ``condition`` is computed, and does nothing if that is None.
+
+    Data in the graph, futures and the output of a P2P shuffle cannot be made again, and are shared.
+    """
+    graph = HighLevelGraph.merge(*(array.__dask_graph__() for array in arrays))
+    outputs = [key for array in arrays for key in flatten(array.__dask_keys__())]
+    nodes = convert_legacy_graph(ensure_dict(graph.cull(set(outputs))))
+    salt = tokenize(condition)
+
+    renamed = partial(salted, salt=salt)
+
+    def is_copied(key: Any) -> bool:
+        node, layer = nodes.get(key), layer_of(graph, key)
+        if node is None or isinstance(node, DataNode) or key in node.dependencies:
+            return False
+        return layer is None or not is_p2p_rechunk(graph.layers[layer])
+
+    copies: dict[Any, Any] = {}
+    pending = list(outputs)
+    while pending:
+        key = pending.pop()
+        if (new := renamed(key)) in copies:
+            continue
+        if not is_copied(key):
+            copies[new] = Task(new, _second, TaskRef(condition), TaskRef(key))
+            continue
+        inputs = tuple(sorted(nodes[key].dependencies, key=str))
+        copied = [used for used in inputs if is_copied(used)]
+        pending += copied
+        renames = {used: renamed(used) for used in copied}
+        references = [TaskRef(renames.get(used, used)) for used in inputs]
+        wanted = True if copied else TaskRef(condition)
+        again = _Again(nodes[key], inputs)
+        copies[new] = Task(new, again, wanted, *references, _data_producer=not copied)
+    name = f"zarr-replay-{salt}"
+    layer = MaterializedLayer(copies, annotations=graph.layers[arrays[0].name].annotations)
+    copy = HighLevelGraph({name: layer}, {name: {condition, *(array.name for array in arrays)}})
+    return copy, {array.name: renamed(array.name) for array in arrays}
+
+
+def _second(_: Any, value: Any) -> Any:
+    return value

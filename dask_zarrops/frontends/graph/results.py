@@ -1,0 +1,124 @@
+"""The collections that the public functions return."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+from dask._expr import Expr
+from dask._task_spec import Alias
+from dask.array.core import Array, finalize
+from dask.array.optimization import optimize as stock_optimize
+from dask.base import collections_to_expr, is_dask_collection, tokenize
+from dask.core import flatten
+from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph
+from dask.utils import key_split
+
+from dask_zarrops.frontends.graph.hook import optimize_keeping_annotations
+from dask_zarrops.kernels.blocks import DType
+
+
+class _StockKeepingAnnotations:
+    """Equal to the stock optimiser, because ``dask.compute`` groups collections by optimiser and
+    returns the results out of order when two groups are interleaved."""
+
+    def __call__(self, dsk: Any, keys: Any, **kwargs: Any) -> Any:
+        return optimize_keeping_annotations(dsk, keys, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return other is stock_optimize or isinstance(other, _StockKeepingAnnotations)
+
+    def __hash__(self) -> int:
+        return hash(stock_optimize)
+
+
+def _array_optimizer(_: object) -> Callable[..., Any]:
+    configured = Array.__dask_optimize__
+    return _StockKeepingAnnotations() if configured is stock_optimize else configured
+
+
+def _neighbour(collection: Delayed) -> Any:
+    """A collection next to this one in ``dask.compute``, or None; an array if possible.
+
+    Dask returns results in the order of their optimisers' groups, so a collection keeps its place
+    only by joining a neighbour's. It asks without saying who those are, hence the look at its frame.
+    """
+    frame = inspect.currentframe()
+    for _ in range(4):
+        frame = frame and frame.f_back
+        if frame and frame.f_code is collections_to_expr.__code__:
+            break
+    else:
+        return None
+    collections = frame.f_locals["collections"]
+    place = next((i for i, other in enumerate(collections) if other is collection), 0)
+    sides = reversed(collections[:place]), collections[place + 1 :]
+    nearest = (next((c for c in side if not isinstance(c, ArrayDelayed)), None) for side in sides)
+    found = [other for other in nearest if other is not None]
+    return min(found, key=lambda other: not isinstance(other, Array), default=None)
+
+
+def _neighbours_optimizer(collection: Delayed) -> Callable[..., Any] | None:
+    if (other := _neighbour(collection)) is None or isinstance(other, Array):
+        return _array_optimizer(collection)
+    return getattr(other, "__dask_optimize__", None) if _has_graph(other) else None
+
+
+def _has_graph(collection: Any) -> bool:
+    return isinstance(collection, Delayed) or not isinstance(
+        getattr(collection, "expr", None), Expr
+    )
+
+
+class ArrayDelayed(Delayed):
+    """A Delayed that is optimised together with dask arrays, so that it can share their reads."""
+
+    __slots__ = ()
+    __dask_optimize__ = property(_neighbours_optimizer)
+
+    def __dask_postcompute__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        """Dask 2025.4 groups by this too. An array's leaves anything but a sequence as it is."""
+        is_among_arrays = isinstance(_neighbour(self), Array)
+        return (finalize, ()) if is_among_arrays else super().__dask_postcompute__()
+
+
+class AnnotatedArray(Array):
+    """A result made under ``dask.annotate``."""
+
+    __slots__ = ()
+    __dask_optimize__ = property(_array_optimizer)
+
+
+def lazy_array(
+    graph: HighLevelGraph, name: str, chunks: Sequence[Sequence[float]], dtype: DType
+) -> Array:
+    kind = AnnotatedArray if dask.get_annotations() else Array
+    return as_users_array(
+        kind(graph, name, tuple(chunks), meta=np.empty((0,) * len(chunks), dtype))
+    )
+
+
+def as_users_array(array: Array) -> Array:
+    """In Dask's expression mode, ``dask.array.Array`` is another class."""
+    if da.Array is Array:
+        return array
+    from_graph = import_module("dask.array._array_expr._collection").from_graph
+    keys = list(flatten(array.__dask_keys__()))
+    tasks = dict(array.__dask_graph__())
+    return from_graph(tasks, array._meta, array.chunks, keys, key_split(array.name))
+
+
+def as_graph_array(value: Any) -> Array | None:
+    """A dask array, or one of Dask's expression mode or of dask-array, as the first."""
+    if isinstance(value, Array):
+        return value
+    if not (is_dask_collection(value) and all(hasattr(value, n) for n in ("expr", "numblocks"))):
+        return None
+    name, tasks = f"array-{tokenize(value)}", dict(value.__dask_graph__())
+    for key in flatten(value.__dask_keys__()):
+        tasks[name, *key[1:]] = Alias((name, *key[1:]), key)
+    return Array(tasks, name, value.chunks, meta=value._meta)

@@ -1,0 +1,50 @@
+"""All the rules, in the order in which they are applied."""
+
+from typing import NamedTuple
+
+import zarr
+from dask.highlevelgraph import HighLevelGraph
+
+from dask_zarrops.config import Settings
+from dask_zarrops.execute.scans.graph import OutputLayer
+from dask_zarrops.frontends.graph.blocks.coarsen import rewrite_coarsenings
+from dask_zarrops.frontends.graph.blocks.reads import ReadRewriter
+from dask_zarrops.frontends.graph.blocks.stores import rewrite_stores
+from dask_zarrops.frontends.graph.decisions import Decisions, decide
+from dask_zarrops.frontends.graph.draft import Draft
+from dask_zarrops.frontends.graph.match.devices import holds_cupy
+from dask_zarrops.frontends.graph.match.reductions import is_reduction
+from dask_zarrops.frontends.graph.sharing import SharedScan
+from dask_zarrops.frontends.graph.splice import splice_scans
+from dask_zarrops.frontends.graph.trace.reads import reads_zarr
+from dask_zarrops.frontends.graph.trace.stores import is_store, target_of
+
+
+class Rewrite(NamedTuple):
+    decisions: Decisions
+    scans: list[SharedScan]
+    draft: Draft
+
+
+def worth_a_look(graph: HighLevelGraph) -> bool:
+    """One quick pass, which is all that a graph without Zarr pays for."""
+    layers = graph.layers.values()
+    return (
+        any(reads_zarr(graph, layer) for layer in layers)
+        or any(is_store(layer) and isinstance(target_of(layer), zarr.Array) for layer in layers)
+        or (any(map(is_reduction, graph.layers)) and any(map(holds_cupy, layers)))
+        or list(map(type, layers)).count(OutputLayer) > 1
+    )
+
+
+def rewritten(
+    graph: HighLevelGraph, keys: object, settings: Settings, explains: bool = False
+) -> Rewrite:
+    """Reads follow scans and stores, which decide what blocks are still needed, and by what."""
+    decisions = decide(graph, keys, settings, explains)
+    draft = Draft(graph, decisions.dependencies, decisions.outputs)
+    scans = splice_scans(draft, decisions)
+    rewrite_stores(draft, keys)
+    ReadRewriter(draft, decisions).rewrite()
+    rewrite_coarsenings(draft)
+    return Rewrite(decisions, scans, draft)

@@ -1,0 +1,134 @@
+"""Taking ``x[mask]`` apart again, so that the writer can size it from the mask alone."""
+
+import copy
+from contextlib import suppress
+from math import isnan, prod
+from typing import Any, NamedTuple
+
+import numpy as np
+from dask.array.core import Array
+from dask.array.slicing import getitem_variadic
+from dask.blockwise import Blockwise
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+
+from dask_zarrops.frontends.graph.nodes import Operand, Unfusable, blockwise_call, plain_layer
+from dask_zarrops.frontends.graph.trace.elementwise import is_masking
+from dask_zarrops.frontends.graph.trace.regroup import regrouping
+from dask_zarrops.frontends.graph.trace.reshapes import (
+    first_input,
+    is_in_c_order,
+    is_p2p_rechunk,
+    renamed_input,
+    reshaped_chunks,
+)
+from dask_zarrops.storage.grid import whole
+
+
+class Selection(NamedTuple):
+    data: Array
+    mask: Array
+    axis: int | None
+    """The axis that a 1-D mask filters, or None for a mask of the data's shape."""
+
+
+def selection_in(array: Array) -> Selection | None:
+    """The data and the mask behind an array, if it is exactly one of them indexed by the other."""
+    try:
+        found = _selection(array.__dask_graph__(), array.name)
+    except Exception:  # The array can always be computed as it is.
+        return None
+    fits = found.mask.dtype == bool and found.data.dtype == array.dtype
+    return found if fits else None
+
+
+def is_masked_by_block(array: Array) -> bool:
+    """Whether a flat array's order comes from masking N-D blocks one by one, which is not C order.
+
+    Dask does that when the sizes are unknown. Steps that keep the unknown length keep that order.
+    """
+    graph, pending = array.__dask_graph__(), {array.name}
+    seen: set[str] = set()
+    while pending:
+        seen.add(name := pending.pop())
+        layer: Any = graph.layers.get(name)
+        if type(layer) is Blockwise and any(layer.dims[i] > 1 for i in layer.output_indices[1:]):
+            with suppress(Unfusable):
+                if is_masking(blockwise_call(layer)):
+                    return True
+        described = getattr(layer, "collection_annotations", None) or {}
+        if any(map(isnan, described.get("shape", ()))) and "-aggregate-" not in name:
+            pending |= graph.dependencies[name] - seen
+    return False
+
+
+def _selection(graph: HighLevelGraph, name: str) -> Selection:
+    layer = plain_layer(graph, name)
+    if type(layer) is MaterializedLayer:
+        layer = plain_layer(graph, renamed_input(name, layer) or name)
+    call = blockwise_call(layer)
+    data, *index = call.arguments
+    masks = [axis for axis, entry in enumerate(index) if isinstance(entry, Operand)]
+    others = [entry for entry in index if not isinstance(entry, Operand)]
+    if not (is_masking(call) or call.function is getitem_variadic) or len(masks) != 1:
+        raise Unfusable
+    axis, mask = masks[0], index[masks[0]]
+    if any(e != slice(None) for e in others) or mask.indices != data.indices[axis : axis + 1]:
+        raise Unfusable
+    data, mask = _array_at(graph, data.name), _array_at(graph, mask.name)
+    if mask.numblocks != data.numblocks[axis : axis + 1] or data.numblocks != tuple(
+        layer.dims[i] for i in layer.output_indices
+    ):
+        raise Unfusable
+    if any(isnan(size) for a, size in enumerate(data.shape) if a != axis):
+        raise Unfusable
+    if data.ndim == 1:
+        try:
+            shaped = _before_ravel(graph, data), _before_ravel(graph, mask)
+        except (Unfusable, LookupError, TypeError):
+            return Selection(data, mask, axis)
+        if shaped[0].shape == shaped[1].shape:
+            return Selection(*shaped, None)
+    return Selection(data, mask, axis)
+
+
+def _array_at(graph: HighLevelGraph, name: str) -> Array:
+    """The array that a layer held. What it says of itself can be stale; the writer checks blocks."""
+    described: Any = graph.layers[name].collection_annotations
+    layer = copy.copy(graph.layers[name])  # Making an Array would write to the shared layer.
+    layer.collection_annotations = None
+    own = HighLevelGraph({**graph.layers, name: layer}, graph.dependencies)
+    meta = np.empty((0,) * len(described["chunks"]), described["dtype"])
+    return Array(own, name, described["chunks"], meta=meta)
+
+
+def _before_ravel(graph: HighLevelGraph, flat: Array) -> Array:
+    """The N-D array that a flat one lists in C order, before the rechunk that ravel needs."""
+    reshape: Any = plain_layer(graph, flat.name)
+    if type(reshape) is not MaterializedLayer:
+        raise Unfusable
+    array = _array_at(graph, first_input(reshape))
+    if (
+        not is_in_c_order(array.chunks)
+        or reshaped_chunks(flat.name, reshape, array.chunks) != flat.chunks
+    ):
+        raise Unfusable
+    while (
+        str(array.name).startswith("rechunk-")
+        and (before := _before_rechunk(graph, array)) is not None
+    ):
+        array = before
+    if array.ndim < 2 or not prod(array.shape):
+        raise Unfusable
+    return array
+
+
+def _before_rechunk(graph: HighLevelGraph, array: Array) -> Array | None:
+    layer: Any = plain_layer(graph, array.name)
+    if is_p2p_rechunk(layer):
+        return _array_at(graph, layer.name_input)
+    try:
+        (segment,), _, _ = regrouping(array.name, layer, lambda n: _array_at(graph, n).chunks)
+    except (Unfusable, ValueError):
+        return None
+    before = _array_at(graph, segment.name)
+    return before if segment.picks == whole(before.shape) else None

@@ -1,0 +1,68 @@
+"""Recognising the layer that ``da.coarsen`` makes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from dask.array import chunk
+from dask.highlevelgraph import Layer
+from dask.utils import apply
+
+from dask_zarrops.frontends.graph.nodes import Unfusable, call_of, is_lazy, reference, unknown
+from dask_zarrops.kernels.blocks import Shape
+from dask_zarrops.reducers.coarsening import Kind, WindowStatistic
+
+_REDUCTIONS: dict[object, tuple[Kind, bool]] = {
+    np.mean: ("mean", False),
+    np.nanmean: ("mean", True),
+    np.sum: ("sum", False),
+    np.nansum: ("sum", True),
+    np.min: ("min", False),
+    np.amin: ("min", False),
+    np.nanmin: ("min", True),
+    np.max: ("max", False),
+    np.amax: ("max", False),
+    np.nanmax: ("max", True),
+}
+
+
+class Coarsening(NamedTuple):
+    source: str
+    statistic: WindowStatistic
+    factors: Shape
+    trims: bool
+    stock: Callable[[Any], Any]
+    """What Dask does with a block."""
+
+
+def is_coarsening(name: object) -> bool:
+    """Whether the layer's name suggests a coarsening. The tasks are checked later."""
+    return isinstance(name, str) and name.startswith("coarsen-")
+
+
+def coarsening_in(name: str, layer: Layer) -> Coarsening:
+    """Each block is made of the source's block with the same index."""
+    function, arguments = call_of(next(iter(layer.values()), None))
+    if function is not apply or len(arguments) != 3 or arguments[0] is not chunk.coarsen:
+        raise unknown(name)
+    _, (reduction, first, axes, trims), options = arguments
+    known = next((own for listed, own in _REDUCTIONS.items() if listed is reduction), None)
+    if not known or options.keys() - {"dtype"} or any(map(is_lazy, options.values())):
+        raise Unfusable("only mean, sum, min and max are fused, with no option but dtype")
+    if reference(first) is None or len(first) < 2 or (options and known[0] in ("min", "max")):
+        raise unknown(name)
+    source, dimensions = first[0], range(len(first) - 1)
+    factors = tuple(axes.get(axis, 1) for axis in dimensions)
+    if not (
+        axes.keys() <= {*dimensions}
+        and all(isinstance(n, int | np.integer) and n > 0 for n in factors)
+    ):
+        raise Unfusable("its axes and factors are not all plain counts")
+    for key, node in layer.items():
+        if node != (apply, chunk.coarsen, [reduction, (source, *key[1:]), axes, trims], options):
+            raise unknown(name)
+    dtype = None if options.get("dtype") is None else np.dtype(options["dtype"])
+    stock = partial(chunk.coarsen, reduction, axes=dict(axes), trim_excess=trims, **options)
+    statistic = WindowStatistic(*known, dtype)
+    return Coarsening(source, statistic, tuple(map(int, factors)), bool(trims), stock)

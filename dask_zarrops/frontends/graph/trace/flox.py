@@ -1,0 +1,255 @@
+"""The shape of flox's graphs: a function on each block, and its three ways to merge the results."""
+
+import re
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+from dask.blockwise import Blockwise
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+
+from dask_zarrops.frontends.graph.nodes import (
+    Invocation,
+    Operand,
+    Unfusable,
+    blockwise_call,
+    call_of,
+    leaves,
+    literal_array,
+    plain_layer,
+    reference,
+    unwrapped,
+)
+from dask_zarrops.kernels.blocks import HostArray, Shape
+from dask_zarrops.plan.boxes import slices_of
+from dask_zarrops.plan.expressions import Chunks
+from dask_zarrops.planner.partition import Partition
+
+_RESULT = re.compile(r"groupby_\w+-[0-9a-f]{32}")
+
+
+def is_result(name: str) -> bool:
+    return bool(_RESULT.fullmatch(name))
+
+
+def makes_codes(function: object) -> bool:
+    """Whether it is a step by which flox turns lazy labels into the integers that number them."""
+    modules = (sys.modules.get(name) for name in ("flox.factorize", "flox.core"))
+    names = "_lazy_factorize_wrapper", "_ravel_factorized"
+    return any(function is getattr(module, name, ...) for module in modules for name in names)
+
+
+def check_is_floxs_own(aggregation: Any) -> None:
+    """A user's Aggregation may have any name. flox appends a count to its own, for ``min_count``."""
+    own = sys.modules["flox.aggregations"].AGGREGATIONS[aggregation.name]
+    for step in ("chunk", "combine", "numpy"):
+        theirs, ours = (
+            [unwrapped(f, (), {}) for f in getattr(a, step)] for a in (aggregation, own)
+        )
+        if theirs[: len(ours)] != ours or len(theirs) > len(ours) + (aggregation.min_count > 0):
+            raise Unfusable("it is an Aggregation of the caller's own")
+    if aggregation.finalize not in (None, own.finalize) or aggregation.preprocess:
+        raise Unfusable("it is an Aggregation of the caller's own")
+
+
+def unfamiliar() -> Unfusable:
+    return Unfusable("flox's graph does not have a shape that is known")
+
+
+def _is_flox(function: object, *names: str) -> bool:
+    modules = (sys.modules.get(name) for name in ("flox.dask", "flox.core"))
+    return any(function is getattr(module, name, ...) for module in modules for name in names)
+
+
+class Numbering(NamedTuple):
+    """The groups in the order that the result has them."""
+
+    codes: HostArray | None
+    """None if Dask computes them, and they are in that order already."""
+    sizes: tuple[int, ...]
+    """Of the result's blocks."""
+    absent: HostArray | None = None
+    """The groups without members, if flox gives those the caller's fill value."""
+
+
+@dataclass(frozen=True, eq=False)
+class FloxGraph:
+    """The layers of one flox reduction, whose reduced axes are the last.
+
+    ``at`` looks at only one task in each layer, and ``numbering`` checks them all.
+    """
+
+    graph: HighLevelGraph
+    result: Blockwise
+    top: str
+    """The layer whose tasks finish the groups."""
+    bottom: Blockwise
+    first: Invocation
+    last: Invocation
+
+    @classmethod
+    def at(cls, graph: HighLevelGraph, name: str) -> "FloxGraph":
+        result = plain_layer(graph, name)
+        call = blockwise_call(result, adds_axes=True)
+        if not _is_flox(call.function, "_extract_result") or not isinstance(
+            call.arguments[0], Operand
+        ):
+            raise unfamiliar()
+        top = below = call.arguments[0].name
+        while type(layer := plain_layer(graph, below)) is MaterializedLayer:
+            if len(graph.dependencies[below]) != 1:
+                raise Unfusable("it is already computed")
+            (below,) = graph.dependencies[below]
+        first = blockwise_call(layer)
+        finishing = (
+            call_of(graph.layers[top].get((top, *[0] * len(layer.output_indices))))[0]
+            if top != below
+            else None
+        )
+        last = unwrapped(finishing, (), {}) if finishing else first
+        if composed := getattr(first.function, "funcs", None):
+            if len(composed) != 1 or not _is_flox(composed[0], "_expand_dims"):
+                raise unfamiliar()
+            first = unwrapped(first.function.first, first.arguments, first.keywords)
+        elif finishing:
+            raise Unfusable(
+                "its labels are not known beforehand, or it is not a reduction that can be fused"
+            )
+        expected = ("chunk_reduce", "_aggregate") if finishing else ("_reduce_blockwise",) * 2
+        if not all(map(_is_flox, (first.function, last.function), expected)):
+            raise unfamiliar()
+        found = cls(graph, result, top, layer, first, last)
+        if call.keywords != {"key": found.aggregation.name} or len(first.arguments) != 2:
+            raise unfamiliar()
+        return found
+
+    @property
+    def aggregation(self) -> Any:
+        return self.last.keywords["agg"]
+
+    @property
+    def is_blockwise(self) -> bool:
+        return self.first.function is self.last.function
+
+    @cached_property
+    def kept(self) -> tuple[int, ...]:
+        axes, ndim = tuple(self.first.keywords["axis"]), len(self.bottom.output_indices)
+        values, labels = self.first.arguments
+        if (
+            values.indices != self.bottom.output_indices
+            or labels.indices != values.indices[-len(labels.indices) :]
+        ):
+            raise unfamiliar()
+        if sorted(axes) != [*range(ndim - len(labels.indices), ndim)]:
+            raise Unfusable("its labels vary along an axis that is not reduced")
+        if self.last.keywords["reindex"].array_type.name not in ("AUTO", "NUMPY"):
+            raise Unfusable("its result is sparse")
+        return tuple(range(ndim - len(axes)))
+
+    def numbering(self, chunks: Chunks) -> Numbering:
+        """``chunks`` are those of the array that is reduced."""
+        blocks, codes = Partition.of_blocks(chunks[len(self.kept) :]), self._codes()
+        codes = None if codes is None else np.broadcast_to(codes, tuple(c[-1] for c in blocks.cuts))
+        if self.is_blockwise:
+            self._check_blockwise(tuple(map(len, chunks)))
+            return self._by_block(codes, blocks)
+        cohorts = self._cohorts(tuple(map(len, chunks)))
+        order, sizes = np.concatenate(cohorts), tuple(map(len, cohorts))
+        has_every_group = self.last.keywords["reindex"].blockwise
+        if codes is None:
+            if not (has_every_group and np.array_equal(order, np.arange(order.size))):
+                raise Unfusable("its labels are lazy, and flox is not to reindex each block")
+            return Numbering(None, sizes)
+        places = np.full(max(order.max(), codes.max()) + 2, -1, np.int32)
+        places[order] = np.arange(order.size)
+        if np.count_nonzero(places >= 0) < order.size or order.min() < 0:
+            raise unfamiliar()
+        codes = places[codes]
+        absent = np.bincount(codes.ravel() + 1, minlength=order.size + 1)[1:] == 0
+        if has_every_group or not absent.any():
+            return Numbering(codes, sizes)
+        return Numbering(codes, sizes, absent)
+
+    def _codes(self) -> HostArray | None:
+        """Labels in memory are factorized already, and the graph holds them block by block."""
+        codes = literal_array(self.graph, self.first.arguments[1].name)
+        if codes is None or codes.dtype.kind != "i":
+            return None
+        if codes.min(initial=0) < -1:
+            raise unfamiliar()
+        return codes
+
+    def _by_block(self, codes: HostArray | None, blocks: Partition) -> Numbering:
+        """Each block gives its own groups, and -1 is one of them unless the groups are listed."""
+        if codes is None:
+            raise Unfusable("its labels are lazy, and flox takes each block alone")
+        listed = self.first.keywords["expected_groups"]
+        numbered, sizes = np.empty(codes.shape, np.int32), list[int]()
+        for index in blocks.indices():
+            box = slices_of(blocks.box(index))
+            present, which = np.unique(codes[box], return_inverse=True)
+            if listed is not None:
+                if not np.array_equal(present[present >= 0], listed) or np.prod(blocks.counts) > 1:
+                    raise Unfusable(
+                        "flox takes each block alone, and a group has no members in one"
+                    )
+                return Numbering(codes.astype(np.int32), (len(listed),))
+            numbered[box] = which.reshape(codes[box].shape) + sum(sizes)
+            sizes.append(present.size)
+        if not self.first.keywords["sort"]:
+            raise Unfusable("flox is told not to sort the groups")
+        return Numbering(numbered, tuple(sizes))
+
+    def _check_blockwise(self, counts: Shape) -> None:
+        """With several reduced axes, their blocks are listed along one."""
+        if self.top == self.bottom.output:
+            return
+        cut, layer = len(self.kept), self.graph.layers[self.top]
+        for kept in product(*map(range, counts[:cut])):
+            for number, place in enumerate(product(*map(range, counts[cut:]))):
+                node = layer.get((self.top, *kept, *[0] * (len(place) - 1), number))
+                if reference(node) != (self.bottom.output, *kept, *place):
+                    raise unfamiliar()
+
+    def _cohorts(self, counts: Shape) -> list[HostArray]:
+        """The groups that each block of the result has. For map-reduce, one block has them all."""
+        cut, cohorts = len(self.kept), dict[int, HostArray]()
+        every_block = set(product(*map(range, counts[cut:])))
+        for key, node in self.graph.layers[self.top].items():
+            if key[0] != self.top:
+                continue
+            call = unwrapped(call_of(node)[0], (), {})
+            if (
+                call.function is not self.last.function
+                or call.keywords["agg"] is not self.aggregation
+            ):
+                raise unfamiliar()
+            groups = np.asarray(call.keywords["expected_groups"])
+            taken = list(self._blocks_under(node))
+            places = {block[1 + cut :] for block in taken}
+            is_whole = places == every_block or "-cohorts-" in self.top
+            if (
+                not is_whole
+                or len(places) < len(taken)
+                or {block[1 : 1 + cut] for block in taken} != {key[1 : 1 + cut]}
+            ):
+                raise Unfusable("only some of its blocks are reduced")
+            if not np.array_equal(cohorts.setdefault(key[-1], groups), groups):
+                raise unfamiliar()
+        return [cohorts[number] for number in range(len(cohorts))]
+
+    def _blocks_under(self, node: Any) -> Iterator[Any]:
+        top = self.graph.layers[self.top]
+        for key in leaves(list(call_of(node)[1])):
+            if key[0] == self.bottom.output:
+                yield key
+                continue
+            below = top[key] if key in top else self.graph.layers[key[0]][key]
+            function = unwrapped(call_of(below)[0], (), {}).function
+            if not _is_flox(function, "_simple_combine", "reindex_intermediates"):
+                raise unfamiliar()
+            yield from self._blocks_under(below)

@@ -1,0 +1,166 @@
+"""Recognising the layers that read a Zarr array, directly or through xarray's adapters."""
+
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import zarr
+from dask._task_spec import DataNode, TaskRef
+from dask.array.core import getter, getter_inline, getter_nofancy
+from dask.blockwise import Blockwise
+from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
+from dask.layers import ArraySliceDep
+
+from dask_zarrops.errors import SourceError
+from dask_zarrops.execute.blocks import ViewSlicer
+from dask_zarrops.frontends.graph.nodes import Invocation, Operand, Unfusable, unwrapped
+from dask_zarrops.kernels.blocks import native
+from dask_zarrops.plan.expressions import Chunks, Input, Operation, with_inputs
+from dask_zarrops.plan.views import ArrayView, applied, index_for
+from dask_zarrops.storage.array import StoredArray
+from dask_zarrops.storage.backends.location import Readable
+from dask_zarrops.storage.backends.paths import locate
+from dask_zarrops.storage.opening import find_node
+
+GETTERS = (getter, getter_inline, getter_nofancy)
+
+_TRANSPARENT = {
+    "ImplicitToExplicitIndexingAdapter",
+    "CopyOnWriteArray",
+    "MemoryCachedArray",
+    "NativeEndiannessArray",
+}
+_TRUST_SECONDS = 1.0
+_DECODERS = {"_apply_mask": "mask the fill value", "_scale_offset_decoding": "scale and offset"}
+
+
+def read_by(graph: HighLevelGraph, layer: Blockwise, call: Invocation) -> tuple[ArrayView, Chunks]:
+    """What a layer of getters reads, and its chunks."""
+    if call.keywords.get("lock"):
+        raise Unfusable("the source is read under a lock")
+    holder, slices = call.arguments if len(call.arguments) == 2 else (None, None)
+    blocks: Any = layer.io_deps.get(slices.name) if isinstance(slices, Operand) else None
+    if type(blocks) is not ArraySliceDep:
+        raise Unfusable("the source is not read block by block")
+    view = _view_in(looked_up(graph, holder))
+    if tuple(sum(sizes) for sizes in blocks.chunks) != view.shape:
+        raise Unfusable("the source has changed shape since the dask array was made")
+    return view, blocks.chunks
+
+
+def trusting(view: ArrayView) -> ArrayView:
+    """For reading block by block, where checking the metadata each time would double the requests."""
+
+    def changed(given: Input) -> Input:
+        assert isinstance(given.source, StoredArray)
+        return given.like(source=replace(given.source, trust_seconds=_TRUST_SECONDS))
+
+    return view.mapped(lambda expression: with_inputs(expression, changed), view.dtype)
+
+
+def may_read_zarr(layer: Layer) -> bool:
+    """A quick test that passes for every layer that ``read_by`` accepts."""
+    return type(layer) is Blockwise and layer.task.func in GETTERS
+
+
+def reads_zarr(graph: HighLevelGraph, layer: Layer) -> bool:
+    return isinstance(_sliced_by(graph, layer), zarr.Array | ViewSlicer)
+
+
+def zarr_array_of(graph: HighLevelGraph, layer: Layer) -> zarr.Array[Any] | None:
+    holder = _sliced_by(graph, layer)
+    return holder if isinstance(holder, zarr.Array) else None
+
+
+def _sliced_by(graph: HighLevelGraph, layer: Any) -> Any:
+    is_read = may_read_zarr(layer) and layer.indices
+    return _unwrapped(looked_up(graph, layer.indices[0][0])) if is_read else None
+
+
+def zarr_arrays_in(graph: HighLevelGraph) -> Iterator[Readable]:
+    """The arrays that layers of their own read."""
+    for layer in graph.layers.values():
+        if isinstance(layer, Blockwise):
+            holders = [value for value, indices in layer.indices if indices is None]
+        elif type(layer) is MaterializedLayer:  # Blocks have tuples for keys, and an array has not.
+            holders = [value for key, value in layer.mapping.items() if type(key) is str]
+        else:
+            holders = []
+        for holder in map(_unwrapped, map(held, holders)):
+            if isinstance(holder, zarr.Array):
+                yield locate(holder.store_path, pin=False)
+            elif isinstance(view := getattr(holder, "view", None), ArrayView):
+                yield from (array.location for array in view.stored)
+
+
+def held(node: Any) -> Any:
+    return node.value if isinstance(node, DataNode) else node
+
+
+def looked_up(graph: HighLevelGraph, holder: Any) -> Any:
+    if isinstance(holder, TaskRef):
+        holder = graph.layers[holder.key][holder.key] if holder.key in graph.layers else None
+    return held(holder)
+
+
+def _unwrapped(holder: Any) -> Any:
+    while _xarray_class(holder) and not isinstance(holder, zarr.Array):
+        holder = getattr(holder, "_array", getattr(holder, "array", None))
+    return holder
+
+
+def _xarray_class(holder: Any) -> str | None:
+    kind = type(holder)
+    return kind.__name__ if kind.__module__.startswith("xarray.") else None
+
+
+def _view_in(holder: Any) -> ArrayView:
+    if type(holder) is ViewSlicer:
+        return holder.view
+    if type(holder) is zarr.Array:
+        if not getattr(holder.config, "read_missing_chunks", True):
+            raise Unfusable("the source is set to refuse missing chunks")
+        try:
+            view = ArrayView.of(find_node(holder, pin=False).stored())
+        except SourceError as error:
+            raise Unfusable(str(error)) from None
+        if not view.segments or view.dtype.kind not in "biufc":
+            raise Unfusable("the source is empty or not numeric")
+        return view
+    kind = _xarray_class(holder)
+    if kind == "ZarrArrayWrapper":
+        return _view_in(holder.get_array())
+    if kind in _TRANSPARENT:
+        return _view_in(holder.array)
+    if kind == "LazilyIndexedArray" and _xarray_class(holder.key) == "BasicIndexer":
+        inner = _view_in(holder.array)
+        if (cropped := inner.indexed(index_for(holder.key.tuple, inner.shape))).segments:
+            return cropped
+    if kind == "BooleanTypeArray":
+        return _decoded(_view_in(holder.array), np.asarray, {"dtype": bool})
+    if kind == "_ElementwiseFunctionArray":
+        function, arguments, keywords = unwrapped(holder.func, (), {})
+        coding = sys.modules["xarray.coding.variables"]
+        if not arguments and any(function is getattr(coding, name, None) for name in _DECODERS):
+            return _decoded(_view_in(holder.array), function, keywords)
+    raise Unfusable(f"the source is a {type(holder).__name__}, not a plain Zarr array")
+
+
+def unpacked(view: ArrayView, variable: Any) -> ArrayView:
+    """The view after the steps that xarray has put, lazily, around a variable's array."""
+    steps, holder = [], variable._data
+    while kind := _xarray_class(holder):
+        steps += [unwrapped(holder.func, (), {})] if kind == "_ElementwiseFunctionArray" else []
+        holder = holder.array
+    for function, _, keywords in reversed(steps):
+        view = _decoded(view, function, keywords)
+    return view
+
+
+def _decoded(view: ArrayView, function: Any, keywords: dict[str, Any]) -> ArrayView:
+    decoded = applied(
+        Operation(function, _DECODERS.get(function.__name__, "astype"), keywords), view
+    )
+    return replace(decoded, dtype=native(decoded.dtype))

@@ -1,0 +1,92 @@
+"""Recognising the layers of ``da.store``, and the arrays that a graph both reads and writes."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import zarr
+from dask.array.core import load_store_chunk
+from dask.blockwise import Blockwise
+from dask.highlevelgraph import HighLevelGraph, Layer
+from dask.layers import ArraySliceDep
+
+from dask_zarrops.frontends.graph.nodes import Operand, blockwise_call, unknown
+from dask_zarrops.frontends.graph.trace.reads import held, zarr_array_of
+from dask_zarrops.plan.expressions import Chunks
+from dask_zarrops.storage.backends.local import LocalBackend
+from dask_zarrops.storage.backends.location import Location
+from dask_zarrops.storage.backends.paths import locate
+from dask_zarrops.storage.backends.places import Overlap
+
+_NEVER_ZARR = {"numpy", "h5py", "h5netcdf", "netCDF4", "xarray"}
+"""The packages whose objects, as targets, are not Zarr arrays in disguise."""
+
+
+class StoreCall(NamedTuple):
+    source: str
+    chunks: Chunks
+    target: Any
+    keywords: dict[str, Any]
+
+
+def is_store(layer: Layer) -> bool:
+    return type(layer) is Blockwise and layer.task.func is load_store_chunk
+
+
+def target_of(layer: Any) -> Any:
+    return next((held(value) for value, indices in layer.indices[1:2] if indices is None), None)
+
+
+def store_call(layer: Any) -> StoreCall:
+    call = blockwise_call(layer)
+    source, _, slices = call.arguments
+    if not all(
+        isinstance(own, Operand) and own.indices == layer.output_indices for own in (source, slices)
+    ) or (type(blocks := layer.io_deps.get(slices.name)) is not ArraySliceDep):
+        raise unknown(layer.output)
+    return StoreCall(source.name, blocks.chunks, target_of(layer), call.keywords)
+
+
+class Overwrites:
+    """Which of a graph's reads are of arrays that it also stores into.
+
+    Stock reads each block once, before what is made of it is stored, and jobs that change an array
+    in place rely on that. So such an array must not be read later, or more often.
+    """
+
+    def __init__(self, graph: HighLevelGraph, is_on_cluster: bool) -> None:
+        self._graph, self._is_on_cluster = graph, is_on_cluster
+        targets = [target_of(layer) for layer in graph.layers.values() if is_store(layer)]
+        arrays = {id(target): target for target in targets if isinstance(target, zarr.Array)}
+        self._targets: dict[object, Location] = {}
+        for array in arrays.values():
+            location = locate(array.store_path, pin=False)
+            self._targets[location.__dask_tokenize__()] = location
+        others = {
+            type(own).__module__.partition(".")[0] for own in targets if id(own) not in arrays
+        }
+        self._least = Overlap.POSSIBLE if others - _NEVER_ZARR else Overlap.NONE
+        self._known: dict[str, Overlap] = {}
+
+    def of(self, reads: frozenset[str] | set[str]) -> Overlap:
+        """Whether what any of these layers reads is written to."""
+        return max(map(self._of_one, reads), default=Overlap.NONE) if self._targets else self._least
+
+    def _of_one(self, read: str) -> Overlap:
+        if read not in self._known:
+            found = [self._least]
+            if (array := zarr_array_of(self._graph, self._graph.layers[read])) is None:
+                found.append(Overlap.POSSIBLE)
+            else:
+                source = locate(array.store_path, pin=False)
+                found += (self._overlap(source, target) for target in self._targets.values())
+            self._known[read] = max(found)
+        return self._known[read]
+
+    def _overlap(self, source: Location, target: Location) -> Overlap:
+        """A scheduler cannot know where a worker's relative path starts."""
+        locations = source, target
+        relative = [own for own in locations if isinstance(own, LocalBackend) and own.is_relative]
+        if self._is_on_cluster and len(relative) == 1:
+            has_one_name = Path(source.label).name == Path(target.label).name
+            return Overlap.CERTAIN if has_one_name else Overlap.POSSIBLE
+        return source.place.overlap(target.place, looks_inside=False)

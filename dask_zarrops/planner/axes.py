@@ -1,0 +1,108 @@
+"""Where each axis of a plan can be cut between tasks without decoding a chunk twice."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from copy import copy
+from itertools import accumulate, pairwise
+from math import inf
+
+import numpy as np
+
+from dask_zarrops.config import Settings
+from dask_zarrops.plan.aggregations import CodesAlong, Plan, PlanSegment
+from dask_zarrops.plan.expressions import inputs_of
+from dask_zarrops.planner.windows import AxisGrid, Windows, reads_for
+from dask_zarrops.storage import grid
+
+
+def windows_of(segment: PlanSegment, settings: Settings) -> Windows:
+    inputs = inputs_of(expression for terms in segment.terms for expression in terms)
+    return Windows(reads_for(inputs), grid.shape_of(segment.box), settings)
+
+
+class AxisCuts:
+    """Where an axis is cut between tasks.
+
+    A unit is the stretch between two neighbouring places at which no chunk would be cut. A task
+    takes ``together`` units; or, if even one has too many cells, one of its ``pieces``.
+    """
+
+    def __init__(self, stretches: list[tuple[int, AxisGrid]], length: int) -> None:
+        self._stretches, self._length = sorted(stretches, key=lambda pair: pair[0]), length
+        self._firsts = [0, *accumulate(along.size for _, along in self._stretches)]
+        self._reach = max(along.reach for _, along in stretches)
+        self.units = self._firsts[-1]
+        self.together = self.units
+        self.pieces = 1
+
+    @property
+    def count(self) -> int:
+        return -(-self.units // self.together) * self.pieces
+
+    @property
+    def extent(self) -> int:
+        return min(self._length, -(-self.together * self._reach // self.pieces))
+
+    def halve(self) -> None:
+        if self.together > 1:
+            self.together = -(-self.units // (2 * self.count))
+        else:
+            self.pieces *= 2
+
+    def cuts(self) -> tuple[int, ...]:
+        whole = [*map(self._cut, range(0, self.units, self.together)), self._length]
+        return *(at for a, b in pairwise(whole) for at in range(a, b, self.extent)), self._length
+
+    def _cut(self, unit: int) -> int:
+        number = bisect_right(self._firsts, unit) - 1
+        start, along = self._stretches[number]
+        return start + along.cut(unit - self._firsts[number])
+
+
+class GroupAxis(AxisCuts):
+    """Groups can be cut apart as far as their members lie in different chunks, as months do."""
+
+    def __init__(self, groups: int, along: CodesAlong | None, chunk_length: int) -> None:
+        super().__init__([(0, AxisGrid(range(groups), 1))], groups)
+        self._pairs = None
+        """Each chunk along the labels' axis with each group in it, sorted."""
+        if along is not None:
+            codes, chunks = along.codes, np.arange(along.codes.size) // chunk_length
+            is_new = (np.diff(codes, prepend=-1) | np.diff(chunks, prepend=-1)) != 0
+            self._pairs = np.divmod(
+                np.unique((chunks * groups + codes)[is_new & (codes >= 0)]), groups
+            )
+
+    @classmethod
+    def of(cls, plan: Plan, settings: Settings) -> "GroupAxis":
+        groups, along = plan.aggregations[0].groups, plan.aggregations[0].codes_along
+        assert groups is not None
+        chunk_length = chunk_reach(plan.segments[0], along.axis, settings) if along else 1
+        return cls(groups, along, chunk_length)
+
+    def visits(self, cuts: Sequence[int]) -> float:
+        """How often each chunk would be read."""
+        if self._pairs is None or not self._pairs[0].size:
+            return len(cuts) - 1
+        chunks, tiles = self._pairs[0], np.searchsorted(cuts, self._pairs[1], "right")
+        changes = np.diff(chunks)
+        return (1 + np.count_nonzero(changes | np.diff(tiles))) / (1 + np.count_nonzero(changes))
+
+    def visits_if_halved(self) -> float:
+        halved = copy(self)
+        halved.halve()
+        return self.visits(halved.cuts()) if self.together > 1 else inf
+
+
+def chunk_reach(segment: PlanSegment, axis: int, settings: Settings) -> int:
+    return windows_of(segment, settings).grids[axis].reach
+
+
+def axis_cuts(plan: Plan, windows: Sequence[Windows], number: int) -> AxisCuts:
+    """From the segments on one line through the first corner."""
+    stretches = [
+        (segment.box[number].start, own.grids[number])
+        for segment, own in zip(plan.segments, windows)
+        if not any(span.start for axis, span in enumerate(segment.box) if axis != number)
+    ]
+    return AxisCuts(stretches, plan.shape[number])

@@ -1,0 +1,213 @@
+"""Cutting a plan into a grid of boxes, one for each task. It is arithmetic: no chunk is listed.
+
+The kept axes are cut first, into tiles of cells whose state fits a task. The reduced axes are cut
+only for more tasks, whose states then have to be merged.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise, product
+from math import isnan, prod
+from typing import TypeAlias
+
+from dask_zarrops.config import Settings
+from dask_zarrops.errors import LimitError
+from dask_zarrops.kernels.blocks import Shape
+from dask_zarrops.plan.aggregations import Plan
+from dask_zarrops.planner.axes import AxisCuts, GroupAxis, axis_cuts, windows_of
+from dask_zarrops.planner.windows import Windows
+from dask_zarrops.storage import grid
+from dask_zarrops.storage.grid import Region
+
+MAX_BATCHES = 4096
+_MAX_TILES = 1 << 20
+_MIN_TILE_BYTES = 64 << 10
+"""A smaller chunk costs about as much as one of this size."""
+_READ_OVER_STATE = 8
+"""A task should read this many times its state, or merging would take longer than reading."""
+_FEW_VISITS = 1.25
+"""To read each chunk this many times is faster than to merge large states."""
+_MORE_VISITS = 1.6
+"""Halving a state by cutting through chunks doubles their decodings, so anything less is a gain."""
+
+StateBytes: TypeAlias = Callable[[Shape], int]
+"""The memory for the states of a box of this shape."""
+
+
+def batch_count(total_bytes: int, units: int, batch_bytes: int) -> int:
+    """Batches of ``batch_bytes``: down to an eighth of that to give a small array 16, and up to four
+    times that once there are 64, since a cluster takes some milliseconds over each task."""
+    small = min(16, -(-8 * total_bytes // batch_bytes))
+    plain = -(-total_bytes // batch_bytes)
+    return max(1, min(units, MAX_BATCHES, max(small, min(plain, 64), plain // 4)))
+
+
+def share(total: int, count: int, number: int) -> range:
+    """One of ``count`` near-equal runs of ``range(total)``."""
+    return range(total * number // count, total * (number + 1) // count)
+
+
+@dataclass(frozen=True)
+class Partition:
+    cuts: tuple[tuple[int, ...], ...]
+    """Along each axis, from 0 to its length."""
+
+    @classmethod
+    def of_blocks(cls, chunks: Sequence[Sequence[float]]) -> "Partition":
+        """A block of unknown length counts as 1."""
+        sizes = ([1 if isnan(n) else int(n) for n in along] for along in chunks)
+        return cls(tuple((0, *accumulate(along)) for along in sizes))
+
+    @property
+    def counts(self) -> Shape:
+        return tuple(len(along) - 1 for along in self.cuts)
+
+    @cached_property
+    def chunks(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(tuple(b - a for a, b in pairwise(along)) for along in self.cuts)
+
+    @property
+    def largest(self) -> Shape:
+        return tuple(map(max, self.chunks))
+
+    def indices(self) -> Iterator[Shape]:
+        return product(*map(range, self.counts))
+
+    def box(self, index: Shape) -> Region:
+        return tuple(range(along[i], along[i + 1]) for along, i in zip(self.cuts, index))
+
+    def along(self, axes: Sequence[int]) -> "Partition":
+        return Partition(tuple(self.cuts[axis] for axis in axes))
+
+    def meeting(self, box: Region) -> Iterator[Shape]:
+        """The indices of the boxes that a box reaches into; of one, even if it is empty."""
+        spans = []
+        for along, span in zip(self.cuts, box):
+            first = min(bisect_right(along, span.start), len(along) - 1) - 1
+            spans.append(range(first, max(first + 1, bisect_right(along, span.stop - 1))))
+        return product(*spans)
+
+
+def partitioned(
+    plan: Plan, state_bytes: StateBytes, holds_values: bool, settings: Settings
+) -> Partition:
+    """The boxes of a plan's tasks. A state that ``holds_values`` is cut only along the kept axes."""
+    numbered = [] if (count := plan.aggregations[0].groups) is None else [count]
+    if not plan.segments:
+        return Partition(tuple((0, length) for length in (*plan.shape, *numbered)))
+    windows = [windows_of(segment, settings) for segment in plan.segments]
+    axes = [axis_cuts(plan, windows, number) for number in range(len(plan.shape))]
+    kept = sorted({number for aggregation in plan.aggregations for number in aggregation.kept})
+    reduced = [number for number in range(len(axes)) if number not in kept and not holds_values]
+    groups = GroupAxis.of(plan, settings) if numbered else None
+    cutter = _Cutter([*axes, groups] if groups else axes, state_bytes)
+    work = sum(map(_work_bytes, windows))
+    target = batch_count(work, prod(axis.units for axis in axes), settings.batch_bytes)
+    max_bytes = settings.task_bytes
+    if holds_values:  # Sorting takes longer than decoding twice, so it is shared.
+        max_bytes = min(max_bytes, max(settings.batch_bytes // 4, cutter.state() * 3 // 5))
+        groups = None
+    cutter.fit(kept, groups, max_bytes)
+    for number in kept:
+        cutter.share_out(number, target)
+    while groups and 2 * cutter.count <= target:
+        is_large = cutter.state() > settings.batch_bytes // 8
+        if groups.visits_if_halved() > (_FEW_VISITS if is_large else 1):
+            break
+        groups.halve()
+    for number in reduced:
+        target = min(target, max(4, work // max(1, _READ_OVER_STATE * cutter.state())))
+        cutter.share_out(number, target)
+    return cutter.partition()
+
+
+@dataclass(frozen=True)
+class _Cutter:
+    axes: list[AxisCuts]
+    state_bytes: StateBytes
+
+    @property
+    def count(self) -> int:
+        return prod(axis.count for axis in self.axes)
+
+    def state(self, halved: int | None = None) -> int:
+        """The bytes of a task's state, as things are or with one axis halved."""
+        extents = (-(-axis.extent // (1 + (n == halved))) for n, axis in enumerate(self.axes))
+        return self.state_bytes(tuple(extents))
+
+    def fit(self, kept: list[int], groups: GroupAxis | None, max_bytes: int) -> None:
+        """Cut the cells until a task's state fits.
+
+        Between chunks if possible, then between groups that lie apart, and last through chunks.
+        """
+        while (state := self.state()) > max_bytes:
+            long = [n for n in kept if self.state(n) < state]
+            is_free = any(self.axes[n].together > 1 for n in long)
+            if (
+                groups
+                and not is_free
+                and groups.visits_if_halved() <= _MORE_VISITS * groups.visits(groups.cuts())
+            ):
+                groups.halve()
+            elif long:
+                best = min(
+                    long, key=lambda n: (self.axes[n].together == 1, self.state(n) > 0.6 * state)
+                )
+                self.axes[best].halve()
+            else:
+                return
+            if self.count > _MAX_TILES:
+                raise LimitError(
+                    f"the result would take over {_MAX_TILES:,} tasks of zarrops.task-memory each; "
+                    "keep fewer axes, or choose a region"
+                )
+
+    def share_out(self, number: int, target: int) -> None:
+        """Cut one axis further, between chunks, to come near ``target`` tasks."""
+        axis, others = self.axes[number], self.count // self.axes[number].count
+        wanted = min(round(target / others), MAX_BATCHES // others)
+        if wanted > axis.count:
+            axis.together = -(-axis.units // wanted)
+
+    def partition(self) -> Partition:
+        return Partition(tuple(axis.cuts() for axis in self.axes))
+
+
+def halved_until(
+    partition: Partition, kept: Sequence[int], state_bytes: StateBytes, max_bytes: int
+) -> Partition:
+    """Tiles within a grid of blocks, which are whole along the other axes."""
+    cuts = [along if a in kept else (0, along[-1]) for a, along in enumerate(partition.cuts)]
+    for axis in sorted(kept):
+        while (shape := Partition(tuple(cuts)).largest)[axis] > 1:
+            if state_bytes(shape) <= max_bytes:
+                break
+            middles = ((a + b) // 2 for a, b in pairwise(cuts[axis]))
+            cuts[axis] = tuple(sorted({*cuts[axis], *middles}))
+    return Partition(tuple(cuts))
+
+
+def slabs_for(plan: Plan, tile: Shape, element_bytes: int, settings: Settings) -> Partition:
+    """Boxes of whole chunks, half a task's memory each, that share large pieces with such tiles."""
+    windows = [windows_of(segment, settings) for segment in plan.segments]
+    axes = [axis_cuts(plan, windows, number) for number in range(len(plan.shape))]
+    while prod(axis.extent for axis in axes) * element_bytes > settings.task_bytes // 2:
+        long = [
+            (axis.extent / n, -a)
+            for a, (axis, n) in enumerate(zip(axes, tile))
+            if axis.together > 1
+        ]
+        if not long:
+            break
+        axes[-max(long)[1]].halve()
+    return Partition(tuple(axis.cuts() for axis in axes))
+
+
+def _work_bytes(windows: Windows) -> int:
+    return sum(
+        grid.cell_total(read.region, tile)
+        * max(_MIN_TILE_BYTES, prod(tile) * read.array.layout.dtype.itemsize)
+        for read, tile in zip(windows.reads, windows.tile_shapes)
+    )
