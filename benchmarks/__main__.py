@@ -17,6 +17,8 @@ SUITES = [
     "axes",
     "groups",
     "graphs",
+    "pipelines",
+    "never_slower",
     "statistics",
     "writing",
     "copying",

@@ -33,12 +33,19 @@ class Bench:
         return str(self.folder / name)
 
     def race(
-        self, contenders, expected=None, before=lambda: None, answer=lambda found: found, turns=5
+        self,
+        contenders,
+        expected=None,
+        before=lambda: None,
+        answer=lambda found: found,
+        turns=5,
+        rounding=0,
     ):
         """The best seconds of each, in turns: five runs, or fewer once it has had 6 s.
 
         Each gets two at least, since its first may be spent compiling.
-        Every answer must equal ``expected``, or else the first contender's.
+        Every answer must equal ``expected``, or else the first contender's. Floats may differ by
+        ``rounding`` too, as a small difference of large float32 values does.
         """
         runs = {name: [] for name in contenders}
         for turn in range(1 if self.small else turns):
@@ -52,17 +59,17 @@ class Bench:
                 if not str(name).startswith("floor"):
                     found = answer(found)
                     expected = found if expected is None else expected
-                    check(name, found, expected)
+                    check(name, found, expected, rounding)
         return {name: min(seconds) for name, seconds in runs.items()}
 
 
-def check(name, found, expected):
+def check(name, found, expected, rounding=0):
     if isinstance(expected, tuple):
         for ours, theirs in zip(found, expected, strict=True):
-            check(name, ours, theirs)
+            check(name, ours, theirs, rounding)
     elif np.asarray(expected).dtype.kind == "f":
         # Stock adds in float32, so a sum of both signs is right only to the size of its terms.
-        rounding = 1e-8 * np.abs(expected).max(where=np.isfinite(expected), initial=0)
+        rounding += 1e-8 * np.abs(expected).max(where=np.isfinite(expected), initial=0)
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=rounding, err_msg=str(name))
     else:
         np.testing.assert_array_equal(found, expected, err_msg=name)

@@ -1,13 +1,11 @@
 """The fuzzers are only worth having if they fail when the product is wrong."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
 from dask_zarrops.execute.scans import tasks
 from dask_zarrops.kernels.cpu import cell_loops, counting_loops
-from dask_zarrops.planner.windows import Read
+from dask_zarrops.plan.positions import covering
 from dask_zarrops.reducers.histogram import Histogram
 from dask_zarrops.reducers.moments import Spread
 from dask_zarrops.storage.encoder import ObjectWriter
@@ -40,12 +38,8 @@ def without_the_condition(loop):
     return lambda values, where, *others: loop(values, None, *others)
 
 
-def never_reversed(stored_box):
-    def spoilt(read, box):
-        inputs = [replace(given, positions=given.region) for given in read.inputs]
-        return stored_box(Read(read.array, inputs), box)
-
-    return spoilt
+def never_reversed(within):
+    return lambda positions, span: covering(within(positions, span))
 
 
 def of_all_but_one(loop):
@@ -88,8 +82,8 @@ FAULTS = {
         test_reductions.test_any_axes_weights_and_condition,
     ),
     "a reversed operand is read forwards": (
-        Read,
-        "stored_box",
+        fetching,
+        "_within",
         never_reversed,
         test_reductions.test_an_operand_that_runs_the_other_way,
     ),

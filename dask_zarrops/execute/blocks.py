@@ -15,7 +15,7 @@ from dask_zarrops.allocator import reusing_memory
 from dask_zarrops.execute.reading import ViewReader
 from dask_zarrops.kernels.blocks import Block, DType, HostArray, Shape
 from dask_zarrops.metrics import metered
-from dask_zarrops.plan.expressions import Chunks
+from dask_zarrops.plan.sources import Chunks
 from dask_zarrops.plan.views import ArrayView, index_for
 from dask_zarrops.storage.grid import Region, whole
 

@@ -1,193 +1,210 @@
-"""The values of a plan's inputs, a block at a time."""
+"""The one reader: it pulls boxes of views through their nodes, down to the stored arrays."""
 
-from bisect import bisect_left, bisect_right
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import groupby, pairwise, product
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from math import prod
 from time import perf_counter
 from typing import TypeAlias
 
 import numpy as np
+from tlz import partition_all
 
-from dask_zarrops.config import Settings
-from dask_zarrops.execute.threads import threads_for
-from dask_zarrops.kernels.backends import LanedCounts
-from dask_zarrops.kernels.blocks import Block, HostArray, Shape, unrepeated
+from dask_zarrops.execute.fetching import Fetcher
+from dask_zarrops.execute.pieces import joined, pieces_of
+from dask_zarrops.kernels.blocks import Block, HostArray, Shape, native, to_host, unrepeated
+from dask_zarrops.kernels.casts import as_declared
 from dask_zarrops.metrics import Meter
-from dask_zarrops.plan.boxes import cut, intersection, relative, slices_of, strips
-from dask_zarrops.plan.expressions import Coarsened, Codes, Evaluator, Expr, InMemory, Input
+from dask_zarrops.plan.boxes import cut, intersection, relative, strips
+from dask_zarrops.plan.expressions import Evaluator, Expr, Input
+from dask_zarrops.plan.positions import Selection, covering, shifted, taken
+from dask_zarrops.plan.sources import Codes, Computed, Node
 from dask_zarrops.plan.views import ArrayView, Segment
 from dask_zarrops.planner.footprint import STRIP_BYTES
-from dask_zarrops.planner.windows import Read, Windows, reads_for
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.grid import Region
-from dask_zarrops.storage.loops.packs import chunks_in, compiled_blocks, packs
+
+_WINDOWS_AT_ONCE = 512
+"""The reads of this many windows are listed before the first is made."""
 
 Values: TypeAlias = dict[str, Block]
 """By each input's token. Along an axis where it does not vary, a block may have length 1."""
 
-
-def blocks_in(
-    box: Region,
-    inputs: Sequence[Input],
-    in_memory: Mapping[str, Block],
-    settings: Settings,
-    meter: Meter,
-    compiled: bool,
-) -> Iterator[tuple[Region, Values]]:
-    """Boxes that fill a box of the inputs, counted from its corner. Each replaces the one before."""
-    shape = grid.shape_of(box)
-    cropped = {given.token: given.indexed(box) for given in inputs}
-    resident = {}
-    for token, given in cropped.items():
-        if isinstance(source := given.source, InMemory | Codes):
-            array: Block = source.values if isinstance(source, Codes) else in_memory[source.name]
-            resident[token] = given.arranged(array[(*slices_of(given.region), ...)])
-    tokens = {id(given): token for token, given in cropped.items()}
-    windows = Windows(reads_for(cropped.values()), shape, settings, compiled)
-    for window, stored in _stored_blocks(windows, meter):
-        values = {tokens[id(given)]: given.arranged(unrepeated(block)) for given, block in stored}
-        for token, array in resident.items():
-            values[token] = cut(array, window)
-        yield window, values
+_Later: TypeAlias = Callable[[], HostArray]
 
 
-def packs_in(
-    box: Region,
-    given: Input,
-    settings: Settings,
-    meter: Meter,
-    compiled: bool,
-    table: LanedCounts | None,
-) -> Iterator[tuple[Region, Values]]:
-    """The same values of one stored input, flat and in any order. Only a box's length means anything.
+@dataclass(frozen=True, eq=False)
+class Reader:
+    """Reads and computes the inputs of one task."""
 
-    Some may be counted in the table instead.
-    """
-    array, region = given.source, given.indexed(box).region
-    assert isinstance(array, StoredArray)
-    tile = array.tile_shape(settings.batch_bytes)
-    for count, values in packs(array, region, tile, meter, compiled, table):
-        yield (range(count),), {given.token: values}
-    meter["covered-bytes"] += prod(grid.shape_of(region)) * array.layout.dtype.itemsize
+    meter: Meter
+    compiled: bool = False
+    tile_bytes: int = 1 << 62
+    """The most of a shard that is fetched as one."""
+    blocks: Mapping[tuple[object, ...], Block] = field(default_factory=dict)
+    """The blocks of ``Computed`` sources that the task was handed, by their keys."""
 
+    def windows(self, wanted: Iterable[Sequence[Input]]) -> Iterator[list[HostArray]]:
+        """Yield the values of each list of inputs. The next list's may overwrite them."""
+        for some in partition_all(_WINDOWS_AT_ONCE, wanted):
+            fetcher = Fetcher()
+            pulls = (_Pull(self, fetcher, number) for number in range(len(some)))
+            waiting = [list(map(pull.input, inputs)) for pull, inputs in zip(pulls, some)][::-1]
+            fetcher.start(self.meter, self.tile_bytes, self.compiled)
+            while waiting:
+                yield [later() for later in waiting.pop()]
+            fetcher.finish()
 
-def can_be_packed(box: Region, inputs: Sequence[Input]) -> bool:
-    """Whether there is one stored input, which is not broadcast."""
-    if len(inputs) != 1 or not isinstance(inputs[0].source, StoredArray):
-        return False
-    return all(own is not None or len(span) == 1 for own, span in zip(inputs[0].axes, box))
-
-
-def _stored_blocks(
-    windows: Windows, meter: Meter
-) -> Iterator[tuple[Region, list[tuple[Input, HostArray]]]]:
-    reads = windows.reads
-    if len(reads) == 1 and len(reads[0].inputs) == 1:  # Each chunk can be taken as it comes.
-        (read,) = reads
-        tile = windows.stored_shape(read) if windows.is_compiled else windows.tile_shapes[0]
-        for box, block in chunks_in(read.array, read.region, tile, meter, windows.is_compiled):
-            meter["covered-bytes"] += block.nbytes
-            yield read.view_box(box, windows.shape), [(read.inputs[0], block)]
-        return
-    streams = [
-        _in_windows(read, windows, tile, meter) for read, tile in zip(reads, windows.tile_shapes)
-    ]
-    for window, *blocks in zip(windows, *streams, strict=True):
-        yield window, [pair for own in blocks for pair in own]
-
-
-def _in_windows(
-    read: Read, windows: Windows, tile: Shape, meter: Meter
-) -> Iterator[list[tuple[Input, HostArray]]]:
-    def boxes() -> Iterator[Region]:
-        return (box for box, _ in groupby(windows, read.stored_box))
-
-    if windows.is_compiled:
-        blocks = compiled_blocks(read.array, read.region, boxes(), meter)
-    else:
-        blocks = (block for _, block in read.array.blocks(read.region, boxes, tile, meter))
-    for block, (_, served) in zip(blocks, groupby(windows, read.stored_box), strict=True):
-        meter["covered-bytes"] += block.nbytes
-        own = [(given, _share_of(block, read, given)) for given in read.inputs]
-        yield from (own for _ in served)
-
-
-def _share_of(block: HostArray, read: Read, given: Input) -> HostArray:
-    if not any(read.halo):
-        return block
-    starts = (own.start - whole.start for own, whole in zip(given.region, read.region))
-    return block[tuple(slice(at, at + n - h) for at, n, h in zip(starts, block.shape, read.halo))]
+    def read(self, view: ArrayView, box: Region) -> HostArray:
+        """Return a box of a view. Where nothing is stored, it is read-only and takes no memory."""
+        fetcher = Fetcher()
+        later = _Pull(self, fetcher, 0).view(view, box)
+        fetcher.start(self.meter, self.tile_bytes, self.compiled)
+        values = later()
+        fetcher.finish()
+        return values
 
 
 @dataclass(frozen=True, eq=False)
 class ViewReader:
-    """The values of a view whose inputs are all stored: a plan with no reducer."""
+    """A view that takes nothing from Dask, as something that a write's tasks can share."""
 
     view: ArrayView
+    compiled: bool = False
 
     def __dask_tokenize__(self) -> object:
         return self.view.token
 
     def read(self, box: Region, meter: Meter) -> HostArray:
-        """Where nothing is stored, a read-only block that takes no memory."""
-        segments = list(self.view.tree.meeting(box))
-        if len(segments) == 1:
-            return self._read(segments[0], box, meter)
-        out = np.empty(grid.shape_of(box), self.view.dtype)
-        for segment in segments:
+        return Reader(meter, self.compiled).read(self.view, box)
+
+
+class _Shared:
+    """A value that is computed when it is first taken, and freed when it is last taken."""
+
+    def __init__(self, compute: _Later) -> None:
+        self._compute: _Later | None = compute
+        self._values: list[HostArray] = []
+        self.takers = 0
+
+    def __call__(self) -> HostArray:
+        if self._compute:
+            self._values, self._compute = [self._compute()], None
+        self.takers -= 1
+        return self._values[0] if self.takers else self._values.pop()
+
+
+class _Pull:
+    """Lists what one window needs. Each method asks for its reads now, and gives the values later."""
+
+    def __init__(self, reader: Reader, fetcher: Fetcher, number: int) -> None:
+        self._reader, self._fetcher, self._number = reader, fetcher, number
+        self._shared: dict[object, _Shared] = {}
+
+    def view(self, view: ArrayView, box: Region) -> _Later:
+        parts = []
+        for segment in view.tree.meeting(box):
             both = intersection(box, segment.box)
-            out[slices_of(relative(both, box))] = self._read(segment, both, meter)
-        return out
+            parts.append((relative(both, box), self._segment(view, segment, both)))
+        if len(parts) == 1:
+            return parts[0][1]
+        return partial(joined, grid.shape_of(box), view.dtype, parts)
 
-    def _read(self, segment: Segment, box: Region, meter: Meter) -> HostArray:
-        shape, values = grid.shape_of(box), Values()
-        for given in segment.inputs:
-            own = given.indexed(relative(box, segment.box))
-            values[given.token] = own.arranged(unrepeated(_values_of(own, meter)))
-        varying = varying_shape(values, len(shape))
-        size = strip_size([self.view, *segment.inputs])
-        if isinstance(segment.expression, Input) or prod(varying) <= size:
-            found = _evaluated(segment.expression, values, grid.whole(shape))
+    def input(self, given: Input) -> _Later:
+        key = given.source.token, given.positions
+        selected = self._once(key, partial(self._selected, given))
+        return lambda: given.arranged(unrepeated(selected()))
+
+    def _once(self, key: object, prepare: Callable[[], _Later]) -> _Later:
+        if key not in self._shared:
+            self._shared[key] = _Shared(prepare())
+        self._shared[key].takers += 1
+        return self._shared[key]
+
+    def _segment(self, view: ArrayView, segment: Segment, box: Region) -> _Later:
+        inside = relative(box, segment.box)
+        inputs = {given.token: self.input(given.indexed(inside)) for given in segment.inputs}
+        meter = self._reader.meter
+
+        def evaluate() -> HostArray:
+            values = {token: later() for token, later in inputs.items()}
+            started = perf_counter()
+            block = _evaluated(view, segment, values, grid.shape_of(box))
+            meter["kernel"] += perf_counter() - started
+            return block
+
+        return evaluate
+
+    def _selected(self, given: Input) -> _Later:
+        source = given.source
+        if isinstance(source, Codes):
+            return partial(taken, source.values, given.positions)
+        assert isinstance(source, StoredArray | Computed | Node)
+        pieces = pieces_of(source, given.positions)
+        is_alone = len(pieces) == 1
+        parts = [(piece.places, self._piece(source, piece.positions, is_alone)) for piece in pieces]
+        if is_alone:
+            return parts[0][1]
+        return partial(joined, tuple(map(len, given.positions)), native(source.dtype), parts)
+
+    def _piece(
+        self, source: StoredArray | Computed | Node, selection: Selection, keeps: bool
+    ) -> _Later:
+        if isinstance(source, StoredArray):
+            return partial(
+                self._fetcher.ask(source, selection, self._number).take, selection, keeps
+            )
+        box = tuple(range(span[0], span[-1] + 1) for span in map(covering, selection))
+        if isinstance(source, Node):
+            block = self._once((source.token, "box", box), partial(self._node, source, box))
         else:
-            found = np.empty(varying, self.view.dtype)
-            for strip in strips(shape, varying, size):
-                cut(found, strip)[...] = _evaluated(segment.expression, values, strip)
-        return found if found.shape == shape else np.broadcast_to(found, shape)
+            index = next(source.partition.meeting(box))
+            box = source.partition.box(index)
+            block = partial(_as_declared, self._reader.blocks[source.token, *index], source, box)
+        inside = [shifted(positions, -span.start) for positions, span in zip(selection, box)]
+        return lambda: taken(block(), inside)
+
+    def _node(self, node: Node, box: Region) -> _Later:
+        inputs, reader = list(map(self.view, node.inputs, node.needs(box))), self._reader
+
+        def evaluate() -> HostArray:
+            values = [later() for later in inputs]
+            started = perf_counter()
+            block = node.evaluate(box, values, reader.compiled)
+            reader.meter["kernel"] += perf_counter() - started
+            return block
+
+        return evaluate
 
 
-def _values_of(given: Input, meter: Meter) -> HostArray:
-    if isinstance(given.source, Coarsened):
-        return _coarsened(given.source, given.region, meter)
-    assert isinstance(given.source, StoredArray)
-    return given.source.read(given.region, meter)
+def _evaluated(view: ArrayView, segment: Segment, values: Values, shape: Shape) -> HostArray:
+    """Compute a segment's expression on strips that fit the cache."""
+    varying = varying_shape(values, len(shape))
+    size = strip_size([view, *segment.inputs])
+    if isinstance(segment.expression, Input) or prod(varying) <= size:
+        block = _in_strip(segment.expression, values, grid.whole(shape))
+    else:
+        block = np.empty(varying, view.dtype)
+        for strip in strips(shape, varying, size):
+            cut(block, strip)[...] = _in_strip(segment.expression, values, strip)
+    return block if block.shape == shape else np.broadcast_to(block, shape)
 
 
-def _coarsened(source: Coarsened, region: Region, meter: Meter) -> HostArray:
-    out, reader = np.empty(grid.shape_of(region), source.dtype), ViewReader(source.view)
-    steps = tuple(slice(None, None, positions.step) for positions in region)
-
-    def fill(box: tuple[slice, ...]) -> None:
-        block = reader.read(source.behind(tuple(p[own] for p, own in zip(region, box))), meter)
-        started = perf_counter()
-        if not any(block.strides):  # Nothing is stored, so one window stands for all.
-            block = block[tuple(map(slice, source.factors))]
-        out[box] = source.statistic.coarsened(block, source.factors)[steps]
-        meter["kernel"] += perf_counter() - started
-
-    with threads_for(out.size * prod(source.factors) * source.view.dtype.itemsize) as mapped:
-        deque(mapped(fill, product(*map(_between, region, source.cuts))), maxlen=0)
-    return out
+def _in_strip(expression: Expr, values: Values, box: Region) -> HostArray:
+    return Evaluator(lambda given: cut(values[given.token], box), len(box)).array(expression)
 
 
-def _between(positions: range, cuts: Sequence[int]) -> list[slice]:
-    """The runs of the positions that no cut divides."""
-    inner = cuts[bisect_right(cuts, positions[0]) : bisect_right(cuts, positions[-1])]
-    ends = sorted({0, *(bisect_left(positions, cut) for cut in inner), len(positions)})
-    return [slice(*pair) for pair in pairwise(ends)]
+def _as_declared(block: Block, source: Computed, box: Region) -> HostArray:
+    """Return one of Dask's blocks in the dtype that the plan's kernels were chosen for."""
+    shape = grid.shape_of(box)
+    if (is_masked := np.ma.is_masked(block)) or np.shape(block) != shape:
+        fault = "is masked" if is_masked else f"has shape {np.shape(block)}"
+        raise ValueError(
+            f"an operand declares a plain block of shape {shape}, but that block "
+            f"{fault}; correct the meta or the chunks given to map_blocks"
+        )
+    return np.asarray(to_host(as_declared(block, native(source.dtype))))
 
 
 def strip_size(arrays: Iterable[ArrayView | Input]) -> int:
@@ -197,7 +214,3 @@ def strip_size(arrays: Iterable[ArrayView | Input]) -> int:
 def varying_shape(values: Values, ndim: int) -> Shape:
     shapes = [block.shape for block in values.values()]
     return shapes[0] if len(shapes) == 1 else tuple(map(max, zip((1,) * ndim, *shapes)))
-
-
-def _evaluated(expression: Expr, values: Values, box: Region) -> HostArray:
-    return Evaluator(lambda given: cut(values[given.token], box), len(box)).array(expression)

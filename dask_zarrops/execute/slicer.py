@@ -12,13 +12,16 @@ from zarr.core.buffer import default_buffer_prototype
 
 from dask_zarrops.allocator import reusing_memory
 from dask_zarrops.execute.blocks import grown, selected
-from dask_zarrops.execute.reading import ViewReader
+from dask_zarrops.execute.reading import Reader
 from dask_zarrops.execute.threads import PIECE_BYTES, THREADS, threads_for
-from dask_zarrops.kernels.blocks import Block, DType, HostArray
-from dask_zarrops.metrics import Meter, metered
+from dask_zarrops.kernels.blocks import Block, HostArray
+from dask_zarrops.metrics import metered
 from dask_zarrops.plan.boxes import intersection, placed, relative, slices_of
+from dask_zarrops.plan.grids import RegularGrid, spans_in
+from dask_zarrops.plan.sources import Node
 from dask_zarrops.plan.views import ArrayView, Segment
-from dask_zarrops.planner.windows import AxisGrid, reads_for
+from dask_zarrops.planner.operands import BlockKey, operand_keys
+from dask_zarrops.planner.windows import reads_for
 from dask_zarrops.storage.equivalence import uses_host_buffers
 from dask_zarrops.storage.grid import Region, shape_of, whole
 
@@ -28,6 +31,7 @@ class BlockSlicer:
     view: ArrayView
     order: Any
     """C or F, for a writable array that nothing else holds; None if any will do."""
+    compiled: bool = False
 
     def __getitem__(self, index: tuple[Any, ...]) -> Block:
         """Dask folds later indexing into a block's own, so that may have integers and a list."""
@@ -36,37 +40,43 @@ class BlockSlicer:
             wanted = np.asarray(index[axis], np.intp)
             around = self[(*index[:axis], slice(wanted.max(initial=0) + 1), *index[axis + 1 :])]
             return around.take(wanted, sum(type(entry) is slice for entry in index[:axis]))
-        view, box = selected(self.view, index)
+        return self._block(*selected(self.view, index), {})
+
+    def with_operands(self, box: Region, *blocks: Block) -> Block:
+        """Return a box, given the blocks of computed operands that it is made from."""
+        return self._block(self.view, box, dict(zip(operand_keys([self.view], box), blocks)))
+
+    def _block(self, view: ArrayView, box: Region, operands: dict[BlockKey, Block]) -> Block:
         with reusing_memory(), metered() as meter:
-            block = _read_in_pieces(view, box, meter)
+            block = _read_in_pieces(view, box, Reader(meter, self.compiled, blocks=operands))
             block = _of_its_own(block, self.order) if self.order else block
         if not uses_host_buffers():  # A worker's zarr can be set up otherwise than the client's.
             return default_buffer_prototype().nd_buffer.from_numpy_array(block).as_ndarray_like()
         return block
 
 
-def _read_in_pieces(view: ArrayView, box: Region, meter: Meter) -> HostArray:
+def _read_in_pieces(view: ArrayView, box: Region, reader: Reader) -> HostArray:
     """From a remote store, each thread takes one large piece, to keep many requests in flight."""
-    reader, size = ViewReader(view), prod(shape_of(box)) * view.dtype.itemsize
+    size = prod(shape_of(box)) * view.dtype.itemsize
     if size < 2 * PIECE_BYTES:
-        return reader.read(box, meter)
+        return reader.read(view, box)
     pieces: list[Region] = []
     for segment in view.tree.meeting(box):
         both = intersection(box, segment.box)
-        pieces += (placed(own, both) for own in _pieces_of(segment, both, view.dtype))
+        pieces += (placed(own, both) for own in _pieces_of(view, segment, both))
     if len(pieces) == 1:
-        return reader.read(box, meter)
+        return reader.read(view, box)
     out = np.empty(shape_of(box), view.dtype)
 
     def fill(piece: Region) -> None:
-        out[slices_of(relative(piece, box))] = reader.read(piece, meter)
+        out[slices_of(relative(piece, box))] = reader.read(view, piece)
 
     with threads_for(size) as mapped:
         deque(mapped(fill, pieces), maxlen=0)
     return out
 
 
-def _pieces_of(segment: Segment, box: Region, dtype: DType) -> Iterator[Region]:
+def _pieces_of(view: ArrayView, segment: Segment, box: Region) -> Iterator[Region]:
     """Boxes of whole chunks, counted from the corner of this one."""
     shape, inside = shape_of(box), relative(box, segment.box)
     reads = reads_for(given.indexed(inside) for given in segment.inputs)
@@ -74,18 +84,18 @@ def _pieces_of(segment: Segment, box: Region, dtype: DType) -> Iterator[Region]:
         return iter([whole(shape)])
     grids = []
     for axis, length in enumerate(shape):
-        own = (read.grid_along(axis, read.array.layout.chunk_shape) for read in reads)
-        grids.append(
-            max(filter(None, own), key=lambda g: g.reach, default=AxisGrid(range(length), length))
+        whole_axis = RegularGrid.whole(length)
+        is_node = (isinstance(read.source, Node) for read in reads)
+        each = (
+            read.grid_along(axis, None) or (whole_axis if node else None)
+            for read, node in zip(reads, is_node)
         )
-    is_remote = any(read.array.location.is_remote for read in reads)
-    most = prod(shape) * dtype.itemsize // THREADS if is_remote else PIECE_BYTES
-    piece = grown(tuple(along.reach for along in grids), shape, dtype, most)
-    longer = (
-        AxisGrid(along.positions, along.length * -(-length // along.reach))
-        for along, length in zip(grids, piece)
-    )
-    return product(*(along.spans() for along in longer))
+        grids.append(max(filter(None, each), key=lambda along: along.reach, default=whole_axis))
+    is_remote = any(array.location.is_remote for array in view.stored)
+    most = prod(shape) * view.dtype.itemsize // THREADS if is_remote else PIECE_BYTES
+    piece = grown(tuple(along.reach for along in grids), shape, view.dtype, most)
+    longer = (along.joined(-(-length // along.reach)) for along, length in zip(grids, piece))
+    return product(*map(spans_in, longer))
 
 
 def _of_its_own(block: HostArray, order: Any) -> HostArray:

@@ -17,11 +17,12 @@ from dask_zarrops.config import Settings
 from dask_zarrops.errors import NotCarriedWarning, SourceError
 from dask_zarrops.execute.blocks import grown, resident_array, sliced_array, view_array
 from dask_zarrops.frontends.graph.results import as_graph_array
-from dask_zarrops.frontends.graph.trace.lineage import lineage_of
 from dask_zarrops.frontends.graph.trace.reads import unpacked
+from dask_zarrops.frontends.graph.tracer import lineage_of
 from dask_zarrops.kernels.blocks import DType, HostArray, Shape, is_narrow, native, on_device
 from dask_zarrops.plan.aggregations import Terms
-from dask_zarrops.plan.expressions import Chunks, Operation
+from dask_zarrops.plan.expressions import Operation
+from dask_zarrops.plan.sources import Chunks
 from dask_zarrops.plan.views import ArrayView, applied, index_for
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.paths import is_place
@@ -81,8 +82,9 @@ class Opened:
 
     @property
     def direct_view(self) -> ArrayView | None:
-        """The view, unless it needs something from the dask array's graph."""
-        return self.view if self.view and len(self.view.stored) == len(self.view.inputs) else None
+        """The view, if it is made of slices of stored arrays alone."""
+        is_direct = self.view and all(given.is_slice_of_stored for given in self.view.inputs)
+        return self.view if is_direct else None
 
     @property
     def _placed(self) -> ArrayView | Array:

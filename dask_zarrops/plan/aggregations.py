@@ -5,18 +5,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Generic, NamedTuple, TypeVar
 
+import numpy as np
+
 from dask_zarrops.kernels.blocks import HostArray, Shape
-from dask_zarrops.plan.boxes import BoxTree, slices_of
-from dask_zarrops.plan.expressions import (
-    Codes,
-    DaskBlocks,
-    Expr,
-    InMemory,
-    Input,
-    digest,
-    inputs_of,
-)
+from dask_zarrops.plan.boxes import BoxTree
+from dask_zarrops.plan.expressions import Expr, Input, inputs_of
+from dask_zarrops.plan.positions import Picks, Positions, positions_of, taken
+from dask_zarrops.plan.sources import Codes, Computed, DaskBlocks, Node, digest
 from dask_zarrops.plan.views import ArrayView, side_by_side
+from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.grid import Region
 
@@ -94,7 +91,7 @@ class Aggregation:
         given = by.segments[0].expression if by and len(by.segments) == 1 else None
         if not isinstance(given, Input) or not isinstance(given.source, Codes):
             return None
-        codes = given.arranged(given.source.values[slices_of(given.region)])
+        codes = given.arranged(taken(given.source.values, given.positions))
         axes = [axis for axis, length in enumerate(codes.shape) if length > 1]
         return CodesAlong(axes[0], codes.reshape(-1)) if len(axes) == 1 else None
 
@@ -106,30 +103,43 @@ class Aggregation:
     def inputs(self) -> list[Input]:
         return inputs_of(s.expression for view in self.terms for s in view.segments)
 
+    @cached_property
+    def all_inputs(self) -> list[Input]:
+        """With those of its nodes, at any depth."""
+        return inputs_of(given for view in self.terms for given in view.all_inputs)
+
     def as_stored(self) -> "Aggregation":
-        """The same result with the axes as the first stored array has them.
+        """Return the same result with the axes and positions in the order of the first stored array.
 
         Then chunks are reduced without being reordered, and ``x.T.max()`` can share ``x.min()``'s read.
         """
-        stored = [given for given in self.inputs if isinstance(given.source, StoredArray)]
+        stored = [given for given in self.inputs if isinstance(given.source, StoredArray | Node)]
         if not stored:
             return self
         first = min(stored, key=lambda given: given.axes.count(None))
         axes = [a for a, length in enumerate(self.shape) if length > 1 or a in self.kept]
         order = sorted(axes, key=lambda axis: -1 if (own := first.axes[axis]) is None else own)
-        flips = tuple(
-            range(length)[:: -1 if self._runs_back(first, axis) else 1] if axis in axes else 0
-            for axis, length in enumerate(self.shape)
+        index = tuple(
+            self._rising_order(first, axis) if axis in axes else 0
+            for axis in range(len(self.shape))
         )
         terms = self.terms
-        if any(not isinstance(flip, range) or flip.step < 0 for flip in flips):
-            terms = terms.mapped(lambda view: view.indexed(flips))
+        if index != grid.whole(self.shape):
+            terms = terms.mapped(lambda view: view.indexed(index))
         terms = terms.mapped(lambda view: view.transposed([axes.index(axis) for axis in order]))
         return replace(self, terms=terms, kept=tuple(map(order.index, self.kept)))
 
-    def _runs_back(self, given: Input, axis: int) -> bool:
-        own = given.axes[axis]
-        return axis not in self.kept and own is not None and given.positions[own].step < 0
+    def _rising_order(self, given: Input, axis: int) -> Positions:
+        """Return the index that sorts an input's positions along an axis, if that is reduced."""
+        own, everything = given.axes[axis], range(self.shape[axis])
+        if axis in self.kept or own is None:
+            return everything
+        positions = given.positions[own]
+        if not isinstance(positions, Picks):
+            return everything if positions.step > 0 else everything[::-1]
+        if any(len(view.segments) > 1 for view in self.terms):
+            return everything
+        return positions_of(np.argsort(positions.indices, kind="stable"))
 
 
 class PlanSegment(NamedTuple):
@@ -151,20 +161,21 @@ class Plan:
 
     @cached_property
     def segments(self) -> list[PlanSegment]:
-        views = [view for aggregation in self.aggregations for view in aggregation.terms]
-        return [PlanSegment(box, self._regrouped(iter(own))) for box, own in side_by_side(views)]
+        parts = side_by_side(self.views)
+        return [PlanSegment(box, self._regrouped(iter(own))) for box, own in parts]
+
+    @cached_property
+    def views(self) -> list[ArrayView]:
+        return [view for aggregation in self.aggregations for view in aggregation.terms]
 
     @cached_property
     def tree(self) -> BoxTree[PlanSegment]:
         return BoxTree.of(self.segments)
 
     @cached_property
-    def in_memory(self) -> list[InMemory]:
-        return list(
-            {
-                i.source.name: i.source for i in self._inputs if isinstance(i.source, InMemory)
-            }.values()
-        )
+    def computed(self) -> list[Computed]:
+        sources = (source for view in self.views for source in view.computed)
+        return list({source.token: source for source in sources}.values())
 
     @cached_property
     def blocks(self) -> list[DaskBlocks]:

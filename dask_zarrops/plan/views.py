@@ -3,7 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from math import prod
+from operator import methodcaller
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -11,22 +14,23 @@ from dask_zarrops.kernels.blocks import DType, Shape, is_narrow, native
 from dask_zarrops.plan.boxes import BoxTree, intersection, relative
 from dask_zarrops.plan.expressions import (
     Call,
-    Coarsened,
     Constant,
     Expr,
     Index,
     Input,
     Operation,
-    Source,
-    digest,
     inputs_of,
     with_inputs,
 )
+from dask_zarrops.plan.positions import Picks, Positions, positions_of, shifted
+from dask_zarrops.plan.sources import Computed, Node, Source, cuts_of, digest
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.grid import Region
 
 _MAX_TABLES = 4
+
+Kind = TypeVar("Kind")
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,22 +44,19 @@ class Segment:
     def inputs(self) -> list[Input]:
         return inputs_of([self.expression])
 
-    def indexed(self, index: Index) -> "Segment | None":
-        box, own, spans = [], list[range | int | None](), iter(self.box)
-        for entry in index:
-            if entry is None:
-                box.append(range(1))
-                own.append(None)
-                continue
-            span = next(spans)
-            wanted = entry if isinstance(entry, range) else range(entry, entry + 1)
-            first, ours = _overlap(wanted, span.start, span.stop)
-            if not ours:
-                return None
-            ours = range(ours.start - span.start, ours.stop - span.start, ours.step)
-            own.append(ours if isinstance(entry, range) else ours[0])
-            box += [range(first, first + len(ours))] * isinstance(entry, range)
-        return Segment(tuple(box), with_inputs(self.expression, lambda i: i.indexed(tuple(own))))
+    def indexed(self, index: Index) -> list["Segment"]:
+        """Return its share of an indexed view: a segment for each run of picks that lies in it."""
+        spans = iter(self.box)
+        runs = [
+            [_Run(range(1), None)] if entry is None else _runs_within(entry, next(spans))
+            for entry in index
+        ]
+        segments = []
+        for combination in product(*runs):
+            box = tuple(run.span for run in combination if not isinstance(run.entry, int))
+            change = methodcaller("indexed", tuple(run.entry for run in combination))
+            segments.append(Segment(box, with_inputs(self.expression, change)))
+        return segments
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,13 +69,9 @@ class ArrayView:
     dtype: DType
 
     @classmethod
-    def of(cls, source: Source, shape: Shape | None = None) -> "ArrayView":
-        """A stored array has a shape of its own."""
-        if shape is None:
-            assert isinstance(source, StoredArray)
-            shape = source.layout.shape
-        whole = Input(source, grid.whole(shape), tuple(range(len(shape))))
-        return cls.filled(whole, shape, native(whole.dtype))
+    def of(cls, source: Source) -> "ArrayView":
+        whole = Input(source, grid.whole(source.shape), tuple(range(len(source.shape))))
+        return cls.filled(whole, source.shape, native(source.dtype))
 
     @classmethod
     def filled(cls, expression: Expr, shape: Shape, dtype: DType) -> "ArrayView":
@@ -91,14 +88,29 @@ class ArrayView:
     def inputs(self) -> list[Input]:
         return inputs_of(segment.expression for segment in self.segments)
 
-    @property
-    def stored(self) -> list[StoredArray]:
-        own = [i.source for i in self.inputs if isinstance(i.source, StoredArray)]
-        return own + [array for inner in self.coarsened for array in inner.view.stored]
+    @cached_property
+    def all_inputs(self) -> list[Input]:
+        """Its own inputs, and those of the nodes that it is made from, at any depth."""
+        nodes = (given.source for given in self.inputs if isinstance(given.source, Node))
+        inner = (given for node in nodes for view in node.inputs for given in view.all_inputs)
+        return list({given.token: given for given in (*self.inputs, *inner)}.values())
+
+    def sources(self, kind: type[Kind]) -> list[Kind]:
+        """Return each source of one kind that it is made from, at any depth."""
+        sources = {given.source.token: given.source for given in self.all_inputs}
+        return [source for source in sources.values() if isinstance(source, kind)]
 
     @property
-    def coarsened(self) -> list[Coarsened]:
-        return [i.source for i in self.inputs if isinstance(i.source, Coarsened)]
+    def stored(self) -> list[StoredArray]:
+        return self.sources(StoredArray)
+
+    @cached_property
+    def computed(self) -> list[Computed]:
+        return self.sources(Computed)
+
+    @property
+    def nodes(self) -> list[Node]:
+        return self.sources(Node)  # type: ignore[type-abstract]
 
     @property
     def depth(self) -> int:
@@ -120,7 +132,7 @@ class ArrayView:
         return len(formulas) <= _MAX_TABLES
 
     def check_size(self, max_chunk_bytes: int) -> None:
-        for given in self.inputs:
+        for given in self.all_inputs:
             if isinstance(given.source, StoredArray):
                 given.source.check_size(given.region, max_chunk_bytes)
 
@@ -131,15 +143,19 @@ class ArrayView:
         reach = [1] * len(self.shape)
         for given in self.segments[0].inputs:
             for axis, own in enumerate(given.axes):
-                if own is not None and isinstance(given.source, StoredArray):
-                    length = given.source.layout.chunk_shape[own]
-                    reach[axis] = max(reach[axis], -(-length // given.region[own].step))
+                if own is None or not isinstance(given.source, StoredArray | Node):
+                    continue
+                cuts = cuts_of(given.source, own)
+                length = cuts if isinstance(cuts, int) else int(np.diff(cuts).max())
+                reach[axis] = max(reach[axis], -(-length // given.region[own].step))
         return tuple(reach)
 
     def indexed(self, index: Index) -> "ArrayView":
-        segments = (segment.indexed(index) for segment in self.segments)
+        segments = [part for segment in self.segments for part in segment.indexed(index)]
+        if any(isinstance(entry, Picks) for entry in index):
+            segments.sort(key=lambda segment: [span.start for span in segment.box])
         shape = (1 if i is None else len(i) for i in index if not isinstance(i, int))
-        return ArrayView(tuple(filter(None, segments)), tuple(shape), self.dtype)
+        return ArrayView(tuple(segments), tuple(shape), self.dtype)
 
     def transposed(self, order: Sequence[int]) -> "ArrayView":
         return self.spread(order, tuple(self.shape[axis] for axis in order))
@@ -227,6 +243,30 @@ def index_for(region: object, shape: tuple[int, ...]) -> tuple[range | int, ...]
             raise IndexError(f"region index {entry} is outside axis {axis}, of length {length}")
         index.append(range(length)[entry])
     return tuple(index)
+
+
+class _Run(NamedTuple):
+    """Along one axis, the part of an index that lies in a segment."""
+
+    span: range
+    """Where it is in the indexed view."""
+    entry: Positions | int | None
+    """Counted from the segment's corner."""
+
+
+def _runs_within(entry: Positions | int, span: range) -> list[_Run]:
+    if isinstance(entry, int):
+        return [_Run(range(1), entry - span.start)] if entry in span else []
+    if isinstance(entry, range):
+        first, inside = _overlap(entry, span.start, span.stop)
+        place = range(first, first + len(inside))
+        return [_Run(place, shifted(inside, -span.start))] if inside else []
+    is_inside = (entry.indices >= span.start) & (entry.indices < span.stop)
+    ends = np.flatnonzero(np.diff(is_inside, prepend=False, append=False)).tolist()
+    return [
+        _Run(range(start, stop), positions_of(entry.indices[start:stop] - span.start))
+        for start, stop in zip(ends[::2], ends[1::2])
+    ]
 
 
 def _overlap(wanted: range, low: int, high: int) -> tuple[int, range]:

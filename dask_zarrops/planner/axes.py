@@ -11,7 +11,8 @@ import numpy as np
 from dask_zarrops.config import Settings
 from dask_zarrops.plan.aggregations import CodesAlong, Plan, PlanSegment
 from dask_zarrops.plan.expressions import inputs_of
-from dask_zarrops.planner.windows import AxisGrid, Windows, reads_for
+from dask_zarrops.plan.grids import AxisGrid, RegularGrid
+from dask_zarrops.planner.windows import Windows, reads_for
 from dask_zarrops.storage import grid
 
 
@@ -63,7 +64,7 @@ class GroupAxis(AxisCuts):
     """Groups can be cut apart as far as their members lie in different chunks, as months do."""
 
     def __init__(self, groups: int, along: CodesAlong | None, chunk_length: int) -> None:
-        super().__init__([(0, AxisGrid(range(groups), 1))], groups)
+        super().__init__([(0, RegularGrid(range(groups), 1))], groups)
         self._pairs = None
         """Each chunk along the labels' axis with each group in it, sorted."""
         if along is not None:
@@ -98,11 +99,13 @@ def chunk_reach(segment: PlanSegment, axis: int, settings: Settings) -> int:
     return windows_of(segment, settings).grids[axis].reach
 
 
-def axis_cuts(plan: Plan, windows: Sequence[Windows], number: int) -> AxisCuts:
-    """From the segments on one line through the first corner."""
-    stretches = [
-        (segment.box[number].start, own.grids[number])
-        for segment, own in zip(plan.segments, windows)
-        if not any(span.start for axis, span in enumerate(segment.box) if axis != number)
-    ]
-    return AxisCuts(stretches, plan.shape[number])
+def plan_axes(plan: Plan, settings: Settings) -> list[AxisCuts]:
+    """Return where each axis can be cut, going by the segments on one line through the first corner."""
+    stretches: list[list[tuple[int, AxisGrid]]] = [[] for _ in plan.shape]
+    for segment in plan.segments:
+        moved = [axis for axis, span in enumerate(segment.box) if span.start]
+        if len(moved) < 2:
+            grids = windows_of(segment, settings).grids
+            for axis in moved or range(len(grids)):
+                stretches[axis].append((segment.box[axis].start, grids[axis]))
+    return list(map(AxisCuts, stretches, plan.shape))

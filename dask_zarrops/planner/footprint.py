@@ -6,11 +6,13 @@ from math import ceil, log, prod
 from dask_zarrops.kernels.blocks import is_narrow
 from dask_zarrops.kernels.counter import table_bytes
 from dask_zarrops.plan.aggregations import PlanSegment
-from dask_zarrops.plan.expressions import call_count
+from dask_zarrops.plan.expressions import Input, call_count
+from dask_zarrops.plan.sources import Node
 from dask_zarrops.planner.requests import Scan
-from dask_zarrops.planner.windows import Read, Windows
+from dask_zarrops.planner.windows import Windows
 from dask_zarrops.reducers.base import Statistic
 from dask_zarrops.storage import grid
+from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.local import LocalBackend
 from dask_zarrops.storage.backends.store import MAX_BYTES_IN_FLIGHT
 from dask_zarrops.storage.codecs.shards import MAX_LOCAL_BYTES
@@ -47,7 +49,11 @@ def task_bytes(scan: Scan, statistics: list[Statistic]) -> int:
             tables = max(tables, counted * cells * table_bytes(dtype))
     windows = [replace(own, may_compile=scan.compiled) for own in scan.windows()]
     working = max(map(_working_bytes, scan.plan.segments, windows), default=0)
-    resident = sum(prod(map(sum, s.chunks)) * s.dtype.itemsize for s in scan.plan.in_memory)
+    resident = sum(
+        min(prod(source.shape), prod(largest) + prod(source.partition.largest))
+        * source.dtype.itemsize
+        for source in scan.plan.computed
+    )
     width = min(scan.merge_width, inputs)
     waiting = (width - 1) * (ceil(log(inputs, scan.merge_width)) - 1) * state
     return waiting + max(state + tables + working + resident, (width + 1) * state)
@@ -58,17 +64,30 @@ def _working_bytes(segment: PlanSegment, windows: Windows) -> int:
     window = prod(along.reach for along in windows.grids)
     calls = call_count(expression for terms in segment.terms for expression in terms)
     scratch = min(8 * window, STRIP_BYTES) * (calls + 2) if calls else min(window, PLAIN_VALUES)
-    is_lone = len(windows.reads) == 1 and len(windows.reads[0].inputs) == 1
+    inputs = [given for read in windows.reads for given in read.inputs]
+    is_lone = len(inputs) == 1 and inputs[0].is_slice_of_stored
     is_assembled = windows.is_compiled or not is_lone
-    buffers = sum(
-        2 * read.array.layout.chunk_bytes + _fetched_bytes(read) for read in windows.reads
-    )
+    buffers = sum(_buffer_bytes(read.inputs[0]) for read in windows.reads)
     return scratch + buffers + is_assembled * windows.bytes_of(windows.grids)
 
 
-def _fetched_bytes(read: Read) -> int:
-    layout = read.array.layout
-    most = grid.cell_total(read.region, layout.chunk_shape) * layout.chunk_bytes
-    if isinstance(read.array.location, LocalBackend):
-        return min(layout.object_bytes, MAX_LOCAL_BYTES) if layout.sharding else 0
-    return min(most, MAX_BYTES_IN_FLIGHT)
+def _buffer_bytes(given: Input) -> int:
+    """Return what it takes to read a stored array, or to evaluate one box of a node."""
+    source = given.source
+    if isinstance(source, Node):
+        boxes = source.needs(grid.whole(source.partition.largest))
+        return sum(
+            prod(grid.shape_of(box)) * (view.dtype.itemsize + inner.dtype.itemsize)
+            + _buffer_bytes(inner)
+            for view, box in zip(source.inputs, boxes)
+            for inner in view.segments[0].inputs
+        )
+    if not isinstance(source, StoredArray):
+        return 0
+    layout = source.layout
+    if isinstance(source.location, LocalBackend):
+        fetched = min(layout.object_bytes, MAX_LOCAL_BYTES) if layout.sharding else 0
+    else:
+        most = grid.cell_total(given.region, layout.chunk_shape) * layout.chunk_bytes
+        fetched = min(most, MAX_BYTES_IN_FLIGHT)
+    return 2 * layout.chunk_bytes + fetched

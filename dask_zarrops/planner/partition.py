@@ -4,22 +4,21 @@ The kept axes are cut first, into tiles of cells whose state fits a task. The re
 only for more tasks, whose states then have to be merged.
 """
 
-from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate, pairwise, product
-from math import isnan, prod
+from itertools import pairwise
+from math import prod
 from typing import TypeAlias
 
 from dask_zarrops.config import Settings
 from dask_zarrops.errors import LimitError
 from dask_zarrops.kernels.blocks import Shape
 from dask_zarrops.plan.aggregations import Plan
-from dask_zarrops.planner.axes import AxisCuts, GroupAxis, axis_cuts, windows_of
+from dask_zarrops.plan.grids import Partition
+from dask_zarrops.plan.sources import Spans
+from dask_zarrops.planner.axes import AxisCuts, GroupAxis, plan_axes, windows_of
+from dask_zarrops.planner.visits import total_of, traffic_of
 from dask_zarrops.planner.windows import Windows
-from dask_zarrops.storage import grid
-from dask_zarrops.storage.grid import Region
 
 MAX_BATCHES = 4096
 _MAX_TILES = 1 << 20
@@ -49,47 +48,6 @@ def share(total: int, count: int, number: int) -> range:
     return range(total * number // count, total * (number + 1) // count)
 
 
-@dataclass(frozen=True)
-class Partition:
-    cuts: tuple[tuple[int, ...], ...]
-    """Along each axis, from 0 to its length."""
-
-    @classmethod
-    def of_blocks(cls, chunks: Sequence[Sequence[float]]) -> "Partition":
-        """A block of unknown length counts as 1."""
-        sizes = ([1 if isnan(n) else int(n) for n in along] for along in chunks)
-        return cls(tuple((0, *accumulate(along)) for along in sizes))
-
-    @property
-    def counts(self) -> Shape:
-        return tuple(len(along) - 1 for along in self.cuts)
-
-    @cached_property
-    def chunks(self) -> tuple[tuple[int, ...], ...]:
-        return tuple(tuple(b - a for a, b in pairwise(along)) for along in self.cuts)
-
-    @property
-    def largest(self) -> Shape:
-        return tuple(map(max, self.chunks))
-
-    def indices(self) -> Iterator[Shape]:
-        return product(*map(range, self.counts))
-
-    def box(self, index: Shape) -> Region:
-        return tuple(range(along[i], along[i + 1]) for along, i in zip(self.cuts, index))
-
-    def along(self, axes: Sequence[int]) -> "Partition":
-        return Partition(tuple(self.cuts[axis] for axis in axes))
-
-    def meeting(self, box: Region) -> Iterator[Shape]:
-        """The indices of the boxes that a box reaches into; of one, even if it is empty."""
-        spans = []
-        for along, span in zip(self.cuts, box):
-            first = min(bisect_right(along, span.start), len(along) - 1) - 1
-            spans.append(range(first, max(first + 1, bisect_right(along, span.stop - 1))))
-        return product(*spans)
-
-
 def partitioned(
     plan: Plan, state_bytes: StateBytes, holds_values: bool, settings: Settings
 ) -> Partition:
@@ -97,13 +55,12 @@ def partitioned(
     numbered = [] if (count := plan.aggregations[0].groups) is None else [count]
     if not plan.segments:
         return Partition(tuple((0, length) for length in (*plan.shape, *numbered)))
-    windows = [windows_of(segment, settings) for segment in plan.segments]
-    axes = [axis_cuts(plan, windows, number) for number in range(len(plan.shape))]
+    axes = plan_axes(plan, settings)
     kept = sorted({number for aggregation in plan.aggregations for number in aggregation.kept})
     reduced = [number for number in range(len(axes)) if number not in kept and not holds_values]
     groups = GroupAxis.of(plan, settings) if numbered else None
     cutter = _Cutter([*axes, groups] if groups else axes, state_bytes)
-    work = sum(map(_work_bytes, windows))
+    work = sum(_work_bytes(windows_of(segment, settings)) for segment in plan.segments)
     target = batch_count(work, prod(axis.units for axis in axes), settings.batch_bytes)
     max_bytes = settings.task_bytes
     if holds_values:  # Sorting takes longer than decoding twice, so it is shared.
@@ -119,7 +76,7 @@ def partitioned(
         groups.halve()
     for number in reduced:
         target = min(target, max(4, work // max(1, _READ_OVER_STATE * cutter.state())))
-        cutter.share_out(number, target)
+        cutter.share_out(number, max(target, _tasks_for_operands(plan, settings)))
     return cutter.partition()
 
 
@@ -191,8 +148,7 @@ def halved_until(
 
 def slabs_for(plan: Plan, tile: Shape, element_bytes: int, settings: Settings) -> Partition:
     """Boxes of whole chunks, half a task's memory each, that share large pieces with such tiles."""
-    windows = [windows_of(segment, settings) for segment in plan.segments]
-    axes = [axis_cuts(plan, windows, number) for number in range(len(plan.shape))]
+    axes = plan_axes(plan, settings)
     while prod(axis.extent for axis in axes) * element_bytes > settings.task_bytes // 2:
         long = [
             (axis.extent / n, -a)
@@ -205,9 +161,23 @@ def slabs_for(plan: Plan, tile: Shape, element_bytes: int, settings: Settings) -
     return Partition(tuple(axis.cuts() for axis in axes))
 
 
+def _tasks_for_operands(plan: Plan, settings: Settings) -> int:
+    """Return how many tasks it takes for none to be handed much of a large computed operand."""
+    most = settings.task_bytes // 2
+    large = [s for s in plan.computed if prod(s.shape) * s.dtype.itemsize > most]
+    return -(-prod(plan.shape) * sum(source.dtype.itemsize for source in large) // max(1, most))
+
+
 def _work_bytes(windows: Windows) -> int:
-    return sum(
-        grid.cell_total(read.region, tile)
-        * max(_MIN_TILE_BYTES, prod(tile) * read.array.layout.dtype.itemsize)
-        for read, tile in zip(windows.reads, windows.tile_shapes)
-    )
+    """Return the bytes that are decoded, with a small chunk or shard counting as a larger one."""
+    total = 0
+    for read, tile in zip(windows.reads, windows.tile_shapes):
+        if tile is None:
+            spans = [Spans.whole(length) for length in windows.shape]
+            behind = total_of(traffic_of(read.inputs, spans).values())
+            total += max(behind.decoded_bytes, behind.chunks * _MIN_TILE_BYTES)
+        else:
+            grids = (read.grid_along(axis, tile) for axis in range(len(windows.shape)))
+            count = prod(along.size for along in grids if along)
+            total += count * max(_MIN_TILE_BYTES, prod(tile) * read.source.dtype.itemsize)
+    return total

@@ -14,10 +14,14 @@ from tlz import groupby, partition_all
 from dask_zarrops.config import Settings
 from dask_zarrops.kernels.blocks import Block, DType, Shape, suits_device
 from dask_zarrops.plan.aggregations import Aggregation, Plan
-from dask_zarrops.plan.expressions import Chunks, DaskBlocks, InMemory
+from dask_zarrops.plan.grids import Partition
+from dask_zarrops.plan.sources import Chunks, Computed, DaskBlocks
+from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.planner.axes import windows_of
-from dask_zarrops.planner.partition import Partition, halved_until, partitioned, slabs_for
-from dask_zarrops.planner.traffic import Traffic, traffic
+from dask_zarrops.planner.operands import BlockKey, operand_keys
+from dask_zarrops.planner.partition import halved_until, partitioned, slabs_for
+from dask_zarrops.planner.traffic import traffic
+from dask_zarrops.planner.visits import Traffic, total_of
 from dask_zarrops.planner.windows import Windows
 from dask_zarrops.reducers.base import VALUES, Result, Statistic
 
@@ -46,9 +50,9 @@ class Request:
     @cached_property
     def needs(self) -> frozenset[str]:
         """The layers whose values it takes."""
-        sources = (given.source for given in self.aggregation.inputs)
+        sources = (given.source for given in self.aggregation.all_inputs)
         return self.maker_needs.union(
-            s.name for s in sources if isinstance(s, InMemory | DaskBlocks)
+            s.token for s in sources if isinstance(s, Computed | DaskBlocks)
         )
 
 
@@ -133,9 +137,13 @@ class Scan:
     def boxes_read(self) -> Partition:
         return self.slabs or self.partition
 
+    @cached_property
+    def traffic_by_array(self) -> dict[str, Traffic]:
+        return traffic(self.plan, self.boxes_read, self.settings)
+
     @property
     def traffic(self) -> Traffic:
-        return traffic(self.plan, self.boxes_read, self.settings)
+        return total_of(self.traffic_by_array.values())
 
     @property
     def merge_width(self) -> int:
@@ -159,6 +167,12 @@ class Scan:
         kept = sorted({axis for aggregation in plan.aggregations for axis in aggregation.kept})
         by_cells = groupby(lambda index: tuple(index[axis] for axis in kept), indices)
         return (list(share) for own in by_cells.values() for share in partition_all(most, own))
+
+    def operand_keys(self, index: Shape) -> list[BlockKey]:
+        """Return the keys of the blocks of computed operands that a box is made from."""
+        if not self.plan.computed:
+            return []
+        return operand_keys(self.plan.views, self.boxes_read.box(index)[: len(self.plan.shape)])
 
     def windows(self) -> list[Windows]:
         return [windows_of(segment, self.settings) for segment in self.plan.segments]
@@ -189,16 +203,21 @@ def scan_for(requests: Sequence[Request]) -> Scan:
     else:
         holds_values = all(request.statistic.held_bytes for request in requests)
         partition = partitioned(plan, state_bytes, holds_values, settings)
-        if held and traffic(plan, partition, settings).is_excessive(2 * settings.task_bytes):
+        if held and total_of(traffic(plan, partition, settings).values()).is_excessive(
+            2 * settings.task_bytes
+        ):
             own = slabs_for(plan, partition.largest, held, settings)
             slabs = Partition(own.cuts + partition.cuts[len(own.cuts) :])
-    views = (view for aggregation in plan.aggregations for view in aggregation.terms)
-    itemsizes = (
-        max([view.dtype.itemsize, *(i.dtype.itemsize for i in view.inputs)]) for view in views
-    )
-    compiled = is_unknown or prod(plan.shape) * sum(itemsizes) >= settings.min_compile_bytes
+    compiled = is_unknown or sum(map(_widest_bytes, plan.views)) >= settings.min_compile_bytes
     on_gpu = _reduces_blocks_on_gpu(plan, requests)
     return Scan(plan, partition, settings, compiled, state_bytes(partition.largest), slabs, on_gpu)
+
+
+def _widest_bytes(view: ArrayView) -> int:
+    """Return the size of the largest array on the way to a view, itself included."""
+    views = [view, *(inner for node in view.nodes for inner in node.inputs)]
+    itemsizes = (max([v.dtype.itemsize, *(i.dtype.itemsize for i in v.inputs)]) for v in views)
+    return max(prod(own.shape) * itemsize for own, itemsize in zip(views, itemsizes))
 
 
 def _reduces_blocks_on_gpu(plan: Plan, requests: Sequence[Request]) -> bool:

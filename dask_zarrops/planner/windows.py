@@ -1,16 +1,18 @@
-"""How a task goes through several stored arrays side by side, so that each chunk is decoded once."""
+"""How a task goes through several sources side by side, so that each chunk is decoded once."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise, product
+from itertools import product
 from math import prod
-from typing import NamedTuple
 
 from dask_zarrops.config import Settings
 from dask_zarrops.kernels.blocks import Shape
 from dask_zarrops.plan.expressions import Input
-from dask_zarrops.storage import grid
+from dask_zarrops.plan.grids import AxisGrid, RegularGrid, grid_for, has_cuts_of, spans_in
+from dask_zarrops.plan.positions import Picks
+from dask_zarrops.plan.sources import Node, cuts_of
+from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.codecs.chunks import DirectCodec
 from dask_zarrops.storage.grid import Region
@@ -25,104 +27,46 @@ _SMALL_BYTES = 512 << 10
 """Larger chunks are joined only along their first axis, where that takes no copying."""
 
 
-class AxisGrid(NamedTuple):
-    """Some positions along a stored axis, cut wherever they pass a multiple of ``length``."""
-
-    positions: range
-    length: int
-
-    @property
-    def size(self) -> int:
-        return grid.cell_counts((self._rising,), (self.length,))[0]
-
-    @property
-    def reach(self) -> int:
-        """The most positions between two cuts."""
-        return min(len(self.positions), -(-self.length // abs(self.positions.step)))
-
-    def cut(self, nth: int) -> int:
-        """How many positions come before the nth piece."""
-        is_rising = self.positions.step > 0
-        nth = nth if is_rising else self.size - nth
-        total = len(self.positions)
-        before = total if nth == self.size else grid.cell_start(self._rising, self.length, nth)
-        return before if is_rising else total - before
-
-    def spans(self) -> list[range]:
-        return [range(*ends) for ends in pairwise(map(self.cut, range(self.size + 1)))]
-
-    def has_cuts_of(self, coarse: "AxisGrid") -> bool:
-        if coarse.size == 1 or self.reach == 1:
-            return True
-        ours, theirs = self.positions, coarse.positions
-        in_phase = ours.step == theirs.step and (ours.start - theirs.start) % self.length == 0
-        return in_phase and coarse.length % self.length == 0
-
-    @property
-    def _rising(self) -> range:
-        return self.positions if self.positions.step > 0 else self.positions[::-1]
-
-
 @dataclass(frozen=True, eq=False)
 class Read:
-    """Inputs that lie so close in one array, as ``x[1:]`` and ``x[:-1]`` do, that one read serves all."""
+    """Inputs that lie so close in one source, as ``x[1:]`` and ``x[:-1]`` do, that one read serves all."""
 
-    array: StoredArray
+    source: StoredArray | Node
     inputs: list[Input]
 
     @property
     def axes(self) -> tuple[int | None, ...]:
         return self.inputs[0].axes
 
-    @cached_property
-    def region(self) -> Region:
-        return tuple(
-            range(min(p.start for p in along), max(p[-1] for p in along) + 1, along[0].step)
-            for along in zip(*(given.region for given in self.inputs))
-        )
-
-    @cached_property
-    def halo(self) -> Shape:
-        """Along each stored axis, how much longer the region is than any one input."""
-        return tuple(len(a) - len(b) for a, b in zip(self.region, self.inputs[0].region))
-
-    def grid_along(self, axis: int, cell_shape: Shape) -> AxisGrid | None:
-        own = self.axes[axis]
-        return None if own is None else AxisGrid(self.inputs[0].positions[own], cell_shape[own])
+    def grid_along(self, axis: int, tile_shape: Shape | None) -> AxisGrid | None:
+        """Return where it is cut between such tiles of a stored array, or between a node's boxes."""
+        if (own := self.axes[axis]) is None:
+            return None
+        cuts = tile_shape[own] if tile_shape else cuts_of(self.source, own)
+        return grid_for(self.inputs[0].positions[own], cuts)
 
     def has_halo_along(self, axis: int) -> bool:
-        return (own := self.axes[axis]) is not None and self.halo[own] > 0
-
-    def stored_box(self, box: Region) -> Region:
-        """The part of the region that holds this box of every input."""
-        spans = [range(1 + halo) for halo in self.halo]
-        for span, own in zip(box, self.axes):
-            if own is not None:
-                span = _facing(span, self.inputs[0].positions[own])
-                spans[own] = range(span.start, span.stop + self.halo[own])
-        return tuple(spans)
+        own = self.axes[axis]
+        return own is not None and len({given.positions[own] for given in self.inputs}) > 1
 
     def view_box(self, stored: Region, shape: Shape) -> Region:
-        """The reverse, for a read without a halo."""
-        positions = self.inputs[0].positions
-        return tuple(
-            [
-                range(length) if own is None else _facing(stored[own], positions[own])
-                for own, length in zip(self.axes, shape)
-            ]
-        )
-
-
-def _facing(span: range, positions: range) -> range:
-    total = len(positions)
-    return span if positions.step > 0 else range(total - span.stop, total - span.start)
+        """Return the box of the view that a box of the only input's region fills."""
+        given, box = self.inputs[0], []
+        for own, length in zip(self.axes, shape):
+            if own is None:
+                box.append(range(length))
+            elif given.positions[own] == given.region[own]:
+                box.append(stored[own])
+            else:
+                box.append(range(length - stored[own].stop, length - stored[own].start))
+        return tuple(box)
 
 
 def reads_for(inputs: Iterable[Input]) -> list[Read]:
     by_source: dict[object, list[Read]] = {}
     for given in inputs:
-        if isinstance(given.source, StoredArray):
-            reads = by_source.setdefault((given.source_token, given.axes), [])
+        if isinstance(given.source, StoredArray | Node):
+            reads = by_source.setdefault((given.source.token, given.axes), [])
             near = next((read for read in reads if _is_near(read, given)), None)
             if near is None:
                 reads.append(Read(given.source, [given]))
@@ -132,10 +76,19 @@ def reads_for(inputs: Iterable[Input]) -> list[Read]:
 
 
 def _is_near(read: Read, given: Input) -> bool:
-    pairs = zip(read.inputs[0].positions, given.positions, read.array.layout.chunk_shape)
-    return all(
-        a == b or (a.step == b.step == 1 and abs(a.start - b.start) < n) for a, b, n in pairs
-    )
+    for axis, (ours, theirs) in enumerate(zip(read.inputs[0].positions, given.positions)):
+        if ours == theirs:
+            continue
+        if (
+            isinstance(ours, Picks)
+            or isinstance(theirs, Picks)
+            or (ours.step, theirs.step) != (1, 1)
+        ):
+            return False
+        cuts = cuts_of(read.source, axis)
+        if abs(ours.start - theirs.start) >= (cuts if isinstance(cuts, int) else cuts[1]):
+            return False
+    return True
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,28 +102,64 @@ class Windows:
 
     @cached_property
     def is_compiled(self) -> bool:
-        """Whether the compiled loop reads them."""
-        encodings = (encoding_for(read.array, read.region) for read in self.reads)
-        return self.may_compile and bool(self.reads) and all(encodings)
+        """Whether the compiled loop reads them all."""
+        return (
+            self.may_compile
+            and bool(self.reads)
+            and all(
+                isinstance(read.source, StoredArray)
+                and encoding_for(read.source, read.inputs[0].region)
+                for read in self.reads
+            )
+        )
 
     @cached_property
-    def tile_shapes(self) -> list[Shape]:
-        if self.is_compiled:
-            return [read.array.layout.chunk_shape for read in self.reads]
-        return [read.array.tile_shape(self.settings.batch_bytes) for read in self.reads]
+    def tile_shapes(self) -> list[Shape | None]:
+        """What is read as one, of each stored array. None for a node."""
+        return list(map(self._tile_shape, self.reads))
 
     @cached_property
     def grids(self) -> list[AxisGrid]:
         return self._joined(self._fitted()) if self.is_compiled else self._fitted()
 
     def stored_shape(self, read: Read) -> Shape:
-        """A window's length along each of a read's stored axes."""
-        lengths = {own: along.length for own, along in zip(read.axes, self.grids)}
-        return tuple(lengths.get(*pair) for pair in enumerate(read.array.layout.chunk_shape))
+        """Return what is read as one, along each axis of an array that is the only one."""
+        shape = list(self._tile_shape(read) or ())
+        for own, along in zip(read.axes, self.grids):
+            if self.is_compiled and own is not None and isinstance(along, RegularGrid):
+                shape[own] = along.length
+        return tuple(shape)
+
+    def cuts_through_chunks(self, axis: int) -> bool:
+        """Whether some chunk is needed by two windows that lie side by side along an axis."""
+        if self.grids[axis].size == 1:
+            return False
+        grids = (read.grid_along(axis, None) for read in self.reads)
+        has_halo = any(read.has_halo_along(axis) for read in self.reads)
+        return has_halo or not all(has_cuts_of(own, self.grids[axis]) for own in grids if own)
+
+    def bytes_of(self, grids: Sequence[AxisGrid]) -> int:
+        return sum(self._bytes_in(read, grids) for read in self.reads)
+
+    def __iter__(self) -> Iterator[Region]:
+        """Axes along which an array is broadcast vary fastest, so that its block stays in hand."""
+        axes = range(len(self.shape))
+        order = sorted(axes, key=lambda axis: sum(read.axes[axis] is None for read in self.reads))
+        places = [order.index(axis) for axis in axes]
+        for spans in product(*(spans_in(self.grids[axis]) for axis in order)):
+            yield tuple([spans[place] for place in places])
+
+    def _tile_shape(self, read: Read) -> Shape | None:
+        if not isinstance(read.source, StoredArray):
+            return None
+        if self.is_compiled:
+            return read.source.layout.chunk_shape
+        return read.source.tile_shape(self.settings.batch_bytes)
 
     def _joined(self, grids: list[AxisGrid]) -> list[AxisGrid]:
         read, size = self.reads[0], self.bytes_of(grids)
-        codec = read.array.layout.codec
+        assert isinstance(read.source, StoredArray)
+        codec = read.source.layout.codec
         assert isinstance(codec, DirectCodec)
         axes = [read.axes.index(own) for own in codec.order if own in read.axes]
         axes = [axis for axis in axes if self.shape[axis] > 1]
@@ -178,55 +167,65 @@ class Windows:
         room = min(most // size, _MAX_JOINED)
         for axis in axes[::-1] if size < _SMALL_BYTES * len(self.reads) else axes[:1]:
             times = max(1, min(room, grids[axis].size))
-            grids[axis] = AxisGrid(grids[axis].positions, times * grids[axis].length)
+            grids[axis] = grids[axis].joined(times)
             room //= times
         return grids
 
     def _fitted(self) -> list[AxisGrid]:
-        """The coarsest stored grid along each axis, if that fits.
+        """Return the coarsest of the sources' grids along each axis, if that fits.
 
         Where the other grids are not cut in the same places, windows are as long as fits, since
         the chunks on their edges are decoded twice.
         """
-        each = [self._stored_grids(axis) for axis in range(len(self.shape))]
+        each = [self._source_grids(axis) for axis in range(len(self.shape))]
         grids = [max(along, key=lambda grid: grid.reach) for along in each]
-        if len(self.reads) < 2 and not any(any(read.halo) for read in self.reads):
+        inputs = [given for read in self.reads for given in read.inputs]
+        if len(inputs) < 2 and all(given.is_slice_of_stored for given in inputs):
             return grids
-        tiles = zip(self.tile_shapes, self.reads)
-        tile_bytes = sum(prod(tile) * read.array.layout.dtype.itemsize for tile, read in tiles)
-        max_bytes = max(self.settings.task_bytes // _TASK_OVER_WINDOW, tile_bytes)
+        least = sum(map(_unit_bytes, self.reads, self.tile_shapes))
+        max_bytes = max(self.settings.task_bytes // _TASK_OVER_WINDOW, least)
         while self.bytes_of(grids) > max_bytes:
             axis = next(axis for axis, along in enumerate(grids) if along.reach > 1)
-            grids[axis] = AxisGrid(grids[axis].positions, -(-grids[axis].length // 2))
+            grids[axis] = grids[axis].halved()
         loose = [
             axis
             for axis, along in enumerate(each)
             if any(read.has_halo_along(axis) for read in self.reads)
-            or not all(other.has_cuts_of(grids[axis]) for other in along)
+            or not all(has_cuts_of(other, grids[axis]) for other in along)
         ]
         while loose:
             axis = loose.pop()
             longer = grids.copy()
-            longer[axis] = AxisGrid(grids[axis].positions, 2 * grids[axis].length)
+            longer[axis] = grids[axis].joined(2)
             if grids[axis].size > 1 and self.bytes_of(longer) <= max_bytes:
                 grids, loose = longer, [axis, *loose]
         return grids
 
-    def bytes_of(self, grids: Sequence[AxisGrid]) -> int:
-        return sum(
-            read.array.layout.dtype.itemsize
-            * prod(along.reach for along, own in zip(grids, read.axes) if own is not None)
-            for read in self.reads
-        )
+    def _source_grids(self, axis: int) -> list[AxisGrid]:
+        """A node that is broadcast, as in ``x - x.mean(axis)``, would be computed again after a cut."""
+        whole = RegularGrid.whole(self.shape[axis])
+        grids = []
+        for read, tile in zip(self.reads, self.tile_shapes):
+            if own := read.grid_along(axis, tile):
+                grids.append(own)
+            elif tile is None:
+                grids.append(whole)
+        return grids or [whole]
 
-    def __iter__(self) -> Iterator[Region]:
-        """Axes along which an array is broadcast vary fastest, so that its block stays in hand."""
-        axes = range(len(self.shape))
-        order = sorted(axes, key=lambda axis: sum(read.axes[axis] is None for read in self.reads))
-        places = [order.index(axis) for axis in axes]
-        for spans in product(*(self.grids[axis].spans() for axis in order)):
-            yield tuple([spans[place] for place in places])
+    @staticmethod
+    def _bytes_in(read: Read, grids: Sequence[AxisGrid]) -> int:
+        lengths = (along.reach for along, own in zip(grids, read.axes) if own is not None)
+        return read.source.dtype.itemsize * prod(lengths)
 
-    def _stored_grids(self, axis: int) -> list[AxisGrid]:
-        grids = (read.grid_along(axis, tile) for read, tile in zip(self.reads, self.tile_shapes))
-        return [*filter(None, grids)] or [AxisGrid(range(self.shape[axis]), self.shape[axis])]
+
+def _unit_bytes(read: Read, tile_shape: Shape | None) -> int:
+    """Return the size of what a source gives at once, which a window may always hold."""
+    source = read.source
+    shape = source.partition.largest if isinstance(source, Node) else tile_shape
+    return prod(shape or ()) * source.dtype.itemsize
+
+
+def compiles_for_blocks(view: ArrayView, settings: Settings) -> bool:
+    """Whether it pays to load the compiled loop for reading a view, when nothing is reduced."""
+    has_small_chunks = any(array.layout.chunk_bytes < _SMALL_BYTES for array in view.stored)
+    return has_small_chunks and prod(view.shape) * view.dtype.itemsize >= settings.min_compile_bytes

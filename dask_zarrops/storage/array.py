@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
+from hashlib import blake2b
 from itertools import chain
 from math import prod
 from time import perf_counter, time
@@ -12,7 +13,7 @@ import numpy as np
 from dask.utils import format_bytes
 
 from dask_zarrops.errors import DataChangedError, LimitError, SourceNotFoundError
-from dask_zarrops.kernels.blocks import HostArray
+from dask_zarrops.kernels.blocks import DType, HostArray
 from dask_zarrops.metrics import Meter
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.backends.local import LocalBackend
@@ -55,6 +56,18 @@ class StoredArray:
             self.layout.__dask_tokenize__(),
             self.absent_is_fill,
         )
+
+    @cached_property
+    def token(self) -> str:
+        return blake2b(repr(self.__dask_tokenize__()).encode(), digest_size=16).hexdigest()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.layout.dtype
 
     def check_size(self, region: Region, max_chunk_bytes: int) -> None:
         self._check_chunk_size(max_chunk_bytes)

@@ -20,6 +20,7 @@ from dask_zarrops.kernels.blocks import Shape
 from dask_zarrops.metrics import metered
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.planner.partition import MAX_BATCHES, batch_count, share
+from dask_zarrops.planner.windows import compiles_for_blocks
 from dask_zarrops.storage.grid import box_of
 from dask_zarrops.storage.metadata.nodes import Node
 from dask_zarrops.write import relayout
@@ -84,11 +85,12 @@ class WriteGraph:
     def add_view(self, plan: WritePlan, view: ArrayView) -> None:
         """Tasks that read a view, by a change of layout if chunks would be decoded many times."""
         layout = relayout.for_view(plan, view, self._settings)
+        reader = ViewReader(view, compiles_for_blocks(view, self._settings))
         if layout and (scratch := self._scratch_for(plan, layout, relayout.note_of(layout, view))):
-            reader = self._shared(ViewReader(view))
-            self._add_relayout(plan, layout, scratch, lambda _: reader, is_read=True)
+            shared = self._shared(reader)
+            self._add_relayout(plan, layout, scratch, lambda _: shared, is_read=True)
         else:
-            self.add_reader(plan, ViewReader(view))
+            self.add_reader(plan, reader)
 
     def add_check(self, plan: WritePlan, check: Callable[..., None], reference: object) -> None:
         """Tasks that call ``check`` on every run of regions, after the write and before the commit."""

@@ -15,10 +15,10 @@ from dask_zarrops.execute.relayout.scratch import Scratch
 from dask_zarrops.kernels.blocks import HostArray, Shape, to_host
 from dask_zarrops.metrics import Meter, metered
 from dask_zarrops.plan.aggregations import Aggregation, Plan, Terms
+from dask_zarrops.plan.grids import Partition, RegularGrid, spans_in
 from dask_zarrops.plan.views import ArrayView
-from dask_zarrops.planner.partition import Partition, slabs_for
-from dask_zarrops.planner.traffic import Traffic
-from dask_zarrops.planner.windows import AxisGrid
+from dask_zarrops.planner.partition import slabs_for
+from dask_zarrops.planner.visits import Traffic
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.grid import Region
 from dask_zarrops.write.commit.workspace import Workspace
@@ -75,7 +75,7 @@ def _is_worth_it(plan: WritePlan, chunk: Shape, settings: Settings) -> bool:
 
 
 def _tiles(plan: WritePlan) -> Partition:
-    spans = (AxisGrid(*along).spans() for along in zip(plan.selection, plan.region_shape))
+    spans = (spans_in(RegularGrid(*along)) for along in zip(plan.selection, plan.region_shape))
     return Partition.of_blocks([[len(span) for span in along] for along in spans])
 
 

@@ -193,4 +193,5 @@ def _first_chunk_offset(segment: Segment, axis: int) -> int:
         return 0
     assert isinstance(given.source, StoredArray)
     positions, length = given.positions[stored], given.source.layout.chunk_shape[stored]
+    assert isinstance(positions, range)
     return (positions.start - segment.box[axis].start) % length if positions.step == 1 else -1

@@ -14,7 +14,7 @@ from dask.diagnostics import Callback
 from dask.task_spec import Task, TaskRef
 
 import dask_zarrops as zo
-from dask_zarrops.frontends.graph.trace.lineage import Tracer
+from dask_zarrops.frontends.graph.tracer import Tracer
 from tests.support.arrays import assert_same, noise, saved
 from tests.support.chains import assert_fused_like_stock
 from tests.support.stores import watched

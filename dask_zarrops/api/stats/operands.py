@@ -20,11 +20,13 @@ from dask_zarrops.frontends.opening import (
 )
 from dask_zarrops.kernels.blocks import Shape, differs_from, host_values, native, on_device
 from dask_zarrops.plan.aggregations import Aggregation, Terms
-from dask_zarrops.plan.expressions import Constant, DaskBlocks, InMemory, Operation
+from dask_zarrops.plan.expressions import Constant, Input, Operation
+from dask_zarrops.plan.grids import Partition
+from dask_zarrops.plan.sources import Computed, DaskBlocks
 from dask_zarrops.plan.views import ArrayView, applied, index_for
-from dask_zarrops.planner.partition import Partition
 from dask_zarrops.reducers.base import Statistic
 from dask_zarrops.reducers.quantiles import Series
+from dask_zarrops.storage import grid
 
 _DIFFERS = Operation(differs_from, "ignore")
 _BOTH = Operation(np.logical_and, "where")
@@ -145,13 +147,8 @@ class Operands:
             arrays = [source.array for source in sources if source.array is not None]
         else:
             arrays = self._with_the_same_blocks(statistic)
-            shape = tuple(cuts[-1] for cuts in Partition.of_blocks(arrays[0].chunks).cuts)
-            views = (
-                ArrayView.of(
-                    DaskBlocks(a.name, a.chunks, native(a.dtype), _has_device_blocks(a)), shape
-                )
-                for a in arrays
-            )
+            shape = Partition.of_blocks(arrays[0].chunks).shape
+            views = (_view_of_blocks(array, shape) for array in arrays)
             terms = self.sources.mapped(lambda _: next(views))
         conditions = [applied(_DIFFERS, c, Constant(v)) for c in terms.columns for v in self.ignore]
         if (where := terms.where) is not None:
@@ -245,6 +242,14 @@ def cropped_like(source: Opened, like: Opened, region: object) -> Opened:
     return source.cropped(tuple(own))
 
 
+def _view_of_blocks(array: Array, shape: Shape) -> ArrayView:
+    """Tasks are handed the blocks as they are, so the view has the whole shape even if they are broadcast."""
+    blocks = DaskBlocks(array.name, array.chunks, native(array.dtype), _has_device_blocks(array))
+    return ArrayView.filled(
+        Input(blocks, grid.whole(shape), tuple(range(len(shape)))), shape, blocks.dtype
+    )
+
+
 def _has_device_blocks(array: Array) -> bool:
     """Dask gives ``x[mask]`` NumPy's meta, so this looks back through layers of unknown size."""
     if on_device(array._meta):
@@ -272,7 +277,7 @@ def _broadcast_view(source: Opened, shape: Shape) -> ArrayView:
     view = source.view
     if view is None:
         array = source.as_array()
-        view = ArrayView.of(InMemory(array.name, array.chunks, array.dtype), array.shape)
+        view = ArrayView.of(Computed(array.name, array.chunks, array.dtype))
     return view.spread(range(len(shape)), shape)
 
 

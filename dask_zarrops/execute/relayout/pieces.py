@@ -12,7 +12,7 @@ from dask_zarrops.errors import WriteError
 from dask_zarrops.kernels.blocks import DType, HostArray, Shape, unrepeated
 from dask_zarrops.metrics import Meter
 from dask_zarrops.plan.boxes import intersection, relative, slices_of
-from dask_zarrops.planner.partition import Partition
+from dask_zarrops.plan.grids import Partition
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.backends.location import Location, Request
 from dask_zarrops.storage.grid import Region

@@ -76,7 +76,7 @@ class Accumulator:
         """Tables of the only input, each with the aggregations that share it by keeping the same axes."""
         self._direct: list[Cells] = []
         """The aggregations that take every batch as it comes."""
-        self._views = [view for aggregation in scan.plan.aggregations for view in aggregation.terms]
+        self._views = scan.plan.views
         self._strip_values = PLAIN_VALUES
 
     def begin(self, segment: PlanSegment) -> list[Input]:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import product
 from math import prod
 from typing import Protocol, TypeAlias
 
@@ -16,7 +15,7 @@ from dask_zarrops.execute.relayout import tasks as moving
 from dask_zarrops.execute.relayout.graph import shuffled, spilled
 from dask_zarrops.execute.scans import tasks
 from dask_zarrops.kernels.blocks import Shape
-from dask_zarrops.planner.partition import Partition
+from dask_zarrops.plan.grids import Partition
 from dask_zarrops.planner.requests import Output, Request, Scan, scan_for
 from dask_zarrops.reducers.samples import Samples
 from dask_zarrops.storage import grid
@@ -99,37 +98,30 @@ class ScanGraph(LayerBuilder):
             key = self._statistic(number).key
             maker = request.maker and request.maker.substitute({}, key=key)
             self.tasks[key] = maker or DataNode(key, request.statistic)
-        operands = [
-            self.add(
-                (self.name("operand"), n),
-                tasks.gathered,
-                DataNode(None, s),
-                *_blocks(s.name, s.chunks),
-            )
-            for n, s in enumerate(plan.in_memory)
-        ]
         wanted = self.add(
             first, tasks.first_reducers, *map(self._statistic, range(len(self.requests)))
         )
         self.end_layer(first, {name for request in self.requests for name in request.needs})
-        names, after = {blocks.name: blocks.name for blocks in plan.blocks}, {first}
+        names = {blocks.token: blocks.token for blocks in plan.blocks}
+        operands = {source.token for source in plan.computed}
+        after = {first, *operands}
         if self.scan.slabs:
-            last = self._add_relayout(wanted, names, operands, after | set(names))
+            last = self._add_relayout(wanted, names, after | set(names))
         else:
-            last = self._add_pass(0, lambda _: [wanted], names, operands, after | set(names))
+            last = self._add_pass(0, lambda _: [wanted], names, after | set(names))
         for depth in range(1, max(request.statistic.passes for request in self.requests)):
             following, condition = self._add_following(depth), self.name("reducer", depth)
             self.add(
                 condition, tasks.any_reducers, *(ref for own in following.values() for ref in own)
             )
             self.end_layer(condition, {last})
-            after = {condition}
+            after = {condition, *operands}
             if self._replay:
                 copy, names = self._replay(condition)
                 self.layers |= copy.layers
                 self.dependencies |= copy.dependencies
                 after |= set(copy.layers)
-            last = self._add_pass(depth, following.__getitem__, names, operands, after)
+            last = self._add_pass(depth, following.__getitem__, names, after)
         for number, tile in self._tiles():
             self._add_step(self.name("result"), tasks.result_of, number, tile)
         self.end_layer(self.name("result"), {last})
@@ -139,7 +131,6 @@ class ScanGraph(LayerBuilder):
         depth: int,
         wanted: Callable[[TileKey], list[TaskRef]],
         names: dict[str, str],
-        operands: list[TaskRef],
         after: set[str],
     ) -> str:
         groups: dict[tuple[int, ...], list[int]] = defaultdict(list)
@@ -152,7 +143,7 @@ class ScanGraph(LayerBuilder):
         for position, indices in enumerate(self.scan.shares()):
             tiles = [(kept, tuple(indices[0][axis] for axis in kept)) for kept in groups]
             reducers = {ref.key: ref for tile in tiles for ref in wanted(tile)}.values()
-            each = [self._box_arguments(index, reducers, names, operands) for index in indices]
+            each = [self._box_arguments(index, reducers, names) for index in indices]
             if len(each) == 1:
                 found = self.add_reader((name, position), tasks.scan_box, *each[0])
             else:
@@ -176,23 +167,21 @@ class ScanGraph(LayerBuilder):
         index: Shape,
         reducers: Iterable[TaskRef],
         names: dict[str, str],
-        operands: list[TaskRef],
     ) -> tuple[object, ...]:
         blocks = [
-            TaskRef((names[b.name], *(i if len(c) > 1 else 0 for i, c in zip(index, b.chunks))))
+            TaskRef((names[b.token], *(i if len(c) > 1 else 0 for i, c in zip(index, b.chunks))))
             for b in self.scan.plan.blocks
         ]
+        operands = map(TaskRef, self.scan.operand_keys(index))
         return TaskRef(self.name("plan")), index, List(*reducers), List(*blocks, *operands)
 
-    def _add_relayout(
-        self, wanted: TaskRef, names: dict[str, str], operands: list[TaskRef], after: set[str]
-    ) -> str:
+    def _add_relayout(self, wanted: TaskRef, names: dict[str, str], after: set[str]) -> str:
         """In place of a pass: the one request's samples are read in slabs, and moved to their tiles."""
         (request,), scan = self.requests, self.scan
         (samples,), ndim = request.statistic.first(), len(scan.plan.shape)
         assert isinstance(samples, Samples)
         slabs = {
-            index[:ndim]: self._box_arguments(index, [wanted], names, operands)
+            index[:ndim]: self._box_arguments(index, [wanted], names)
             for index in scan.boxes_read.indices()
         }
         move = (
@@ -263,7 +252,3 @@ class ScanGraph(LayerBuilder):
 
     def _statistic(self, number: int) -> TaskRef:
         return TaskRef((self.name("statistic"), number))
-
-
-def _blocks(name: str, chunks: Sequence[Sequence[float]]) -> list[TaskRef]:
-    return [TaskRef(key) for key in product([name], *(range(len(sizes)) for sizes in chunks))]

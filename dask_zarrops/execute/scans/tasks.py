@@ -9,24 +9,22 @@ from typing import TypeAlias
 import numpy as np
 
 from dask_zarrops.allocator import reusing_memory
-from dask_zarrops.execute.reading import blocks_in, can_be_packed, packs_in
+from dask_zarrops.execute.reading import Reader
 from dask_zarrops.execute.scans.accumulator import Accumulator
+from dask_zarrops.execute.scans.feeding import blocks_in, can_be_packed, packs_in
 from dask_zarrops.kernels.blocks import (
     Block,
     HostArray,
     Shape,
     native,
     on_device,
-    to_host,
     unrepeated,
 )
 from dask_zarrops.kernels.casts import as_declared
 from dask_zarrops.kernels.residency import staying
 from dask_zarrops.metrics import Meter, metered
 from dask_zarrops.plan.boxes import intersection, placed, relative, slices_of
-from dask_zarrops.plan.expressions import InMemory
 from dask_zarrops.planner.axes import chunk_reach
-from dask_zarrops.planner.partition import Partition
 from dask_zarrops.planner.requests import Scan
 from dask_zarrops.reducers.base import (
     Extents,
@@ -82,7 +80,7 @@ def any_reducers(*wanted: Wanted) -> bool | None:
 
 
 def scan_box(scan: Scan, index: Shape, wanted: list[Wanted], given: list[Block]) -> Found:
-    """Fetch, decode and reduce one box. ``given`` has the plan's blocks, or its arrays in memory."""
+    """Fetch, decode and reduce one box. ``given`` has the plan's blocks, or those of its operands."""
     if scan.plan.blocks:
         return scan_blocks(scan, [index], wanted, [given])
     reducers = _together(wanted)
@@ -92,8 +90,10 @@ def scan_box(scan: Scan, index: Shape, wanted: list[Wanted], given: list[Block])
     box, groups = box[:ndim], next(iter(box[ndim:]), None)
     with _scanning(scan) as meter:
         accumulator = Accumulator(scan, box, groups, reducers, meter)
+        blocks = dict(zip(scan.operand_keys(index), given, strict=True))
+        reader = Reader(meter, scan.compiled, scan.settings.batch_bytes, blocks)
         for own in _boxes_with(groups, box, scan, reducers):
-            _add_stored(scan, own, given, accumulator, meter)
+            _add_stored(scan, own, reader, accumulator)
         return accumulator.partials()
 
 
@@ -147,22 +147,16 @@ def _boxes_with(groups: range | None, box: Region, scan: Scan, reducers: Wanted)
     return [(*box[:axis], range(run[0], run[-1] + 1), *box[axis + 1 :]) for run in runs]
 
 
-def _add_stored(
-    scan: Scan, box: Region, given: list[HostArray], accumulator: Accumulator, meter: Meter
-) -> None:
-    in_memory = {source.name: array for source, array in zip(scan.plan.in_memory, given)}
+def _add_stored(scan: Scan, box: Region, reader: Reader, accumulator: Accumulator) -> None:
     for segment in scan.plan.tree.meeting(box):
         both, inputs = intersection(box, segment.box), accumulator.begin(segment)
         own = relative(both, segment.box)
         if not accumulator.needs_axes and can_be_packed(own, inputs):
             table = accumulator.table_for(inputs[0].dtype)
-            for span, values in packs_in(
-                own, inputs[0], scan.settings, meter, scan.compiled, table
-            ):
+            for span, values in packs_in(own, inputs[0], reader, table):
                 accumulator.add_pack(span, values)
         else:
-            blocks = blocks_in(own, inputs, in_memory, scan.settings, meter, scan.compiled)
-            for window, values in blocks:
+            for window, values in blocks_in(own, inputs, reader, scan.settings):
                 accumulator.add(placed(window, both), values)
 
 
@@ -188,7 +182,7 @@ def _add_blocks(
     masks = [np.ma.getmaskarray(block) for block in blocks if np.ma.isMaskedArray(block)]
     unmasked = ~np.logical_or.reduce(np.broadcast_arrays(*masks)) if masks else None
     by_name = {
-        source.name: block
+        source.token: block
         if on_device(block)
         else np.ma.getdata(block)
         if masks
@@ -197,7 +191,7 @@ def _add_blocks(
     }
     inputs = accumulator.begin(scan.plan.segments[0])
     meter["covered-bytes"] += blocks[0].nbytes
-    values = {given.token: by_name[given.source_token] for given in inputs}
+    values = {given.token: by_name[given.source.token] for given in inputs}
     labels = _labels_among(blocks, scan)
     stay_apart = np.ma.is_masked(labels) or (any(map(on_device, blocks)) and not on_device(labels))
     accumulator.move_to(box)
@@ -207,28 +201,7 @@ def _add_blocks(
 def _labels_among(blocks: list[Block], scan: Scan) -> Block | None:
     if (by := scan.plan.aggregations[0].terms.by) is None:
         return None
-    return blocks[[source.name for source in scan.plan.blocks].index(by.inputs[0].source_token)]
-
-
-def gathered(source: InMemory, *blocks: Block) -> HostArray:
-    """A small dask array, whole, and in the dtype that the plan's kernels were chosen for."""
-    partition = Partition.of_blocks(source.chunks)
-    boxes = [partition.box(index) for index in partition.indices()]
-    for block, box in zip(blocks, boxes):
-        if (is_masked := np.ma.is_masked(block)) or np.shape(block) != grid.shape_of(box):
-            found = "is masked" if is_masked else f"has shape {np.shape(block)}"
-            raise ValueError(
-                f"an operand declares a plain block of shape {grid.shape_of(box)}, but that block "
-                f"{found}; correct the meta or the chunks given to map_blocks"
-            )
-    dtype = native(source.dtype)
-    arrays = [np.asarray(to_host(as_declared(block, dtype))) for block in blocks]
-    if len(arrays) == 1:
-        return arrays[0]
-    whole = np.empty(tuple(map(sum, source.chunks)), dtype)
-    for array, box in zip(arrays, boxes):
-        whole[slices_of(box)] = array
-    return whole
+    return blocks[[source.token for source in scan.plan.blocks].index(by.inputs[0].source.token)]
 
 
 def merge(numbers: Sequence[int], wanted: list[Wanted], *parts: Found) -> Found:

@@ -25,9 +25,9 @@ from dask_zarrops.frontends.graph.nodes import (
 from dask_zarrops.frontends.graph.portions import sooner_done_by_stock
 from dask_zarrops.frontends.graph.rereading import handed_on, is_awaited, reason_to_keep
 from dask_zarrops.frontends.graph.sharing import shared_scans
-from dask_zarrops.frontends.graph.trace.lineage import Tracer
 from dask_zarrops.frontends.graph.trace.reads import may_read_zarr
 from dask_zarrops.frontends.graph.trace.stores import Overwrites
+from dask_zarrops.frontends.graph.tracer import Tracer
 from dask_zarrops.frontends.graph.vocabulary import user_word
 from dask_zarrops.planner.requests import scan_for
 from dask_zarrops.storage.backends.places import Overlap

@@ -7,7 +7,7 @@ from dask.highlevelgraph import HighLevelGraph
 
 from dask_zarrops.frontends.graph.match.matches import Fusion
 from dask_zarrops.frontends.graph.nodes import ancestors, flat_keys, is_finalize
-from dask_zarrops.planner.partition import Partition
+from dask_zarrops.plan.grids import Partition
 from dask_zarrops.planner.requests import Output, scan_for
 from dask_zarrops.storage import grid
 

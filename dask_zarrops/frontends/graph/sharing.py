@@ -9,6 +9,7 @@ from dask.highlevelgraph import HighLevelGraph
 
 from dask_zarrops.frontends.graph.nodes import ancestors
 from dask_zarrops.plan.expressions import Input
+from dask_zarrops.plan.sources import Node
 from dask_zarrops.planner.requests import Output, Request, scan_for
 from dask_zarrops.storage.array import StoredArray
 
@@ -65,23 +66,28 @@ def changes_layout(request: Request) -> bool:
 
 
 def has_stored(request: Request) -> bool:
-    return any(isinstance(given.source, StoredArray) for given in request.aggregation.inputs)
+    return any(isinstance(given.source, StoredArray) for given in request.aggregation.all_inputs)
 
 
 def _chunks_read(request: Request) -> Iterator[object]:
     """A mark for the chunks of each input. Broadcast arrays are small, and no reason to share."""
     inputs = [
-        given for given in request.aggregation.inputs if isinstance(given.source, StoredArray)
+        given
+        for given in request.aggregation.inputs
+        if isinstance(given.source, StoredArray | Node)
     ]
     fewest = min((given.axes.count(None) for given in inputs), default=0)
     return (_chunks_of(given) for given in inputs if given.axes.count(None) == fewest)
 
 
 def _chunks_of(given: Input) -> object:
+    if isinstance(given.source, Node):
+        arrays = sorted(array.token for view in given.source.inputs for array in view.stored)
+        return *arrays, given.axes, given.positions
     assert isinstance(given.source, StoredArray)
     lengths = given.source.layout.chunk_shape
     places = (
-        positions if axis in given.axes else positions.start // length
-        for axis, (positions, length) in enumerate(zip(given.positions, lengths))
+        given.positions[axis] if axis in given.axes else given.region[axis].start // length
+        for axis, length in enumerate(lengths)
     )
-    return given.source_token, given.axes, *places
+    return given.source.token, given.axes, *places

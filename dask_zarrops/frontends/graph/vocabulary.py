@@ -6,7 +6,9 @@ from math import prod
 
 from dask.utils import key_split
 
-from dask_zarrops.plan.expressions import Call, Coarsened, Input, within
+from dask_zarrops.plan.expressions import Call, Expr, Input, within
+from dask_zarrops.plan.positions import Picks, Positions, covering
+from dask_zarrops.plan.sources import Node
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.storage.array import StoredArray
 
@@ -63,18 +65,32 @@ def source_text(inputs: Iterable[Input]) -> str:
 
 
 def steps_of(view: ArrayView) -> list[str]:
-    """In the segment that has the most."""
-    each = (within([segment.expression]) for segment in view.segments)
-    names = ([e.operation.name for e in own if isinstance(e, Call)] for own in each)
-    return max(names, key=len, default=[])
+    """Return the steps between the read and a view, in the segment that has the most."""
+    return max((_steps_in(segment.expression) for segment in view.segments), key=len, default=[])
+
+
+def _steps_in(expression: Expr) -> list[str]:
+    names = []
+    for step in within([expression]):
+        if isinstance(step, Call):
+            names.append(step.operation.name)
+        elif isinstance(step, Input) and isinstance(step.source, Node):
+            names += [*steps_of(step.source.inputs[0]), step.source.name]
+    return names
 
 
 def _label(given: Input) -> str:
-    if isinstance(given.source, Coarsened):
-        return f"coarsened {source_text(given.source.view.inputs)}"
+    if isinstance(given.source, Node):
+        return source_text(inner for view in given.source.inputs for inner in view.inputs)
     if not isinstance(array := given.source, StoredArray):
         return ""
-    if prod(map(len, given.region)) == prod(array.layout.shape):
+    if not given.has_picks and prod(map(len, given.region)) == prod(array.layout.shape):
         return array.location.label
-    steps = (f"{p.start}:{p[-1] + 1}" + f":{p.step}" * (p.step > 1) for p in given.region)
-    return f"{array.location.label}[{', '.join(steps)}]"
+    return f"{array.location.label}[{', '.join(map(_index_text, given.positions))}]"
+
+
+def _index_text(positions: Positions) -> str:
+    if isinstance(positions, Picks):
+        return f"{len(positions):,} picked"
+    span = covering(positions)
+    return f"{span.start}:{span[-1] + 1}" + (f":{span.step}" if span.step > 1 else "")

@@ -29,7 +29,7 @@ from dask_zarrops.frontends.graph.nodes import (
 )
 from dask_zarrops.frontends.graph.trace.elementwise import operation_of
 from dask_zarrops.kernels.blocks import HostArray
-from dask_zarrops.plan.expressions import Chunks
+from dask_zarrops.plan.sources import Chunks
 from dask_zarrops.planner.requests import Output
 
 

@@ -146,7 +146,7 @@ class StoreBackend(Location):
 
     def names(self) -> list[str]:
         stores.forget_listings(self.store)
-        listing = self._start(_listed, self.store.list_dir, self._path)
+        listing = self._start(_listed, partial(stores.names_in, self.store), self._path)
         return sorted({name.strip("/") for name in self._wait(listing, "", self.unreadable)} - {""})
 
     def keys(self) -> Iterator[str]:

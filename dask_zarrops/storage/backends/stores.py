@@ -5,6 +5,7 @@ import posixpath
 import threading
 import uuid
 import weakref
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from typing import Any
 
@@ -242,3 +243,14 @@ def has_glob(store: Store, key: str) -> bool:
     return isinstance(inner, FsspecStore) and not set("*?[").isdisjoint(
         _file_system(inner)[1] + key
     )
+
+
+async def names_in(store: Store, folder: str) -> AsyncIterator[str]:
+    """Yield what ``list_dir`` does. Over obstore, zarr 3.1 raises if the folder has a marker."""
+    if type(store) is not ObjectStore:
+        async for name in store.list_dir(folder):
+            yield name
+        return
+    listing = await store.store.list_with_delimiter_async(folder)
+    for path in (*listing["common_prefixes"], *(entry["path"] for entry in listing["objects"])):
+        yield path.removeprefix(folder)

@@ -99,7 +99,8 @@ class CompiledLoop:
         listing = listed(layout, regions, range(sum(counts)))
         run = run_for(self._array, listing, self._meter)
         corners = as_stored(layout, listing.corners)
-        buffer = np.empty(max(map(prod, shapes)) * layout.dtype.itemsize, np.uint8)
+        # The array that owns the memory has a block's shape, so a lone block need not be copied.
+        buffer = np.empty(max(shapes, key=prod), layout.dtype).reshape(-1).view(np.uint8)
         scratch, rooms = self._pack, as_stored(layout, np.array(shapes))
         for (first, stop), shape, room in zip(pairwise([0, *accumulate(counts)]), shapes, rooms):
             window, placed = Window(room, corners), 0

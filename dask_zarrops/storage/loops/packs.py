@@ -1,6 +1,6 @@
 """The values of a region, by whichever loop can read it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, tee
 from math import prod
 
@@ -52,14 +52,38 @@ def packs(
         yield absent, array.layout.fill
 
 
-def compiled_blocks(
-    array: StoredArray, region: Region, boxes: Iterable[Region], meter: Meter
+def blocks_of(
+    array: StoredArray, regions: Sequence[Region], tile_shape: Shape, meter: Meter, compiled: bool
 ) -> Iterator[HostArray]:
-    """The values in each box of a region that has an ``encoding_for`` it, in one reused buffer."""
-    encoding = encoding_for(array, region)
+    """Yield the values in each region. A block may be a view of a buffer that the next overwrites.
+
+    The regions are all part of one ``lattice_of``. Requests run ahead over those that follow.
+    """
+    lattice = lattice_of(regions[0], array.shape)
+    if compiled and encoding_for(array, lattice):
+        return _compiled_blocks(array, regions, meter)
+    boxes = [tuple(map(_place_in, lattice, region)) for region in regions]
+    return (block for _, block in array.blocks(lattice, lambda: boxes, tile_shape, meter))
+
+
+def lattice_of(region: Region, shape: Shape) -> Region:
+    """Return a rising region carried on, with the same steps, to both ends of each axis."""
+    steps = (positions.step if len(positions) > 1 else 1 for positions in region)
+    return tuple([range(p.start % step, n, step) for p, step, n in zip(region, steps, shape)])
+
+
+def _place_in(lattice: range, positions: range) -> range:
+    first = positions.start // lattice.step
+    return range(first, first + len(positions))
+
+
+def _compiled_blocks(
+    array: StoredArray, regions: Iterable[Region], meter: Meter
+) -> Iterator[HostArray]:
+    encoding = encoding_for(array, grid.whole(array.shape))
     assert encoding
     loop = CompiledLoop(array, encoding, meter)
-    yield from loop.blocks(grid.part_of(region, box) for box in boxes)
+    yield from loop.blocks(regions)
     array.check_metadata(must_exist=loop.met_absent)
 
 
@@ -76,7 +100,8 @@ def chunks_in(
     tiles = (tile for box in boxes for tile in grid.walk_box(region, box, tile_shape))
     if compiled:
         given, wanted = tee(map(grid.box_of, tiles))
-        yield from zip(given, compiled_blocks(array, region, wanted, meter), strict=True)
+        regions = (grid.part_of(region, box) for box in wanted)
+        yield from zip(given, _compiled_blocks(array, regions, meter), strict=True)
     else:
         decoded = array.buffer()
         for key, cells, data in array.pieces(region, tiles, meter, reuses=True):

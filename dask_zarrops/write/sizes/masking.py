@@ -14,8 +14,9 @@ from dask_zarrops.kernels.blocks import Block, HostArray, flattened, namespace, 
 from dask_zarrops.kernels.residency import beside
 from dask_zarrops.metrics import metered
 from dask_zarrops.plan.expressions import Evaluator, Expr, Input
+from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.views import ArrayView
-from dask_zarrops.planner.partition import Partition, batch_count, share
+from dask_zarrops.planner.partition import batch_count, share
 from dask_zarrops.write.sizes.tiling import Extent, Runs
 
 

@@ -25,8 +25,8 @@ from dask_zarrops.execute.layers import NamedTask
 from dask_zarrops.frontends.graph.results import ArrayDelayed
 from dask_zarrops.frontends.graph.selections import Selection, is_masked_by_block, selection_in
 from dask_zarrops.frontends.opening import open_source
+from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.views import ArrayView
-from dask_zarrops.planner.partition import Partition
 from dask_zarrops.write.sizes.masking import (
     MaskedView,
     evaluated,

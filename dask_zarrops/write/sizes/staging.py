@@ -20,7 +20,7 @@ from dask_zarrops.errors import WriteError
 from dask_zarrops.kernels.blocks import DType, HostArray, Shape, to_host
 from dask_zarrops.kernels.fill import is_fill
 from dask_zarrops.metrics import Meter, metered
-from dask_zarrops.plan.expressions import Chunks
+from dask_zarrops.plan.sources import Chunks
 from dask_zarrops.storage.backends.location import Bytes, Request
 from dask_zarrops.storage.grid import Region
 from dask_zarrops.write.commit.workspace import Workspace

@@ -17,7 +17,7 @@ from dask_zarrops.config import current_settings
 from dask_zarrops.frontends.opening import Axis, Opened, Options, open_numbers
 from dask_zarrops.kernels.blocks import DType, HostArray
 from dask_zarrops.plan.aggregations import Terms
-from dask_zarrops.plan.expressions import Codes
+from dask_zarrops.plan.sources import Codes
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.reducers.base import Statistic
 from dask_zarrops.reducers.binning import Binning
@@ -182,7 +182,7 @@ class Groups:
         operands, codes, sought = self._operands, self._labels.codes, self._labels.sought
         if codes is None or sought is None or not self._suits_numbering(codes, sought):
             return LazyResult(operands, Labelled(statistic, self._labelling)), [self._count]
-        by = Opened(self._settings, ArrayView.of(Codes(codes), codes.shape))
+        by = Opened(self._settings, ArrayView.of(Codes(codes)))
         operands = replace(operands, sources=replace(operands.sources, by=by), groups=sought.size)
         return LazyResult(operands, statistic), []
 

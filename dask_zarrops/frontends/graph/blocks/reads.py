@@ -12,7 +12,7 @@ import zarr
 from dask.array.core import finalize, getter
 from dask.base import tokenize
 from dask.blockwise import Blockwise, blockwise
-from dask.highlevelgraph import MaterializedLayer
+from dask.highlevelgraph import Layer, MaterializedLayer
 from dask.layers import ArraySliceDep
 from dask.task_spec import DataNode, Task, TaskRef
 
@@ -31,15 +31,21 @@ from dask_zarrops.frontends.graph.nodes import (
     outcome_of,
 )
 from dask_zarrops.frontends.graph.portions import INDEXING
-from dask_zarrops.frontends.graph.trace.lineage import MAX_STEPS, Lineage, Tracer
-from dask_zarrops.frontends.graph.trace.reads import zarr_array_of
+from dask_zarrops.frontends.graph.trace.lineage import Lineage
+from dask_zarrops.frontends.graph.trace.reads import may_read_zarr, zarr_array_of
+from dask_zarrops.frontends.graph.trace.takes import is_take
+from dask_zarrops.frontends.graph.tracer import MAX_STEPS, Tracer
 from dask_zarrops.frontends.graph.vocabulary import source_text, steps_of
-from dask_zarrops.plan.expressions import Chunks
+from dask_zarrops.plan.grids import Partition
+from dask_zarrops.plan.nodes.coarsened import Coarsened
+from dask_zarrops.plan.sources import Chunks
 from dask_zarrops.plan.views import ArrayView
-from dask_zarrops.planner.traffic import Traffic, block_traffic
+from dask_zarrops.planner.operands import operand_keys
+from dask_zarrops.planner.visits import Traffic, block_traffic
+from dask_zarrops.planner.windows import compiles_for_blocks
 from dask_zarrops.storage.equivalence import reason_to_use_zarr
 
-_MOVES = ("getitem-", "rechunk-", "concatenate-", "stack-", "coarsen-")
+_MOVES = ("getitem-", "shuffle-", "vindex-", "rechunk-", "concatenate-", "stack-", "coarsen-")
 _REORDERINGS = ("transpose-", "swapaxes-")
 """After these, stock's blocks are views in another memory order, which a function may count on."""
 _MAX_LOCAL_EXCESS = 1.25
@@ -55,6 +61,9 @@ class ReadRewriter:
         self._consumers = consumers_in({name: draft.needs[name] for name in self._used})
         self._reads: dict[str, str] = {}
         """Those that may be replaced, each with the memory order of its blocks."""
+        self._lookups = set(filter(self._is_lookup, self._used))
+        self._foldable: set[str] = set()
+        """Those of them that may also do the steps that follow."""
 
     def rewrite(self) -> None:
         draft = self._draft
@@ -63,6 +72,8 @@ class ReadRewriter:
                 continue
             if order := draft.attempt(name, "reading", partial(self._order_of, name, array)):
                 self._reads[name] = order
+                if order == "C" and not self._decisions.may_be_overwritten({name}):
+                    self._foldable.add(name)
         for name, lineage in list(self._outermost()):
             self._replace(name, lineage)
 
@@ -77,6 +88,7 @@ class ReadRewriter:
             lineage = outcome_of(partial(self._lineage, name)) if name in candidates else None
             if isinstance(lineage, Lineage):
                 yield name, lineage
+                pending += sorted(source.token for source in lineage.view.computed)
             else:
                 pending += sorted(draft.needs[name], key=str)
 
@@ -93,12 +105,13 @@ class ReadRewriter:
     def _candidates(self) -> set[str]:
         """The reads, and the layers that by their names alone may be views of those.
 
-        It climbs a level at a time, to the layers whose inputs are all known to be such, or constant.
+        It climbs a level at a time, to the layers whose inputs are all known to be such, or constant,
+        or looked up by a list, as a climatology is.
         """
-        draft, is_at_risk = self._draft, self._decisions.may_be_overwritten
-        level = {n for n, order in self._reads.items() if order == "C" and not is_at_risk({n})}
+        draft = self._draft
         roots = {n for n in self._used if not draft.needs[n] and type(draft.layers[n]) is Blockwise}
-        found, known = set(self._reads), level | (roots - self._reads.keys())
+        level = self._foldable | self._lookups
+        found, known = set(self._reads) | self._lookups, level | (roots - self._reads.keys())
         for _ in range(MAX_STEPS):
             users = {user for name in level for user in self._consumers.get(name, ())}
             level = {n for n in users - known if draft.needs[n] <= known and self._may_fold(n)}
@@ -107,6 +120,11 @@ class ReadRewriter:
             if not level:
                 break
         return found
+
+    def _is_lookup(self, name: str) -> bool:
+        layer = self._draft.layers[name]
+        is_listed = str(name).startswith("getitem-") and type(layer) is MaterializedLayer
+        return is_listed and is_take(name, layer) and self._may_fold(name)
 
     def _may_fold(self, name: str) -> bool:
         layers = self._draft.layers
@@ -122,12 +140,17 @@ class ReadRewriter:
             return self._tracer.trace(name)
         draft = self._draft
         within = ancestors(draft.needs, [name])
-        steps = (n for n in within - {name} if draft.needs[n] or n in self._reads)
-        if any(n in draft.outputs or not self._consumers[n] <= within for n in steps):
-            return None  # What is shared would be read and computed twice.
-        if any(map(self._cuts_through_chunks, within)):
-            return None
+        looks_up = not within.isdisjoint(self._lookups)
+        if not (looks_up or self._may_read_together(name, within)):
+            return None  # Found without tracing, which takes time for each task.
         lineage = self._tracer.trace(name)
+        operands: dict[str, set[str]] = {source.token: set() for source in lineage.view.computed}
+        if looks_up:
+            within = ancestors(draft.needs | operands, [name]) - operands.keys()
+            if not self._may_read_together(name, within):
+                return None
+        elif operands:
+            return None  # Dask's own tasks take them as well, and need not be listed.
         shape = lineage.view.shape
         is_broadcast = any(
             own is None and len(span) > 1
@@ -142,6 +165,15 @@ class ReadRewriter:
         if _may_read_later(lineage, within) and unknown.after([name], draft.layers.keys()):
             return None
         return lineage
+
+    def _may_read_together(self, name: str, within: set[str]) -> bool:
+        """Whether these layers serve only this one. What is shared would be read and computed twice."""
+        draft = self._draft
+        reads = {other for other in within if may_read_zarr(draft.layers[other])}
+        steps = (n for n in within - {name} if draft.needs[n] or n in reads)
+        if any(n in draft.outputs or not self._consumers[n] <= within for n in steps):
+            return False
+        return reads <= self._foldable and not any(map(self._cuts_through_chunks, within))
 
     def _cuts_through_chunks(self, name: str) -> bool:
         """For a rechunk, found from what it declares, which is far sooner than from its tasks."""
@@ -178,17 +210,17 @@ class ReadRewriter:
         order = self._reads.get(name, "C") if is_handed_on else None
         awaited = sorted(self._awaited(name, lineage))
         holder = f"zarr-source-{tokenize(name, order, awaited)}"
-        slicer = DataNode(holder, BlockSlicer(view, order))
+        slicer = DataNode(
+            holder, BlockSlicer(view, order, compiles_for_blocks(view, self._decisions.settings))
+        )
         results = [TaskRef(key) for other in awaited for key in self._result_keys(other)]
         task = Task(holder, _first, slicer, *results) if awaited else slicer
-        axes = tuple(range(len(view.shape)))
-        arguments = TaskRef(holder), None, ArraySliceDep(lineage.chunks), axes
-        layer = blockwise(getter, name, axes, *arguments, numblocks={}, _data_producer=True)
+        layer = (_with_operands if view.computed else _slices_of)(name, holder, lineage)
         draft.put(holder, MaterializedLayer({holder: task}), awaited)
-        draft.put(name, layer, [holder])
+        draft.put(name, layer, [holder, *(source.token for source in view.computed)])
         layer.annotations = draft.layers[holder].annotations = None
         self._read_into_result(name, holder, lineage)
-        for own in view.coarsened:
+        for own in view.sources(Coarsened):
             text = f"{own.statistic.kind} of each window of {source_text(own.view.inputs)}"
             draft.note(name, Change.COARSENED, text)
         steps = ", ".join(steps_of(view))
@@ -199,7 +231,7 @@ class ReadRewriter:
         draft, view, settings = self._draft, lineage.view, self._decisions.settings
         size = prod(view.shape) * view.dtype.itemsize
         is_near = not (settings.is_on_cluster or any(own.location.is_remote for own in view.stored))
-        is_quick = is_near and size <= _MAX_TASKS_IN_ONE * settings.task_bytes
+        is_quick = is_near and not view.computed and size <= _MAX_TASKS_IN_ONE * settings.task_bytes
         users = self._consumers[name]
         if not is_quick or len(users) != 1 or name in draft.outputs or self._reads.get(name) == "F":
             return
@@ -230,12 +262,32 @@ class ReadRewriter:
         return sorted(self._draft.layers[name].get_output_keys(), key=str)
 
 
+def _slices_of(name: str, holder: str, lineage: Lineage) -> Layer:
+    """Return a layer of Dask's ``getter``, so that Dask fuses and culls it as it would a read."""
+    axes = tuple(range(len(lineage.chunks)))
+    arguments = TaskRef(holder), None, ArraySliceDep(lineage.chunks), axes
+    return blockwise(getter, name, axes, *arguments, numblocks={}, _data_producer=True)
+
+
+def _with_operands(name: str, holder: str, lineage: Lineage) -> Layer:
+    """Return a layer whose tasks are each handed the blocks of operands that they need."""
+    blocks, tasks = Partition.of_blocks(lineage.chunks), {}
+    for index in blocks.indices():
+        key, box = (name, *index), blocks.box(index)
+        operands = map(TaskRef, operand_keys([lineage.view], box))
+        tasks[key] = Task(
+            key, BlockSlicer.with_operands, TaskRef(holder), DataNode(None, box), *operands
+        )
+    return MaterializedLayer(tasks)
+
+
 def _may_read_later(lineage: Lineage, layers: set[str]) -> bool:
     """Whether we could read a chunk later than stock does, as after a rechunk or if it is used twice."""
     if any(str(name).startswith("rechunk-") for name in layers):
         return True
-    uses = [given.source_token for segment in lineage.view.segments for given in segment.inputs]
-    return len(set(uses)) < len(uses)
+    inputs = [given for segment in lineage.view.segments for given in segment.inputs]
+    uses = [given.source.token for given in inputs]
+    return len(set(uses)) < len(uses) or any(given.has_picks for given in lineage.view.all_inputs)
 
 
 def _traffic(view: ArrayView, chunks: Chunks) -> dict[str, Traffic]:

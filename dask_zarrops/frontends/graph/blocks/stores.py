@@ -21,7 +21,7 @@ from dask_zarrops.frontends.graph.nodes import Unfusable, ancestors
 from dask_zarrops.frontends.graph.portions import is_wholly_used
 from dask_zarrops.frontends.graph.trace.stores import is_store, store_call, target_of
 from dask_zarrops.kernels.blocks import Shape
-from dask_zarrops.plan.expressions import Chunks
+from dask_zarrops.plan.sources import Chunks
 from dask_zarrops.plan.views import index_for
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray

@@ -12,9 +12,8 @@ from dask_zarrops.frontends.graph.nodes import Invocation, Unfusable
 from dask_zarrops.frontends.graph.trace.declarations import Declarations
 from dask_zarrops.frontends.graph.trace.lineage import Lineage
 from dask_zarrops.kernels.blocks import native
-from dask_zarrops.plan.expressions import DaskBlocks
+from dask_zarrops.plan.sources import DaskBlocks
 from dask_zarrops.plan.views import ArrayView
-from dask_zarrops.planner.partition import Partition
 from dask_zarrops.planner.requests import OnDevice
 
 _STAYS = "CuPy blocks are fused only in a reduction of one whole array"
@@ -39,8 +38,7 @@ class DeviceBlocks:
             raise Unfusable(doubt)
         described: Any = self._graph.layers[name].collection_annotations
         blocks = DaskBlocks(name, described["chunks"], native(described["dtype"]), True)
-        shape = tuple(cuts[-1] for cuts in Partition.of_blocks(blocks.chunks).cuts)
-        return Lineage(ArrayView.of(blocks, shape), described["chunks"])
+        return Lineage(ArrayView.of(blocks), described["chunks"])
 
     def operands(self, layer: Blockwise, call: Invocation) -> list[Lineage]:
         raise Unfusable(_STAYS)

@@ -23,7 +23,7 @@ from dask_zarrops.frontends.graph.trace.trees import unrecognised
 from dask_zarrops.kernels.batches import NaNs
 from dask_zarrops.kernels.blocks import DType
 from dask_zarrops.plan.aggregations import Terms
-from dask_zarrops.plan.expressions import Codes
+from dask_zarrops.plan.sources import Codes
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.planner.requests import Field, Output, Request
 from dask_zarrops.reducers.base import VALUES, Progress, Reducers, Result, Statistic
@@ -66,7 +66,7 @@ def _fused(found: FloxGraph, settings: Settings, sources: Sources) -> Fusion:
         by = sources.operands(found.bottom, found.first)[1].view
     else:
         axes = [*[None] * len(kept), *range(numbering.codes.ndim)]
-        by = ArrayView.of(Codes(numbering.codes), numbering.codes.shape).spread(axes, view.shape)
+        by = ArrayView.of(Codes(numbering.codes)).spread(axes, view.shape)
     if by.dtype.kind != "i":
         raise unfamiliar()
     dtype = np.dtype(found.aggregation.dtype["final"])

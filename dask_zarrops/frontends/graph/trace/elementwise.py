@@ -21,7 +21,8 @@ from dask_zarrops.frontends.graph.nodes import (
 )
 from dask_zarrops.frontends.graph.vocabulary import user_word
 from dask_zarrops.kernels.blocks import HostArray
-from dask_zarrops.plan.expressions import Chunks, Operation
+from dask_zarrops.plan.expressions import Operation
+from dask_zarrops.plan.sources import Chunks
 
 _OPERATORS = "abs add and_ eq floordiv ge gt invert le lshift lt mod mul ne neg or_ pos pow rshift sub truediv xor"
 _FUNCTIONS = {

@@ -26,8 +26,8 @@ from dask_zarrops.frontends.graph.nodes import (
 )
 from dask_zarrops.kernels.blocks import HostArray, Shape
 from dask_zarrops.plan.boxes import slices_of
-from dask_zarrops.plan.expressions import Chunks
-from dask_zarrops.planner.partition import Partition
+from dask_zarrops.plan.grids import Partition
+from dask_zarrops.plan.sources import Chunks
 
 _RESULT = re.compile(r"groupby_\w+-[0-9a-f]{32}")
 

@@ -17,7 +17,8 @@ from dask_zarrops.errors import SourceError
 from dask_zarrops.execute.blocks import ViewSlicer
 from dask_zarrops.frontends.graph.nodes import Invocation, Operand, Unfusable, unwrapped
 from dask_zarrops.kernels.blocks import native
-from dask_zarrops.plan.expressions import Chunks, Input, Operation, with_inputs
+from dask_zarrops.plan.expressions import Input, Operation, with_inputs
+from dask_zarrops.plan.sources import Chunks
 from dask_zarrops.plan.views import ArrayView, applied, index_for
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.location import Readable
@@ -55,7 +56,7 @@ def trusting(view: ArrayView) -> ArrayView:
 
     def changed(given: Input) -> Input:
         assert isinstance(given.source, StoredArray)
-        return given.like(source=replace(given.source, trust_seconds=_TRUST_SECONDS))
+        return replace(given, source=replace(given.source, trust_seconds=_TRUST_SECONDS))
 
     return view.mapped(lambda expression: with_inputs(expression, changed), view.dtype)
 

@@ -23,7 +23,8 @@ from dask_zarrops.frontends.graph.nodes import (
     reference,
     unknown,
 )
-from dask_zarrops.plan.expressions import Chunks, Index
+from dask_zarrops.plan.expressions import Index
+from dask_zarrops.plan.sources import Chunks
 
 _GETITEMS = (getitem, operator.getitem)
 _CONCATENATE_SHAPED = getattr(dask.array.core, "concatenate_shaped", object())

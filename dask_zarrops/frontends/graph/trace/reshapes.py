@@ -18,7 +18,7 @@ from dask_zarrops.frontends.graph.nodes import (
     unknown,
 )
 from dask_zarrops.frontends.graph.trace.regroup import block_grid
-from dask_zarrops.plan.expressions import Chunks
+from dask_zarrops.plan.sources import Chunks
 
 
 def is_p2p_rechunk(layer: Layer) -> bool:

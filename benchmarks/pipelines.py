@@ -1,0 +1,124 @@
+"""Whole analyses, unchanged: selections, anomalies and chains of reductions."""
+
+from contextlib import nullcontext
+from functools import partial
+from importlib import import_module
+from statistics import geometric_mean
+
+import numpy as np
+import xarray as xr
+import zarr
+
+import dask_zarrops as zo
+from benchmarks.axes import opened, paths_in
+from benchmarks.harness import ratio, row, seconds, table
+
+
+def anomaly(array, by):
+    return array.groupby(by) - array.groupby(by).mean()
+
+
+def area_mean(array):
+    return array.weighted(np.cos(np.deg2rad(array.lat))).mean(("lat", "lon"))
+
+
+def _winter(ds, _):
+    return ds.t2m.sel(time=ds.time.dt.season == "DJF").mean("time")
+
+
+def _box(ds, _):
+    wrapped = ds.t2m.assign_coords(lon=(ds.lon + 180) % 360 - 180).sortby("lon")
+    return area_mean(wrapped.sel(lat=slice(20, 70), lon=slice(-60, 40)))
+
+
+def _stations(ds, _):
+    places = np.random.default_rng(0).uniform((-85, 0), (85, 360), (200, 2))
+    lat, lon = (xr.DataArray(along, dims="station") for along in places.T)
+    return ds.t2m.sel(lat=lat, lon=lon, method="nearest")
+
+
+def _cohort(gt, _):
+    random = np.random.default_rng(0)
+    mask = random.random(gt.shape[0]) < 0.5
+    samples = np.sort(random.choice(gt.shape[1], gt.shape[1] // 4, replace=False))
+    return (gt[mask][:, samples] > 0).sum(axis=(1, 2))
+
+
+def _saved(ds, target):
+    anomalies = anomaly(ds.sst, "time.month").chunk(time=10).drop_encoding()
+    anomalies.to_dataset(name="sst").to_zarr(target, consolidated=False)
+    return f"{target}/sst"
+
+
+def _eddies(ds, _):
+    u, v = (wind - wind.mean("lon") for wind in (ds.u, ds.v))
+    return (u * v).mean("lon").groupby("time.month").mean()
+
+
+def dosage(block):
+    return block[..., 0] + block[..., 1]
+
+
+JOBS = [
+    ('`t2m.sel(time=season == "DJF").mean("time")`', "ds", 2.5, _winter),
+    ("longitudes wrapped by `sortby`, a box, `area_mean`", "ds", 3.5, _box),
+    ('200 stations by `sel(..., method="nearest")`', "ds", 2.5, _stations),
+    ("`(gt[mask][:, samples] > 0).sum(axis=(1, 2))`", "gt", 2.5, _cohort),
+    (
+        '`t2m.groupby("time.month").median()`',
+        "ds",
+        3.5,
+        lambda ds, _: ds.t2m.groupby("time.month").median(),
+    ),
+    (
+        '`anomaly(t2m, "time.month").std("time")`',
+        "ds",
+        7,
+        lambda ds, _: anomaly(ds.t2m, "time.month").std("time"),
+    ),
+    (
+        '`area_mean(anomaly(sst, "time.dayofyear"))`',
+        "ds",
+        4.5,
+        lambda ds, _: area_mean(anomaly(ds.sst, "time.dayofyear")),
+    ),
+    ('`anomaly(sst, "time.month").chunk(time=10)`, saved', "ds", 3, _saved),
+    ("`(gt < 0).any(axis=2).sum(axis=1)`", "gt", 5, lambda gt, _: (gt < 0).any(axis=2).sum(axis=1)),
+    ("`u` and `v` less their zonal means, the product's zonal mean, by month", "ds", 4, _eddies),
+    (
+        "`gt.map_blocks(dosage, drop_axis=2).sum(axis=0)`",
+        "gt",
+        1.2,
+        lambda gt, _: gt.map_blocks(dosage, drop_axis=2, dtype=gt.dtype).sum(axis=0),
+    ),
+]
+
+
+def done(job, data, path, target, plugin):
+    """Return the job's values, or the path that it saved them to."""
+    with zo.enable() if plugin else nullcontext():
+        result = job(opened(data, path), target)
+        return result if isinstance(result, str) else np.asarray(result.compute())
+
+
+def _values(result):
+    return zarr.open_array(result)[:] if isinstance(result, str) else result
+
+
+def run(bench):
+    # Stock is timed with all the help that it can have.
+    for name in () if bench.small else ("flox", "numbagg"):
+        import_module(name)
+    paths, target = paths_in(bench), bench.fresh("out.zarr")
+    table("Pipelines", "job", "stock", "plugin", "over stock")
+    gains = []
+    for title, data, least, job in JOBS:
+        contenders = {
+            name: partial(done, job, data, paths[data], target, name == "plugin")
+            for name in ("stock", "plugin")
+        }
+        before = partial(bench.fresh, "out.zarr")
+        took = bench.race(contenders, before=before, answer=_values, rounding=1e-3)
+        gains.append(took["stock"] / took["plugin"])
+        row(title, seconds(took["stock"]), seconds(took["plugin"]), ratio(gains[-1], least))
+    row("geometric mean", "", "", ratio(geometric_mean(gains)))

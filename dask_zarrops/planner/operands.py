@@ -1,0 +1,60 @@
+"""Which blocks of computed operands a task has to be handed."""
+
+from collections.abc import Iterable, Iterator
+from itertools import product
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from dask_zarrops.kernels.blocks import HostArray
+from dask_zarrops.plan.boxes import intersection, relative
+from dask_zarrops.plan.expressions import Input
+from dask_zarrops.plan.grids import cell_numbers, grid_for
+from dask_zarrops.plan.positions import Picks, Positions
+from dask_zarrops.plan.sources import Computed, Node
+from dask_zarrops.plan.views import ArrayView
+from dask_zarrops.storage.grid import Region
+
+BlockKey: TypeAlias = tuple[Any, ...]
+
+
+def operand_keys(views: Iterable[ArrayView], box: Region) -> list[BlockKey]:
+    """Return the keys of the blocks that a box of some views is made from, in a fixed order."""
+    seen: set[object] = set()
+    return sorted({key for view in views for key in _keys_behind(view, box, seen)})
+
+
+def _keys_behind(view: ArrayView, box: Region, seen: set[object]) -> Iterator[BlockKey]:
+    if not view.computed:
+        return
+    for segment in view.tree.meeting(box):
+        inside = relative(intersection(box, segment.box), segment.box)
+        for given in segment.inputs:
+            if isinstance(given.source, Computed | Node):
+                yield from _keys_of(given.indexed(inside), seen)
+
+
+def _keys_of(given: Input, seen: set[object]) -> Iterator[BlockKey]:
+    source = given.source
+    if (mark := (source.token, given.positions)) in seen:
+        return
+    seen.add(mark)
+    if isinstance(source, Computed):
+        yield from product(
+            [source.token], *map(_blocks_met, given.positions, source.partition.edges)
+        )
+    elif isinstance(source, Node):
+        around = tuple(range(span[0], span[-1] + 1) for span in given.region)
+        for view, box in zip(source.inputs, source.needs(around)):
+            yield from _keys_behind(view, box, seen)
+
+
+def _blocks_met(positions: Positions, edges: HostArray) -> list[int]:
+    if edges.size == 2:
+        return [0]
+    if isinstance(positions, Picks):
+        indices = positions.indices
+    else:
+        indices = positions.start + positions.step * grid_for(positions, edges).edges[:-1]
+    numbers: list[int] = np.unique(cell_numbers(indices, edges)).tolist()
+    return numbers

@@ -1,0 +1,87 @@
+"""Making the nodes that run inside a task, and choosing the boxes that each is evaluated in."""
+
+from collections.abc import Collection
+from math import prod
+
+import numpy as np
+
+from dask_zarrops.config import Settings
+from dask_zarrops.kernels.blocks import DType, HostArray
+from dask_zarrops.plan.aggregations import Aggregation, Plan, Terms
+from dask_zarrops.plan.grids import Partition, cell_numbers
+from dask_zarrops.plan.nodes.points import Points
+from dask_zarrops.plan.nodes.reduce import Reduce
+from dask_zarrops.plan.positions import positions_of
+from dask_zarrops.plan.views import ArrayView
+from dask_zarrops.planner.axes import AxisCuts, plan_axes
+from dask_zarrops.planner.requests import Request
+from dask_zarrops.planner.windows import WINDOW_BYTES
+from dask_zarrops.storage import grid
+
+_MAX_NESTED = 4
+"""Each reduction computes again the elementwise steps since the read, so a long chain is staged."""
+
+
+def reduced_in_task(request: Request, cast_to: DType | None) -> ArrayView | None:
+    """Return a reduction as a view, if the axes that it reduces lie within one window of a task.
+
+    Any other is an earlier stage, whose result is computed before the tasks that use it.
+    """
+    aggregation, statistic, settings = request.aggregation, request.statistic, request.settings
+    terms, kept = aggregation.terms, tuple(sorted(aggregation.kept))
+    is_simple = statistic.passes == 1 and not (terms.by or terms.selection or request.maker)
+    if not (is_simple and kept) or max(map(_nesting, terms)) >= _MAX_NESTED:
+        return None
+    axes = plan_axes(Plan((aggregation,)), settings)
+    element_bytes = _element_bytes(terms)
+    for axis in kept:
+        axes[axis].together = 1
+    is_cut = any(along.units > 1 for axis, along in enumerate(axes) if axis not in kept)
+    most = min(settings.batch_bytes, settings.task_bytes) // 4 if is_cut else settings.task_bytes
+    if prod(along.extent for along in axes) * element_bytes > most:
+        return None
+    _join(axes, kept, element_bytes, settings)
+    partition = Partition(tuple(axes[axis].cuts() for axis in kept))
+    node = Reduce(terms, kept, statistic, partition, cast_to)
+    return ArrayView.of(node).transposed([kept.index(axis) for axis in aggregation.kept])
+
+
+def at_points(view: ArrayView, coordinates: dict[int, HostArray], settings: Settings) -> ArrayView:
+    """Return a view's values at some points, which go along the first axis.
+
+    The node has the points of each chunk together, so that it reads that chunk once and no other.
+    """
+    axes = plan_axes(Plan((Aggregation(Terms((view,))),)), settings)
+    for along in axes:
+        along.together = 1
+    cells = [cell_numbers(own, np.array(axes[axis].cuts())) for axis, own in coordinates.items()]
+    order = np.lexsort(cells[::-1])
+    starts = np.flatnonzero(np.diff(np.array(cells)[:, order], prepend=-1).any(axis=0))
+    others = [axis for axis in range(len(axes)) if axis not in coordinates]
+    _join(axes, others, _element_bytes(Terms((view,))), settings)
+    cuts = ((*starts.tolist(), order.size), *(axes[axis].cuts() for axis in others))
+    node = Points(view, {axis: own[order] for axis, own in coordinates.items()}, Partition(cuts))
+    as_asked = positions_of(np.argsort(order))
+    return ArrayView.of(node).indexed((as_asked, *grid.whole(node.shape[1:])))
+
+
+def _join(
+    axes: list[AxisCuts], free: Collection[int], element_bytes: int, settings: Settings
+) -> None:
+    """Put small chunks together along the free axes, from the last, until they fill a window."""
+    most = min(WINDOW_BYTES, settings.task_bytes // 4, settings.batch_bytes // 8)
+    for axis in sorted(free, reverse=True):
+        room = most // (prod(along.extent for along in axes) * element_bytes)
+        axes[axis].together = max(1, min(room, axes[axis].units))
+
+
+def _element_bytes(terms: Terms[ArrayView]) -> int:
+    """Return the most that is held for each element, of the terms and of what they are made from."""
+    made = sum(view.dtype.itemsize for view in terms)
+    read = {i.token: i for view in terms for i in view.segments[0].inputs if None not in i.axes}
+    return max(made, sum(given.dtype.itemsize for given in read.values()))
+
+
+def _nesting(view: ArrayView) -> int:
+    nodes = (given.source for given in view.inputs if isinstance(given.source, Reduce))
+    return max((1 + _nesting(inner) for node in nodes for inner in node.inputs), default=0)

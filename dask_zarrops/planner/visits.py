@@ -1,0 +1,229 @@
+"""How often the chunks behind some inputs are decoded, if each of many boxes is read by itself."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from math import prod
+from operator import add
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_zarrops.kernels.blocks import HostArray
+from dask_zarrops.plan.expressions import Input
+from dask_zarrops.plan.grids import cell_numbers
+from dask_zarrops.plan.positions import Picks, Positions
+from dask_zarrops.plan.sources import Node, Spans, cuts_of
+from dask_zarrops.plan.views import ArrayView
+from dask_zarrops.storage.array import StoredArray
+from dask_zarrops.storage.grid import Region
+
+_MAX_DECODINGS = 3
+
+
+class Traffic(NamedTuple):
+    """In one pass."""
+
+    chunks: int = 0
+    distinct_bytes: int = 0
+    decoded_bytes: int = 0
+    """More, where boxes cut through chunks."""
+
+    def is_excessive(self, negligible_bytes: int) -> bool:
+        """Saving an array and loading it again takes about as long as decoding it twice more."""
+        once = self.distinct_bytes
+        return self.decoded_bytes > max(_MAX_DECODINGS * once, once + negligible_bytes)
+
+
+def total_of(each: Iterable[Traffic]) -> Traffic:
+    return Traffic(*map(sum, zip(*each)))
+
+
+class _AxisVisits(NamedTuple):
+    """Along one stored axis, the chunks that each of some spans meets."""
+
+    line: object
+    firsts: HostArray
+    lasts: HostArray
+    counts: HostArray
+    distinct: int
+
+
+class _Visits(NamedTuple):
+    array: StoredArray
+    axes: list[_AxisVisits]
+    repeats: int
+    """How often it is all read, because it is broadcast."""
+
+    @property
+    def total(self) -> int:
+        lines: dict[object, HostArray] = {}
+        for axis in self.axes:
+            lines[axis.line] = lines.get(axis.line, 1) * axis.counts
+        return self.repeats * prod(int(counts.sum()) for counts in lines.values())
+
+    @property
+    def traffic(self) -> Traffic:
+        total, size = self.total, self.array.layout.chunk_bytes
+        chunks = min(total, prod(axis.distinct for axis in self.axes))
+        return Traffic(chunks, chunks * size, total * size)
+
+
+def block_traffic(view: ArrayView, edges: Sequence[HostArray]) -> dict[str, Traffic]:
+    """Return the traffic of each stored array, if each box between these edges is read by itself."""
+    spans = [Spans.between(axis, along) for axis, along in enumerate(edges)]
+    traffic: dict[str, Traffic] = defaultdict(Traffic)
+    for segment in view.segments:
+        if inside := spans_within(spans, segment.box):
+            for token, more in traffic_of(segment.inputs, inside).items():
+                traffic[token] = Traffic(*map(add, traffic[token], more))
+    return dict(traffic)
+
+
+def traffic_of(
+    inputs: Iterable[Input], spans: Sequence[Spans], repeats: Sequence[int] | None = None
+) -> dict[str, Traffic]:
+    """Return the traffic of each stored array behind inputs that are read together, box by box.
+
+    ``repeats`` says how often an input is read along an axis where it is broadcast. By default
+    that is once for each span.
+    """
+    by_array: dict[str, list[_Visits]] = defaultdict(list)
+    seen: set[object] = set()
+    for given in inputs:
+        for visits in _visits_of(given, spans, repeats, seen):
+            _add(by_array[visits.array.token], visits)
+    return {token: total_of(own.traffic for own in each) for token, each in by_array.items()}
+
+
+def spans_within(spans: Sequence[Spans], box: Region) -> list[Spans] | None:
+    """Return the parts of some boxes that lie in a box, counted from its corner; None if none do."""
+    clipped, is_met = [], dict[object, HostArray]()
+    for own, bounds in zip(spans, box):
+        starts = np.maximum(own.starts, bounds.start) - bounds.start
+        stops = np.minimum(own.stops, bounds.stop) - bounds.start
+        clipped.append(Spans(own.line, starts, stops))
+        is_met[own.line] = is_met.get(own.line, True) & (starts < stops)
+    if not all(marks.any() for marks in is_met.values()):
+        return None
+    return [Spans(s.line, s.starts[is_met[s.line]], s.stops[is_met[s.line]]) for s in clipped]
+
+
+def _visits_of(
+    given: Input, spans: Sequence[Spans], repeats: Sequence[int] | None, seen: set[object]
+) -> Iterator[_Visits]:
+    source = given.source
+    if not isinstance(source, StoredArray | Node):
+        return
+    along = dict(zip(given.axes, spans))
+    own = [along.get(axis) or Spans.whole(1) for axis in range(len(given.positions))]
+    counts = repeats or [len(each.starts) for each in spans]
+    unused = {s.line: n for s, n in zip(spans, counts) if all(s.line != o.line for o in own)}
+    times = prod(unused.values())
+    cuts = [cuts_of(source, axis) for axis in range(len(own))]
+    if isinstance(source, StoredArray):
+        yield _Visits(source, list(map(_axis_visits, given.positions, own, cuts)), times)
+        return
+    boxes = list(map(_boxes_met, given.positions, own, cuts))
+    if len({box.line for box in boxes}) < len(boxes):
+        # Cut at the node's edges they are no longer in step, and every combination is a bound.
+        boxes = [box._replace(line=(box.line, axis)) for axis, box in enumerate(boxes)]
+    mark = source.token, times, *((s.line, s.starts.tobytes(), s.stops.tobytes()) for s in boxes)
+    if mark in seen:
+        return
+    seen.add(mark)
+    for view, behind in zip(source.inputs, source.spans_behind(boxes)):
+        for segment in view.segments:
+            inside = spans_within(behind, segment.box)
+            for inner in segment.inputs if inside else ():
+                for visits in _visits_of(inner, inside or (), None, seen):
+                    yield visits._replace(repeats=visits.repeats * times)
+
+
+def _axis_visits(positions: Positions, spans: Spans, length: int | HostArray) -> _AxisVisits:
+    if isinstance(positions, Picks):
+        owners, numbers, _, _ = _cells_met(positions.indices, spans, length)
+        counts = np.bincount(owners)
+        ends = counts.cumsum()
+        firsts, lasts = numbers[ends - counts], numbers[ends - 1]
+        return _AxisVisits(spans.line, firsts, lasts, counts, np.unique(numbers).size)
+    firsts, lasts = (cell_numbers(ends, length) for ends in _ends_of(positions, spans))
+    counts = np.minimum(lasts - firsts + 1, spans.stops - spans.starts)
+    return _AxisVisits(spans.line, firsts, lasts, counts, _distinct(firsts, lasts, counts))
+
+
+def _ends_of(positions: range, spans: Spans) -> tuple[HostArray, HostArray]:
+    """Return the least and the greatest position in each span."""
+    firsts = positions.start + positions.step * spans.starts
+    lasts = positions.start + positions.step * (spans.stops - 1)
+    return (firsts, lasts) if positions.step > 0 else (lasts, firsts)
+
+
+def _distinct(firsts: HostArray, lasts: HostArray, counts: HostArray) -> int:
+    if firsts.size == 1:
+        return int(counts[0])
+    order = np.argsort(firsts, kind="stable")
+    stops = np.maximum.accumulate(lasts[order] + 1)
+    starts = np.maximum(firsts[order], np.append(0, stops[:-1]))
+    return int(np.minimum(np.maximum(stops - starts, 0), counts[order]).sum())
+
+
+def _boxes_met(positions: Positions, spans: Spans, edges: int | HostArray) -> Spans:
+    """Return the spans of a node that are evaluated: those given, cut at the node's edges."""
+    assert not isinstance(edges, int)
+    if isinstance(positions, Picks):
+        _, _, lows, highs = _cells_met(positions.indices, spans, edges)
+        return Spans(spans.line, lows, highs + 1)
+    lows, highs = _ends_of(positions, spans)
+    owners, numbers = _listed(cell_numbers(lows, edges), cell_numbers(highs, edges) + 1)
+    starts = np.maximum(edges[numbers], lows[owners])
+    return Spans(spans.line, starts, np.minimum(edges[numbers + 1], highs[owners] + 1))
+
+
+def _cells_met(
+    indices: HostArray, spans: Spans, cuts: int | HostArray
+) -> tuple[HostArray, HostArray, HostArray, HostArray]:
+    """List each span with each chunk that it meets, and the least and greatest index in that."""
+    owners, places = _listed(spans.starts, spans.stops)
+    indices = indices[places]
+    if (np.diff(indices) < 0).any():
+        indices = indices[np.lexsort((indices, owners))]
+    numbers = cell_numbers(indices, cuts)
+    starts = np.flatnonzero(np.diff(owners, prepend=-1) | np.diff(numbers, prepend=-1))
+    lasts = np.append(starts[1:], indices.size) - 1
+    return owners[starts], numbers[starts], indices[starts], indices[lasts]
+
+
+def _listed(starts: HostArray, stops: HostArray) -> tuple[HostArray, HostArray]:
+    """Return which range each number belongs to, and the numbers of all the ranges in turn."""
+    lengths = stops - starts
+    owners = np.arange(starts.size).repeat(lengths)
+    return owners, np.arange(owners.size) + (starts + lengths - lengths.cumsum())[owners]
+
+
+def _add(earlier: list[_Visits], visits: _Visits) -> None:
+    """As the reader does, let one read serve two inputs where it takes fewer chunks."""
+    for number, other in enumerate(earlier):
+        both = _together(other, visits)
+        if both and both.total < other.total + visits.total:
+            earlier[number] = both
+            return
+    earlier.append(visits)
+
+
+def _together(one: _Visits, other: _Visits) -> _Visits | None:
+    axes = []
+    for ours, theirs in zip(one.axes, other.axes):
+        if ours.counts.size != theirs.counts.size or one.repeats != other.repeats:
+            return None
+        if ours.line != theirs.line and ours.counts.size > 1:
+            return None
+        pairs = zip(
+            (ours.firsts, ours.lasts, ours.counts), (theirs.firsts, theirs.lasts, theirs.counts)
+        )
+        if all((a == b).all() for a, b in pairs):
+            axes.append(ours)
+            continue
+        firsts, lasts = np.minimum(ours.firsts, theirs.firsts), np.maximum(ours.lasts, theirs.lasts)
+        counts = lasts - firsts + 1
+        axes.append(_AxisVisits(ours.line, firsts, lasts, counts, _distinct(firsts, lasts, counts)))
+    return one._replace(axes=axes)
