@@ -29,6 +29,8 @@ class Settings:
     max_labels: int
     scratch: str | None
     is_on_cluster: bool
+    fuses_tasks: bool
+    """Viewers turn Dask's fusion off, so that their cache keeps whole blocks."""
 
 
 def current_settings() -> Settings:
@@ -49,6 +51,7 @@ def current_settings() -> Settings:
         max_labels=_whole_number("max-labels"),
         scratch=_folder("scratch"),
         is_on_cluster=is_a_cluster(dask.config.get("scheduler", None)),
+        fuses_tasks=dask.config.get("optimization.fuse.active", None) is not False,
     )
 
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from dask_zarrops.execute import fetching
 from dask_zarrops.execute.scans import tasks
 from dask_zarrops.kernels.cpu import cell_loops, counting_loops
 from dask_zarrops.plan.positions import covering

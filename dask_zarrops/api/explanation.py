@@ -15,7 +15,6 @@ from dask_zarrops.execute.scans.graph import OutputLayer
 from dask_zarrops.frontends.graph.draft import Change
 from dask_zarrops.frontends.graph.nodes import ancestors, layer_of
 from dask_zarrops.frontends.graph.rules import Rewrite, rewritten
-from dask_zarrops.frontends.graph.splice import SharedScan
 from dask_zarrops.frontends.graph.trace.reads import may_read_zarr
 from dask_zarrops.frontends.graph.vocabulary import (
     advice_for,
@@ -26,7 +25,8 @@ from dask_zarrops.frontends.graph.vocabulary import (
 )
 from dask_zarrops.plan.aggregations import Aggregation
 from dask_zarrops.planner.footprint import task_bytes
-from dask_zarrops.planner.requests import Request, scan_for
+from dask_zarrops.planner.requests import Request
+from dask_zarrops.planner.sharing import SharedScan
 from dask_zarrops.tables import html_table, printable, text_table
 from dask_zarrops.write.graph import WriteLayer
 from dask_zarrops.write.relayout import RelayoutNote
@@ -279,7 +279,7 @@ def _reduces_only_small_things(
 
 
 def _scan_reports(shared: SharedScan) -> dict[str, ScanReport]:
-    scan = scan_for(shared.requests)
+    scan = shared.scan
     if scan.plan.blocks and not scan.slabs:
         return {}
     chunks, _, decoded = scan.traffic

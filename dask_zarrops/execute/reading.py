@@ -16,7 +16,7 @@ from dask_zarrops.kernels.blocks import Block, HostArray, Shape, native, to_host
 from dask_zarrops.kernels.casts import as_declared
 from dask_zarrops.metrics import Meter
 from dask_zarrops.plan.boxes import cut, intersection, relative, strips
-from dask_zarrops.plan.expressions import Evaluator, Expr, Input
+from dask_zarrops.plan.expressions import Evaluator, Input
 from dask_zarrops.plan.positions import Selection, covering, shifted, taken
 from dask_zarrops.plan.sources import Codes, Computed, Node
 from dask_zarrops.plan.views import ArrayView, Segment
@@ -183,16 +183,17 @@ def _evaluated(view: ArrayView, segment: Segment, values: Values, shape: Shape) 
     varying = varying_shape(values, len(shape))
     size = strip_size([view, *segment.inputs])
     if isinstance(segment.expression, Input) or prod(varying) <= size:
-        block = _in_strip(segment.expression, values, grid.whole(shape))
+        block = _in_strip(segment, values, grid.whole(shape))
     else:
         block = np.empty(varying, view.dtype)
         for strip in strips(shape, varying, size):
-            cut(block, strip)[...] = _in_strip(segment.expression, values, strip)
+            cut(block, strip)[...] = _in_strip(segment, values, strip)
     return block if block.shape == shape else np.broadcast_to(block, shape)
 
 
-def _in_strip(expression: Expr, values: Values, box: Region) -> HostArray:
-    return Evaluator(lambda given: cut(values[given.token], box), len(box)).array(expression)
+def _in_strip(segment: Segment, values: Values, box: Region) -> HostArray:
+    evaluator = Evaluator(lambda given: cut(values[given.token], box), len(box), segment.uses)
+    return evaluator.array(segment.expression)
 
 
 def _as_declared(block: Block, source: Computed, box: Region) -> HostArray:

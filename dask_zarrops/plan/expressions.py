@@ -1,6 +1,7 @@
 """Elementwise expressions over selections of arrays."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeAlias
@@ -159,11 +160,21 @@ def with_inputs(expression: Expr, change: Callable[[Input], Input]) -> Expr:
     return changed[expression.token]
 
 
+def use_counts(expressions: Sequence[Expr]) -> dict[str, int]:
+    """Return how often each step's result is taken, in computing each of the expressions once."""
+    calls = [step for step in within(expressions) if isinstance(step, Call)]
+    taken = (*expressions, *(argument for call in calls for argument in call.arguments))
+    return dict(Counter(step.token for step in taken if isinstance(step, Call)))
+
+
 class Evaluator:
     """Computes each distinct expression once, with NumPy's own functions."""
 
-    def __init__(self, read: Callable[[Input], Block], ndim: int) -> None:
-        self._read, self._ndim = read, ndim
+    def __init__(
+        self, read: Callable[[Input], Block], ndim: int, uses: Mapping[str, int] | None = None
+    ) -> None:
+        """Given the ``use_counts``, it frees each step's result after the last."""
+        self._read, self._ndim, self._uses_left = read, ndim, dict(uses or {})
         self._known: dict[str, Block] = {}
 
     def array(self, expression: Expr) -> Block:
@@ -176,9 +187,11 @@ class Evaluator:
     def _value(self, expression: Expr) -> Block:
         if isinstance(expression, Constant):
             return expression.value
-        if expression.token not in self._known:
-            self._known[expression.token] = self._computed(expression)
-        return self._known[expression.token]
+        token = expression.token
+        if token not in self._known:
+            self._known[token] = self._computed(expression)
+        self._uses_left[token] = left = self._uses_left.get(token, 0) - 1
+        return self._known[token] if left else self._known.pop(token)
 
     def _computed(self, expression: Input | Call) -> Block:
         if isinstance(expression, Input):

@@ -20,6 +20,7 @@ from dask_zarrops.plan.expressions import (
     Input,
     Operation,
     inputs_of,
+    use_counts,
     with_inputs,
 )
 from dask_zarrops.plan.positions import Picks, Positions, positions_of, shifted
@@ -43,6 +44,10 @@ class Segment:
     @cached_property
     def inputs(self) -> list[Input]:
         return inputs_of([self.expression])
+
+    @cached_property
+    def uses(self) -> dict[str, int]:
+        return use_counts([self.expression])
 
     def indexed(self, index: Index) -> list["Segment"]:
         """Return its share of an indexed view: a segment for each run of picks that lies in it."""

@@ -8,8 +8,8 @@ from dask_zarrops.kernels.counter import table_bytes
 from dask_zarrops.plan.aggregations import PlanSegment
 from dask_zarrops.plan.expressions import Input, call_count
 from dask_zarrops.plan.sources import Node
-from dask_zarrops.planner.requests import Scan
-from dask_zarrops.planner.windows import Windows
+from dask_zarrops.planner.requests import Request, Scan
+from dask_zarrops.planner.windows import Windows, reads_for
 from dask_zarrops.reducers.base import Statistic
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
@@ -21,6 +21,8 @@ STRIP_BYTES = 1 << 20
 """Expressions run on this much of each array at a time, so that their results stay in the cache."""
 PLAIN_VALUES = 1 << 21
 """Without expressions there is little to keep in the cache, so a batch may be this large."""
+_LIVE_STRIPS = 6
+"""Each step's result is freed after its last use, so about this many are held at once."""
 MAX_TABLES = 64
 """The most cells of a task that may each count their 8- or 16-bit values in a table."""
 
@@ -59,11 +61,34 @@ def task_bytes(scan: Scan, statistics: list[Statistic]) -> int:
     return waiting + max(state + tables + working + resident, (width + 1) * state)
 
 
+def shared_bytes(request: Request) -> dict[str, int]:
+    """Return what a task holds for each of a request's sources, which others may share, and its tables."""
+    settings, aggregation = request.settings, request.aggregation
+    held: dict[str, int] = {}
+    for given in aggregation.inputs:
+        if isinstance(given.source, StoredArray | Node):
+            shape = tuple(1 if own is None else len(given.positions[own]) for own in given.axes)
+            windows = Windows(reads_for([given]), shape, settings)
+            # What is in flight is only a bound, and must not keep a few remote arrays apart.
+            window = min(windows.bytes_of(windows.grids), settings.task_bytes)
+            buffers = min(_buffer_bytes(given), 2 * window + settings.task_bytes // 32)
+            held[given.source.token] = max(held.get(given.source.token, 0), window + buffers)
+    dtype = aggregation.terms.columns[0].dtype
+    has_table = any(reducer.prefers_tables for reducer in request.statistic.first())
+    if len(held) > 1 and has_table and is_narrow(dtype):
+        held[request.token] = table_bytes(dtype)
+    return held
+
+
 def _working_bytes(segment: PlanSegment, windows: Windows) -> int:
     """Encoded bytes are taken to be as large as decoded ones."""
     window = prod(along.reach for along in windows.grids)
     calls = call_count(expression for terms in segment.terms for expression in terms)
-    scratch = min(8 * window, STRIP_BYTES) * (calls + 2) if calls else min(window, PLAIN_VALUES)
+    scratch = (
+        min(8 * window, STRIP_BYTES) * (min(calls, _LIVE_STRIPS) + 2)
+        if calls
+        else min(window, PLAIN_VALUES)
+    )
     inputs = [given for read in windows.reads for given in read.inputs]
     is_lone = len(inputs) == 1 and inputs[0].is_slice_of_stored
     is_assembled = windows.is_compiled or not is_lone

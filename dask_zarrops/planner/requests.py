@@ -48,6 +48,11 @@ class Request:
         return tokenize(self.aggregation.token, self.statistic, repr(self.settings), self.maker)
 
     @cached_property
+    def scan(self) -> "Scan":
+        """The scan that answers it alone."""
+        return scan_for([self])
+
+    @cached_property
     def needs(self) -> frozenset[str]:
         """The layers whose values it takes."""
         sources = (given.source for given in self.aggregation.all_inputs)
@@ -70,10 +75,14 @@ class Output:
     """For each index of a block's key, the kept axis, or None for 0. None if the key is the name."""
     leading: Shape = ()
     """The lengths of the axes that a block has before the kept ones."""
+    numbers: tuple[tuple[int, ...], ...] | None = None
+    """If only some of stock's blocks are wanted, the number of each in stock's keys."""
 
     def key(self, index: Shape) -> str | tuple[str | int, ...]:
         if self.key_axes is None:
             return self.name
+        if self.numbers:
+            index = tuple(along[at] for along, at in zip(self.numbers, index))
         return self.name, *(0 if axis is None else index[axis] for axis in self.key_axes)
 
 

@@ -15,13 +15,13 @@ from zarr.abc.store import Store
 from zarr.storage import StorePath
 
 from dask_zarrops.errors import SourceError
+from dask_zarrops.frontends.graph.choosing.effects import may_do_io
 from dask_zarrops.frontends.graph.contents import (
     codes_in,
     is_unfinished,
     is_users_function,
     objects_in,
 )
-from dask_zarrops.frontends.graph.effects import may_do_io
 from dask_zarrops.frontends.graph.trace.reads import zarr_arrays_in
 from dask_zarrops.storage.backends.location import MARKERS, Location, Readable
 from dask_zarrops.storage.backends.paths import is_place, local_path, locate

@@ -38,7 +38,9 @@ class LazyResult:
         used = [array for array in arrays if array.name in self._request.needs]
         is_blockwise = not any(view.stored for view in aggregation.terms)
         self._scan = ScanGraph(
-            [self._request], partial(replay, used) if used and is_blockwise else None
+            [self._request],
+            self._request.scan,
+            partial(replay, used) if used and is_blockwise else None,
         )
         self._sources = HighLevelGraph.merge(*(array.__dask_graph__() for array in arrays))
 

@@ -30,7 +30,7 @@ from dask_zarrops.kernels.residency import beside, copy_back
 from dask_zarrops.metrics import Meter
 from dask_zarrops.plan.aggregations import PlanSegment
 from dask_zarrops.plan.boxes import cut, placed, strips
-from dask_zarrops.plan.expressions import Input, call_count, inputs_of
+from dask_zarrops.plan.expressions import Input, call_count, inputs_of, use_counts
 from dask_zarrops.planner.footprint import PLAIN_VALUES
 from dask_zarrops.planner.requests import Scan
 from dask_zarrops.reducers.base import Partial, Reducers
@@ -70,6 +70,7 @@ class Accumulator:
         self._segment: PlanSegment | None = None
         self._inputs: list[Input] = []
         self._only_input = ""
+        self._uses: dict[str, int] = {}
         self.needs_places = any(cells.needs_places for cells in self._cells.values())
         self.needs_axes = self.needs_places or any(cells.kept for cells in self._cells.values())
         self._tabulated: list[tuple[ValueTables, list[Cells]]] = []
@@ -89,6 +90,7 @@ class Accumulator:
             cells.terms = segment.terms[number]
         inputs = inputs_of(term for cells in everything for term in cells.terms)
         self._segment, self._inputs = segment, inputs
+        self._uses = use_counts([term for cells in everything for term in cells.terms])
         self._only_input = inputs[0].token if len(inputs) == 1 else ""
         self._strip_values = (
             strip_size([*self._views, *inputs]) if _calls_in(everything) else PLAIN_VALUES
@@ -183,7 +185,7 @@ class Accumulator:
                 direct = direct + sharing
         for strip in self._strips(shape, values) if direct else ():
             elements = Elements(
-                partial(_cut, values, strip), grid.shape_of(strip), None, self._compiled
+                partial(_cut, values, strip), grid.shape_of(strip), None, self._compiled, self._uses
             )
             own = placed(strip, box)
             valid, labels = (None if a is None else cut(a, strip) for a in (unmasked, host_labels))
@@ -258,7 +260,7 @@ class Accumulator:
         for tables, sharing in self._tabulated:
             for batch in tables.drained():
                 read = partial(_cut, {self._only_input: batch.values}, grid.whole(batch.shape))
-                elements = Elements(read, batch.shape, batch.weights, self._compiled)
+                elements = Elements(read, batch.shape, batch.weights, self._compiled, self._uses)
                 for cells in sharing:
                     self._feed(cells, elements, batch.targets)
                 elements.forget()

@@ -1,6 +1,6 @@
 """Evaluating expressions and boolean indexes on a part of a scan's inputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from math import prod
 
 import numpy as np
@@ -27,9 +27,10 @@ class Elements:
         shape: Shape,
         repeats: HostArray | None,
         compiled: bool,
+        uses: Mapping[str, int],
     ) -> None:
         self.shape, self.repeats, self._compiled = shape, repeats, compiled
-        self.array = Evaluator(read, len(shape)).array
+        self.array, self._uses = Evaluator(read, len(shape), uses).array, uses
         self._selected: dict[str, Elements] = {}
 
     @property
@@ -55,7 +56,11 @@ class Elements:
 
             array, repeats = self.array, None if self.repeats is None else compressed(self.repeats)
             self._selected[condition.token] = Elements(
-                lambda given: compressed(array(given)), (1, count), repeats, self._compiled
+                lambda given: compressed(array(given)),
+                (1, count),
+                repeats,
+                self._compiled,
+                self._uses,
             )
         return self._selected[condition.token]
 

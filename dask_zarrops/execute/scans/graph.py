@@ -16,7 +16,7 @@ from dask_zarrops.execute.relayout.graph import shuffled, spilled
 from dask_zarrops.execute.scans import tasks
 from dask_zarrops.kernels.blocks import Shape
 from dask_zarrops.plan.grids import Partition
-from dask_zarrops.planner.requests import Output, Request, Scan, scan_for
+from dask_zarrops.planner.requests import Output, Request, Scan
 from dask_zarrops.reducers.samples import Samples
 from dask_zarrops.storage import grid
 
@@ -43,11 +43,11 @@ class ScanGraph(LayerBuilder):
     Its keys depend on all its requests, so that no key ever stands for two different tasks.
     """
 
-    def __init__(self, requests: Sequence[Request], replay: Replay | None = None) -> None:
-        by_token = {request.token: request for request in requests}
-        self.requests = [by_token[token] for token in sorted(by_token)]
-        self.scan: Scan = scan_for(self.requests)
-        super().__init__(tokenize(sorted(by_token)), bool(self.scan.plan.blocks))
+    def __init__(
+        self, requests: Sequence[Request], scan: Scan, replay: Replay | None = None
+    ) -> None:
+        self.requests, self.scan = requests, scan
+        super().__init__(tokenize([request.token for request in requests]), bool(scan.plan.blocks))
         self._numbers = {request.token: n for n, request in enumerate(self.requests)}
         self._replay = replay
         self._passes: dict[TileKey, list[TaskRef]] = defaultdict(list)

@@ -13,7 +13,7 @@ from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.utils import M
 
 from dask_zarrops.config import Settings
-from dask_zarrops.frontends.graph.match.matches import reads_of
+from dask_zarrops.frontends.graph.match.matches import Fusion, reads_of
 from dask_zarrops.frontends.graph.match.reductions import is_reduction, match_at
 from dask_zarrops.frontends.graph.nodes import (
     Invocation,
@@ -57,6 +57,7 @@ class Tracer:
         """A view ``for_blocks`` is read block by block, so no reduction runs inside it."""
         self._graph, self._settings, self._for_blocks = graph, settings, for_blocks
         self._known: dict[str, Lineage | Unfusable] = {}
+        self._fusions: dict[str, Fusion | Unfusable] = {}
         self._declarations = Declarations(graph)
 
     def trace(self, name: str) -> Lineage:
@@ -65,6 +66,17 @@ class Tracer:
         if not lineage.reads:
             raise Unfusable(lineage.reason)
         return lineage
+
+    def fusion(self, name: str) -> Fusion:
+        """Return the reduction that ends in a layer, as a request to a scan."""
+        if name not in self._fusions:
+            try:
+                self._fusions[name] = match_at(self._graph, name, self._settings).fuse(self)
+            except Unfusable as reason:
+                self._fusions[name] = reason
+        if isinstance(fusion := self._fusions[name], Unfusable):
+            raise Unfusable(*fusion.args)
+        return fusion
 
     def operands(self, layer: Blockwise, call: Invocation) -> list[Lineage]:
         """The arrays that a layer reads, each with the layer's own axes and chunks."""
@@ -257,7 +269,7 @@ class Tracer:
         if self._for_blocks:
             raise unknown(name)
         try:
-            output, read = match_at(self._graph, name, self._settings).fuse(self)
+            output, read = self.fusion(name)
         except Unfusable:
             raise unknown(name) from None
         if not isinstance(output.finish, Field) or output.leading:

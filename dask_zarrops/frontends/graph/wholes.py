@@ -17,7 +17,7 @@ from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.layers import ArraySliceDep
 
 from dask_zarrops.execute.scans.graph import ScanGraph
-from dask_zarrops.frontends.graph.decisions import Decisions
+from dask_zarrops.frontends.graph.choosing.decisions import Decisions
 from dask_zarrops.frontends.graph.nodes import (
     Operand,
     Unfusable,

@@ -105,10 +105,12 @@ def _key_constants(dtype: DType, greatest: bool) -> HostArray:
 def _with_long_rows(batch: Batch) -> Batch:
     """Where the last axes are short, as three channels are, the reduced ones are moved to the end."""
     targets, shape = batch.targets, batch.shape
-    if batch.groups or batch.size < _MIN_VALUES or shape[-1] >= SHORT_ROW:
+    if batch.groups or batch.size < max(_MIN_VALUES, 4 * SHORT_ROW * targets.size):
+        return batch
+    if shape[-1] >= SHORT_ROW:
         return batch
     layout, reduced = _layout(shape, targets.shape, targets.tile), batch.reduced
-    if (layout and layout.length >= SHORT_ROW) or prod(shape[a] for a in reduced) < 4 * SHORT_ROW:
+    if layout and layout.length >= SHORT_ROW:
         return batch
     order = [axis for axis in range(len(shape)) if axis not in reduced] + [*reduced]
     return replace(
@@ -123,7 +125,8 @@ def _layout_of(batch: Batch) -> _Layout | None:
         return None
     targets, runs = batch.targets, batch.groups
     if runs is None:
-        return _layout(batch.shape, targets.shape, targets.tile)
+        is_short = batch.size < SHORT_ROW * targets.size and batch.shape[-1] > targets.shape[-1]
+        return None if is_short else _layout(batch.shape, targets.shape, targets.tile)
     if batch.weights is not None:
         return None
     layout = _layout(batch.shape, targets.shape, targets.tile)

@@ -8,6 +8,7 @@ import numpy as np
 from dask_zarrops.kernels.batches import Batch, Moments, NaNs
 from dask_zarrops.kernels.blocks import Block, DType, HostArray, is_narrow, namespace, on_device
 from dask_zarrops.kernels.generic import groups
+from dask_zarrops.kernels.generic.windows import reduced_windows
 from dask_zarrops.kernels.residency import accumulating, key_of, total_for, when_copied
 
 SHORT_ROW = 16
@@ -130,4 +131,9 @@ def _summed(batch: Batch, values: Block, valid: Block | None, dtype: DType) -> B
     is_short = is_narrow(values.dtype) and batch.size < batch.targets.size << 15
     if is_short and dtype.kind in "iu" and np.can_cast(values.dtype, dtype):
         dtype = np.dtype(f"{dtype.kind}4")  # It cannot overflow, and is twice as fast.
+    if batch.reduced and batch.size < SHORT_ROW * batch.targets.size and not on_device(values):
+        sums = reduced_windows(
+            batch.expanded(values)[None], tuple(a + 1 for a in batch.reduced), np.add, dtype
+        )
+        return sums.reshape(batch.targets.shape)
     return batch.expanded(values).sum(axis=batch.reduced, dtype=dtype, keepdims=True)

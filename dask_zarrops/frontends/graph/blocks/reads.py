@@ -17,8 +17,8 @@ from dask.layers import ArraySliceDep
 from dask.task_spec import DataNode, Task, TaskRef
 
 from dask_zarrops.execute.slicer import BlockSlicer
-from dask_zarrops.frontends.graph.blocks.usage import layers_in_use, takes_little
-from dask_zarrops.frontends.graph.decisions import Decisions
+from dask_zarrops.frontends.graph.choosing.decisions import Decisions
+from dask_zarrops.frontends.graph.choosing.usage import INDEXING, takes_little, usage_of
 from dask_zarrops.frontends.graph.draft import Change, Draft
 from dask_zarrops.frontends.graph.match.devices import holds_cupy
 from dask_zarrops.frontends.graph.nodes import (
@@ -30,7 +30,6 @@ from dask_zarrops.frontends.graph.nodes import (
     leaves,
     outcome_of,
 )
-from dask_zarrops.frontends.graph.portions import INDEXING
 from dask_zarrops.frontends.graph.trace.lineage import Lineage
 from dask_zarrops.frontends.graph.trace.reads import may_read_zarr, zarr_array_of
 from dask_zarrops.frontends.graph.trace.takes import is_take
@@ -48,6 +47,8 @@ from dask_zarrops.storage.equivalence import reason_to_use_zarr
 _MOVES = ("getitem-", "shuffle-", "vindex-", "rechunk-", "concatenate-", "stack-", "coarsen-")
 _REORDERINGS = ("transpose-", "swapaxes-")
 """After these, stock's blocks are views in another memory order, which a function may count on."""
+_LEAST_USED = 1 / 8
+"""If less of a layer is used, to look at all its tasks would take longer than it saves."""
 _MAX_LOCAL_EXCESS = 1.25
 _MAX_TASKS_IN_ONE = 4
 """One task may read this many times ``task-memory`` into a result, and still be soon interrupted."""
@@ -57,7 +58,8 @@ class ReadRewriter:
     def __init__(self, draft: Draft, decisions: Decisions) -> None:
         self._draft, self._decisions = draft, decisions
         self._tracer = Tracer(draft.original, decisions.settings, for_blocks=True)
-        self._used = layers_in_use(draft)
+        self._usage = usage_of(draft.layers, draft.needs, draft.outputs)
+        self._used = self._usage.blocks.keys() & draft.layers.keys()
         self._consumers = consumers_in({name: draft.needs[name] for name in self._used})
         self._reads: dict[str, str] = {}
         """Those that may be replaced, each with the memory order of its blocks."""
@@ -72,7 +74,8 @@ class ReadRewriter:
                 continue
             if order := draft.attempt(name, "reading", partial(self._order_of, name, array)):
                 self._reads[name] = order
-                if order == "C" and not self._decisions.may_be_overwritten({name}):
+                may_fuse = self._decisions.settings.fuses_tasks
+                if may_fuse and order == "C" and not self._decisions.may_be_overwritten({name}):
                     self._foldable.add(name)
         for name, lineage in list(self._outermost()):
             self._replace(name, lineage)
@@ -130,9 +133,9 @@ class ReadRewriter:
         layers = self._draft.layers
         if type(layer := layers[name]) is Blockwise:
             return not str(name).startswith(_REORDERINGS)
-        return str(name).startswith(_MOVES) and not any(
-            takes_little(layer, layers[other]) for other in self._draft.needs[name]
-        )
+        if not str(name).startswith(_MOVES) or self._usage.share_of(name) < _LEAST_USED:
+            return False
+        return not any(takes_little(layer, layers.get(other)) for other in self._draft.needs[name])
 
     def _lineage(self, name: str) -> Lineage | None:
         """None if the layer is better made from the ones below it."""
@@ -173,14 +176,15 @@ class ReadRewriter:
         steps = (n for n in within - {name} if draft.needs[n] or n in reads)
         if any(n in draft.outputs or not self._consumers[n] <= within for n in steps):
             return False
-        return reads <= self._foldable and not any(map(self._cuts_through_chunks, within))
+        rechunks = [other for other in within if str(other).startswith("rechunk-")]
+        # A later rechunk may put together again what an earlier one has cut.
+        is_cut = len(rechunks) == 1 and self._cuts_through_chunks(rechunks[0])
+        return reads <= self._foldable and not is_cut
 
     def _cuts_through_chunks(self, name: str) -> bool:
         """For a rechunk, found from what it declares, which is far sooner than from its tasks."""
         declared = self._draft.layers[name].collection_annotations
-        if not (
-            str(name).startswith("rechunk-") and declared and len(self._draft.needs[name]) == 1
-        ):
+        if not declared or len(self._draft.needs[name]) != 1:
             return False
         source = self._tracer.trace(*self._draft.needs[name])
         fits = tuple(map(sum, declared["chunks"])) == source.view.shape

@@ -17,8 +17,7 @@ from dask.task_spec import DataNode, Task, TaskRef
 
 from dask_zarrops.execute.sink import Sink, write_block
 from dask_zarrops.frontends.graph.draft import Change, Draft
-from dask_zarrops.frontends.graph.nodes import Unfusable, ancestors
-from dask_zarrops.frontends.graph.portions import is_wholly_used
+from dask_zarrops.frontends.graph.nodes import Unfusable, ancestors, flat_keys, is_finalize
 from dask_zarrops.frontends.graph.trace.stores import is_store, store_call, target_of
 from dask_zarrops.kernels.blocks import Shape
 from dask_zarrops.plan.sources import Chunks
@@ -118,10 +117,19 @@ def rewrite_stores(draft: Draft, keys: object) -> None:
                     draft.note(store.name, Change.DECLINED, f"storing: {store.reason_for_zarr}")
                 else:
                     _write_each_block(draft, store)
-        elif all(is_wholly_used(draft.original, draft.needs, keys, own.name) for own in stores):
+        elif all(_is_wholly_used(draft, keys, own.name) for own in stores):
             _write_by_region(draft, stores)
         else:
             draft.note(stores[0].name, Change.DECLINED, "storing: only some blocks are computed")
+
+
+def _is_wholly_used(draft: Draft, keys: object, name: str) -> bool:
+    """Whether these keys need every block of a layer."""
+    graph, wanted = draft.original, set(flat_keys(keys))
+    if any(is_finalize(key) and name in draft.needs.get(key, ()) for key in wanted):
+        return True
+    blocks = graph.layers[name].get_output_keys()
+    return blocks <= wanted or blocks <= graph.cull(wanted).get_all_external_keys()
 
 
 def _recognised(name: str, layer: Layer) -> _Store:

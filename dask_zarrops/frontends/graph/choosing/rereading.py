@@ -1,6 +1,6 @@
 """A source that is needed twice, as in ``x - x.mean()``: keep its blocks, or read it again."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 from math import prod
 
 from dask.blockwise import Blockwise
@@ -11,8 +11,6 @@ from dask_zarrops.frontends.graph.match.matches import Fusion
 from dask_zarrops.frontends.graph.match.reductions import is_reduction
 from dask_zarrops.frontends.graph.nodes import ancestors, consumers_in, layer_of
 from dask_zarrops.frontends.graph.trace.stores import is_store
-from dask_zarrops.planner.requests import scan_for
-from dask_zarrops.storage.array import StoredArray
 
 _TASKS_OF_MEMORY = 2
 
@@ -28,19 +26,25 @@ def handed_on(graph: HighLevelGraph, needs: Mapping[str, set[str]], keys: list[o
     return ancestors({n: own for n, own in needs.items() if not is_reduction(n)}, open_ended)
 
 
-def is_awaited(
-    graph: HighLevelGraph, needs: Mapping[str, set[str]], name: str, reads: Collection[str]
-) -> bool:
-    """Whether a step combines this reduction's result with blocks that come from these reads.
+class Waits:
+    """Says which reductions hold up the blocks that they are made from."""
 
-    Stock then holds every such block until the result is known. ``needs`` has the layers that run.
-    """
-    consumers = consumers_in(needs)
-    results = ancestors(consumers, [name])
-    unreduced = {own: users for own, users in consumers.items() if not is_reduction(own)}
-    blocks = {own for own in ancestors(unreduced, reads) - results if not is_reduction(own)}
-    meetings = (own for own in results if not blocks.isdisjoint(needs.get(own, ())))
-    return any(type(graph.layers.get(own)) is Blockwise for own in meetings)
+    def __init__(self, graph: HighLevelGraph, needs: Mapping[str, set[str]]) -> None:
+        self._graph, self._needs = graph, needs
+        self._consumers = consumers_in(needs)
+        self._unreduced = {n: users for n, users in self._consumers.items() if not is_reduction(n)}
+
+    def is_awaited(self, name: str, reads: Collection[str], running: Set[str]) -> bool:
+        """Whether a running step combines a reduction's result with blocks that come from these reads.
+
+        Stock then holds every such block until the result is known.
+        """
+        results = ancestors(self._consumers, [name])
+        blocks = {
+            own for own in ancestors(self._unreduced, reads) - results if not is_reduction(own)
+        }
+        meetings = (own for own in results & running if not blocks.isdisjoint(self._needs[own]))
+        return any(type(self._graph.layers.get(own)) is Blockwise for own in meetings)
 
 
 def reason_to_keep(graph: HighLevelGraph, source: str, fusion: Fusion) -> str | None:
@@ -48,9 +52,9 @@ def reason_to_keep(graph: HighLevelGraph, source: str, fusion: Fusion) -> str | 
     output, request = fusion.output, fusion.output.request
     if output.chunks and len(graph.layers[source]) == prod(map(len, output.chunks)):
         return "each block waits only for its own result, so it is read once"
-    sources = (given.source for given in request.aggregation.inputs)
-    if any(isinstance(own, StoredArray) and own.location.is_remote for own in sources):
-        size = scan_for([request]).traffic.distinct_bytes
+    arrays = (array for view in request.aggregation.terms for array in view.stored)
+    if any(array.location.is_remote for array in arrays):
+        size = request.scan.traffic.distinct_bytes
         if size <= _TASKS_OF_MEMORY * request.settings.task_bytes:
             return f"it is remote and only {format_bytes(size)}, so its blocks are kept, not read again"
     return None

@@ -54,9 +54,11 @@ class UnknownFunctions:
         Such a result, like a Zarr array that is passed through ``dask.delayed``, may be a way to write.
         Only the layers ``among`` those that will run are looked into.
         """
-        layers = self._graph.layers.keys() & among
-        later = ancestors(self._consumers, names) & layers
-        beside = (ancestors(self._dependencies, later) & layers) - later
+        layers = self._graph.layers
+        later = {n for n in ancestors(self._consumers, names) if n in among and n in layers}
+        beside = {
+            n for n in ancestors(self._dependencies, later) - later if n in among and n in layers
+        }
         handed = ancestors(self._consumers, filter(self._runs_one, beside))
         return {name for name in later if name in handed or self._runs_one(name)}
 

@@ -1,0 +1,243 @@
+"""Going through a graph's reductions, from its results down, until those that are fused all pay."""
+
+from collections import Counter
+from functools import partial
+from math import prod
+
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+
+from dask_zarrops.config import Settings
+from dask_zarrops.frontends.graph.choosing.decisions import Decisions
+from dask_zarrops.frontends.graph.choosing.rereading import Waits, reason_to_keep
+from dask_zarrops.frontends.graph.choosing.usage import (
+    Usage,
+    block_count,
+    from_the_results,
+    takes_little,
+)
+from dask_zarrops.frontends.graph.match.devices import DeviceBlocks, giving_cupy, holds_cupy
+from dask_zarrops.frontends.graph.match.matches import Fusion, Match
+from dask_zarrops.frontends.graph.match.reductions import is_reduction, match_at
+from dask_zarrops.frontends.graph.nodes import (
+    Unfusable,
+    ancestors,
+    consumers_in,
+    flat_keys,
+    layer_of,
+)
+from dask_zarrops.frontends.graph.trace.reads import may_read_zarr
+from dask_zarrops.frontends.graph.tracer import Tracer
+from dask_zarrops.frontends.graph.vocabulary import user_word
+from dask_zarrops.planner.cost import StockGraph, is_worth_planning, reason_to_stand_aside
+from dask_zarrops.planner.cropping import cropped
+from dask_zarrops.planner.operands import operand_keys
+from dask_zarrops.planner.sharing import SharedScan, connected
+from dask_zarrops.storage.backends.places import Overlap
+from dask_zarrops.storage.grid import whole
+
+_VERY_THIN = 64
+"""To look at this many of stock's tasks takes about as long as stock does to read a chunk."""
+
+
+def decide(
+    graph: HighLevelGraph, keys: object, settings: Settings, explains: bool = False
+) -> Decisions:
+    """Find the reductions to fuse, and a reason for each of the others.
+
+    With ``explains``, the keys are taken as results that ``compute`` asks for, and every rule is
+    tried, even where a quick test shows that it is of no use, to find the most telling reason.
+    """
+    decisions = Decisions.about(graph, keys, settings, explains)
+    if any(map(is_reduction, graph.layers)):
+        _Chooser(graph, flat_keys(keys), decisions, explains).choose()
+    return decisions
+
+
+class _Chooser:
+    """To refuse one reduction makes the layers below it run, which may rule out others in turn."""
+
+    def __init__(
+        self, graph: HighLevelGraph, keys: list[object], decisions: Decisions, explains: bool
+    ) -> None:
+        self._graph, self._keys, self._decisions, self._explains = graph, keys, decisions, explains
+        self._needs, self._reasons = decisions.dependencies, decisions.reasons
+        self._tracer = Tracer(graph, decisions.settings)
+        self._matches: dict[str, Match] = {}
+        for name in filter(is_reduction, decisions.needed({})):
+            if match := decisions.attempt(name, partial(match_at, graph, name, decisions.settings)):
+                self._matches[name] = match
+        self._order = from_the_results(self._needs)
+        self._after_a_match = ancestors(consumers_in(self._needs), self._matches)
+        self._stocks_waits = Waits(graph, self._needs)
+        self._run_anyway: set[str] = set()
+        """The layers that run even if every reduction that has not been refused is fused."""
+        self._run(decisions.outputs)
+        self._shares: dict[str, float] = {}
+        """How much of each fusion's result is used."""
+
+    def choose(self) -> None:
+        decisions = self._decisions
+        while True:
+            self._fuse_from_the_results()
+            running = decisions.running()
+            reasons = self._with_shared_blocks(running)
+            if not reasons:
+                scans = decisions.scans_of({n: f.output for n, f in decisions.fusions.items()})
+                reasons = self._read_after_a_possible_write(running, scans) or self._dearer(
+                    running, scans
+                )
+            if not reasons:
+                return
+            self._reasons |= reasons
+            for name in reasons:
+                self._run(self._needs[name])
+
+    def _run(self, names: set[str]) -> None:
+        pending = list(names)
+        while pending:
+            if (name := pending.pop()) not in self._run_anyway:
+                self._run_anyway.add(name)
+                if name not in self._matches or name in self._reasons:
+                    pending += self._needs.get(name, ())
+
+    def _fuse_from_the_results(self) -> None:
+        """Fuse each reduction that runs, but not one that is only a step inside a later one."""
+        graph, decisions, usage = self._graph, self._decisions, Usage(self._graph.layers)
+        decisions.fusions.clear()
+        usage.want(key for key in self._keys if layer_of(graph, key))
+        usage.want_all(decisions.outputs - usage.blocks.keys())
+        for name in filter(usage.blocks.__contains__, self._order):
+            if name in self._matches and name not in self._reasons:
+                if fusion := decisions.attempt(
+                    name, partial(self._fused, name, usage.blocks[name])
+                ):
+                    decisions.fusions[name], request = fusion, fusion.output.request
+                    aggregation = request.aggregation
+                    operands = {s.token for view in aggregation.terms for s in view.computed}
+                    usage.want(operand_keys(aggregation.terms, whole(aggregation.shape)))
+                    usage.want_all(request.needs - operands)
+                    continue
+                if name in self._run_anyway:
+                    self._run(self._needs[name])
+            usage.follow(name, self._needs.get(name, set()), name in self._after_a_match)
+
+    def _fused(self, name: str, used: set[object] | None) -> Fusion:
+        graph, match = self._graph, self._matches[name]
+        self._shares[name] = 1
+        if holds_cupy(graph.layers[match.source]):
+            if not match.takes_device_blocks:
+                raise Unfusable("its blocks are on a GPU")
+            return giving_cupy(match.fuse(DeviceBlocks(graph)))
+        self._check_worth_tracing(name)
+        fusion = self._tracer.fusion(name)
+        is_overwritten = self._decisions.overwrites.of(fusion.reads) is Overlap.CERTAIN
+        if fusion.output.request.aggregation.kept and is_overwritten:
+            raise Unfusable("the same computation writes to its array")
+        if used is None:
+            return fusion
+        output = cropped(fusion.output, used)
+        self._shares[name] = len(used) / prod(map(len, output.chunks or ()))
+        return fusion._replace(output=output)
+
+    def _check_worth_tracing(self, name: str) -> None:
+        """Tracing looks at every task, so first see whether there is anything to gain."""
+        layers, source = self._graph.layers, self._matches[name].source
+        upstream = ancestors(self._needs, [source]) & layers.keys()
+        for other in upstream:
+            if str(other).startswith("getitem-") and any(
+                takes_little(layers[other], layers.get(below), _VERY_THIN)
+                for below in self._needs[other]
+            ):
+                raise Unfusable("it takes so little of its array that there is nothing to gain")
+        reads = {other for other in upstream if may_read_zarr(layers[other])}
+        if not reads <= self._run_anyway or (self._explains and not reads):
+            return
+        if self._stocks_waits.is_awaited(name, reads, self._run_anyway):
+            shape = (layers[source].collection_annotations or {}).get("shape", ())
+            if not is_worth_planning(block_count(layers[source]), prod(shape)) and reads:
+                raise Unfusable("it is so small that its blocks are kept, not read again")
+        elif not self._explains:
+            raise Unfusable("another consumer needs its blocks")
+
+    def _with_shared_blocks(self, running: dict[str, set[str]]) -> dict[str, str]:
+        """Return a reason for each fusion whose blocks are read anyway.
+
+        Where those blocks would wait for a reduction, they are read again instead, and so every
+        reduction of them may as well be fused.
+        """
+        decisions, waits = self._decisions, Waits(self._graph, running)
+        shared = {name: running.keys() & fusion.reads for name, fusion in decisions.fusions.items()}
+        reasons, decisions.rereads = {}, {}
+        for name, reads in shared.items():
+            if not (reads and waits.is_awaited(name, reads, running.keys())):
+                continue
+            source = self._matches[name].source
+            if decisions.may_be_overwritten(reads):
+                reasons[name] = (
+                    "the same computation may write to its array, so its blocks are kept"
+                )
+            elif reason := reason_to_keep(self._graph, source, decisions.fusions[name]):
+                reasons[name] = reason
+            else:
+                decisions.rereads[name] = reads
+        again = set().union(*decisions.rereads.values())
+        for name, reads in shared.items():
+            if not reads <= again:
+                source = user_word(min(reads - again))
+                reasons.setdefault(name, f"another consumer needs the blocks of {source}")
+        return reasons
+
+    def _read_after_a_possible_write(
+        self, running: dict[str, set[str]], scans: list[SharedScan]
+    ) -> dict[str, str]:
+        """Return a reason for each fusion of an array that is read twice while a function may write to it.
+
+        That is safe only if the function waits for the whole of every scan of the array.
+        """
+        fusions, consumers = self._decisions.fusions, consumers_in(running)
+        # A read that still runs as Dask's blocks counts once, and so does each scan of its array.
+        readers = Counter(running.keys())
+        for scan in scans:
+            readers.update(set().union(*(fusions[output.name].reads for output in scan.outputs)))
+        reasons, unknown_after = {}, {}
+        for name, fusion in fusions.items():
+            repeated = frozenset(read for read in fusion.reads if readers[read] > 1)
+            if repeated not in unknown_after:
+                unknown_after[repeated] = self._decisions.unknown_functions.after(
+                    repeated, running.keys()
+                )
+            if not (unknown := unknown_after[repeated]):
+                continue
+            # What follows a result of several blocks may start while the rest is still being read.
+            is_one_block = len(self._graph.layers[name]) == 1 and running.keys().isdisjoint(
+                repeated
+            )
+            waiting = ancestors(consumers, [name]) if is_one_block else set()
+            if early := unknown - waiting:
+                reasons[name] = (
+                    f"{user_word(min(early))} may write to its array, so its blocks are kept"
+                )
+        return reasons
+
+    def _dearer(self, running: dict[str, set[str]], scans: list[SharedScan]) -> dict[str, str]:
+        """Return a reason for each fusion that, with all others of its arrays, costs more than stock."""
+        reasons: dict[str, str] = {}
+        stored = [shared for shared in scans if shared.scan.traffic_by_array]
+        for group in connected((shared, [*shared.scan.traffic_by_array]) for shared in stored):
+            names = [output.name for scan in group for output in scan.outputs]
+            stock = self._stock_graph(names, running)
+            if reason := reason_to_stand_aside([shared.scan for shared in group], stock):
+                reasons |= dict.fromkeys(names, reason)
+        return reasons
+
+    def _stock_graph(self, names: list[str], running: dict[str, set[str]]) -> StockGraph:
+        layers, fusions = self._graph.layers, self._decisions.fusions
+        replaced = {*names, *(ancestors(self._needs, names) - running.keys())} & layers.keys()
+        # Dask fuses each chain of Blockwise layers into one task, which is counted with its read.
+        listed = sum(len(layers[n]) for n in replaced if type(layers[n]) is MaterializedLayer)
+        firsts = sum(block_count(layers[self._matches[name].source]) for name in names)
+        operands = {operand for name in names for operand in fusions[name].output.request.needs}
+        holds_blocks = not (
+            ancestors(running, operands) | self._decisions.rereads.keys()
+        ).isdisjoint(names)
+        return StockGraph(listed + firsts, max(map(self._shares.__getitem__, names)), holds_blocks)

@@ -1,0 +1,107 @@
+"""Which reductions of a graph are fused, and the reason for each that is not."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+
+from dask_zarrops.config import Settings
+from dask_zarrops.frontends.graph.choosing.effects import UnknownFunctions
+from dask_zarrops.frontends.graph.choosing.rereading import handed_on
+from dask_zarrops.frontends.graph.choosing.usage import from_the_results
+from dask_zarrops.frontends.graph.match.matches import Fusion
+from dask_zarrops.frontends.graph.nodes import (
+    Found,
+    Unfusable,
+    ancestors,
+    flat_keys,
+    is_finalize,
+    layer_of,
+    outcome_of,
+)
+from dask_zarrops.frontends.graph.trace.stores import Overwrites
+from dask_zarrops.planner.requests import Output
+from dask_zarrops.planner.sharing import SharedScan, shared_scans
+
+
+@dataclass
+class Decisions:
+    graph: HighLevelGraph
+    dependencies: dict[str, set[str]]
+    """Between the original layers, as they really are."""
+    outputs: set[str]
+    settings: Settings
+    overwrites: Overwrites
+    unknown_functions: UnknownFunctions
+    handed_on: set[str]
+    """The layers whose blocks go to a later graph, as after ``persist``."""
+    fusions: dict[str, Fusion] = field(default_factory=dict)
+    reasons: dict[str, str] = field(default_factory=dict)
+    """Both are keyed by the name of a reduction's last layer."""
+    rereads: dict[str, set[str]] = field(default_factory=dict)
+    """For a fusion, the layers that read its arrays again once its result is known."""
+    _scans: dict[frozenset[Output], list[SharedScan]] = field(default_factory=dict)
+
+    @classmethod
+    def about(
+        cls, graph: HighLevelGraph, keys: object, settings: Settings, explains: bool
+    ) -> "Decisions":
+        """Return those that leave everything as it is."""
+        dependencies, wanted = _real_dependencies(graph), flat_keys(keys)
+        outputs = {layer_of(graph, key) for key in wanted}
+        if None in outputs:
+            outputs |= set(dependencies).difference(*dependencies.values())
+        return cls(
+            graph,
+            dependencies,
+            {name for name in outputs if name is not None},
+            settings,
+            Overwrites(graph, settings.is_on_cluster),
+            UnknownFunctions(graph, dependencies),
+            set() if explains else handed_on(graph, dependencies, wanted),
+        )
+
+    def needed(self, instead: Mapping[str, set[str]]) -> set[str]:
+        """The layers that are still run once some of them need only these others."""
+        return ancestors({**self.dependencies, **instead}, self.outputs)
+
+    def may_be_overwritten(self, reads: set[str]) -> bool:
+        return bool(self.overwrites.of(reads)) or not self.handed_on.isdisjoint(reads)
+
+    def running(self) -> dict[str, set[str]]:
+        """Return the layers that run after the fusions, each with those that it then needs."""
+        instead = {name: set(own.output.request.needs) for name, own in self.fusions.items()}
+        needs = {**self.dependencies, **instead}
+        return {name: needs.get(name, set()) for name in self.needed(instead)}
+
+    def scans_of(self, outputs: Mapping[str, Output]) -> list[SharedScan]:
+        """Return the scans that answer some outputs. Two share only if neither waits for the other."""
+        if (key := frozenset(outputs.values())) not in self._scans:
+            needs = self.dependencies | {n: set(own.request.needs) for n, own in outputs.items()}
+            depths: dict[str, int] = {}
+            for name in reversed(from_the_results(needs)):
+                below = max((depths[other] for other in needs.get(name, ())), default=0)
+                depths[name] = below + (name in outputs)
+            stages = {n: n if self.graph.layers[n].annotations else depths[n] for n in outputs}
+            self._scans[key] = shared_scans([outputs[name] for name in sorted(outputs)], stages)
+        return self._scans[key]
+
+    def attempt(self, name: str, rule: Callable[[], Found]) -> Found | None:
+        if not isinstance(found := outcome_of(rule), Unfusable):
+            return found
+        self.reasons[name] = str(found)
+        return None
+
+
+def _real_dependencies(graph: HighLevelGraph) -> dict[str, set[str]]:
+    """A layer that gathers results lists the graph's leaves, not the layers that it reads."""
+    dependencies = dict(graph.dependencies)
+    for name, layer in graph.layers.items():
+        if type(layer) is MaterializedLayer and len(layer) == 1 and is_finalize(name):
+            (task,) = layer.values()
+            read = {layer_of(graph, key) for key in getattr(task, "dependencies", [None])}
+            dependencies[name] = {
+                *filter(None, read),
+                *(dependencies[name] if None in read else ()),
+            }
+    return dependencies

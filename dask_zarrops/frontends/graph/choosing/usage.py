@@ -1,0 +1,115 @@
+"""Which blocks of a graph's layers are used, found sooner than by culling it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass
+from graphlib import TopologicalSorter
+from math import prod
+from typing import Any
+
+from dask.blockwise import Blockwise
+from dask.highlevelgraph import Layer, MaterializedLayer
+
+INDEXING = ("getitem", "blocks", "vindex", "shuffle")
+"""The starts of the names of layers that may use only some of their input's blocks."""
+
+_THIN = 8
+
+
+class Usage:
+    """Follows the keys that are wanted down through the layers, each after all that use it.
+
+    It may count a block as used that is not, but never the reverse.
+    """
+
+    def __init__(self, layers: Mapping[str, Layer]) -> None:
+        self._layers = layers
+        self.blocks: dict[str, set[Any] | None] = {}
+        """The keys that are used of each layer met so far; None for all of them."""
+
+    def want_all(self, names: Iterable[str]) -> None:
+        self.blocks.update(dict.fromkeys(names))
+
+    def want(self, keys: Iterable[Any]) -> None:
+        """Note that these keys are used. Each names its layer."""
+        by_layer = defaultdict(set)
+        for key in keys:
+            by_layer[_layer_name(key)].add(key)
+        for name, used in by_layer.items():
+            if (known := self.blocks.setdefault(name, set())) is not None:
+                known |= used
+                if len(known) >= block_count(self._layers.get(name)):
+                    self.blocks[name] = None
+
+    def follow(self, name: str, needs: Set[str], is_exact: bool = False) -> None:
+        """Note what a layer's used tasks take.
+
+        If all its blocks are used, its tasks are looked at only if they are few, or ``is_exact``.
+        """
+        layer, keys = self._layers.get(name), self.blocks[name]
+        is_array = type(layer) in (Blockwise, MaterializedLayer)
+        if not (layer and is_array and (keys or self._picks(name, needs, is_exact))):
+            return self.want_all(needs)
+        every_key: Any = _KeysOf(layer, needs)
+        _, taken = layer.cull(set(keys or layer), every_key)
+        self.want(key for own in taken.values() for key in own if _layer_name(key) in needs)
+        # The keys of other layers than an array's need not say which layer they are in.
+        self.want_all(other for other in needs if _chunks_of(self._layers.get(other)) is None)
+
+    def share_of(self, name: str) -> float:
+        used = self.blocks[name]
+        return 1 if used is None else len(used) / block_count(self._layers[name])
+
+    def _picks(self, name: str, needs: Set[str], is_exact: bool) -> bool:
+        layer = self._layers[name]
+        if type(layer) is not MaterializedLayer or not str(name).startswith(INDEXING):
+            return False
+        return is_exact or any(takes_little(layer, self._layers.get(other)) for other in needs)
+
+
+@dataclass(frozen=True)
+class _KeysOf:
+    """Stands for the set of all keys, which Dask asks whether an argument of a task is one."""
+
+    layer: Layer
+    needs: Set[str]
+
+    def __contains__(self, key: object) -> bool:
+        return _layer_name(key) in self.needs or key in self.layer
+
+
+def from_the_results(needs: Mapping[str, set[str]]) -> list[str]:
+    """Return the layers in an order that has each after all those that use it."""
+    return list(TopologicalSorter(needs).static_order())[::-1]
+
+
+def usage_of(
+    layers: Mapping[str, Layer], needs: Mapping[str, set[str]], outputs: set[str]
+) -> Usage:
+    usage = Usage(layers)
+    usage.want_all(outputs)
+    for name in from_the_results(needs):
+        if name in usage.blocks:
+            usage.follow(name, needs.get(name, set()))
+    return usage
+
+
+def takes_little(layer: Layer, source: Layer | None, times: int = _THIN) -> bool:
+    """Whether it has so few tasks that looking at every one of its source's would not pay."""
+    if source is None or {type(layer), type(source)} != {MaterializedLayer}:
+        return False
+    return len(source) > times * len(layer)
+
+
+def block_count(layer: Layer | None) -> int:
+    """Return the number of a layer's blocks, without the tasks that only help to make them."""
+    chunks = _chunks_of(layer)
+    return len(layer or [None]) if chunks is None else prod(map(len, chunks))
+
+
+def _chunks_of(layer: Layer | None) -> Any:
+    return (getattr(layer, "collection_annotations", None) or {}).get("chunks")
+
+
+def _layer_name(key: Any) -> Any:
+    return key[0] if type(key) is tuple and key else key

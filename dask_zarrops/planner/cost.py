@@ -1,0 +1,153 @@
+"""The one comparison: what some scans would cost, and what stock Dask's graph would.
+
+The rates are rough, and those of one thread. Only their ratios decide anything.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_zarrops.plan.expressions import Call, within
+from dask_zarrops.plan.grids import cell_numbers
+from dask_zarrops.plan.positions import Picks
+from dask_zarrops.plan.views import ArrayView
+from dask_zarrops.planner.requests import Scan
+from dask_zarrops.storage.array import StoredArray
+
+
+class Rates(NamedTuple):
+    """In nanoseconds."""
+
+    chunk: float
+    decoded_byte: float
+    computed_value: float
+
+
+_OURS = Rates(chunk=30e3, decoded_byte=0.7, computed_value=0.3)
+_STOCKS = Rates(chunk=500e3, decoded_byte=1.8, computed_value=0.8)
+_TASK = 150e3
+_PLANNING = 12 * _TASK
+"""To trace one reduction and plan its scan."""
+_SPILLED_BYTE = 10
+_TASKS_OF_MEMORY = 8
+"""Blocks that wait are taken to be spilled to disk beyond this many times ``task-memory``."""
+_NEGLIGIBLE = 1.25
+"""Work that is done no more than this many times over counts as done once."""
+
+
+class Cost(NamedTuple):
+    chunks: float = 0
+    decoded_bytes: float = 0
+    computed_values: float = 0
+    """Summed over the elementwise steps and the reductions."""
+    tasks: float = 0
+    spilled_bytes: float = 0
+
+    def nanoseconds(self, rates: Rates) -> float:
+        return (
+            self.chunks * rates.chunk
+            + self.decoded_bytes * rates.decoded_byte
+            + self.computed_values * rates.computed_value
+            + self.tasks * _TASK
+            + self.spilled_bytes * _SPILLED_BYTE
+        )
+
+
+class StockGraph(NamedTuple):
+    """What is known of the layers that some scans would replace, besides the work that they do."""
+
+    tasks: float
+    share: float = 1
+    """How much of the scans' results is used. Stock computes no more than that."""
+    holds_blocks: bool = False
+    """Whether it keeps all the blocks in memory until some reduction of them is known."""
+
+
+def reason_to_stand_aside(scans: Sequence[Scan], graph: StockGraph) -> str | None:
+    """Return why stock would be the faster, for all the scans that read some arrays.
+
+    Scans that repeat none of stock's work never are the slower.
+    """
+    ours, stock = _cost_of_scans(scans), _cost_of_stock(scans, graph)
+    decodings = ours.decoded_bytes / max(1, stock.decoded_bytes)
+    computings = ours.computed_values / max(1, stock.computed_values)
+    if max(decodings, computings) <= _NEGLIGIBLE:
+        return None
+    if ours.nanoseconds(_OURS) <= stock.nanoseconds(_STOCKS):
+        return None
+    if graph.share < 1 / _NEGLIGIBLE:
+        return "only a small part of it is used, which needs few of the chunks"
+    if computings > decodings:
+        return f"each step would be computed {computings:.0f} times"
+    return f"within zarrops.task-memory each chunk would be decoded {decodings:.0f} times"
+
+
+def is_worth_planning(tasks: int, values: float) -> bool:
+    """Whether stock takes longer to reduce blocks that it has in hand than we would to plan that."""
+    return Cost(computed_values=values, tasks=tasks).nanoseconds(_STOCKS) > _PLANNING
+
+
+def _cost_of_scans(scans: Sequence[Scan]) -> Cost:
+    chunks = decoded = computed = tasks = 0.0
+    for scan in scans:
+        traffic, count = scan.traffic, len(scan.plan.aggregations)
+        chunks += traffic.chunks * traffic.decoded_bytes / max(1, traffic.distinct_bytes)
+        decoded += traffic.decoded_bytes
+        computed += _computed_values(scan.plan.views) + count * prod(scan.plan.shape)
+        # Starting and finishing a reduction's state takes about as long as Dask does over a task.
+        tasks += count * (prod(scan.boxes_read.counts) + 2)
+    return Cost(chunks, decoded, computed, tasks)
+
+
+def _cost_of_stock(scans: Sequence[Scan], graph: StockGraph) -> Cost:
+    """Stock decodes each chunk once, and computes each step once, whatever takes the result."""
+    views = [view for scan in scans for view in scan.plan.views]
+    arrays = {array.token: array for view in views for array in view.stored}
+    at_most: dict[str, int] = defaultdict(int)
+    for scan in scans:
+        for token, traffic in scan.traffic_by_array.items():
+            at_most[token] += traffic.chunks
+    if len(scans) > 1:
+        at_most = {token: min(at_most[token], count) for token, count in _chunks_met(views).items()}
+    decoded = sum(count * arrays[token].layout.chunk_bytes for token, count in at_most.items())
+    reduced = sum(len(scan.plan.aggregations) * prod(scan.plan.shape) for scan in scans)
+    held = decoded - _TASKS_OF_MEMORY * scans[0].settings.task_bytes if graph.holds_blocks else 0
+    work = sum(at_most.values()), decoded, _computed_values(views) + reduced, graph.tasks
+    return Cost(*(graph.share * amount for amount in (*work, max(0, held))))
+
+
+def _computed_values(views: Iterable[ArrayView]) -> int:
+    """Return the size of every distinct step of some views and of their nodes, summed."""
+    views = list(views)
+    nodes = {node.token: node for view in views for node in view.nodes}.values()
+    inner = [view for node in nodes for view in node.inputs]
+    steps = {
+        step.token: prod(map(len, segment.box))
+        for view in (*views, *inner)
+        for segment in view.segments
+        for step in within([segment.expression])
+        if isinstance(step, Call)
+    }
+    return sum(steps.values()) + sum(prod(view.shape) for view in inner)
+
+
+def _chunks_met(views: Iterable[ArrayView]) -> dict[str, int]:
+    """Return how many chunks of each stored array any of the views reaches."""
+    marks = {}
+    for given in {given.token: given for view in views for given in view.all_inputs}.values():
+        if not isinstance(array := given.source, StoredArray):
+            continue
+        lengths = array.layout.chunk_shape
+        if array.token not in marks:
+            marks[array.token] = np.zeros([-(-n // m) for n, m in zip(array.shape, lengths)], bool)
+        numbers = [
+            cell_numbers(positions.indices, length)
+            if isinstance(positions, Picks)
+            else np.arange(span[0] // length, span[-1] // length + 1)
+            for positions, span, length in zip(given.positions, given.region, lengths)
+        ]
+        marks[array.token][np.ix_(*map(np.unique, numbers))] = True
+    return {token: int(np.count_nonzero(met)) for token, met in marks.items()}
