@@ -100,8 +100,8 @@ class Spans(NamedTuple):
         return cls(line, edges[:-1], edges[1:])
 
     @classmethod
-    def whole(cls, length: int) -> "Spans":
-        return cls.between(None, np.array([0, length]))
+    def whole(cls, line: object, length: int) -> "Spans":
+        return cls.between(line, np.array([0, length]))
 
 
 class Node(ABC):

@@ -82,10 +82,12 @@ class GroupAxis(AxisCuts):
         return cls(groups, along, chunk_length)
 
     def visits(self, cuts: Sequence[int]) -> float:
-        """How often each chunk would be read."""
+        """Return how often each chunk would be read, with the groups cut at even intervals."""
+        if len(cuts) == 2:
+            return 1
         if self._pairs is None or not self._pairs[0].size:
             return len(cuts) - 1
-        chunks, tiles = self._pairs[0], np.searchsorted(cuts, self._pairs[1], "right")
+        chunks, tiles = self._pairs[0], self._pairs[1] // cuts[1]
         changes = np.diff(chunks)
         return (1 + np.count_nonzero(changes | np.diff(tiles))) / (1 + np.count_nonzero(changes))
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dask_zarrops.config import Settings
 from dask_zarrops.plan.expressions import Call, within
 from dask_zarrops.plan.grids import cell_numbers
 from dask_zarrops.plan.positions import Picks
@@ -88,6 +89,13 @@ def reason_to_stand_aside(scans: Sequence[Scan], graph: StockGraph) -> str | Non
 def is_worth_planning(tasks: int, values: float) -> bool:
     """Whether stock takes longer to reduce blocks that it has in hand than we would to plan that."""
     return Cost(computed_values=values, tasks=tasks).nanoseconds(_STOCKS) > _PLANNING
+
+
+def is_worth_staging(stages: int, source_bytes: float, settings: Settings) -> bool:
+    """Whether a chain of reductions might pay, each of which computes all the earlier steps again."""
+    times = stages / 2
+    is_spilled = source_bytes > _TASKS_OF_MEMORY * settings.task_bytes
+    return is_spilled or times * _OURS.computed_value <= 2 * _STOCKS.computed_value
 
 
 def _cost_of_scans(scans: Sequence[Scan]) -> Cost:

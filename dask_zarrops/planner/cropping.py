@@ -2,11 +2,12 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from itertools import accumulate
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
+from dask_zarrops.plan.aggregations import GROUP_AXIS
 from dask_zarrops.plan.positions import Positions, positions_of
 from dask_zarrops.planner.requests import Output
 from dask_zarrops.storage import grid
@@ -17,16 +18,22 @@ def cropped(output: Output, keys: Collection[Any]) -> Output:
     aggregation = output.request.aggregation
     if not output.chunks or not output.key_axes:
         return output
-    chunks, numbers = list(output.chunks), [tuple(range(len(sizes))) for sizes in output.chunks]
+    chunks, numbers = list(output.chunks), list[tuple[int | None, ...]]()
     index: list[Positions] = list(grid.whole(aggregation.shape))
-    for axis, plan_axis in enumerate(aggregation.kept):
-        place = 1 + output.key_axes.index(axis)
-        edges = [0, *accumulate(chunks[axis])]
-        used = tuple(sorted({int(key[place]) for key in keys}))
-        spans = [np.arange(edges[number], edges[number + 1]) for number in used]
-        if len(used) < len(chunks[axis]) and any(map(len, spans)):
-            chunks[axis], numbers[axis] = tuple(map(len, spans)), used
-            index[plan_axis] = positions_of(np.concatenate(spans))
+    for axis, plan_axis in enumerate(aggregation.result_axes):
+        place, sizes = 1 + output.key_axes.index(axis), chunks[axis]
+        is_used = np.isin(np.arange(len(sizes)), [key[place] for key in keys])
+        wanted = np.flatnonzero(is_used.repeat(sizes))
+        if plan_axis != GROUP_AXIS and wanted.size:
+            index[plan_axis] = positions_of(wanted)
+            chunks[axis] = tuple(compress(sizes, is_used))
+            numbers.append(tuple(np.flatnonzero(is_used).tolist()))
+            continue
+        # The other groups keep their numbers, but lose their members, so their blocks are left out.
+        numbers.append(tuple(n if is_wanted else None for n, is_wanted in enumerate(is_used)))
+        if plan_axis == GROUP_AXIS and not is_used.all() and (along := aggregation.codes_along):
+            members = np.flatnonzero(np.isin(along.codes, wanted))
+            index[along.axis] = positions_of(members) if members.size else range(1)
     terms = aggregation.terms.mapped(lambda view: view.indexed(tuple(index)))
     request = replace(output.request, aggregation=replace(aggregation, terms=terms))
     return replace(output, request=request, chunks=tuple(chunks), numbers=tuple(numbers))

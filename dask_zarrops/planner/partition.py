@@ -6,7 +6,7 @@ only for more tasks, whose states then have to be merged.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, starmap
 from math import prod
 from typing import TypeAlias
 
@@ -173,7 +173,7 @@ def _work_bytes(windows: Windows) -> int:
     total = 0
     for read, tile in zip(windows.reads, windows.tile_shapes):
         if tile is None:
-            spans = [Spans.whole(length) for length in windows.shape]
+            spans = list(starmap(Spans.whole, enumerate(windows.shape)))
             behind = total_of(traffic_of(read.inputs, spans).values())
             total += max(behind.decoded_bytes, behind.chunks * _MIN_TILE_BYTES)
         else:

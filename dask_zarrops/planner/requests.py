@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
+from itertools import product
 from math import prod
 
 import numpy as np
@@ -75,15 +76,19 @@ class Output:
     """For each index of a block's key, the kept axis, or None for 0. None if the key is the name."""
     leading: Shape = ()
     """The lengths of the axes that a block has before the kept ones."""
-    numbers: tuple[tuple[int, ...], ...] | None = None
-    """If only some of stock's blocks are wanted, the number of each in stock's keys."""
+    numbers: tuple[tuple[int | None, ...], ...] | None = None
+    """If only some of stock's blocks are wanted: each one's number there, or None to leave it out."""
 
-    def key(self, index: Shape) -> str | tuple[str | int, ...]:
+    def indices(self) -> Iterator[Shape]:
+        """Yield the index of each block that is wanted."""
+        along = self.numbers or [range(len(sizes)) for sizes in self.chunks or ()]
+        return product(*([at for at, n in enumerate(own) if n is not None] for own in along))
+
+    def key(self, index: Shape) -> str | tuple[str | int | None, ...]:
         if self.key_axes is None:
             return self.name
-        if self.numbers:
-            index = tuple(along[at] for along, at in zip(self.numbers, index))
-        return self.name, *(0 if axis is None else index[axis] for axis in self.key_axes)
+        place = [along[at] for along, at in zip(self.numbers, index)] if self.numbers else index
+        return self.name, *(0 if axis is None else place[axis] for axis in self.key_axes)
 
 
 @dataclass(frozen=True)

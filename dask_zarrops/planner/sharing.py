@@ -26,6 +26,12 @@ class SharedScan:
         return [by_token[token] for token in sorted(by_token)]
 
     @cached_property
+    def arrays(self) -> set[str]:
+        """The tokens of the stored arrays that it reads."""
+        views = (view for request in self.requests for view in request.aggregation.terms)
+        return {array.token for view in views for array in view.stored}
+
+    @cached_property
     def scan(self) -> Scan:
         return self.requests[0].scan if len(self.requests) == 1 else scan_for(self.requests)
 

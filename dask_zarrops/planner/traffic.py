@@ -28,7 +28,11 @@ def traffic(plan: Plan, partition: Partition, settings: Settings) -> dict[str, T
         inputs = [given for read in windows.reads for given in read.inputs]
         for token, more in traffic_of(inputs, spans, task_counts).items():
             by_array[token] = Traffic(*map(add, by_array[token], more))
-    if plan.aggregations[0].groups is None or not plan.segments:
+    if (
+        plan.aggregations[0].groups is None
+        or not plan.segments
+        or partition.counts[GROUP_AXIS] == 1
+    ):
         return dict(by_array)
     visits = GroupAxis.of(plan, settings).visits(partition.cuts[GROUP_AXIS])
     return {

@@ -115,7 +115,10 @@ def _visits_of(
     if not isinstance(source, StoredArray | Node):
         return
     along = dict(zip(given.axes, spans))
-    own = [along.get(axis) or Spans.whole(1) for axis in range(len(given.positions))]
+    own = [
+        along.get(axis) or Spans.whole((axis, source.token), 1)
+        for axis in range(len(given.positions))
+    ]
     counts = repeats or [len(each.starts) for each in spans]
     unused = {s.line: n for s, n in zip(spans, counts) if all(s.line != o.line for o in own)}
     times = prod(unused.values())

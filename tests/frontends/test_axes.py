@@ -182,13 +182,14 @@ def test_a_mask_from_another_array(chunks):
     )
 
 
-def test_an_anomaly_takes_two_scans_and_keeps_no_block(plugin):
+@pytest.mark.parametrize(("batch", "passes"), [("32 MiB", 1), (256, 2)])
+def test_an_anomaly_is_read_once_if_a_task_can_hold_whole_series(plugin, batch, passes):
     array, store = watched(CUBE, (2, 3, 4))
     x = da.from_zarr(array)
-    np.testing.assert_allclose(
-        (x - x.mean(0)).std((1, 2)).compute(), (CUBE - CUBE.mean(0)).std((1, 2)), rtol=1e-6
-    )
-    assert store.passes == 2
+    with dask.config.set({"zarrops.batch-size": batch}):
+        spread = (x - x.mean(0)).std((1, 2)).compute()
+    np.testing.assert_allclose(spread, (CUBE - CUBE.mean(0)).std((1, 2)), rtol=1e-6)
+    assert store.passes == passes
 
 
 def test_a_slice_of_a_result_reads_only_its_tiles(plugin):

@@ -148,8 +148,8 @@ def test_a_small_part_of_a_result_reads_no_more_than_on_stock(flox):
         store.reset()
         with zo.enable():
             xr.testing.assert_allclose(part.compute(), expected)
-        assert 0 < sum(store.gets.values()) <= 3 * reads
-    assert "small part" in zo.explain(parts[0].data).results[0].reasons[0]
+        assert 0 < sum(store.gets.values()) <= reads
+    assert zo.explain(parts[0].data).results[0].fused
     for others in ([array.mean().data], []):
         wanted = parts[2] if others else array.median(("y", "x"))[1:]
         assert all(result.fused for result in zo.explain(wanted.data, *others).results)

@@ -126,7 +126,7 @@ def annotated(x):
             lambda x: (x * da.ma.masked_less(da.arange(30), 3)).sum(axis=0),
             "masked_less is not a step that can be fused",
         ),
-        (lambda x: x[[3, 1, 1, 9]].sum(), "sum: indexing is not a step that can be fused"),
+        (lambda x: x.ravel()[[3, 1, 1, 9]].sum(), "indexed after a reshape"),
         (lambda x: x.ravel()[5:].sum(), "after a reshape"),
         (lambda x: x.prod(), "not one that"),
         (lambda x: x.argmax(), "argmin or argmax"),

@@ -76,7 +76,7 @@ class ScanGraph(LayerBuilder):
             return self.layers[self.name("result")][key] if is_inline else TaskRef(key)
 
         blocks = Partition.of_blocks(output.chunks or tuple((n[0],) for n in tiles.chunks))
-        for index in blocks.indices():
+        for index in output.indices() if output.chunks else blocks.indices():
             box = blocks.box(index)
             met = list(tiles.meeting(box))
             spans = DataNode(None, [tiles.box(at) for at in met])

@@ -1,7 +1,7 @@
 """Reading Dask's layers and tasks, in both their old and their new form."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -160,6 +160,17 @@ def consumers_in(dependencies: Mapping[str, Iterable[str]]) -> dict[str, set[str
         for other in needs:
             consumers.setdefault(other, set()).add(name)
     return consumers
+
+
+def depths_in(
+    dependencies: Mapping[str, Iterable[str]], order: Iterable[str], counted: Container[str]
+) -> dict[str, int]:
+    """For each layer, the most counted ones on a path down from it. ``order`` has the lowest first."""
+    depths: dict[str, int] = {}
+    for name in order:
+        below = max((depths[other] for other in dependencies.get(name, ())), default=0)
+        depths[name] = below + (name in counted)
+    return depths
 
 
 def flat_keys(keys: object) -> list[Any]:

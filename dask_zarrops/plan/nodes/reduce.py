@@ -57,8 +57,11 @@ class Reduce(Node):
         return prod(self.inputs[0].shape) // prod(self.shape)
 
     def spans_behind(self, spans: Sequence[Spans]) -> list[list[Spans]]:
-        along = dict(zip(self.kept, spans))
-        behind = [along.get(a) or Spans.whole(n) for a, n in enumerate(self.inputs[0].shape)]
+        along, lines = dict(zip(self.kept, spans)), tuple(own.line for own in spans)
+        behind = [
+            along.get(axis) or Spans.whole((axis, lines), length)
+            for axis, length in enumerate(self.inputs[0].shape)
+        ]
         return [behind] * len(self.inputs)
 
     def evaluate(self, box: Region, values: Sequence[HostArray], compiled: bool) -> HostArray:

@@ -4,6 +4,7 @@ from collections import Counter
 from functools import partial
 from math import prod
 
+import numpy as np
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
 from dask_zarrops.config import Settings
@@ -22,13 +23,20 @@ from dask_zarrops.frontends.graph.nodes import (
     Unfusable,
     ancestors,
     consumers_in,
+    depths_in,
     flat_keys,
     layer_of,
+    outcome_of,
 )
 from dask_zarrops.frontends.graph.trace.reads import may_read_zarr
 from dask_zarrops.frontends.graph.tracer import Tracer
 from dask_zarrops.frontends.graph.vocabulary import user_word
-from dask_zarrops.planner.cost import StockGraph, is_worth_planning, reason_to_stand_aside
+from dask_zarrops.planner.cost import (
+    StockGraph,
+    is_worth_planning,
+    is_worth_staging,
+    reason_to_stand_aside,
+)
 from dask_zarrops.planner.cropping import cropped
 from dask_zarrops.planner.operands import operand_keys
 from dask_zarrops.planner.sharing import SharedScan, connected
@@ -68,6 +76,10 @@ class _Chooser:
                 self._matches[name] = match
         self._order = from_the_results(self._needs)
         self._after_a_match = ancestors(consumers_in(self._needs), self._matches)
+        below = depths_in(self._needs, self._order[::-1], self._matches)
+        above = depths_in(consumers_in(self._needs), self._order, self._matches)
+        self._stages = {name: below[name] + above[name] - 1 for name in self._matches}
+        """The length of the longest chain of reductions that each is in."""
         self._stocks_waits = Waits(graph, self._needs)
         self._run_anyway: set[str] = set()
         """The layers that run even if every reduction that has not been refused is fused."""
@@ -136,12 +148,17 @@ class _Chooser:
         if used is None:
             return fusion
         output = cropped(fusion.output, used)
-        self._shares[name] = len(used) / prod(map(len, output.chunks or ()))
+        self._shares[name] = len(used) / len(list(output.indices()))
         return fusion._replace(output=output)
 
     def _check_worth_tracing(self, name: str) -> None:
         """Tracing looks at every task, so first see whether there is anything to gain."""
         layers, source = self._graph.layers, self._matches[name].source
+        declared = layers[source].collection_annotations or {}
+        values = prod(declared.get("shape", ()))
+        size = values * np.dtype(declared.get("dtype")).itemsize
+        if not is_worth_staging(stages := self._stages[name], size, self._decisions.settings):
+            raise Unfusable(f"each step would be computed again for each of {stages} reductions")
         upstream = ancestors(self._needs, [source]) & layers.keys()
         for other in upstream:
             if str(other).startswith("getitem-") and any(
@@ -153,8 +170,7 @@ class _Chooser:
         if not reads <= self._run_anyway or (self._explains and not reads):
             return
         if self._stocks_waits.is_awaited(name, reads, self._run_anyway):
-            shape = (layers[source].collection_annotations or {}).get("shape", ())
-            if not is_worth_planning(block_count(layers[source]), prod(shape)) and reads:
+            if not is_worth_planning(block_count(layers[source]), values) and reads:
                 raise Unfusable("it is so small that its blocks are kept, not read again")
         elif not self._explains:
             raise Unfusable("another consumer needs its blocks")
@@ -222,12 +238,11 @@ class _Chooser:
     def _dearer(self, running: dict[str, set[str]], scans: list[SharedScan]) -> dict[str, str]:
         """Return a reason for each fusion that, with all others of its arrays, costs more than stock."""
         reasons: dict[str, str] = {}
-        stored = [shared for shared in scans if shared.scan.traffic_by_array]
-        for group in connected((shared, [*shared.scan.traffic_by_array]) for shared in stored):
-            names = [output.name for scan in group for output in scan.outputs]
-            stock = self._stock_graph(names, running)
-            if reason := reason_to_stand_aside([shared.scan for shared in group], stock):
-                reasons |= dict.fromkeys(names, reason)
+        for group in connected((shared, [*shared.arrays]) for shared in scans if shared.arrays):
+            names = [output.name for shared in group for output in shared.outputs]
+            compare = partial(_compared, group, self._stock_graph(names, running))
+            if reason := outcome_of(compare):
+                reasons |= dict.fromkeys(names, str(reason))
         return reasons
 
     def _stock_graph(self, names: list[str], running: dict[str, set[str]]) -> StockGraph:
@@ -241,3 +256,7 @@ class _Chooser:
             ancestors(running, operands) | self._decisions.rereads.keys()
         ).isdisjoint(names)
         return StockGraph(listed + firsts, max(map(self._shares.__getitem__, names)), holds_blocks)
+
+
+def _compared(group: list[SharedScan], stock: StockGraph) -> str | None:
+    return reason_to_stand_aside([shared.scan for shared in group], stock)

@@ -14,6 +14,7 @@ from dask_zarrops.frontends.graph.nodes import (
     Found,
     Unfusable,
     ancestors,
+    depths_in,
     flat_keys,
     is_finalize,
     layer_of,
@@ -78,10 +79,7 @@ class Decisions:
         """Return the scans that answer some outputs. Two share only if neither waits for the other."""
         if (key := frozenset(outputs.values())) not in self._scans:
             needs = self.dependencies | {n: set(own.request.needs) for n, own in outputs.items()}
-            depths: dict[str, int] = {}
-            for name in reversed(from_the_results(needs)):
-                below = max((depths[other] for other in needs.get(name, ())), default=0)
-                depths[name] = below + (name in outputs)
+            depths = depths_in(needs, from_the_results(needs)[::-1], outputs)
             stages = {n: n if self.graph.layers[n].annotations else depths[n] for n in outputs}
             self._scans[key] = shared_scans([outputs[name] for name in sorted(outputs)], stages)
         return self._scans[key]

@@ -136,7 +136,7 @@ def _with_fills(
         return statistic
     if repr(fill) == "<NA>" and np.dtype(aggregation.dtype["final"]).kind == "f":
         fill = np.nan
-    if not isinstance(fill, Real | np.bool_ | None):
+    if not isinstance(fill, Real | np.bool_):
         raise Unfusable(f"its fill value is {fill!r}")
     is_nan_anyway = min_count == 1 and fill != fill and aggregation.name.startswith("nan")
     if isinstance(statistic, SortedGroups):
@@ -167,7 +167,5 @@ class _Filled(Statistic):
     def result(self, progress: Progress) -> Result:
         values = self.inner.result(progress).fields[VALUES]
         if (is_short := progress.of(Counter) < self.min_count).any():
-            if self.fill is None:
-                raise ValueError("Filling is required but fill_value is None.")
             values = np.where(is_short, self.fill, values)
         return Result({VALUES: values})

@@ -1,0 +1,9 @@
+import pytest
+
+from dask_zarrops.planner import cost
+
+
+@pytest.fixture(autouse=True)
+def free_planning(monkeypatch):
+    """Otherwise most arrays here would be too small to read twice, whatever else was true."""
+    monkeypatch.setattr(cost, "_PLANNING", 0)
