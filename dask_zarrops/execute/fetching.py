@@ -1,16 +1,15 @@
 """The regions of stored arrays that a task reads, each fetched and decoded once."""
 
-from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.metrics import Meter
-from dask_zarrops.plan.positions import Picks, Positions, Selection, covering, shifted, taken
+from dask_zarrops.plan.positions import Positions, Selection, hull, shifted, taken
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.grid import Region
-from dask_zarrops.storage.loops.packs import blocks_of, lattice_of
+from dask_zarrops.storage.loops.packs import blocks_of
 
 _LOOK_BACK = 8
 """A region is compared with this many earlier ones, to see whether one read can serve both."""
@@ -42,12 +41,13 @@ class Fetch:
         return taken(block, list(map(_within, selection, self.region)))
 
 
+@dataclass(eq=False)
 class _Stream:
-    """The fetches of one array that have the same steps, in the order in which they are taken."""
+    """The fetches of one array, in the order in which they are first taken from."""
 
-    def __init__(self) -> None:
-        self.fetches: list[Fetch] = []
-        self.blocks: Iterator[HostArray] = iter(())
+    array: StoredArray
+    fetches: list[Fetch] = field(default_factory=list)
+    blocks: Iterator[HostArray] = field(default_factory=lambda: iter(()))
 
 
 class Fetcher:
@@ -57,22 +57,17 @@ class Fetcher:
     """
 
     def __init__(self) -> None:
-        self._arrays: dict[str, StoredArray] = {}
-        self._streams: dict[tuple[str, Region], _Stream] = defaultdict(_Stream)
+        self._streams: dict[str, _Stream] = {}
 
     def ask(self, array: StoredArray, selection: Selection, window: int) -> Fetch:
         """Selections of one window that share chunks, as ``x[1:]`` and ``x[:-1]`` do, share a fetch."""
-        region = tuple(map(covering, selection))
-        lattice = lattice_of(region, array.shape)
-        self._arrays[array.token] = array
-        stream = self._streams[array.token, lattice]
+        region, chunk = tuple(map(hull, selection)), array.layout.chunk_shape
+        stream = self._streams.setdefault(array.token, _Stream(array))
         recent = [fetch for fetch in stream.fetches[-_LOOK_BACK:] if fetch.window == window]
         for fetch in recent:
-            both = tuple(map(_around, fetch.region, region, lattice))
-            counts = [
-                grid.cell_total(r, array.layout.chunk_shape) for r in (fetch.region, region, both)
-            ]
-            if counts[2] < counts[0] + counts[1]:
+            both = tuple(map(_around, fetch.region, region))
+            apart = grid.cell_total(fetch.region, chunk) + grid.cell_total(region, chunk)
+            if grid.cell_total(both, chunk) < apart:
                 fetch.region = both
                 fetch.takers += 1
                 return fetch
@@ -82,8 +77,8 @@ class Fetcher:
         return stream.fetches[-1]
 
     def start(self, meter: Meter, tile_bytes: int, compiled: bool) -> None:
-        for (token, _), stream in self._streams.items():
-            array, regions = self._arrays[token], [fetch.region for fetch in stream.fetches]
+        for stream in self._streams.values():
+            array, regions = stream.array, [fetch.region for fetch in stream.fetches]
             stream.blocks = blocks_of(array, regions, array.tile_shape(tile_bytes), meter, compiled)
             stream.fetches.clear()
 
@@ -93,13 +88,9 @@ class Fetcher:
             next(stream.blocks, None)
 
 
-def _around(one: range, other: range, lattice: range) -> range:
-    return range(min(one[0], other[0]), max(one[-1], other[-1]) + 1, lattice.step)
+def _around(one: range, other: range) -> range:
+    return range(min(one.start, other.start), max(one.stop, other.stop))
 
 
 def _within(positions: Positions, span: range) -> Positions:
-    """Return positions of an array as positions in the values of a rising span that has them."""
-    if isinstance(positions, Picks) or span.step == 1:
-        return shifted(positions, -span.start)
-    first, step = span.index(positions[0]), 1 if positions.step > 0 else -1
-    return range(first, first + step * len(positions), step)
+    return shifted(positions, -span.start)

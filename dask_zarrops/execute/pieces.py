@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise, product
-from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,9 @@ from dask_zarrops.plan.positions import (
     as_slice,
     chosen,
     covering,
+    hull,
     indices_of,
+    is_dense,
     positions_of,
 )
 from dask_zarrops.plan.sources import Computed, Node
@@ -40,7 +41,17 @@ def pieces_of(source: StoredArray | Computed | Node, selection: Selection) -> li
     A piece of a stored array may have many chunks. Any other lies within one block of its source.
     """
     if isinstance(source, StoredArray):
-        along = [_in_chunks(source, selection, axis) for axis in range(len(selection))]
+        if all(map(is_dense, selection)):
+            return [Piece(grid.whole(tuple(map(len, selection))), selection)]
+        # All that lies between the positions is read too, so it comes a window at a time.
+        chunk = source.layout.chunk_shape
+        counts = grid.cell_counts(tuple(map(hull, selection)), chunk)
+        room = WINDOW_BYTES // source.layout.chunk_bytes
+        along: list[list[tuple[Positions, Positions]]] = []
+        for positions, length, count in reversed(list(zip(selection, chunk, counts))):
+            most = max(1, min(room, count))
+            along.insert(0, _in_chunks(positions, length, most))
+            room //= most
     else:
         along = list(map(_in_blocks, selection, source.partition.edges))
     return [
@@ -63,21 +74,16 @@ def joined(
     return out
 
 
-def _in_chunks(
-    array: StoredArray, selection: Selection, axis: int
-) -> list[tuple[Positions, Positions]]:
-    """Picks from neighbouring chunks are read together, as far as those fit a window."""
-    positions, chunk_shape = selection[axis], array.layout.chunk_shape
-    if not isinstance(positions, Picks):
-        return [(range(len(positions)), positions)]
-    counts = grid.cell_counts(tuple(map(covering, selection)), chunk_shape)
-    most = max(1, WINDOW_BYTES // (array.layout.chunk_bytes * prod(counts) // counts[axis]))
-    numbers = positions.indices // chunk_shape[axis]
-    if counts[axis] == 1:
-        return [(range(len(positions)), positions)]
-    met, which = np.unique(numbers, return_inverse=True)
-    starts_a_piece = (np.diff(met, prepend=-2) > 1) | ((met - met[0]) % most == 0)
-    return _by_number(positions, starts_a_piece.cumsum()[which])
+def _in_chunks(positions: Positions, length: int, most: int) -> list[tuple[Positions, Positions]]:
+    """Positions in neighbouring chunks are read together, up to ``most`` chunks."""
+    around = hull(positions)
+    first, last = around[0] // length, around[-1] // length
+    has_gaps = isinstance(positions, Picks) or abs(positions.step) > length
+    if first == last or not has_gaps:
+        return _in_blocks(positions, np.arange(first, last + most + 1, most) * length)
+    met, which = np.unique(indices_of(positions) // length, return_inverse=True)
+    starts_a_piece = (np.diff(met, prepend=-2) > 1) | ((met - first) % most == 0)
+    return _by_number(Picks(indices_of(positions)), starts_a_piece.cumsum()[which])
 
 
 def _in_blocks(positions: Positions, edges: HostArray) -> list[tuple[Positions, Positions]]:

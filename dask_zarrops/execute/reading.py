@@ -17,7 +17,7 @@ from dask_zarrops.kernels.casts import as_declared
 from dask_zarrops.metrics import Meter
 from dask_zarrops.plan.boxes import cut, intersection, relative, strips
 from dask_zarrops.plan.expressions import Evaluator, Input
-from dask_zarrops.plan.positions import Selection, covering, shifted, taken
+from dask_zarrops.plan.positions import Selection, hull, shifted, taken
 from dask_zarrops.plan.sources import Codes, Computed, Node
 from dask_zarrops.plan.views import ArrayView, Segment
 from dask_zarrops.planner.footprint import STRIP_BYTES
@@ -155,7 +155,7 @@ class _Pull:
             return partial(
                 self._fetcher.ask(source, selection, self._number).take, selection, keeps
             )
-        box = tuple(range(span[0], span[-1] + 1) for span in map(covering, selection))
+        box = tuple(map(hull, selection))
         if isinstance(source, Node):
             block = self._once((source.token, "box", box), partial(self._node, source, box))
         else:

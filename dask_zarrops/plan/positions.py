@@ -86,6 +86,16 @@ def covering(positions: Positions) -> range:
     return positions if positions.step > 0 else positions[::-1]
 
 
+def hull(positions: Positions) -> range:
+    """Return all that lies from the least position to the greatest."""
+    span = covering(positions)
+    return range(span[0], span[-1] + 1)
+
+
+def is_dense(positions: Positions) -> bool:
+    return isinstance(positions, range) and (len(positions) == 1 or abs(positions.step) == 1)
+
+
 def as_slice(span: range) -> slice:
     if not span:
         return slice(0)

@@ -10,7 +10,7 @@ from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.plan.boxes import intersection, relative
 from dask_zarrops.plan.expressions import Input
 from dask_zarrops.plan.grids import cell_numbers, grid_for
-from dask_zarrops.plan.positions import Picks, Positions
+from dask_zarrops.plan.positions import Picks, Positions, hull
 from dask_zarrops.plan.sources import Computed, Node
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.storage.grid import Region
@@ -44,7 +44,7 @@ def _keys_of(given: Input, seen: set[object]) -> Iterator[BlockKey]:
             [source.token], *map(_blocks_met, given.positions, source.partition.edges)
         )
     elif isinstance(source, Node):
-        around = tuple(range(span[0], span[-1] + 1) for span in given.region)
+        around = tuple(map(hull, given.positions))
         for view, box in zip(source.inputs, source.needs(around)):
             yield from _keys_behind(view, box, seen)
 

@@ -11,7 +11,7 @@ import numpy as np
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.plan.expressions import Input
 from dask_zarrops.plan.grids import cell_numbers
-from dask_zarrops.plan.positions import Picks, Positions
+from dask_zarrops.plan.positions import Picks, Positions, is_dense
 from dask_zarrops.plan.sources import Node, Spans, cuts_of
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.storage.array import StoredArray
@@ -38,6 +38,13 @@ def total_of(each: Iterable[Traffic]) -> Traffic:
     return Traffic(*map(sum, zip(*each)))
 
 
+class _Some(NamedTuple):
+    """A line of which only some spans are left, so that they are in step with no other's."""
+
+    line: object
+    marks: bytes
+
+
 class _AxisVisits(NamedTuple):
     """Along one stored axis, the chunks that each of some spans meets."""
 
@@ -46,6 +53,8 @@ class _AxisVisits(NamedTuple):
     lasts: HostArray
     counts: HostArray
     distinct: int
+    sparse: Positions | None = None
+    """The positions, if they are picked or have steps."""
 
 
 class _Visits(NamedTuple):
@@ -105,7 +114,12 @@ def spans_within(spans: Sequence[Spans], box: Region) -> list[Spans] | None:
         is_met[own.line] = is_met.get(own.line, True) & (starts < stops)
     if not all(marks.any() for marks in is_met.values()):
         return None
-    return [Spans(s.line, s.starts[is_met[s.line]], s.stops[is_met[s.line]]) for s in clipped]
+    lines = {
+        line: line if met.all() else _Some(line, met.tobytes()) for line, met in is_met.items()
+    }
+    return [
+        Spans(lines[s.line], s.starts[is_met[s.line]], s.stops[is_met[s.line]]) for s in clipped
+    ]
 
 
 def _visits_of(
@@ -148,10 +162,11 @@ def _axis_visits(positions: Positions, spans: Spans, length: int | HostArray) ->
         counts = np.bincount(owners)
         ends = counts.cumsum()
         firsts, lasts = numbers[ends - counts], numbers[ends - 1]
-        return _AxisVisits(spans.line, firsts, lasts, counts, np.unique(numbers).size)
+        return _AxisVisits(spans.line, firsts, lasts, counts, np.unique(numbers).size, positions)
     firsts, lasts = (cell_numbers(ends, length) for ends in _ends_of(positions, spans))
     counts = np.minimum(lasts - firsts + 1, spans.stops - spans.starts)
-    return _AxisVisits(spans.line, firsts, lasts, counts, _distinct(firsts, lasts, counts))
+    sparse = None if is_dense(positions) else positions
+    return _AxisVisits(spans.line, firsts, lasts, counts, _distinct(firsts, lasts, counts), sparse)
 
 
 def _ends_of(positions: range, spans: Spans) -> tuple[HostArray, HostArray]:
@@ -214,18 +229,21 @@ def _add(earlier: list[_Visits], visits: _Visits) -> None:
 
 
 def _together(one: _Visits, other: _Visits) -> _Visits | None:
-    axes = []
+    axes, is_sparse = [], any(axis.sparse is not None for axis in (*one.axes, *other.axes))
     for ours, theirs in zip(one.axes, other.axes):
         if ours.counts.size != theirs.counts.size or one.repeats != other.repeats:
             return None
-        if ours.line != theirs.line and ours.counts.size > 1:
+        is_whole = ours.counts.size == 1 and _Some not in (type(ours.line), type(theirs.line))
+        if ours.line != theirs.line and not is_whole:
             return None
         pairs = zip(
             (ours.firsts, ours.lasts, ours.counts), (theirs.firsts, theirs.lasts, theirs.counts)
         )
-        if all((a == b).all() for a, b in pairs):
+        if ours.sparse == theirs.sparse and all((a == b).all() for a, b in pairs):
             axes.append(ours)
             continue
+        if is_sparse:  # It is read in pieces, which need not be those of the other.
+            return None
         firsts, lasts = np.minimum(ours.firsts, theirs.firsts), np.maximum(ours.lasts, theirs.lasts)
         counts = lasts - firsts + 1
         axes.append(_AxisVisits(ours.line, firsts, lasts, counts, _distinct(firsts, lasts, counts)))

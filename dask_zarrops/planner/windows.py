@@ -13,6 +13,7 @@ from dask_zarrops.plan.grids import AxisGrid, RegularGrid, grid_for, has_cuts_of
 from dask_zarrops.plan.positions import Picks
 from dask_zarrops.plan.sources import Node, cuts_of
 from dask_zarrops.plan.views import ArrayView
+from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.codecs.chunks import DirectCodec
 from dask_zarrops.storage.grid import Region
@@ -48,6 +49,10 @@ class Read:
     def has_halo_along(self, axis: int) -> bool:
         own = self.axes[axis]
         return own is not None and len({given.positions[own] for given in self.inputs}) > 1
+
+    def is_picked_along(self, axis: int) -> bool:
+        own = self.axes[axis]
+        return own is not None and isinstance(self.inputs[0].positions[own], Picks)
 
     def view_box(self, stored: Region, shape: Shape) -> Region:
         """Return the box of the view that a box of the only input's region fills."""
@@ -102,13 +107,16 @@ class Windows:
 
     @cached_property
     def is_compiled(self) -> bool:
-        """Whether the compiled loop reads them all."""
+        """Whether the compiled loop reads them all. A lone array with steps is left to Python's."""
+        is_lone = sum(len(read.inputs) for read in self.reads) == 1
         return (
             self.may_compile
             and bool(self.reads)
             and all(
                 isinstance(read.source, StoredArray)
-                and encoding_for(read.source, read.inputs[0].region)
+                and encoding_for(
+                    read.source, read.inputs[0].region if is_lone else grid.whole(read.source.shape)
+                )
                 for read in self.reads
             )
         )
@@ -135,8 +143,9 @@ class Windows:
         if self.grids[axis].size == 1:
             return False
         grids = (read.grid_along(axis, None) for read in self.reads)
-        has_halo = any(read.has_halo_along(axis) for read in self.reads)
-        return has_halo or not all(has_cuts_of(own, self.grids[axis]) for own in grids if own)
+        if any(read.has_halo_along(axis) or read.is_picked_along(axis) for read in self.reads):
+            return True
+        return not all(has_cuts_of(own, self.grids[axis]) for own in grids if own)
 
     def bytes_of(self, grids: Sequence[AxisGrid]) -> int:
         return sum(self._bytes_in(read, grids) for read in self.reads)

@@ -86,7 +86,77 @@ def chains(draw, x):
     return [end(x) for end in ends], [end(whole) for end in ends]
 
 
-def assert_fused_like_stock(results, oracles=None, beside=None, of_singles=False):
+def _indices(draw, length, count=None):
+    size = {"min_size": count or 1, "max_size": count or length + 3}
+    return draw(st.lists(st.integers(0, length - 1), **size))
+
+
+def _taken(draw, x, axis):
+    return da.take(x, _indices(draw, x.shape[axis]), axis)
+
+
+def _masked(draw, x, axis):
+    return da.compress(np.isin(np.arange(x.shape[axis]), _indices(draw, x.shape[axis])), x, axis)
+
+
+def _pointed(draw, x, axis):
+    axes, count = {axis, draw(st.integers(0, x.ndim - 1))}, draw(st.integers(1, 9))
+    index = (_indices(draw, n, count) if a in axes else slice(None) for a, n in enumerate(x.shape))
+    return x.vindex[tuple(index)]
+
+
+def _reduced(draw, x, axis):
+    reduce = draw(st.sampled_from([da.sum, da.max, da.nanmin, da.mean, da.any]))
+    return reduce(x, axis, keepdims=x.ndim == 1 or draw(st.booleans())).astype("i8")
+
+
+def _less_its_reduction(draw, x, axis):
+    return x - draw(st.sampled_from([da.min, da.max]))(x, axis, keepdims=True)
+
+
+def _less_a_lookup(draw, x, axis):
+    """As an anomaly is made from a climatology."""
+    rows = np.arange(3).reshape([3 if a == axis else 1 for a in range(x.ndim)])
+    table = x.max(axis, keepdims=True) + rows
+    return x - da.take(table, _indices(draw, 3, x.shape[axis]), axis)
+
+
+def _coarsened(draw, x, axis):
+    factor = draw(st.integers(1, min(3, x.shape[axis])))
+    return da.coarsen(np.max, x.rechunk({axis: 2 * factor}), {axis: factor}, trim_excess=True)
+
+
+PIPELINE_STEPS = [
+    *(_taken, _masked, _pointed, _reduced, _less_its_reduction, _less_a_lookup, _coarsened),
+    lambda draw, x, axis: da.roll(x, draw(st.integers(1, 5)), axis),
+    lambda draw, x, axis: da.flip(x, axis)[::2],
+    lambda draw, x, axis: da.concatenate([x, x + 1], axis),
+    lambda draw, x, axis: x.transpose(draw(st.permutations(range(x.ndim)))),
+    lambda draw, x, axis: x.rechunk(draw(st.integers(2, 7))),
+    lambda draw, x, axis: da.where(x > 5, x, 1) * 3,
+]
+
+
+@st.composite
+def pipelines(draw, x):
+    """Some results of a chain of up to eight steps. Its values stay integers, so they are exact."""
+    x, ends = x.astype("i8"), []
+    steps = draw(st.lists(st.sampled_from(PIPELINE_STEPS), min_size=1, max_size=7))
+    for step in steps:
+        ends.append(x)
+        x = step(draw, x, draw(st.integers(0, x.ndim - 1)))
+        x = x if x.size < 3000 and x.npartitions < 200 and 0 not in sum(x.chunks, ()) else ends[-1]
+    results = []
+    for end in [x, *draw(st.lists(st.sampled_from([x, *ends]), max_size=2))]:
+        axes = draw(st.sets(st.integers(0, end.ndim - 1), min_size=1))
+        result = draw(st.sampled_from([da.sum, da.max, da.mean, da.var]))(end, tuple(axes))
+        results.append(result[-1:] if result.ndim and draw(st.booleans()) else result)
+    return results
+
+
+def assert_fused_like_stock(
+    results, oracles=None, beside=None, of_singles=False, decodes_as_explained=False
+):
     """Reasons are allowed only if they have the word ``beside``.
 
     ``of_singles`` says that stock rounds to float32 on the way to a float64 result.
@@ -108,6 +178,10 @@ def assert_fused_like_stock(results, oracles=None, beside=None, of_singles=False
                 assert expected is None
                 return
     assert measured.bytes["covered"] > 0
+    if decodes_as_explained:
+        scans = {id(scan): scan for report in explanation.results for scan in report.scans}
+        foreseen = sum(scan.bytes_to_read / (1 + scan.shared_with) for scan in scans.values())
+        assert measured.bytes["decoded"] <= round(foreseen), explanation
     for ours, theirs in zip(found, expected, strict=True):
         if of_singles and np.isnan(theirs).any():  # NumPy may then give the data's dtype instead.
             theirs = theirs.astype(ours.dtype)

@@ -55,26 +55,14 @@ def packs(
 def blocks_of(
     array: StoredArray, regions: Sequence[Region], tile_shape: Shape, meter: Meter, compiled: bool
 ) -> Iterator[HostArray]:
-    """Yield the values in each region. A block may be a view of a buffer that the next overwrites.
+    """Yield the values in each box of an array. Requests run ahead over those that follow.
 
-    The regions are all part of one ``lattice_of``. Requests run ahead over those that follow.
+    A block may be a view of a buffer that the next one overwrites.
     """
-    lattice = lattice_of(regions[0], array.shape)
-    if compiled and encoding_for(array, lattice):
+    whole = grid.whole(array.shape)
+    if compiled and encoding_for(array, whole):
         return _compiled_blocks(array, regions, meter)
-    boxes = [tuple(map(_place_in, lattice, region)) for region in regions]
-    return (block for _, block in array.blocks(lattice, lambda: boxes, tile_shape, meter))
-
-
-def lattice_of(region: Region, shape: Shape) -> Region:
-    """Return a rising region carried on, with the same steps, to both ends of each axis."""
-    steps = (positions.step if len(positions) > 1 else 1 for positions in region)
-    return tuple([range(p.start % step, n, step) for p, step, n in zip(region, steps, shape)])
-
-
-def _place_in(lattice: range, positions: range) -> range:
-    first = positions.start // lattice.step
-    return range(first, first + len(positions))
+    return (block for _, block in array.blocks(whole, lambda: regions, tile_shape, meter))
 
 
 def _compiled_blocks(

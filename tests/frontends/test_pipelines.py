@@ -1,0 +1,223 @@
+"""Whole analyses: selections, anomalies and chains of reductions."""
+
+from math import inf
+from uuid import uuid4
+
+import dask
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+import zarr
+from dask.diagnostics import Callback
+from dask.utils import key_split
+from hypothesis import note
+from hypothesis import strategies as st
+
+import dask_zarrops as zo
+from dask_zarrops.planner import cost
+from tests.support.arrays import noise, saved, stored_arrays
+from tests.support.chains import assert_fused_like_stock, pipelines
+from tests.support.fuzzing import fuzzed
+from tests.support.stores import Watched
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::RuntimeWarning"
+)  # Stock's, of series that are all NaN.
+
+DAYS = 400
+
+
+@fuzzed(
+    stored_arrays(["u1", "i2", "i8", "f8"], ["zstd", "sharded"], wild=False), st.data(), examples=3
+)
+def test_random_pipelines(stored, data):
+    results = data.draw(pipelines(da.from_zarr(stored[1])))
+    note(f"chunks {stored[1].chunks}; {[[*map(key_split, r.dask.layers)] for r in results]}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cost, "_NEGLIGIBLE", inf)  # Fuse even what stock would do sooner.
+        patch.setattr(cost, "_PLANNING", 0)
+        assert_fused_like_stock(results, decodes_as_explained=True)
+
+
+@pytest.fixture
+def store():
+    return Watched()
+
+
+@pytest.fixture
+def ds(store):
+    pytest.importorskip("flox")
+    names, shape = ("time", "lat", "lon"), (DAYS, 6, 12)
+    fields = {name: (names, noise(shape, "f8", seed)) for seed, name in enumerate("uv")}
+    fields["u"][1][:, 2, 3:7] = np.nan
+    places = {"lat": np.linspace(-75, 75, 6), "lon": np.arange(12) * 30.0}
+    data = xr.Dataset(fields, {"time": pd.date_range("2001", periods=DAYS), **places})
+    encoding = {name: {"chunks": (20, 6, 6)} for name in fields}
+    data.to_zarr(store, encoding=encoding, consolidated=False)
+    opened = xr.open_zarr(store, consolidated=False)
+    store.reset()
+    return opened
+
+
+def anomaly(array, by="time.month"):
+    return array.groupby(by) - array.groupby(by).mean()
+
+
+def stations(*values):
+    return xr.DataArray(list(values), dims="station")
+
+
+def eddies(ds):
+    u, v = (wind - wind.mean("lon") for wind in (ds.u, ds.v))
+    return (u * v).mean("lon").groupby("time.month").mean()
+
+
+SELECTIONS = {
+    "sel": lambda u: u.sel(time=u.time.dt.season == "DJF"),
+    "isel": lambda u: u.isel(time=[7, 390, 7, 21], lon=[11, 0]),
+    "sortby": lambda u: u.assign_coords(lon=(u.lon + 180) % 360 - 180).sortby("lon"),
+    "roll": lambda u: u.roll(lon=5),
+    "reindex": lambda u: u.reindex(lon=[0, 15, 330]),
+    "drop": lambda u: u.where(u.lat > 0, drop=True),
+    "shuffle": lambda u: u.groupby("time.month").shuffle_to_chunks(),
+    "points": lambda u: u.sel(lat=stations(70, -70, 9), lon=stations(5, 300, 99), method="nearest"),
+    "anomaly": anomaly,
+    "daily anomaly": lambda u: anomaly(u, "time.dayofyear"),
+    "loaded": lambda u: u.groupby("time.month") - u.groupby("time.month").mean().compute(),
+    "zonal anomaly": lambda u: u - u.mean("lon"),
+}
+
+
+@pytest.mark.parametrize("name", SELECTIONS)
+def test_each_step_fuses_before_a_reduction(ds, name):
+    selected = SELECTIONS[name](ds.u + 1)
+    assert_fused_like_stock([selected.std("time").data, abs(selected).max().data])
+
+
+@pytest.mark.parametrize("name", SELECTIONS)
+def test_each_step_in_the_functions(ds, name):
+    selected = SELECTIONS[name](ds.u)
+    expected = np.nanmedian(selected.values, selected.get_axis_num("time"))
+    lazy = zo.median(selected, axis="time", skipna=True)
+    assert zo.explain(lazy).results[0].fused
+    np.testing.assert_allclose(lazy.compute(), expected, atol=1e-12)
+
+
+@pytest.mark.parametrize("name", SELECTIONS)
+def test_each_step_down_to_a_save(ds, tmp_path, name):
+    selected = SELECTIONS[name](ds.u).chunk(time=20).drop_encoding().to_dataset(name="u")
+    with zo.enable():
+        selected.to_zarr(tmp_path, consolidated=False)
+    xr.testing.assert_allclose(xr.open_zarr(tmp_path, consolidated=False), selected.compute())
+
+
+@pytest.mark.parametrize(
+    ("build", "passes", "chunks"),
+    [
+        (lambda ds: ds.u.sel(time=ds.time.dt.month == 3).mean("time"), 1, 6),
+        (lambda ds: ds.u.groupby("time.month").median(), 1, 40),
+        (lambda ds: anomaly(ds.u).std("time"), 2, 40),
+        (lambda ds: anomaly(ds.u).isel(lat=1, lon=1).max(), 2, 20),
+        (lambda ds: anomaly(ds.u).chunk(time=20), 2, 40),
+        (lambda ds: (ds.u - ds.u.mean("time")).isel(lat=1, lon=1).max(), 1, 20),
+        (eddies, 1, 80),
+    ],
+)
+def test_what_is_read(ds, store, build, passes, chunks):
+    lazy = build(ds)
+    expected = lazy.compute()
+    store.reset()
+    with zo.enable():
+        (report,) = zo.explain(lazy.data).results
+        xr.testing.assert_allclose(lazy.compute(), expected)
+    assert report.fused
+    assert (store.passes, len(store.gets)) == (passes, chunks)
+
+
+def test_a_saved_anomaly_skips_the_tasks_that_spread_its_climatology(tmp_path):
+    names = {"dimension_names": ["time", "x"]}
+    saved(tmp_path, noise((DAYS, 8), "f4"), (20, 8), **names)
+    time = {"time": pd.date_range("2001", periods=DAYS)}
+    array = xr.DataArray(da.from_zarr(tmp_path), time, dims=["time", "x"])
+    pytest.importorskip("flox")
+    (report,) = zo.explain(anomaly(array).chunk(time=20).data).results
+    assert report.tasks_before > 3 * DAYS
+    assert report.tasks_after < DAYS / 4
+
+
+def test_no_task_is_handed_a_whole_large_climatology(ds):
+    handed = []
+
+    def note(key, graph, state):
+        if key[0].startswith("zarr-var"):
+            values = (state["cache"][other] for other in graph[key].dependencies)
+            handed.append(sum(value.nbytes for value in values if isinstance(value, np.ndarray)))
+
+    spread = anomaly(ds.u, "time.dayofyear").std("time")
+    with zo.enable(), dask.config.set({"zarrops.task-memory": "64 KiB"}), Callback(pretask=note):
+        ours = spread.compute()
+    xr.testing.assert_allclose(ours, spread.compute())
+    assert 0 < max(handed) <= 64 << 10 < ds.u.nbytes / 3
+
+
+def empty(shape, chunks):
+    return da.from_zarr(
+        zarr.create_array({}, shape=shape, chunks=chunks, dtype="f4"), name=uuid4().hex
+    )
+
+
+def iterated(x):
+    for _ in range(30):
+        x = x - x.mean(axis=0) / 2
+    return [x.std()]
+
+
+def regions(movie):
+    return [movie[:, at : at + 5, at : at + 5].mean(axis=(1, 2)) for at in range(100)]
+
+
+@pytest.mark.parametrize(
+    ("results", "reason"),
+    [
+        (lambda: iterated(empty((2048, 2048), (512, 512))), "computed again for each of 31"),
+        (lambda: regions(empty((40, 512, 512), (20, 512, 512))), "would be decoded 100 times"),
+        (lambda: [empty((2, 9000, 4), (1, 1, 4))[0][5].sum()], "so little of its array"),
+        (lambda: [x - x.mean() for x in [empty((10, 10), (5, 5))]], "its blocks are kept"),
+    ],
+)
+def test_the_plugin_stands_aside_where_stock_is_as_fast(monkeypatch, results, reason):
+    monkeypatch.undo()
+    for report in zo.explain(*results()).results:
+        assert not report.fused
+        assert reason in report.reasons[0]
+
+
+def test_variables_under_one_mask_share_it_only_as_far_as_they_fit():
+    mask, *arrays = (empty((512, 512), (512, 512)) for _ in range(41))
+    means = [da.nanmean(da.where(mask > 0, array, np.nan)) for array in arrays]
+    with dask.config.set({"zarrops.task-memory": "32 MiB"}):
+        scans = [report.scans[0] for report in zo.explain(*means).results]
+    assert all(scan.bytes_per_task <= 32 << 20 for scan in scans)
+    assert max(scan.shared_with for scan in scans) > 1
+
+
+def test_a_viewers_cache_keeps_whole_chunks(plugin):
+    pytest.importorskip("cachey")
+    from dask.cache import Cache
+
+    x = da.from_zarr(saved({}, noise((16, 64, 64), "u2"), (16, 32, 32)))
+    with dask.config.set({"optimization.fuse.active": False}), Cache(1e9), zo.profile() as measured:
+        for z in range(16):
+            x[z].compute()
+    assert measured.chunks["decoded"] == 4
+
+
+def test_a_take_that_was_tampered_with_is_noticed(plugin):
+    values = noise((12, 8), "u2")
+    taken = da.from_zarr(saved({}, values, (4, 4)))[[1, 2, 3, 0, 9, 8, 10, 11]]
+    tasks = taken.dask.layers[taken.name].mapping
+    tasks[taken.name, 1, 1] = tasks[taken.name, 0, 1].substitute({}, key=(taken.name, 1, 1))
+    assert not zo.explain(taken.sum()).results[0].fused
+    assert taken.sum().compute() == taken.sum().compute(optimize_graph=False)
