@@ -15,6 +15,7 @@ settings.register_profile(
     derandomize="ZARROPS_FRESH_SEEDS" not in os.environ,
     database=None,
     deadline=None,
+    print_blob=True,
     max_examples=int(os.environ.get("ZARROPS_EXAMPLES", 30)),
     suppress_health_check=list(HealthCheck),
 )

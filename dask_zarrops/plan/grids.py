@@ -106,6 +106,9 @@ class RegularGrid(NamedTuple):
         before = total if nth == self.size else grid.cell_start(self._rising, self.length, nth)
         return before if is_rising else total - before
 
+    def within(self, span: range) -> "RegularGrid":
+        return RegularGrid(self.positions[span.start : span.stop], self.length)
+
     def joined(self, times: int) -> "RegularGrid":
         return RegularGrid(self.positions, times * self.length)
 
@@ -134,6 +137,10 @@ class ListedGrid:
 
     def cut(self, nth: int) -> int:
         return int(self.edges[nth])
+
+    def within(self, span: range) -> "ListedGrid":
+        first, stop = self.edges.searchsorted([span.start + 1, span.stop])
+        return ListedGrid(np.concatenate([[0], self.edges[first:stop] - span.start, [len(span)]]))
 
     def joined(self, times: int) -> "ListedGrid":
         return ListedGrid(np.append(self.edges[:-1:times], self.edges[-1]))

@@ -1,6 +1,5 @@
 """The memory that a task of a scan needs."""
 
-from dataclasses import replace
 from math import ceil, log, prod
 
 from dask_zarrops.kernels.blocks import is_narrow
@@ -49,7 +48,7 @@ def task_bytes(scan: Scan, statistics: list[Statistic]) -> int:
         ):
             counted = any(reducer.prefers_tables for reducer in statistic.first())
             tables = max(tables, counted * cells * table_bytes(dtype))
-    windows = [replace(own, may_compile=scan.compiled) for own in scan.windows()]
+    windows = map(scan.windows_in, scan.plan.segments)
     working = max(map(_working_bytes, scan.plan.segments, windows), default=0)
     resident = sum(
         min(prod(source.shape), prod(largest) + prod(source.partition.largest))

@@ -1,7 +1,7 @@
 """What is asked of a scan, and the scan that answers several requests with one read."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib import import_module
 from itertools import product
@@ -14,7 +14,7 @@ from tlz import groupby, partition_all
 
 from dask_zarrops.config import Settings
 from dask_zarrops.kernels.blocks import Block, DType, Shape, suits_device
-from dask_zarrops.plan.aggregations import Aggregation, Plan
+from dask_zarrops.plan.aggregations import Aggregation, Plan, PlanSegment
 from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.sources import Chunks, Computed, DaskBlocks
 from dask_zarrops.plan.views import ArrayView
@@ -25,6 +25,7 @@ from dask_zarrops.planner.traffic import traffic
 from dask_zarrops.planner.visits import Traffic, total_of
 from dask_zarrops.planner.windows import Windows
 from dask_zarrops.reducers.base import VALUES, Result, Statistic
+from dask_zarrops.storage.grid import Region
 
 _TASKS_OF_DEVICE_MEMORY = 8
 
@@ -146,6 +147,7 @@ class Scan:
     """If the values are read in these boxes, and change layout on the way to the partition's."""
     reduces_blocks_on_gpu: bool = False
     """Whether its inputs are Dask's blocks, and are expected to be reduced on a GPU."""
+    _windows: dict[Region, Windows] = field(default_factory=dict, repr=False)
 
     @property
     def boxes_read(self) -> Partition:
@@ -188,8 +190,12 @@ class Scan:
             return []
         return operand_keys(self.plan.views, self.boxes_read.box(index)[: len(self.plan.shape)])
 
-    def windows(self) -> list[Windows]:
-        return [windows_of(segment, self.settings) for segment in self.plan.segments]
+    def windows_in(self, segment: PlanSegment) -> Windows:
+        """Return the windows of a whole segment. Every task takes those, so their cost is known."""
+        if segment.box not in self._windows:
+            windows = replace(windows_of(segment, self.settings), may_compile=self.compiled)
+            self._windows[segment.box] = windows
+        return self._windows[segment.box]
 
 
 def scan_for(requests: Sequence[Request]) -> Scan:

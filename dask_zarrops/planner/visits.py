@@ -39,7 +39,7 @@ def total_of(each: Iterable[Traffic]) -> Traffic:
 
 
 class _Some(NamedTuple):
-    """A line of which only some spans are left, so that they are in step with no other's."""
+    """A line whose spans have been cut up or left out, so that they are in step with no other's."""
 
     line: object
     marks: bytes
@@ -141,7 +141,7 @@ def _visits_of(
         yield _Visits(source, list(map(_axis_visits, given.positions, own, cuts)), times)
         return
     boxes = list(map(_boxes_met, given.positions, own, cuts))
-    if len({box.line for box in boxes}) < len(boxes):
+    if len({spans.line for spans in own}) < len(own):
         # Cut at the node's edges they are no longer in step, and every combination is a bound.
         boxes = [box._replace(line=(box.line, axis)) for axis, box in enumerate(boxes)]
     mark = source.token, times, *((s.line, s.starts.tobytes(), s.stops.tobytes()) for s in boxes)
@@ -189,12 +189,14 @@ def _boxes_met(positions: Positions, spans: Spans, edges: int | HostArray) -> Sp
     """Return the spans of a node that are evaluated: those given, cut at the node's edges."""
     assert not isinstance(edges, int)
     if isinstance(positions, Picks):
-        _, _, lows, highs = _cells_met(positions.indices, spans, edges)
-        return Spans(spans.line, lows, highs + 1)
-    lows, highs = _ends_of(positions, spans)
-    owners, numbers = _listed(cell_numbers(lows, edges), cell_numbers(highs, edges) + 1)
-    starts = np.maximum(edges[numbers], lows[owners])
-    return Spans(spans.line, starts, np.minimum(edges[numbers + 1], highs[owners] + 1))
+        owners, _, starts, lasts = _cells_met(positions.indices, spans, edges)
+    else:
+        lows, highs = _ends_of(positions, spans)
+        owners, numbers = _listed(cell_numbers(lows, edges), cell_numbers(highs, edges) + 1)
+        starts = np.maximum(edges[numbers], lows[owners])
+        lasts = np.minimum(edges[numbers + 1] - 1, highs[owners])
+    line = spans.line if owners.size == spans.starts.size else _Some(spans.line, owners.tobytes())
+    return Spans(line, starts, lasts + 1)
 
 
 def _cells_met(

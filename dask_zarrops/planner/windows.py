@@ -139,9 +139,9 @@ class Windows:
         return tuple(shape)
 
     def cuts_through_chunks(self, axis: int) -> bool:
-        """Whether some chunk is needed by two windows that lie side by side along an axis."""
-        if self.grids[axis].size == 1:
-            return False
+        """Whether some chunk may be needed by two windows that lie side by side along an axis."""
+        if self.grids[axis].size == 1 or None in self.tile_shapes:
+            return self.grids[axis].size > 1
         grids = (read.grid_along(axis, None) for read in self.reads)
         if any(read.has_halo_along(axis) or read.is_picked_along(axis) for read in self.reads):
             return True
@@ -150,12 +150,15 @@ class Windows:
     def bytes_of(self, grids: Sequence[AxisGrid]) -> int:
         return sum(self._bytes_in(read, grids) for read in self.reads)
 
-    def __iter__(self) -> Iterator[Region]:
-        """Axes along which an array is broadcast vary fastest, so that its block stays in hand."""
+    def within(self, box: Region) -> Iterator[Region]:
+        """Yield their parts that lie in a box, counted from its corner.
+
+        Axes along which an array is broadcast vary fastest, so that its block stays in hand.
+        """
         axes = range(len(self.shape))
         order = sorted(axes, key=lambda axis: sum(read.axes[axis] is None for read in self.reads))
         places = [order.index(axis) for axis in axes]
-        for spans in product(*(spans_in(self.grids[axis]) for axis in order)):
+        for spans in product(*(spans_in(self.grids[axis].within(box[axis])) for axis in order)):
             yield tuple([spans[place] for place in places])
 
     def _tile_shape(self, read: Read) -> Shape | None:

@@ -133,6 +133,7 @@ def test_what_is_read(ds, store, build, passes, chunks):
         (report,) = zo.explain(lazy.data).results
         xr.testing.assert_allclose(lazy.compute(), expected)
     assert report.fused
+    assert all(scan.chunks == chunks for scan in report.scans)
     assert (store.passes, len(store.gets)) == (passes, chunks)
 
 

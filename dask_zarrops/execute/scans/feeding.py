@@ -1,12 +1,12 @@
 """The values of a scan's inputs within a task's box, a window or a pack at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import tee
 from math import prod
 
 import numpy as np
 
-from dask_zarrops.config import Settings
 from dask_zarrops.execute.reading import Reader, Values
 from dask_zarrops.kernels.backends import LanedCounts
 from dask_zarrops.kernels.blocks import unrepeated
@@ -21,7 +21,7 @@ from dask_zarrops.storage.loops.packs import chunks_in, packs
 
 
 def blocks_in(
-    box: Region, inputs: Sequence[Input], reader: Reader, settings: Settings
+    box: Region, inputs: Sequence[Input], reader: Reader, windows: Windows
 ) -> Iterator[tuple[Region, Values]]:
     """Yield windows that fill a box of the inputs, counted from its corner, with their values.
 
@@ -32,9 +32,12 @@ def blocks_in(
     (blocks,) = reader.windows([list(small.values())])
     held = dict(zip(small, blocks))
     streamed = {token: given for token, given in cropped.items() if token not in small}
-    windows = Windows(reads_for(streamed.values()), grid.shape_of(box), settings, reader.compiled)
-    is_lone = len(streamed) == 1 and all(given.is_slice_of_stored for given in streamed.values())
-    for window, values in (_as_they_come if is_lone else _in_step)(streamed, windows, reader):
+    if len(streamed) == 1 and all(given.is_slice_of_stored for given in streamed.values()):
+        own = replace(windows, reads=reads_for(streamed.values()), shape=grid.shape_of(box))
+        stream = _as_they_come(streamed, own, reader)
+    else:
+        stream = _in_step(streamed, windows.within(box), reader)
+    for window, values in stream:
         yield window, values | {token: cut(block, window) for token, block in held.items()}
 
 
@@ -83,7 +86,7 @@ def _as_they_come(
 
 
 def _in_step(
-    inputs: dict[str, Input], windows: Windows, reader: Reader
+    inputs: dict[str, Input], windows: Iterable[Region], reader: Reader
 ) -> Iterator[tuple[Region, Values]]:
     """An input that is broadcast stays in hand for as long as the windows need the same values."""
     changes, listed = tee(_changes(inputs, windows))
@@ -100,7 +103,7 @@ def _in_step(
 
 
 def _changes(
-    inputs: dict[str, Input], windows: Windows
+    inputs: dict[str, Input], windows: Iterable[Region]
 ) -> Iterator[tuple[Region, dict[str, Input]]]:
     """Yield each window, with the inputs that are not as they were in the one before."""
     last: dict[str, list[range]] = {}

@@ -156,7 +156,7 @@ def _add_stored(scan: Scan, box: Region, reader: Reader, accumulator: Accumulato
             for span, values in packs_in(own, inputs[0], reader, table):
                 accumulator.add_pack(span, values)
         else:
-            for window, values in blocks_in(own, inputs, reader, scan.settings):
+            for window, values in blocks_in(own, inputs, reader, scan.windows_in(segment)):
                 accumulator.add(placed(window, both), values)
 
 

@@ -58,7 +58,7 @@ class Tracer:
         self._graph, self._settings, self._for_blocks = graph, settings, for_blocks
         self._known: dict[str, Lineage | Unfusable] = {}
         self._fusions: dict[str, Fusion | Unfusable] = {}
-        self._declarations = Declarations(graph)
+        self._declarations = Declarations(graph, self._is_as_declared)
 
     def trace(self, name: str) -> Lineage:
         """Raises Unfusable unless the layer is made from a stored array."""
@@ -159,6 +159,12 @@ class Tracer:
         if doubt := self._declarations.doubt_about(name):
             raise Unfusable(reason if doubt in reason else f"{reason}, and {doubt}")
         return Lineage(ArrayView.of(source), chunks, reason=reason)
+
+    def _is_as_declared(self, name: str) -> bool:
+        lineage, declared = self._known.get(name), self._graph.layers[name].collection_annotations
+        if not isinstance(lineage, Lineage) or not declared:
+            return False
+        return (lineage.chunks, lineage.view.dtype) == (declared["chunks"], declared["dtype"])
 
     def _rule_for(self, name: str, layer: Layer) -> Lineage:
         if is_reduction(name):

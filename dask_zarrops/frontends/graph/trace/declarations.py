@@ -7,7 +7,7 @@ claim on. A plan is typed before any block arrives, so it may take only blocks t
 import operator
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import product
 from typing import Any
 
@@ -62,8 +62,11 @@ _LIBRARIES_THAT_KNOW_THEIR_DTYPE = {"h5py", "xarray", "zarr"}
 class Declarations:
     """Checks the layers of one graph, each at most once."""
 
-    def __init__(self, graph: HighLevelGraph) -> None:
-        self._graph = graph
+    def __init__(
+        self, graph: HighLevelGraph, is_traced: Callable[[str], bool] | None = None
+    ) -> None:
+        """``is_traced`` says of a layer that it has been followed back, and found as it declares."""
+        self._graph, self._is_traced = graph, is_traced
         self._inputs: dict[str, Iterable[str] | Unfusable] = {}
 
     def doubt_about(self, name: str) -> str | None:
@@ -84,7 +87,7 @@ class Declarations:
     def _checked_inputs(self, name: str) -> Iterable[str]:
         """Return the layers that must be as declared for this one to be. Raises if it may not be."""
         layer = self._graph.layers[name]
-        if type(layer) is OutputLayer:
+        if type(layer) is OutputLayer or (self._is_traced and self._is_traced(name)):
             return []
         if "-aggregate-" in name and not name.startswith("groupby_"):
             dtype, inputs = self._reduced(name)
