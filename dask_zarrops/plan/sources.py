@@ -111,6 +111,9 @@ class Node(ABC):
     any other step. It holds no graph and does no I/O.
     """
 
+    partition: Partition
+    """A box that is evaluated at once lies within one of these."""
+
     @property
     @abstractmethod
     def name(self) -> str:
@@ -128,9 +131,6 @@ class Node(ABC):
     @property
     @abstractmethod
     def inputs(self) -> tuple["ArrayView", ...]: ...
-
-    partition: Partition
-    """A box that is evaluated at once lies within one of these."""
 
     @abstractmethod
     def spans_behind(self, spans: Sequence[Spans]) -> list[list[Spans]]:

@@ -3,7 +3,7 @@
 The rates are rough, and those of one thread. Only their ratios decide anything.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from math import prod
 from typing import NamedTuple
@@ -13,6 +13,7 @@ import numpy as np
 from dask_zarrops.config import Settings
 from dask_zarrops.plan.expressions import Call, within
 from dask_zarrops.plan.grids import cell_numbers
+from dask_zarrops.plan.nodes.map_blocks import MapBlocks
 from dask_zarrops.plan.positions import Picks
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.planner.requests import Scan
@@ -72,6 +73,11 @@ def reason_to_stand_aside(scans: Sequence[Scan], graph: StockGraph) -> str | Non
 
     Scans that repeat none of stock's work never are the slower.
     """
+    calls = [own for scan in scans for own in scan.visits if isinstance(own.source, MapBlocks)]
+    uses = Counter(own.source.token for own in calls)
+    for source, blocks, total in calls:
+        if isinstance(source, MapBlocks) and (total > blocks or uses[source.token] > 1):
+            return f"{source.name} might be called more than once for a block"
     ours, stock = _cost_of_scans(scans), _cost_of_stock(scans, graph)
     decodings = ours.decoded_bytes / max(1, stock.decoded_bytes)
     computings = ours.computed_values / max(1, stock.computed_values)
@@ -116,8 +122,9 @@ def _cost_of_stock(scans: Sequence[Scan], graph: StockGraph) -> Cost:
     arrays = {array.token: array for view in views for array in view.stored}
     at_most: dict[str, int] = defaultdict(int)
     for scan in scans:
-        for token, traffic in scan.traffic_by_array.items():
-            at_most[token] += traffic.chunks
+        for visited in scan.visits:
+            if visited.source.token in arrays:
+                at_most[visited.source.token] += visited.distinct
     if len(scans) > 1:
         at_most = {token: min(at_most[token], count) for token, count in _chunks_met(views).items()}
     decoded = sum(count * arrays[token].layout.chunk_bytes for token, count in at_most.items())

@@ -17,7 +17,7 @@ from dask_zarrops.plan.aggregations import Plan
 from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.sources import Spans
 from dask_zarrops.planner.axes import AxisCuts, GroupAxis, plan_axes, windows_of
-from dask_zarrops.planner.visits import total_of, traffic_of
+from dask_zarrops.planner.visits import stored_traffic, visits_to
 from dask_zarrops.planner.windows import Windows
 
 MAX_BATCHES = 4096
@@ -174,7 +174,7 @@ def _work_bytes(windows: Windows) -> int:
     for read, tile in zip(windows.reads, windows.tile_shapes):
         if tile is None:
             spans = list(starmap(Spans.whole, enumerate(windows.shape)))
-            behind = total_of(traffic_of(read.inputs, spans).values())
+            behind = stored_traffic(visits_to(read.inputs, spans))
             total += max(behind.decoded_bytes, behind.chunks * _MIN_TILE_BYTES)
         else:
             grids = (read.grid_along(axis, tile) for axis in range(len(windows.shape)))

@@ -16,13 +16,14 @@ from dask_zarrops.config import Settings
 from dask_zarrops.kernels.blocks import Block, DType, Shape, suits_device
 from dask_zarrops.plan.aggregations import Aggregation, Plan, PlanSegment
 from dask_zarrops.plan.grids import Partition
+from dask_zarrops.plan.nodes.map_blocks import MapBlocks
 from dask_zarrops.plan.sources import Chunks, Computed, DaskBlocks
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.planner.axes import windows_of
 from dask_zarrops.planner.operands import BlockKey, operand_keys
 from dask_zarrops.planner.partition import halved_until, partitioned, slabs_for
-from dask_zarrops.planner.traffic import traffic
-from dask_zarrops.planner.visits import Traffic, total_of
+from dask_zarrops.planner.traffic import visits_of_scan
+from dask_zarrops.planner.visits import Traffic, Visited, stored_traffic
 from dask_zarrops.planner.windows import Windows
 from dask_zarrops.reducers.base import VALUES, Result, Statistic
 from dask_zarrops.storage.grid import Region
@@ -55,6 +56,11 @@ class Request:
         return scan_for([self])
 
     @cached_property
+    def functions(self) -> list[MapBlocks]:
+        """The unknown functions that its tasks call."""
+        return [node for view in self.aggregation.terms for node in view.sources(MapBlocks)]
+
+    @cached_property
     def needs(self) -> frozenset[str]:
         """The layers whose values it takes."""
         sources = (given.source for given in self.aggregation.all_inputs)
@@ -79,6 +85,8 @@ class Output:
     """The lengths of the axes that a block has before the kept ones."""
     numbers: tuple[tuple[int | None, ...], ...] | None = None
     """If only some of stock's blocks are wanted: each one's number there, or None to leave it out."""
+    fallback: Callable[[object], object] | None = None
+    """Makes the block with a key in another way, if a function has belied its declaration."""
 
     def indices(self) -> Iterator[Shape]:
         """Yield the index of each block that is wanted."""
@@ -154,12 +162,12 @@ class Scan:
         return self.slabs or self.partition
 
     @cached_property
-    def traffic_by_array(self) -> dict[str, Traffic]:
-        return traffic(self.plan, self.boxes_read, self.settings)
+    def visits(self) -> list[Visited]:
+        return visits_of_scan(self.plan, self.boxes_read, self.settings)
 
     @property
     def traffic(self) -> Traffic:
-        return total_of(self.traffic_by_array.values())
+        return stored_traffic(self.visits)
 
     @property
     def merge_width(self) -> int:
@@ -223,7 +231,7 @@ def scan_for(requests: Sequence[Request]) -> Scan:
     else:
         holds_values = all(request.statistic.held_bytes for request in requests)
         partition = partitioned(plan, state_bytes, holds_values, settings)
-        if held and total_of(traffic(plan, partition, settings).values()).is_excessive(
+        if held and stored_traffic(visits_of_scan(plan, partition, settings)).is_excessive(
             2 * settings.task_bytes
         ):
             own = slabs_for(plan, partition.largest, held, settings)

@@ -44,7 +44,8 @@ def shared_scans(outputs: Iterable[Output], stages: Mapping[str, object]) -> lis
     marked: list[tuple[Output, list[Hashable]]] = []
     for output in outputs:
         request = output.request
-        kind = stages[output.name], request.aggregation.shape, request.settings, _numbering(request)
+        shape, may_fail = request.aggregation.shape, bool(request.functions)
+        kind = stages[output.name], shape, request.settings, _numbering(request), may_fail
         chunks = () if changes_layout(request) else _chunks_read(request)
         marked.append((output, [request.token, *((kind, mark) for mark in chunks)]))
     return [scan for group in connected(marked) for scan in _within_memory(group)]

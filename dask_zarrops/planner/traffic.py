@@ -1,8 +1,5 @@
 """How many bytes the tasks of a scan would decode."""
 
-from collections import defaultdict
-from operator import add
-
 import numpy as np
 
 from dask_zarrops.config import Settings
@@ -10,12 +7,11 @@ from dask_zarrops.plan.aggregations import GROUP_AXIS, Plan
 from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.sources import Spans
 from dask_zarrops.planner.axes import GroupAxis, windows_of
-from dask_zarrops.planner.visits import Traffic, traffic_of
+from dask_zarrops.planner.visits import Visited, visits_to
 
 
-def traffic(plan: Plan, partition: Partition, settings: Settings) -> dict[str, Traffic]:
-    """Return the traffic of each stored array, by its token."""
-    by_array: dict[str, Traffic] = defaultdict(Traffic)
+def visits_of_scan(plan: Plan, partition: Partition, settings: Settings) -> list[Visited]:
+    visits: list[Visited] = []
     for segment in plan.segments:
         windows = windows_of(segment, settings)
         spans, task_counts = [], []
@@ -26,16 +22,12 @@ def traffic(plan: Plan, partition: Partition, settings: Settings) -> dict[str, T
                 edges = np.union1d(edges, windows.grids[axis].edges)
             spans.append(Spans.between(axis, edges))
         inputs = [given for read in windows.reads for given in read.inputs]
-        for token, more in traffic_of(inputs, spans, task_counts).items():
-            by_array[token] = Traffic(*map(add, by_array[token], more))
+        visits += visits_to(inputs, spans, task_counts)
     if (
         plan.aggregations[0].groups is None
         or not plan.segments
         or partition.counts[GROUP_AXIS] == 1
     ):
-        return dict(by_array)
-    visits = GroupAxis.of(plan, settings).visits(partition.cuts[GROUP_AXIS])
-    return {
-        token: own._replace(decoded_bytes=round(own.decoded_bytes * visits))
-        for token, own in by_array.items()
-    }
+        return visits
+    times = GroupAxis.of(plan, settings).visits(partition.cuts[GROUP_AXIS])
+    return [own._replace(total=own.total * times) for own in visits]

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from math import prod
-from operator import add
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.plan.expressions import Input
 from dask_zarrops.plan.grids import cell_numbers
+from dask_zarrops.plan.nodes.map_blocks import MapBlocks
 from dask_zarrops.plan.positions import Picks, Positions, is_dense
 from dask_zarrops.plan.sources import Node, Spans, cuts_of
 from dask_zarrops.plan.views import ArrayView
@@ -23,9 +23,9 @@ _MAX_DECODINGS = 3
 class Traffic(NamedTuple):
     """In one pass."""
 
-    chunks: int = 0
-    distinct_bytes: int = 0
-    decoded_bytes: int = 0
+    chunks: int
+    distinct_bytes: int
+    decoded_bytes: int
     """More, where boxes cut through chunks."""
 
     def is_excessive(self, negligible_bytes: int) -> bool:
@@ -34,8 +34,24 @@ class Traffic(NamedTuple):
         return self.decoded_bytes > max(_MAX_DECODINGS * once, once + negligible_bytes)
 
 
-def total_of(each: Iterable[Traffic]) -> Traffic:
-    return Traffic(*map(sum, zip(*each)))
+class Visited(NamedTuple):
+    """One read of a stored array, or one use of an unknown function, by all the boxes together."""
+
+    source: StoredArray | MapBlocks
+    distinct: int
+    """The chunks or the blocks that it reaches."""
+    total: float
+    """How many are decoded or computed."""
+
+
+def stored_traffic(visits: Iterable[Visited]) -> Traffic:
+    chunks = distinct = decoded = 0.0
+    for source, count, total in visits:
+        if isinstance(source, StoredArray):
+            chunks += count
+            distinct += count * source.layout.chunk_bytes
+            decoded += total * source.layout.chunk_bytes
+    return Traffic(round(chunks), round(distinct), round(decoded))
 
 
 class _Some(NamedTuple):
@@ -58,7 +74,7 @@ class _AxisVisits(NamedTuple):
 
 
 class _Visits(NamedTuple):
-    array: StoredArray
+    source: StoredArray | MapBlocks
     axes: list[_AxisVisits]
     repeats: int
     """How often it is all read, because it is broadcast."""
@@ -71,27 +87,26 @@ class _Visits(NamedTuple):
         return self.repeats * prod(int(counts.sum()) for counts in lines.values())
 
     @property
-    def traffic(self) -> Traffic:
-        total, size = self.total, self.array.layout.chunk_bytes
-        chunks = min(total, prod(axis.distinct for axis in self.axes))
-        return Traffic(chunks, chunks * size, total * size)
+    def summed(self) -> Visited:
+        total = self.total
+        return Visited(self.source, min(total, prod(axis.distinct for axis in self.axes)), total)
 
 
 def block_traffic(view: ArrayView, edges: Sequence[HostArray]) -> dict[str, Traffic]:
     """Return the traffic of each stored array, if each box between these edges is read by itself."""
     spans = [Spans.between(axis, along) for axis, along in enumerate(edges)]
-    traffic: dict[str, Traffic] = defaultdict(Traffic)
+    by_array = defaultdict(list)
     for segment in view.segments:
-        if inside := spans_within(spans, segment.box):
-            for token, more in traffic_of(segment.inputs, inside).items():
-                traffic[token] = Traffic(*map(add, traffic[token], more))
-    return dict(traffic)
+        inside = spans_within(spans, segment.box)
+        for visited in visits_to(segment.inputs, inside) if inside is not None else ():
+            by_array[visited.source.token].append(visited)
+    return {token: stored_traffic(visits) for token, visits in by_array.items()}
 
 
-def traffic_of(
+def visits_to(
     inputs: Iterable[Input], spans: Sequence[Spans], repeats: Sequence[int] | None = None
-) -> dict[str, Traffic]:
-    """Return the traffic of each stored array behind inputs that are read together, box by box.
+) -> list[Visited]:
+    """Return what is read and called for some inputs, if they are taken together, box by box.
 
     ``repeats`` says how often an input is read along an axis where it is broadcast. By default
     that is once for each span.
@@ -100,8 +115,8 @@ def traffic_of(
     seen: set[object] = set()
     for given in inputs:
         for visits in _visits_of(given, spans, repeats, seen):
-            _add(by_array[visits.array.token], visits)
-    return {token: total_of(own.traffic for own in each) for token, each in by_array.items()}
+            _add(by_array[visits.source.token], visits)
+    return [visits.summed for each in by_array.values() for visits in each]
 
 
 def spans_within(spans: Sequence[Spans], box: Region) -> list[Spans] | None:
@@ -148,6 +163,8 @@ def _visits_of(
     if mark in seen:
         return
     seen.add(mark)
+    if isinstance(source, MapBlocks):
+        yield _Visits(source, list(map(_axis_visits, given.positions, own, cuts)), times)
     for view, behind in zip(source.inputs, source.spans_behind(boxes)):
         for segment in view.segments:
             inside = spans_within(behind, segment.box)
@@ -222,7 +239,7 @@ def _listed(starts: HostArray, stops: HostArray) -> tuple[HostArray, HostArray]:
 
 def _add(earlier: list[_Visits], visits: _Visits) -> None:
     """As the reader does, let one read serve two inputs where it takes fewer chunks."""
-    for number, other in enumerate(earlier):
+    for number, other in enumerate(earlier if isinstance(visits.source, StoredArray) else ()):
         both = _together(other, visits)
         if both and both.total < other.total + visits.total:
             earlier[number] = both

@@ -2,6 +2,7 @@
 
 from itertools import product
 from typing import NamedTuple
+from uuid import uuid4
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from dask_zarrops.plan.boxes import slices_of
 from dask_zarrops.plan.expressions import Operation
 from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.nodes.coarsened import Coarsened
+from dask_zarrops.plan.nodes.map_blocks import Argument, MapBlocks
 from dask_zarrops.plan.nodes.points import Points
 from dask_zarrops.plan.nodes.reduce import Reduce
 from dask_zarrops.plan.positions import positions_of
@@ -25,7 +27,7 @@ from dask_zarrops.plan.views import ArrayView, applied, concatenated
 from dask_zarrops.planner.operands import operand_keys
 from dask_zarrops.planner.requests import Request
 from dask_zarrops.planner.staging import at_points, reduced_in_task
-from dask_zarrops.planner.visits import block_traffic, total_of
+from dask_zarrops.planner.visits import block_traffic
 from dask_zarrops.reducers.coarsening import WindowStatistic
 from dask_zarrops.reducers.extremes import Extreme, Greatest
 from dask_zarrops.reducers.sums import Sum
@@ -115,7 +117,25 @@ def pointed(draw, view, values):
     return Mirror(at_points(view, coordinates, current_settings()), expected)
 
 
-NODES = {Reduce: reduced, Coarsened: coarsened, Points: pointed}
+def mapped(draw, view, values):
+    """Sums along one axis, plus that of the whole block, so that the result depends on the blocks."""
+    axis, blocks = draw(st.integers(0, values.ndim - 1)), some_partition(draw, values.shape)
+    follows = tuple(None if a == axis else a for a in range(values.ndim))
+    result = Partition(tuple((0, 1) if a == axis else cuts for a, cuts in enumerate(blocks.cuts)))
+
+    def function(_, arguments):
+        return arguments[0].sum(axis, "i8", keepdims=True) + arguments[0].sum(dtype="i8")
+
+    expected = np.empty(result.shape, "i8")
+    for box in map(result.box, result.indices()):
+        taken = tuple(slice(None) if a == axis else span for a, span in enumerate(slices_of(box)))
+        expected[slices_of(box)] = function(None, [values[taken]])
+    arguments = (Argument(view, blocks, follows),)
+    node = MapBlocks(function, arguments, result, expected.dtype, uuid4().hex, "function")
+    return Mirror(ArrayView.of(node), expected)
+
+
+NODES = {Reduce: reduced, Coarsened: coarsened, Points: pointed, MapBlocks: mapped}
 STEPS = [selected, transposed, joined, with_its_mirror_image, *NODES.values()]
 
 
@@ -141,8 +161,8 @@ def test_any_box_of_a_node_is_that_of_numpys_result(kind):
             reader = Reader(meter, compiled=not current_settings().min_compile_bytes)
             assert_same(reader.read(view, box), values[slices_of(box)])
             edges = [np.array([span.start, span.stop]) for span in box]
-            foreseen = total_of(block_traffic(view, edges).values())
-            assert meter["decoded-bytes"] <= foreseen.decoded_bytes
+            foreseen = sum(own.decoded_bytes for own in block_traffic(view, edges).values())
+            assert meter["decoded-bytes"] <= foreseen
 
     check()
 

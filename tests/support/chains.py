@@ -92,7 +92,12 @@ def _indices(draw, length, count=None):
 
 
 def _taken(draw, x, axis):
-    return da.take(x, _indices(draw, x.shape[axis]), axis)
+    others = (
+        st.sampled_from([slice(None), slice(None), slice(n // 2, None), n - 1]) for n in x.shape
+    )
+    index = [draw(entry) for entry in others]
+    index[axis] = _indices(draw, x.shape[axis])
+    return x[tuple(index)]
 
 
 def _masked(draw, x, axis):

@@ -10,7 +10,7 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, List, Task, TaskRef
 
-from dask_zarrops.execute.layers import LayerBuilder, NamedTask, Tasks
+from dask_zarrops.execute.layers import LayerBuilder, NamedTask, Tasks, Undeclared
 from dask_zarrops.execute.relayout import tasks as moving
 from dask_zarrops.execute.relayout.graph import shuffled, spilled
 from dask_zarrops.execute.scans import tasks
@@ -47,7 +47,8 @@ class ScanGraph(LayerBuilder):
         self, requests: Sequence[Request], scan: Scan, replay: Replay | None = None
     ) -> None:
         self.requests, self.scan = requests, scan
-        super().__init__(tokenize([request.token for request in requests]), bool(scan.plan.blocks))
+        token = tokenize([request.token for request in requests])
+        super().__init__(token, bool(scan.plan.blocks), any(own.functions for own in requests))
         self._numbers = {request.token: n for n, request in enumerate(self.requests)}
         self._replay = replay
         self._passes: dict[TileKey, list[TaskRef]] = defaultdict(list)
@@ -76,12 +77,19 @@ class ScanGraph(LayerBuilder):
             return self.layers[self.name("result")][key] if is_inline else TaskRef(key)
 
         blocks = Partition.of_blocks(output.chunks or tuple((n[0],) for n in tiles.chunks))
+        spare = f"zarr-fallback-{tokenize(output.name)}"
         for index in output.indices() if output.chunks else blocks.indices():
             box = blocks.box(index)
             met = list(tiles.meeting(box))
             spans = DataNode(None, [tiles.box(at) for at in met])
             finish, place = DataNode(None, output.finish), DataNode(None, box)
-            self.add(output.key(index), tasks.block_of, finish, place, spans, *map(result, met))
+            key = output.key(index)
+            self.add(key, tasks.block_of, finish, place, spans, *map(result, met))
+            if output.fallback:
+                ours = self.tasks[key]
+                self.tasks[key] = Task(key, _or_else, ours, TaskRef(spare), DataNode(None, key))
+        if output.fallback:
+            self.tasks[spare] = DataNode(spare, output.fallback)
         own, self.tasks = self.tasks, {}
         self.layers[output.name] = (
             OutputLayer(own, output) if is_a_function else MaterializedLayer(own)
@@ -206,7 +214,9 @@ class ScanGraph(LayerBuilder):
             parts, level = [], level + 1
             for position, group in enumerate(groups):
                 key = name, tile, level, position
-                self.tasks[key] = NamedTask(key, tasks.merge, tuple(numbers), List(*wanted), *group)
+                self.tasks[key] = NamedTask(
+                    key, self.guarded(tasks.merge), tuple(numbers), List(*wanted), *group
+                )
                 parts.append(TaskRef(key))
         return parts[0]
 
@@ -252,3 +262,7 @@ class ScanGraph(LayerBuilder):
 
     def _statistic(self, number: int) -> TaskRef:
         return TaskRef((self.name("statistic"), number))
+
+
+def _or_else(block: object, fallback: Callable[[object], object], key: object) -> object:
+    return fallback(key) if block is Undeclared else block

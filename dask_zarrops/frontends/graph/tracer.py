@@ -1,7 +1,8 @@
 """Tracing a layer back to the stored values that it is made of. Each rule is one method."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from math import isnan, prod
 from typing import Any
 
@@ -10,7 +11,7 @@ from dask.array import chunk, routines
 from dask.array.core import Array
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
-from dask.utils import M
+from dask.utils import M, format_bytes
 
 from dask_zarrops.config import Settings
 from dask_zarrops.frontends.graph.match.matches import Fusion, reads_of
@@ -24,7 +25,7 @@ from dask_zarrops.frontends.graph.nodes import (
     plain_layer,
     unknown,
 )
-from dask_zarrops.frontends.graph.trace import elementwise, reads, reshapes, takes
+from dask_zarrops.frontends.graph.trace import elementwise, mapping, reads, reshapes, takes
 from dask_zarrops.frontends.graph.trace.coarsening import coarsening_in, is_coarsening
 from dask_zarrops.frontends.graph.trace.declarations import Declarations
 from dask_zarrops.frontends.graph.trace.lineage import UNKNOWN_SIZE, Lineage
@@ -35,6 +36,7 @@ from dask_zarrops.kernels.blocks import native
 from dask_zarrops.plan.expressions import Constant, Operation
 from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.nodes.coarsened import Coarsened
+from dask_zarrops.plan.nodes.map_blocks import MapBlocks
 from dask_zarrops.plan.nodes.reduce import Reduce
 from dask_zarrops.plan.positions import Positions, positions_of
 from dask_zarrops.plan.sources import Chunks, Computed, Node
@@ -53,9 +55,19 @@ _REORDERED_APART = "it combines arrays that were reshaped or masked differently"
 
 
 class Tracer:
-    def __init__(self, graph: HighLevelGraph, settings: Settings, for_blocks: bool = False) -> None:
-        """A view ``for_blocks`` is read block by block, so no reduction runs inside it."""
+    def __init__(
+        self,
+        graph: HighLevelGraph,
+        settings: Settings,
+        for_blocks: bool = False,
+        may_call: Callable[[str], bool] | None = None,
+    ) -> None:
+        """A view ``for_blocks`` is read block by block, so no reduction runs inside it.
+
+        ``may_call`` says whether a layer's function, which we do not know, may run inside a task.
+        """
         self._graph, self._settings, self._for_blocks = graph, settings, for_blocks
+        self._may_call = may_call
         self._known: dict[str, Lineage | Unfusable] = {}
         self._fusions: dict[str, Fusion | Unfusable] = {}
         self._declarations = Declarations(graph, self._is_as_declared)
@@ -65,6 +77,14 @@ class Tracer:
         lineage = self._traced(name)
         if not lineage.reads:
             raise Unfusable(lineage.reason)
+        for given in lineage.view.inputs:
+            is_whole = not given.has_picks and prod(given.source.shape) >= prod(lineage.view.shape)
+            size = prod(given.source.shape) * given.dtype.itemsize
+            if isinstance(given.source, Computed) and is_whole and size > self._settings.task_bytes:
+                raise Unfusable(
+                    f"{user_word(given.source.token)} is as large as the array itself, and at "
+                    f"{format_bytes(size)} it is over zarrops.task-memory"
+                )
         return lineage
 
     def fusion(self, name: str) -> Fusion:
@@ -162,7 +182,7 @@ class Tracer:
 
     def _is_as_declared(self, name: str) -> bool:
         lineage, declared = self._known.get(name), self._graph.layers[name].collection_annotations
-        if not isinstance(lineage, Lineage) or not declared:
+        if not isinstance(lineage, Lineage) or not declared or lineage.view.sources(MapBlocks):
             return False
         return (lineage.chunks, lineage.view.dtype) == (declared["chunks"], declared["dtype"])
 
@@ -170,20 +190,7 @@ class Tracer:
         if is_reduction(name):
             return self._isin(name) if self._ends_isin(name) else self._reduced(name)
         if type(layer) is Blockwise:
-            call = blockwise_call(layer)
-            if call.function in reads.GETTERS:
-                view, chunks = reads.read_by(self._graph, layer, call)
-                view = reads.trusting(view) if self._for_blocks else view
-                return Lineage(view, chunks, reads=frozenset([name]))
-            if call.function in (np.transpose, np.swapaxes):
-                return self._transposed(layer, call)
-            if constant := elementwise.constant_in(layer, call):
-                value, chunks = constant
-                view = ArrayView.filled(Constant(value), tuple(map(sum, chunks)), value.dtype)
-                return Lineage(view, chunks)
-            if elementwise.is_masking(call):
-                return self._masked(layer, call)
-            return self._stepped(layer, call)
+            return self._blockwise(layer, blockwise_call(layer, adds_axes=True))
         if reshapes.is_p2p_rechunk(layer):
             return self._shuffled(layer)
         if type(layer) is not MaterializedLayer or not layer:
@@ -200,6 +207,43 @@ class Tracer:
         if takes.is_vindex(name, layer):
             return self._pointed(name, layer)
         return self._regrouped(name, layer)
+
+    def _blockwise(self, layer: Blockwise, call: Invocation) -> Lineage:
+        if layer.new_axes:
+            return self._mapped(layer, unknown(layer.output))
+        if call.function in reads.GETTERS:
+            view, chunks = reads.read_by(self._graph, layer, call)
+            view = reads.trusting(view) if self._for_blocks else view
+            return Lineage(view, chunks, reads=frozenset([layer.output]))
+        if call.function in (np.transpose, np.swapaxes):
+            return self._transposed(layer, call)
+        if constant := elementwise.constant_in(layer, call):
+            value, chunks = constant
+            view = ArrayView.filled(Constant(value), tuple(map(sum, chunks)), value.dtype)
+            return Lineage(view, chunks)
+        if elementwise.is_masking(call):
+            return self._masked(layer, call)
+        try:
+            operation = elementwise.operation_of(layer.output, call)
+        except Unfusable as reason:
+            return self._mapped(layer, reason)
+        return self._stepped(layer, call, operation)
+
+    def _mapped(self, layer: Blockwise, refusal: Unfusable) -> Lineage:
+        """A function that we do not know, between a read and a reduction."""
+        if not self._may_call:
+            raise refusal
+        arguments = [self._in_place(name) for name, _ in mapping.array_arguments(layer)]
+        read = reads_of(arguments)
+        arrays = (reads.zarr_array_of(self._graph, self._graph.layers[name]) for name in read)
+        if not read or any(array is None or array.order != "C" for array in arrays):
+            raise refusal
+        if not self._may_call(layer.output):
+            raise Unfusable(
+                f"{user_word(layer.output)} may read or write files, so it stays a task"
+            )
+        node = mapping.node_for(layer, arguments)
+        return Lineage(ArrayView.of(node), node.partition.chunks, reads=read)
 
     def _reordered_operands(
         self, operands: list[Operand], found: list[Lineage], order: tuple[object, ...]
@@ -224,9 +268,7 @@ class Tracer:
             lined_up.append(lineage)
         return lined_up
 
-    def _stepped(self, layer: Blockwise, call: Invocation) -> Lineage:
-        """An elementwise operation."""
-        operation = elementwise.operation_of(layer.output, call)
+    def _stepped(self, layer: Blockwise, call: Invocation, operation: Operation) -> Lineage:
         elementwise.check_alignment(layer, call)
         operands = self.operands(layer, call)
         if not operands:
@@ -289,8 +331,20 @@ class Tracer:
 
     def _taken(self, name: str, layer: MaterializedLayer) -> Lineage:
         """Indexing along one axis by a list or a known mask."""
-        taking = takes.taking(name, layer, lambda other: self._in_place(other).chunks)
-        source = self._in_place(taking.source)
+
+        @cache
+        def lineage_at(other: str) -> Lineage:
+            # Slices beside the list are done first, by tasks of the same layer.
+            return (
+                self._in_place(other)
+                if other in self._graph.layers
+                else self._regrouped(other, layer)
+            )
+
+        taking = takes.taking(name, layer, lambda other: lineage_at(other).chunks)
+        source = lineage_at(taking.source)
+        if source.reorderings:
+            raise Unfusable("it is indexed after a reshape")
         starts = np.unique([segment.box[taking.axis].start for segment in source.view.segments])
         jumps = np.count_nonzero(np.diff(starts.searchsorted(taking.indices, "right")))
         if jumps > max(len(layer), _FEW_JUMPS):

@@ -29,6 +29,7 @@ from dask_zarrops.frontends.graph.nodes import (
     outcome_of,
 )
 from dask_zarrops.frontends.graph.trace.reads import may_read_zarr
+from dask_zarrops.frontends.graph.trace.stores import is_store
 from dask_zarrops.frontends.graph.tracer import Tracer
 from dask_zarrops.frontends.graph.vocabulary import user_word
 from dask_zarrops.planner.cost import (
@@ -69,7 +70,7 @@ class _Chooser:
     ) -> None:
         self._graph, self._keys, self._decisions, self._explains = graph, keys, decisions, explains
         self._needs, self._reasons = decisions.dependencies, decisions.reasons
-        self._tracer = Tracer(graph, decisions.settings)
+        self._tracer = Tracer(graph, decisions.settings, may_call=self._only_computes)
         self._matches: dict[str, Match] = {}
         for name in filter(is_reduction, decisions.needed({})):
             if match := decisions.attempt(name, partial(match_at, graph, name, decisions.settings)):
@@ -103,6 +104,10 @@ class _Chooser:
             self._reasons |= reasons
             for name in reasons:
                 self._run(self._needs[name])
+
+    def _only_computes(self, name: str) -> bool:
+        layer = self._graph.layers[name]
+        return not (is_store(layer) or self._decisions.unknown_functions.runs_one(name))
 
     def _run(self, names: set[str]) -> None:
         pending = list(names)
@@ -198,8 +203,9 @@ class _Chooser:
                 decisions.rereads[name] = reads
         again = set().union(*decisions.rereads.values())
         for name, reads in shared.items():
-            if not reads <= again:
-                source = user_word(min(reads - again))
+            functions = {node.layer for node in decisions.fusions[name].output.request.functions}
+            if needed := (reads - again) or (functions & running.keys()):
+                source = user_word(min(needed))
                 reasons.setdefault(name, f"another consumer needs the blocks of {source}")
         return reasons
 
@@ -259,4 +265,10 @@ class _Chooser:
 
 
 def _compared(group: list[SharedScan], stock: StockGraph) -> str | None:
+    for shared in group:
+        is_repeated = shared.scan.slabs or any(r.statistic.passes > 1 for r in shared.requests)
+        if is_repeated and (functions := [f for r in shared.requests for f in r.functions]):
+            return (
+                f"{functions[0].name} cannot be called within a reduction that takes several passes"
+            )
     return reason_to_stand_aside([shared.scan for shared in group], stock)

@@ -59,15 +59,18 @@ class UnknownFunctions:
         beside = {
             n for n in ancestors(self._dependencies, later) - later if n in among and n in layers
         }
-        handed = ancestors(self._consumers, filter(self._runs_one, beside))
-        return {name for name in later if name in handed or self._runs_one(name)}
+        handed = ancestors(self._consumers, filter(self.runs_one, beside))
+        return {name for name in later if name in handed or self.runs_one(name)}
 
     @cached_property
     def _consumers(self) -> dict[str, set[str]]:
         return consumers_in(self._dependencies)
 
-    def _runs_one(self, name: str) -> bool:
-        """Where ``da.store`` writes is known, and is for ``Overwrites`` to judge."""
+    def runs_one(self, name: str) -> bool:
+        """Whether a layer runs such a function.
+
+        Where ``da.store`` writes is known, and is for ``Overwrites`` to judge.
+        """
         if name not in self._is_unknown:
             layer = self._graph.layers[name]
             is_ours = type(layer) is OutputLayer or str(name).startswith("zarr-")

@@ -1,0 +1,108 @@
+"""A Blockwise layer of any function as a node, and stock's answer where its blocks belie it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import isnan
+from typing import Any
+
+import dask.threaded
+import numpy as np
+from dask.array.optimization import optimize as stock_optimize
+from dask.blockwise import Blockwise
+from dask.highlevelgraph import HighLevelGraph
+
+from dask_zarrops.frontends.graph.nodes import ancestors, unknown
+from dask_zarrops.frontends.graph.trace.lineage import Lineage
+from dask_zarrops.frontends.graph.vocabulary import user_word
+from dask_zarrops.kernels.blocks import HostArray, Shape
+from dask_zarrops.plan.grids import Partition
+from dask_zarrops.plan.nodes.map_blocks import Argument, MapBlocks
+
+
+def array_arguments(layer: Blockwise) -> list[tuple[str, tuple[object, ...]]]:
+    """Return the name and the indices of each dask array that a layer takes."""
+    return [
+        (name, tuple(indices))
+        for name, indices in layer.indices
+        if indices is not None and name not in layer.io_deps
+    ]
+
+
+def node_for(layer: Blockwise, lineages: Sequence[Lineage]) -> MapBlocks:
+    """``lineages`` are those of its ``array_arguments``."""
+    declared: Any = layer.collection_annotations or {}
+    taken, order = array_arguments(layer), tuple(layer.output_indices)
+    if declared.get("chunk_type") != "numpy.ndarray" or not order:
+        raise unknown(layer.output)
+    chunks, dtype = declared["chunks"], np.dtype(declared["dtype"])
+    has_sizes = all(size and not isnan(size) for sizes in chunks for size in sizes)
+    if not (has_sizes and dtype.kind in "biuf" and dtype.isnative):
+        raise unknown(layer.output)
+    if tuple(map(len, chunks)) != tuple(layer.dims[index] for index in order):
+        raise unknown(layer.output)
+
+    arguments = []
+    for (name, indices), lineage in zip(taken, lineages):
+        counts = lineage.block_counts
+        is_as_stock = counts == tuple(layer.numblocks[name]) and all(map(all, lineage.chunks))
+        is_native = all(array.layout.declared_dtype.isnative for array in lineage.view.stored)
+        if not (is_as_stock and is_native) or len(set(indices)) < len(indices):
+            raise unknown(layer.output)
+        follows = (
+            order.index(i) if i in order and n > 1 else None for i, n in zip(indices, counts)
+        )
+        arguments.append(
+            Argument(lineage.view, Partition.of_blocks(lineage.chunks), tuple(follows))
+        )
+
+    call = _StocksTask(
+        layer, tuple((name, own.blocks, own.follows) for (name, _), own in zip(taken, arguments))
+    )
+    names = {name for name, _ in taken}
+    if any(key[0] not in names for key in call.task_at((0,) * len(order)).dependencies):
+        raise unknown(layer.output)
+    partition = Partition.of_blocks(chunks)
+    return MapBlocks(
+        call, tuple(arguments), partition, dtype, layer.output, user_word(layer.output)
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class _StocksTask:
+    """Runs the very task that stock would, so the function gets stock's arguments, ``block_info`` too."""
+
+    layer: Blockwise
+    arguments: tuple[tuple[str, Partition, tuple[int | None, ...]], ...]
+
+    def task_at(self, index: Shape) -> Any:
+        key = self.layer.output, *index
+        return self.layer.cull({key}, set())[0][key]
+
+    def __call__(self, index: Shape, values: Sequence[HostArray]) -> object:
+        task, blocks = self.task_at(index), {}
+        for (name, partition, follows), array in zip(self.arguments, values):
+            for key in task.dependencies:
+                places = zip(key[1:], follows)
+                if key[0] == name and all(f is None or at == index[f] for at, f in places):
+                    spans = zip(partition.box(key[1:]), follows)
+                    part = (slice(s.start, s.stop) if f is None else slice(None) for s, f in spans)
+                    # The function may change its block, or keep it.
+                    blocks[key] = np.array(array[(*part, ...)], order="C")
+        return task(blocks)
+
+
+@dataclass(frozen=True, eq=False)
+class StockFallback:
+    """Computes a block of a result with stock's own graph, inside one task."""
+
+    graph: HighLevelGraph
+
+    @classmethod
+    def of(cls, graph: HighLevelGraph, needs: Mapping[str, set[str]], name: str) -> "StockFallback":
+        names = sorted(ancestors(needs, [name]))
+        return cls(
+            HighLevelGraph({n: graph.layers[n] for n in names}, {n: needs[n] for n in names})
+        )
+
+    def __call__(self, key: Any) -> object:
+        return dask.threaded.get(stock_optimize(self.graph, [key]), key, callbacks=[])
