@@ -99,9 +99,9 @@ def task_count(*collections):
     return len(dict(dask.optimize(*collections)[0].dask))
 
 
-def peak_mib():
-    """This process's highest resident memory. Unlike getrusage, it forgets the parent's."""
-    status = Path("/proc/self/status").read_text()
+def peak_mib(process="self"):
+    """A process's highest resident memory. Unlike getrusage, it forgets the parent's."""
+    status = Path(f"/proc/{process}/status").read_text()
     return int(status.split("VmHWM:")[1].split()[0]) // 1024
 
 

@@ -1,17 +1,23 @@
 """Whole analyses, unchanged: selections, anomalies and chains of reductions."""
 
+import os
+import tempfile
 from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
 from statistics import geometric_mean
 
+import dask.array as da
 import numpy as np
+import pandas as pd
 import xarray as xr
 import zarr
 
 import dask_zarrops as zo
 from benchmarks.axes import opened, paths_in
-from benchmarks.harness import ratio, row, seconds, table
+from benchmarks.harness import in_new_process, peak_mib, ratio, row, seconds, table
+from benchmarks.volumes import tiled
+from tests.support.servers import cluster
 
 
 def anomaly(array, by):
@@ -122,3 +128,29 @@ def run(bench):
         gains.append(took["stock"] / took["plugin"])
         row(title, seconds(took["stock"]), seconds(took["plugin"]), ratio(gains[-1], least))
     row("geometric mean", "", "", ratio(geometric_mean(gains)))
+    if not bench.small:
+        _ten_times_longer(bench, f"{paths['ds']}/t2m")
+
+
+def long_anomaly(path):
+    """The monthly anomaly's spread, for daily maps of any number."""
+    maps = da.from_zarr(path)
+    time = {"time": pd.date_range("1990", periods=len(maps))}
+    return anomaly(xr.DataArray(maps, time, ("time", "lat", "lon")), "time.month").std("time")
+
+
+def _ten_times_longer(bench, path):
+    """The longer record's chunk files are hard links to the shorter one's."""
+    array = zarr.open_array(path)
+    length = array.cdata_shape[0] * array.chunks[0]
+    records = path, tiled(bench, path, (10 * length, *array.shape[1:]))[0]
+    table("The memory of an anomaly", "scheduler", "peak memory", "at ten times the length")
+    setup = "from benchmarks.pipelines import long_anomaly; zo.enable()"
+    peaks = [in_new_process(setup, f"long_anomaly({own!r}).compute()")[1] for own in records]
+    row("two threads", *(f"{peak} MiB" for peak in peaks))
+    peaks = []
+    with tempfile.TemporaryDirectory() as folder, cluster(folder) as client, zo.enable():
+        for record in records:
+            long_anomaly(record).compute(scheduler=client)
+            peaks.append(max(map(peak_mib, client.run(os.getpid).values())))
+    row("each of two workers", *(f"{peak} MiB" for peak in peaks))

@@ -31,6 +31,8 @@ class Settings:
     is_on_cluster: bool
     fuses_tasks: bool
     """Viewers turn Dask's fusion off, so that their cache keeps whole blocks."""
+    calls_functions: bool = True
+    """Whether a function that we do not know may be called inside a scan."""
 
 
 def current_settings() -> Settings:

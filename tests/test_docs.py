@@ -92,6 +92,8 @@ def test_the_benchmarks_still_run(tmp_path):
         "groups",
         "members",
         "graphs",
+        "pipelines",
+        "never_slower",
         "loop",
         "first_answer",
     ]

@@ -153,8 +153,8 @@ def explain(*collections: Any) -> Explanation:
     >>> x = da.from_zarr(zarr.create_array({}, data=np.arange(6), chunks=(2,)))
     >>> explain(x.max()).results[0].fused
     True
-    >>> explain(x.map_blocks(np.sort).max()).results[0].reasons
-    ('max: sort is not a step that can be fused',)
+    >>> explain(x.cumsum(0).max()).results[0].reasons
+    ('max: cumsum is not a step that can be fused',)
     """
     found, _ = unpack_collections(*collections)
     if not found:

@@ -7,18 +7,18 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_zarrops.kernels.blocks import DType, HostArray, Shape
-from dask_zarrops.plan.grids import cell_numbers, grid_for
+from dask_zarrops.plan.grids import Partition, cell_numbers, grid_for
 from dask_zarrops.plan.positions import (
     Picks,
     Positions,
     Selection,
-    as_slice,
     chosen,
     covering,
     hull,
     indices_of,
     is_dense,
     positions_of,
+    put,
 )
 from dask_zarrops.plan.sources import Computed, Node
 from dask_zarrops.planner.windows import WINDOW_BYTES
@@ -52,8 +52,16 @@ def pieces_of(source: StoredArray | Computed | Node, selection: Selection) -> li
             most = max(1, min(room, count))
             along.insert(0, _in_chunks(positions, length, most))
             room //= most
-    else:
-        along = list(map(_in_blocks, selection, source.partition.edges))
+        return _combined(along)
+    return pieces_in(source.partition, selection)
+
+
+def pieces_in(partition: Partition, selection: Selection) -> list[Piece]:
+    """Return a piece for each box that has some of a selection."""
+    return _combined(list(map(_in_blocks, selection, partition.edges)))
+
+
+def _combined(along: list[list[tuple[Positions, Positions]]]) -> list[Piece]:
     return [
         Piece(tuple([places for places, _ in parts]), tuple([positions for _, positions in parts]))
         for parts in product(*along)
@@ -66,11 +74,7 @@ def joined(
     """Return an array from the places of its parts, asking for each part's values in turn."""
     out = np.empty(shape, dtype)
     for places, values in parts:
-        if sum(isinstance(own, Picks) for own in places) > 1:
-            out[np.ix_(*map(indices_of, places))] = values()
-        else:
-            index = (own.indices if isinstance(own, Picks) else as_slice(own) for own in places)
-            out[tuple(index)] = values()
+        put(out, places, values())
     return out
 
 

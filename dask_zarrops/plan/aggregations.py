@@ -10,7 +10,7 @@ import numpy as np
 from dask_zarrops.kernels.blocks import HostArray, Shape
 from dask_zarrops.plan.boxes import BoxTree
 from dask_zarrops.plan.expressions import Expr, Input, inputs_of
-from dask_zarrops.plan.positions import Picks, Positions, positions_of, taken
+from dask_zarrops.plan.positions import Picks, Positions, indices_of, positions_of, taken
 from dask_zarrops.plan.sources import Codes, Computed, DaskBlocks, Node, digest
 from dask_zarrops.plan.views import ArrayView, side_by_side
 from dask_zarrops.storage import grid
@@ -67,6 +67,8 @@ class Aggregation:
     groups: int | None = None
     """How many groups there are, if the labels number them from 0. Every cell then has a state for
     each. None if there are no labels, or it is for the reducers to find which occur."""
+    places: tuple[Positions, ...] | None = None
+    """If the cells have been sorted: along each kept axis, where each of the result's now is."""
 
     @property
     def shape(self) -> Shape:
@@ -97,7 +99,9 @@ class Aggregation:
 
     @cached_property
     def token(self) -> str:
-        return digest(self.terms.mapped(lambda view: view.token), self.kept, self.groups)
+        return digest(
+            self.terms.mapped(lambda view: view.token), self.kept, self.groups, self.places
+        )
 
     @cached_property
     def inputs(self) -> list[Input]:
@@ -119,25 +123,28 @@ class Aggregation:
         first = min(stored, key=lambda given: given.axes.count(None))
         axes = [a for a, length in enumerate(self.shape) if length > 1 or a in self.kept]
         order = sorted(axes, key=lambda axis: -1 if (own := first.axes[axis]) is None else own)
-        index = tuple(
-            self._rising_order(first, axis) if axis in axes else 0
-            for axis in range(len(self.shape))
-        )
+        moves = {axis: self._rising_order(first, axis) for axis in axes}
+        index = tuple(moves.get(axis, 0) for axis in range(len(self.shape)))
         terms = self.terms
         if index != grid.whole(self.shape):
             terms = terms.mapped(lambda view: view.indexed(index))
         terms = terms.mapped(lambda view: view.transposed([axes.index(axis) for axis in order]))
-        return replace(self, terms=terms, kept=tuple(map(order.index, self.kept)))
+        kept, places = tuple(map(order.index, self.kept)), None
+        if any(moves[axis] != range(self.shape[axis]) for axis in self.kept):
+            places = tuple(positions_of(np.argsort(indices_of(moves[axis]))) for axis in self.kept)
+        return replace(self, terms=terms, kept=kept, places=places)
 
     def _rising_order(self, given: Input, axis: int) -> Positions:
-        """Return the index that sorts an input's positions along an axis, if that is reduced."""
+        """Return the index that sorts an input's positions along an axis, so no chunk is met twice."""
         own, everything = given.axes[axis], range(self.shape[axis])
-        if axis in self.kept or own is None:
+        if own is None:
             return everything
         positions = given.positions[own]
         if not isinstance(positions, Picks):
-            return everything if positions.step > 0 else everything[::-1]
-        if any(len(view.segments) > 1 for view in self.terms):
+            return everything if positions.step > 0 or axis in self.kept else everything[::-1]
+        others = (i for i in self.inputs if isinstance(i.source, StoredArray | Node))
+        orders = {i.positions[along] for i in others if (along := i.axes[axis]) is not None}
+        if len(orders) > 1 or any(len(view.segments) > 1 for view in self.terms):
             return everything
         return positions_of(np.argsort(positions.indices, kind="stable"))
 

@@ -112,6 +112,15 @@ def taken(values: Block, selection: Sequence[Positions]) -> Block:
     return values
 
 
+def put(array: Block, selection: Sequence[Positions], values: Block) -> None:
+    """Do the reverse of ``taken``."""
+    if sum(isinstance(own, Picks) for own in selection) > 1:
+        array[np.ix_(*map(indices_of, selection))] = values
+    else:
+        index = (own.indices if isinstance(own, Picks) else as_slice(own) for own in selection)
+        array[(*index, ...)] = values
+
+
 def _picked(values: Block, axis: int, indices: HostArray) -> Block:
     before = (slice(None),) * axis
     steps = np.diff(indices)

@@ -11,12 +11,15 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_zarrops.config import Settings
+from dask_zarrops.plan.aggregations import Aggregation, Plan, Terms
 from dask_zarrops.plan.expressions import Call, within
-from dask_zarrops.plan.grids import cell_numbers
+from dask_zarrops.plan.grids import Partition, cell_numbers
 from dask_zarrops.plan.nodes.map_blocks import MapBlocks
 from dask_zarrops.plan.positions import Picks
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.planner.requests import Scan
+from dask_zarrops.planner.traffic import visits_of_scan
+from dask_zarrops.planner.visits import stored_traffic
 from dask_zarrops.storage.array import StoredArray
 
 
@@ -102,6 +105,16 @@ def is_worth_staging(stages: int, source_bytes: float, settings: Settings) -> bo
     times = stages / 2
     is_spilled = source_bytes > _TASKS_OF_MEMORY * settings.task_bytes
     return is_spilled or times * _OURS.computed_value <= 2 * _STOCKS.computed_value
+
+
+def is_read_many_times(view: ArrayView, settings: Settings) -> bool:
+    """Whether lists in no common order, or nodes, make any scan of a view decode far too much."""
+    if not (view.nodes or any(given.has_picks for given in view.inputs)):
+        return False
+    plan = Plan((Aggregation(Terms((view,))).as_stored(),))
+    whole = Partition(tuple((0, length) for length in plan.shape))
+    traffic = stored_traffic(visits_of_scan(plan, whole, settings))
+    return traffic.is_excessive(2 * settings.task_bytes)
 
 
 def _cost_of_scans(scans: Sequence[Scan]) -> Cost:

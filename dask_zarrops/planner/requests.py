@@ -85,8 +85,6 @@ class Output:
     """The lengths of the axes that a block has before the kept ones."""
     numbers: tuple[tuple[int | None, ...], ...] | None = None
     """If only some of stock's blocks are wanted: each one's number there, or None to leave it out."""
-    fallback: Callable[[object], object] | None = None
-    """Makes the block with a key in another way, if a function has belied its declaration."""
 
     def indices(self) -> Iterator[Shape]:
         """Yield the index of each block that is wanted."""

@@ -43,7 +43,8 @@ def reduced_in_task(request: Request, cast_to: DType | None) -> ArrayView | None
     _join(axes, kept, element_bytes, settings)
     partition = Partition(tuple(axes[axis].cuts() for axis in kept))
     node = Reduce(terms, kept, statistic, partition, cast_to)
-    return ArrayView.of(node).transposed([kept.index(axis) for axis in aggregation.kept])
+    view = ArrayView.of(node).transposed([kept.index(axis) for axis in aggregation.kept])
+    return view.indexed(aggregation.places) if aggregation.places else view
 
 
 def at_points(view: ArrayView, coordinates: dict[int, HostArray], settings: Settings) -> ArrayView:

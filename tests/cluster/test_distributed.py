@@ -100,6 +100,24 @@ def test_random_chains(client, path):
     check()
 
 
+def test_selections_and_stages(client, path, small_batches):
+    x, months = da.from_zarr(path), np.arange(len(DATA)) % 4
+    climatology = da.stack([x[months == month].mean(0) for month in range(4)])
+    with dask.config.set({"array.rechunk.method": "tasks"}):
+        assert_fused_like_stock([(x - climatology[months]).std(0)])
+        assert_fused_like_stock([x[[40, 3, 3, 17]].max(1), x.vindex[[1, 30], [7, 2]].sum()])
+        assert_fused_like_stock([(x - x.mean(1, keepdims=True)).max(1).sum()])
+
+
+@pytest.mark.parametrize("function", [np.sort, lambda block: block[:1].astype("f8")])
+def test_an_unknown_function_as_declared_or_not(client, path, function):
+    lazy = da.from_zarr(path).map_blocks(function, dtype="f4").max(0)
+    expected = lazy.compute(scheduler="sync")
+    with zo.enable():
+        assert zo.explain(lazy).results[0].fused
+        assert_same(lazy.compute(), expected)
+
+
 def test_along_axes_over_several_arrays(client, path, small_batches):
     x, weights = da.from_zarr(path), np.arange(1.0, DATA.shape[1] + 1)
     with dask.config.set({"array.rechunk.method": "tasks"}):

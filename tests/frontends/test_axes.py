@@ -244,7 +244,7 @@ def test_explain_uses_the_users_words_and_names_what_would_help():
 
     lazy = (
         ds.a.weighted(ds.y).mean("y"),
-        x.map_blocks(sharpen, dtype="f4").std(0),
+        x.map_blocks(sharpen, dtype="c8").std(0),
         da.percentile(x.ravel(), 50),
         da.median(x, 0),
     )

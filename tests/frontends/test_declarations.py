@@ -163,12 +163,15 @@ def reduced(x, chunk=np.sum, aggregate=np.sum, **options):
             lambda x: da.blockwise(np.add, "ij", x[:4, :4], "ij", x[0, :4], "i", dtype="f4").max(0),
             "pairs its blocks otherwise than their elements",
         ),
-        (lambda x: da.isin(x, [1.0, 2.0], assume_unique=True).sum(), "assume_unique"),
     ],
 )
 def test_arguments_that_are_not_reproduced(x, build, reason):
     assert reason in reasons_for(build(x))
     assert_as_stock(build(x))
+
+
+def test_isin_of_values_that_are_wrongly_said_to_be_unique(x):
+    assert_as_stock(da.isin(x.round(), np.arange(-30.0, 30, 2), assume_unique=True).sum())
 
 
 def test_blocks_keep_the_byte_order_that_was_asked_for(x):

@@ -150,6 +150,22 @@ def test_a_block_that_is_not_as_declared_gives_stocks_answer(x, function, reduce
     np.testing.assert_allclose(computed, expected, rtol=1e-12)
 
 
+def test_falling_back_holds_no_more_blocks_than_before(plugin):
+    x = da.from_zarr(saved({}, noise((240, 12), "u2"), (4, 6)))
+    lazy = (x - x.mean()).map_blocks(lambda block: block[:1]).max()
+    with zo.profile() as measured:
+        assert lazy.compute() == pytest.approx(lazy.compute(optimize_graph=False))
+    assert measured.chunks["decoded"] >= 3 * 120  # The mean twice, and the blocks once more.
+
+
+def test_it_stays_a_task_if_its_source_is_overwritten(plugin):
+    array = saved({}, DATA, (5, 8, 2))
+    x = da.from_zarr(array)
+    total = x.map_blocks(np.abs, dtype="f8").map_blocks(np.sort).sum()
+    stored = da.store(x[:0:-1][:1], array, lock=False, compute=False)
+    assert not zo.explain(total, stored).results[0].fused
+
+
 def test_its_error_reaches_the_caller(x, plugin):
     with pytest.raises(ZeroDivisionError):
         x.map_blocks(lambda block: 1 // 0, meta=x._meta).sum().compute()

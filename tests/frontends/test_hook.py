@@ -113,11 +113,11 @@ def annotated(x):
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
-        (lambda x: x.map_blocks(np.sort).sum(), "sort is not a step that can be fused"),
+        (lambda x: x.map_blocks(np.sort, meta=np.ma.empty(0)).sum(), "sort is not a step"),
         (lambda x: x.cumsum(0).max(), "max: cumsum is not a step that can be fused"),
         (lambda x: annotated(x).sum(), "annotated"),
         (lambda x: x.persist().sum(), "persisted"),
-        (lambda x: x.mean() + x.map_blocks(np.sort).max(), "another consumer"),
+        (lambda x: x.mean() + x.cumsum(0).max(), "another consumer"),
         (lambda x: x.reshape(4, 6, 30).sum(axis=0), "after a reshape"),
         (lambda x: (x.ravel() + x.T.ravel()).sum(), "reshaped or masked differently"),
         (lambda x: (x[:, None] + x[None]).sum(), "all broadcast"),

@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 
 import dask_zarrops as zo
 from dask_zarrops.planner import cost
-from tests.support.arrays import noise, saved, stored_arrays
+from tests.support.arrays import assert_same, noise, saved, stored_arrays
 from tests.support.chains import assert_fused_like_stock, pipelines
 from tests.support.fuzzing import fuzzed
-from tests.support.stores import Watched
+from tests.support.stores import Watched, watched
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::RuntimeWarning"
@@ -135,6 +135,34 @@ def test_what_is_read(ds, store, build, passes, chunks):
     assert report.fused
     assert all(scan.chunks == chunks for scan in report.scans)
     assert (store.passes, len(store.gets)) == (passes, chunks)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("total", [da.sum, zo.sum])
+def test_a_list_in_no_order_decodes_each_chunk_once(plugin, total, axis):
+    values, order = noise((600, 40), "i4"), np.random.default_rng(0).integers(0, 600, 1000)
+    array, store = watched(values, (20, 40))
+    with dask.config.set({"zarrops.task-memory": "48 KiB", "zarrops.batch-size": "16 KiB"}):
+        sums = total(da.from_zarr(array)[order], axis=axis)
+        assert_same(sums.compute(), values[order].sum(axis))
+        assert (store.passes, len(store.gets)) == (1, 30)
+        assert_same(sums[5:30].compute(), values[order].sum(axis)[5:30])
+
+
+@pytest.mark.parametrize("by", ["month", "dayofyear"])
+def test_a_stored_climatology_is_read_once(ds, store, by):
+    kept = Watched()
+    groups = ds.v.groupby(f"time.{by}")
+    groups.mean().compute().to_dataset().to_zarr(kept, consolidated=False)
+    climatology = xr.open_zarr(kept, consolidated=False).v
+    twice = xr.concat([ds.v, ds.v.assign_coords(time=ds.time + pd.Timedelta(days=DAYS))], "time")
+    spread = (twice.groupby(f"time.{by}") - climatology).std("time")
+    with dask.config.set({"zarrops.batch-size": "64 KiB"}):
+        assert_fused_like_stock([spread.data], beside="its store")
+        kept.reset()
+        with zo.enable():
+            spread.compute()
+    assert kept.passes == 1
 
 
 def test_a_saved_anomaly_skips_the_tasks_that_spread_its_climatology(tmp_path):

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from math import prod
+from operator import getitem
 from typing import Protocol, TypeAlias
 
 from dask.base import tokenize
@@ -11,17 +12,22 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, List, Task, TaskRef
 
 from dask_zarrops.execute.layers import LayerBuilder, NamedTask, Tasks, Undeclared
+from dask_zarrops.execute.pieces import Piece, pieces_in
 from dask_zarrops.execute.relayout import tasks as moving
 from dask_zarrops.execute.relayout.graph import shuffled, spilled
 from dask_zarrops.execute.scans import tasks
 from dask_zarrops.kernels.blocks import Shape
 from dask_zarrops.plan.grids import Partition
+from dask_zarrops.plan.positions import Selection, chosen, hull, shifted
 from dask_zarrops.planner.requests import Output, Request, Scan
 from dask_zarrops.reducers.samples import Samples
 from dask_zarrops.storage import grid
 
 TileKey: TypeAlias = tuple[tuple[int, ...], Shape]
 """Some kept axes, in rising order, and an index along each."""
+
+Fallback: TypeAlias = Callable[[Sequence[object]], Sequence[object]]
+"""Makes the blocks with some keys in another way, if a function has belied its declaration."""
 
 
 class OutputLayer(MaterializedLayer):
@@ -55,7 +61,9 @@ class ScanGraph(LayerBuilder):
         self._extents: dict[int, TaskRef] = {}
         self._add_tasks()
 
-    def add_output(self, output: Output, is_a_function: bool = False) -> None:
+    def add_output(
+        self, output: Output, is_a_function: bool = False, fallback: Fallback | None = None
+    ) -> None:
         """Add the layer of a result's blocks. That of a public function is an ``OutputLayer``."""
         number, aggregation = self._numbers[output.request.token], output.request.aggregation
         tiles = self.scan.partition.along(aggregation.result_axes)
@@ -77,19 +85,19 @@ class ScanGraph(LayerBuilder):
             return self.layers[self.name("result")][key] if is_inline else TaskRef(key)
 
         blocks = Partition.of_blocks(output.chunks or tuple((n[0],) for n in tiles.chunks))
-        spare = f"zarr-fallback-{tokenize(output.name)}"
         for index in output.indices() if output.chunks else blocks.indices():
             box = blocks.box(index)
-            met = list(tiles.meeting(box))
-            spans = DataNode(None, [tiles.box(at) for at in met])
-            finish, place = DataNode(None, output.finish), DataNode(None, box)
-            key = output.key(index)
-            self.add(key, tasks.block_of, finish, place, spans, *map(result, met))
-            if output.fallback:
-                ours = self.tasks[key]
-                self.tasks[key] = Task(key, _or_else, ours, TaskRef(spare), DataNode(None, key))
-        if output.fallback:
-            self.tasks[spare] = DataNode(spare, output.fallback)
+            cells: Selection = box
+            if aggregation.places and output.chunks and all(box):
+                cells = (*map(chosen, aggregation.places, box), *box[len(aggregation.places) :])
+            parts = _parts_of(cells, tiles)
+            arguments = (
+                DataNode(None, own)
+                for own in (output.finish, grid.shape_of(box), [*parts.values()])
+            )
+            self.add(output.key(index), tasks.block_of, *arguments, *map(result, parts))
+        if fallback:
+            self._add_check(f"zarr-check-{tokenize(self.token, output.name)}", fallback)
         own, self.tasks = self.tasks, {}
         self.layers[output.name] = (
             OutputLayer(own, output) if is_a_function else MaterializedLayer(own)
@@ -98,6 +106,13 @@ class ScanGraph(LayerBuilder):
             self.name("result"),
             *self.dependencies[self.name("result")],
         }
+
+    def _add_check(self, name: str, fallback: Fallback) -> None:
+        """Make the blocks just added wait for one task, which sees whether they can all be trusted."""
+        keys, blocks = list(self.tasks), list(self.tasks.values())
+        spare = DataNode(None, partial(fallback, keys))
+        self.tasks = {key: Task(key, getitem, TaskRef(name), n) for n, key in enumerate(keys)}
+        self.tasks[name] = Task(name, _or_else, spare, *blocks)
 
     def _add_tasks(self) -> None:
         plan, first = self.scan.plan, self.name("reducer")
@@ -264,5 +279,18 @@ class ScanGraph(LayerBuilder):
         return TaskRef((self.name("statistic"), number))
 
 
-def _or_else(block: object, fallback: Callable[[object], object], key: object) -> object:
-    return fallback(key) if block is Undeclared else block
+def _or_else(fallback: Callable[[], Sequence[object]], *blocks: object) -> Sequence[object]:
+    return fallback() if any(block is Undeclared for block in blocks) else blocks
+
+
+def _parts_of(cells: Selection, tiles: Partition) -> dict[Shape, Piece]:
+    """Return, for each tile that has some of these cells, where those go and where it has them."""
+    if not all(cells):  # An empty block still takes its dtype from a tile.
+        nothing = tuple(range(0) for _ in cells)
+        return {(0,) * len(cells): Piece(nothing, nothing)}
+    parts = {}
+    for places, positions in pieces_in(tiles, cells):
+        index = next(tiles.meeting(tuple(map(hull, positions))))
+        inside = (shifted(own, -span.start) for own, span in zip(positions, tiles.box(index)))
+        parts[index] = Piece(places, tuple(inside))
+    return parts

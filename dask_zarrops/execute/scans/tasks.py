@@ -9,6 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from dask_zarrops.allocator import reusing_memory
+from dask_zarrops.execute.pieces import Piece
 from dask_zarrops.execute.reading import Reader
 from dask_zarrops.execute.scans.accumulator import Accumulator
 from dask_zarrops.execute.scans.feeding import blocks_in, can_be_packed, packs_in
@@ -23,7 +24,8 @@ from dask_zarrops.kernels.blocks import (
 from dask_zarrops.kernels.casts import as_declared
 from dask_zarrops.kernels.residency import staying
 from dask_zarrops.metrics import Meter, metered
-from dask_zarrops.plan.boxes import intersection, placed, relative, slices_of
+from dask_zarrops.plan.boxes import intersection, placed, relative
+from dask_zarrops.plan.positions import put, taken
 from dask_zarrops.planner.axes import chunk_reach
 from dask_zarrops.planner.requests import Scan
 from dask_zarrops.reducers.base import (
@@ -38,7 +40,6 @@ from dask_zarrops.reducers.base import (
 )
 from dask_zarrops.reducers.extremes import all_joined
 from dask_zarrops.reducers.groups.resident import BlockLabels
-from dask_zarrops.storage import grid
 from dask_zarrops.storage.grid import Region
 
 Wanted: TypeAlias = dict[int, Reducers]
@@ -238,22 +239,20 @@ def result_of(tile: Tile, statistic: Statistic, extents: Extents, *passes: Found
 
 
 def block_of(
-    finish: Callable[[Result], object], box: Region, tiles: Sequence[Region], *results: Result
+    finish: Callable[[Result], object], shape: Shape, parts: Sequence[Piece], *results: Result
 ) -> object:
-    """One block of an output, from the results of the tiles that it reaches into."""
-    if len(tiles) == 1 and tiles[0] == box:
-        # Several outputs may take one result, and whoever gets a block may change it.
-        copies = {name: array.copy("K") for name, array in results[0].fields.items()}
-        return finish(results[0]._replace(fields=copies))
-    if (labels := results[0].labels) is not None and not all(
-        np.array_equal(np.asarray(other.labels), labels) for other in results
+    """Return one block of an output, from its part of each tile's result.
+
+    It is always a copy, since several outputs may take one result, and a block may be changed.
+    """
+    labels = results[0].labels
+    if labels is not None and not all(
+        np.array_equal(np.asarray(r.labels), labels) for r in results[1:]
     ):
         raise data_changed()
     fields: dict[str, HostArray] = {}
     for name, first in results[0].fields.items():
-        fields[name] = np.empty_like(first, shape=grid.shape_of(box) + first.shape[len(box) :])
-        for tile, result in zip(tiles, results):
-            both = intersection(box, tile)
-            own = result.fields[name][slices_of(relative(both, tile))]
-            fields[name][slices_of(relative(both, box))] = own
+        fields[name] = np.empty_like(first, shape=shape + first.shape[len(shape) :])
+        for (places, positions), result in zip(parts, results):
+            put(fields[name], places, taken(result.fields[name], positions))
     return finish(results[0]._replace(fields=fields))

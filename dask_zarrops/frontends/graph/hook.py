@@ -30,15 +30,23 @@ class Hook:
 
     def __call__(self, dsk: Any, keys: Any, **kwargs: Any) -> Any:
         if isinstance(dsk, HighLevelGraph) and worth_a_look(dsk):
-            settings = _for_this_computation(self.settings or current_settings())
-            try:
-                dsk = rewritten(dsk, keys, settings).draft.finished()
-            except Exception:  # Stock's graph is still right.
-                logger.warning("dask-zarrops left a graph as it was", exc_info=True)
+            dsk = _fused(dsk, keys, _for_this_computation(self.settings or current_settings()))
         return (self.previous or optimize_keeping_annotations)(dsk, keys, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Hook, (self.previous, self.settings or current_settings())
+
+
+def optimized(graph: HighLevelGraph, keys: Any, settings: Settings) -> Any:
+    return optimize_keeping_annotations(_fused(graph, keys, settings), keys)
+
+
+def _fused(graph: HighLevelGraph, keys: Any, settings: Settings) -> HighLevelGraph:
+    try:
+        return rewritten(graph, keys, settings).draft.finished()
+    except Exception:  # Stock's graph is still right.
+        logger.warning("dask-zarrops left a graph as it was", exc_info=True)
+        return graph
 
 
 def _for_this_computation(settings: Settings) -> Settings:

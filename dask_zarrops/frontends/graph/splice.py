@@ -1,11 +1,9 @@
 """Putting fused scans into a graph in place of the reductions that they answer."""
 
-from dataclasses import replace
-
 from dask_zarrops.execute.scans.graph import OutputLayer, ScanGraph
 from dask_zarrops.frontends.graph.choosing.decisions import Decisions
 from dask_zarrops.frontends.graph.draft import Draft
-from dask_zarrops.frontends.graph.trace.mapping import StockFallback
+from dask_zarrops.frontends.graph.fallback import Fallback
 from dask_zarrops.frontends.graph.wholes import Wholes
 from dask_zarrops.planner.sharing import (
     SharedScan,
@@ -28,8 +26,10 @@ def splice_scans(draft: Draft, decisions: Decisions) -> list[SharedScan]:
             scan = ScanGraph(shared.requests, shared.scan)
             for output in shared.outputs:
                 if output.request.functions:
-                    fallback = StockFallback.of(graph, decisions.dependencies, output.name)
-                    scan.add_output(replace(output, fallback=fallback))
+                    fallback = Fallback.of(
+                        graph, decisions.dependencies, output.name, decisions.settings
+                    )
+                    scan.add_output(output, fallback=fallback)
                 elif output.name in decisions.fusions and wholes.suits(output):
                     wholes.add(scan, output)
                 else:

@@ -1,8 +1,9 @@
 """Tracing a layer back to the stored values that it is made of. Each rule is one method."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from math import isnan, prod
 from typing import Any
 
@@ -41,6 +42,7 @@ from dask_zarrops.plan.nodes.reduce import Reduce
 from dask_zarrops.plan.positions import Positions, positions_of
 from dask_zarrops.plan.sources import Chunks, Computed, Node
 from dask_zarrops.plan.views import ArrayView, applied, concatenated
+from dask_zarrops.planner.cost import is_read_many_times
 from dask_zarrops.planner.requests import Field
 from dask_zarrops.planner.staging import at_points, reduced_in_task
 from dask_zarrops.storage.grid import whole
@@ -48,6 +50,7 @@ from dask_zarrops.storage.grid import whole
 MAX_STEPS = 64
 """The deepest chain of elementwise steps, which keeps recursion over one shallow."""
 
+_FEW_REPEATS = 1.5
 _FEW_JUMPS = 256
 """Each makes a segment of the view, which takes about as long to plan as a task of stock's."""
 _BROADCAST_NODE = "it broadcasts what would have to be computed again for each block"
@@ -61,13 +64,17 @@ class Tracer:
         settings: Settings,
         for_blocks: bool = False,
         may_call: Callable[[str], bool] | None = None,
+        reads_tables: bool = False,
     ) -> None:
         """A view ``for_blocks`` is read block by block, so no reduction runs inside it.
 
         ``may_call`` says whether a layer's function, which we do not know, may run inside a task.
+        A table that is looked up again and again, as a stored climatology is, is left for Dask to
+        read once, unless ``reads_tables``.
         """
         self._graph, self._settings, self._for_blocks = graph, settings, for_blocks
-        self._may_call = may_call
+        self._may_call, self._reads_tables = may_call, reads_tables
+        self._has_left_a_table = False
         self._known: dict[str, Lineage | Unfusable] = {}
         self._fusions: dict[str, Fusion | Unfusable] = {}
         self._declarations = Declarations(graph, self._is_as_declared)
@@ -75,6 +82,8 @@ class Tracer:
     def trace(self, name: str) -> Lineage:
         """Raises Unfusable unless the layer is made from a stored array."""
         lineage = self._traced(name)
+        if not lineage.reads and self._has_left_a_table and not self._for_blocks:
+            return self._of_tables.trace(name)  # The table may be all that there is to read.
         if not lineage.reads:
             raise Unfusable(lineage.reason)
         for given in lineage.view.inputs:
@@ -139,6 +148,10 @@ class Tracer:
         if len({repr((own.chunks, own.reorderings, own.view.shape)) for own in found}) > 1:
             raise Unfusable(_REORDERED_APART)
         return found
+
+    @cached_property
+    def _of_tables(self) -> "Tracer":
+        return Tracer(self._graph, self._settings, may_call=self._may_call, reads_tables=True)
 
     def _traced(self, name: str) -> Lineage:
         if name not in self._known:
@@ -345,6 +358,10 @@ class Tracer:
         source = lineage_at(taking.source)
         if source.reorderings:
             raise Unfusable("it is indexed after a reshape")
+        is_table = taking.indices.size > _FEW_REPEATS * source.view.shape[taking.axis]
+        if is_table and source.reads and not self._reads_tables:
+            with suppress(Unfusable):
+                source, self._has_left_a_table = self._computed(taking.source, source.reason), True
         starts = np.unique([segment.box[taking.axis].start for segment in source.view.segments])
         jumps = np.count_nonzero(np.diff(starts.searchsorted(taking.indices, "right")))
         if jumps > max(len(layer), _FEW_JUMPS):
@@ -504,4 +521,4 @@ def lineage_of(array: Array, settings: Settings) -> Lineage | None:
         tuple(UNKNOWN_SIZE if isnan(n) else n for n in sizes) for sizes in array.chunks
     )
     agrees = lineage.chunks == declared and lineage.view.dtype == native(array.dtype)
-    return lineage if agrees else None
+    return lineage if agrees and not is_read_many_times(lineage.view, settings) else None

@@ -40,7 +40,7 @@ from dask_zarrops.planner.cost import (
 )
 from dask_zarrops.planner.cropping import cropped
 from dask_zarrops.planner.operands import operand_keys
-from dask_zarrops.planner.sharing import SharedScan, connected
+from dask_zarrops.planner.sharing import SharedScan, changes_layout, connected
 from dask_zarrops.storage.backends.places import Overlap
 from dask_zarrops.storage.grid import whole
 
@@ -70,7 +70,8 @@ class _Chooser:
     ) -> None:
         self._graph, self._keys, self._decisions, self._explains = graph, keys, decisions, explains
         self._needs, self._reasons = decisions.dependencies, decisions.reasons
-        self._tracer = Tracer(graph, decisions.settings, may_call=self._only_computes)
+        may_call = self._only_computes if decisions.settings.calls_functions else None
+        self._tracer = Tracer(graph, decisions.settings, may_call=may_call)
         self._matches: dict[str, Match] = {}
         for name in filter(is_reduction, decisions.needed({})):
             if match := decisions.attempt(name, partial(match_at, graph, name, decisions.settings)):
@@ -150,11 +151,24 @@ class _Chooser:
         is_overwritten = self._decisions.overwrites.of(fusion.reads) is Overlap.CERTAIN
         if fusion.output.request.aggregation.kept and is_overwritten:
             raise Unfusable("the same computation writes to its array")
+        if fusion.output.request.functions:
+            self._check_may_fall_back(fusion)
         if used is None:
             return fusion
         output = cropped(fusion.output, used)
         self._shares[name] = len(used) / len(list(output.indices()))
         return fusion._replace(output=output)
+
+    def _check_may_fall_back(self, fusion: Fusion) -> None:
+        """If a function's block is not as declared, one task reads the source again for the result."""
+        request = fusion.output.request
+        name = request.functions[0].name
+        if self._decisions.may_be_overwritten(set(fusion.reads)):
+            raise Unfusable(f"the same computation may write to its array, so {name} stays a task")
+        if 8 * prod(request.aggregation.result_shape) > request.settings.task_bytes:
+            raise Unfusable(f"its result is over zarrops.task-memory, so {name} stays a task")
+        if request.statistic.passes > 1 or changes_layout(request):
+            raise Unfusable(f"it takes several passes, so {name} stays a task")
 
     def _check_worth_tracing(self, name: str) -> None:
         """Tracing looks at every task, so first see whether there is anything to gain."""
@@ -172,6 +186,9 @@ class _Chooser:
             ):
                 raise Unfusable("it takes so little of its array that there is nothing to gain")
         reads = {other for other in upstream if may_read_zarr(layers[other])}
+        traced = (outcome_of(partial(self._tracer.trace, read)) for read in reads)
+        if reads and not self._explains and all(isinstance(own, Unfusable) for own in traced):
+            raise Unfusable("it has no source that can be read")
         if not reads <= self._run_anyway or (self._explains and not reads):
             return
         if self._stocks_waits.is_awaited(name, reads, self._run_anyway):
@@ -220,7 +237,9 @@ class _Chooser:
         # A read that still runs as Dask's blocks counts once, and so does each scan of its array.
         readers = Counter(running.keys())
         for scan in scans:
-            readers.update(set().union(*(fusions[output.name].reads for output in scan.outputs)))
+            reads = set().union(*(fusions[output.name].reads for output in scan.outputs))
+            may_fall_back = any(request.functions for request in scan.requests)
+            readers.update(dict.fromkeys(reads, 2 if may_fall_back else 1))
         reasons, unknown_after = {}, {}
         for name, fusion in fusions.items():
             repeated = frozenset(read for read in fusion.reads if readers[read] > 1)
@@ -265,10 +284,4 @@ class _Chooser:
 
 
 def _compared(group: list[SharedScan], stock: StockGraph) -> str | None:
-    for shared in group:
-        is_repeated = shared.scan.slabs or any(r.statistic.passes > 1 for r in shared.requests)
-        if is_repeated and (functions := [f for r in shared.requests for f in r.functions]):
-            return (
-                f"{functions[0].name} cannot be called within a reduction that takes several passes"
-            )
     return reason_to_stand_aside([shared.scan for shared in group], stock)

@@ -1,17 +1,14 @@
-"""A Blockwise layer of any function as a node, and stock's answer where its blocks belie it."""
+"""A Blockwise layer of any function as a node."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import isnan
 from typing import Any
 
-import dask.threaded
 import numpy as np
-from dask.array.optimization import optimize as stock_optimize
 from dask.blockwise import Blockwise
-from dask.highlevelgraph import HighLevelGraph
 
-from dask_zarrops.frontends.graph.nodes import ancestors, unknown
+from dask_zarrops.frontends.graph.nodes import unknown
 from dask_zarrops.frontends.graph.trace.lineage import Lineage
 from dask_zarrops.frontends.graph.vocabulary import user_word
 from dask_zarrops.kernels.blocks import HostArray, Shape
@@ -89,20 +86,3 @@ class _StocksTask:
                     # The function may change its block, or keep it.
                     blocks[key] = np.array(array[(*part, ...)], order="C")
         return task(blocks)
-
-
-@dataclass(frozen=True, eq=False)
-class StockFallback:
-    """Computes a block of a result with stock's own graph, inside one task."""
-
-    graph: HighLevelGraph
-
-    @classmethod
-    def of(cls, graph: HighLevelGraph, needs: Mapping[str, set[str]], name: str) -> "StockFallback":
-        names = sorted(ancestors(needs, [name]))
-        return cls(
-            HighLevelGraph({n: graph.layers[n] for n in names}, {n: needs[n] for n in names})
-        )
-
-    def __call__(self, key: Any) -> object:
-        return dask.threaded.get(stock_optimize(self.graph, [key]), key, callbacks=[])
