@@ -13,9 +13,9 @@ from dask_zarrops.api.plugin import bypassing_mode, is_enabled
 from dask_zarrops.config import current_settings
 from dask_zarrops.execute.scans.graph import OutputLayer
 from dask_zarrops.frontends.graph.draft import Change
-from dask_zarrops.frontends.graph.nodes import ancestors, layer_of
+from dask_zarrops.frontends.graph.layers.reads import may_read_zarr
 from dask_zarrops.frontends.graph.rules import Rewrite, rewritten
-from dask_zarrops.frontends.graph.trace.reads import may_read_zarr
+from dask_zarrops.frontends.graph.tasks import ancestors, layer_of
 from dask_zarrops.frontends.graph.vocabulary import (
     advice_for,
     some_of,

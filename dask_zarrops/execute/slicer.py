@@ -44,7 +44,8 @@ class BlockSlicer:
 
     def with_operands(self, box: Region, *blocks: Block) -> Block:
         """Return a box, given the blocks of computed operands that it is made from."""
-        return self._block(self.view, box, dict(zip(operand_keys([self.view], box), blocks)))
+        block = self._block(self.view, box, dict(zip(operand_keys([self.view], box), blocks)))
+        return block.copy() if any(block is operand for operand in blocks) else block
 
     def _block(self, view: ArrayView, box: Region, operands: dict[BlockKey, Block]) -> Block:
         with reusing_memory(), metered() as meter:

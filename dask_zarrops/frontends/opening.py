@@ -16,9 +16,9 @@ from dask.base import tokenize
 from dask_zarrops.config import Settings
 from dask_zarrops.errors import NotCarriedWarning, SourceError
 from dask_zarrops.execute.blocks import grown, resident_array, sliced_array, view_array
+from dask_zarrops.frontends.graph.layers.reads import unpacked
 from dask_zarrops.frontends.graph.results import as_graph_array
-from dask_zarrops.frontends.graph.trace.reads import unpacked
-from dask_zarrops.frontends.graph.tracer import lineage_of
+from dask_zarrops.frontends.graph.tracing.tracer import lineage_of
 from dask_zarrops.kernels.blocks import DType, HostArray, Shape, is_narrow, native, on_device
 from dask_zarrops.plan.aggregations import Terms
 from dask_zarrops.plan.expressions import Operation

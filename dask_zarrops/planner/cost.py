@@ -3,7 +3,7 @@
 The rates are rough, and those of one thread. Only their ratios decide anything.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from math import prod
 from typing import NamedTuple
@@ -76,11 +76,12 @@ def reason_to_stand_aside(scans: Sequence[Scan], graph: StockGraph) -> str | Non
 
     Scans that repeat none of stock's work never are the slower.
     """
-    calls = [own for scan in scans for own in scan.visits if isinstance(own.source, MapBlocks)]
-    uses = Counter(own.source.token for own in calls)
-    for source, blocks, total in calls:
-        if isinstance(source, MapBlocks) and (total > blocks or uses[source.token] > 1):
-            return f"{source.name} might be called more than once for a block"
+    called = set()
+    for source, blocks, total in (visited for scan in scans for visited in scan.visits):
+        if isinstance(source, MapBlocks):
+            if total > blocks or source.layer in called:
+                return f"{source.name} might be called more than once for a block"
+            called.add(source.layer)
     ours, stock = _cost_of_scans(scans), _cost_of_stock(scans, graph)
     decodings = ours.decoded_bytes / max(1, stock.decoded_bytes)
     computings = ours.computed_values / max(1, stock.computed_values)

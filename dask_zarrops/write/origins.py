@@ -22,7 +22,7 @@ from dask_zarrops.frontends.graph.contents import (
     is_users_function,
     objects_in,
 )
-from dask_zarrops.frontends.graph.trace.reads import zarr_arrays_in
+from dask_zarrops.frontends.graph.layers.reads import zarr_arrays_in
 from dask_zarrops.storage.backends.location import MARKERS, Location, Readable
 from dask_zarrops.storage.backends.paths import is_place, local_path, locate
 from dask_zarrops.storage.backends.places import Kind, Overlap, Place

@@ -21,7 +21,7 @@ from dask.task_spec import Task, TaskRef
 
 from dask_zarrops.config import current_settings
 from dask_zarrops.errors import TargetExistsError
-from dask_zarrops.frontends.graph.tracer import lineage_of
+from dask_zarrops.frontends.graph.tracing.tracer import lineage_of
 from dask_zarrops.kernels.blocks import on_device
 from dask_zarrops.storage.backends.location import Location
 from dask_zarrops.storage.backends.paths import locate, locate_target

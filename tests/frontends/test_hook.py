@@ -14,7 +14,7 @@ from dask.diagnostics import Callback
 from dask.task_spec import Task, TaskRef
 
 import dask_zarrops as zo
-from dask_zarrops.frontends.graph.tracer import Tracer
+from dask_zarrops.frontends.graph.tracing import steps
 from tests.support.arrays import assert_same, noise, saved
 from tests.support.chains import assert_fused_like_stock
 from tests.support.stores import watched
@@ -162,7 +162,7 @@ def test_a_task_that_was_tampered_with_is_noticed(x, plugin):
 
 
 def test_a_rule_that_fails_falls_back_and_shows(x, plugin, monkeypatch):
-    monkeypatch.setattr(Tracer, "_stepped", lambda *_: 1 / 0)
+    monkeypatch.setattr(steps, "_stepped", lambda *_: 1 / 0)
     assert "ZeroDivisionError" in repr(zo.explain((x + 1).sum()))
     assert (x + 1).sum().compute() == (DATA + 1).sum()
 

@@ -11,9 +11,9 @@ from dask.highlevelgraph import HighLevelGraph
 
 from dask_zarrops.api.stats.operands import Operands
 from dask_zarrops.execute.scans.graph import ScanGraph
-from dask_zarrops.frontends.graph.nodes import ancestors
 from dask_zarrops.frontends.graph.replay import replay
 from dask_zarrops.frontends.graph.results import ArrayDelayed, lazy_array
+from dask_zarrops.frontends.graph.tasks import ancestors
 from dask_zarrops.kernels.blocks import DType
 from dask_zarrops.plan.aggregations import Aggregation
 from dask_zarrops.planner.requests import Edges, Field, Output, Request, labels_of

@@ -9,7 +9,7 @@ import numpy as np
 from dask.array.core import Array
 
 from dask_zarrops.frontends.graph.match.devices import holds_cupy
-from dask_zarrops.frontends.graph.trace.declarations import Declarations
+from dask_zarrops.frontends.graph.tracing.declarations import Declarations
 from dask_zarrops.frontends.opening import (
     Axis,
     NotNumericError,

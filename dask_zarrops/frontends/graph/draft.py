@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dask.highlevelgraph import HighLevelGraph, Layer
 
-from dask_zarrops.frontends.graph.nodes import Found, Unfusable, ancestors, outcome_of
+from dask_zarrops.frontends.graph.tasks import Found, Unfusable, ancestors, outcome_of
 
 
 class Change(Enum):

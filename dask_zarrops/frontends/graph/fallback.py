@@ -11,7 +11,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.utils import ensure_dict
 
 from dask_zarrops.config import Settings
-from dask_zarrops.frontends.graph.nodes import ancestors, salted
+from dask_zarrops.frontends.graph.tasks import ancestors, salted
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,8 +11,8 @@ from dask.base import compute, compute_as_if_collection, persist
 from dask.highlevelgraph import HighLevelGraph
 
 from dask_zarrops.config import Settings, current_settings, is_a_cluster
-from dask_zarrops.frontends.graph.nodes import flat_keys
 from dask_zarrops.frontends.graph.rules import rewritten, worth_a_look
+from dask_zarrops.frontends.graph.tasks import flat_keys
 
 logger = logging.getLogger("dask_zarrops")
 

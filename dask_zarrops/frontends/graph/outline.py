@@ -19,7 +19,7 @@ from dask.blockwise import Blockwise
 from dask.utils import key_split
 
 from dask_zarrops.frontends.graph.contents import codes_in, is_users_function
-from dask_zarrops.frontends.graph.nodes import Operand, Unfusable, blockwise_call
+from dask_zarrops.frontends.graph.tasks import Operand, Unfusable, blockwise_call
 from dask_zarrops.plan.sources import digest
 
 _TOKEN = re.compile(r"[0-9a-f]{32}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")

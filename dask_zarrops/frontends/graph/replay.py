@@ -12,8 +12,8 @@ from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.utils import ensure_dict
 
-from dask_zarrops.frontends.graph.nodes import layer_of, salted
-from dask_zarrops.frontends.graph.trace.reshapes import is_p2p_rechunk
+from dask_zarrops.frontends.graph.layers.reshapes import is_p2p_rechunk
+from dask_zarrops.frontends.graph.tasks import layer_of, salted
 
 
 class _Skipped:

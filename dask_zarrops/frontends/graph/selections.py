@@ -11,16 +11,16 @@ from dask.array.slicing import getitem_variadic
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
-from dask_zarrops.frontends.graph.nodes import Operand, Unfusable, blockwise_call, plain_layer
-from dask_zarrops.frontends.graph.trace.elementwise import is_masking
-from dask_zarrops.frontends.graph.trace.regroup import regrouping
-from dask_zarrops.frontends.graph.trace.reshapes import (
+from dask_zarrops.frontends.graph.layers.elementwise import is_masking
+from dask_zarrops.frontends.graph.layers.regroup import regrouping
+from dask_zarrops.frontends.graph.layers.reshapes import (
     first_input,
     is_in_c_order,
     is_p2p_rechunk,
     renamed_input,
     reshaped_chunks,
 )
+from dask_zarrops.frontends.graph.tasks import Operand, Unfusable, blockwise_call, plain_layer
 from dask_zarrops.storage.grid import whole
 
 

@@ -18,7 +18,8 @@ from dask.layers import ArraySliceDep
 
 from dask_zarrops.execute.scans.graph import ScanGraph
 from dask_zarrops.frontends.graph.choosing.decisions import Decisions
-from dask_zarrops.frontends.graph.nodes import (
+from dask_zarrops.frontends.graph.layers.elementwise import operation_of
+from dask_zarrops.frontends.graph.tasks import (
     Operand,
     Unfusable,
     ancestors,
@@ -27,7 +28,6 @@ from dask_zarrops.frontends.graph.nodes import (
     is_finalize,
     leaves,
 )
-from dask_zarrops.frontends.graph.trace.elementwise import operation_of
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.plan.sources import Chunks
 from dask_zarrops.planner.requests import Output

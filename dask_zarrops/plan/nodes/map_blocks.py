@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from dask_zarrops.kernels.blocks import DType, HostArray, Shape
 from dask_zarrops.plan.boxes import relative, slices_of
 from dask_zarrops.plan.grids import Partition, cell_numbers
-from dask_zarrops.plan.sources import Node, Spans
+from dask_zarrops.plan.sources import Node, Spans, digest
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.storage.grid import Region, shape_of
 
@@ -43,9 +44,9 @@ class MapBlocks(Node):
     def name(self) -> str:
         return self.word
 
-    @property
+    @cached_property
     def token(self) -> str:
-        return self.layer
+        return digest(self.layer, [view.token for view in self.inputs])
 
     @property
     def dtype(self) -> DType:

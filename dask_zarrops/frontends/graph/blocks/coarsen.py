@@ -15,10 +15,10 @@ from dask.task_spec import Task, TaskRef
 
 from dask_zarrops.allocator import reusing_memory
 from dask_zarrops.frontends.graph.draft import Change, Draft
+from dask_zarrops.frontends.graph.layers.coarsening import coarsening_in, is_coarsening
+from dask_zarrops.frontends.graph.layers.trees import MERGES, check_options, tree_at
 from dask_zarrops.frontends.graph.match.reductions import is_reduction
-from dask_zarrops.frontends.graph.nodes import Unfusable, call_of, outcome_of, plain_layer, unknown
-from dask_zarrops.frontends.graph.trace.coarsening import coarsening_in, is_coarsening
-from dask_zarrops.frontends.graph.trace.trees import MERGES, check_options, tree_at
+from dask_zarrops.frontends.graph.tasks import Unfusable, call_of, outcome_of, plain_layer, unknown
 from dask_zarrops.kernels.blocks import HostArray, Shape
 from dask_zarrops.metrics import metered
 from dask_zarrops.reducers.coarsening import Kind, WindowStatistic

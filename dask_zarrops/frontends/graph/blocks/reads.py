@@ -20,8 +20,10 @@ from dask_zarrops.execute.slicer import BlockSlicer
 from dask_zarrops.frontends.graph.choosing.decisions import Decisions
 from dask_zarrops.frontends.graph.choosing.usage import INDEXING, takes_little, usage_of
 from dask_zarrops.frontends.graph.draft import Change, Draft
+from dask_zarrops.frontends.graph.layers.reads import may_read_zarr, zarr_array_of
+from dask_zarrops.frontends.graph.layers.takes import is_take
 from dask_zarrops.frontends.graph.match.devices import holds_cupy
-from dask_zarrops.frontends.graph.nodes import (
+from dask_zarrops.frontends.graph.tasks import (
     Unfusable,
     ancestors,
     call_of,
@@ -30,10 +32,9 @@ from dask_zarrops.frontends.graph.nodes import (
     leaves,
     outcome_of,
 )
-from dask_zarrops.frontends.graph.trace.lineage import Lineage
-from dask_zarrops.frontends.graph.trace.reads import may_read_zarr, zarr_array_of
-from dask_zarrops.frontends.graph.trace.takes import is_take
-from dask_zarrops.frontends.graph.tracer import MAX_STEPS, Tracer
+from dask_zarrops.frontends.graph.tracing.lineage import Lineage
+from dask_zarrops.frontends.graph.tracing.steps import MAX_STEPS
+from dask_zarrops.frontends.graph.tracing.tracer import Tracer
 from dask_zarrops.frontends.graph.vocabulary import source_text, steps_of
 from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.nodes.coarsened import Coarsened

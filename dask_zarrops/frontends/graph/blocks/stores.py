@@ -17,8 +17,8 @@ from dask.task_spec import DataNode, Task, TaskRef
 
 from dask_zarrops.execute.sink import Sink, write_block
 from dask_zarrops.frontends.graph.draft import Change, Draft
-from dask_zarrops.frontends.graph.nodes import Unfusable, ancestors, flat_keys, is_finalize
-from dask_zarrops.frontends.graph.trace.stores import is_store, store_call, target_of
+from dask_zarrops.frontends.graph.layers.stores import is_store, store_call, target_of
+from dask_zarrops.frontends.graph.tasks import Unfusable, ancestors, flat_keys, is_finalize
 from dask_zarrops.kernels.blocks import Shape
 from dask_zarrops.plan.sources import Chunks
 from dask_zarrops.plan.views import index_for

@@ -16,10 +16,12 @@ from dask_zarrops.frontends.graph.choosing.usage import (
     from_the_results,
     takes_little,
 )
+from dask_zarrops.frontends.graph.layers.reads import may_read_zarr
+from dask_zarrops.frontends.graph.layers.stores import is_store
 from dask_zarrops.frontends.graph.match.devices import DeviceBlocks, giving_cupy, holds_cupy
 from dask_zarrops.frontends.graph.match.matches import Fusion, Match
 from dask_zarrops.frontends.graph.match.reductions import is_reduction, match_at
-from dask_zarrops.frontends.graph.nodes import (
+from dask_zarrops.frontends.graph.tasks import (
     Unfusable,
     ancestors,
     consumers_in,
@@ -28,9 +30,7 @@ from dask_zarrops.frontends.graph.nodes import (
     layer_of,
     outcome_of,
 )
-from dask_zarrops.frontends.graph.trace.reads import may_read_zarr
-from dask_zarrops.frontends.graph.trace.stores import is_store
-from dask_zarrops.frontends.graph.tracer import Tracer
+from dask_zarrops.frontends.graph.tracing.tracer import Tracer
 from dask_zarrops.frontends.graph.vocabulary import user_word
 from dask_zarrops.planner.cost import (
     StockGraph,

@@ -9,8 +9,9 @@ from dask_zarrops.config import Settings
 from dask_zarrops.frontends.graph.choosing.effects import UnknownFunctions
 from dask_zarrops.frontends.graph.choosing.rereading import handed_on
 from dask_zarrops.frontends.graph.choosing.usage import from_the_results
+from dask_zarrops.frontends.graph.layers.stores import Overwrites
 from dask_zarrops.frontends.graph.match.matches import Fusion
-from dask_zarrops.frontends.graph.nodes import (
+from dask_zarrops.frontends.graph.tasks import (
     Found,
     Unfusable,
     ancestors,
@@ -20,7 +21,6 @@ from dask_zarrops.frontends.graph.nodes import (
     layer_of,
     outcome_of,
 )
-from dask_zarrops.frontends.graph.trace.stores import Overwrites
 from dask_zarrops.planner.requests import Output
 from dask_zarrops.planner.sharing import SharedScan, shared_scans
 

@@ -7,10 +7,10 @@ from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph
 from dask.utils import format_bytes
 
+from dask_zarrops.frontends.graph.layers.stores import is_store
 from dask_zarrops.frontends.graph.match.matches import Fusion
 from dask_zarrops.frontends.graph.match.reductions import is_reduction
-from dask_zarrops.frontends.graph.nodes import ancestors, consumers_in, layer_of
-from dask_zarrops.frontends.graph.trace.stores import is_store
+from dask_zarrops.frontends.graph.tasks import ancestors, consumers_in, layer_of
 
 _TASKS_OF_MEMORY = 2
 

@@ -12,6 +12,8 @@ from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 
 from dask_zarrops.config import Settings
+from dask_zarrops.frontends.graph.layers.elementwise import constant_in
+from dask_zarrops.frontends.graph.layers.trees import Tree, unrecognised
 from dask_zarrops.frontends.graph.match.matches import (
     Fusion,
     Match,
@@ -19,7 +21,7 @@ from dask_zarrops.frontends.graph.match.matches import (
     aggregation_of,
     reads_of,
 )
-from dask_zarrops.frontends.graph.nodes import (
+from dask_zarrops.frontends.graph.tasks import (
     Unfusable,
     blockwise_call,
     call_of,
@@ -28,9 +30,7 @@ from dask_zarrops.frontends.graph.nodes import (
     plain_layer,
     reference,
 )
-from dask_zarrops.frontends.graph.trace.elementwise import constant_in
-from dask_zarrops.frontends.graph.trace.lineage import Lineage
-from dask_zarrops.frontends.graph.trace.trees import Tree, unrecognised
+from dask_zarrops.frontends.graph.tracing.lineage import Lineage
 from dask_zarrops.kernels.blocks import DType, HostArray, to_host
 from dask_zarrops.plan.aggregations import Terms
 from dask_zarrops.planner.requests import Field, Output, Request

@@ -8,9 +8,9 @@ from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer
 
 from dask_zarrops.frontends.graph.match.matches import Fusion
-from dask_zarrops.frontends.graph.nodes import Invocation, Unfusable
-from dask_zarrops.frontends.graph.trace.declarations import Declarations
-from dask_zarrops.frontends.graph.trace.lineage import Lineage
+from dask_zarrops.frontends.graph.tasks import Invocation, Unfusable
+from dask_zarrops.frontends.graph.tracing.declarations import Declarations
+from dask_zarrops.frontends.graph.tracing.lineage import Lineage
 from dask_zarrops.kernels.blocks import native
 from dask_zarrops.plan.sources import DaskBlocks
 from dask_zarrops.plan.views import ArrayView

@@ -10,16 +10,16 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 
 from dask_zarrops.config import Settings
-from dask_zarrops.frontends.graph.match.matches import Fusion, Match, Sources, aggregation_of
-from dask_zarrops.frontends.graph.match.quantiles import series_of
-from dask_zarrops.frontends.graph.nodes import Unfusable
-from dask_zarrops.frontends.graph.trace.flox import (
+from dask_zarrops.frontends.graph.layers.flox import (
     FloxGraph,
     Numbering,
     check_is_floxs_own,
     unfamiliar,
 )
-from dask_zarrops.frontends.graph.trace.trees import unrecognised
+from dask_zarrops.frontends.graph.layers.trees import unrecognised
+from dask_zarrops.frontends.graph.match.matches import Fusion, Match, Sources, aggregation_of
+from dask_zarrops.frontends.graph.match.quantiles import series_of
+from dask_zarrops.frontends.graph.tasks import Unfusable
 from dask_zarrops.kernels.batches import NaNs
 from dask_zarrops.kernels.blocks import DType
 from dask_zarrops.plan.aggregations import Terms

@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol
 
 from dask.blockwise import Blockwise
 
-from dask_zarrops.frontends.graph.nodes import Invocation, Unfusable
-from dask_zarrops.frontends.graph.trace.lineage import Lineage
+from dask_zarrops.frontends.graph.tasks import Invocation, Unfusable
+from dask_zarrops.frontends.graph.tracing.lineage import Lineage
 from dask_zarrops.kernels.blocks import DType
 from dask_zarrops.plan.aggregations import Aggregation, Terms
 from dask_zarrops.plan.views import ArrayView

@@ -12,8 +12,15 @@ from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph
 
 from dask_zarrops.config import Settings
+from dask_zarrops.frontends.graph.layers.quantiles import (
+    DASKS_LONGEST,
+    block_dtype,
+    is_numbaggs,
+    is_quantile_function,
+)
+from dask_zarrops.frontends.graph.layers.trees import unrecognised
 from dask_zarrops.frontends.graph.match.matches import Fusion, Match, Sources, aggregation_of
-from dask_zarrops.frontends.graph.nodes import (
+from dask_zarrops.frontends.graph.tasks import (
     Invocation,
     Operand,
     Unfusable,
@@ -22,13 +29,6 @@ from dask_zarrops.frontends.graph.nodes import (
     literal_array,
     plain_layer,
 )
-from dask_zarrops.frontends.graph.trace.quantiles import (
-    DASKS_LONGEST,
-    block_dtype,
-    is_numbaggs,
-    is_quantile_function,
-)
-from dask_zarrops.frontends.graph.trace.trees import unrecognised
 from dask_zarrops.kernels.blocks import DType
 from dask_zarrops.plan.aggregations import Terms
 from dask_zarrops.plan.views import ArrayView

@@ -9,6 +9,8 @@ from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph
 
 from dask_zarrops.config import Settings
+from dask_zarrops.frontends.graph.layers import flox
+from dask_zarrops.frontends.graph.layers.trees import MERGES, Tree, check_options, tree_at
 from dask_zarrops.frontends.graph.match import counting, groups, quantiles, simplify
 from dask_zarrops.frontends.graph.match.matches import (
     Fusion,
@@ -17,10 +19,8 @@ from dask_zarrops.frontends.graph.match.matches import (
     aggregation_of,
     reads_of,
 )
-from dask_zarrops.frontends.graph.nodes import Unfusable, blockwise_call, call_of, plain_layer
-from dask_zarrops.frontends.graph.trace import flox
-from dask_zarrops.frontends.graph.trace.lineage import Lineage
-from dask_zarrops.frontends.graph.trace.trees import MERGES, Tree, check_options, tree_at
+from dask_zarrops.frontends.graph.tasks import Unfusable, blockwise_call, call_of, plain_layer
+from dask_zarrops.frontends.graph.tracing.lineage import Lineage
 from dask_zarrops.kernels.batches import NaNs
 from dask_zarrops.kernels.blocks import DType
 from dask_zarrops.plan.aggregations import Terms

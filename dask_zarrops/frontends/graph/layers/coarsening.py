@@ -9,7 +9,7 @@ from dask.array import chunk
 from dask.highlevelgraph import Layer
 from dask.utils import apply
 
-from dask_zarrops.frontends.graph.nodes import Unfusable, call_of, is_lazy, reference, unknown
+from dask_zarrops.frontends.graph.tasks import Unfusable, call_of, is_lazy, reference, unknown
 from dask_zarrops.kernels.blocks import Shape
 from dask_zarrops.reducers.coarsening import Kind, WindowStatistic
 

@@ -15,7 +15,7 @@ from dask.layers import ArraySliceDep
 
 from dask_zarrops.errors import SourceError
 from dask_zarrops.execute.blocks import ViewSlicer
-from dask_zarrops.frontends.graph.nodes import Invocation, Operand, Unfusable, unwrapped
+from dask_zarrops.frontends.graph.tasks import Invocation, Operand, Unfusable, unwrapped
 from dask_zarrops.kernels.blocks import native
 from dask_zarrops.plan.expressions import Input, Operation, with_inputs
 from dask_zarrops.plan.sources import Chunks

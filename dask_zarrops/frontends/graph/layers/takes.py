@@ -8,8 +8,8 @@ import numpy as np
 from dask._task_spec import DataNode
 from dask.array import _shuffle, core
 
-from dask_zarrops.frontends.graph.nodes import call_of, items_of, leaves, reference, unknown
-from dask_zarrops.frontends.graph.trace.regroup import block_grid
+from dask_zarrops.frontends.graph.layers.regroup import block_grid
+from dask_zarrops.frontends.graph.tasks import call_of, items_of, leaves, reference, unknown
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.plan.sources import Chunks
 

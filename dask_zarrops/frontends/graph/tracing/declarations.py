@@ -22,7 +22,10 @@ from dask.utils import M
 
 from dask_zarrops.execute.blocks import ViewSlicer
 from dask_zarrops.execute.scans.graph import OutputLayer
-from dask_zarrops.frontends.graph.nodes import (
+from dask_zarrops.frontends.graph.layers import elementwise, flox, reads, reshapes
+from dask_zarrops.frontends.graph.layers.quantiles import block_dtype, is_quantile_function
+from dask_zarrops.frontends.graph.layers.trees import MERGES, check_options, tree_at
+from dask_zarrops.frontends.graph.tasks import (
     Invocation,
     Operand,
     Unfusable,
@@ -32,9 +35,6 @@ from dask_zarrops.frontends.graph.nodes import (
     reference,
     unwrapped,
 )
-from dask_zarrops.frontends.graph.trace import elementwise, flox, reads, reshapes
-from dask_zarrops.frontends.graph.trace.quantiles import block_dtype, is_quantile_function
-from dask_zarrops.frontends.graph.trace.trees import MERGES, check_options, tree_at
 from dask_zarrops.frontends.graph.vocabulary import user_word
 from dask_zarrops.kernels.blocks import DType, on_device
 

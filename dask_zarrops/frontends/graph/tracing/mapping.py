@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from dask.blockwise import Blockwise
 
-from dask_zarrops.frontends.graph.nodes import unknown
-from dask_zarrops.frontends.graph.trace.lineage import Lineage
+from dask_zarrops.frontends.graph.tasks import unknown
+from dask_zarrops.frontends.graph.tracing.lineage import Lineage
 from dask_zarrops.frontends.graph.vocabulary import user_word
 from dask_zarrops.kernels.blocks import HostArray, Shape
 from dask_zarrops.plan.grids import Partition

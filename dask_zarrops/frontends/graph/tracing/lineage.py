@@ -1,11 +1,13 @@
 """What a layer's array is made of."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from math import prod
 
 from dask_zarrops.plan.sources import Chunks
 from dask_zarrops.plan.views import ArrayView
 
 UNKNOWN_SIZE = -1
+BROADCAST_NODE = "it broadcasts what would have to be computed again for each block"
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,3 +29,12 @@ class Lineage:
     @property
     def block_counts(self) -> tuple[int, ...]:
         return tuple(map(len, self.chunks))
+
+
+def spread(lineage: Lineage, order: list[int | None], chunks: Chunks) -> Lineage:
+    """Return it broadcast. Its reads then no longer count, since they are small beside the others."""
+    view = lineage.view.spread(order, tuple(map(sum, chunks)))
+    if prod(view.shape) == prod(lineage.view.shape):
+        return replace(lineage, view=view, chunks=chunks)
+    reason = "its Zarr arrays are all broadcast" if lineage.reads else lineage.reason
+    return Lineage(view, chunks, reason=reason)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from dask.array import reductions
 
-from dask_zarrops.frontends.graph.nodes import Invocation
+from dask_zarrops.frontends.graph.tasks import Invocation
 from dask_zarrops.kernels.blocks import DType, Shape
 
 DASKS_LONGEST = 1000

@@ -9,8 +9,8 @@ from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer
 from dask.layers import ArraySliceDep
 
-from dask_zarrops.frontends.graph.nodes import Operand, blockwise_call, unknown
-from dask_zarrops.frontends.graph.trace.reads import held, zarr_array_of
+from dask_zarrops.frontends.graph.layers.reads import held, zarr_array_of
+from dask_zarrops.frontends.graph.tasks import Operand, blockwise_call, unknown
 from dask_zarrops.plan.sources import Chunks
 from dask_zarrops.storage.backends.local import LocalBackend
 from dask_zarrops.storage.backends.location import Location

@@ -15,7 +15,7 @@ import dask.array.core
 from dask._task_spec import Task
 from dask.array.chunk import getitem
 
-from dask_zarrops.frontends.graph.nodes import (
+from dask_zarrops.frontends.graph.tasks import (
     Unfusable,
     call_of,
     items_of,

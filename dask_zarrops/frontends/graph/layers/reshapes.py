@@ -9,7 +9,8 @@ from dask.blockwise import Blockwise
 from dask.highlevelgraph import Layer, MaterializedLayer
 from dask.utils import M
 
-from dask_zarrops.frontends.graph.nodes import (
+from dask_zarrops.frontends.graph.layers.regroup import block_grid
+from dask_zarrops.frontends.graph.tasks import (
     Invocation,
     Operand,
     Unfusable,
@@ -17,7 +18,6 @@ from dask_zarrops.frontends.graph.nodes import (
     reference,
     unknown,
 )
-from dask_zarrops.frontends.graph.trace.regroup import block_grid
 from dask_zarrops.plan.sources import Chunks
 
 

@@ -11,7 +11,7 @@ from dask.array.wrap import ArrayChunkShapeDep, _broadcast_trick_inner
 from dask.blockwise import Blockwise
 from dask.utils import funcname
 
-from dask_zarrops.frontends.graph.nodes import (
+from dask_zarrops.frontends.graph.tasks import (
     Invocation,
     Operand,
     Unfusable,

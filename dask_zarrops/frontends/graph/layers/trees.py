@@ -12,7 +12,7 @@ from dask.array.core import _concatenate2
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from tlz import compose
 
-from dask_zarrops.frontends.graph.nodes import (
+from dask_zarrops.frontends.graph.tasks import (
     Invocation,
     Operand,
     Unfusable,

@@ -12,7 +12,7 @@ import numpy as np
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
-from dask_zarrops.frontends.graph.nodes import (
+from dask_zarrops.frontends.graph.tasks import (
     Invocation,
     Operand,
     Unfusable,

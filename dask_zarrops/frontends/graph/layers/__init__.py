@@ -1,0 +1,1 @@
+"""Recognising each kind of layer that Dask, xarray and flox make, by checking its tasks."""

@@ -1,1 +1,0 @@
-"""Following a layer back to the stored arrays and the expressions that it is made of."""

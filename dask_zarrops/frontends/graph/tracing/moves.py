@@ -1,0 +1,126 @@
+"""The rules for layers that only move elements: slices, lists, points, joins and reshapes."""
+
+from dataclasses import replace
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from dask.blockwise import Blockwise
+from dask.highlevelgraph import MaterializedLayer
+
+from dask_zarrops.frontends.graph.layers import reshapes, takes
+from dask_zarrops.frontends.graph.layers.regroup import regrouping
+from dask_zarrops.frontends.graph.tasks import (
+    Invocation,
+    Unfusable,
+    unknown,
+)
+from dask_zarrops.frontends.graph.tracing.lineage import BROADCAST_NODE, Lineage, spread
+from dask_zarrops.plan.positions import Positions, positions_of
+from dask_zarrops.plan.views import concatenated
+from dask_zarrops.planner.staging import at_points
+from dask_zarrops.storage.grid import whole
+
+if TYPE_CHECKING:
+    from dask_zarrops.frontends.graph.tracing.tracer import Tracer
+
+_FEW_JUMPS = 256
+"""Each jump between joined arrays makes a segment, which takes as long to plan as a task of stock's."""
+_FEW_REPEATS = 1.5
+"""A list that is this many times as long as its axis looks values up in a table."""
+
+
+def transposed(tracer: "Tracer", layer: Blockwise, call: Invocation) -> Lineage:
+    operand, order = call.arguments[0], reshapes.transposed_order(layer, call)
+    source = tracer.operand(operand.name)
+    source = replace(source, chunks=tuple(source.chunks[axis] for axis in order))
+    if source.reorderings:
+        return replace(source, reorderings=(*source.reorderings, ("transpose", order)))
+    return replace(source, view=source.view.transposed(order))
+
+
+def shuffled(tracer: "Tracer", layer: Any) -> Lineage:
+    """A P2P rechunk."""
+    source = tracer.operand(layer.name_input)
+    if layer.chunks_input != source.chunks or not layer.keepmap.all():
+        raise unknown(layer.name)
+    return replace(source, chunks=layer.chunks)
+
+
+def reshaped(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
+    source = tracer.sized(reshapes.first_input(layer))
+    chunks = reshapes.reshaped_chunks(name, layer, source.chunks)
+    # In C order the chunks decide nothing, so an array can be masked by one of other chunks.
+    is_plain = reshapes.is_in_c_order(source.chunks) and reshapes.is_in_c_order(chunks)
+    how = tuple(map(sum, chunks)) if is_plain else (source.chunks, chunks)
+    return replace(source, chunks=chunks, reorderings=(*source.reorderings, ("reshape", how)))
+
+
+def broadcast(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
+    source = tracer.sized(reshapes.first_input(layer))
+    if source.reorderings:
+        raise Unfusable("it is broadcast after a reshape")
+    if source.view.nodes:
+        source = tracer.computed(reshapes.first_input(layer), BROADCAST_NODE)
+    chunks = reshapes.broadcast_chunks(name, layer, source.chunks)
+    order = [None] * (len(chunks) - len(source.chunks)) + [*range(len(source.chunks))]
+    return spread(source, order, chunks)
+
+
+def regrouped(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
+    """Slicing, rechunking, stacking or concatenating."""
+    if (renamed := reshapes.renamed_input(name, layer)) is not None:
+        source = tracer.operand(renamed)
+        if source.block_counts == (len(layer),):
+            return source
+    taken, axis, chunks = regrouping(name, layer, lambda other: tracer.sized(other).chunks)
+    sources = [tracer.operand(own.name) for own in taken]
+    if any(source.reorderings for source in sources):
+        everything = whole(tuple(map(sum, sources[0].chunks)))
+        if len(taken) > 1 or taken[0].picks != everything:
+            raise Unfusable("it is sliced or joined after a reshape")
+        return replace(sources[0], chunks=chunks)
+    views = [source.view.indexed(own.picks) for source, own in zip(sources, taken)]
+    view = concatenated(views, axis) if len(views) > 1 else views[0]
+    if not view.segments:
+        raise Unfusable("the selection is empty")
+    if len({own.dtype for own in views}) > 1:
+        raise Unfusable("it joins arrays of different dtypes")
+    read = frozenset().union(*(source.reads for source in sources))
+    return Lineage(view, chunks, reads=read, reason=sources[0].reason)
+
+
+def taken(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
+    """Indexing along one axis by a list or a known mask."""
+
+    @cache
+    def lineage_at(other: str) -> Lineage:
+        # Slices beside the list are done first, by tasks of the same layer.
+        return (
+            tracer.in_place(other)
+            if other in tracer.graph.layers
+            else regrouped(tracer, other, layer)
+        )
+
+    taking = takes.taking(name, layer, lambda other: lineage_at(other).chunks)
+    source = lineage_at(taking.source)
+    if source.reorderings:
+        raise Unfusable("it is indexed after a reshape")
+    if taking.indices.size > _FEW_REPEATS * source.view.shape[taking.axis]:
+        source = tracer.as_table(taking.source, source)
+    starts = np.unique([segment.box[taking.axis].start for segment in source.view.segments])
+    jumps = np.count_nonzero(np.diff(starts.searchsorted(taking.indices, "right")))
+    if jumps > max(len(layer), _FEW_JUMPS):
+        raise Unfusable("its index jumps too often between arrays that were joined")
+    index: list[Positions] = list(whole(source.view.shape))
+    index[taking.axis] = positions_of(taking.indices)
+    return replace(source, view=source.view.indexed(tuple(index)), chunks=taking.chunks)
+
+
+def pointed(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
+    pointing = takes.pointing(name, layer, lambda other: tracer.in_place(other).chunks)
+    source = tracer.in_place(pointing.source)
+    if not source.reads:
+        raise Unfusable(source.reason)
+    view = at_points(source.view, pointing.coordinates, tracer.settings)
+    return replace(source, view=view, chunks=pointing.chunks)

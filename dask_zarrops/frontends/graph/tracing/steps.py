@@ -1,0 +1,175 @@
+"""The rules for layers that compute: elementwise steps, reductions and unknown functions."""
+
+from dataclasses import replace
+from math import prod
+from typing import TYPE_CHECKING
+
+import numpy as np
+from dask.array import chunk, routines
+from dask.blockwise import Blockwise
+from dask.highlevelgraph import MaterializedLayer
+
+from dask_zarrops.frontends.graph.layers import elementwise, reads
+from dask_zarrops.frontends.graph.layers.coarsening import coarsening_in
+from dask_zarrops.frontends.graph.layers.trees import tree_at
+from dask_zarrops.frontends.graph.match.matches import reads_of
+from dask_zarrops.frontends.graph.tasks import (
+    Invocation,
+    Operand,
+    Unfusable,
+    blockwise_call,
+    plain_layer,
+    unknown,
+)
+from dask_zarrops.frontends.graph.tracing import mapping, moves
+from dask_zarrops.frontends.graph.tracing.lineage import UNKNOWN_SIZE, Lineage
+from dask_zarrops.frontends.graph.vocabulary import user_word
+from dask_zarrops.plan.expressions import Constant, Operation
+from dask_zarrops.plan.grids import Partition
+from dask_zarrops.plan.nodes.coarsened import Coarsened
+from dask_zarrops.plan.views import ArrayView, applied
+from dask_zarrops.planner.requests import Field
+from dask_zarrops.planner.staging import reduced_in_task
+
+if TYPE_CHECKING:
+    from dask_zarrops.frontends.graph.tracing.tracer import Tracer
+
+MAX_STEPS = 64
+"""The deepest chain of elementwise steps, which keeps recursion over one shallow."""
+
+
+def blockwise(tracer: "Tracer", layer: Blockwise, call: Invocation) -> Lineage:
+    if layer.new_axes:
+        return _mapped(tracer, layer, unknown(layer.output))
+    if call.function in reads.GETTERS:
+        view, chunks = reads.read_by(tracer.graph, layer, call)
+        view = reads.trusting(view) if tracer.for_blocks else view
+        return Lineage(view, chunks, reads=frozenset([layer.output]))
+    if call.function in (np.transpose, np.swapaxes):
+        return moves.transposed(tracer, layer, call)
+    if constant := elementwise.constant_in(layer, call):
+        value, chunks = constant
+        view = ArrayView.filled(Constant(value), tuple(map(sum, chunks)), value.dtype)
+        return Lineage(view, chunks)
+    if elementwise.is_masking(call):
+        return _masked(tracer, layer, call)
+    try:
+        operation = elementwise.operation_of(layer.output, call)
+    except Unfusable as reason:
+        return _mapped(tracer, layer, reason)
+    return _stepped(tracer, layer, call, operation)
+
+
+def _mapped(tracer: "Tracer", layer: Blockwise, refusal: Unfusable) -> Lineage:
+    """A function that we do not know, between a read and a reduction."""
+    if not tracer.may_call:
+        raise refusal
+    arguments = [tracer.in_place(name) for name, _ in mapping.array_arguments(layer)]
+    read = reads_of(arguments)
+    arrays = (reads.zarr_array_of(tracer.graph, tracer.graph.layers[name]) for name in read)
+    if not read or any(array is None or array.order != "C" for array in arrays):
+        raise refusal
+    if not tracer.may_call(layer.output):
+        raise Unfusable(f"{user_word(layer.output)} may read or write files, so it stays a task")
+    node = mapping.node_for(layer, arguments)
+    return Lineage(ArrayView.of(node), node.partition.chunks, reads=read)
+
+
+def _stepped(tracer: "Tracer", layer: Blockwise, call: Invocation, operation: Operation) -> Lineage:
+    elementwise.check_alignment(layer, call)
+    operands = tracer.operands(layer, call)
+    if not operands:
+        raise unknown(layer.output)
+    views = (lineage.view for lineage in operands)
+    arguments = [next(views) if isinstance(a, Operand) else Constant(a) for a in call.arguments]
+    return _result_of(operands, applied(operation, *arguments), operation.name)
+
+
+def ends_isin(tracer: "Tracer", name: str) -> bool:
+    if not name.startswith("any-aggregate-"):
+        return False
+    layer = tracer.graph.layers.get(tree_at(tracer.graph, name).source)
+    return type(layer) is Blockwise and blockwise_call(layer).function is routines._isin_kernel
+
+
+def isin(tracer: "Tracer", name: str) -> Lineage:
+    """Dask compares with each block of the test elements, and reduces over those."""
+    tree = tree_at(tracer.graph, name)
+    layer = plain_layer(tracer.graph, tree.source)
+    call = blockwise_call(layer)
+    if tree.first.function is not chunk.any:
+        raise unknown(name)
+    if call.keywords.get("assume_unique"):
+        raise Unfusable("isin is given assume_unique")
+    values, tests = call.arguments
+    blocks = [getattr(b, "value", b) for b in plain_layer(tracer.graph, tests.name).values()]
+    own = tuple(range(len(values.indices), len(layer.output_indices)))
+    if tree.axes != own or tree.keepdims or values.indices + tests.indices != layer.output_indices:
+        raise unknown(name)
+    if len(blocks) != 1 or type(blocks[0]) is not np.ndarray or blocks[0].dtype.kind not in "biuf":
+        raise Unfusable("isin is given more than a small array of numbers")
+    source = tracer.operand(values.name)
+    tree.check((chunk.any,), source.block_counts + (1,) * len(own))
+    operation = Operation(elementwise.isin, "isin", {"wanted": blocks[0]})
+    return _result_of([source], applied(operation, source.view), "isin")
+
+
+def reduced(tracer: "Tracer", name: str) -> Lineage:
+    """A reduction that can run inside the task that uses it."""
+    if tracer.for_blocks:
+        raise unknown(name)
+    try:
+        output, read = tracer.fusion(name)
+    except Unfusable:
+        raise unknown(name) from None
+    if not isinstance(output.finish, Field) or output.leading:
+        raise unknown(name)
+    if (view := reduced_in_task(output.request, output.finish.dtype)) is None:
+        raise unknown(name)
+    assert output.chunks is not None
+    assert output.key_axes is not None
+    chunks = tuple((1,) if axis is None else output.chunks[axis] for axis in output.key_axes)
+    return Lineage(view.spread(output.key_axes, tuple(map(sum, chunks))), chunks, reads=read)
+
+
+def _masked(tracer: "Tracer", layer: Blockwise, call: Invocation) -> Lineage:
+    data, mask = tracer.operands(layer, call)
+    if mask.view.dtype != bool or len(data.chunks) != 1:
+        raise Unfusable("the index is not a flat boolean mask")
+    return replace(
+        _result_of([data, mask], data.view, "indexing"),
+        chunks=((UNKNOWN_SIZE,) * len(data.chunks[0]),),
+        reorderings=(*data.reorderings, ("mask", data.chunks, mask.view.token)),
+        selection=(*data.selection, mask.view),
+    )
+
+
+def coarsened(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
+    found = coarsening_in(name, layer)
+    source, statistic = tracer.sized(found.source), found.statistic
+    pairs = list(zip(source.chunks, found.factors, strict=True))
+    is_regular = all(
+        all(sizes) and sum(sizes) >= factor and not any(n % factor for n in checked)
+        for sizes, factor in pairs
+        for checked in [sizes[:-1] if found.trims else sizes]
+    )
+    is_whole = len(layer) == prod(source.block_counts) and not source.reorderings
+    if not (is_regular and is_whole and statistic.accepts(source.view.dtype)):
+        raise unknown(name)
+    chunks = tuple(tuple(n // factor for n in sizes if n >= factor) for sizes, factor in pairs)
+    if not source.reads:
+        raise Unfusable(source.reason)
+    view = ArrayView.of(
+        Coarsened(source.view, found.factors, statistic, Partition.of_blocks(chunks))
+    )
+    return replace(source, view=view, chunks=chunks)
+
+
+def _result_of(operands: list[Lineage], view: ArrayView, name: str) -> Lineage:
+    if view.depth > MAX_STEPS:
+        raise Unfusable(f"it has more than {MAX_STEPS} elementwise steps in a row")
+    if view.dtype.kind not in "biufc" or not view.dtype.isnative:
+        raise Unfusable(f"{name} gives {view.dtype} values")
+    return replace(
+        operands[0], view=view, reads=frozenset().union(*(own.reads for own in operands))
+    )

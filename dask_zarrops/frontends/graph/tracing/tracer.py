@@ -1,0 +1,283 @@
+"""Tracing a layer back to the stored values that it is made of, and lining up its operands."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from math import isnan, prod
+from typing import Any
+
+import numpy as np
+from dask.array.core import Array
+from dask.blockwise import Blockwise
+from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
+from dask.utils import M, format_bytes
+
+from dask_zarrops.config import Settings
+from dask_zarrops.frontends.graph.layers import reads, reshapes, takes
+from dask_zarrops.frontends.graph.layers.coarsening import is_coarsening
+from dask_zarrops.frontends.graph.match.matches import Fusion, reads_of
+from dask_zarrops.frontends.graph.match.reductions import is_reduction, match_at
+from dask_zarrops.frontends.graph.tasks import (
+    Invocation,
+    Operand,
+    Unfusable,
+    blockwise_call,
+    call_of,
+    plain_layer,
+    unknown,
+)
+from dask_zarrops.frontends.graph.tracing import moves, steps
+from dask_zarrops.frontends.graph.tracing.declarations import Declarations
+from dask_zarrops.frontends.graph.tracing.lineage import (
+    BROADCAST_NODE,
+    UNKNOWN_SIZE,
+    Lineage,
+    spread,
+)
+from dask_zarrops.frontends.graph.vocabulary import user_word
+from dask_zarrops.kernels.blocks import native
+from dask_zarrops.plan.nodes.map_blocks import MapBlocks
+from dask_zarrops.plan.nodes.reduce import Reduce
+from dask_zarrops.plan.sources import Computed, Node
+from dask_zarrops.plan.views import ArrayView
+from dask_zarrops.planner.cost import is_read_many_times
+
+_REORDERED_APART = "it combines arrays that were reshaped or masked differently"
+
+
+class Tracer:
+    """Finds the lineage of each layer of one graph, at most once."""
+
+    def __init__(
+        self,
+        graph: HighLevelGraph,
+        settings: Settings,
+        for_blocks: bool = False,
+        may_call: Callable[[str], bool] | None = None,
+        reads_tables: bool = False,
+    ) -> None:
+        """A view ``for_blocks`` is read block by block, so no reduction runs inside it.
+
+        ``may_call`` says whether a layer's function, which we do not know, may run inside a task.
+        With ``reads_tables``, even a stored array that is looked up many times is read by our tasks.
+        """
+        self.graph, self.settings, self.for_blocks = graph, settings, for_blocks
+        self.may_call, self._reads_tables = may_call, reads_tables
+        self._has_left_a_table = False
+        self._known: dict[str, Lineage | Unfusable] = {}
+        self._fusions: dict[str, Fusion | Unfusable] = {}
+        self._declarations = Declarations(graph, self._is_as_declared)
+
+    def trace(self, name: str) -> Lineage:
+        """Raises Unfusable unless the layer is made from a stored array."""
+        lineage = self._traced(name)
+        if not lineage.reads and self._has_left_a_table and not self.for_blocks:
+            return self._of_tables.trace(name)  # The table may be all that there is to read.
+        if not lineage.reads:
+            raise Unfusable(lineage.reason)
+        for given in lineage.view.inputs:
+            is_whole = not given.has_picks and prod(given.source.shape) >= prod(lineage.view.shape)
+            size = prod(given.source.shape) * given.dtype.itemsize
+            if isinstance(given.source, Computed) and is_whole and size > self.settings.task_bytes:
+                raise Unfusable(
+                    f"{user_word(given.source.token)} is as large as the array itself, and at "
+                    f"{format_bytes(size)} it is over zarrops.task-memory"
+                )
+        return lineage
+
+    def fusion(self, name: str) -> Fusion:
+        """Return the reduction that ends in a layer, as a request to a scan."""
+        if name not in self._fusions:
+            try:
+                self._fusions[name] = match_at(self.graph, name, self.settings).fuse(self)
+            except Unfusable as reason:
+                self._fusions[name] = reason
+        if isinstance(fusion := self._fusions[name], Unfusable):
+            raise Unfusable(*fusion.args)
+        return fusion
+
+    def operands(self, layer: Blockwise, call: Invocation) -> list[Lineage]:
+        """The arrays that a layer reads, each with the layer's own axes and chunks."""
+        operands = [argument for argument in call.arguments if isinstance(argument, Operand)]
+        order = tuple(layer.output_indices)
+        for operand in operands:
+            own = set(operand.indices)
+            if operand.name in layer.io_deps or len(own) < len(operand.indices) or own - set(order):
+                raise unknown(layer.output)
+        found = [self.operand(operand.name) for operand in operands]
+        if any(lineage.reorderings for lineage in found):
+            return self._reordered_operands(operands, found, order)
+        sizes = dict.fromkeys(order, (1,))
+        for operand, lineage in zip(operands, found):
+            for index, along in zip(operand.indices, lineage.chunks, strict=True):
+                if sizes[index] == (1,):
+                    sizes[index] = along  # type: ignore[assignment]
+                elif along not in ((1,), sizes[index]):
+                    raise Unfusable(
+                        f"the blocks that {user_word(layer.output)} combines do not line up"
+                    )
+        chunks = tuple(sizes.values())
+        size = prod(map(sum, chunks))
+        whole_ones = [lineage for lineage in found if prod(lineage.view.shape) == size]
+        for number, (operand, lineage) in enumerate(zip(operands, found)):
+            if not _may_be_broadcast(lineage, size, whole_ones):
+                found[number] = self.computed(operand.name, BROADCAST_NODE)
+        return [
+            spread(lineage, [o.indices.index(i) if i in o.indices else None for i in order], chunks)
+            for o, lineage in zip(operands, found)
+        ]
+
+    def side_by_side(self, names: Sequence[str]) -> list[Lineage]:
+        """Arrays whose blocks are taken together, in order."""
+        found = [self.operand(name) for name in names]
+        if not any(lineage.reads for lineage in found):
+            raise Unfusable(found[0].reason)
+        if len({repr((own.chunks, own.reorderings, own.view.shape)) for own in found}) > 1:
+            raise Unfusable(_REORDERED_APART)
+        return found
+
+    def as_table(self, name: str, lineage: Lineage) -> Lineage:
+        """Return a layer that is looked up again and again as blocks that Dask reads only once."""
+        if lineage.reads and not self._reads_tables:
+            with suppress(Unfusable):
+                lineage, self._has_left_a_table = self.computed(name, lineage.reason), True
+        return lineage
+
+    @cached_property
+    def _of_tables(self) -> "Tracer":
+        return Tracer(self.graph, self.settings, may_call=self.may_call, reads_tables=True)
+
+    def _traced(self, name: str) -> Lineage:
+        if name not in self._known:
+            try:
+                self._known[name] = self._rule_for(name, plain_layer(self.graph, name))
+            except Unfusable as reason:
+                self._known[name] = reason
+        found = self._known[name]
+        if isinstance(found, Unfusable):
+            raise Unfusable(*found.args)
+        return found
+
+    def operand(self, name: str) -> Lineage:
+        """Return a layer's lineage, or else its blocks as an operand that Dask computes first.
+
+        Steps on such an operand are left to Dask too, until it is broadcast or looked up.
+        """
+        try:
+            lineage = self._traced(name)
+        except Unfusable as reason:
+            return self.computed(name, str(reason))
+        view = lineage.view
+        if not view.inputs or view.stored or (len(view.segments) == 1 and not view.depth):
+            return lineage
+        sizes = (min(prod(map(len, i.positions)), prod(i.source.shape)) for i in view.inputs)
+        is_spread = min(sizes) < prod(view.shape) // len(view.segments)
+        return lineage if is_spread else self.computed(name, lineage.reason)
+
+    def computed(self, name: str, reason: str) -> Lineage:
+        layer = self.graph.layers.get(name)
+        described: Any = getattr(layer, "collection_annotations", None) or {}
+        if described.get("chunk_type") != "numpy.ndarray" or any(map(isnan, described["shape"])):
+            raise Unfusable(reason)
+        chunks = tuple(map(tuple, described["chunks"]))
+        source = Computed(name, chunks, np.dtype(described["dtype"]))
+        if source.dtype.kind not in "biuf" or not prod(source.shape):
+            raise Unfusable(reason)
+        if doubt := self._declarations.doubt_about(name):
+            raise Unfusable(reason if doubt in reason else f"{reason}, and {doubt}")
+        return Lineage(ArrayView.of(source), chunks, reason=reason)
+
+    def _is_as_declared(self, name: str) -> bool:
+        lineage, declared = self._known.get(name), self.graph.layers[name].collection_annotations
+        if not isinstance(lineage, Lineage) or not declared or lineage.view.sources(MapBlocks):
+            return False
+        return (lineage.chunks, lineage.view.dtype) == (declared["chunks"], declared["dtype"])
+
+    def _rule_for(self, name: str, layer: Layer) -> Lineage:
+        if is_reduction(name):
+            return (
+                steps.isin(self, name) if steps.ends_isin(self, name) else steps.reduced(self, name)
+            )
+        if type(layer) is Blockwise:
+            return steps.blockwise(self, layer, blockwise_call(layer, adds_axes=True))
+        if reshapes.is_p2p_rechunk(layer):
+            return moves.shuffled(self, layer)
+        if type(layer) is not MaterializedLayer or not layer:
+            raise unknown(name)
+        function = call_of(next(iter(layer.values())))[0]
+        if function is M.reshape:
+            return moves.reshaped(self, name, layer)
+        if function is np.broadcast_to:
+            return moves.broadcast(self, name, layer)
+        if is_coarsening(name):
+            return steps.coarsened(self, name, layer)
+        if takes.is_take(name, layer):
+            return moves.taken(self, name, layer)
+        if takes.is_vindex(name, layer):
+            return moves.pointed(self, name, layer)
+        return moves.regrouped(self, name, layer)
+
+    def _reordered_operands(
+        self, operands: list[Operand], found: list[Lineage], order: tuple[object, ...]
+    ) -> list[Lineage]:
+        """After a reshape or a mask, all but the scalars must have been moved in the same way."""
+        first = next(lineage for lineage in found if lineage.reorderings)
+        lined_up = []
+        for operand, lineage in zip(operands, found):
+            is_constant = not lineage.view.inputs and len(lineage.view.segments) == 1
+            pairs = zip(reversed(lineage.chunks), reversed(first.chunks))
+            fits = len(lineage.chunks) <= len(first.chunks) and all(
+                own in ((1,), sizes) for own, sizes in pairs
+            )
+            is_scalar = not operand.indices or (is_constant and fits)
+            if is_scalar and not lineage.reorderings and lineage.view.segments:
+                one = lineage.view.indexed((0,) * len(lineage.view.shape))
+                view = one.spread([None] * len(first.view.shape), first.view.shape)
+                lineage = replace(first, view=view, reads=frozenset())
+            ours, theirs = ((x.chunks, x.reorderings, x.view.shape) for x in (first, lineage))
+            if ours != theirs or operand.indices not in ((), order):
+                raise Unfusable(_REORDERED_APART)
+            lined_up.append(lineage)
+        return lined_up
+
+    def in_place(self, name: str) -> Lineage:
+        lineage = self.sized(name)
+        if lineage.reorderings:
+            raise Unfusable("it is indexed after a reshape")
+        return lineage
+
+    def sized(self, name: str) -> Lineage:
+        lineage = self.operand(name)
+        if any(UNKNOWN_SIZE in sizes[:1] for sizes in lineage.chunks):
+            raise Unfusable("it is sliced or rechunked after a mask")
+        return lineage
+
+
+def _may_be_broadcast(lineage: Lineage, size: int, whole_ones: list[Lineage]) -> bool:
+    """Whether an operand can be broadcast to a size, without its nodes being computed many times.
+
+    That is so for a reduction which is put back beside the array that it reduced.
+    """
+    times = size // max(1, prod(lineage.view.shape))
+    nodes = [given.source for given in lineage.view.inputs if isinstance(given.source, Node)]
+    if times == 1 or not nodes:
+        return True
+    is_put_back = all(isinstance(node, Reduce) and node.reduced_size == times for node in nodes)
+    return is_put_back and lineage.reads <= reads_of(whole_ones)
+
+
+def lineage_of(array: Array, settings: Settings) -> Lineage | None:
+    """The lineage of a dask array, if it has one that agrees with what the array declares."""
+    graph = array.__dask_graph__()
+    if not any(map(reads.may_read_zarr, graph.layers.values())):
+        return None
+    try:
+        lineage = Tracer(graph, settings).trace(array.name)
+    except Exception:  # The graph can always be run as it is.
+        return None
+    declared = tuple(
+        tuple(UNKNOWN_SIZE if isnan(n) else n for n in sizes) for sizes in array.chunks
+    )
+    agrees = lineage.chunks == declared and lineage.view.dtype == native(array.dtype)
+    return lineage if agrees and not is_read_many_times(lineage.view, settings) else None
