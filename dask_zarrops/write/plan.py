@@ -20,6 +20,7 @@ from dask_zarrops.errors import ChunkError, LimitError, WriteError
 from dask_zarrops.kernels.blocks import Block, HostArray, to_host
 from dask_zarrops.kernels.casts import cast, same_bits
 from dask_zarrops.metrics import Meter, metered
+from dask_zarrops.plan.grids import Partition, RegularGrid, spans_in
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.location import Bytes
@@ -99,6 +100,12 @@ class WritePlan:
     @cached_property
     def region_count(self) -> int:
         return grid.cell_total(self.selection, self.region_shape)
+
+    @property
+    def tiles(self) -> Partition:
+        """The regions, as boxes of the array that is written."""
+        spans = (spans_in(RegularGrid(*along)) for along in zip(self.selection, self.region_shape))
+        return Partition.of_blocks([[len(span) for span in along] for along in spans])
 
     def regions(self, numbers: Iterable[int]) -> Iterator[Cells]:
         runs = [numbers] if isinstance(numbers, range) else (range(n, n + 1) for n in numbers)

@@ -15,7 +15,7 @@ from dask_zarrops.execute.relayout.scratch import Scratch
 from dask_zarrops.kernels.blocks import HostArray, Shape, to_host
 from dask_zarrops.metrics import Meter, metered
 from dask_zarrops.plan.aggregations import Aggregation, Plan, Terms
-from dask_zarrops.plan.grids import Partition, RegularGrid, spans_in
+from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.planner.partition import slabs_for
 from dask_zarrops.planner.visits import Traffic
@@ -43,7 +43,7 @@ def for_view(plan: WritePlan, view: ArrayView, settings: Settings) -> Relayout |
         or view.dtype.kind in "OT"
     ):
         return None
-    reading, tiles = Plan((Aggregation(Terms((view,))),)), _tiles(plan)
+    reading, tiles = Plan((Aggregation(Terms((view,))),)), plan.tiles
     widest = max(view.dtype.itemsize, *(given.dtype.itemsize for given in view.inputs))
     return Relayout(slabs_for(reading, tiles.largest, widest, settings), tiles, view.dtype)
 
@@ -61,7 +61,7 @@ def for_blocks(plan: WritePlan, tiling: Tiling, settings: Settings) -> Relayout 
     is_crossed = taken > 2 * max(settings.task_bytes, prod(block) * itemsize)
     if not (is_crossed and _is_worth_it(plan, block, settings)):
         return None
-    return Relayout(Partition.of_blocks(tiling.chunks), _tiles(plan), plan.layout.dtype)
+    return Relayout(Partition.of_blocks(tiling.chunks), plan.tiles, plan.layout.dtype)
 
 
 def _is_worth_it(plan: WritePlan, chunk: Shape, settings: Settings) -> bool:
@@ -72,11 +72,6 @@ def _is_worth_it(plan: WritePlan, chunk: Shape, settings: Settings) -> bool:
         chunks, decodings = chunks * count, decodings * (count + regions - shared)
     size = prod(chunk) * plan.layout.dtype.itemsize
     return Traffic(chunks, chunks * size, decodings * size).is_excessive(2 * settings.task_bytes)
-
-
-def _tiles(plan: WritePlan) -> Partition:
-    spans = (spans_in(RegularGrid(*along)) for along in zip(plan.selection, plan.region_shape))
-    return Partition.of_blocks([[len(span) for span in along] for along in spans])
 
 
 def note_of(layout: Relayout, view: ArrayView | None = None) -> RelayoutNote:

@@ -55,7 +55,9 @@ class WriteInput:
 
     @property
     def view(self) -> ArrayView | None:
-        return self.source.direct_view
+        """Its view, unless that takes something from the dask array's graph."""
+        view = self.source.view
+        return None if view is None or view.computed else view
 
     @cached_property
     def array(self) -> Array:

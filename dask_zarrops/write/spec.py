@@ -13,6 +13,7 @@ from dask_zarrops.errors import TargetError
 from dask_zarrops.kernels.blocks import DType, native
 from dask_zarrops.plan.expressions import Input
 from dask_zarrops.plan.views import ArrayView, Segment
+from dask_zarrops.planner.visits import block_traffic
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.grid import Region
@@ -37,6 +38,9 @@ def writes_empty_chunks(arguments: dict[str, Any]) -> bool:
         arguments.setdefault("order", given["order"])
     default = given.get("write_empty_chunks", zarr.config.get("array.write_empty_chunks"))
     return bool(arguments.pop("write_empty_chunks", default))
+
+
+_MAX_READ_OVER_WRITTEN = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,9 +179,16 @@ def for_view(plan: WritePlan, view: ArrayView, settings: Settings) -> WritePlan:
     )
 
 
-def has_one_grid(view: ArrayView) -> bool:
-    """Whether regions that suit one of its inputs suit them all, so that no chunk is decoded twice."""
-    return all(len({_grid_of(given) for given in segment.inputs}) <= 1 for segment in view.segments)
+def can_read_by_region(plan: WritePlan, view: ArrayView) -> bool:
+    """Whether the tasks that write a view's regions should read it too, rather than take Dask's blocks."""
+    if all(given.is_slice_of_stored for given in view.inputs):
+        # Regions that suit one input then suit all, or else a change of layout does.
+        return all(len(set(map(_grid_of, segment.inputs))) <= 1 for segment in view.segments)
+    traffic = block_traffic(view, plan.tiles.edges).values()
+    decoded = sum(own.decoded_bytes for own in traffic)
+    # The tasks are counted by what they write, so they would be too few for a far larger source.
+    is_in_proportion = decoded <= _MAX_READ_OVER_WRITTEN * prod(view.shape) * view.dtype.itemsize
+    return is_in_proportion and not any(own.is_excessive(0) for own in traffic)
 
 
 def _grid_of(given: Input) -> tuple[object, ...]:
@@ -191,7 +202,9 @@ def _first_chunk_offset(segment: Segment, axis: int) -> int:
     given = next(iter(segment.inputs), None)
     if given is None or (stored := given.axes[axis]) is None:
         return 0
-    assert isinstance(given.source, StoredArray)
+    if not isinstance(given.source, StoredArray):
+        return -1
     positions, length = given.positions[stored], given.source.layout.chunk_shape[stored]
-    assert isinstance(positions, range)
-    return (positions.start - segment.box[axis].start) % length if positions.step == 1 else -1
+    if not isinstance(positions, range) or positions.step != 1:
+        return -1
+    return (positions.start - segment.box[axis].start) % length

@@ -35,8 +35,8 @@ from dask_zarrops.write.sizes.pieces import pieces_of
 from dask_zarrops.write.source import WriteInput
 from dask_zarrops.write.spec import (
     ArraySpec,
+    can_read_by_region,
     for_view,
-    has_one_grid,
     with_bounded_regions,
     writes_empty_chunks,
 )
@@ -199,14 +199,15 @@ def _planned(
             f"{target.label} cannot have objects deleted, so nothing can be staged in it"
         )
     pieces = pieces_of(array, settings, target.can_delete)
-    view = source.view if source.view and has_one_grid(source.view) and not staged else None
-    extents: list[Any] = []
-    plan = tiling = None
+    view, plan = None if staged else source.view, None
     if view:
         plan = for_view(spec.plan(array.shape), view, settings)
-    elif lazy_shape:
+        view, plan = (view, plan) if can_read_by_region(plan, view) else (None, None)
+    extents: list[Any] = []
+    tiling = None
+    if lazy_shape:
         extents = pieces.declared_extents()
-    else:
+    elif not view:
         extents = pieces.resolved_extents(settings)
         plan = spec.plan_for_blocks(tiling := pieces.tiler()(extents))
         if not (staged or in_memory):

@@ -113,6 +113,17 @@ def test_each_step_down_to_a_save(ds, tmp_path, name):
     xr.testing.assert_allclose(xr.open_zarr(tmp_path, consolidated=False), selected.compute())
 
 
+@pytest.mark.parametrize("name", SELECTIONS)
+@pytest.mark.parametrize("chunks", [20, 7])
+def test_each_step_saved_by_to_zarr(ds, tmp_path, name, chunks):
+    selected = SELECTIONS[name](ds.u).chunk(time=chunks).data
+    with zo.profile() as measured:
+        zo.to_zarr(selected, tmp_path)
+    np.testing.assert_allclose(zarr.open_array(tmp_path)[:], selected.compute(), atol=1e-12)
+    if name in ("sel", "sortby", "zonal anomaly") and chunks == 20:
+        assert measured.chunks["decoded"]
+
+
 @pytest.mark.parametrize(
     ("build", "passes", "chunks"),
     [
