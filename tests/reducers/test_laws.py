@@ -21,6 +21,7 @@ from dask_zarrops.reducers.groups.labelled import ByLabel, Labelling
 from dask_zarrops.reducers.groups.objects import Outliner
 from dask_zarrops.reducers.histogram import Histogram
 from dask_zarrops.reducers.moments import Spread
+from dask_zarrops.reducers.narrowing import KeySpanList
 from dask_zarrops.reducers.ranks import CollectKeys, CountKeys
 from dask_zarrops.reducers.samples import Samples
 from dask_zarrops.reducers.sums import Adder, Counter
@@ -32,7 +33,7 @@ EVERY_KEY = KeyRanges(*(np.array([end], "u4") for end in key_limits(F4)), 8)
 BINS = bins_for(7, (-5, 30), F4)
 LABELS = noise((1, 100), I4).repeat(4, axis=1) % 5
 POSITIVE = Labelling(I4, None, 4, 10, 1 << 20, only_positive=True)
-SPANS = search._Spans(np.arange(6), EVERY_KEY.lows.repeat(6), EVERY_KEY.highs.repeat(6), np.ones(6))
+SPANS = KeySpanList(np.arange(6), EVERY_KEY.lows.repeat(6), EVERY_KEY.highs.repeat(6), np.ones(6))
 GROUPED = (ByLabel, search._Pass)
 REDUCERS = [
     (Counter(NaNs.SKIP), F4),

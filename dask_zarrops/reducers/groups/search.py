@@ -1,12 +1,11 @@
-"""Quantiles of groups of any number and size, by closing in on all their ranks at once.
+"""The steps of the search for quantiles of groups, which may be of any number and size.
 
-The first pass counts each group and finds its extremes. Each later one cuts every open span of
-keys into buckets and keeps the one that holds the rank, until the candidates are few enough to collect.
+The first pass counts each group and finds its extremes. Each later one looks up every value's span.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from math import ceil
 from typing import NamedTuple
 
@@ -17,16 +16,16 @@ from dask_zarrops.kernels.blocks import Block, DType, Filtered, HostArray, on_de
 from dask_zarrops.kernels.cuda import groups as device_groups
 from dask_zarrops.kernels.cuda.listing import collect_pairs
 from dask_zarrops.kernels.generic.groups import members
-from dask_zarrops.kernels.keys import KeySpans, from_keys, to_keys
+from dask_zarrops.kernels.keys import KeySpans, to_keys
 from dask_zarrops.kernels.residency import Receiver, uploaded
 from dask_zarrops.reducers.base import (
     VALUES,
+    Partial,
     Progress,
     Reducer,
     Reducers,
     Result,
     Statistic,
-    data_changed,
     kernels_of,
 )
 from dask_zarrops.reducers.bins import countable
@@ -34,20 +33,19 @@ from dask_zarrops.reducers.extremes import Greatest, Least
 from dask_zarrops.reducers.groups.labelled import ByLabel, Labelling, unwrapped
 from dask_zarrops.reducers.groups.slots import in_groups, places_in
 from dask_zarrops.reducers.methods import Quantiles
+from dask_zarrops.reducers.narrowing import (
+    MIN_BITS,
+    Advance,
+    Counted,
+    KeySpanList,
+    advanced,
+    bits_for,
+    bucket_bounds,
+)
 from dask_zarrops.reducers.quantiles import with_nans
 from dask_zarrops.reducers.sums import Counter
 
-_MIN_BITS, _MAX_BITS = 4, 16
-_BYTES_FOR_A_RANK = 8 << _MIN_BITS
-
-
-class _Spans(NamedTuple):
-    """Sorted by cell and key."""
-
-    cells: HostArray
-    lows: HostArray
-    highs: HostArray
-    sizes: HostArray
+_BYTES_FOR_A_RANK = 8 << MIN_BITS
 
 
 class _Candidates(NamedTuple):
@@ -63,7 +61,12 @@ class _Pass:
     labels: HostArray
     cells: int
     """Of all the groups."""
-    spans: _Spans
+    spans: KeySpanList
+
+    @property
+    def reducers(self) -> Reducers:
+        assert isinstance(self, Reducer)
+        return (self,)
 
     @cached_property
     def _lookup(self) -> KeySpans:
@@ -133,10 +136,9 @@ class _CountBuckets(_Pass, Reducer[HostArray, _Candidates]):
     def nbytes(self, cells: int) -> int:
         return 8 * self.spans.sizes.size << self.bits
 
-    def bounds(self, found: _Candidates) -> tuple[HostArray, HostArray]:
-        shifts, highs = self.shifts[found.spans], self.spans.highs[found.spans]
-        lows = self.spans.lows[found.spans] + (found.keys << shifts)
-        return lows, lows + np.minimum(highs - lows, (np.ones_like(lows) << shifts) - 1)
+    def counted(self, found: Partial) -> Counted:
+        spans, buckets, counts = found.of(_CountBuckets)
+        return Counted(spans, *bucket_bounds(self.spans, spans, buckets, self.shifts), counts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,15 +170,9 @@ class _Collect(_Pass, Reducer[list[_Candidates], _Candidates]):
     def nbytes(self, cells: int) -> int:
         return 24 * int(self.spans.sizes.sum())
 
-    def bounds(self, found: _Candidates) -> tuple[HostArray, HostArray]:
-        return found.keys, found.keys
-
-
-class _Advance(NamedTuple):
-    labels: HostArray
-    reducers: Reducers
-    quantiles: HostArray | None
-    """Once there are no reducers."""
+    def counted(self, found: Partial) -> Counted:
+        spans, keys, counts = _sorted(found.of(_Collect))
+        return Counted(spans, keys, keys, counts)
 
 
 @dataclass(frozen=True, eq=False)
@@ -199,7 +195,7 @@ class SearchedGroups(Statistic):
             return 2
         known = self.labelling.known
         groups = self.labelling.max_labels if known is None else known.size
-        bits_a_pass = self._bits(2 * self.quantiles.q.size * groups * self.cells)
+        bits_a_pass = bits_for(2 * self.quantiles.q.size * groups * self.cells, self.counters)
         return 1 + ceil(8 * self.dtype.itemsize / bits_a_pass)
 
     def nbytes(self, cells: int) -> int:
@@ -210,11 +206,10 @@ class SearchedGroups(Statistic):
         return (self._basics,)
 
     def following(self, progress: Progress) -> Reducers:
-        return self._advanced(progress).reducers
+        return self._advanced(progress)[1].reducers
 
     def result(self, progress: Progress) -> Result:
-        labels, _, values = self._advanced(progress)
-        assert values is not None
+        labels, (_, values) = self._advanced(progress)
         return Result({VALUES: values.reshape(len(values), *self.quantiles.q.shape)}, labels=labels)
 
     @property
@@ -224,41 +219,26 @@ class SearchedGroups(Statistic):
             (Counter(NaNs.SKIP), Least(dtype, skipna), Greatest(dtype, skipna)), self.labelling
         )
 
-    def _bits(self, spans: int) -> int:
-        return max(_MIN_BITS, min(_MAX_BITS, (self.counters // max(1, spans)).bit_length() - 1))
-
-    def _advanced(self, progress: Progress) -> _Advance:
-        """Goes through the passes so far again, so that no task needs another's conclusions."""
+    def _advanced(self, progress: Progress) -> tuple[HostArray, Advance]:
+        """Return the labels too."""
         labels, first = unwrapped(self._basics, progress)
         counts, least = first.of(Counter), first.of(Least)
         has_answer = (counts > 0) & (least == least)
-        cells, sizes = np.flatnonzero(has_answer), np.maximum(counts, 1)[:, None]
-        ranks = self.quantiles.ranks(sizes)
+        cells = np.flatnonzero(has_answer)
         ends = _outer_keys(least[cells], first.of(Greatest)[cells])
-        spans, keys = _Spans(cells, *ends, counts[cells]), np.zeros(ranks.size, ends[0].dtype)
-        # For each rank that is still sought: its place in ``keys``, its span, and its rank in that.
-        places = np.arange(ranks.size).reshape(ranks.shape)[:, cells]
-        which = np.broadcast_to(np.arange(cells.size)[:, None], places.shape).reshape(-1)
-        places, within = places.reshape(-1), ranks[:, cells].reshape(-1)
-        later = iter(progress.passes[1:])
-        while True:
-            keys[places] = spans.lows[which]
-            is_open = (spans.lows < spans.highs)[which]
-            places, within = places[is_open], within[is_open]
-            used, which = np.unique(which[is_open], return_inverse=True)
-            if not used.size:
-                break
-            step = self._step(labels, first.cells, _Spans(*(array[used] for array in spans)))
-            if (found := next(later, None)) is None:
-                return _Advance(labels, (step,), None)
-            spans, which, within = _narrowed(step, found.of(type(step)), which, within)
-        values = from_keys(keys, countable(self.dtype)).view(self.dtype).reshape(ranks.shape)
-        return _Advance(labels, (), with_nans(self.quantiles.blended(sizes, values), has_answer))
+        spans, step_for = (
+            KeySpanList(cells, *ends, counts[cells]),
+            partial(self._step, labels, first.cells),
+        )
+        advance = advanced(self.quantiles, self.dtype, counts, spans, progress.passes[1:], step_for)
+        if advance.reducers:
+            return labels, advance
+        return labels, Advance((), with_nans(advance.quantiles, has_answer))
 
-    def _step(self, labels: HostArray, cells: int, spans: _Spans) -> _CountBuckets | _Collect:
+    def _step(self, labels: HostArray, cells: int, spans: KeySpanList) -> _CountBuckets | _Collect:
         if spans.sizes.sum() <= self.counters:
             return _Collect(labels, cells, spans)
-        bits = min(self._bits(spans.sizes.size), 8 * self.dtype.itemsize)
+        bits = min(bits_for(spans.sizes.size, self.counters), 8 * self.dtype.itemsize)
         self.labelling.check(labels.size, (8 * spans.sizes.size << bits) // labels.size)
         return _CountBuckets(labels, cells, spans, bits)
 
@@ -278,21 +258,3 @@ def _sorted(found: _Candidates) -> _Candidates:
         return _Candidates(*(array[order] for array in found))
     both = np.sort(found.spans.astype(np.int64) << 32 | found.keys)
     return _Candidates(both >> 32, both.astype(found.keys.dtype), found.counts)
-
-
-def _narrowed(
-    step: _CountBuckets | _Collect, found: _Candidates, which: HostArray, within: HostArray
-) -> tuple[_Spans, HostArray, HostArray]:
-    """The spans that the ranks turn out to lie in, each rank's span, and its rank within that."""
-    sizes = np.zeros_like(step.spans.sizes)
-    np.add.at(sizes, found.spans, found.counts)
-    if not np.array_equal(sizes, step.spans.sizes):
-        raise data_changed()
-    if isinstance(step, _Collect):
-        found = _sorted(found)
-    ends, overall = found.counts.cumsum(), (sizes.cumsum() - sizes)[which] + within
-    at = ends.searchsorted(overall, "right")
-    used, which = np.unique(at, return_inverse=True)
-    holding = _Candidates(*(array[used] for array in found))
-    spans = _Spans(step.spans.cells[holding.spans], *step.bounds(holding), holding.counts)
-    return spans, which, overall - (ends - found.counts)[at]
