@@ -27,12 +27,15 @@ class Fetch:
     """Whether its stream reads nothing more for this window, so that its buffer stays as it is."""
     block: HostArray | None = None
 
-    def take(self, selection: Selection, keeps: bool) -> HostArray:
+    def take(self, selection: Selection, *, keeps: bool) -> HostArray:
         """Return selected values. Unless the caller ``keeps`` them, the next take may change them."""
         block = self.block
         if block is None:
             block = next(self.stream.blocks)
-            if not self.is_last and (keeps or self.takers > 1) and any(block.strides):
+            is_in_buffer = any(
+                block.strides
+            )  # An absent chunk is one value, which nothing changes.
+            if is_in_buffer and not self.is_last and (keeps or self.takers > 1):
                 block = block.copy("K")
         self.takers -= 1
         self.block = block if self.takers else None

@@ -1,13 +1,13 @@
 """Cutting a selection of a source into the regions that are read, and joining their values."""
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise, product
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
 from dask_zarrops.kernels.blocks import DType, HostArray, Shape
-from dask_zarrops.plan.grids import Partition, cell_numbers, grid_for
+from dask_zarrops.plan.grids import Partition, cell_numbers, grid_for, spans_in
 from dask_zarrops.plan.positions import (
     Picks,
     Positions,
@@ -58,7 +58,7 @@ def pieces_of(source: StoredArray | Computed | Node, selection: Selection) -> li
 
 def pieces_in(partition: Partition, selection: Selection) -> list[Piece]:
     """Return a piece for each box that has some of a selection."""
-    return _combined(list(map(_in_blocks, selection, partition.edges)))
+    return _combined(list(map(_between_edges, selection, partition.edges)))
 
 
 def _combined(along: list[list[tuple[Positions, Positions]]]) -> list[Piece]:
@@ -84,13 +84,13 @@ def _in_chunks(positions: Positions, length: int, most: int) -> list[tuple[Posit
     first, last = around[0] // length, around[-1] // length
     has_gaps = isinstance(positions, Picks) or abs(positions.step) > length
     if first == last or not has_gaps:
-        return _in_blocks(positions, np.arange(first, last + most + 1, most) * length)
+        return _between_edges(positions, np.arange(first, last + most + 1, most) * length)
     met, which = np.unique(indices_of(positions) // length, return_inverse=True)
     starts_a_piece = (np.diff(met, prepend=-2) > 1) | ((met - first) % most == 0)
     return _by_number(Picks(indices_of(positions)), starts_a_piece.cumsum()[which])
 
 
-def _in_blocks(positions: Positions, edges: HostArray) -> list[tuple[Positions, Positions]]:
+def _between_edges(positions: Positions, edges: HostArray) -> list[tuple[Positions, Positions]]:
     if edges.size == 2 or len(positions) == 1:
         return [(range(len(positions)), positions)]
     if isinstance(positions, Picks):
@@ -99,8 +99,8 @@ def _in_blocks(positions: Positions, edges: HostArray) -> list[tuple[Positions, 
     first, last = cell_numbers(np.array([around[0], around[-1]]), edges).tolist()
     if first == last:
         return [(range(len(positions)), positions)]
-    cuts = grid_for(positions, edges[first : last + 2]).edges.tolist()
-    return [(span, chosen(positions, span)) for ends in pairwise(cuts) for span in [range(*ends)]]
+    spans = spans_in(grid_for(positions, edges[first : last + 2]))
+    return [(span, chosen(positions, span)) for span in spans]
 
 
 def _by_number(picks: Picks, numbers: HostArray) -> list[tuple[Positions, Positions]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from math import prod
 from time import perf_counter
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from tlz import partition_all
@@ -44,6 +44,8 @@ class Reader:
     """The most of a shard that is fetched as one."""
     blocks: Mapping[tuple[object, ...], Block] = field(default_factory=dict)
     """The blocks of ``Computed`` sources that the task was handed, by their keys."""
+    errors: Mapping[str, Any] = field(default_factory=np.geterr)
+    """NumPy's handling of errors as the user has it, which their own functions run under."""
 
     def windows(self, wanted: Iterable[Sequence[Input]]) -> Iterator[list[HostArray]]:
         """Yield the values of each list of inputs. The next list's may overwrite them."""
@@ -153,7 +155,7 @@ class _Pull:
     ) -> _Later:
         if isinstance(source, StoredArray):
             return partial(
-                self._fetcher.ask(source, selection, self._number).take, selection, keeps
+                self._fetcher.ask(source, selection, self._number).take, selection, keeps=keeps
             )
         box = tuple(map(hull, selection))
         if isinstance(source, Node):
@@ -171,7 +173,8 @@ class _Pull:
         def evaluate() -> HostArray:
             values = [later() for later in inputs]
             started = perf_counter()
-            block = node.evaluate(box, values, reader.compiled)
+            with np.errstate(**reader.errors):
+                block = node.evaluate(box, values, reader.compiled)
             reader.meter["kernel"] += perf_counter() - started
             return block
 

@@ -32,6 +32,8 @@ class BlockSlicer:
     order: Any
     """C or F, for a writable array that nothing else holds; None if any will do."""
     compiled: bool = False
+    decoded_per_element: float = 0
+    """In bytes. Of a sparse selection that is far more than the size of its own elements."""
 
     def __getitem__(self, index: tuple[Any, ...]) -> Block:
         """Dask folds later indexing into a block's own, so that may have integers and a list."""
@@ -49,22 +51,27 @@ class BlockSlicer:
 
     def _block(self, view: ArrayView, box: Region, operands: dict[BlockKey, Block]) -> Block:
         with reusing_memory(), metered() as meter:
-            block = _read_in_pieces(view, box, Reader(meter, self.compiled, blocks=operands))
+            reader = Reader(meter, self.compiled, blocks=operands)
+            block = _read_in_pieces(
+                view, box, reader, max(view.dtype.itemsize, self.decoded_per_element)
+            )
             block = _of_its_own(block, self.order) if self.order else block
         if not uses_host_buffers():  # A worker's zarr can be set up otherwise than the client's.
             return default_buffer_prototype().nd_buffer.from_numpy_array(block).as_ndarray_like()
         return block
 
 
-def _read_in_pieces(view: ArrayView, box: Region, reader: Reader) -> HostArray:
+def _read_in_pieces(
+    view: ArrayView, box: Region, reader: Reader, element_bytes: float
+) -> HostArray:
     """From a remote store, each thread takes one large piece, to keep many requests in flight."""
-    size = prod(shape_of(box)) * view.dtype.itemsize
+    size = int(prod(shape_of(box)) * element_bytes)
     if size < 2 * PIECE_BYTES:
         return reader.read(view, box)
     pieces: list[Region] = []
     for segment in view.tree.meeting(box):
         both = intersection(box, segment.box)
-        pieces += (placed(own, both) for own in _pieces_of(view, segment, both))
+        pieces += (placed(own, both) for own in _pieces_of(view, segment, both, element_bytes))
     if len(pieces) == 1:
         return reader.read(view, box)
     out = np.empty(shape_of(box), view.dtype)
@@ -77,7 +84,9 @@ def _read_in_pieces(view: ArrayView, box: Region, reader: Reader) -> HostArray:
     return out
 
 
-def _pieces_of(view: ArrayView, segment: Segment, box: Region) -> Iterator[Region]:
+def _pieces_of(
+    view: ArrayView, segment: Segment, box: Region, element_bytes: float
+) -> Iterator[Region]:
     """Boxes of whole chunks, counted from the corner of this one."""
     shape, inside = shape_of(box), relative(box, segment.box)
     reads = reads_for(given.indexed(inside) for given in segment.inputs)
@@ -93,7 +102,8 @@ def _pieces_of(view: ArrayView, segment: Segment, box: Region) -> Iterator[Regio
         )
         grids.append(max(filter(None, each), key=lambda along: along.reach, default=whole_axis))
     is_remote = any(array.location.is_remote for array in view.stored)
-    most = prod(shape) * view.dtype.itemsize // THREADS if is_remote else PIECE_BYTES
+    elements = prod(shape) // THREADS if is_remote else int(PIECE_BYTES / element_bytes)
+    most = elements * view.dtype.itemsize
     piece = grown(tuple(along.reach for along in grids), shape, view.dtype, most)
     longer = (along.joined(-(-length // along.reach)) for along, length in zip(grids, piece))
     return product(*map(spans_in, longer))

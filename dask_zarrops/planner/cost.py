@@ -31,13 +31,13 @@ class Rates(NamedTuple):
     computed_value: float
 
 
-_OURS = Rates(chunk=30e3, decoded_byte=0.7, computed_value=0.3)
-_STOCKS = Rates(chunk=500e3, decoded_byte=1.8, computed_value=0.8)
+_OUR_RATES = Rates(chunk=30e3, decoded_byte=0.7, computed_value=0.3)
+_STOCK_RATES = Rates(chunk=500e3, decoded_byte=1.8, computed_value=0.8)
 _TASK = 150e3
 _PLANNING = 12 * _TASK
 """To trace one reduction and plan its scan."""
 _SPILLED_BYTE = 10
-_TASKS_OF_MEMORY = 8
+_SPILLS_BEYOND = 8
 """Blocks that wait are taken to be spilled to disk beyond this many times ``task-memory``."""
 _NEGLIGIBLE = 1.25
 """Work that is done no more than this many times over counts as done once."""
@@ -87,25 +87,27 @@ def reason_to_stand_aside(scans: Sequence[Scan], graph: StockGraph) -> str | Non
     computings = ours.computed_values / max(1, stock.computed_values)
     if max(decodings, computings) <= _NEGLIGIBLE:
         return None
-    if ours.nanoseconds(_OURS) <= stock.nanoseconds(_STOCKS):
+    if ours.nanoseconds(_OUR_RATES) <= stock.nanoseconds(_STOCK_RATES):
         return None
     if graph.share < 1 / _NEGLIGIBLE:
         return "only a small part of it is used, which needs few of the chunks"
     if computings > decodings:
         return f"each step would be computed {computings:.0f} times"
+    if len(scans) > 1:
+        return f"its {len(scans)} separate scans would decode each chunk {decodings:.0f} times"
     return f"within zarrops.task-memory each chunk would be decoded {decodings:.0f} times"
 
 
 def is_worth_planning(tasks: int, values: float) -> bool:
     """Whether stock takes longer to reduce blocks that it has in hand than we would to plan that."""
-    return Cost(computed_values=values, tasks=tasks).nanoseconds(_STOCKS) > _PLANNING
+    return Cost(computed_values=values, tasks=tasks).nanoseconds(_STOCK_RATES) > _PLANNING
 
 
 def is_worth_staging(stages: int, source_bytes: float, settings: Settings) -> bool:
     """Whether a chain of reductions might pay, each of which computes all the earlier steps again."""
     times = stages / 2
-    is_spilled = source_bytes > _TASKS_OF_MEMORY * settings.task_bytes
-    return is_spilled or times * _OURS.computed_value <= 2 * _STOCKS.computed_value
+    is_spilled = source_bytes > _SPILLS_BEYOND * settings.task_bytes
+    return is_spilled or times * _OUR_RATES.computed_value <= 2 * _STOCK_RATES.computed_value
 
 
 def is_read_many_times(view: ArrayView, settings: Settings) -> bool:
@@ -143,7 +145,7 @@ def _cost_of_stock(scans: Sequence[Scan], graph: StockGraph) -> Cost:
         at_most = {token: min(at_most[token], count) for token, count in _chunks_met(views).items()}
     decoded = sum(count * arrays[token].layout.chunk_bytes for token, count in at_most.items())
     reduced = sum(len(scan.plan.aggregations) * prod(scan.plan.shape) for scan in scans)
-    held = decoded - _TASKS_OF_MEMORY * scans[0].settings.task_bytes if graph.holds_blocks else 0
+    held = decoded - _SPILLS_BEYOND * scans[0].settings.task_bytes if graph.holds_blocks else 0
     work = sum(at_most.values()), decoded, _computed_values(views) + reduced, graph.tasks
     return Cost(*(graph.share * amount for amount in (*work, max(0, held))))
 

@@ -57,7 +57,8 @@ def connected(marked: Iterable[tuple[Item, list[Hashable]]]) -> list[list[Item]]
 
     def leader(mark: object) -> object:
         while (above := leaders.setdefault(mark, mark)) != mark:
-            leaders[mark] = mark = leaders[above]
+            leaders[mark] = leaders[above]  # Halves the path for the next search.
+            mark = above
         return mark
 
     marked = list(marked)

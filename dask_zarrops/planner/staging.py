@@ -1,6 +1,7 @@
 """Making the nodes that run inside a task, and choosing the boxes that each is evaluated in."""
 
 from collections.abc import Collection
+from itertools import pairwise
 from math import prod
 
 import numpy as np
@@ -58,9 +59,13 @@ def at_points(view: ArrayView, coordinates: dict[int, HostArray], settings: Sett
     cells = [cell_numbers(own, np.array(axes[axis].cuts())) for axis, own in coordinates.items()]
     order = np.lexsort(cells[::-1])
     starts = np.flatnonzero(np.diff(np.array(cells)[:, order], prepend=-1).any(axis=0))
+    # No box has more points than its chunk has places, so none is larger than what it is made from.
+    most = prod(axes[axis].extent for axis in coordinates)
+    runs = pairwise([*starts.tolist(), order.size])
+    point_cuts = (*(at for start, stop in runs for at in range(start, stop, most)), order.size)
     others = [axis for axis in range(len(axes)) if axis not in coordinates]
     _join(axes, others, _element_bytes(Terms((view,))), settings)
-    cuts = ((*starts.tolist(), order.size), *(axes[axis].cuts() for axis in others))
+    cuts = (point_cuts, *(axes[axis].cuts() for axis in others))
     node = Points(view, {axis: own[order] for axis, own in coordinates.items()}, Partition(cuts))
     as_asked = positions_of(np.argsort(order))
     return ArrayView.of(node).indexed((as_asked, *grid.whole(node.shape[1:])))

@@ -1,4 +1,8 @@
-"""How often the chunks behind some inputs are decoded, if each of many boxes is read by itself."""
+"""How often the chunks behind some inputs are decoded, if each of many boxes is read by itself.
+
+The boxes are given as ``Spans`` along each axis, and chunks are counted axis by axis. Counts along
+different *lines* multiply; those of axes on one line go in step, as the coordinates of points do.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -54,14 +58,14 @@ def stored_traffic(visits: Iterable[Visited]) -> Traffic:
     return Traffic(round(chunks), round(distinct), round(decoded))
 
 
-class _Some(NamedTuple):
+class _BrokenLine(NamedTuple):
     """A line whose spans have been cut up or left out, so that they are in step with no other's."""
 
     line: object
     marks: bytes
 
 
-class _AxisVisits(NamedTuple):
+class _AxisCounts(NamedTuple):
     """Along one stored axis, the chunks that each of some spans meets."""
 
     line: object
@@ -73,9 +77,11 @@ class _AxisVisits(NamedTuple):
     """The positions, if they are picked or have steps."""
 
 
-class _Visits(NamedTuple):
+class _Counts(NamedTuple):
+    """A ``Visited`` that is still given axis by axis, so that two can be seen to share a read."""
+
     source: StoredArray | MapBlocks
-    axes: list[_AxisVisits]
+    axes: list[_AxisCounts]
     repeats: int
     """How often it is all read, because it is broadcast."""
 
@@ -111,10 +117,10 @@ def visits_to(
     ``repeats`` says how often an input is read along an axis where it is broadcast. By default
     that is once for each span.
     """
-    by_array: dict[str, list[_Visits]] = defaultdict(list)
+    by_array: dict[str, list[_Counts]] = defaultdict(list)
     seen: set[object] = set()
     for given in inputs:
-        for visits in _visits_of(given, spans, repeats, seen):
+        for visits in _counts_of(given, spans, repeats, seen):
             _add(by_array[visits.source.token], visits)
     return [visits.summed for each in by_array.values() for visits in each]
 
@@ -130,16 +136,17 @@ def spans_within(spans: Sequence[Spans], box: Region) -> list[Spans] | None:
     if not all(marks.any() for marks in is_met.values()):
         return None
     lines = {
-        line: line if met.all() else _Some(line, met.tobytes()) for line, met in is_met.items()
+        line: line if met.all() else _BrokenLine(line, met.tobytes())
+        for line, met in is_met.items()
     }
     return [
         Spans(lines[s.line], s.starts[is_met[s.line]], s.stops[is_met[s.line]]) for s in clipped
     ]
 
 
-def _visits_of(
+def _counts_of(
     given: Input, spans: Sequence[Spans], repeats: Sequence[int] | None, seen: set[object]
-) -> Iterator[_Visits]:
+) -> Iterator[_Counts]:
     source = given.source
     if not isinstance(source, StoredArray | Node):
         return
@@ -153,7 +160,7 @@ def _visits_of(
     times = prod(unused.values())
     cuts = [cuts_of(source, axis) for axis in range(len(own))]
     if isinstance(source, StoredArray):
-        yield _Visits(source, list(map(_axis_visits, given.positions, own, cuts)), times)
+        yield _Counts(source, list(map(_axis_counts, given.positions, own, cuts)), times)
         return
     boxes = list(map(_boxes_met, given.positions, own, cuts))
     if len({spans.line for spans in own}) < len(own):
@@ -164,26 +171,26 @@ def _visits_of(
         return
     seen.add(mark)
     if isinstance(source, MapBlocks):
-        yield _Visits(source, list(map(_axis_visits, given.positions, own, cuts)), times)
+        yield _Counts(source, list(map(_axis_counts, given.positions, own, cuts)), times)
     for view, behind in zip(source.inputs, source.spans_behind(boxes)):
         for segment in view.segments:
             inside = spans_within(behind, segment.box)
             for inner in segment.inputs if inside else ():
-                for visits in _visits_of(inner, inside or (), None, seen):
+                for visits in _counts_of(inner, inside or (), None, seen):
                     yield visits._replace(repeats=visits.repeats * times)
 
 
-def _axis_visits(positions: Positions, spans: Spans, length: int | HostArray) -> _AxisVisits:
+def _axis_counts(positions: Positions, spans: Spans, length: int | HostArray) -> _AxisCounts:
     if isinstance(positions, Picks):
         owners, numbers, _, _ = _cells_met(positions.indices, spans, length)
         counts = np.bincount(owners)
         ends = counts.cumsum()
         firsts, lasts = numbers[ends - counts], numbers[ends - 1]
-        return _AxisVisits(spans.line, firsts, lasts, counts, np.unique(numbers).size, positions)
+        return _AxisCounts(spans.line, firsts, lasts, counts, np.unique(numbers).size, positions)
     firsts, lasts = (cell_numbers(ends, length) for ends in _ends_of(positions, spans))
     counts = np.minimum(lasts - firsts + 1, spans.stops - spans.starts)
     sparse = None if is_dense(positions) else positions
-    return _AxisVisits(spans.line, firsts, lasts, counts, _distinct(firsts, lasts, counts), sparse)
+    return _AxisCounts(spans.line, firsts, lasts, counts, _distinct(firsts, lasts, counts), sparse)
 
 
 def _ends_of(positions: range, spans: Spans) -> tuple[HostArray, HostArray]:
@@ -212,7 +219,11 @@ def _boxes_met(positions: Positions, spans: Spans, edges: int | HostArray) -> Sp
         owners, numbers = _listed(cell_numbers(lows, edges), cell_numbers(highs, edges) + 1)
         starts = np.maximum(edges[numbers], lows[owners])
         lasts = np.minimum(edges[numbers + 1] - 1, highs[owners])
-    line = spans.line if owners.size == spans.starts.size else _Some(spans.line, owners.tobytes())
+    line = (
+        spans.line
+        if owners.size == spans.starts.size
+        else _BrokenLine(spans.line, owners.tobytes())
+    )
     return Spans(line, starts, lasts + 1)
 
 
@@ -237,7 +248,7 @@ def _listed(starts: HostArray, stops: HostArray) -> tuple[HostArray, HostArray]:
     return owners, np.arange(owners.size) + (starts + lengths - lengths.cumsum())[owners]
 
 
-def _add(earlier: list[_Visits], visits: _Visits) -> None:
+def _add(earlier: list[_Counts], visits: _Counts) -> None:
     """As the reader does, let one read serve two inputs where it takes fewer chunks."""
     for number, other in enumerate(earlier if isinstance(visits.source, StoredArray) else ()):
         both = _together(other, visits)
@@ -247,12 +258,12 @@ def _add(earlier: list[_Visits], visits: _Visits) -> None:
     earlier.append(visits)
 
 
-def _together(one: _Visits, other: _Visits) -> _Visits | None:
+def _together(one: _Counts, other: _Counts) -> _Counts | None:
     axes, is_sparse = [], any(axis.sparse is not None for axis in (*one.axes, *other.axes))
     for ours, theirs in zip(one.axes, other.axes):
         if ours.counts.size != theirs.counts.size or one.repeats != other.repeats:
             return None
-        is_whole = ours.counts.size == 1 and _Some not in (type(ours.line), type(theirs.line))
+        is_whole = ours.counts.size == 1 and _BrokenLine not in (type(ours.line), type(theirs.line))
         if ours.line != theirs.line and not is_whole:
             return None
         pairs = zip(
@@ -265,5 +276,5 @@ def _together(one: _Visits, other: _Visits) -> _Visits | None:
             return None
         firsts, lasts = np.minimum(ours.firsts, theirs.firsts), np.maximum(ours.lasts, theirs.lasts)
         counts = lasts - firsts + 1
-        axes.append(_AxisVisits(ours.line, firsts, lasts, counts, _distinct(firsts, lasts, counts)))
+        axes.append(_AxisCounts(ours.line, firsts, lasts, counts, _distinct(firsts, lasts, counts)))
     return one._replace(axes=axes)

@@ -161,7 +161,14 @@ class SortedRows(NamedTuple):
     @classmethod
     def of_rows(cls, rows: HostArray, valid: HostArray | None) -> "SortedRows":
         """Sorts the rows in place."""
-        rows.sort()
+        if (
+            rows.itemsize < 4
+        ):  # On most processors NumPy vectorises only the sorting of wider values.
+            wide = rows.astype(np.float32 if rows.dtype.kind == "f" else np.int32)
+            wide.sort()
+            rows[...] = wide
+        else:
+            rows.sort()
         sizes = counts = np.full(len(rows), rows.shape[1]) if valid is None else _row_counts(valid)
         if rows.dtype.kind == "f" and np.isnan(rows[:, -1]).any():
             sizes = _row_counts(rows == rows)

@@ -166,6 +166,18 @@ def test_it_stays_a_task_if_its_source_is_overwritten(plugin):
     assert not zo.explain(total, stored).results[0].fused
 
 
+def test_it_runs_under_the_users_handling_of_errors(x, plugin):
+    lazy = x.map_blocks(lambda block: block / 0, meta=np.empty((0, 0, 0))).sum()
+    assert zo.explain(lazy).results[0].fused
+    with np.errstate(all="raise"), pytest.raises(FloatingPointError):
+        lazy.compute(scheduler="sync")
+
+
+def test_it_sees_a_transposed_block_as_it_lies_in_memory(x, plugin):
+    lazy = x.T.map_blocks(lambda block: block.ravel("K").reshape(block.shape)).sum(0)
+    assert_same(lazy.compute(), lazy.compute(optimize_graph=False))
+
+
 def test_its_error_reaches_the_caller(x, plugin):
     with pytest.raises(ZeroDivisionError):
         x.map_blocks(lambda block: 1 // 0, meta=x._meta).sum().compute()

@@ -222,7 +222,10 @@ def regions(movie):
     ("results", "reason"),
     [
         (lambda: iterated(empty((2048, 2048), (512, 512))), "computed again for each of 31"),
-        (lambda: regions(empty((40, 512, 512), (20, 512, 512))), "would be decoded 100 times"),
+        (
+            lambda: regions(empty((40, 512, 512), (20, 512, 512))),
+            "would decode each chunk 100 times",
+        ),
         (lambda: [empty((2, 9000, 4), (1, 1, 4))[0][5].sum()], "so little of its array"),
         (lambda: [x - x.mean() for x in [empty((10, 10), (5, 5))]], "its blocks are kept"),
     ],
@@ -241,6 +244,13 @@ def test_variables_under_one_mask_share_it_only_as_far_as_they_fit():
         scans = [report.scans[0] for report in zo.explain(*means).results]
     assert all(scan.bytes_per_task <= 32 << 20 for scan in scans)
     assert max(scan.shared_with for scan in scans) > 1
+
+
+def test_many_points_in_one_chunk_fit_a_task():
+    rows, columns = np.random.default_rng(0).integers(0, 30, (2, 60_000))
+    means = empty((730, 30, 30), (730, 30, 30)).vindex[:, rows, columns].mean(axis=1)
+    with dask.config.set({"zarrops.task-memory": "32 MiB"}):
+        assert zo.explain(zo.mean(means)).results[0].scans[0].bytes_per_task <= 32 << 20
 
 
 def test_a_viewers_cache_keeps_whole_chunks(plugin):

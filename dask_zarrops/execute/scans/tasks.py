@@ -89,10 +89,11 @@ def scan_box(scan: Scan, index: Shape, wanted: list[Wanted], given: list[Block])
         return {}
     box, ndim = scan.boxes_read.box(index), len(scan.plan.shape)
     box, groups = box[:ndim], next(iter(box[ndim:]), None)
+    errors = np.geterr()
     with _scanning(scan) as meter:
         accumulator = Accumulator(scan, box, groups, reducers, meter)
         blocks = dict(zip(scan.operand_keys(index), given, strict=True))
-        reader = Reader(meter, scan.compiled, scan.settings.batch_bytes, blocks)
+        reader = Reader(meter, scan.compiled, scan.settings.batch_bytes, blocks, errors)
         for own in _boxes_with(groups, box, scan, reducers):
             _add_stored(scan, own, reader, accumulator)
         return accumulator.partials()

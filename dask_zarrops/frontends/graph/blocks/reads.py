@@ -133,7 +133,8 @@ class ReadRewriter:
     def _may_fold(self, name: str) -> bool:
         layers = self._draft.layers
         if type(layer := layers[name]) is Blockwise:
-            return not str(name).startswith(_REORDERINGS)
+            is_joined = len(layer) > 1 and all(map(is_finalize, self._consumers[name] or [name]))
+            return is_joined or not str(name).startswith(_REORDERINGS)
         if not str(name).startswith(_MOVES) or self._usage.share_of(name) < _LEAST_USED:
             return False
         return not any(takes_little(layer, layers.get(other)) for other in self._draft.needs[name])
@@ -215,26 +216,30 @@ class ReadRewriter:
         order = self._reads.get(name, "C") if is_handed_on else None
         awaited = sorted(self._awaited(name, lineage))
         holder = f"zarr-source-{tokenize(name, order, awaited)}"
-        slicer = DataNode(
-            holder, BlockSlicer(view, order, compiles_for_blocks(view, self._decisions.settings))
+        compiled = compiles_for_blocks(view, self._decisions.settings)
+        decoded = sum(
+            own.distinct_bytes for own in _traffic(view, tuple((n,) for n in view.shape)).values()
         )
+        slicer = DataNode(holder, BlockSlicer(view, order, compiled, decoded / prod(view.shape)))
         results = [TaskRef(key) for other in awaited for key in self._result_keys(other)]
         task = Task(holder, _first, slicer, *results) if awaited else slicer
         layer = (_with_operands if view.computed else _slices_of)(name, holder, lineage)
         draft.put(holder, MaterializedLayer({holder: task}), awaited)
         draft.put(name, layer, [holder, *(source.token for source in view.computed)])
         layer.annotations = draft.layers[holder].annotations = None
-        self._read_into_result(name, holder, lineage)
+        self._read_into_result(name, holder, lineage, decoded)
         for own in view.sources(Coarsened):
             text = f"{own.statistic.kind} of each window of {source_text(own.view.inputs)}"
             draft.note(name, Change.COARSENED, text)
         steps = ", ".join(steps_of(view))
         draft.note(name, Change.READ, source_text(view.inputs) + f", with {steps}" * bool(steps))
 
-    def _read_into_result(self, name: str, holder: str, lineage: Lineage) -> None:
+    def _read_into_result(
+        self, name: str, holder: str, lineage: Lineage, decoded_bytes: int
+    ) -> None:
         """Spare ``compute`` copying the blocks together, which takes one thread as long as the read."""
         draft, view, settings = self._draft, lineage.view, self._decisions.settings
-        size = prod(view.shape) * view.dtype.itemsize
+        size = max(decoded_bytes, prod(view.shape) * view.dtype.itemsize)
         is_near = not (settings.is_on_cluster or any(own.location.is_remote for own in view.stored))
         is_quick = is_near and not view.computed and size <= _MAX_TASKS_IN_ONE * settings.task_bytes
         users = self._consumers[name]

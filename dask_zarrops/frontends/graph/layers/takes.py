@@ -1,7 +1,7 @@
 """Recovering the indices behind Dask's ``take``, ``shuffle`` and ``vindex`` from their tasks."""
 
 from collections.abc import Callable, Mapping
-from itertools import accumulate, product
+from itertools import accumulate, product, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,19 @@ class Pointing(NamedTuple):
     source: str
     coordinates: dict[int, HostArray]
     chunks: Chunks
+
+
+class _SomePoints(NamedTuple):
+    """Those of a block of points that come from one block of the source."""
+
+    places: HostArray
+    block: list[int]
+    """Its number along each indexed axis."""
+    indices: list[HostArray]
+
+    def equals(self, other: "_SomePoints") -> bool:
+        arrays = zip([self.places, *self.indices], [other.places, *other.indices])
+        return self.block == other.block and all(starmap(np.array_equal, arrays))
 
 
 def is_take(name: str, layer: Mapping[Any, Any]) -> bool:
@@ -122,10 +135,10 @@ def pointing(name: str, layer: Mapping[Any, Any], chunks_of: Callable[[str], Chu
     # NumPy puts the points where the first indexed axis was, unless a slice comes between two.
     place = pointed[0] if pointed[-1] - pointed[0] == len(pointed) - 1 else 0
 
-    recipes: dict[int, list[Any]] = {}
+    recipes: dict[int, list[_SomePoints]] = {}
     for at in product(*map(range, counts)):
-        parts, recipe = _points_of(name, layer, layer[name, *at]), []
-        for places, key, index, moved_axis in parts:
+        recipe = []
+        for places, key, index, moved_axis in _points_of(name, layer, layer[name, *at]):
             is_on_line = key[0] == source and tuple(key[1 + a] for a in others) == at[1:]
             if (
                 not is_on_line
@@ -133,10 +146,11 @@ def pointing(name: str, layer: Mapping[Any, Any], chunks_of: Callable[[str], Chu
                 or any(index[a] != _EVERYTHING for a in others)
             ):
                 raise unknown(name)
-            recipe.append([places, *(own for a in pointed for own in (key[1 + a], index[a]))])
+            recipe.append(
+                _SomePoints(places, [key[1 + a] for a in pointed], [index[a] for a in pointed])
+            )
         first = recipes.setdefault(at[0], recipe)
-        pairs = (pair for parts in zip(first, recipe) for pair in zip(*parts))
-        if len(first) != len(recipe) or not all(a is b or np.array_equal(a, b) for a, b in pairs):
+        if len(first) != len(recipe) or not all(map(_SomePoints.equals, first, recipe)):
             raise unknown(name)
 
     runs = [_coordinates(name, recipe, [before[a] for a in pointed]) for recipe in recipes.values()]
@@ -158,15 +172,15 @@ def _points_of(name: str, layer: Mapping[Any, Any], task: Any) -> list[tuple[Any
     return parts
 
 
-def _coordinates(name: str, recipe: list[Any], chunks: list[tuple[int, ...]]) -> HostArray:
+def _coordinates(name: str, recipe: list[_SomePoints], chunks: list[tuple[int, ...]]) -> HostArray:
     """Return a row of one block's coordinates for each indexed axis."""
-    places = np.concatenate([part[0] for part in recipe])
+    places = np.concatenate([part.places for part in recipe])
     if not np.array_equal(np.sort(places), np.arange(places.size)):
         raise unknown(name)
     rows = np.empty((len(chunks), places.size), np.intp)
     for axis, sizes in enumerate(chunks):
         starts = [0, *accumulate(sizes)]
-        parts = (part[1 + 2 * axis : 3 + 2 * axis] for part in recipe)
+        parts = ((part.block[axis], part.indices[axis]) for part in recipe)
         rows[axis, places] = np.concatenate(
             [starts[number] + _checked(name, inside, sizes[number]) for number, inside in parts]
         )

@@ -43,7 +43,12 @@ def node_for(layer: Blockwise, lineages: Sequence[Lineage]) -> MapBlocks:
         counts = lineage.block_counts
         is_as_stock = counts == tuple(layer.numblocks[name]) and all(map(all, lineage.chunks))
         is_native = all(array.layout.declared_dtype.isnative for array in lineage.view.stored)
-        if not (is_as_stock and is_native) or len(set(indices)) < len(indices):
+        # After a transposition stock's blocks lie otherwise in memory, which a function can tell.
+        orders = (
+            [axis for axis in given.axes if axis is not None] for given in lineage.view.inputs
+        )
+        is_in_order = all(axes == sorted(axes) for axes in orders)
+        if not (is_as_stock and is_native and is_in_order) or len(set(indices)) < len(indices):
             raise unknown(layer.output)
         follows = (
             order.index(i) if i in order and n > 1 else None for i, n in zip(indices, counts)
@@ -52,11 +57,8 @@ def node_for(layer: Blockwise, lineages: Sequence[Lineage]) -> MapBlocks:
             Argument(lineage.view, Partition.of_blocks(lineage.chunks), tuple(follows))
         )
 
-    call = _StocksTask(
-        layer, tuple((name, own.blocks, own.follows) for (name, _), own in zip(taken, arguments))
-    )
-    names = {name for name, _ in taken}
-    if any(key[0] not in names for key in call.task_at((0,) * len(order)).dependencies):
+    call = _BlockTask(layer, tuple(name for name, _ in taken), tuple(arguments))
+    if any(key[0] not in call.names for key in call.task_at((0,) * len(order)).dependencies):
         raise unknown(layer.output)
     partition = Partition.of_blocks(chunks)
     return MapBlocks(
@@ -65,11 +67,12 @@ def node_for(layer: Blockwise, lineages: Sequence[Lineage]) -> MapBlocks:
 
 
 @dataclass(frozen=True, eq=False)
-class _StocksTask:
+class _BlockTask:
     """Runs the very task that stock would, so the function gets stock's arguments, ``block_info`` too."""
 
     layer: Blockwise
-    arguments: tuple[tuple[str, Partition, tuple[int | None, ...]], ...]
+    names: tuple[str, ...]
+    arguments: tuple[Argument, ...]
 
     def task_at(self, index: Shape) -> Any:
         key = self.layer.output, *index
@@ -77,12 +80,19 @@ class _StocksTask:
 
     def __call__(self, index: Shape, values: Sequence[HostArray]) -> object:
         task, blocks = self.task_at(index), {}
-        for (name, partition, follows), array in zip(self.arguments, values):
+        for name, argument, array in zip(self.names, self.arguments, values):
             for key in task.dependencies:
-                places = zip(key[1:], follows)
-                if key[0] == name and all(f is None or at == index[f] for at, f in places):
-                    spans = zip(partition.box(key[1:]), follows)
-                    part = (slice(s.start, s.stop) if f is None else slice(None) for s, f in spans)
+                if key[0] == name and (part := _part_for(key[1:], index, argument)):
                     # The function may change its block, or keep it.
-                    blocks[key] = np.array(array[(*part, ...)], order="C")
+                    blocks[key] = np.array(array[part], order="C")
         return task(blocks)
+
+
+def _part_for(block: Shape, index: Shape, argument: Argument) -> tuple[Any, ...] | None:
+    """Return where a block is in an argument's values for the result at an index, if it is there."""
+    part = []
+    for number, span, followed in zip(block, argument.blocks.box(block), argument.follows):
+        if followed is not None and number != index[followed]:
+            return None
+        part.append(slice(span.start, span.stop) if followed is None else slice(None))
+    return *part, ...
