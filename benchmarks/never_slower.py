@@ -67,7 +67,9 @@ def _stepped(x):
 def _many_groups(x):
     groups = x.size // 4
     labels = np.random.default_rng(0).integers(0, groups, x.size)
-    sums, _ = flox.groupby_reduce(x, labels, func="sum", expected_groups=np.arange(groups))
+    sums, _ = flox.groupby_reduce(
+        x, labels, func="sum", expected_groups=np.arange(groups), fill_value=0
+    )
     return sums.compute()
 
 

@@ -26,12 +26,13 @@ from tests.support.stores import Watched, files_in
 
 A = np.arange(1, 65)
 ON_WINDOWS = """
-import os, sys, tempfile, dask, dask.array as da, dask.dataframe, distributed, numba, numpy as np, psutil, zarr
+import os, shutil, sys, tempfile, dask, dask.array as da, dask.dataframe, distributed, numba, numpy as np, psutil, zarr
 import dask_zarrops as zo, dask_zarrops.cli, backports.zstd
 os.chdir(sys.argv[1])
 for name in "O_CLOEXEC O_NONBLOCK O_NOFOLLOW chown fchmod getuid geteuid pread".split():
     delattr(os, name)
 sys.modules["fcntl"] = None
+shutil._use_fd_functions, shutil._rmtree_impl = False, shutil._rmtree_unsafe  # As shutil chooses there.
 access, opening, makedirs = os.access, os.open, os.makedirs
 def windows_access(path, mode, follow_symlinks=True):
     assert follow_symlinks
