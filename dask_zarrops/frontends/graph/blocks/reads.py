@@ -217,9 +217,7 @@ class ReadRewriter:
         awaited = sorted(self._awaited(name, lineage))
         holder = f"zarr-source-{tokenize(name, order, awaited)}"
         compiled = compiles_for_blocks(view, self._decisions.settings)
-        decoded = sum(
-            own.distinct_bytes for own in _traffic(view, tuple((n,) for n in view.shape)).values()
-        )
+        decoded = 0 if name in self._reads else _distinct_bytes(view)
         slicer = DataNode(holder, BlockSlicer(view, order, compiled, decoded / prod(view.shape)))
         results = [TaskRef(key) for other in awaited for key in self._result_keys(other)]
         task = Task(holder, _first, slicer, *results) if awaited else slicer
@@ -302,6 +300,11 @@ def _may_read_later(lineage: Lineage, layers: set[str]) -> bool:
 
 def _traffic(view: ArrayView, chunks: Chunks) -> dict[str, Traffic]:
     return block_traffic(view, [np.unique([0, *accumulate(sizes)]) for sizes in chunks])
+
+
+def _distinct_bytes(view: ArrayView) -> int:
+    traffic = _traffic(view, tuple((length,) for length in view.shape))
+    return sum(own.distinct_bytes for own in traffic.values())
 
 
 def _first(slicer: BlockSlicer, *_: object) -> BlockSlicer:

@@ -97,9 +97,8 @@ class _Chooser:
             reasons = self._with_shared_blocks(running)
             if not reasons:
                 scans = decisions.scans_of({n: f.output for n, f in decisions.fusions.items()})
-                reasons = self._read_after_a_possible_write(running, scans) or self._dearer(
-                    running, scans
-                )
+                reasons = self._dearer(running, scans)
+                reasons = reasons or self._read_after_a_possible_write(running, scans)
             if not reasons:
                 return
             self._reasons |= reasons

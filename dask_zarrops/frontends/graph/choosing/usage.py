@@ -8,6 +8,7 @@ from math import prod
 from typing import Any
 
 from dask.blockwise import Blockwise
+from dask.core import keys_in_tasks
 from dask.highlevelgraph import Layer, MaterializedLayer
 
 INDEXING = ("getitem", "blocks", "vindex", "shuffle")
@@ -50,9 +51,8 @@ class Usage:
         is_array = type(layer) in (Blockwise, MaterializedLayer)
         if not (layer and is_array and (keys or self._picks(name, needs, is_exact))):
             return self.want_all(needs)
-        every_key: Any = _KeysOf(layer, needs)
-        _, taken = layer.cull(set(keys or layer), every_key)
-        self.want(key for own in taken.values() for key in own if _layer_name(key) in needs)
+        taken = _keys_taken(layer, set(keys or layer), _KeysOf(layer, needs))
+        self.want(key for key in taken if _layer_name(key) in needs)
         # The keys of other layers than an array's need not say which layer they are in.
         self.want_all(other for other in needs if _chunks_of(self._layers.get(other)) is None)
 
@@ -76,6 +76,18 @@ class _KeysOf:
 
     def __contains__(self, key: object) -> bool:
         return _layer_name(key) in self.needs or key in self.layer
+
+
+def _keys_taken(layer: Layer, keys: set[Any], every_key: Any) -> set[Any]:
+    """Return the keys that some of a layer's tasks depend on, without looking at its other tasks."""
+    if isinstance(layer, Blockwise):
+        return set().union(*layer.cull(keys, every_key)[1].values())
+    taken: set[Any] = set()
+    while keys:
+        more = keys_in_tasks(every_key, [layer[key] for key in keys if key in layer]) - taken
+        taken |= more
+        keys = more
+    return taken
 
 
 def from_the_results(needs: Mapping[str, set[str]]) -> list[str]:
