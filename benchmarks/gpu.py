@@ -5,7 +5,7 @@ import numpy as np
 import dask_zarrops as zo
 from benchmarks.harness import ratio, row, seconds, table
 from dask_zarrops.cli.sample import blobs
-from dask_zarrops.kernels import cuda
+from dask_zarrops.kernels.cuda import backend as cuda
 from dask_zarrops.kernels.cuda.launch import require_cupy
 from dask_zarrops.reducers.bins import bins_for
 

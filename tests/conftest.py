@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import dask_zarrops as zo
-from dask_zarrops.kernels.backends import kernels_for
+from dask_zarrops.kernels.backends import Backend
 from tests.support import devices
 
 settings.register_profile(
@@ -85,4 +85,4 @@ def xp(backend):
 
 @pytest.fixture
 def kernels(backend, xp):
-    return kernels_for(xp.zeros(1), compiled=backend != "generic")
+    return (Backend.GENERIC if backend == "generic" else Backend.COMPILED).kernels_for(xp.zeros(1))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.metrics import Meter
 from dask_zarrops.plan.positions import Positions, Selection, hull, shifted, taken
@@ -79,10 +80,10 @@ class Fetcher:
         stream.fetches.append(Fetch(stream, region, window))
         return stream.fetches[-1]
 
-    def start(self, meter: Meter, tile_bytes: int, compiled: bool) -> None:
+    def start(self, meter: Meter, tile_bytes: int, backend: Backend) -> None:
         for stream in self._streams.values():
             array, regions = stream.array, [fetch.region for fetch in stream.fetches]
-            stream.blocks = blocks_of(array, regions, array.tile_shape(tile_bytes), meter, compiled)
+            stream.blocks = blocks_of(array, regions, array.tile_shape(tile_bytes), meter, backend)
             stream.fetches.clear()
 
     def finish(self) -> None:

@@ -12,6 +12,7 @@ from tlz import partition_all
 
 from dask_zarrops.execute.fetching import Fetcher
 from dask_zarrops.execute.pieces import joined, pieces_of
+from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import Block, HostArray, Shape, native, to_host, unrepeated
 from dask_zarrops.kernels.casts import as_declared
 from dask_zarrops.metrics import Meter
@@ -39,7 +40,7 @@ class Reader:
     """Reads and computes the inputs of one task."""
 
     meter: Meter
-    compiled: bool = False
+    backend: Backend = Backend.GENERIC
     tile_bytes: int = 1 << 62
     """The most of a shard that is fetched as one."""
     blocks: Mapping[tuple[object, ...], Block] = field(default_factory=dict)
@@ -53,7 +54,7 @@ class Reader:
             fetcher = Fetcher()
             pulls = (_Pull(self, fetcher, number) for number in range(len(some)))
             waiting = [list(map(pull.input, inputs)) for pull, inputs in zip(pulls, some)][::-1]
-            fetcher.start(self.meter, self.tile_bytes, self.compiled)
+            fetcher.start(self.meter, self.tile_bytes, self.backend)
             while waiting:
                 yield [later() for later in waiting.pop()]
             fetcher.finish()
@@ -62,7 +63,7 @@ class Reader:
         """Return a box of a view. Where nothing is stored, it is read-only and takes no memory."""
         fetcher = Fetcher()
         later = _Pull(self, fetcher, 0).view(view, box)
-        fetcher.start(self.meter, self.tile_bytes, self.compiled)
+        fetcher.start(self.meter, self.tile_bytes, self.backend)
         values = later()
         fetcher.finish()
         return values
@@ -73,13 +74,13 @@ class ViewReader:
     """A view that takes nothing from Dask, as something that a write's tasks can share."""
 
     view: ArrayView
-    compiled: bool = False
+    backend: Backend = Backend.GENERIC
 
     def __dask_tokenize__(self) -> object:
         return self.view.token
 
     def read(self, box: Region, meter: Meter) -> HostArray:
-        return Reader(meter, self.compiled).read(self.view, box)
+        return Reader(meter, self.backend).read(self.view, box)
 
 
 class _Shared:
@@ -174,7 +175,7 @@ class _Pull:
             values = [later() for later in inputs]
             started = perf_counter()
             with np.errstate(**reader.errors):
-                block = node.evaluate(box, values, reader.compiled)
+                block = node.evaluate(box, values, reader.backend)
             reader.meter["kernel"] += perf_counter() - started
             return block
 

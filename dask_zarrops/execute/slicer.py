@@ -14,6 +14,7 @@ from dask_zarrops.allocator import reusing_memory
 from dask_zarrops.execute.blocks import grown, selected
 from dask_zarrops.execute.reading import Reader
 from dask_zarrops.execute.threads import PIECE_BYTES, THREADS, threads_for
+from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import Block, HostArray
 from dask_zarrops.metrics import metered
 from dask_zarrops.plan.boxes import intersection, placed, relative, slices_of
@@ -31,7 +32,7 @@ class BlockSlicer:
     view: ArrayView
     order: Any
     """C or F, for a writable array that nothing else holds; None if any will do."""
-    compiled: bool = False
+    backend: Backend = Backend.GENERIC
     decoded_per_element: float = 0
     """In bytes. Of a sparse selection that is far more than the size of its own elements."""
 
@@ -51,7 +52,7 @@ class BlockSlicer:
 
     def _block(self, view: ArrayView, box: Region, operands: dict[BlockKey, Block]) -> Block:
         with reusing_memory(), metered() as meter:
-            reader = Reader(meter, self.compiled, blocks=operands)
+            reader = Reader(meter, self.backend, blocks=operands)
             block = _read_in_pieces(
                 view, box, reader, max(view.dtype.itemsize, self.decoded_per_element)
             )

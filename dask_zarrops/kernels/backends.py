@@ -1,116 +1,63 @@
-"""What every back end provides, and which of them serves a block."""
+"""Which kernels serve a block."""
 
-from collections.abc import Callable
+from enum import Enum
 from functools import cache
 from importlib import import_module
 from time import perf_counter
 from types import ModuleType
-from typing import Protocol
+from typing import TYPE_CHECKING
 
-from dask_zarrops.kernels import cuda, generic
-from dask_zarrops.kernels.batches import Batch, Moments, NaNs
-from dask_zarrops.kernels.blocks import Block, HostArray, on_device
-from dask_zarrops.kernels.cuts import Cuts
-from dask_zarrops.kernels.keys import KeyCounts, KeyRanges, KeySpans
-from dask_zarrops.kernels.residency import Receiver
+from dask_zarrops.kernels.blocks import Block, on_device
+from dask_zarrops.kernels.cuda.residency import copy_back
 from dask_zarrops.metrics import note_loading
 
-
-class PatternCounts(Protocol):
-    """A count for every bit pattern of an 8- or 16-bit dtype."""
-
-    def add(self, values: Block) -> None: ...
-
-    def totals(self) -> HostArray:
-        """The count of each bit pattern. The table cannot be used afterwards."""
+if TYPE_CHECKING:
+    from dask_zarrops.kernels.protocol import Kernels
 
 
-class LanedCounts(PatternCounts, Protocol):
-    """The compiled back end's table, which the compiled read loop can count into directly."""
+class Backend(Enum):
+    """The kernels of a job's NumPy blocks. CuPy blocks always get their own."""
 
-    def lanes_for(self, count: int) -> tuple[HostArray, HostArray]:
-        """Counters that cannot overflow with that many more values, and the value classes."""
+    GENERIC = "generic"
+    """Array functions. Numba takes over a second to load, so small jobs use these."""
+    COMPILED = "compiled"
+    """Numba's loops, and the compiled read loop."""
 
-
-class Kernels(Protocol):
-    """``values`` are flat, contiguous and native-endian.
-
-    States and results are on the host. A device may put off changing them until ``copy_back``.
-    """
+    @classmethod
+    def for_size(cls, size_bytes: float, min_compile_bytes: int) -> "Backend":
+        """Return the back end of a job. One whose size is NaN is taken to be large."""
+        return cls.GENERIC if size_bytes < min_compile_bytes else cls.COMPILED
 
     @property
-    def ValueTable(self) -> Callable[[int, HostArray | None], PatternCounts]:
-        """Makes a table, given the values' itemsize and their class ends or None.
+    def is_compiled(self) -> bool:
+        return self is Backend.COMPILED
 
-        A class is a run of bit patterns, and ``class_ends[p]`` is the last of the class of ``p``. A
-        value may be counted as any other of its class that occurs: as one in the same bin, say.
-        """
+    def kernels_for(self, block: Block) -> "Kernels":
+        if on_device(block):
+            return _cuda()
+        return _cpu() if self.is_compiled and block.dtype.itemsize <= 8 else _generic()
 
-    def add_sums(
-        self, batch: Batch, totals: HostArray | None, counts: HostArray | None, nans: NaNs
-    ) -> None:
-        """Add each value times its weight to its cell's total, and the weight to its count."""
-
-    def add_moments(self, batch: Batch, state: Moments, skipna: bool) -> None: ...
-
-    def add_extremes(self, batch: Batch, state: HostArray, greatest: bool, skipna: bool) -> None:
-        """With ``skipna``, a NaN in the state means that the cell has no value yet."""
-
-    def find_runs(self, labels: HostArray, row_length: int) -> tuple[HostArray, HostArray]:
-        """The start of each run of equal labels, with the end of the last; and each run's label.
-
-        Every row starts a run.
-        """
-
-    def mark_new(self, labels: HostArray, table: HostArray, unknown: int) -> HostArray:
-        """The distinct labels whose entries in the table are ``unknown``.
-
-        It leaves placeholders in those entries, which the caller must replace.
-        """
-
-    def find_spans(self, keys: Block, cells: Block, spans: KeySpans) -> Block:
-        """For each key, the number of the span that holds it among those of its cell, or -1."""
-
-    def with_extremes(self, values: Block, use: Callable[[HostArray, bool], object]) -> None:
-        """Call ``use`` with the extremes and whether there is a NaN, now or at ``copy_back``.
-
-        The extremes are the least and the greatest value that is not NaN, or empty if none is.
-        """
-
-    def count_slots(self, values: Block, cuts: Cuts, counts: HostArray) -> None:
-        """Add to ``counts`` the number of values in each slot."""
-
-    def find_slots(self, values: Block, cuts: Cuts) -> Block:
-        """Each value's slot, as uint32."""
-
-    def add_at(self, slots: Block, weights: Block | None, sums: HostArray) -> None:
-        """Add each weight, or 1, to its slot of ``sums``, which has a 64-bit or complex dtype."""
-
-    def compress(self, values: Block, keep: Block) -> Block:
-        """``values[keep]``. On a device it is a ``Filtered``, which only kernels can take."""
-
-    def distinct(self, values: Block, receiver: Receiver) -> None:
-        """Give the receiver values and their counts: in no order, and perhaps in several parts."""
-
-    def count_keys(self, values: Block, ranges: KeyRanges, found: KeyCounts) -> None:
-        """Add the values' keys to ``found``."""
-
-    def select_keys(self, values: Block, ranges: KeyRanges, room: int, receiver: Receiver) -> None:
-        """Give the receiver the keys that lie in the ranges, in no order.
-
-        If it is due more than ``room`` in all, it may get only that many.
-        """
-
-
-def kernels_for(block: Block, compiled: bool = True) -> Kernels:
-    """Numba takes over a second to load, so small jobs ask for kernels that are not ``compiled``."""
-    if on_device(block):
-        return cuda
-    return _cpu() if compiled and block.dtype.itemsize <= 8 else generic
+    def settle(self) -> None:
+        """Make the changes to this task's states that kernels have put off."""
+        copy_back()
 
 
 @cache
-def _cpu() -> Kernels:
+def _generic() -> "Kernels":
+    from dask_zarrops.kernels import generic
+
+    return generic
+
+
+@cache
+def _cuda() -> "Kernels":
+    from dask_zarrops.kernels.cuda import backend
+
+    return backend
+
+
+@cache
+def _cpu() -> "Kernels":
     started = perf_counter()
     from dask_zarrops.kernels import cpu
 
@@ -120,6 +67,6 @@ def _cpu() -> Kernels:
 
 @cache
 def read_loop() -> ModuleType:
-    """The module of the compiled read loop. Numba is loaded only now."""
+    """Return the module of the compiled read loop. Numba is loaded only now."""
     _cpu()
     return import_module("dask_zarrops.kernels.cpu.reading_loops")

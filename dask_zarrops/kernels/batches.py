@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
 from math import prod
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
+from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import (
     Block,
     Filtered,
@@ -18,10 +19,13 @@ from dask_zarrops.kernels.blocks import (
     namespace,
     on_device,
 )
-from dask_zarrops.kernels.residency import when_copied
+from dask_zarrops.kernels.cuda.residency import when_copied
 
-SlotFinder: TypeAlias = Callable[[HostArray, bool], HostArray]
-"""Gives each label's slot, or -1. It is told whether it may use compiled kernels."""
+if TYPE_CHECKING:
+    from dask_zarrops.kernels.protocol import Kernels
+
+SlotFinder: TypeAlias = Callable[[HostArray, Backend], HostArray]
+"""Gives each label's slot, or -1."""
 
 
 class NaNs(Enum):
@@ -146,8 +150,7 @@ class Batch:
     where: Block | None = None
     weights: Block | None = None
     """A value that stands for many, as in an absent chunk, has their number as its weight."""
-    compiled: bool = False
-    """Whether the job is large enough to use Numba's kernels."""
+    backend: Backend = Backend.GENERIC
     labels: Block | None = None
     """As they were given, perhaps masked. Kernels take ``groups`` or ``member_cells`` instead."""
     groups: Runs | None = None
@@ -160,6 +163,14 @@ class Batch:
     @property
     def values(self) -> Block:
         return self.columns[0]
+
+    @property
+    def kernels(self) -> "Kernels":
+        return self.backend.kernels_for(self.values)
+
+    @property
+    def is_grouped(self) -> bool:
+        return bool(self.groups or self.member_cells)
 
     @property
     def size(self) -> int:
@@ -186,7 +197,7 @@ class Batch:
         return replace(self, columns=columns, where=where, weights=weights, labels=labels)
 
     def when_on_host(self, use: Callable[["Batch"], object]) -> None:
-        """Call ``use`` with a copy on the host, now or at ``copy_back``."""
+        """Call ``use`` with a copy on the host, now or at ``Backend.settle``."""
         arrays = self.arrays
 
         def rebuild(*copies: HostArray) -> None:
@@ -245,3 +256,13 @@ class Moments(NamedTuple):
         squares += other.squares + shift * (weights * share) * shift
         means += shift * share
         weights[...] = together
+
+
+class Outlines(NamedTuple):
+    """For each cell. The last three have a column for each of a batch's last axes."""
+
+    areas: HostArray
+    sums: HostArray
+    """Of the elements' positions."""
+    starts: HostArray
+    stops: HostArray

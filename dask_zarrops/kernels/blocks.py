@@ -1,8 +1,9 @@
 """What kind of block this is, and where it lives."""
 
 import sys
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -46,6 +47,13 @@ class Filtered:
 
     def __getitem__(self, span: slice) -> "Filtered":
         return Filtered(self.values[span], self.keep[span])
+
+
+class Receiver(NamedTuple):
+    """Takes a result of unknown length. A device gives one result for all calls with equal keys."""
+
+    key: Hashable
+    use: Callable[..., object]
 
 
 def arrays_in(block: Block) -> tuple[Block, ...]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dask_zarrops.kernels.blocks import Block, DType, HostArray, namespace, on_device
-from dask_zarrops.kernels.residency import beside
+from dask_zarrops.kernels.cuda.residency import beside
 
 _NUMBERS = "biufc"
 

@@ -4,11 +4,10 @@ from functools import reduce
 
 import numpy as np
 
-from dask_zarrops.kernels.backends import PatternCounts, kernels_for
+from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import Block, DType, HostArray, bits_of, on_device
-
-SPARSE_VALUES = 1 << 15
-"""Up to this many values are kept as they are: sorting them is cheaper than a table."""
+from dask_zarrops.kernels.generic.counting import SPARSE_VALUES
+from dask_zarrops.kernels.protocol import PatternCounts
 
 
 def table_bytes(dtype: DType) -> int:
@@ -19,11 +18,9 @@ def table_bytes(dtype: DType) -> int:
 class ValueCounter:
     """Counts each value of a narrow dtype, in one table on the host and one for devices."""
 
-    def __init__(
-        self, dtype: DType, compiled: bool = True, class_ends: HostArray | None = None
-    ) -> None:
+    def __init__(self, dtype: DType, backend: Backend, class_ends: HostArray | None = None) -> None:
         """See ``Kernels.ValueTable`` for ``class_ends``."""
-        self._dtype, self._compiled, self._class_ends = dtype, compiled, class_ends
+        self._dtype, self._backend, self._class_ends = dtype, backend, class_ends
         self._tables: dict[bool, PatternCounts] = {}
         self._few: list[HostArray] = []
         self._room = SPARSE_VALUES
@@ -37,11 +34,9 @@ class ValueCounter:
 
     def table_for(self, values: Block) -> PatternCounts:
         if (device := on_device(values)) not in self._tables:
-            kernels = kernels_for(values, self._compiled)
-            self._tables[device], self._room = (
-                kernels.ValueTable(values.dtype.itemsize, self._class_ends),
-                0,
-            )
+            kernels = self._backend.kernels_for(values)
+            self._tables[device] = kernels.ValueTable(values.dtype.itemsize, self._class_ends)
+            self._room = 0
         return self._tables[device]
 
     def counted(self) -> tuple[HostArray, HostArray]:

@@ -16,7 +16,7 @@ from dask_zarrops.kernels.blocks import (
 )
 from dask_zarrops.kernels.casts import LossyCastError, cast
 from dask_zarrops.kernels.cuda.counting import all_equal
-from dask_zarrops.kernels.residency import beside
+from dask_zarrops.kernels.cuda.residency import beside
 
 _SLAB_BYTES = 1 << 16
 _DEVICE_SLAB_BYTES = 1 << 24

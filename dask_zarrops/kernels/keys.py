@@ -88,6 +88,8 @@ class KeySpans(NamedTuple):
     """Each cell's first span, and then their number."""
     lows: HostArray
     highs: HostArray
+    shifts: HostArray | None = None
+    """If they are cut into buckets, a key's is ``(key - low) >> shift``."""
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Which values go to which cell of a result, and the plan that reads them."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Generic, NamedTuple, TypeVar
 
@@ -13,6 +13,7 @@ from dask_zarrops.plan.expressions import Expr, Input, inputs_of
 from dask_zarrops.plan.positions import Picks, Positions, indices_of, positions_of, taken
 from dask_zarrops.plan.sources import Codes, Computed, DaskBlocks, Node, digest
 from dask_zarrops.plan.views import ArrayView, side_by_side
+from dask_zarrops.reducers.groups.grouping import Grouping
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.grid import Region
@@ -62,17 +63,22 @@ class Aggregation:
 
     terms: Terms[ArrayView]
     """Of one shape."""
-    kept: tuple[int, ...] = ()
-    """The axes that tell the cells apart, in the result's order. A selection keeps none."""
-    groups: int | None = None
-    """How many groups there are, if the labels number them from 0. Every cell then has a state for
-    each. None if there are no labels, or it is for the reducers to find which occur."""
+    grouping: Grouping = field(default_factory=Grouping)
+    """With a selection, it keeps no axis."""
     places: tuple[Positions, ...] | None = None
     """If the cells have been sorted: along each kept axis, where each of the result's now is."""
 
     @property
     def shape(self) -> Shape:
         return self.terms.columns[0].shape
+
+    @property
+    def kept(self) -> tuple[int, ...]:
+        return self.grouping.kept
+
+    @property
+    def groups(self) -> int | None:
+        return self.grouping.numbered
 
     @property
     def kept_shape(self) -> Shape:
@@ -132,7 +138,7 @@ class Aggregation:
         kept, places = tuple(map(order.index, self.kept)), None
         if any(moves[axis] != range(self.shape[axis]) for axis in self.kept):
             places = tuple(positions_of(np.argsort(indices_of(moves[axis]))) for axis in self.kept)
-        return replace(self, terms=terms, kept=kept, places=places)
+        return replace(self, terms=terms, grouping=replace(self.grouping, kept=kept), places=places)
 
     def _rising_order(self, given: Input, axis: int) -> Positions:
         """Return the index that sorts an input's positions along an axis, so no chunk is met twice."""

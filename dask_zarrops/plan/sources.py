@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 import numpy as np
 from dask.base import tokenize
 
+from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import DType, HostArray, Shape
 from dask_zarrops.plan.grids import Partition
 from dask_zarrops.storage.array import StoredArray
@@ -137,7 +138,7 @@ class Node(ABC):
         """Return, for each input, the boxes that these boxes of the node are made from."""
 
     @abstractmethod
-    def evaluate(self, box: Region, values: Sequence[HostArray], compiled: bool) -> HostArray:
+    def evaluate(self, box: Region, values: Sequence[HostArray], backend: Backend) -> HostArray:
         """Return the values in a box, given those that it ``needs``, which it must not change."""
 
     @property

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from importlib import import_module
 from itertools import product
-from math import prod
+from math import nan, prod
 
 import numpy as np
 from dask.base import tokenize
@@ -13,7 +12,9 @@ from dask.task_spec import Task
 from tlz import groupby, partition_all
 
 from dask_zarrops.config import Settings
-from dask_zarrops.kernels.blocks import Block, DType, Shape, suits_device
+from dask_zarrops.kernels.backends import Backend
+from dask_zarrops.kernels.blocks import Block, DType, Shape
+from dask_zarrops.kernels.cuda.placement import blocks_per_task
 from dask_zarrops.plan.aggregations import Aggregation, Plan, PlanSegment
 from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.nodes.map_blocks import MapBlocks
@@ -27,8 +28,6 @@ from dask_zarrops.planner.visits import Traffic, Visited, stored_traffic
 from dask_zarrops.planner.windows import Windows
 from dask_zarrops.reducers.base import VALUES, Result, Statistic
 from dask_zarrops.storage.grid import Region
-
-_TASKS_OF_DEVICE_MEMORY = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,16 +128,6 @@ def labels_of(result: Result) -> Block:
     return result.labels
 
 
-@dataclass(frozen=True)
-class OnDevice:
-    """Where stock's block would be a CuPy array, later tasks may rely on that."""
-
-    finish: Callable[[Result], object]
-
-    def __call__(self, result: Result) -> Block:
-        return import_module("cupy").asarray(self.finish(result))
-
-
 @dataclass(frozen=True, eq=False)
 class Scan:
     """All that a task needs, besides its own index and its reducers."""
@@ -146,13 +135,13 @@ class Scan:
     plan: Plan
     partition: Partition
     settings: Settings
-    compiled: bool
+    backend: Backend
     state_bytes: int
     """Of the largest task."""
     slabs: Partition | None = None
     """If the values are read in these boxes, and change layout on the way to the partition's."""
-    reduces_blocks_on_gpu: bool = False
-    """Whether its inputs are Dask's blocks, and are expected to be reduced on a GPU."""
+    blocks_per_task: int = 1
+    """If its inputs are Dask's blocks: how many with the same cells one task takes."""
     _windows: dict[Region, Windows] = field(default_factory=dict, repr=False)
 
     @property
@@ -173,20 +162,12 @@ class Scan:
         fits = self.settings.batch_bytes // max(1, 4 * self.state_bytes)
         return max(2, min(self.settings.split_every, fits))
 
-    @property
-    def device_bytes(self) -> int:
-        """The limit on a task's blocks on a GPU, and on the uploads that it holds there."""
-        return _TASKS_OF_DEVICE_MEMORY * self.settings.task_bytes
-
     def shares(self) -> Iterator[list[Shape]]:
-        """The boxes of each task: one, or on a GPU several blocks with the same cells."""
-        plan, indices = self.plan, self.partition.indices()
-        if not self.reduces_blocks_on_gpu:
+        """Yield the boxes of each task."""
+        indices, most = self.partition.indices(), self.blocks_per_task
+        if most == 1:
             return ([index] for index in indices)
-        size = prod(self.partition.largest) * sum(blocks.dtype.itemsize for blocks in plan.blocks)
-        fits = self.device_bytes // max(1, size)
-        most = max(1, min(self.settings.split_every, fits))
-        kept = sorted({axis for aggregation in plan.aggregations for axis in aggregation.kept})
+        kept = sorted({axis for aggregation in self.plan.aggregations for axis in aggregation.kept})
         by_cells = groupby(lambda index: tuple(index[axis] for axis in kept), indices)
         return (list(share) for own in by_cells.values() for share in partition_all(most, own))
 
@@ -199,7 +180,9 @@ class Scan:
     def windows_in(self, segment: PlanSegment) -> Windows:
         """Return the windows of a whole segment. Every task takes those, so their cost is known."""
         if segment.box not in self._windows:
-            windows = replace(windows_of(segment, self.settings), may_compile=self.compiled)
+            windows = replace(
+                windows_of(segment, self.settings), may_compile=self.backend.is_compiled
+            )
             self._windows[segment.box] = windows
         return self._windows[segment.box]
 
@@ -234,9 +217,16 @@ def scan_for(requests: Sequence[Request]) -> Scan:
         ):
             own = slabs_for(plan, partition.largest, held, settings)
             slabs = Partition(own.cuts + partition.cuts[len(own.cuts) :])
-    compiled = is_unknown or sum(map(_widest_bytes, plan.views)) >= settings.min_compile_bytes
-    on_gpu = _reduces_blocks_on_gpu(plan, requests)
-    return Scan(plan, partition, settings, compiled, state_bytes(partition.largest), slabs, on_gpu)
+    size = nan if is_unknown else sum(map(_widest_bytes, plan.views))
+    return Scan(
+        plan,
+        partition,
+        settings,
+        Backend.for_size(size, settings.min_compile_bytes),
+        state_bytes(partition.largest),
+        slabs,
+        _blocks_per_task(plan, partition, requests),
+    )
 
 
 def _widest_bytes(view: ArrayView) -> int:
@@ -246,11 +236,14 @@ def _widest_bytes(view: ArrayView) -> int:
     return max(prod(own.shape) * itemsize for own, itemsize in zip(views, itemsizes))
 
 
-def _reduces_blocks_on_gpu(plan: Plan, requests: Sequence[Request]) -> bool:
-    """What ``Placement`` will do, as far as the graph tells."""
-    device = requests[0].settings.device
-    if device == "cpu" or not all(suits_device(blocks.dtype) for blocks in plan.blocks):
-        return False
+def _blocks_per_task(plan: Plan, partition: Partition, requests: Sequence[Request]) -> int:
+    if not plan.blocks:
+        return 1
     groups_or_sorts = any(r.aggregation.terms.by or r.statistic.held_bytes for r in requests)
-    is_uploaded = device == "gpu" and not groups_or_sorts
-    return any(blocks.is_on_device or is_uploaded for blocks in plan.blocks)
+    return blocks_per_task(
+        requests[0].settings,
+        [blocks.dtype for blocks in plan.blocks],
+        prod(partition.largest),
+        are_on_device=any(blocks.is_on_device for blocks in plan.blocks),
+        may_upload=not groups_or_sorts,
+    )

@@ -17,6 +17,7 @@ from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.planner.axes import AxisCuts, plan_axes
 from dask_zarrops.planner.requests import Request
 from dask_zarrops.planner.windows import WINDOW_BYTES
+from dask_zarrops.reducers.groups.grouping import Grouping
 from dask_zarrops.storage import grid
 
 _MAX_NESTED = 4
@@ -43,7 +44,7 @@ def reduced_in_task(request: Request, cast_to: DType | None) -> ArrayView | None
         return None
     _join(axes, kept, element_bytes, settings)
     partition = Partition(tuple(axes[axis].cuts() for axis in kept))
-    node = Reduce(terms, kept, statistic, partition, cast_to)
+    node = Reduce(terms, Grouping(kept), statistic, partition, cast_to)
     view = ArrayView.of(node).transposed([kept.index(axis) for axis in aggregation.kept])
     return view.indexed(aggregation.places) if aggregation.places else view
 

@@ -7,6 +7,7 @@ from itertools import product
 from math import prod
 
 from dask_zarrops.config import Settings
+from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import Shape
 from dask_zarrops.plan.expressions import Input
 from dask_zarrops.plan.grids import AxisGrid, RegularGrid, grid_for, has_cuts_of, spans_in
@@ -237,7 +238,8 @@ def _unit_bytes(read: Read, tile_shape: Shape | None) -> int:
     return prod(shape or ()) * source.dtype.itemsize
 
 
-def compiles_for_blocks(view: ArrayView, settings: Settings) -> bool:
-    """Whether it pays to load the compiled loop for reading a view, when nothing is reduced."""
-    has_small_chunks = any(array.layout.chunk_bytes < _SMALL_BYTES for array in view.stored)
-    return has_small_chunks and prod(view.shape) * view.dtype.itemsize >= settings.min_compile_bytes
+def backend_for_blocks(view: ArrayView, settings: Settings) -> Backend:
+    """Return the back end for only reading a view. The compiled loop pays where chunks are small."""
+    if not any(array.layout.chunk_bytes < _SMALL_BYTES for array in view.stored):
+        return Backend.GENERIC
+    return Backend.for_size(prod(view.shape) * view.dtype.itemsize, settings.min_compile_bytes)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
 from dask_zarrops.errors import DataChangedError
-from dask_zarrops.kernels.backends import Kernels, kernels_for
+from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.batches import Batch
 from dask_zarrops.kernels.blocks import Block, HostArray, flattened
 
@@ -101,7 +101,7 @@ class Progress:
     passes: tuple[Partial, ...]
     extents: Extents
     """Over every tile, after the first pass. Empty unless the statistic asked."""
-    compiled: bool
+    backend: Backend
 
     def __post_init__(self) -> None:
         if len({partial.seen for partial in self.passes if partial.states}) > 1:
@@ -138,6 +138,11 @@ class Statistic(ABC):
     def passes(self) -> int:
         """The most that it can need."""
         return 1
+
+    @property
+    def finds_labels(self) -> bool:
+        """Whether it tells groups apart by itself, and need not be run for each."""
+        return False
 
     @property
     def needs_extents(self) -> bool:
@@ -179,16 +184,12 @@ def data_changed() -> DataChangedError:
     )
 
 
-def kernels_of(batch: Batch) -> Kernels:
-    return kernels_for(batch.values, batch.compiled)
-
-
 def valid_values(batch: Batch, array: Block) -> Block:
     """One of a batch's arrays, flat and without what is missing; see ``Kernels.compress``."""
     flat = batch.flat(array)
     if batch.where is None:
         return flat
-    return kernels_for(flat, batch.compiled).compress(flat, batch.flat(batch.where))
+    return batch.backend.kernels_for(flat).compress(flat, batch.flat(batch.where))
 
 
 class Row(NamedTuple):
@@ -199,7 +200,7 @@ class Row(NamedTuple):
 
 def rows_of(batch: Batch) -> Iterator[Row]:
     """The values of each cell that has any. Only for cells so large that a loop costs nothing."""
-    targets, compress = batch.targets, kernels_of(batch).compress
+    targets, compress = batch.targets, batch.kernels.compress
     if batch.is_plain and targets.size == 1:
         yield Row(targets.first, flattened(batch.values), None)
         return

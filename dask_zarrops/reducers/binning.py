@@ -115,7 +115,7 @@ class Binning(Statistic):
         if self.tabulated:
             table = progress.of(Distinct)
             slots = Histogram(bins, self._sum_dtype).start(progress.cells)
-            np.add.at(slots, (table.cells, bins[0].slots_of(table.values, False)), table.counts)
+            np.add.at(slots, (table.cells, bins[0].slots_of(table.values)), table.counts)
         else:
             slots = progress.of(Histogram)
             if not any(d.is_known for d in self.dimensions) and slots[:, [0, -1]].any():

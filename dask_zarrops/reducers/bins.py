@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from dask_zarrops.errors import LimitError
-from dask_zarrops.kernels.backends import kernels_for
+from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import Block, DType, HostArray, namespace, to_host
 from dask_zarrops.kernels.cuts import Cuts, cuts_for
 
@@ -34,12 +34,10 @@ class Bins:
     def cuts(self) -> Cuts:
         return cuts_for(self.edges, countable(self.dtype), self.limits)
 
-    def slots_of(self, values: Block, compiled: bool = True) -> Block:
+    def slots_of(self, values: Block, backend: Backend = Backend.GENERIC) -> Block:
         if not self.cuts.values.size:
             return namespace(values).zeros(values.size, np.uint32)
-        return kernels_for(values, compiled).find_slots(
-            values.view(countable(self.dtype)), self.cuts
-        )
+        return backend.kernels_for(values).find_slots(values.view(countable(self.dtype)), self.cuts)
 
 
 def countable(dtype: DType) -> DType:

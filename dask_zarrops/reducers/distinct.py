@@ -1,27 +1,22 @@
 """Every distinct value and its count."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from dask_zarrops.errors import LimitError
-from dask_zarrops.kernels.backends import Kernels
 from dask_zarrops.kernels.batches import Batch
-from dask_zarrops.kernels.blocks import DType, HostArray, bits_of, is_narrow, on_device
-from dask_zarrops.kernels.counter import SPARSE_VALUES
-from dask_zarrops.kernels.residency import Receiver, when_copied
+from dask_zarrops.kernels.blocks import DType, HostArray, Receiver
 from dask_zarrops.reducers.base import (
     VALUES,
     Progress,
     Reducer,
     Reducers,
     Result,
-    Row,
     Statistic,
-    kernels_of,
     rows_of,
     valid_values,
 )
@@ -72,26 +67,12 @@ def combined_tables(tables: Sequence[Table]) -> Table:
     return Table(table.cells[starts], table.values[starts], np.add.reduceat(table.counts, starts))
 
 
-class _Patterns(NamedTuple):
-    """For every bit pattern of an 8- or 16-bit dtype."""
-
-    counts: HostArray
-    weights: HostArray | None
-
-    def listed(self, dtype: DType) -> tuple[HostArray, HostArray]:
-        present = np.flatnonzero(self.counts)
-        sums = self.counts if self.weights is None else self.weights
-        return present.astype(f"u{dtype.itemsize}").view(dtype), sums[present]
-
-
 @dataclass
 class Tables:
     """The tables so far. They are combined whenever the later ones outgrow the first."""
 
     tables: list[Table]
     pending: int = 0
-    patterns: dict[tuple[int, bool], _Patterns] = field(default_factory=dict)
-    """What a device adds narrow values to, by their cell and whether they have weights."""
 
     def add(self, table: Table) -> None:
         self.tables.append(table)
@@ -116,13 +97,12 @@ class Distinct(Reducer[Tables, Table]):
         return Tables([Table.of_cell(0, np.empty(0, self.dtype), np.empty(0, self.counts_dtype))])
 
     def update(self, state: Tables, batch: Batch) -> None:
-        for row in rows_of(batch):
-            if self.wanted is None or self.wanted[row.cell]:
-                self._count(state, row, kernels_of(batch))
+        for cell, values, weights in rows_of(batch):
+            if self.wanted is None or self.wanted[cell]:
+                receiver = Receiver((id(state), cell), partial(self._add, state, cell))
+                batch.kernels.distinct(values, receiver, weights)
 
     def compact(self, state: Tables) -> Table:
-        for (cell, _), patterns in state.patterns.items():
-            self._add(state, cell, *patterns.listed(self.dtype))
         return self.combine(state.tables)
 
     def combine(self, states: Sequence[Table]) -> Table:
@@ -132,30 +112,8 @@ class Distinct(Reducer[Tables, Table]):
     def nbytes(self, cells: int) -> int:
         return (12 + self.dtype.itemsize) * min(self.expected, 1 << 8 * self.dtype.itemsize) * cells
 
-    def _count(self, state: Tables, row: Row, kernels: Kernels) -> None:
-        cell, values, weights = row
-        add = partial(self._add, state, cell)
-        if is_narrow(self.dtype) and on_device(values):
-            if (key := (cell, weights is not None)) not in state.patterns:
-                state.patterns[key] = self._no_patterns(row)
-            _add_patterns(state.patterns[key], row, kernels)
-        elif is_narrow(self.dtype) and values.size > SPARSE_VALUES:
-            _add_patterns(patterns := self._no_patterns(row), row, kernels)
-            add(*patterns.listed(self.dtype))
-        elif weights is not None:
-            when_copied(lambda v, w: add(v.copy(), w.astype(self.counts_dtype)), values, weights)
-        elif is_narrow(self.dtype):
-            add(*np.unique(values, return_counts=True))
-        else:
-            kernels.distinct(values, Receiver((id(state), cell), add))
-
-    def _no_patterns(self, row: Row) -> _Patterns:
-        size = 1 << 8 * self.dtype.itemsize
-        weights = None if row.weights is None else np.zeros(size, self.counts_dtype)
-        return _Patterns(np.zeros(size, np.int64), weights)
-
     def _add(self, state: Tables, cell: int, values: HostArray, counts: HostArray) -> None:
-        state.add(Table.of_cell(cell, values, counts))
+        state.add(Table.of_cell(cell, values, counts.astype(self.counts_dtype, copy=False)))
         self._check_size(state.tables[0])
 
     def _check_size(self, table: Table) -> None:
@@ -164,13 +122,6 @@ class Distinct(Reducer[Tables, Table]):
                 f"there are more than {self.max_values:,} distinct values; use histogram, "
                 "or raise zarrops.max-distinct"
             )
-
-
-def _add_patterns(patterns: _Patterns, row: Row, kernels: Kernels) -> None:
-    slots = bits_of(row.values).astype(np.uint32)
-    kernels.add_at(slots, None, patterns.counts)
-    if patterns.weights is not None:
-        kernels.add_at(slots, row.weights, patterns.weights)
 
 
 @dataclass(frozen=True)
@@ -185,12 +136,8 @@ class Unique(Reducer[list[HostArray], HostArray]):
         return [np.empty(0, self.dtype)]
 
     def update(self, state: list[HostArray], batch: Batch) -> None:
-        values = valid_values(batch, batch.values)
-        if on_device(values):
-            receiver = Receiver(id(state), lambda found, _: self._add(state, found))
-            kernels_of(batch).distinct(values, receiver)
-        else:
-            self._add(state, values.copy())
+        receiver = Receiver(id(state), partial(self._add, state))
+        batch.kernels.collect(valid_values(batch, batch.values), receiver)
 
     def _add(self, state: list[HostArray], values: HostArray) -> None:
         state.append(values)

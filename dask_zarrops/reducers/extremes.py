@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
 
 from dask_zarrops.kernels.batches import Batch
-from dask_zarrops.kernels.blocks import DType, HostArray, is_narrow, on_device
+from dask_zarrops.kernels.blocks import DType, HostArray
 from dask_zarrops.kernels.generic.cells import worst
 from dask_zarrops.kernels.generic.counting import extremes
 from dask_zarrops.reducers.base import (
@@ -20,7 +21,6 @@ from dask_zarrops.reducers.base import (
     Reducers,
     Result,
     Statistic,
-    kernels_of,
     valid_values,
 )
 from dask_zarrops.reducers.sums import Counter
@@ -40,7 +40,7 @@ class Least(DenseReducer[HostArray]):
         )
 
     def update(self, state: HostArray, batch: Batch) -> None:
-        kernels_of(batch).add_extremes(batch, state, self.is_greatest, self._skips)
+        batch.kernels.add_extremes(batch, state, self.is_greatest, self._skips)
 
     def combine(self, states: Sequence[HostArray]) -> HostArray:
         functions = (np.fmin, np.fmax) if self._skips else (np.minimum, np.maximum)
@@ -96,12 +96,12 @@ class Ranges(Reducer[list[Extent], Extents]):
         return [Extent(np.empty(0, dtype), False) for dtype in self.dtypes]
 
     def update(self, state: list[Extent], batch: Batch) -> None:
+        def widen(number: int, ends: HostArray, has_nan: bool) -> None:
+            state[number] = joined([state[number], Extent(ends, has_nan)])
+
         for number, column in enumerate(batch.columns):
-            if on_device(column):
-                _widen_on_device(state, number, batch, self.finite)
-            else:
-                found = extent_of(valid_values(batch, column), self.finite)
-                state[number] = joined([state[number], found])
+            kernels, values = batch.backend.kernels_for(column), valid_values(batch, column)
+            kernels.with_extremes(values, partial(widen, number), self.finite)
 
     def compact(self, state: list[Extent]) -> Extents:
         return tuple(state)
@@ -114,33 +114,7 @@ class Ranges(Reducer[list[Extent], Extents]):
 
 
 def extent_of(values: HostArray, finite: bool = False) -> Extent:
-    if not values.size:
-        return Extent(np.empty(0, values.dtype), False)
-    ends, has_nan = extremes(values)
-    if finite and np.isinf(ends).any():
-        return extent_of(values[~np.isinf(values)])
-    return Extent(ends, has_nan)
-
-
-def _widen_on_device(state: list[Extent], number: int, batch: Batch, finite: bool) -> None:
-    """Add a batch's extent to that of a column.
-
-    To see whether it has infinities would mean waiting for the device. So if they are to be left
-    out, the extremes are always found a second time, without them.
-    """
-    values = batch.columns[number]
-    dtype, kernels = values.dtype, kernels_of(batch)
-
-    def widen(ends: HostArray, has_nan: bool) -> None:
-        state[number] = joined([state[number], Extent(ends.astype(dtype), has_nan)])
-
-    values = values.astype(np.float32) if is_narrow(dtype) else values
-    if finite and dtype.kind == "f":
-        kernels.with_extremes(valid_values(batch, values), lambda ends, nan: widen(ends[:0], nan))
-        numbers = np.where(np.isinf(values), values.dtype.type(np.nan), values)
-        kernels.with_extremes(valid_values(batch, numbers), lambda ends, _: widen(ends, False))
-    else:
-        kernels.with_extremes(valid_values(batch, values), widen)
+    return Extent(*extremes(values, finite))
 
 
 def joined(extents: Sequence[Extent]) -> Extent:

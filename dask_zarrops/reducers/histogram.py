@@ -8,10 +8,8 @@ from math import prod
 import numpy as np
 
 from dask_zarrops.kernels.batches import Batch
-from dask_zarrops.kernels.blocks import Block, DType, Filtered, HostArray, flattened, is_narrow
-from dask_zarrops.kernels.cuda import groups as device_groups
-from dask_zarrops.kernels.generic.groups import members
-from dask_zarrops.reducers.base import DenseReducer, added, kernels_of, valid_values
+from dask_zarrops.kernels.blocks import Block, DType, HostArray, flattened, is_narrow
+from dask_zarrops.reducers.base import DenseReducer, added, valid_values
 from dask_zarrops.reducers.bins import Bins
 
 
@@ -39,20 +37,9 @@ class Histogram(DenseReducer[HostArray]):
         return np.zeros((cells, self.slots), self.dtype)
 
     def update(self, state: HostArray, batch: Batch) -> None:
-        kernels, targets, cuts = kernels_of(batch), batch.targets, self.bins[0].cuts
-        if batch.member_cells:
-            inside = device_groups.members(batch)
-            places = inside.values * np.uint32(self.slots) + batch.flat(self._slots_of(batch))
-            kernels.add_at(Filtered(places, inside.keep), None, state.reshape(-1))
-            return
-        if batch.groups:
-            cells, slots, weights = members(
-                replace(batch, columns=(self._slots_of(batch),)), batch.where
-            )
-            kernels.add_at(
-                (cells * self.slots + slots).astype(np.uint32), weights, state.reshape(-1)
-            )
-            return
+        kernels, targets, cuts = batch.kernels, batch.targets, self.bins[0].cuts
+        if batch.is_grouped:
+            return kernels.add_by_group(replace(batch, columns=(self._slots_of(batch),)), state)
         is_alone = len(self.bins) == 1 and batch.weights is None and targets.size == 1
         if is_alone and cuts.values.size and not is_narrow(batch.values.dtype):
             if (values := valid_values(batch, batch.values)).size:
@@ -73,7 +60,7 @@ class Histogram(DenseReducer[HostArray]):
 
     def _slots_of(self, batch: Batch) -> Block:
         each = (
-            bins.slots_of(flattened(column), batch.compiled).reshape(column.shape)
+            bins.slots_of(flattened(column), batch.backend).reshape(column.shape)
             for bins, column in zip(self.bins, batch.columns)
         )
         if len(self.bins) == 1:

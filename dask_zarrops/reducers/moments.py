@@ -14,7 +14,6 @@ from dask_zarrops.reducers.base import (
     Reducers,
     Result,
     Statistic,
-    kernels_of,
 )
 
 
@@ -28,7 +27,7 @@ class Spread(DenseReducer[Moments]):
         return Moments(*np.zeros((3, cells)))
 
     def update(self, state: Moments, batch: Batch) -> None:
-        kernels_of(batch).add_moments(batch, state, self.skipna)
+        batch.kernels.add_moments(batch, state, self.skipna)
 
     def combine(self, states: Sequence[Moments]) -> Moments:
         whole = Moments(*(array.copy() for array in states[0]))

@@ -8,11 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_zarrops.kernels.batches import Batch
-from dask_zarrops.kernels.blocks import DType, HostArray
+from dask_zarrops.kernels.blocks import DType, HostArray, Receiver
 from dask_zarrops.kernels.generic import counting as generic
 from dask_zarrops.kernels.keys import KeyCounts, KeyRanges
-from dask_zarrops.kernels.residency import Receiver, when_copied
-from dask_zarrops.reducers.base import Reducer, kernels_of, rows_of
+from dask_zarrops.reducers.base import Reducer, rows_of
 from dask_zarrops.reducers.distinct import Table, Tables, combined_tables
 
 
@@ -38,15 +37,21 @@ class CountKeys(Reducer[KeyCounts, Buckets]):
         return KeyCounts(counts, np.full(ends, np.iinfo(dtype).max, dtype), np.zeros(ends, dtype))
 
     def update(self, state: KeyCounts, batch: Batch) -> None:
+        if batch.weights is None:
+            self._count(state, batch)
+        else:
+            batch.when_on_host(partial(self._count, state))
+
+    def _count(self, state: KeyCounts, batch: Batch) -> None:
         for cell, values, weights in rows_of(batch):
             if ranges := self.ranges[cell] if isinstance(self.ranges, tuple) else self.ranges:
                 used = slice(ranges.lows.size)
                 counts = state.counts[cell, : ranges.offsets[-1]]
                 own = KeyCounts(counts, state.least[cell, used], state.greatest[cell, used])
                 if weights is None:
-                    kernels_of(batch).count_keys(values, ranges, own)
+                    batch.kernels.count_keys(values, ranges, own)
                 else:
-                    when_copied(partial(_count_repeated, ranges, own), values, weights)
+                    generic.count_keys(values, ranges, own, weights)
 
     def compact(self, state: KeyCounts) -> Buckets:
         cells, used = np.divmod(np.flatnonzero(state.counts != 0), state.counts.shape[1])
@@ -72,12 +77,6 @@ class CountKeys(Reducer[KeyCounts, Buckets]):
         return max(self._used, key=lambda ranges: ranges.offsets[-1])
 
 
-def _count_repeated(
-    ranges: KeyRanges, found: KeyCounts, values: HostArray, repeats: HostArray
-) -> None:
-    generic.count_keys(values, ranges, found, repeats)
-
-
 @dataclass(frozen=True, eq=False)
 class CollectKeys(Reducer[Tables, Table]):
     """The table of the keys in some ranges, for when they are known to be few."""
@@ -92,13 +91,20 @@ class CollectKeys(Reducer[Tables, Table]):
         return Tables([Table.of_cell(0, np.empty(0, self.dtype), np.empty(0, np.int64))])
 
     def update(self, state: Tables, batch: Batch) -> None:
+        if batch.weights is None:
+            self._collect(state, batch)
+        else:
+            batch.when_on_host(partial(self._collect, state))
+
+    def _collect(self, state: Tables, batch: Batch) -> None:
         for cell, values, weights in rows_of(batch):
             if (ranges := self.ranges[cell]) and weights is None:
                 receiver = Receiver((id(state), cell), partial(_add_keys, state, cell))
                 # Room for one more than can be, so that data which has changed is noticed.
-                kernels_of(batch).select_keys(values, ranges, self.sizes[cell] + 1, receiver)
-            elif ranges:
-                when_copied(partial(_add_repeated, state, cell, ranges), values, weights)
+                batch.kernels.select_keys(values, ranges, self.sizes[cell] + 1, receiver)
+            elif ranges and weights is not None:
+                inside, keys, _ = generic.keys_within(values, ranges)
+                state.add(Table.of_cell(cell, keys, weights[inside]))
 
     def compact(self, state: Tables) -> Table:
         return combined_tables(state.tables)
@@ -112,10 +118,3 @@ class CollectKeys(Reducer[Tables, Table]):
 
 def _add_keys(state: Tables, cell: int, keys: HostArray) -> None:
     state.add(Table.of_cell(cell, *np.unique(keys, return_counts=True)))
-
-
-def _add_repeated(
-    state: Tables, cell: int, ranges: KeyRanges, values: HostArray, repeats: HostArray
-) -> None:
-    inside, keys, _ = generic.keys_within(values, ranges)
-    state.add(Table.of_cell(cell, keys, repeats[inside]))

@@ -16,7 +16,6 @@ from dask_zarrops.reducers.base import (
     Result,
     Statistic,
     added,
-    kernels_of,
 )
 
 
@@ -31,7 +30,7 @@ class Counter(DenseReducer[HostArray]):
         return np.zeros(cells, self.dtype)
 
     def update(self, state: HostArray, batch: Batch) -> None:
-        kernels_of(batch).add_sums(batch, None, state, self.nans)
+        batch.kernels.add_sums(batch, None, state, self.nans)
 
     def combine(self, states: Sequence[HostArray]) -> HostArray:
         return added(states)
@@ -61,7 +60,7 @@ class Adder(DenseReducer[Sums]):
         return Sums(np.zeros(cells, self.dtype), weights)
 
     def update(self, state: Sums, batch: Batch) -> None:
-        kernels_of(batch).add_sums(batch, state.totals, state.weights, self.nans)
+        batch.kernels.add_sums(batch, state.totals, state.weights, self.nans)
 
     def combine(self, states: Sequence[Sums]) -> Sums:
         weights = [state.weights for state in states if state.weights is not None]

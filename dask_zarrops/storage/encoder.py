@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from dask_zarrops.kernels.blocks import Block, HostArray, namespace, to_host
+from dask_zarrops.kernels.cuda.residency import beside
 from dask_zarrops.kernels.fill import is_fill
-from dask_zarrops.kernels.residency import beside
 from dask_zarrops.metrics import Meter
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray

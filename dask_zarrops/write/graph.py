@@ -20,7 +20,7 @@ from dask_zarrops.kernels.blocks import Shape
 from dask_zarrops.metrics import metered
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.planner.partition import MAX_BATCHES, batch_count, share
-from dask_zarrops.planner.windows import compiles_for_blocks
+from dask_zarrops.planner.windows import backend_for_blocks
 from dask_zarrops.storage.grid import box_of
 from dask_zarrops.storage.metadata.nodes import Node
 from dask_zarrops.write import relayout
@@ -85,7 +85,7 @@ class WriteGraph:
     def add_view(self, plan: WritePlan, view: ArrayView) -> None:
         """Tasks that read a view, by a change of layout if chunks would be decoded many times."""
         layout = relayout.for_view(plan, view, self._settings)
-        reader = ViewReader(view, compiles_for_blocks(view, self._settings))
+        reader = ViewReader(view, backend_for_blocks(view, self._settings))
         if layout and (scratch := self._scratch_for(plan, layout, relayout.note_of(layout, view))):
             shared = self._shared(reader)
             self._add_relayout(plan, layout, scratch, lambda _: shared, is_read=True)

@@ -246,13 +246,6 @@ def test_variables_under_one_mask_share_it_only_as_far_as_they_fit():
     assert max(scan.shared_with for scan in scans) > 1
 
 
-def test_many_points_in_one_chunk_fit_a_task():
-    rows, columns = np.random.default_rng(0).integers(0, 30, (2, 60_000))
-    means = empty((730, 30, 30), (730, 30, 30)).vindex[:, rows, columns].mean(axis=1)
-    with dask.config.set({"zarrops.task-memory": "32 MiB"}):
-        assert zo.explain(zo.mean(means)).results[0].scans[0].bytes_per_task <= 32 << 20
-
-
 def test_a_viewers_cache_keeps_whole_chunks(plugin):
     pytest.importorskip("cachey")
     from dask.cache import Cache

@@ -5,13 +5,13 @@ import pytest
 
 import dask_zarrops as zo
 from dask_zarrops.kernels import cpu
+from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.batches import Batch, NaNs, Targets
-from dask_zarrops.kernels.blocks import differs_from, flattened, to_host
+from dask_zarrops.kernels.blocks import Receiver, differs_from, flattened, to_host
 from dask_zarrops.kernels.counter import ValueCounter
 from dask_zarrops.kernels.cuda import launch
 from dask_zarrops.kernels.cuts import cuts_for
 from dask_zarrops.kernels.keys import KeyCounts, KeyRanges, from_keys, key_limits, to_keys
-from dask_zarrops.kernels.residency import Receiver
 from dask_zarrops.reducers.bins import bins_for
 from dask_zarrops.reducers.distinct import Table, combined_tables
 from tests.support.arrays import WIDE_DTYPES, assert_same, noise
@@ -45,7 +45,9 @@ def extremes(kernels, values):
 def test_value_counts(xp, backend, dtype, size):
     values = noise(size, dtype, wild=True)
     values[size // 2 :] = values[:1]
-    counter = ValueCounter(values.dtype, backend != "generic")
+    counter = ValueCounter(
+        values.dtype, Backend.GENERIC if backend == "generic" else Backend.COMPILED
+    )
     for _ in range(2):
         counter.add(placed(xp, values))
     found = combined_tables([Table.of_cell(0, *counter.counted())])
@@ -78,7 +80,9 @@ def test_histogram_slots(xp, kernels, dtype, bins, limits):
     )
     with np.errstate(all="ignore"):
         expected = np.histogram(values, bins, limits)[0]
-    slots = to_host(found.slots_of(placed(xp, values), kernels is cpu))
+    slots = to_host(
+        found.slots_of(placed(xp, values), Backend.COMPILED if kernels is cpu else Backend.GENERIC)
+    )
     assert_same(np.bincount(slots, minlength=len(found) + 2)[1:-1], expected)
     if found.cuts.values.size:
         counts = np.zeros(len(found) + 2, np.int64)

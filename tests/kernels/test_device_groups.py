@@ -116,7 +116,7 @@ def test_blocks_on_the_host_and_on_two_devices(cupy):
 
 @pytest.mark.parametrize("dtype", ["u2", "f4", "i8"])
 def test_quantiles_of_large_groups_in_several_passes(cupy, monkeypatch, dtype):
-    monkeypatch.setattr("dask_zarrops.execute.scans.accumulator._GROUPED_DEVICE_VALUES", 700)
+    monkeypatch.setattr("dask_zarrops.kernels.cuda.placement._GROUPED_VALUES", 700)
     data, by = noise((60, 50), dtype, wild=True), labels_of((60, 50))
     with dask.config.set({"zarrops.task-memory": "8 KiB"}):
         groups = zo.groupby(resident(cupy, data, (30, 50)), resident(cupy, by, (30, 50)))
@@ -128,7 +128,7 @@ def test_quantiles_of_large_groups_in_several_passes(cupy, monkeypatch, dtype):
 @pytest.mark.parametrize("channels", [(), (3,)])
 @pytest.mark.parametrize("labels_on_device", [False, True])
 def test_regionprops(cupy, monkeypatch, channels, labels_on_device):
-    monkeypatch.setattr("dask_zarrops.execute.scans.accumulator._GROUPED_DEVICE_VALUES", 16)
+    monkeypatch.setattr("dask_zarrops.kernels.cuda.placement._GROUPED_VALUES", 16)
     image, labels = noise(SHAPE + channels, "u2"), labels_of(SHAPE).cumsum(axis=0) // 3
     given = resident(cupy, labels, CHUNKS) if labels_on_device else labels
     found = zo.regionprops(given, resident(cupy, image, CHUNKS + channels)).compute()

@@ -3,17 +3,16 @@
 import numpy as np
 import pytest
 
-from dask_zarrops.kernels.backends import kernels_for
+from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.batches import Batch, Moments, NaNs, Targets
 from dask_zarrops.kernels.blocks import accumulator_for
 from dask_zarrops.kernels.keys import KeySpans
-from dask_zarrops.reducers.groups.slots import in_groups
 from tests.support.arrays import assert_same, noise
 
 
-@pytest.fixture(params=[False, True], ids=["generic", "cpu"])
+@pytest.fixture(params=Backend)
 def kernels(request):
-    return kernels_for(np.zeros(1), compiled=request.param)
+    return request.param.kernels_for(np.zeros(1))
 
 
 @pytest.mark.parametrize("dtype", ["?", "u1", "i4", "u8", "f4", "M8[D]", "U2"])
@@ -45,7 +44,7 @@ def test_rows_that_share_labels_and_runs_that_pass_strips(kernels, dtype, shape,
     slots = slots.repeat(run_length, axis=2)[..., : shape[2]]
     cells = (1, shape[1], 1)
     batch = Batch((values,), shape, Targets(cells, (0, 0, 0), cells), labels=slots)
-    batch = in_groups(batch, lambda own, _: own)
+    batch = kernels.grouped(batch, lambda own, _: own)
     totals, counts = np.zeros((2, 4, shape[1]), accumulator_for(values.dtype))
     greatest, moments = np.full(totals.shape, values.min()), Moments(*np.zeros((3, totals.size)))
     kernels.add_sums(batch, totals.reshape(-1), counts.reshape(-1), NaNs.SPREAD)

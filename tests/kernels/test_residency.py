@@ -38,7 +38,7 @@ def on_two_devices(cupy, data, chunks):
 DAYS, ZONES = np.arange(64) % 5, np.arange(64 * 6).reshape(64, 6) // 50
 
 # Each job with its copies to the host, for uint16 and for float64. A pass takes one, or two if its
-# result has no fixed length. Finding the labels that are on a device takes two.
+# result has no fixed length. So does finding the labels that are on a device.
 JOBS = {
     "histogram": (lambda x: zo.histogram(x, 9, (0, 50))[0], 1, 1),
     "weighted histogram": (lambda x: zo.histogram(x, 9, (0, 50), weights=x)[0], 1, 1),
@@ -60,9 +60,9 @@ JOBS = {
     "std by zone": (lambda x: zo.groupby(x, ZONES).std(), 1, 1),
     "histograms by zone": (lambda x: zo.groupby(x, ZONES).histogram(4, (0, 50))[0], 1, 1),
     "medians by zone": (lambda x: zo.groupby(x, ZONES).median(), 3, 3),
-    "maxima by device labels": (lambda x: zo.groupby(x, x > 9).max(), 3, 3),
+    "maxima by device labels": (lambda x: zo.groupby(x, x > 9).max(), 2, 2),
     "regionprops": (lambda x: zo.regionprops(ZONES, x)["centroid-0"], 1, 1),
-    "the same by device labels": (lambda x: zo.regionprops((x > 9).astype("u1"), x)["area"], 3, 3),
+    "the same by device labels": (lambda x: zo.regionprops((x > 9).astype("u4"), x)["area"], 3, 3),
 }
 
 

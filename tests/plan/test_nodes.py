@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 
 from dask_zarrops.config import current_settings
 from dask_zarrops.execute.reading import Reader
+from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.batches import NaNs
 from dask_zarrops.metrics import metered
 from dask_zarrops.plan.aggregations import Aggregation, Terms
 from dask_zarrops.plan.boxes import slices_of
 from dask_zarrops.plan.expressions import Operation
 from dask_zarrops.plan.grids import Partition
-from dask_zarrops.plan.nodes.coarsened import Coarsened
 from dask_zarrops.plan.nodes.map_blocks import Argument, MapBlocks
 from dask_zarrops.plan.nodes.points import Points
 from dask_zarrops.plan.nodes.reduce import Reduce
@@ -28,8 +28,8 @@ from dask_zarrops.planner.operands import operand_keys
 from dask_zarrops.planner.requests import Request
 from dask_zarrops.planner.staging import at_points, reduced_in_task
 from dask_zarrops.planner.visits import block_traffic
-from dask_zarrops.reducers.coarsening import WindowStatistic
 from dask_zarrops.reducers.extremes import Extreme, Greatest
+from dask_zarrops.reducers.groups.grouping import Grouping
 from dask_zarrops.reducers.sums import Sum
 from dask_zarrops.storage.grid import whole
 from dask_zarrops.storage.opening import find_array
@@ -94,7 +94,9 @@ def reduced(draw, view, values):
     statistic, expected = Sum(np.dtype("i8"), NaNs.SPREAD), values.sum(axes, "i8")
     if draw(st.booleans()):
         statistic, expected = Extreme(Greatest(view.dtype, False)), values.max(axes)
-    node = Reduce(Terms((view,)), tuple(kept), statistic, some_partition(draw, expected.shape))
+    node = Reduce(
+        Terms((view,)), Grouping(tuple(kept)), statistic, some_partition(draw, expected.shape)
+    )
     return Mirror(ArrayView.of(node), expected)
 
 
@@ -103,7 +105,12 @@ def coarsened(draw, view, values):
     shape = [length // factor for length, factor in zip(view.shape, factors)]
     windows = values[tuple(slice(n * factor) for n, factor in zip(shape, factors))]
     windows = windows.reshape([length for pair in zip(shape, factors) for length in pair])
-    node = Coarsened(view, factors, WindowStatistic("max", False), some_partition(draw, shape))
+    node = Reduce(
+        Terms((view,)),
+        Grouping.in_windows(factors),
+        Extreme(Greatest(view.dtype, False)),
+        some_partition(draw, shape),
+    )
     return Mirror(ArrayView.of(node), windows.max(tuple(range(1, windows.ndim, 2))))
 
 
@@ -135,8 +142,8 @@ def mapped(draw, view, values):
     return Mirror(ArrayView.of(node), expected)
 
 
-NODES = {Reduce: reduced, Coarsened: coarsened, Points: pointed, MapBlocks: mapped}
-STEPS = [selected, transposed, joined, with_its_mirror_image, *NODES.values()]
+NODES = {reduced: Reduce, coarsened: Reduce, pointed: Points, mapped: MapBlocks}
+STEPS = [selected, transposed, joined, with_its_mirror_image, *NODES]
 
 
 def chain(draw, mirror, most):
@@ -147,7 +154,7 @@ def chain(draw, mirror, most):
 
 
 def test_every_node_is_held_to_the_contract():
-    assert set(Node.__subclasses__()) == set(NODES)
+    assert set(Node.__subclasses__()) == set(NODES.values())
 
 
 @pytest.mark.parametrize("kind", NODES)
@@ -155,10 +162,10 @@ def test_any_box_of_a_node_is_that_of_numpys_result(kind):
     @fuzzed(STORED, st.data(), examples=0.7)
     def check(stored, data):
         below = chain(data.draw, Mirror(ArrayView.of(find_array(stored[1]).stored()), stored[0]), 2)
-        view, values = chain(data.draw, NODES[kind](data.draw, *below), 3)
+        view, values = chain(data.draw, kind(data.draw, *below), 3)
         box = some_box(data.draw, whole(view.shape))
         with metered() as meter:
-            reader = Reader(meter, compiled=not current_settings().min_compile_bytes)
+            reader = Reader(meter, Backend.for_size(1, current_settings().min_compile_bytes))
             assert_same(reader.read(view, box), values[slices_of(box)])
             edges = [np.array([span.start, span.stop]) for span in box]
             foreseen = sum(own.decoded_bytes for own in block_traffic(view, edges).values())
@@ -174,7 +181,7 @@ def test_a_node_needs_no_more_than_it_uses(kind):
     @fuzzed(STORED, st.data(), examples=0.5)
     def check(stored, data):
         source = Mirror(ArrayView.of(find_array(stored[1]).stored()), stored[0])
-        (node,) = NODES[kind](data.draw, *source).view.nodes
+        (node,) = kind(data.draw, *source).view.nodes
         index = data.draw(st.sampled_from(list(node.partition.indices())))
         box = some_box(data.draw, node.partition.box(index))
         (needed,) = node.needs(box)
@@ -183,7 +190,7 @@ def test_a_node_needs_no_more_than_it_uses(kind):
             marked = zeros.copy()
             np.moveaxis(marked, axis, 0)[end] = 1
             marked.flags.writeable = False
-            assert node.evaluate(box, [marked], False).any()
+            assert node.evaluate(box, [marked], Backend.GENERIC).any()
 
     check()
 
@@ -220,6 +227,14 @@ def test_chunks_with_nothing_selected_are_not_read():
 @pytest.mark.parametrize(("kept", "is_in_task"), [((0, 1), True), ((0,), True), ((1, 2), False)])
 def test_a_reduction_is_staged_if_its_axes_do_not_fit_a_task(kept, is_in_task):
     array = zarr.create_array({}, shape=(10**6, 2000, 2), chunks=(1000, 1000, 2), dtype="i1")
-    aggregation = Aggregation(Terms((ArrayView.of(find_array(array).stored()),)), kept)
+    aggregation = Aggregation(Terms((ArrayView.of(find_array(array).stored()),)), Grouping(kept))
     request = Request(aggregation, Sum(np.dtype("i8"), NaNs.SPREAD), current_settings())
     assert (reduced_in_task(request, None) is not None) == is_in_task
+
+
+def test_many_points_in_one_chunk_are_taken_no_more_than_a_chunks_worth_at_a_time():
+    array = zarr.create_array({}, shape=(730, 30, 30), chunks=(730, 30, 30), dtype="f4")
+    rows, columns = np.random.default_rng(0).integers(0, 30, (2, 60_000))
+    view = ArrayView.of(find_array(array).stored())
+    (node,) = at_points(view, {1: rows, 2: columns}, current_settings()).nodes
+    assert node.partition.largest == (900, 730)

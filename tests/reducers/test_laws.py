@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dask_zarrops.api.stats.summarizing import DrawnHistogram
+from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.batches import Batch, BatchPlace, NaNs, Targets
 from dask_zarrops.kernels.keys import KeyRanges, key_limits
 from dask_zarrops.reducers.base import Reducer
@@ -17,7 +18,8 @@ from dask_zarrops.reducers.bins import bins_for
 from dask_zarrops.reducers.distinct import Distinct, Unique
 from dask_zarrops.reducers.extremes import Greatest, Least, Ranges
 from dask_zarrops.reducers.groups import search
-from dask_zarrops.reducers.groups.labelled import ByLabel, Labelling
+from dask_zarrops.reducers.groups.grouping import Labelling
+from dask_zarrops.reducers.groups.labelled import ByLabel
 from dask_zarrops.reducers.groups.objects import Outliner
 from dask_zarrops.reducers.histogram import Histogram
 from dask_zarrops.reducers.moments import Spread
@@ -64,7 +66,7 @@ REDUCERS = [
 ]
 
 
-def state_of(reducer, whole, span, repeated=False, compiled=False):
+def state_of(reducer, whole, span, repeated=False, backend=Backend.GENERIC):
     """``whole`` has a row for each cell."""
     state, values, corner = reducer.start(CELLS), whole[:, slice(*span)], (0, span[0])
     labels = LABELS[:, slice(*span)] if isinstance(reducer, GROUPED) else None
@@ -74,7 +76,7 @@ def state_of(reducer, whole, span, repeated=False, compiled=False):
             targets = Targets.one(cell, CELLS)
             reducer.update(
                 state,
-                Batch((distinct[None],), (1, counts.size), targets, None, counts[None], compiled),
+                Batch((distinct[None],), (1, counts.size), targets, None, counts[None], backend),
             )
     elif values.size:
         targets, place = (
@@ -83,7 +85,7 @@ def state_of(reducer, whole, span, repeated=False, compiled=False):
         )
         reducer.update(
             state,
-            Batch((values,), values.shape, targets, compiled=compiled, labels=labels, place=place),
+            Batch((values,), values.shape, targets, backend=backend, labels=labels, place=place),
         )
     return pickle.loads(pickle.dumps(reducer.compact(state)))
 
@@ -108,7 +110,7 @@ def test_merging_is_associative_and_commutative_and_has_an_identity(reducer, dty
     cuts = sorted(data.draw(st.lists(st.integers(0, size), max_size=5)))
     spans = data.draw(st.permutations(list(pairwise([0, *cuts, size]))))
     with np.errstate(all="ignore"):
-        ways = st.tuples(st.booleans(), st.booleans())
+        ways = st.tuples(st.booleans(), st.sampled_from(Backend))
         states = [state_of(reducer, values, span, *data.draw(ways)) for span in spans]
         states.append(state_of(reducer, values, (0, 0)))
         while len(states) > 1:

@@ -19,7 +19,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dask_zarrops as zo
-from dask_zarrops.kernels.backends import kernels_for
+from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import bits_of
 from dask_zarrops.planner import windows
 from dask_zarrops.storage.backends.local import LocalBackend
@@ -50,10 +50,23 @@ def read_by(loop, path, region):
     dtype = array.layout.dtype
     if loop == "windows":
         tile = tuple(2 * length for length in array.layout.chunk_shape)
-        blocks = [block.flatten() for _, block in chunks_in(array, region, tile, meter, True)]
+        blocks = [
+            block.flatten() for _, block in chunks_in(array, region, tile, meter, Backend.COMPILED)
+        ]
         return np.sort(bits_of(np.concatenate(blocks))), meter
-    table = kernels_for(np.empty(0)).ValueTable(dtype.itemsize) if loop == "counting" else None
-    found = packs(array, region, array.layout.object_shape, meter, loop != "Python", table)
+    table = (
+        Backend.COMPILED.kernels_for(np.empty(0)).ValueTable(dtype.itemsize)
+        if loop == "counting"
+        else None
+    )
+    found = packs(
+        array,
+        region,
+        array.layout.object_shape,
+        meter,
+        Backend.GENERIC if loop == "Python" else Backend.COMPILED,
+        table,
+    )
     parts = [np.empty(0, dtype), *(np.resize(values, count) for count, values in found)]
     if table:
         totals = table.totals()

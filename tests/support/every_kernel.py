@@ -4,13 +4,13 @@ import sys
 
 import numpy as np
 
-from dask_zarrops.kernels import cuda
 from dask_zarrops.kernels.batches import Batch, Targets
-from dask_zarrops.kernels.blocks import Filtered
-from dask_zarrops.kernels.cuda import launch
+from dask_zarrops.kernels.blocks import Filtered, Receiver
+from dask_zarrops.kernels.cuda import backend as cuda
+from dask_zarrops.kernels.cuda import cells as cell_kernels
+from dask_zarrops.kernels.cuda import counting, launch
 from dask_zarrops.kernels.cuts import cuts_for
 from dask_zarrops.kernels.keys import KeyCounts, KeyRanges, KeySpans, key_limits, to_keys
-from dask_zarrops.kernels.residency import Receiver
 from tests.support import emulated_cupy as cupy
 
 UNUSED = Receiver(0, lambda *_: None)
@@ -23,7 +23,7 @@ def launch_all():
         cuda.distinct(narrow, UNUSED)
     for size in (1, 2, 4, 8):
         bits = data.astype(f"u{size}")
-        cuda.counting.all_equal(cupy.asarray(bits), bits[0])
+        counting.all_equal(cupy.asarray(bits), bits[0])
     for dtype in map(np.dtype, ("u4", "i4", "u8", "i8", "f4", "f8")):
         values = cupy.asarray(data.astype(dtype))
         for edges in (np.linspace(0, 50, 6), np.geomspace(1, 50, 9), np.linspace(0, 50, 200_000)):
@@ -32,7 +32,7 @@ def launch_all():
             slots = cuda.find_slots(values, cuts)
         cuda.add_at(slots, values, np.zeros(cuts.slots, f"{dtype.kind}8"))
         cuda.with_extremes(values, lambda *_: None)
-        cuda.cells.deviations(values, cuda.cells.deviations(values))
+        cell_kernels.deviations(values, cell_kernels.deviations(values))
         ranges = KeyRanges(*np.array(key_limits(dtype), f"u{dtype.itemsize}")[:, None], 16)
         cuda.count_keys(values, ranges, KeyCounts.empty(ranges))
         cuda.select_keys(values, ranges, 1000, UNUSED)

@@ -13,6 +13,7 @@ from dask_zarrops.execute import reading
 from dask_zarrops.execute.scans import accumulator, tables
 from dask_zarrops.kernels import counter
 from dask_zarrops.kernels.cpu import cells, counting
+from dask_zarrops.kernels.generic import counting as generic_counting
 from dask_zarrops.planner import windows
 
 PLANS = st.fixed_dictionaries(
@@ -39,6 +40,7 @@ def planned(plan):
         patch.setattr(accumulator, "_MIN_RUN", plan["strip"] // 8)
         if not plan["min-compile-size"]:
             patch.setattr(counter, "SPARSE_VALUES", 0)
+            patch.setattr(generic_counting, "SPARSE_VALUES", plan["strip"] // 8)
             patch.setattr(counting, "_FEW_VALUES", 0)
             patch.setattr(cells, "_MIN_VALUES", 0)
             patch.setattr(tables, "_MIN_ROW", 3)

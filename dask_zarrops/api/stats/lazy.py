@@ -18,6 +18,7 @@ from dask_zarrops.kernels.blocks import DType
 from dask_zarrops.plan.aggregations import Aggregation
 from dask_zarrops.planner.requests import Edges, Field, Output, Request, labels_of
 from dask_zarrops.reducers.base import VALUES, Result, Statistic
+from dask_zarrops.reducers.groups.labelled import by_group
 
 
 class LazyResult:
@@ -29,6 +30,7 @@ class LazyResult:
         keeps_axes: bool = False,
     ) -> None:
         """With ``keeps_axes`` the statistic sees the axes as they are, not as they are stored."""
+        statistic = by_group(statistic, operands.grouping)
         aggregation, arrays = operands.aggregation(statistic)
         aggregation = change(aggregation) if change else aggregation
         self._operands, self._settings = operands, operands.first.settings

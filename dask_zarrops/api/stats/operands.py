@@ -25,6 +25,7 @@ from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.sources import Computed, DaskBlocks
 from dask_zarrops.plan.views import ArrayView, applied, index_for
 from dask_zarrops.reducers.base import Statistic
+from dask_zarrops.reducers.groups.grouping import Grouping
 from dask_zarrops.reducers.quantiles import Series
 from dask_zarrops.storage import grid
 
@@ -39,9 +40,7 @@ class Operands:
 
     sources: Terms[Opened]
     ignore: tuple[object, ...]
-    kept: tuple[int, ...]
-    groups: int | None = None
-    """If the labels are codes up to this, which the plan is to hold."""
+    grouping: Grouping
 
     @classmethod
     def of(
@@ -97,11 +96,15 @@ class Operands:
         ignored = _checked_ignore(ignore)
         if of_histogram and any(source.is_decoded for source in columns):
             ignored += (np.nan,)  # Or a missing value would leave it without a range.
-        return cls(sources, ignored, cropped[0].kept_axes(axis))
+        return cls(sources, ignored, Grouping(cropped[0].kept_axes(axis)))
 
     @property
     def first(self) -> Opened:
         return self.sources.columns[0]
+
+    @property
+    def kept(self) -> tuple[int, ...]:
+        return self.grouping.kept
 
     @property
     def kept_shape(self) -> Shape:
@@ -156,7 +159,7 @@ class Operands:
                 where if where.dtype == bool else applied(_NONZERO, where, Constant(0))
             )
         where = reduce(lambda a, b: applied(_BOTH, a, b), conditions) if conditions else None
-        return Aggregation(replace(terms, where=where), self.kept, self.groups), arrays
+        return Aggregation(replace(terms, where=where), self.grouping), arrays
 
     def _with_the_same_blocks(self, statistic: Statistic) -> list[Array]:
         """Those read from Zarr can take any. Blocks are cut up if their cells would not fit a task."""

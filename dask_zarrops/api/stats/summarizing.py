@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_zarrops.api.stats.otsu import otsu_thresholds
+from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.batches import Batch, NaNs, Targets
 from dask_zarrops.kernels.blocks import HostArray, accumulator_for
 from dask_zarrops.reducers.base import (
@@ -134,7 +135,7 @@ class Summarizing(Statistic):
         seen = progress.passes[0].seen // max(1, progress.cells)
         if self.holder:
             groups = [
-                self._of_rows(rows, histograms, seen, progress.compiled)
+                self._of_rows(rows, histograms, seen, progress.backend)
                 for rows in sorted_rows(self.holder, progress)
             ]
             found = CellSummaries(*map(np.concatenate, zip(*groups)))
@@ -190,19 +191,19 @@ class Summarizing(Statistic):
         return (_sizes(progress) > 0) & (span < MAX_OTSU_LEVELS)
 
     def _of_rows(
-        self, rows: SortedRows, histograms: tuple[Histogram, ...], seen: int, compiled: bool
+        self, rows: SortedRows, histograms: tuple[Histogram, ...], seen: int, backend: Backend
     ) -> CellSummaries:
         """By handing the sorted values to the reducers that a scan would have used."""
         cells, counts = len(rows.values), rows.counts
         targets = Targets((cells, 1), (0, 0), (cells, 1))
         where = None if counts.all() else counts > 0
-        batch = Batch((rows.values,), rows.values.shape, targets, where, rows.repeats, compiled)
+        batch = Batch((rows.values,), rows.values.shape, targets, where, rows.repeats, backend)
         states = {}
         for reducer in (*self._basics, *histograms):
             states[type(reducer)] = state = reducer.start(cells)
             if cells:
                 reducer.update(state, batch)
-        progress = Progress(cells, (Partial(0, states),), (), compiled)
+        progress = Progress(cells, (Partial(0, states),), (), backend)
         quantiles, bins = quantiles_of(rows, self.search.quantiles), histograms[0].bins[0]
         return self._summaries(progress, bins, seen, progress.of(Histogram), quantiles, [rows])
 

@@ -13,8 +13,7 @@ from dask_zarrops.execute.reading import Values, strip_size, varying_shape
 from dask_zarrops.execute.scans.cells import Cells
 from dask_zarrops.execute.scans.elements import Elements
 from dask_zarrops.execute.scans.tables import ValueTables
-from dask_zarrops.kernels.backends import LanedCounts
-from dask_zarrops.kernels.batches import Batch, BatchPlace, Targets, TaskLabels
+from dask_zarrops.kernels.batches import Batch, BatchPlace, Targets
 from dask_zarrops.kernels.blocks import (
     Block,
     DType,
@@ -23,10 +22,9 @@ from dask_zarrops.kernels.blocks import (
     accumulator_for,
     flattened,
     is_narrow,
-    on_device,
 )
-from dask_zarrops.kernels.placement import Placement
-from dask_zarrops.kernels.residency import beside, copy_back
+from dask_zarrops.kernels.cuda.placement import Placement
+from dask_zarrops.kernels.protocol import LanedCounts
 from dask_zarrops.metrics import Meter
 from dask_zarrops.plan.aggregations import PlanSegment
 from dask_zarrops.plan.boxes import cut, placed, strips
@@ -36,9 +34,6 @@ from dask_zarrops.planner.requests import Scan
 from dask_zarrops.reducers.base import Partial, Reducers
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.grid import Region
-
-_GROUPED_DEVICE_VALUES = 1 << 24
-"""A batch by group makes several 64-bit arrays of its size, so on a device it has at most this many."""
 
 _MIN_RUN = 8192
 _VECTORISED_PER_OPERATION = 2
@@ -58,12 +53,11 @@ class Accumulator:
         groups: range | None,
         reducers: Mapping[int, Reducers],
         meter: Meter,
-        task_labels: TaskLabels | None = None,
+        placement: Placement,
     ) -> None:
-        self._compiled, self._meter, self._task_labels = scan.compiled, meter, task_labels
-        self._placement = Placement(scan.settings.device)
+        self._backend, self._meter, self.placement = scan.backend, meter, placement
         self._cells = {
-            number: Cells(scan.plan.aggregations[number], box, groups, own, scan.compiled)
+            number: Cells(scan.plan.aggregations[number], box, groups, own, scan.backend)
             for number, own in reducers.items()
             if own
         }
@@ -99,8 +93,8 @@ class Accumulator:
         for kept in dict.fromkeys(cells.kept for cells in everything):
             sharing = [cells for cells in everything if cells.kept == kept]
             if self._only_input and is_narrow(inputs[0].dtype) and _is_worth_a_table(sharing):
-                class_ends = _class_ends(sharing) if self._compiled else None
-                tables = ValueTables(prod(sharing[0].tile), self._compiled, class_ends)
+                class_ends = _class_ends(sharing) if self._backend.is_compiled else None
+                tables = ValueTables(prod(sharing[0].tile), self._backend, class_ends)
                 self._tabulated.append((tables, sharing))
             else:
                 self._direct += sharing
@@ -121,24 +115,18 @@ class Accumulator:
         """The caller may overwrite blocks on the host afterwards.
 
         ``host_labels`` stand in for the labels among the values. They may be masked, or strings,
-        so they are never sent to a device.
+        so they stay on the host.
         """
         started = perf_counter()
-        if has_device_blocks := any(map(on_device, values.values())):
-            values, unmasked = self._together(values, unmasked, host_labels is not None)
         if not box:
             box, values = (range(1),), {token: block.reshape(1) for token, block in values.items()}
             unmasked = None if unmasked is None else unmasked.reshape(1)
-        if has_device_blocks:
-            with beside(*values.values()):
-                self._add(box, values, unmasked, host_labels)
-        else:
-            self._add(box, values, unmasked, host_labels)
+        self._add(box, values, unmasked, host_labels)
         self._meter["kernel"] += perf_counter() - started
 
     def table_for(self, dtype: DType) -> LanedCounts | None:
         """The table that the compiled read loop may count into, if counting is all there is to do."""
-        if self._direct or self._placement.uploads or not self._compiled:
+        if self._direct or self.placement.uploads or not self._backend.is_compiled:
             return None
         ((tables, _),) = self._tabulated
         return cast(LanedCounts, tables.counter(0, dtype).table_for(np.empty(0, dtype)))
@@ -147,7 +135,7 @@ class Accumulator:
         """Flat values of the only input. Making a batch would add a tenth to a histogram's time."""
         (pack,) = values.values()
         stands_for_absent = pack.size != len(box[0])
-        if self._direct or self._placement.uploads or stands_for_absent:
+        if self._direct or self.placement.uploads or stands_for_absent:
             return self.add(box, values)
         started, ((tables, _),) = perf_counter(), self._tabulated
         tables.counter(0, pack.dtype).add(flattened(pack))
@@ -156,20 +144,15 @@ class Accumulator:
     def partials(self) -> dict[int, Partial]:
         self._flush()
         started = perf_counter()
-        copy_back()
+        self._backend.settle()
         found = {number: cells.partial() for number, cells in self._cells.items()}
         self._meter["kernel"] += perf_counter() - started
         return found
 
-    def _together(
-        self, values: Values, unmasked: Block | None, leaves_labels: bool
-    ) -> tuple[Values, Block | None]:
-        each = (cells.terms for cells in self._cells.values())
-        terms = (t for own in each for t in (replace(own, by=None) if leaves_labels else own))
-        tokens = [given.token for given in inputs_of(terms)]
-        blocks = [values[token] for token in tokens] + ([] if unmasked is None else [unmasked])
-        moved = self._placement.together(blocks)
-        return dict(zip(tokens, moved)), None if unmasked is None else moved[-1]
+    @property
+    def inputs_besides_labels(self) -> list[Input]:
+        terms = (replace(cells.terms, by=None) for cells in self._cells.values())
+        return inputs_of(term for own in terms for term in own)
 
     def _add(
         self, box: Region, values: Values, unmasked: Block | None, host_labels: HostArray | None
@@ -177,15 +160,15 @@ class Accumulator:
         shape, direct = grid.shape_of(box), self._direct
         for tables, sharing in self._tabulated:
             batch = Batch(
-                (values[self._only_input],), shape, sharing[0].targets(box), compiled=self._compiled
+                (values[self._only_input],), shape, sharing[0].targets(box), backend=self._backend
             )
             if unmasked is None and tables.accepts(batch):
-                self._placement.send(batch, tables.add)
+                self.placement.send(batch, tables.add)
             else:
                 direct = direct + sharing
         for strip in self._strips(shape, values) if direct else ():
             elements = Elements(
-                partial(_cut, values, strip), grid.shape_of(strip), None, self._compiled, self._uses
+                partial(_cut, values, strip), grid.shape_of(strip), None, self._backend, self._uses
             )
             own = placed(strip, box)
             valid, labels = (None if a is None else cut(a, strip) for a in (unmasked, host_labels))
@@ -195,8 +178,7 @@ class Accumulator:
 
     def _strips(self, shape: Shape, values: Values) -> Iterator[Region]:
         varying = varying_shape(values, len(shape))
-        if any(map(on_device, values.values())):
-            size = _GROUPED_DEVICE_VALUES if self._task_labels else prod(shape)
+        if size := self.placement.batch_size(values.values()):
             return strips(shape, shape, size)
         if prod(varying) <= self._strip_values:
             return iter([grid.whole(shape)])
@@ -226,7 +208,7 @@ class Accumulator:
         if terms.where is not None:
             own = elements.array(terms.where)
             where = own if where is None else where & own
-        if where is not None and where.size == 1 and not on_device(where):
+        if isinstance(where, np.ndarray) and where.size == 1:
             if where:
                 where = None
             elif cells.takes_tables:
@@ -242,25 +224,25 @@ class Accumulator:
             targets,
             where,
             weights,
-            self._compiled,
+            self._backend,
             labels,
             place=place,
-            task_labels=self._task_labels,
+            task_labels=self.placement.task_labels,
         )
         if elements.repeats is not None:
             cells.update(_weighed(batch, elements.repeats))
             return
         is_broadcast = batch.values.shape != batch.shape
-        if cells.takes_weights and is_broadcast and not on_device(batch.values):
+        if cells.takes_weights and is_broadcast and isinstance(batch.values, np.ndarray):
             batch = _collapsed(batch)
-        self._placement.send(batch, cells.add)
+        self.placement.send(batch, cells.add)
 
     def _flush(self) -> None:
         started = perf_counter()
         for tables, sharing in self._tabulated:
             for batch in tables.drained():
                 read = partial(_cut, {self._only_input: batch.values}, grid.whole(batch.shape))
-                elements = Elements(read, batch.shape, batch.weights, self._compiled, self._uses)
+                elements = Elements(read, batch.shape, batch.weights, self._backend, self._uses)
                 for cells in sharing:
                     self._feed(cells, elements, batch.targets)
                 elements.forget()

@@ -5,6 +5,7 @@ from math import prod
 import numpy as np
 
 from dask_zarrops.execute.scans.tables import ValueTables
+from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.batches import Batch, BatchPlace, Targets
 from dask_zarrops.kernels.blocks import (
     HostArray,
@@ -13,7 +14,6 @@ from dask_zarrops.kernels.blocks import (
 from dask_zarrops.plan.aggregations import Aggregation, Terms
 from dask_zarrops.plan.expressions import Expr
 from dask_zarrops.reducers.base import Partial, Reducers
-from dask_zarrops.reducers.groups.slots import in_groups
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.grid import Region
 
@@ -27,7 +27,7 @@ class Cells:
         box: Region,
         groups: range | None,
         reducers: Reducers,
-        compiled: bool,
+        backend: Backend,
     ) -> None:
         self.kept, self.box, self.reducers = frozenset(aggregation.kept), box, reducers
         self.is_wide = not is_narrow(aggregation.terms.columns[0].dtype)
@@ -43,7 +43,7 @@ class Cells:
         self._groups = None if self.needs_places else groups
         cells = prod(self.tile) * (1 if groups is None else len(groups))
         self._states = [reducer.start(cells) for reducer in reducers]
-        self._tables = ValueTables(prod(self.tile), compiled)
+        self._tables = ValueTables(prod(self.tile), backend)
 
     def targets(self, box: Region) -> Targets:
         if not self.kept:
@@ -56,8 +56,10 @@ class Cells:
     def add(self, batch: Batch) -> None:
         if self.prefers_tables and self._tables.accepts(batch):
             self._tables.add(batch)
-        elif own := batch if self._groups is None else in_groups(batch, self._slots_of):
-            self.update(own)
+        elif self._groups is None:
+            self.update(batch)
+        elif grouped := batch.kernels.grouped(batch, self._slots_of):
+            self.update(grouped)
 
     def place(self, box: Region) -> BatchPlace | None:
         if not self.needs_places:
@@ -65,7 +67,7 @@ class Cells:
         corner, origin = (tuple(span.start for span in own) for own in (box, self.box))
         return BatchPlace(corner, origin, grid.shape_of(self.box), tuple(sorted(self.kept)))
 
-    def _slots_of(self, codes: HostArray, compiled: bool) -> HostArray:
+    def _slots_of(self, codes: HostArray, backend: Backend) -> HostArray:
         assert self._groups is not None
         first, stop = self._groups.start, self._groups.stop
         return np.where((codes >= first) & (codes < stop), codes.astype(np.intp) - first, -1)

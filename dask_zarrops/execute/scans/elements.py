@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from dask_zarrops.kernels.backends import kernels_for
+from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import (
     Block,
     HostArray,
@@ -26,10 +26,10 @@ class Elements:
         read: Callable[[Input], Block],
         shape: Shape,
         repeats: HostArray | None,
-        compiled: bool,
+        backend: Backend,
         uses: Mapping[str, int],
     ) -> None:
-        self.shape, self.repeats, self._compiled = shape, repeats, compiled
+        self.shape, self.repeats, self._backend = shape, repeats, backend
         self.array, self._uses = Evaluator(read, len(shape), uses).array, uses
         self._selected: dict[str, Elements] = {}
 
@@ -52,14 +52,14 @@ class Elements:
                 flat = self._flat(block)
                 if keep.size == 1:
                     return flat[None, :count]
-                return kernels_for(flat, self._compiled).compress(flat, keep)[None]
+                return self._backend.kernels_for(flat).compress(flat, keep)[None]
 
             array, repeats = self.array, None if self.repeats is None else compressed(self.repeats)
             self._selected[condition.token] = Elements(
                 lambda given: compressed(array(given)),
                 (1, count),
                 repeats,
-                self._compiled,
+                self._backend,
                 self._uses,
             )
         return self._selected[condition.token]

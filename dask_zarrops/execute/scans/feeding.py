@@ -8,8 +8,9 @@ from math import prod
 import numpy as np
 
 from dask_zarrops.execute.reading import Reader, Values
-from dask_zarrops.kernels.backends import LanedCounts
+from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import unrepeated
+from dask_zarrops.kernels.protocol import LanedCounts
 from dask_zarrops.plan.boxes import cut
 from dask_zarrops.plan.expressions import Input
 from dask_zarrops.plan.sources import Node
@@ -51,7 +52,7 @@ def packs_in(
     array, region = given.source, given.indexed(box).region
     assert isinstance(array, StoredArray)
     tile = array.tile_shape(reader.tile_bytes)
-    for count, values in packs(array, region, tile, reader.meter, reader.compiled, table):
+    for count, values in packs(array, region, tile, reader.meter, reader.backend, table):
         yield (range(count),), {given.token: values}
     reader.meter["covered-bytes"] += prod(grid.shape_of(region)) * array.dtype.itemsize
 
@@ -78,7 +79,11 @@ def _as_they_come(
     flipped = tuple(a for a, span in enumerate(given.region) if span != given.positions[a])
     tile = windows.stored_shape(read)
     for box, block in chunks_in(
-        given.source, given.region, tile, reader.meter, windows.is_compiled
+        given.source,
+        given.region,
+        tile,
+        reader.meter,
+        Backend.COMPILED if windows.is_compiled else Backend.GENERIC,
     ):
         reader.meter["covered-bytes"] += block.nbytes
         values = given.arranged(unrepeated(np.flip(block, flipped) if flipped else block))

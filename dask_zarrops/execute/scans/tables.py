@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.batches import Batch, Targets
 from dask_zarrops.kernels.blocks import DType, HostArray, is_narrow
 from dask_zarrops.kernels.counter import ValueCounter
@@ -14,9 +15,9 @@ _MIN_ROW = 2048
 class ValueTables:
     """A count of every 8- or 16-bit value, for each of a few cells."""
 
-    def __init__(self, cells: int, compiled: bool, class_ends: HostArray | None = None) -> None:
+    def __init__(self, cells: int, backend: Backend, class_ends: HostArray | None = None) -> None:
         """See ``Kernels.ValueTable`` for ``class_ends``."""
-        self._cells, self._compiled, self._class_ends = cells, compiled, class_ends
+        self._cells, self._backend, self._class_ends = cells, backend, class_ends
         self._counters: dict[int, ValueCounter] = {}
 
     def accepts(self, batch: Batch) -> bool:
@@ -31,7 +32,7 @@ class ValueTables:
 
     def counter(self, cell: int, dtype: DType) -> ValueCounter:
         if cell not in self._counters:
-            self._counters[cell] = ValueCounter(dtype, self._compiled, self._class_ends)
+            self._counters[cell] = ValueCounter(dtype, self._backend, self._class_ends)
         return self._counters[cell]
 
     def drained(self) -> Iterator[Batch]:
@@ -43,5 +44,5 @@ class ValueTables:
                 continue
             targets = Targets.one(cell, self._cells)
             yield Batch(
-                (values[None],), (1, values.size), targets, None, counts[None], self._compiled
+                (values[None],), (1, values.size), targets, None, counts[None], self._backend
             )

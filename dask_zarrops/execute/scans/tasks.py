@@ -12,17 +12,15 @@ from dask_zarrops.allocator import reusing_memory
 from dask_zarrops.execute.pieces import Piece
 from dask_zarrops.execute.reading import Reader
 from dask_zarrops.execute.scans.accumulator import Accumulator
+from dask_zarrops.execute.scans.blocks import add_blocks
 from dask_zarrops.execute.scans.feeding import blocks_in, can_be_packed, packs_in
+from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import (
     Block,
     HostArray,
     Shape,
-    native,
-    on_device,
-    unrepeated,
 )
-from dask_zarrops.kernels.casts import as_declared
-from dask_zarrops.kernels.residency import staying
+from dask_zarrops.kernels.cuda.placement import Placement
 from dask_zarrops.metrics import Meter, metered
 from dask_zarrops.plan.boxes import intersection, placed, relative
 from dask_zarrops.plan.positions import put, taken
@@ -39,7 +37,6 @@ from dask_zarrops.reducers.base import (
     data_changed,
 )
 from dask_zarrops.reducers.extremes import all_joined
-from dask_zarrops.reducers.groups.resident import BlockLabels
 from dask_zarrops.storage.grid import Region
 
 Wanted: TypeAlias = dict[int, Reducers]
@@ -57,11 +54,11 @@ class Tile:
     """Along the kept axes, in the order that the scan has them."""
     order: tuple[int, ...]
     """Those axes in the order of the result."""
-    compiled: bool
+    backend: Backend
 
     def progress(self, extents: Extents, passes: Sequence[Found]) -> Progress:
         own = tuple(found.get(self.number, Partial()) for found in passes)
-        return Progress(prod(self.shape), own, extents, self.compiled)
+        return Progress(prod(self.shape), own, extents, self.backend)
 
 
 def first_reducers(*statistics: Statistic) -> Wanted:
@@ -90,10 +87,9 @@ def scan_box(scan: Scan, index: Shape, wanted: list[Wanted], given: list[Block])
     box, ndim = scan.boxes_read.box(index), len(scan.plan.shape)
     box, groups = box[:ndim], next(iter(box[ndim:]), None)
     errors = np.geterr()
-    with _scanning(scan) as meter:
-        accumulator = Accumulator(scan, box, groups, reducers, meter)
+    with _scanning(scan, box, groups, reducers) as (accumulator, meter):
         blocks = dict(zip(scan.operand_keys(index), given, strict=True))
-        reader = Reader(meter, scan.compiled, scan.settings.batch_bytes, blocks, errors)
+        reader = Reader(meter, scan.backend, scan.settings.batch_bytes, blocks, errors)
         for own in _boxes_with(groups, box, scan, reducers):
             _add_stored(scan, own, reader, accumulator)
         return accumulator.partials()
@@ -107,28 +103,18 @@ def scan_blocks(
     if not reducers:
         return {}
     boxes = [scan.boxes_read.box(index) for index in indices]
-    with _scanning(scan) as meter:
-        dtypes = [native(source.dtype) for source in scan.plan.blocks]
-        given = [[*map(as_declared, own, dtypes)] for own in given]
-        has_device_blocks = any(on_device(block) for own in given for block in own)
-        labels = None
-        if has_device_blocks and scan.plan.aggregations[0].terms.by:
-            labels = BlockLabels([_labels_among(own, scan) for own in given])
-        accumulator = Accumulator(scan, boxes[0], None, reducers, meter, labels)
-        for box, own in zip(boxes, given):
-            _add_blocks(scan, box, own, accumulator, meter)
+    with _scanning(scan, boxes[0], None, reducers) as (accumulator, meter):
+        add_blocks(scan, boxes, given, accumulator, meter)
         return accumulator.partials()
 
 
 @contextmanager
-def _scanning(scan: Scan) -> Iterator[Meter]:
-    with (
-        reusing_memory(),
-        metered() as meter,
-        np.errstate(all="ignore"),
-        staying(scan.device_bytes),
-    ):
-        yield meter
+def _scanning(
+    scan: Scan, box: Region, groups: range | None, reducers: Wanted
+) -> Iterator[tuple[Accumulator, Meter]]:
+    placement = Placement(scan.settings)
+    with reusing_memory(), metered() as meter, np.errstate(all="ignore"), placement.task():
+        yield Accumulator(scan, box, groups, reducers, meter, placement), meter
 
 
 def _together(wanted: Sequence[Wanted]) -> Wanted:
@@ -160,50 +146,6 @@ def _add_stored(scan: Scan, box: Region, reader: Reader, accumulator: Accumulato
         else:
             for window, values in blocks_in(own, inputs, reader, scan.windows_in(segment)):
                 accumulator.add(placed(window, both), values)
-
-
-def _add_blocks(
-    scan: Scan, box: Region, blocks: list[Block], accumulator: Accumulator, meter: Meter
-) -> None:
-    sources = scan.plan.blocks
-    spans = list(box)
-    for axis in range(len(box)):
-        lengths = {b.shape[axis] for b, s in zip(blocks, sources) if s.chunks[axis] != (1,)}
-        is_kept = accumulator.needs_places or any(axis in a.kept for a in scan.plan.aggregations)
-        if len(lengths | {len(box[axis])} if is_kept else lengths) > 1:
-            shapes = " and ".join(str(block.shape) for block in blocks)
-            raise ValueError(
-                f"the arrays must have one shape, with the chunks that they declare, but their "
-                f"blocks have shapes {shapes}"
-            )
-        spans[axis] = (
-            box[axis] if is_kept else range(max(lengths or {b.shape[axis] for b in blocks}))
-        )
-    if not all(spans):
-        return
-    masks = [np.ma.getmaskarray(block) for block in blocks if np.ma.isMaskedArray(block)]
-    unmasked = ~np.logical_or.reduce(np.broadcast_arrays(*masks)) if masks else None
-    by_name = {
-        source.token: block
-        if on_device(block)
-        else np.ma.getdata(block)
-        if masks
-        else unrepeated(block)
-        for source, block in zip(sources, blocks)
-    }
-    inputs = accumulator.begin(scan.plan.segments[0])
-    meter["covered-bytes"] += blocks[0].nbytes
-    values = {given.token: by_name[given.source.token] for given in inputs}
-    labels = _labels_among(blocks, scan)
-    stay_apart = np.ma.is_masked(labels) or (any(map(on_device, blocks)) and not on_device(labels))
-    accumulator.move_to(box)
-    accumulator.add(tuple(spans), values, unmasked, labels if stay_apart else None)
-
-
-def _labels_among(blocks: list[Block], scan: Scan) -> Block | None:
-    if (by := scan.plan.aggregations[0].terms.by) is None:
-        return None
-    return blocks[[source.token for source in scan.plan.blocks].index(by.inputs[0].source.token)]
 
 
 def merge(numbers: Sequence[int], wanted: list[Wanted], *parts: Found) -> Found:

@@ -1,5 +1,7 @@
 """The kernels as Numba loops, for NumPy blocks."""
 
+# ruff: noqa: F401
+
 from dask_zarrops.kernels.cpu.cells import add_extremes, add_moments, add_sums
 from dask_zarrops.kernels.cpu.counting import (
     ValueTable,
@@ -12,22 +14,12 @@ from dask_zarrops.kernels.cpu.counting import (
     select_keys,
 )
 from dask_zarrops.kernels.cpu.groups import find_runs, find_spans, mark_new
-from dask_zarrops.kernels.generic.counting import with_extremes
-
-__all__ = [
-    "ValueTable",
-    "add_at",
-    "add_extremes",
-    "add_moments",
-    "add_sums",
-    "compress",
-    "count_keys",
-    "count_slots",
-    "distinct",
-    "find_runs",
-    "find_slots",
-    "find_spans",
-    "mark_new",
-    "select_keys",
-    "with_extremes",
-]
+from dask_zarrops.kernels.generic import (
+    add_by_group,
+    add_outlines,
+    collect,
+    collect_in_spans,
+    count_in_spans,
+    grouped,
+    with_extremes,
+)

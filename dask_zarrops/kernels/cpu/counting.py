@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from dask_zarrops.kernels.blocks import DType, HostArray, bits_of
+from dask_zarrops.kernels.blocks import DType, HostArray, Receiver, bits_of, is_narrow
 from dask_zarrops.kernels.cpu import counting_loops as loops
 from dask_zarrops.kernels.cuts import Cuts
 from dask_zarrops.kernels.generic import counting as generic
 from dask_zarrops.kernels.keys import KeyCounts, KeyRanges, key_masks
-from dask_zarrops.kernels.residency import Receiver
 
 _LANE_CAPACITY = (1 << 32) - 1
 _MAX_HASHED = 1 << 16
@@ -107,7 +106,9 @@ def _is_word(dtype: DType) -> bool:
     return dtype.kind in "biuf" and dtype.itemsize <= 8
 
 
-def distinct(values: HostArray, receiver: Receiver) -> None:
+def distinct(values: HostArray, receiver: Receiver, weights: HostArray | None = None) -> None:
+    if weights is not None or is_narrow(values.dtype):
+        return generic.distinct(values, receiver, weights)
     keys, counts, done = loops.hash_count(bits_of(values), _MAX_HASHED)
     if done < values.size:  # Sorting beats a hash table that has outgrown the cache.
         return generic.distinct(values, receiver)

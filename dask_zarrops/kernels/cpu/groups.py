@@ -28,7 +28,8 @@ def mark_new(labels: HostArray, table: HostArray, unknown: int) -> HostArray:
 
 def find_spans(keys: HostArray, cells: HostArray, spans: KeySpans) -> HostArray:
     found = np.empty(keys.size, np.intp)
-    loops.span_numbers(keys, np.require(cells, requirements="W"), *spans, found)
+    cells = np.require(cells, requirements="W")
+    loops.span_numbers(keys, cells, spans.firsts, spans.lows, spans.highs, found)
     return found
 
 

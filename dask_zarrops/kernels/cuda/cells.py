@@ -9,8 +9,8 @@ from dask_zarrops.kernels.blocks import Block, HostArray, flattened
 from dask_zarrops.kernels.cuda import groups
 from dask_zarrops.kernels.cuda.counting import with_extremes
 from dask_zarrops.kernels.cuda.launch import device_of, launch_sized
+from dask_zarrops.kernels.cuda.residency import beside, uploaded, when_copied
 from dask_zarrops.kernels.generic import cells as generic
-from dask_zarrops.kernels.residency import beside, uploaded, when_copied
 
 _NO_VALUES = np.zeros(2)
 

@@ -8,11 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from dask_zarrops.kernels.blocks import Block, DType, Filtered, HostArray, arrays_in, bits_of
+from dask_zarrops.kernels.blocks import (
+    Block,
+    DType,
+    Filtered,
+    HostArray,
+    arrays_in,
+    bits_of,
+    is_narrow,
+)
 from dask_zarrops.kernels.cuda.launch import NULL, device_of
+from dask_zarrops.kernels.cuda.residency import beside, copy_back, total_for, uploaded, when_copied
 from dask_zarrops.kernels.cuts import Cuts
 from dask_zarrops.kernels.keys import KeyCounts, KeyRanges, from_keys
-from dask_zarrops.kernels.residency import beside, copy_back, total_for, uploaded, when_copied
 
 _NO_EXTREMES = np.array([2**64 - 1, 0, 0], np.uint64)
 
@@ -83,8 +91,20 @@ def widened(values: Block, dtype: DType) -> Block:
         return out
 
 
-def with_extremes(values: Block, use: Callable[[HostArray, bool], object]) -> None:
+def with_extremes(
+    values: Block, use: Callable[[HostArray, bool], object], finite: bool = False
+) -> None:
     dtype = values.dtype
+    if is_narrow(dtype):
+        wide = values.astype(np.float32)
+        return with_extremes(wide, lambda ends, has_nan: use(ends.astype(dtype), has_nan), finite)
+    if finite and dtype.kind == "f":
+        # To see whether there are infinities would mean waiting, so it always looks a second time.
+        with_extremes(values, lambda ends, has_nan: use(ends[:0], has_nan))
+        numbers, *keep = arrays_in(values)
+        numbers = np.where(np.isinf(numbers), dtype.type(np.nan), numbers)
+        numbers = Filtered(numbers, *keep) if keep else numbers
+        return with_extremes(numbers, lambda ends, _: use(ends, False))
 
     def converted(found: HostArray) -> None:
         least, greatest, has_nan = found.tolist()

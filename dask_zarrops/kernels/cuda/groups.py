@@ -1,16 +1,18 @@
 """Reducing a CuPy batch by group, into states that stay on the device."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from dask_zarrops.kernels.batches import Batch, Moments
-from dask_zarrops.kernels.blocks import Block, Filtered, HostArray, namespace
+from dask_zarrops.kernels.batches import Batch, Moments, Outlines, positions
+from dask_zarrops.kernels.blocks import Block, Filtered, HostArray, Receiver, namespace
 from dask_zarrops.kernels.cuda.counting import add_at, add_on_device, widened
 from dask_zarrops.kernels.cuda.launch import device_of
+from dask_zarrops.kernels.cuda.listing import collect_pairs
+from dask_zarrops.kernels.cuda.residency import accumulating, key_of, uploaded, when_copied
 from dask_zarrops.kernels.generic.cells import moments_for, valid_in
 from dask_zarrops.kernels.keys import KeySpans, from_keys, to_keys
-from dask_zarrops.kernels.residency import accumulating, key_of, uploaded, when_copied
 
 
 def members(batch: Batch, skipna: bool = False) -> Filtered:
@@ -80,3 +82,44 @@ def find_spans(keys: Block, cells: Block, spans: KeySpans) -> Block:
         arguments = own, uploaded(spans.firsts, keys), lows, highs, found
         device.run("find_spans", (word,), cells, *arguments)
         return found
+
+
+def add_by_group(batch: Batch, sums: HostArray) -> None:
+    cells = members(batch)
+    places = cells.values * np.uint32(sums.shape[1]) + batch.flat(batch.values)
+    add_at(Filtered(places, cells.keep), None, sums.reshape(-1))
+
+
+def add_outlines(batch: Batch, state: Outlines) -> None:
+    """Take grouped sums and extremes of the elements' positions."""
+    assert batch.place is not None
+    corner, batch = batch.place.corner, replace(batch, where=None)
+    add_sums(batch, None, state.areas, skipna=False)
+    for column, axis in enumerate(range(len(batch.shape))[-state.sums.shape[1] :]):
+        along = positions(batch.shape, axis, batch.values) + corner[axis]
+        starts, stops = (replace(batch, columns=(own,)) for own in (along, along + 1))
+        add_sums(starts, state.sums[:, column], None, skipna=False)
+        add_extremes(starts, state.starts[:, column], greatest=False, skipna=False)
+        add_extremes(stops, state.stops[:, column], greatest=True, skipna=False)
+
+
+def count_in_spans(batch: Batch, spans: KeySpans, counts: HostArray) -> None:
+    assert spans.shifts is not None
+    which, keys = _in_spans(batch, spans)
+    lows, shifts = (uploaded(table, keys)[which.values] for table in (spans.lows, spans.shifts))
+    places = which.values * counts.shape[1] + ((keys - lows) >> shifts).astype(np.intp)
+    add_at(Filtered(places.astype(np.uint32), which.keep), None, counts.reshape(-1))
+
+
+def collect_in_spans(batch: Batch, spans: KeySpans, room: int, receiver: Receiver) -> None:
+    def use(pairs: HostArray) -> None:
+        receiver.use(pairs[:, 0].astype(np.intp), pairs[:, 1].astype(spans.lows.dtype), None)
+
+    collect_pairs(*_in_spans(batch, spans), room, Receiver(receiver.key, use))
+
+
+def _in_spans(batch: Batch, spans: KeySpans) -> tuple[Filtered, Block]:
+    """Return the span of each element that is in one, and every element's key."""
+    keys = to_keys(batch.flat(batch.values))
+    which = find_spans(keys, members(batch), spans)
+    return Filtered(np.maximum(which, 0), which >= 0), keys

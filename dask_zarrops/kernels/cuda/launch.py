@@ -12,7 +12,7 @@ import numpy as np
 
 from dask_zarrops.errors import DeviceError
 from dask_zarrops.kernels.blocks import Block, DType, Filtered, namespace
-from dask_zarrops.kernels.residency import beside
+from dask_zarrops.kernels.cuda.residency import beside
 
 OPTIONS = ("--std=c++17",)
 
@@ -34,10 +34,10 @@ INSTANTIATIONS = frozenset(
         (["add_at"], ["u64", "f64"]),
         (["extremes", "deviations"], list(_WIDE)),
         (["count_keys", "select_keys"], [f"{t}, {key}" for t, key in _WIDE.items()]),
-        (["raise_at", "find_spans"], ["u32", "u64"]),
+        (["raise_at", "find_spans", "count_distinct"], ["u32", "u64"]),
         (["append_pairs"], ["u64"]),
         (["widen_all"], ["f32"]),
-        (["count_distinct", "find_other"], ["u8", "u16", "u32", "u64"]),
+        (["find_other"], ["u8", "u16", "u32", "u64"]),
     ]
     for kernel in kernels
     for arguments in choices

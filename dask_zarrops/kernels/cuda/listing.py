@@ -9,18 +9,30 @@ from functools import partial
 
 import numpy as np
 
-from dask_zarrops.kernels.blocks import Block, DType, Filtered, HostArray, bits_of, namespace
-from dask_zarrops.kernels.cuda.launch import device_of
-from dask_zarrops.kernels.keys import KeyRanges
-from dask_zarrops.kernels.residency import (
+from dask_zarrops.kernels.blocks import (
+    Block,
+    DType,
+    Filtered,
+    HostArray,
     Receiver,
+    accumulator_for,
+    bits_of,
+    is_narrow,
+    namespace,
+)
+from dask_zarrops.kernels.cuda.counting import add_at
+from dask_zarrops.kernels.cuda.launch import device_of
+from dask_zarrops.kernels.cuda.residency import (
     accumulating,
+    after_copying,
     beside,
     copy_back,
     hold,
     uploaded,
     when_copied,
 )
+from dask_zarrops.kernels.generic.counting import listed_patterns
+from dask_zarrops.kernels.keys import KeyRanges
 
 _TABLE_ROOMS = (1 << 17, 1 << 21, 1 << 24)
 """The distinct values that a hash table holds on each try. The last is above ``max-distinct``'s default."""
@@ -78,7 +90,39 @@ def collect_pairs(firsts: Filtered, seconds: Block, room: int, receiver: Receive
         pairs.add_pairs(firsts.astype(_WORD), seconds.astype(_WORD))
 
 
-def distinct(values: Block, receiver: Receiver) -> None:
+def collect(values: Block, receiver: Receiver) -> None:
+    distinct(values, Receiver(receiver.key, lambda found, _: receiver.use(found)))
+
+
+def distinct(values: Block, receiver: Receiver, weights: Block | None = None) -> None:
+    if is_narrow(values.dtype):
+        _count_patterns(values, receiver, weights)
+    elif weights is not None:
+        when_copied(receiver.use, values, weights)
+    else:
+        _count_by_hashing(values, receiver)
+
+
+def _count_patterns(values: Block, receiver: Receiver, weights: Block | None) -> None:
+    """Add 8- or 16-bit values to a table of all bit patterns, and their weights to another."""
+    dtype, size = values.dtype, 1 << 8 * values.dtype.itemsize
+
+    def make() -> tuple[HostArray, HostArray]:
+        counts = np.zeros(size, np.int64)
+        return counts, counts if weights is None else np.zeros(size, accumulator_for(weights.dtype))
+
+    def close(tables: tuple[HostArray, HostArray]) -> None:
+        after_copying(lambda: receiver.use(*listed_patterns(*tables, dtype)))
+
+    key = receiver.key, weights is None
+    with beside(values), accumulating(key, values, make, close) as (counts, sums):
+        slots = bits_of(values).astype(np.uint32)
+        add_at(slots, None, counts)
+        if weights is not None:
+            add_at(slots, weights, sums)
+
+
+def _count_by_hashing(values: Block, receiver: Receiver) -> None:
     """The blocks are only held until the task ends, since a table that fills has to start again."""
     dtype = values.dtype
 

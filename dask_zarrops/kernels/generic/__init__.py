@@ -1,9 +1,12 @@
 """The kernels as plain array functions: the reference, and what small jobs use."""
 
+# ruff: noqa: F401
+
 from dask_zarrops.kernels.generic.cells import add_extremes, add_moments, add_sums
 from dask_zarrops.kernels.generic.counting import (
     ValueTable,
     add_at,
+    collect,
     compress,
     count_keys,
     count_slots,
@@ -12,22 +15,13 @@ from dask_zarrops.kernels.generic.counting import (
     select_keys,
     with_extremes,
 )
-from dask_zarrops.kernels.generic.groups import find_runs, find_spans, mark_new
-
-__all__ = [
-    "ValueTable",
-    "add_at",
-    "add_extremes",
-    "add_moments",
-    "add_sums",
-    "compress",
-    "count_keys",
-    "count_slots",
-    "distinct",
-    "find_runs",
-    "find_slots",
-    "find_spans",
-    "mark_new",
-    "select_keys",
-    "with_extremes",
-]
+from dask_zarrops.kernels.generic.groups import (
+    add_by_group,
+    add_outlines,
+    collect_in_spans,
+    count_in_spans,
+    find_runs,
+    find_spans,
+    mark_new,
+)
+from dask_zarrops.kernels.generic.labels import grouped

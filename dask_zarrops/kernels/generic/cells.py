@@ -1,18 +1,25 @@
 """Reducing a NumPy or CuPy batch along its axes. Only the reduced values reach the host."""
 
 from contextlib import AbstractContextManager, nullcontext
-from functools import reduce
+from math import prod
 
 import numpy as np
 
 from dask_zarrops.kernels.batches import Batch, Moments, NaNs
-from dask_zarrops.kernels.blocks import Block, DType, HostArray, is_narrow, namespace, on_device
+from dask_zarrops.kernels.blocks import Block, DType, HostArray, namespace, on_device
+from dask_zarrops.kernels.cuda.residency import accumulating, key_of, total_for, when_copied
 from dask_zarrops.kernels.generic import groups
-from dask_zarrops.kernels.generic.windows import reduced_windows
-from dask_zarrops.kernels.residency import accumulating, key_of, total_for, when_copied
 
 SHORT_ROW = 16
 """With fewer values along the last axis, starting a loop for each row costs more than the row."""
+
+_BETTER: dict[tuple[bool, bool], np.ufunc] = {
+    (False, False): np.minimum,
+    (False, True): np.fmin,
+    (True, False): np.maximum,
+    (True, True): np.fmax,
+}
+"""By whether the greatest is sought, and whether NaN is skipped."""
 
 
 def add_sums(batch: Batch, totals: HostArray | None, counts: HostArray | None, nans: NaNs) -> None:
@@ -69,20 +76,19 @@ def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -
     if batch.groups:
         members = groups.members(batch, valid_in(batch, skipna))
         return groups.add_extremes(members, state, greatest, skipna)
-    values = batch.values
-    better: np.ufunc = np.maximum if greatest else np.minimum
+    values, axes = batch.values, tuple(a for a in batch.reduced if batch.values.shape[a] > 1)
+    skipna &= values.dtype.kind == "f"
+    better = _BETTER[greatest, skipna]
+    if batch.where is None and _has_short_rows(values, axes):
+        # Multiplying makes a signalling NaN quiet, which fmin would otherwise let win.
+        found = _by_layers(values * 1 if skipna else values, axes, better, values.dtype)
+        return _merge(state, batch, found, better)
     if (valid := valid_in(batch, skipna)) is not None:
         values = np.where(valid, values, worst(values.dtype, greatest))
-    found = values
-    if axes := tuple(axis for axis in batch.reduced if values.shape[axis] > 1):
-        if 1 < values.shape[-1] < SHORT_ROW and not on_device(values):
-            found = _folded(values, better, axes)
-        else:
-            found = (values.max if greatest else values.min)(axis=axes, keepdims=True)
-    if valid is not None and skipna and state.dtype.kind == "f":
+    found = (values.max if greatest else values.min)(axis=batch.reduced, keepdims=True)
+    if valid is not None and skipna:
         has_any = valid.max(axis=batch.reduced, keepdims=True)
         found = np.where(has_any, found, found.dtype.type(np.nan))
-        better = np.fmax if greatest else np.fmin
     _merge(state, batch, found, better)
 
 
@@ -93,18 +99,15 @@ def worst(dtype: DType, greatest: bool) -> np.generic:
     return dtype.type(not greatest if dtype.kind == "b" else -np.inf if greatest else np.inf)
 
 
-def _folded(values: Block, better: np.ufunc, axes: tuple[int, ...]) -> Block:
-    """The extremes along some axes, by comparing halves or columns of the array.
-
-    NumPy would reduce one short row at a time. Halves may overlap, which changes no extreme.
-    """
-    for axis in axes:
-        if axis == values.ndim - 1:
-            return reduce(better, np.split(values, values.shape[axis], axis))
-        while (length := values.shape[axis]) > 1:
-            before, half = (slice(None),) * axis, (length + 1) // 2
-            values = better(values[*before, :half], values[*before, -half:])
-    return values
+def _has_short_rows(values: Block, axes: tuple[int, ...]) -> bool:
+    """Whether NumPy's own reduction would spend its time starting loops, as over small windows."""
+    size = prod(values.shape[axis] for axis in axes)
+    is_windows = values.ndim - 1 in axes and values.ndim - 2 not in axes
+    return (
+        bool(axes)
+        and not on_device(values)
+        and (values.shape[-1] < SHORT_ROW or size < SHORT_ROW or is_windows)
+    )
 
 
 def valid_in(batch: Batch, skipna: bool) -> Block | None:
@@ -128,12 +131,38 @@ def _summed(batch: Batch, values: Block, valid: Block | None, dtype: DType) -> B
         values = values.astype(dtype, copy=False) * batch.weights.astype(dtype, copy=False)
     if valid is not None:
         values = np.where(valid, values, values.dtype.type(0))
-    is_short = is_narrow(values.dtype) and batch.size < batch.targets.size << 15
-    if is_short and dtype.kind in "iu" and np.can_cast(values.dtype, dtype):
-        dtype = np.dtype(f"{dtype.kind}4")  # It cannot overflow, and is twice as fast.
-    if batch.reduced and batch.size < SHORT_ROW * batch.targets.size and not on_device(values):
-        sums = reduced_windows(
-            batch.expanded(values)[None], tuple(a + 1 for a in batch.reduced), np.add, dtype
-        )
-        return sums.reshape(batch.targets.shape)
-    return batch.expanded(values).sum(axis=batch.reduced, dtype=dtype, keepdims=True)
+    values = batch.expanded(values)
+    if values.dtype.kind in "biu" and dtype.kind in "iu" and np.can_cast(values.dtype, dtype):
+        dtype = _narrowest_for_sum(values.dtype, batch.size // batch.targets.size) or dtype
+    if _has_short_rows(values, batch.reduced):
+        return _by_layers(values, batch.reduced, np.add, dtype)
+    return values.sum(axis=batch.reduced, dtype=dtype, keepdims=True)
+
+
+def _narrowest_for_sum(dtype: DType, count: int) -> DType | None:
+    """Return the narrowest dtype in which that many values cannot overflow, which is the fastest."""
+    farthest = 1 if dtype.kind == "b" else np.iinfo(dtype).min or np.iinfo(dtype).max
+    exact = np.min_scalar_type(farthest * count)
+    return exact if exact.itemsize < 8 and exact.kind in "iu" else None
+
+
+def _by_layers(block: HostArray, axes: tuple[int, ...], ufunc: np.ufunc, dtype: DType) -> HostArray:
+    """Return ``ufunc.reduce`` with ``keepdims``, over rising axes. The result may be a view.
+
+    Each axis in turn is a few operations on long rows, and the innermost, whose rows are strided,
+    comes when the least is left.
+    """
+    for axis in axes:
+        while block.shape[axis] > SHORT_ROW and 1 < prod(block.shape[axis + 1 :]) < SHORT_ROW:
+            half = block.shape[axis] // 2
+            first, second, odd = np.split(block, [half, 2 * half], axis)
+            halved = ufunc(first, second, dtype=dtype, casting="unsafe")
+            block = np.concatenate([halved, odd], axis, dtype=dtype, casting="unsafe")
+        if block.shape[axis] > SHORT_ROW:
+            block = ufunc.reduce(block, axis, dtype, keepdims=True)
+        elif block.shape[axis] > 1:
+            first, second, *others = np.split(block, block.shape[axis], axis)
+            block = ufunc(first, second, dtype=dtype, casting="unsafe")
+            for layer in others:
+                ufunc(block, layer, out=block, dtype=dtype, casting="unsafe")
+    return block

@@ -4,11 +4,19 @@ from collections.abc import Callable
 
 import numpy as np
 
-from dask_zarrops.kernels.blocks import HostArray, bits_of
+from dask_zarrops.kernels.blocks import (
+    DType,
+    HostArray,
+    Receiver,
+    accumulator_for,
+    bits_of,
+    is_narrow,
+)
 from dask_zarrops.kernels.cuts import Cuts
 from dask_zarrops.kernels.keys import KeyCounts, KeyRanges, to_keys
-from dask_zarrops.kernels.residency import Receiver
 
+SPARSE_VALUES = 1 << 15
+"""Up to this many 8- or 16-bit values are sooner sorted than counted in a table."""
 _MIN_FOR_TABLE = 1 << 12
 """Fewer 16-bit values are searched for sooner than a table of all their slots is made."""
 
@@ -54,24 +62,55 @@ def add_at(slots: HostArray, weights: HostArray | None, sums: HostArray) -> None
     np.add.at(sums, slots, sums.dtype.type(1) if weights is None else weights.astype(sums.dtype))
 
 
-def extremes(values: HostArray) -> tuple[HostArray, bool]:
+def extremes(values: HostArray, finite: bool = False) -> tuple[HostArray, bool]:
+    """Return the least and the greatest number, if there is one, and whether there is a NaN."""
+    if not values.size:
+        return values.copy(), False
     least = values.min()
-    if least == least:
-        return np.array([least, values.max()]), False
-    numbers = values[values == values]  # fmin lets a signalling NaN displace what came before.
-    return np.array([numbers.min(), numbers.max()]) if numbers.size else numbers, True
+    if least != least:  # fmin lets a signalling NaN displace what came before.
+        return extremes(values[values == values], finite)[0], True
+    ends = np.array([least, values.max()])
+    if finite and np.isinf(ends).any():
+        return extremes(values[~np.isinf(values)])
+    return ends, False
 
 
-def with_extremes(values: HostArray, use: Callable[[HostArray, bool], object]) -> None:
-    use(*extremes(values))
+def with_extremes(
+    values: HostArray, use: Callable[[HostArray, bool], object], finite: bool = False
+) -> None:
+    use(*extremes(values, finite))
 
 
 def compress(values: HostArray, keep: HostArray) -> HostArray:
     return values[keep]
 
 
-def distinct(values: HostArray, receiver: Receiver) -> None:
-    receiver.use(*np.unique(values, return_counts=True))
+def distinct(values: HostArray, receiver: Receiver, weights: HostArray | None = None) -> None:
+    if is_narrow(values.dtype) and values.size > SPARSE_VALUES:
+        sums = counts = np.bincount(bits_of(values))
+        if weights is not None:
+            add_at(
+                bits_of(values),
+                weights,
+                sums := np.zeros(counts.size, accumulator_for(weights.dtype)),
+            )
+        receiver.use(*listed_patterns(counts, sums, values.dtype))
+    elif weights is not None:
+        receiver.use(values.copy(), weights.copy())
+    else:
+        receiver.use(*np.unique(values, return_counts=True))
+
+
+def listed_patterns(
+    counts: HostArray, sums: HostArray, dtype: DType
+) -> tuple[HostArray, HostArray]:
+    """Return the values whose bit patterns were counted, and the sum for each."""
+    present = np.flatnonzero(counts)
+    return present.astype(f"u{dtype.itemsize}").view(dtype), sums[present]
+
+
+def collect(values: HostArray, receiver: Receiver) -> None:
+    receiver.use(values.copy())
 
 
 def count_keys(

@@ -1,12 +1,13 @@
 """Reducing a NumPy batch by group, an element at a time."""
 
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
 
-from dask_zarrops.kernels.batches import Batch, Moments
-from dask_zarrops.kernels.blocks import HostArray
-from dask_zarrops.kernels.keys import KeySpans
+from dask_zarrops.kernels.batches import Batch, Moments, Outlines
+from dask_zarrops.kernels.blocks import HostArray, Receiver
+from dask_zarrops.kernels.keys import KeySpans, to_keys
 
 
 class Members(NamedTuple):
@@ -77,3 +78,49 @@ def find_spans(keys: HostArray, cells: HostArray, spans: KeySpans) -> HostArray:
             (further < stop) & (spans.lows.take(further, mode="clip") <= keys), further, found
         )
     return np.where((found >= first) & (keys <= spans.highs[found]), found, -1)
+
+
+def add_by_group(batch: Batch, sums: HostArray) -> None:
+    cells, slots, weights = members(batch, batch.where)
+    places = (cells * sums.shape[1] + slots).astype(np.uint32)
+    batch.kernels.add_at(places, weights, sums.reshape(-1))
+
+
+def add_outlines(batch: Batch, state: Outlines) -> None:
+    """Work from the runs of labels along the last axis."""
+    runs, place, ndim = batch.groups, batch.place, state.sums.shape[1]
+    assert runs is not None
+    assert place is not None
+    used = np.flatnonzero(runs.slots >= 0)
+    lengths, ones = runs.starts[used + 1] - runs.starts[used], np.int64(1)
+    positions = np.unravel_index(runs.starts[used], runs.shape)[-ndim:]
+    for channel in batch.targets.numbers().flat:
+        cells = runs.slots[used] * prod(batch.targets.tile) + channel
+        np.add.at(state.areas, cells, lengths)
+        for axis, (own, corner) in enumerate(zip(positions, place.corner[-ndim:])):
+            starts, extents = own + corner, lengths if axis == ndim - 1 else ones
+            at = cells * ndim + axis
+            np.add.at(state.sums.reshape(-1), at, (starts + (extents - 1) / 2) * lengths)
+            np.minimum.at(state.starts.reshape(-1), at, starts)
+            np.maximum.at(state.stops.reshape(-1), at, starts + extents)
+
+
+def count_in_spans(batch: Batch, spans: KeySpans, counts: HostArray) -> None:
+    assert spans.shifts is not None
+    which, keys, weights = _in_spans(batch, spans)
+    buckets = ((keys - spans.lows[which]) >> spans.shifts[which]).astype(np.intp)
+    places = which * counts.shape[1] + buckets
+    np.add.at(counts.reshape(-1), places, 1 if weights is None else weights)
+
+
+def collect_in_spans(batch: Batch, spans: KeySpans, room: int, receiver: Receiver) -> None:
+    receiver.use(*_in_spans(batch, spans))
+
+
+def _in_spans(batch: Batch, spans: KeySpans) -> tuple[HostArray, HostArray, HostArray | None]:
+    """Return the span, the key and the weight of each element that is in a span."""
+    cells, values, weights = members(batch, batch.where)
+    keys = to_keys(values)
+    which = batch.kernels.find_spans(keys, cells, spans)
+    inside = np.flatnonzero(which >= 0)
+    return which[inside], keys[inside], None if weights is None else weights[inside]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import DType, HostArray, Shape
 from dask_zarrops.plan.boxes import relative, slices_of
 from dask_zarrops.plan.grids import Partition, cell_numbers
@@ -71,7 +72,7 @@ class MapBlocks(Node):
             for _, blocks, follows in self.arguments
         ]
 
-    def evaluate(self, box: Region, values: Sequence[HostArray], compiled: bool) -> HostArray:
+    def evaluate(self, box: Region, values: Sequence[HostArray], backend: Backend) -> HostArray:
         index = next(self.partition.meeting(box))
         whole, block = self.partition.box(index), self.function(index, values)
         if type(block) is not np.ndarray or (block.dtype, block.shape) != (

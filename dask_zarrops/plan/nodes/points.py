@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import DType, HostArray
 from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.positions import Picks
@@ -49,7 +50,7 @@ class Points(Node):
         along = (self.coordinates.get(axis) for axis in range(len(self.view.shape)))
         return [[next(others) if indices is None else around(indices) for indices in along]]
 
-    def evaluate(self, box: Region, values: Sequence[HostArray], compiled: bool) -> HostArray:
+    def evaluate(self, box: Region, values: Sequence[HostArray], backend: Backend) -> HostArray:
         wanted = [indices[box[0].start : box[0].stop] for indices in self.coordinates.values()]
         block = np.moveaxis(values[0], list(self.coordinates), range(len(wanted)))
         return block[tuple(indices - indices.min() for indices in wanted)]

@@ -1,13 +1,15 @@
-"""A reduction that runs inside the task that uses it, as one over ploidy or longitude can."""
+"""A reduction that runs inside the task that uses it, as a coarsening or one over ploidy can."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
+from operator import itemgetter
 
 import numpy as np
 from dask.base import tokenize
 
+from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.batches import Batch, BatchPlace, Targets
 from dask_zarrops.kernels.blocks import DType, HostArray, Shape
 from dask_zarrops.plan.aggregations import Terms
@@ -16,6 +18,7 @@ from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.sources import Node, Spans, digest
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.reducers.base import VALUES, Partial, Progress, Statistic
+from dask_zarrops.reducers.groups.grouping import Grouping
 from dask_zarrops.storage.grid import Region, shape_of
 
 _STRIP_CELLS = 1 << 18
@@ -27,25 +30,26 @@ class Reduce(Node):
     """The statistic takes one pass, and the terms have no labels and no selection."""
 
     terms: Terms[ArrayView]
-    kept: tuple[int, ...]
-    """In rising order. They are the node's axes."""
+    grouping: Grouping
+    """Its kept axes, in rising order, are the node's."""
     statistic: Statistic
     partition: Partition
     cast_to: DType | None = None
 
     @property
     def name(self) -> str:
-        return self.statistic.label
+        return "coarsen" if self.grouping.windows else self.statistic.label
 
     @cached_property
     def token(self) -> str:
         views = self.terms.mapped(lambda view: view.token)
-        return digest(views, self.kept, tokenize(self.statistic), self.partition, self.cast_to)
+        return digest(views, self.grouping, tokenize(self.statistic), self.partition, self.cast_to)
 
     @cached_property
     def dtype(self) -> DType:
-        samples = [np.ones((1,) * len(view.shape), view.dtype) for view in self.inputs]
-        return self._reduced(samples, compiled=False).dtype
+        shape = self.grouping.windows or (1,) * len(self.inputs[0].shape)
+        samples = self.terms.mapped(lambda view: np.ones(shape, view.dtype))
+        return self.cast_to or reduced(samples, self.grouping, self.statistic).dtype
 
     @property
     def inputs(self) -> tuple[ArrayView, ...]:
@@ -57,46 +61,84 @@ class Reduce(Node):
         return prod(self.inputs[0].shape) // prod(self.shape)
 
     def spans_behind(self, spans: Sequence[Spans]) -> list[list[Spans]]:
-        along, lines = dict(zip(self.kept, spans)), tuple(own.line for own in spans)
+        if windows := self.grouping.windows:
+            spans = [
+                Spans(line, n * starts, n * stops)
+                for (line, starts, stops), n in zip(spans, windows)
+            ]
+        along, lines = dict(zip(self.grouping.kept, spans)), tuple(own.line for own in spans)
         behind = [
             along.get(axis) or Spans.whole((axis, lines), length)
             for axis, length in enumerate(self.inputs[0].shape)
         ]
         return [behind] * len(self.inputs)
 
-    def evaluate(self, box: Region, values: Sequence[HostArray], compiled: bool) -> HostArray:
-        cells = self._cells_of(values[0].shape)
-        out = np.empty(cells, self.dtype)
-        for strip in strips(values[0].shape, cells, _STRIP_CELLS):
-            index = tuple(
-                s if a in self.kept else slice(None) for a, s in enumerate(slices_of(strip))
-            )
-            out[index] = self._reduced([block[index] for block in values], compiled)
-        return out.reshape(shape_of(box))
-
-    def _cells_of(self, shape: Shape) -> Shape:
-        return tuple(length if axis in self.kept else 1 for axis, length in enumerate(shape))
-
-    def _reduced(self, values: Sequence[HostArray], compiled: bool) -> HostArray:
+    def evaluate(self, box: Region, values: Sequence[HostArray], backend: Backend) -> HostArray:
         blocks = iter(values)
         terms = self.terms.mapped(lambda _: next(blocks))
-        shape = values[0].shape
-        cells, origin = self._cells_of(shape), (0,) * len(shape)
-        batch = Batch(
-            terms.columns,
-            shape,
-            Targets(cells, origin, cells),
-            where=terms.where,
-            weights=terms.weights,
-            compiled=compiled,
-            place=BatchPlace(origin, origin, shape, self.kept),
-        )
-        states = {}
+        result = reduced(terms, self.grouping, self.statistic, backend)
         with np.errstate(all="ignore"):
-            for reducer in self.statistic.first():
-                state = reducer.start(prod(cells))
-                reducer.update(state, batch)
-                states[type(reducer)] = reducer.compact(state)
-            progress = Progress(prod(cells), (Partial(batch.size, states),), (), compiled)
-            result = self.statistic.result(progress).fields[VALUES]
-            return result.astype(self.cast_to or result.dtype, copy=False).reshape(cells)
+            result = result.astype(self.dtype, copy=False)
+        return result if result.shape == shape_of(box) else np.broadcast_to(result, shape_of(box))
+
+
+def reduced(
+    terms: Terms[HostArray],
+    grouping: Grouping,
+    statistic: Statistic,
+    backend: Backend = Backend.GENERIC,
+) -> HostArray:
+    """Return a one-pass statistic of some blocks of one shape, which have all of every cell.
+
+    Along a kept axis where they only repeat, as absent chunks do, the result has length 1.
+    """
+    kept = grouping.kept
+    if windows := grouping.windows:
+        terms = terms.mapped(lambda block: _in_windows(block, windows))
+        # Windows make rows so short that array functions beat a loop over each.
+        kept, backend = tuple(range(0, 2 * len(windows), 2)), Backend.GENERIC
+    repeats = [a for a in kept if not any(block.strides[a] for block in terms)]
+    first = tuple(slice(1 if a in repeats else None) for a in range(terms.columns[0].ndim))
+    terms = terms.mapped(itemgetter(first))
+    cells = _cells_of(terms.columns[0].shape, kept)
+    parts = []
+    for strip in strips(cells, cells, _STRIP_CELLS):
+        index = tuple(s if a in kept else slice(None) for a, s in enumerate(slices_of(strip)))
+        parts.append(_of_strip(terms.mapped(itemgetter(index)), kept, statistic, backend))
+    flat = parts[0] if len(parts) == 1 else np.concatenate(parts)
+    return flat.reshape([cells[axis] for axis in kept])
+
+
+def _in_windows(block: HostArray, windows: Shape) -> HostArray:
+    """Split each axis into its windows and the places in those, without what is left over."""
+    pairs = [(length // size, size) for length, size in zip(block.shape, windows)]
+    whole_windows = block[tuple(slice(count * size) for count, size in pairs)]
+    return whole_windows.reshape([length for pair in pairs for length in pair])
+
+
+def _cells_of(shape: Shape, kept: tuple[int, ...]) -> Shape:
+    return tuple(length if axis in kept else 1 for axis, length in enumerate(shape))
+
+
+def _of_strip(
+    terms: Terms[HostArray], kept: tuple[int, ...], statistic: Statistic, backend: Backend
+) -> HostArray:
+    shape = terms.columns[0].shape
+    cells, origin = _cells_of(shape, kept), (0,) * len(shape)
+    batch = Batch(
+        terms.columns,
+        shape,
+        Targets(cells, origin, cells),
+        where=terms.where,
+        weights=terms.weights,
+        backend=backend,
+        place=BatchPlace(origin, origin, shape, kept),
+    )
+    states = {}
+    with np.errstate(all="ignore"):
+        for reducer in statistic.first():
+            state = reducer.start(prod(cells))
+            reducer.update(state, batch)
+            states[type(reducer)] = reducer.compact(state)
+        progress = Progress(prod(cells), (Partial(batch.size, states),), (), backend)
+        return statistic.result(progress).fields[VALUES]

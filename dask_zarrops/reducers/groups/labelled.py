@@ -5,12 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from dask.utils import format_bytes
 
-from dask_zarrops.errors import LimitError
 from dask_zarrops.kernels.batches import Batch
-from dask_zarrops.kernels.blocks import DType, HostArray
-from dask_zarrops.kernels.residency import copy_back
+from dask_zarrops.kernels.blocks import HostArray
+from dask_zarrops.kernels.generic.labels import distinct_labels
 from dask_zarrops.reducers.base import (
     DenseReducer,
     Extents,
@@ -21,41 +19,8 @@ from dask_zarrops.reducers.base import (
     Result,
     Statistic,
 )
-from dask_zarrops.reducers.groups.slots import LabelSlots, distinct_labels, in_groups, places_in
-
-
-@dataclass(frozen=True, eq=False)
-class Labelling:
-    dtype: DType
-    known: HostArray | None
-    """The result's labels, sorted, unless they are all those that occur."""
-    expected: int
-    """About how many there are, for sizing tasks."""
-    max_labels: int
-    max_bytes: int
-    only_positive: bool = False
-
-    def is_wanted(self, labels: HostArray) -> HostArray:
-        if self.known is not None:
-            return places_in(self.known, labels) >= 0
-        return labels > 0 if self.only_positive else np.ones(labels.size, bool)
-
-    def check(self, count: int, bytes_each: int) -> None:
-        check_label_count(count, self.max_labels)
-        if count * bytes_each > self.max_bytes:
-            raise LimitError(
-                f"{count:,} labels need {format_bytes(count * bytes_each)} of state in one task, over "
-                f"the limit of {format_bytes(self.max_bytes)} in zarrops.max-state-size; pass "
-                "labels=, so that the kept axes can be cut to suit, or take some labels at a time"
-            )
-
-
-def check_label_count(count: int, max_labels: int) -> None:
-    if count > max_labels:
-        raise LimitError(
-            f"there are more than {max_labels:,} labels; choose some with labels= or region=, "
-            "or raise zarrops.max-labels"
-        )
+from dask_zarrops.reducers.groups.grouping import Grouping, Labelling
+from dask_zarrops.reducers.groups.slots import LabelSlots
 
 
 class Groups(NamedTuple):
@@ -86,10 +51,10 @@ class ByLabel(Reducer[_Growing, Groups]):
         return _Growing(slots, cells, 0, [reducer.start(0) for reducer in self.inner])
 
     def update(self, state: _Growing, batch: Batch) -> None:
-        grouped = in_groups(batch, state.slots, self.needs_places)
+        grouped = batch.kernels.grouped(batch, state.slots, self.needs_places)
         if (count := state.slots.labels.size) > state.capacity:
             self._check(count, state.cells)
-            copy_back()  # A device may be adding to the arrays that are about to be replaced.
+            batch.backend.settle()  # Kernels may be adding to the arrays that are to be replaced.
             state.capacity = max(count, state.capacity * 3 // 2)
             for number, (reducer, old) in enumerate(zip(self.inner, state.states)):
                 state.states[number] = new = reducer.start(state.capacity * state.cells)
@@ -224,3 +189,11 @@ class OnlyLabels(Statistic):
 
     def result(self, progress: Progress) -> Result:
         return Result({})
+
+
+def by_group(statistic: Statistic, grouping: Grouping) -> Statistic:
+    """Return the statistic that gives a result for each of a grouping's cells."""
+    labelling = grouping.labelling
+    if labelling is None or labelling.is_numbered or statistic.finds_labels:
+        return statistic
+    return Labelled(statistic, labelling)

@@ -1,14 +1,12 @@
 """The size, the place and the intensity of each labelled object."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from math import prod
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
-from dask_zarrops.kernels.batches import Batch, NaNs, positions
-from dask_zarrops.kernels.blocks import DType, HostArray
+from dask_zarrops.kernels.batches import Batch, NaNs, Outlines
+from dask_zarrops.kernels.blocks import DType
 from dask_zarrops.reducers.base import (
     DenseReducer,
     Progress,
@@ -16,26 +14,15 @@ from dask_zarrops.reducers.base import (
     Result,
     Statistic,
     added,
-    kernels_of,
 )
 from dask_zarrops.reducers.extremes import Greatest, Least
 from dask_zarrops.reducers.moments import Spread
 from dask_zarrops.reducers.sums import Adder
 
 
-class Outlines(NamedTuple):
-    """The last three have a column for each axis that is not kept."""
-
-    areas: HostArray
-    sums: HostArray
-    """Of the elements' positions."""
-    starts: HostArray
-    stops: HostArray
-
-
 @dataclass(frozen=True)
 class Outliner(DenseReducer[Outlines]):
-    """Finds each object's area, centre and bounds, from runs of labels along the last axis."""
+    """Finds each object's area, centre and bounds."""
 
     ndim: int
 
@@ -48,23 +35,7 @@ class Outliner(DenseReducer[Outlines]):
         return Outlines(areas, np.zeros(shape), np.full(shape, far), stops)
 
     def update(self, state: Outlines, batch: Batch) -> None:
-        if batch.member_cells:
-            return self._update_on_device(state, batch)
-        runs, place = batch.groups, batch.place
-        assert runs is not None
-        assert place is not None
-        used = np.flatnonzero(runs.slots >= 0)
-        lengths, ones = runs.starts[used + 1] - runs.starts[used], np.int64(1)
-        positions = np.unravel_index(runs.starts[used], runs.shape)[-self.ndim :]
-        for channel in batch.targets.numbers().flat:
-            cells = runs.slots[used] * prod(batch.targets.tile) + channel
-            np.add.at(state.areas, cells, lengths)
-            for axis, (own, corner) in enumerate(zip(positions, place.corner[-self.ndim :])):
-                starts, extents = own + corner, lengths if axis == self.ndim - 1 else ones
-                at = cells * self.ndim + axis
-                np.add.at(state.sums.reshape(-1), at, (starts + (extents - 1) / 2) * lengths)
-                np.minimum.at(state.starts.reshape(-1), at, starts)
-                np.maximum.at(state.stops.reshape(-1), at, starts + extents)
+        batch.kernels.add_outlines(batch, state)
 
     def combine(self, states: Sequence[Outlines]) -> Outlines:
         areas, sums, starts, stops = zip(*states)
@@ -72,18 +43,6 @@ class Outliner(DenseReducer[Outlines]):
 
     def nbytes(self, cells: int) -> int:
         return (8 + 24 * self.ndim) * cells
-
-    def _update_on_device(self, state: Outlines, batch: Batch) -> None:
-        """As grouped sums and extremes of the elements' positions."""
-        assert batch.place is not None
-        kernels, corner, batch = kernels_of(batch), batch.place.corner, replace(batch, where=None)
-        kernels.add_sums(batch, None, state.areas, NaNs.SPREAD)
-        for column, axis in enumerate(range(len(batch.shape))[-self.ndim :]):
-            along = positions(batch.shape, axis, batch.values) + corner[axis]
-            starts, stops = (replace(batch, columns=(own,)) for own in (along, along + 1))
-            kernels.add_sums(starts, state.sums[:, column], None, NaNs.SPREAD)
-            kernels.add_extremes(starts, state.starts[:, column], False, False)
-            kernels.add_extremes(stops, state.stops[:, column], True, False)
 
 
 @dataclass(frozen=True)

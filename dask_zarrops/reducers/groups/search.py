@@ -4,20 +4,17 @@ The first pass counts each group and finds its extremes. Each later one looks up
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from math import ceil
 from typing import NamedTuple
 
 import numpy as np
 
+from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.batches import Batch, NaNs
-from dask_zarrops.kernels.blocks import Block, DType, Filtered, HostArray, on_device
-from dask_zarrops.kernels.cuda import groups as device_groups
-from dask_zarrops.kernels.cuda.listing import collect_pairs
-from dask_zarrops.kernels.generic.groups import members
+from dask_zarrops.kernels.blocks import DType, HostArray, Receiver
 from dask_zarrops.kernels.keys import KeySpans, to_keys
-from dask_zarrops.kernels.residency import Receiver, uploaded
 from dask_zarrops.reducers.base import (
     VALUES,
     Partial,
@@ -26,12 +23,12 @@ from dask_zarrops.reducers.base import (
     Reducers,
     Result,
     Statistic,
-    kernels_of,
 )
 from dask_zarrops.reducers.bins import countable
 from dask_zarrops.reducers.extremes import Greatest, Least
-from dask_zarrops.reducers.groups.labelled import ByLabel, Labelling, unwrapped
-from dask_zarrops.reducers.groups.slots import in_groups, places_in
+from dask_zarrops.reducers.groups.grouping import Labelling
+from dask_zarrops.reducers.groups.labelled import ByLabel, unwrapped
+from dask_zarrops.reducers.groups.slots import places_in
 from dask_zarrops.reducers.methods import Quantiles
 from dask_zarrops.reducers.narrowing import (
     MIN_BITS,
@@ -73,26 +70,11 @@ class _Pass:
         firsts = self.spans.cells.searchsorted(np.arange(self.cells + 1))
         return KeySpans(firsts, self.spans.lows, self.spans.highs)
 
-    def inside(self, batch: Batch) -> tuple[HostArray, HostArray, HostArray | None]:
-        """The span, the key and the weight of each element that is in a span."""
-        grouped = in_groups(batch, self._slots_of)
-        if grouped is None:
-            return np.empty(0, np.intp), self.spans.lows[:0], None
-        cells, values, weights = members(grouped, grouped.where)
-        keys = to_keys(values.view(countable(values.dtype)))
-        spans = kernels_of(grouped).find_spans(keys, cells, self._lookup)
-        inside = np.flatnonzero(spans >= 0)
-        return spans[inside], keys[inside], None if weights is None else weights[inside]
+    def _grouped(self, batch: Batch) -> Batch | None:
+        batch = replace(batch, columns=(batch.values.view(countable(batch.values.dtype)),))
+        return batch.kernels.grouped(batch, self._slots_of)
 
-    def inside_on_device(self, batch: Batch) -> tuple[Filtered, Block] | None:
-        """The span of each element that is in one, and every element's key. None if no group is here."""
-        if (grouped := in_groups(batch, self._slots_of)) is None:
-            return None
-        keys = to_keys(grouped.flat(grouped.values).view(countable(grouped.values.dtype)))
-        spans = kernels_of(grouped).find_spans(keys, device_groups.members(grouped), self._lookup)
-        return Filtered(np.maximum(spans, 0), spans >= 0), keys
-
-    def _slots_of(self, labels: HostArray, compiled: bool) -> HostArray:
+    def _slots_of(self, labels: HostArray, backend: Backend) -> HostArray:
         return places_in(self.labels, labels)
 
 
@@ -110,18 +92,9 @@ class _CountBuckets(_Pass, Reducer[HostArray, _Candidates]):
         return np.zeros(self.spans.sizes.size << self.bits, np.int64)
 
     def update(self, state: HostArray, batch: Batch) -> None:
-        if not on_device(batch.values):
-            spans, keys, weights = self.inside(batch)
-            places = self._places(spans, keys, self.spans.lows, self.shifts)
-            np.add.at(state, places, 1 if weights is None else weights)
-        elif found := self.inside_on_device(batch):
-            inside, keys = found
-            tables = uploaded(self.spans.lows, keys), uploaded(self.shifts, keys)
-            places = self._places(inside.values, keys, *tables).astype(np.uint32)
-            kernels_of(batch).add_at(Filtered(places, inside.keep), None, state)
-
-    def _places(self, spans: Block, keys: Block, lows: Block, shifts: Block) -> Block:
-        return (spans << self.bits) + ((keys - lows[spans]) >> shifts[spans]).astype(np.intp)
+        if grouped := self._grouped(batch):
+            spans = self._lookup._replace(shifts=self.shifts)
+            grouped.kernels.count_in_spans(grouped, spans, state.reshape(-1, 1 << self.bits))
 
     def compact(self, state: HostArray) -> _Candidates:
         spans, buckets = np.divmod(used := np.flatnonzero(state), 1 << self.bits)
@@ -147,19 +120,14 @@ class _Collect(_Pass, Reducer[list[_Candidates], _Candidates]):
         return [_Candidates(np.empty(0, np.intp), self.spans.lows[:0], np.empty(0, np.int64))]
 
     def update(self, state: list[_Candidates], batch: Batch) -> None:
-        def add(spans: HostArray, keys: HostArray, weights: HostArray | None = None) -> None:
+        def add(spans: HostArray, keys: HostArray, weights: HostArray | None) -> None:
             counts = np.ones(keys.size, np.int64) if weights is None else weights
             state.append(_Candidates(spans, keys, counts))
 
-        def add_pairs(pairs: HostArray) -> None:
-            add(pairs[:, 0].astype(np.intp), pairs[:, 1].astype(self.spans.lows.dtype))
-
-        if not on_device(batch.values):
-            add(*self.inside(batch))
-        elif found := self.inside_on_device(batch):
+        if grouped := self._grouped(batch):
             # One more than can be, so that data which has changed is noticed.
             room = int(self.spans.sizes.sum()) + 1
-            collect_pairs(*found, room, Receiver(id(state), add_pairs))
+            grouped.kernels.collect_in_spans(grouped, self._lookup, room, Receiver(id(state), add))
 
     def compact(self, state: list[_Candidates]) -> _Candidates:
         return self.combine(state)
@@ -188,6 +156,7 @@ class SearchedGroups(Statistic):
     """The most buckets or collected keys of a pass, unless the spans are more."""
 
     label = "quantile"
+    finds_labels = True
 
     @property
     def passes(self) -> int:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from dask_zarrops.kernels.blocks import HostArray
+from dask_zarrops.kernels.generic.labels import distinct_labels
 from dask_zarrops.reducers.base import VALUES, Progress, Reducers, Result, Statistic
-from dask_zarrops.reducers.groups.labelled import Labelling, check_label_count
-from dask_zarrops.reducers.groups.slots import distinct_labels, places_in
+from dask_zarrops.reducers.groups.grouping import Labelling, check_label_count
+from dask_zarrops.reducers.groups.slots import places_in
 from dask_zarrops.reducers.methods import Quantiles
 from dask_zarrops.reducers.quantiles import answers_of, with_nans
 from dask_zarrops.reducers.samples import Samples, SortedRows, joined
@@ -19,10 +20,9 @@ class SortedGroups(Statistic):
     samples: Samples
     labelling: Labelling
     skipna: bool
-    is_numbered: bool = False
-    """Whether the groups are an axis of the plan, and so are counted among its cells."""
 
     label = "quantile"
+    finds_labels = True
 
     @property
     def held_bytes(self) -> int:
@@ -30,7 +30,7 @@ class SortedGroups(Statistic):
 
     def nbytes(self, cells: int) -> int:
         groups = max(1, self.labelling.expected)
-        cells //= groups if self.is_numbered else 1
+        cells //= groups if self.labelling.is_numbered else 1
         return self.samples.nbytes(cells) + 16 * self.quantiles.q.size * groups * cells
 
     def first(self) -> Reducers:
@@ -42,7 +42,7 @@ class SortedGroups(Statistic):
         given = sample.flat_labels() if sample else np.empty(0, self.labelling.dtype)
         labels = distinct_labels(given) if labels is None else labels
         check_label_count(labels.size, self.labelling.max_labels)
-        cells = progress.cells // labels.size if self.is_numbered else progress.cells
+        cells = progress.cells // labels.size if self.labelling.is_numbered else progress.cells
         dtype = quantiles.dtype_for(self.samples.dtype)
         found = np.empty((labels.size, cells, quantiles.q.size), dtype)
         by_size, start = _by_size(given, labels), 0
@@ -59,7 +59,7 @@ class SortedGroups(Statistic):
         for groups, _ in by_size:
             has_members[groups] = True
         values = with_nans(found, has_members).reshape(labels.size * cells, *quantiles.q.shape)
-        return Result({VALUES: values}, labels=None if self.is_numbered else labels)
+        return Result({VALUES: values}, labels=None if self.labelling.is_numbered else labels)
 
 
 def _by_size(given: HostArray, labels: HostArray) -> list[tuple[HostArray, HostArray]]:

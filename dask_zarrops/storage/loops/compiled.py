@@ -11,9 +11,10 @@ from math import prod
 import numpy as np
 
 from dask_zarrops.kernels import chunks
-from dask_zarrops.kernels.backends import LanedCounts, read_loop
+from dask_zarrops.kernels.backends import read_loop
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.kernels.chunks import ChunkRun, Encoding, Window
+from dask_zarrops.kernels.protocol import LanedCounts
 from dask_zarrops.metrics import Meter
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, tee
 from math import prod
 
-from dask_zarrops.kernels.backends import LanedCounts
+from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import HostArray, Shape
+from dask_zarrops.kernels.protocol import LanedCounts
 from dask_zarrops.metrics import Meter
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
@@ -24,7 +25,7 @@ def packs(
     region: Region,
     tile_shape: Shape,
     meter: Meter,
-    compiled: bool,
+    backend: Backend,
     table: LanedCounts | None = None,
 ) -> Iterator[tuple[int, HostArray]]:
     """How many values, and those values flat. All the absent ones come last, as one value.
@@ -33,7 +34,7 @@ def packs(
     """
     stored, absent = _stored_boxes(array, region, meter)
     found: Iterator[Pack]
-    if encoding := encoding_for(array, region) if compiled else None:
+    if encoding := encoding_for(array, region) if backend.is_compiled else None:
         pack_bytes = python.PACK_BYTES * (1 if table else _PACKS_FOR_PYTHON)
         loop = CompiledLoop(array, encoding, meter, pack_bytes)
         found = chain.from_iterable(loop.packs(grid.part_of(region, box), table) for box in stored)
@@ -53,14 +54,14 @@ def packs(
 
 
 def blocks_of(
-    array: StoredArray, regions: Sequence[Region], tile_shape: Shape, meter: Meter, compiled: bool
+    array: StoredArray, regions: Sequence[Region], tile_shape: Shape, meter: Meter, backend: Backend
 ) -> Iterator[HostArray]:
     """Yield the values in each box of an array. Requests run ahead over those that follow.
 
     A block may be a view of a buffer that the next one overwrites.
     """
     whole = grid.whole(array.shape)
-    if compiled and encoding_for(array, whole):
+    if backend.is_compiled and encoding_for(array, whole):
         return _compiled_blocks(array, regions, meter)
     return (block for _, block in array.blocks(whole, lambda: regions, tile_shape, meter))
 
@@ -76,7 +77,7 @@ def _compiled_blocks(
 
 
 def chunks_in(
-    array: StoredArray, region: Region, tile_shape: Shape, meter: Meter, compiled: bool
+    array: StoredArray, region: Region, tile_shape: Shape, meter: Meter, backend: Backend
 ) -> Iterator[tuple[Region, HostArray]]:
     """The values in boxes that fill the region, counted from its start.
 
@@ -86,7 +87,7 @@ def chunks_in(
     found = list(stretches(array, region))
     boxes = (box for box, is_absent in found if not is_absent)
     tiles = (tile for box in boxes for tile in grid.walk_box(region, box, tile_shape))
-    if compiled:
+    if backend.is_compiled:
         given, wanted = tee(map(grid.box_of, tiles))
         regions = (grid.part_of(region, box) for box in wanted)
         yield from zip(given, _compiled_blocks(array, regions, meter), strict=True)

@@ -9,9 +9,9 @@ import numpy as np
 
 from dask_zarrops.allocator import reusing_memory
 from dask_zarrops.execute.reading import ViewReader
-from dask_zarrops.kernels.backends import kernels_for
-from dask_zarrops.kernels.blocks import Block, HostArray, flattened, namespace, on_device, to_host
-from dask_zarrops.kernels.residency import beside
+from dask_zarrops.kernels.backends import Backend
+from dask_zarrops.kernels.blocks import Block, HostArray
+from dask_zarrops.kernels.moving import masked, run_lengths
 from dask_zarrops.metrics import metered
 from dask_zarrops.plan.expressions import Evaluator, Expr, Input
 from dask_zarrops.plan.grids import Partition
@@ -28,7 +28,7 @@ class MaskedView:
     mask: ArrayView
     blocks: Partition
     split: int
-    compiled: bool
+    backend: Backend
 
     def batches(self, batch_bytes: int) -> list[range]:
         total = prod(self.blocks.counts)
@@ -46,7 +46,7 @@ class MaskedView:
             data, mask = (evaluated(view.segments[0].expression, stored) for view in views)
         else:
             data, mask = (self._read(view, number) for view in views)
-        return runs_of(data, mask, self.split, self.compiled)
+        return runs_of(data, mask, self.split, self.backend)
 
     def _read(self, view: ArrayView, number: int) -> HostArray:
         index = tuple(map(int, np.unravel_index(number, self.blocks.counts)))
@@ -65,41 +65,5 @@ def evaluated(expression: Expr, values: Block) -> Block:
     return Evaluator(lambda _: values, values.ndim).array(expression)
 
 
-def _plain_mask(mask: Any) -> Block:
-    """NumPy indexes by a masked array's data, whatever is masked."""
-    return mask if on_device(mask) else np.asarray(mask)
-
-
-def run_lengths(mask: Any, split: int) -> Extent:
-    """How many elements a block's mask keeps at each position on the axes before ``split``."""
-    mask = _plain_mask(mask)
-    with beside(mask):
-        rows = mask.reshape(prod(mask.shape[:split]), prod(mask.shape[split:]))
-        if on_device(rows):
-            return tuple(to_host(rows.sum(axis=1)).tolist())
-    return tuple(int(np.count_nonzero(row)) for row in rows)
-
-
-def _selected(values: Any, mask: Block, compiled: bool) -> Block:
-    if values.shape != mask.shape:
-        raise IndexError(
-            f"a mask of shape {mask.shape} does not fit a block of shape {values.shape}"
-        )
-    if type(values) is not np.ndarray or values.dtype.kind not in "biuf":
-        return _indexed(values, 0, mask)
-    return kernels_for(values, compiled).compress(flattened(values), flattened(to_host(mask)))
-
-
-def runs_of(values: Any, mask: Any, split: int, compiled: bool) -> Runs:
-    return Runs(_selected(values, _plain_mask(mask), compiled), run_lengths(mask, split))
-
-
-def filtered(values: Any, mask: Any, axis: int, compiled: bool) -> Block:
-    mask = _plain_mask(mask)
-    return _selected(values, mask, compiled) if values.ndim == 1 else _indexed(values, axis, mask)
-
-
-def _indexed(values: Any, axis: int, mask: Block) -> Block:
-    with beside(values):
-        mask = namespace(values).asarray(mask) if on_device(values) else to_host(mask)
-        return values[(*[slice(None)] * axis, mask)]
+def runs_of(values: Any, mask: Any, split: int, backend: Backend) -> Runs:
+    return Runs(masked(values, mask, None, backend), run_lengths(mask, split))

@@ -25,13 +25,13 @@ from dask_zarrops.execute.layers import NamedTask
 from dask_zarrops.frontends.graph.results import ArrayDelayed
 from dask_zarrops.frontends.graph.selections import Selection, is_masked_by_block, selection_in
 from dask_zarrops.frontends.opening import open_source
+from dask_zarrops.kernels import moving
+from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.write.sizes.masking import (
     MaskedView,
     evaluated,
-    filtered,
-    run_lengths,
     runs_of,
     shared_input,
 )
@@ -72,7 +72,7 @@ class Pieces:
         if self.masked:
             return _in_batches(self.masked, settings)
         if self.mask is not None:
-            counts = _each_block(self.mask, run_lengths, self.split or 0)
+            counts = _each_block(self.mask, moving.run_lengths, self.split or 0)
             if self.axis is None:
                 return counts
             chunks[self.axis] = [count for (count,) in counts]
@@ -96,14 +96,14 @@ def pieces_of(array: Array, settings: Settings, can_stage: bool) -> Pieces:
     data, mask = _read_directly(selection, selection.data.chunks, selection.mask.chunks, settings)
     axes = tuple(range(data.ndim))
     kept = blockwise(
-        filtered, axes, data, axes, mask, (selection.axis,), axis=selection.axis,
-        compiled=_is_large(data, settings), align_arrays=False, meta=data._meta, token="zarr-filter",
+        moving.masked, axes, data, axes, mask, (selection.axis,), axis=selection.axis,
+        backend=_backend_for(data, settings), align_arrays=False, meta=data._meta, token="zarr-filter",
     )  # fmt: skip
     return Pieces(Array(kept.dask, kept.name, array.chunks, meta=data._meta), mask, selection.axis)
 
 
-def _is_large(array: Array, settings: Settings) -> bool:
-    return isnan(array.nbytes) or array.nbytes >= settings.min_compile_bytes
+def _backend_for(array: Array, settings: Settings) -> Backend:
+    return Backend.for_size(array.nbytes, settings.min_compile_bytes)
 
 
 def _direct_view(array: Array, settings: Settings) -> ArrayView | None:
@@ -128,7 +128,7 @@ def _element_pieces(selection: Selection, settings: Settings) -> Pieces:
             block[axis] = -(-block[axis] // 2)
     data, mask = _read_directly(selection, tuple(block), tuple(block), settings)
     axes = tuple(range(data.ndim))
-    compiled = _is_large(data, settings)
+    backend = _backend_for(data, settings)
     runs = blockwise(
         runs_of,
         axes,
@@ -137,12 +137,12 @@ def _element_pieces(selection: Selection, settings: Settings) -> Pieces:
         mask,
         axes,
         split=split,
-        compiled=compiled,
+        backend=backend,
         meta=data._meta,
         token="zarr-filter",
     )
     if view and (mask_view := _direct_view(selection.mask, settings)):
-        masked = MaskedView(view, mask_view, Partition.of_blocks(data.chunks), split, compiled)
+        masked = MaskedView(view, mask_view, Partition.of_blocks(data.chunks), split, backend)
         return Pieces(runs, mask, split=split, masked=masked)
     return Pieces(runs, mask, split=split)
 

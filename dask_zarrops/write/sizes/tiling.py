@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from dask_zarrops.errors import DataChangedError
-from dask_zarrops.kernels.blocks import Block, DType, HostArray, namespace, on_device, to_host
-from dask_zarrops.kernels.residency import beside
+from dask_zarrops.kernels.blocks import Block, DType, HostArray
+from dask_zarrops.kernels.moving import joined
 from dask_zarrops.storage.grid import Region, shape_of
 
 Extent = tuple[int, ...]
@@ -128,16 +128,9 @@ def assembled(
     portions: Sequence[Portion],
     values_of: Callable[[Sequence[Portion]], Iterator[Block]],
 ) -> Block:
-    """A box of the result, on the device if its first portion is."""
-    out = None
-    for portion, values in zip(portions, values_of(portions), strict=True):
-        if len(portions) == 1:
-            out = values
-            continue
-        with beside(out, values):
-            if out is None:
-                out = namespace(values).empty(shape_of(box), dtype)
-            out[portion.target] = (
-                namespace(out).asarray(values) if on_device(out) else to_host(values)
-            )
-    return out
+    """Return a box of the result from its portions."""
+    if len(portions) == 1:
+        (values,) = values_of(portions)
+        return values
+    places = (portion.target for portion in portions)
+    return joined(shape_of(box), dtype, zip(places, values_of(portions), strict=True))

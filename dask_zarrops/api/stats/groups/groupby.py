@@ -23,7 +23,8 @@ from dask_zarrops.reducers.base import Statistic
 from dask_zarrops.reducers.binning import Binning
 from dask_zarrops.reducers.bins import check_bin_count
 from dask_zarrops.reducers.extremes import Greatest, Least
-from dask_zarrops.reducers.groups.labelled import Labelled, Labelling, OnlyLabels
+from dask_zarrops.reducers.groups.grouping import Grouping, Labelling
+from dask_zarrops.reducers.groups.labelled import OnlyLabels
 from dask_zarrops.reducers.groups.search import SearchedGroups
 from dask_zarrops.reducers.groups.series import SortedGroups
 from dask_zarrops.reducers.methods import Quantiles
@@ -79,7 +80,7 @@ def groupby(
     kept = tuple(number for number, own in enumerate(staying) if own not in reduced)
     if len(kept) == len(staying):
         raise ValueError("region picks one position on every labelled axis; use a slice there")
-    operands = replace(operands, kept=kept)
+    operands = replace(operands, grouping=Grouping(kept))
     groups = Groups(operands, labels_in(opened, values, labels, source, region))
     if not operands.cells and not isinstance(groups.labels, np.ndarray):  # No task would meet them.
         return Groups(operands, labels_in(opened, values, groups.labels.compute(), source, region))
@@ -94,8 +95,9 @@ class Groups:
     """
 
     def __init__(self, operands: Operands, labels: Labels) -> None:
-        self._operands = replace(operands, sources=replace(operands.sources, by=labels.source))
         self._labels, self._settings = labels, operands.first.settings
+        self._labelling = labelling_for(labels.source, labels.sought)
+        self._operands = _labelled(operands, labels.source, self._labelling)
 
     def __repr__(self) -> str:
         shown = self._labels.shown
@@ -108,8 +110,8 @@ class Groups:
         if self._labels.shown is not None:
             return self._labels.shown.copy()
         by = self._labels.source
-        operands = Operands(Terms((by,), by=by), (), ())
-        return LazyResult(operands, Labelled(OnlyLabels(), self._labelling)).labels(by.dtype)
+        operands = Operands(Terms((by,), by=by), (), Grouping((), self._labelling))
+        return LazyResult(operands, OnlyLabels()).labels(by.dtype)
 
     def sum(self, *, skipna: bool = False) -> Array:
         """Zero for a group without values."""
@@ -169,10 +171,6 @@ class Groups:
             edges = lazy.edges(0, dimension.size + 1, binning.edges_dtype(dimension))
         return lazy.array("counts", binning.dtype, after=(*groups, *binning.shape)), edges
 
-    @property
-    def _labelling(self) -> Labelling:
-        return labelling_for(self._labels.source, self._labels.sought)
-
     def _array(self, statistic: Statistic, dtype: DType) -> Array:
         lazy, groups = self._lazy(statistic)
         return lazy.array("values", dtype, after=groups)
@@ -181,10 +179,10 @@ class Groups:
         """And the length of the groups' axis, unless the plan has that axis itself."""
         operands, codes, sought = self._operands, self._labels.codes, self._labels.sought
         if codes is None or sought is None or not self._suits_numbering(codes, sought):
-            return LazyResult(operands, Labelled(statistic, self._labelling)), [self._count]
+            return LazyResult(operands, statistic), [self._count]
         by = Opened(self._settings, ArrayView.of(Codes(codes)))
-        operands = replace(operands, sources=replace(operands.sources, by=by), groups=sought.size)
-        return LazyResult(operands, statistic), []
+        numbered = Labelling.numbered(sought.size, self._settings.max_state_bytes)
+        return LazyResult(_labelled(operands, by, numbered), statistic), []
 
     def _suits_numbering(self, codes: HostArray, sought: HostArray) -> bool:
         """Labels along one axis, with many cells each: then a task can take only some groups."""
@@ -214,6 +212,11 @@ class Groups:
             statistic = SearchedGroups(series.dtype, quantiles, self._labelling, skipna, *sizes)
         dtype, lazy = quantiles.dtype_for(series.dtype), LazyResult(operands, statistic)
         return lazy.array("quantiles", dtype, before=quantiles.q.shape, after=[self._count])
+
+
+def _labelled(operands: Operands, by: Opened, labelling: Labelling) -> Operands:
+    sources = replace(operands.sources, by=by)
+    return replace(operands, sources=sources, grouping=Grouping(operands.kept, labelling))
 
 
 def labelling_for(by: Opened, known: HostArray | None) -> Labelling:

@@ -13,8 +13,9 @@ from dask_zarrops.config import Settings
 from dask_zarrops.execute.blocks import resident_array
 from dask_zarrops.frontends.opening import Axis, Opened, Options, decoded, open_source
 from dask_zarrops.kernels.blocks import Block, DType, HostArray, native, on_device, to_host
-from dask_zarrops.reducers.groups.labelled import check_label_count
-from dask_zarrops.reducers.groups.slots import distinct_labels, places_in
+from dask_zarrops.kernels.generic.labels import distinct_labels
+from dask_zarrops.reducers.groups.grouping import check_label_count
+from dask_zarrops.reducers.groups.slots import places_in
 
 _LABEL_KINDS = "biufmMSUTO"
 

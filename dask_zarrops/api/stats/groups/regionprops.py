@@ -14,7 +14,7 @@ from dask_zarrops.frontends.opening import Opened, Options, open_numbers, zero_w
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.plan.aggregations import Terms
 from dask_zarrops.reducers.base import Result
-from dask_zarrops.reducers.groups.labelled import Labelled
+from dask_zarrops.reducers.groups.grouping import Grouping
 from dask_zarrops.reducers.groups.objects import ObjectProperties
 
 
@@ -75,9 +75,9 @@ def regionprops(
     by = without_lone_channel(by, values)
     first, by, kept = (by, by, ()) if values is None else _channels_first(values, by)
     properties = ObjectProperties(len(by.shape) - len(kept), values.dtype if values else None)
-    statistic = Labelled(properties, replace(labelling_for(by, None), only_positive=True))
-    operands = Operands(Terms((first,), by=by), (), kept)
-    return LazyResult(operands, statistic, keeps_axes=True).delayed("regionprops", _columns)
+    labelling = replace(labelling_for(by, None), only_positive=True)
+    operands = Operands(Terms((first,), by=by), (), Grouping(kept, labelling))
+    return LazyResult(operands, properties, keeps_axes=True).delayed("regionprops", _columns)
 
 
 def _channels_first(image: Opened, labels: Opened) -> tuple[Opened, Opened, tuple[int, ...]]:

@@ -15,13 +15,19 @@ from dask.task_spec import Task, TaskRef
 
 from dask_zarrops.allocator import reusing_memory
 from dask_zarrops.frontends.graph.draft import Change, Draft
-from dask_zarrops.frontends.graph.layers.coarsening import coarsening_in, is_coarsening
+from dask_zarrops.frontends.graph.layers.coarsening import (
+    Kind,
+    WindowReduction,
+    coarsening_in,
+    is_coarsening,
+)
 from dask_zarrops.frontends.graph.layers.trees import MERGES, check_options, tree_at
 from dask_zarrops.frontends.graph.match.reductions import is_reduction
 from dask_zarrops.frontends.graph.tasks import Unfusable, call_of, outcome_of, plain_layer, unknown
-from dask_zarrops.kernels.blocks import HostArray, Shape
 from dask_zarrops.metrics import metered
-from dask_zarrops.reducers.coarsening import Kind, WindowStatistic
+from dask_zarrops.plan.aggregations import Terms
+from dask_zarrops.plan.nodes.reduce import reduced
+from dask_zarrops.reducers.groups.grouping import Grouping
 
 _OF_DASK: dict[object, tuple[Kind, bool]] = {
     reductions.mean_chunk: ("mean", False),
@@ -39,30 +45,30 @@ _MAX_STEPS_AFTER_RESHAPE = 4
 class _Coarsener:
     """Coarsens one block. One that is not a plain NumPy array of whole windows goes to ``stock``."""
 
-    statistic: WindowStatistic
+    reduction: WindowReduction
+    grouping: Grouping
+    """It has no windows if the block has axes that run through each already."""
+    ndim: int
     stock: Callable[[Any], Any]
-    axes: tuple[int, ...] = ()
-    """Those that run through each window, if the block has such axes already."""
-    factors: Shape = ()
     trims: bool = False
 
     def __call__(self, block: Any) -> Any:
-        if not (type(block) is np.ndarray and self._takes(block)):
+        statistic = self._suits(block) and self.reduction.statistic_for(block.dtype)
+        if not statistic:
             return self.stock(block)
         with reusing_memory(), metered() as meter:
             started = perf_counter()
-            if self.axes:
-                found = self.statistic.along(block, self.axes)
-            else:
-                found = self.statistic.coarsened(block, self.factors)
+            result = reduced(Terms((block,)), self.grouping, statistic)
             meter["kernel"] += perf_counter() - started
-        return found
+        return result
 
-    def _takes(self, block: HostArray) -> bool:
-        windows = zip(block.shape, self.factors)
-        fits = all(n >= factor and (self.trims or n % factor == 0) for n, factor in windows)
-        has_its_axes = bool(self.axes) or block.ndim == len(self.factors)
-        return fits and has_its_axes and block.size > 0 and self.statistic.accepts(block.dtype)
+    def _suits(self, block: Any) -> bool:
+        if type(block) is not np.ndarray or block.ndim != self.ndim or not block.size:
+            return False
+        windows = zip(block.shape, self.grouping.windows)
+        fits = all(n >= size and (self.trims or n % size == 0) for n, size in windows)
+        is_broadcast = any(n > 1 and not stride for n, stride in zip(block.shape, block.strides))
+        return fits and not is_broadcast
 
 
 def rewrite_coarsenings(draft: Draft) -> None:
@@ -84,15 +90,16 @@ def rewrite_coarsenings(draft: Draft) -> None:
         tasks = {key: Task(key, coarsener, TaskRef(block)) for key, block in keys.items()}
         draft.put(name, MaterializedLayer(tasks), [source])
         draft.layers[name].annotations = None
-        text = f"{coarsener.statistic.kind} of each window, block by block"
+        text = f"{coarsener.reduction.kind} of each window, block by block"
         draft.note(name, Change.COARSENED, text)
 
 
 def _of_dask(graph: HighLevelGraph, name: str) -> tuple[_Coarsener, str, dict[Any, Any]]:
     layer: Any = plain_layer(graph, name)
-    source, statistic, factors, trims, stock = coarsening_in(name, layer)
+    source, reduction, factors, trims, stock = coarsening_in(name, layer)
     keys = {key: (source, *key[1:]) for key in layer}
-    return _Coarsener(statistic, stock, (), factors, trims), source, keys
+    coarsener = _Coarsener(reduction, Grouping.in_windows(factors), len(factors), stock, trims)
+    return coarsener, source, keys
 
 
 def _follows_a_reshape(graph: HighLevelGraph, name: str) -> bool:
@@ -116,14 +123,14 @@ def _of_xarray(graph: HighLevelGraph, name: str) -> tuple[_Coarsener, str, dict[
     tree.check(MERGES[first.function], counts)
     kind, skipna = _OF_DASK[first.function]
     dtype = None if "dtype" not in first.keywords else np.dtype(first.keywords["dtype"])
-    statistic = WindowStatistic(kind, skipna or "sum" in first.keywords, dtype)
+    reduction = WindowReduction(kind, skipna or "sum" in first.keywords, dtype)
     merge = call_of(next(iter(tree.levels[0].values())))[0]
     stock = partial(_as_stock, partial(first.function, **first.keywords), merge, len(tree.axes))
     keys = {
         (name, *(at[axis] for axis in tree.kept)): (tree.source, *at)
         for at in product(*map(range, counts))
     }
-    return _Coarsener(statistic, stock, tree.axes), tree.source, keys
+    return _Coarsener(reduction, Grouping(tree.kept), tree.ndim, stock), tree.source, keys
 
 
 def _as_stock(first: Callable[..., Any], merge: Callable[..., Any], depth: int, block: Any) -> Any:

@@ -37,12 +37,12 @@ from dask_zarrops.frontends.graph.tracing.steps import MAX_STEPS
 from dask_zarrops.frontends.graph.tracing.tracer import Tracer
 from dask_zarrops.frontends.graph.vocabulary import source_text, steps_of
 from dask_zarrops.plan.grids import Partition
-from dask_zarrops.plan.nodes.coarsened import Coarsened
+from dask_zarrops.plan.nodes.reduce import Reduce
 from dask_zarrops.plan.sources import Chunks
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.planner.operands import operand_keys
 from dask_zarrops.planner.visits import Traffic, block_traffic
-from dask_zarrops.planner.windows import compiles_for_blocks
+from dask_zarrops.planner.windows import backend_for_blocks
 from dask_zarrops.storage.equivalence import reason_to_use_zarr
 
 _MOVES = ("getitem-", "shuffle-", "vindex-", "rechunk-", "concatenate-", "stack-", "coarsen-")
@@ -216,9 +216,9 @@ class ReadRewriter:
         order = self._reads.get(name, "C") if is_handed_on else None
         awaited = sorted(self._awaited(name, lineage))
         holder = f"zarr-source-{tokenize(name, order, awaited)}"
-        compiled = compiles_for_blocks(view, self._decisions.settings)
+        backend = backend_for_blocks(view, self._decisions.settings)
         decoded = 0 if name in self._reads else _distinct_bytes(view)
-        slicer = DataNode(holder, BlockSlicer(view, order, compiled, decoded / prod(view.shape)))
+        slicer = DataNode(holder, BlockSlicer(view, order, backend, decoded / prod(view.shape)))
         results = [TaskRef(key) for other in awaited for key in self._result_keys(other)]
         task = Task(holder, _first, slicer, *results) if awaited else slicer
         layer = (_with_operands if view.computed else _slices_of)(name, holder, lineage)
@@ -226,8 +226,8 @@ class ReadRewriter:
         draft.put(name, layer, [holder, *(source.token for source in view.computed)])
         layer.annotations = draft.layers[holder].annotations = None
         self._read_into_result(name, holder, lineage, decoded)
-        for own in view.sources(Coarsened):
-            text = f"{own.statistic.kind} of each window of {source_text(own.view.inputs)}"
+        for node in view.sources(Reduce):
+            text = f"{node.statistic.label} of each window of {source_text(node.inputs[0].inputs)}"
             draft.note(name, Change.COARSENED, text)
         steps = ", ".join(steps_of(view))
         draft.note(name, Change.READ, source_text(view.inputs) + f", with {steps}" * bool(steps))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from dask.array import chunk
@@ -10,8 +10,13 @@ from dask.highlevelgraph import Layer
 from dask.utils import apply
 
 from dask_zarrops.frontends.graph.tasks import Unfusable, call_of, is_lazy, reference, unknown
-from dask_zarrops.kernels.blocks import Shape
-from dask_zarrops.reducers.coarsening import Kind, WindowStatistic
+from dask_zarrops.kernels.batches import NaNs
+from dask_zarrops.kernels.blocks import DType, Shape
+from dask_zarrops.reducers.base import Statistic
+from dask_zarrops.reducers.extremes import Extreme, Greatest, Least
+from dask_zarrops.reducers.sums import Mean, Sum
+
+Kind: TypeAlias = Literal["mean", "sum", "min", "max"]
 
 _REDUCTIONS: dict[object, tuple[Kind, bool]] = {
     np.mean: ("mean", False),
@@ -27,9 +32,35 @@ _REDUCTIONS: dict[object, tuple[Kind, bool]] = {
 }
 
 
+class WindowReduction(NamedTuple):
+    """The NumPy function that stock applies to each window."""
+
+    kind: Kind
+    skipna: bool
+    dtype: DType | None = None
+    """Of the result; by default NumPy's."""
+
+    def statistic_for(self, values: DType) -> Statistic | None:
+        """Return None for values whose result we might not reproduce."""
+        if not _is_plain(values):
+            return None
+        if self.kind in ("min", "max"):
+            return Extreme((Least if self.kind == "min" else Greatest)(values, self.skipna))
+        dtype = self.dtype or getattr(np, self.kind)(np.zeros(1, values)).dtype
+        nans = NaNs.SKIP if self.skipna else NaNs.SPREAD
+        adds_integers = self.kind == "sum" and dtype.kind in "iu" and values.kind != "f"
+        if not (_is_plain(dtype) and (dtype.kind == "f" or adds_integers)):
+            return None
+        return Sum(dtype, nans) if self.kind == "sum" else Mean(dtype, nans, values, is_short=True)
+
+
+def _is_plain(dtype: DType) -> bool:
+    return dtype.isnative and (dtype.kind in "biu" or dtype in (np.float32, np.float64))
+
+
 class Coarsening(NamedTuple):
     source: str
-    statistic: WindowStatistic
+    reduction: WindowReduction
     factors: Shape
     trims: bool
     stock: Callable[[Any], Any]
@@ -64,5 +95,6 @@ def coarsening_in(name: str, layer: Layer) -> Coarsening:
             raise unknown(name)
     dtype = None if options.get("dtype") is None else np.dtype(options["dtype"])
     stock = partial(chunk.coarsen, reduction, axes=dict(axes), trim_excess=trims, **options)
-    statistic = WindowStatistic(*known, dtype)
-    return Coarsening(source, statistic, tuple(map(int, factors)), bool(trims), stock)
+    return Coarsening(
+        source, WindowReduction(*known, dtype), tuple(map(int, factors)), bool(trims), stock
+    )

@@ -1,7 +1,8 @@
 """CuPy blocks as the source of a reduction."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from importlib import import_module
 from typing import Any
 
 from dask.blockwise import Blockwise
@@ -11,10 +12,10 @@ from dask_zarrops.frontends.graph.match.matches import Fusion
 from dask_zarrops.frontends.graph.tasks import Invocation, Unfusable
 from dask_zarrops.frontends.graph.tracing.declarations import Declarations
 from dask_zarrops.frontends.graph.tracing.lineage import Lineage
-from dask_zarrops.kernels.blocks import native
+from dask_zarrops.kernels.blocks import Block, native
 from dask_zarrops.plan.sources import DaskBlocks
 from dask_zarrops.plan.views import ArrayView
-from dask_zarrops.planner.requests import OnDevice
+from dask_zarrops.reducers.base import Result
 
 _STAYS = "CuPy blocks are fused only in a reduction of one whole array"
 
@@ -54,4 +55,12 @@ def giving_cupy(fusion: Fusion) -> Fusion:
     output = fusion.output
     if output.request.aggregation.kept:
         raise Unfusable(_STAYS)
-    return Fusion(replace(output, finish=OnDevice(output.finish)), frozenset())
+    return Fusion(replace(output, finish=_OnDevice(output.finish)), frozenset())
+
+
+@dataclass(frozen=True)
+class _OnDevice:
+    finish: Callable[[Result], object]
+
+    def __call__(self, result: Result) -> Block:
+        return import_module("cupy").asarray(self.finish(result))

@@ -28,7 +28,7 @@ from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.planner.requests import Field, Output, Request
 from dask_zarrops.reducers.base import VALUES, Progress, Reducers, Result, Statistic
 from dask_zarrops.reducers.extremes import Extreme, Greatest, Least
-from dask_zarrops.reducers.groups.labelled import Labelling
+from dask_zarrops.reducers.groups.grouping import Labelling
 from dask_zarrops.reducers.groups.series import SortedGroups
 from dask_zarrops.reducers.methods import WEIGHTED_MEAN, Quantiles
 from dask_zarrops.reducers.moments import Variance
@@ -70,10 +70,11 @@ def _fused(found: FloxGraph, settings: Settings, sources: Sources) -> Fusion:
     if by.dtype.kind != "i":
         raise unfamiliar()
     dtype = np.dtype(found.aggregation.dtype["final"])
-    statistic = _statistic(found, view, dtype, groups, settings)
+    labelling = Labelling.numbered(groups, settings.max_state_bytes)
+    statistic = _statistic(found, view, dtype, labelling, settings)
     leading = statistic.quantiles.q.shape if isinstance(statistic, SortedGroups) else ()
     statistic = _with_fills(statistic, found.aggregation, view.dtype, numbering)
-    request = Request(aggregation_of(Terms((view,), by=by), kept, groups), statistic, settings)
+    request = Request(aggregation_of(Terms((view,), by=by), kept, labelling), statistic, settings)
     chunks = (*values.chunks[: len(kept)], numbering.sizes)
     key_axes = (*[None] * len(leading), *range(len(chunks)))
     finish = Field(leading=len(leading), dtype=dtype)
@@ -82,7 +83,7 @@ def _fused(found: FloxGraph, settings: Settings, sources: Sources) -> Fusion:
 
 
 def _statistic(
-    found: FloxGraph, view: ArrayView, dtype: DType, groups: int, settings: Settings
+    found: FloxGraph, view: ArrayView, dtype: DType, labelling: Labelling, settings: Settings
 ) -> Statistic:
     aggregation, options = found.aggregation, dict(found.aggregation.finalize_kwargs or {})
     name, skipna = aggregation.name.removeprefix("nan"), aggregation.name.startswith("nan")
@@ -117,9 +118,7 @@ def _statistic(
     quantiles = Quantiles(
         Quantiles.checked(options.get("q", 0.5), "linear").q.astype(float), WEIGHTED_MEAN
     )
-    codes = np.arange(groups, dtype=np.int32)
-    labelling = Labelling(codes.dtype, codes, groups, groups, settings.max_state_bytes)
-    return SortedGroups(quantiles, samples, labelling, skipna, is_numbered=True)
+    return SortedGroups(quantiles, samples, labelling, skipna)
 
 
 def _with_fills(

@@ -12,6 +12,7 @@ from dask_zarrops.kernels.blocks import DType
 from dask_zarrops.plan.aggregations import Aggregation, Terms
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.planner.requests import Output
+from dask_zarrops.reducers.groups.grouping import Grouping, Labelling
 
 
 class Sources(Protocol):
@@ -42,9 +43,9 @@ class Match:
 
 
 def aggregation_of(
-    terms: Terms[ArrayView], kept: tuple[int, ...] = (), groups: int | None = None
+    terms: Terms[ArrayView], kept: tuple[int, ...] = (), labelling: Labelling | None = None
 ) -> Aggregation:
-    aggregation = Aggregation(terms, kept, groups)
+    aggregation = Aggregation(terms, Grouping(kept, labelling))
     for dtype in {view.dtype for view in terms} | {given.dtype for given in aggregation.inputs}:
         _check_real(dtype)
     return aggregation.as_stored()

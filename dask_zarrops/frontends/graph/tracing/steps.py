@@ -24,12 +24,14 @@ from dask_zarrops.frontends.graph.tasks import (
 from dask_zarrops.frontends.graph.tracing import mapping, moves
 from dask_zarrops.frontends.graph.tracing.lineage import UNKNOWN_SIZE, Lineage
 from dask_zarrops.frontends.graph.vocabulary import user_word
+from dask_zarrops.plan.aggregations import Terms
 from dask_zarrops.plan.expressions import Constant, Operation
 from dask_zarrops.plan.grids import Partition
-from dask_zarrops.plan.nodes.coarsened import Coarsened
+from dask_zarrops.plan.nodes.reduce import Reduce
 from dask_zarrops.plan.views import ArrayView, applied
 from dask_zarrops.planner.requests import Field
 from dask_zarrops.planner.staging import reduced_in_task
+from dask_zarrops.reducers.groups.grouping import Grouping
 
 if TYPE_CHECKING:
     from dask_zarrops.frontends.graph.tracing.tracer import Tracer
@@ -146,7 +148,8 @@ def _masked(tracer: "Tracer", layer: Blockwise, call: Invocation) -> Lineage:
 
 def coarsened(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
     found = coarsening_in(name, layer)
-    source, statistic = tracer.sized(found.source), found.statistic
+    source = tracer.sized(found.source)
+    statistic = found.reduction.statistic_for(source.view.dtype)
     pairs = list(zip(source.chunks, found.factors, strict=True))
     is_regular = all(
         all(sizes) and sum(sizes) >= factor and not any(n % factor for n in checked)
@@ -154,15 +157,14 @@ def coarsened(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
         for checked in [sizes[:-1] if found.trims else sizes]
     )
     is_whole = len(layer) == prod(source.block_counts) and not source.reorderings
-    if not (is_regular and is_whole and statistic.accepts(source.view.dtype)):
+    if not (is_regular and is_whole and statistic):
         raise unknown(name)
     chunks = tuple(tuple(n // factor for n in sizes if n >= factor) for sizes, factor in pairs)
     if not source.reads:
         raise Unfusable(source.reason)
-    view = ArrayView.of(
-        Coarsened(source.view, found.factors, statistic, Partition.of_blocks(chunks))
-    )
-    return replace(source, view=view, chunks=chunks)
+    grouping = Grouping.in_windows(found.factors)
+    node = Reduce(Terms((source.view,)), grouping, statistic, Partition.of_blocks(chunks))
+    return replace(source, view=ArrayView.of(node), chunks=chunks)
 
 
 def _result_of(operands: list[Lineage], view: ArrayView, name: str) -> Lineage:

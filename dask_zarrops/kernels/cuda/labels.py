@@ -1,15 +1,27 @@
-"""The labels of a task that has blocks on a device."""
+"""From labels to groups, in a task that has blocks on a device."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
+from math import prod
 
 import numpy as np
 
-from dask_zarrops.kernels.backends import kernels_for
-from dask_zarrops.kernels.batches import SlotFinder
-from dask_zarrops.kernels.blocks import Block, HostArray, bits_of, flattened, namespace, on_device
-from dask_zarrops.kernels.residency import Receiver, beside, copy_back, uploaded
-from dask_zarrops.reducers.groups.slots import distinct_labels
+from dask_zarrops.kernels.backends import Backend
+from dask_zarrops.kernels.batches import Batch, SlotFinder
+from dask_zarrops.kernels.blocks import (
+    Block,
+    Filtered,
+    HostArray,
+    Receiver,
+    bits_of,
+    flattened,
+    namespace,
+    on_device,
+)
+from dask_zarrops.kernels.cuda.listing import distinct
+from dask_zarrops.kernels.cuda.residency import beside, copy_back, uploaded
+from dask_zarrops.kernels.generic.labels import distinct_labels, runs_of
 
 
 class BlockLabels:
@@ -22,7 +34,8 @@ class BlockLabels:
     def assign_slots(self, slots_of: SlotFinder) -> bool:
         if slots_of not in self._slots:
             labels = np.concatenate([self._on_devices, *self._on_host])
-            self._slots[slots_of] = slots_of(labels, False) if labels.size else np.empty(0, np.intp)
+            slots = slots_of(labels, Backend.GENERIC) if labels.size else np.empty(0, np.intp)
+            self._slots[slots_of] = slots
         return bool(self._slots[slots_of].max(initial=-1) >= 0)
 
     def slots_for(self, labels: Block, slots_of: SlotFinder) -> Block:
@@ -44,6 +57,22 @@ class BlockLabels:
         receiver = Receiver(self, lambda values, _: found.append(values))
         for block in resident:
             with beside(block):
-                kernels_for(block).distinct(flattened(block), receiver)
+                distinct(flattened(block), receiver)
         copy_back()
         return np.unique(bits_of(np.concatenate(found))).view(found[0].dtype)
+
+
+def grouped(batch: Batch, slots_of: SlotFinder, by_line: bool = False) -> Batch | None:
+    labels, batch = batch.labels, replace(batch, labels=None)
+    assert batch.task_labels is not None
+    if not batch.task_labels.assign_slots(slots_of):
+        return None
+    assert labels is not None
+    if on_device(labels):
+        slots = batch.task_labels.slots_for(labels, slots_of)
+    else:
+        runs = runs_of(labels, batch, slots_of, False)
+        slots = namespace(batch.values).asarray(runs.expanded().astype(np.int32))
+    firsts = np.maximum(slots, 0).astype(np.uint32) * np.uint32(prod(batch.targets.tile))
+    cells = firsts + batch.targets.numbers(slots).astype(np.uint32)
+    return replace(batch, member_cells=Filtered(batch.flat(cells), batch.flat(slots >= 0)))

@@ -28,13 +28,6 @@ from dask_zarrops.kernels.blocks import (
 Value = TypeVar("Value")
 
 
-class Receiver(NamedTuple):
-    """Takes a result of unknown length. A device gives one result for all calls with equal keys."""
-
-    key: Hashable
-    use: Callable[..., object]
-
-
 class _Pending(NamedTuple):
     use: Callable[..., object]
     arrays: tuple[Any, ...]
@@ -52,6 +45,7 @@ class _Stay:
     constants: dict[tuple[int, int], tuple[HostArray, Block]] = field(default_factory=dict)
     open: dict[Hashable, _Open] = field(default_factory=dict)
     pending: list[_Pending] = field(default_factory=list)
+    actions: list[Callable[[], object]] = field(default_factory=list)
     held_bytes: int = 0
 
 
@@ -161,6 +155,14 @@ def when_copied(use: Callable[..., object], *arrays: Any) -> None:
         _deliver([_Pending(use, arrays)])
 
 
+def after_copying(action: Callable[[], object]) -> None:
+    """Run an action once the totals that are being copied back have reached their states."""
+    if stay := _thread.stay:
+        stay.actions.append(action)
+    else:
+        action()
+
+
 def make_room() -> None:
     """Copy back now if more is held than the task may hold."""
     if (stay := _thread.stay) and stay.held_bytes > stay.max_held_bytes:
@@ -178,6 +180,8 @@ def copy_back() -> None:
             close(value)
         pending, stay.pending, stay.held_bytes = stay.pending, [], 0
         _deliver(pending)
+        while stay.actions:
+            stay.actions.pop()()
 
 
 def _device_arrays(pending: list[_Pending]) -> Iterator[Block]:

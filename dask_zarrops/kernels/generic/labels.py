@@ -1,0 +1,86 @@
+"""From the labels of a NumPy batch to runs of equal groups."""
+
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+
+from dask_zarrops.kernels.batches import Batch, Runs, SlotFinder, Targets
+from dask_zarrops.kernels.blocks import HostArray, flattened
+
+_MIN_GAIN = 16
+
+
+def distinct_labels(labels: HostArray) -> HostArray:
+    """Sorted, and without NaN, NaT and what is masked."""
+    flat = _without_repeats(np.ma.compressed(labels))  # Labels come in runs, so less is sorted.
+    return _without_repeats(np.sort(flat[flat == flat]))
+
+
+def _without_repeats(flat: HostArray) -> HostArray:
+    return np.concatenate([flat[:1], flat[1:][flat[1:] != flat[:-1]]])
+
+
+def grouped(batch: Batch, slots_of: SlotFinder, by_line: bool = False) -> Batch | None:
+    labels, batch = batch.labels, replace(batch, labels=None)
+    assert labels is not None
+    if labels.size == 1:
+        flat = np.ma.compressed(labels)
+        slot = int(slots_of(flat, batch.backend)[0]) if flat.size else -1
+        if slot < 0 or not by_line:
+            return None if slot < 0 else _in_one_group(batch, slot)
+    runs = runs_of(labels, batch, slots_of, by_line)
+    if runs.slots.max() < 0:
+        return None
+    batch = replace(batch, groups=runs)
+    is_constant = all(array.size == 1 for array in batch.arrays)
+    return _counted(batch, runs) if is_constant and not by_line else batch
+
+
+def _in_one_group(batch: Batch, slot: int) -> Batch:
+    """The group is a new first axis of the cells. Its length is -1: the state decides it."""
+    tile, corner, shape = batch.targets
+    targets = Targets((-1, *tile), (slot, *corner), (1, *shape))
+    return replace(
+        batch.mapped(lambda array: array[None]), shape=(1, *batch.shape), targets=targets
+    )
+
+
+def runs_of(labels: HostArray, batch: Batch, slots_of: SlotFinder, by_line: bool) -> Runs:
+    shape, cells = batch.shape, batch.targets.shape
+    row_axis = 1 + max((axis for axis, count in enumerate(cells) if count > 1), default=-1)
+    whole = labels.shape[:row_axis] + shape[row_axis:]
+    if by_line:
+        row_axis = max(row_axis, len(shape) - 1)
+        whole = tuple(1 if count > 1 else length for count, length in zip(cells, shape))
+    end = len(shape)  # From here on the labels are only repeated.
+    while end > row_axis and labels.shape[end - 1] == 1:
+        end -= 1
+    searched = whole[:end] + labels.shape[end:]
+    flat = flattened(np.broadcast_to(np.ma.getdata(labels), searched))
+    if np.ma.is_masked(labels):
+        has_label = ~np.broadcast_to(np.ma.getmaskarray(labels), searched).reshape(-1)
+        slots = np.full(flat.size, -1)
+        slots[has_label] = slots_of(flat[has_label], batch.backend) if has_label.any() else -1
+        flat, slots_of = slots, lambda found, _: found
+    starts, own = batch.backend.kernels_for(flat).find_runs(flat, prod(searched[row_axis:]))
+    slots = slots_of(own, batch.backend)
+    return Runs(whole, row_axis, starts if searched == whole else starts * prod(whole[end:]), slots)
+
+
+def _counted(batch: Batch, runs: Runs) -> Batch:
+    """An absent chunk is one value in each of its groups, with a count."""
+    slots, which = np.unique(runs.slots, return_inverse=True)
+    if _MIN_GAIN * slots.size * batch.targets.size > batch.size:
+        return batch
+    repeats = batch.size // batch.targets.size // prod(runs.shape)
+    counts = np.bincount(which, np.diff(runs.starts)).astype(np.int64) * repeats
+    counts = counts.reshape((1,) * len(batch.shape) + (-1,))
+    tile, corner, shape = batch.targets
+    return replace(
+        batch.mapped(lambda array: array[..., None]),
+        shape=(*shape, slots.size),
+        targets=Targets((*tile, 1), (*corner, 0), (*shape, 1)),
+        weights=counts if batch.weights is None else counts * batch.weights[..., None],
+        groups=Runs(counts.shape, len(shape), np.arange(slots.size + 1), slots),
+    )
