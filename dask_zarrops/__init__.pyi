@@ -20,8 +20,10 @@ from .api.stats.reductions import min as min
 from .api.stats.reductions import std as std
 from .api.stats.reductions import sum as sum
 from .api.stats.reductions import var as var
-from .api.stats.summarize import summarize as summarize
-from .api.stats.summary import Summary as Summary
+from .api.stats.summaries.summarize import summarize as summarize
+from .api.stats.summaries.summary import Summary as Summary
+from .api.writing.copying import copy as copy
+from .api.writing.to_zarr import to_zarr as to_zarr
 from .errors import ChunkError as ChunkError
 from .errors import DataChangedError as DataChangedError
 from .errors import DeviceError as DeviceError
@@ -34,8 +36,6 @@ from .errors import TargetExistsError as TargetExistsError
 from .errors import WriteError as WriteError
 from .errors import ZarropsError as ZarropsError
 from .kernels.fill import is_fill as is_fill
-from .write.copy.function import copy as copy
-from .write.to_zarr import to_zarr as to_zarr
 
 __version__: str
 

@@ -26,8 +26,8 @@ LAYERS = [
     "plan",
     "planner",
     "execute",
-    "frontends",
     "write",
+    "frontends",
     "api",
     "cli",
 ]

@@ -12,9 +12,9 @@ from dask.utils import format_bytes
 from dask_zarrops.api.plugin import bypassing_mode, is_enabled
 from dask_zarrops.config import current_settings
 from dask_zarrops.execute.scans.graph import OutputLayer
-from dask_zarrops.frontends.graph.draft import Change
 from dask_zarrops.frontends.graph.layers.reads import may_read_zarr
-from dask_zarrops.frontends.graph.rules import Rewrite, rewritten
+from dask_zarrops.frontends.graph.rewriting.draft import Change
+from dask_zarrops.frontends.graph.rewriting.rules import Rewrite, rewritten
 from dask_zarrops.frontends.graph.tasks import ancestors, layer_of
 from dask_zarrops.frontends.graph.vocabulary import (
     advice_for,
@@ -24,7 +24,7 @@ from dask_zarrops.frontends.graph.vocabulary import (
     user_word,
 )
 from dask_zarrops.plan.aggregations import Aggregation
-from dask_zarrops.planner.footprint import task_bytes
+from dask_zarrops.planner.costs.footprint import task_bytes
 from dask_zarrops.planner.requests import Request
 from dask_zarrops.planner.sharing import SharedScan
 from dask_zarrops.tables import html_table, printable, text_table

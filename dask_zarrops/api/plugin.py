@@ -9,9 +9,9 @@ import dask
 from dask.array.core import Array
 from dask.base import dont_optimize
 
+from dask_zarrops.api.writing import patch
 from dask_zarrops.execute.relayout.scratch import stop_watching_for_scratch
 from dask_zarrops.frontends.graph.hook import Hook
-from dask_zarrops.write import patch
 
 optimize = Hook()
 

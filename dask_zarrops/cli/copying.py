@@ -7,11 +7,11 @@ import click
 import numpy as np
 from dask.utils import format_bytes
 
+from dask_zarrops.api.writing.copying import copy
 from dask_zarrops.cli import parsing
 from dask_zarrops.cli.running import scheduled, watched
 from dask_zarrops.config import current_settings
 from dask_zarrops.frontends.opening import open_source
-from dask_zarrops.write.copy.function import copy
 
 
 def run_copy(

@@ -13,10 +13,10 @@ from zarr.codecs import BloscCodec
 
 from dask_zarrops.api.plugin import enable
 from dask_zarrops.api.stats.histograms import histogram
+from dask_zarrops.api.writing.to_zarr import to_zarr
 from dask_zarrops.cli.drawing import bars
 from dask_zarrops.cli.sample import volume
 from dask_zarrops.tables import text_table
-from dask_zarrops.write.to_zarr import to_zarr
 
 _BINS, _RANGE = 255, (0, 65535)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from dask_zarrops.api.stats.plotting import from_matplotlib
-from dask_zarrops.api.stats.summary import PlottableHistogram, Summary, drawn_histogram
+from dask_zarrops.api.stats.summaries.plotting import from_matplotlib
+from dask_zarrops.api.stats.summaries.summary import PlottableHistogram, Summary, drawn_histogram
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.tables import number_text, printable, text_table
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_zarrops.api.stats.summary import Summary
+from dask_zarrops.api.stats.summaries.summary import Summary
 from dask_zarrops.cli.drawing import histograms_of
 from dask_zarrops.storage.backends.paths import locate_target
 from dask_zarrops.tables import printable
@@ -33,7 +33,7 @@ def save(
 ) -> None:
     """``fields`` is what ``--json`` prints. In Zarr, the counts are the array and it is the attributes."""
     if not _is_csv(path):
-        from dask_zarrops.write.to_zarr import to_zarr
+        from dask_zarrops.api.writing.to_zarr import to_zarr
 
         attributes = {
             name: value for name, value in fields.items() if name not in ("counts", "histogram")

@@ -9,8 +9,8 @@ import click
 import numpy as np
 
 from dask_zarrops.api.stats.operands import Operands
-from dask_zarrops.api.stats.summarize import lazy_summary
-from dask_zarrops.api.stats.summary import Summary
+from dask_zarrops.api.stats.summaries.summarize import lazy_summary
+from dask_zarrops.api.stats.summaries.summary import Summary
 from dask_zarrops.cli import drawing, parsing, saving
 from dask_zarrops.cli.running import scheduled, watched
 from dask_zarrops.config import current_settings

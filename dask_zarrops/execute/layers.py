@@ -1,16 +1,18 @@
-"""Collecting the tasks of a scan into layers."""
+"""Collecting tasks into layers."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from dask.highlevelgraph import Layer, MaterializedLayer
+from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.task_spec import Task, TaskRef
 
 from dask_zarrops.plan.nodes.map_blocks import UndeclaredBlockError
 
 Key: TypeAlias = str | tuple[object, ...]
 Tasks: TypeAlias = dict[Key, object]
+Compute: TypeAlias = Callable[[str, HighLevelGraph], Any]
+"""Runs a graph now, and returns the value of one of its keys."""
 
 
 class NamedTask(Task):
@@ -23,22 +25,27 @@ class NamedTask(Task):
         return True
 
 
-class Undeclared:
-    """The result of each task that depends on a block which was not as its array declared."""
+class Skipped:
+    """The result of a task that has nothing to do, and so of every task that depends on it.
+
+    That is so in a pass that is not needed, in a write that turns out to be complete, and after a
+    block that is not as its array declared.
+    """
 
 
-def unless_undeclared(function: Callable[..., object], *arguments: object) -> object:
-    if any(argument is Undeclared for argument in arguments):
-        return Undeclared
+def unless_skipped(function: Callable[..., object], *arguments: object) -> object:
+    if any(argument is Skipped for argument in arguments):
+        return Skipped
     try:
         return function(*arguments)
     except UndeclaredBlockError:
-        return Undeclared
+        return Skipped
 
 
 class LayerBuilder:
-    def __init__(self, token: str, takes_blocks: bool, calls_functions: bool) -> None:
-        self.token, self._takes_blocks, self._calls_functions = token, takes_blocks, calls_functions
+    def __init__(self, token: str, *, takes_blocks: bool, may_skip: bool) -> None:
+        """With ``takes_blocks``, the tasks that read are handed Dask's blocks, and may fuse with those."""
+        self.token, self._takes_blocks, self._may_skip = token, takes_blocks, may_skip
         self.layers: dict[str, Layer] = {}
         self.dependencies: dict[str, set[str]] = {}
         self.tasks: Tasks = {}
@@ -48,7 +55,7 @@ class LayerBuilder:
         return f"zarr-{word}-{self.token}" + f"-pass-{depth}" * bool(depth)
 
     def guarded(self, function: Callable[..., object]) -> Callable[..., object]:
-        return partial(unless_undeclared, function) if self._calls_functions else function
+        return partial(unless_skipped, function) if self._may_skip else function
 
     def add(self, key: Key, function: Callable[..., object], *arguments: object) -> TaskRef:
         self.tasks[key] = Task(key, self.guarded(function), *arguments)

@@ -21,7 +21,7 @@ from dask_zarrops.plan.expressions import Evaluator, Input
 from dask_zarrops.plan.positions import Selection, hull, shifted, taken
 from dask_zarrops.plan.sources import Codes, Computed, Node
 from dask_zarrops.plan.views import ArrayView, Segment
-from dask_zarrops.planner.footprint import STRIP_BYTES
+from dask_zarrops.planner.costs.footprint import STRIP_BYTES
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.grid import Region

@@ -17,7 +17,7 @@ from dask_zarrops.plan.aggregations import Plan
 from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.sources import Spans
 from dask_zarrops.planner.axes import AxisCuts, GroupAxis, plan_axes, windows_of
-from dask_zarrops.planner.visits import stored_traffic, visits_to
+from dask_zarrops.planner.costs.visits import stored_traffic, visits_to
 from dask_zarrops.planner.windows import Windows
 
 MAX_BATCHES = 4096

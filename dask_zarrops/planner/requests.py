@@ -21,10 +21,10 @@ from dask_zarrops.plan.nodes.map_blocks import MapBlocks
 from dask_zarrops.plan.sources import Chunks, Computed, DaskBlocks
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.planner.axes import windows_of
+from dask_zarrops.planner.costs.traffic import visits_of_scan
+from dask_zarrops.planner.costs.visits import Traffic, Visited, stored_traffic
 from dask_zarrops.planner.operands import BlockKey, operand_keys
 from dask_zarrops.planner.partition import halved_until, partitioned, slabs_for
-from dask_zarrops.planner.traffic import visits_of_scan
-from dask_zarrops.planner.visits import Traffic, Visited, stored_traffic
 from dask_zarrops.planner.windows import Windows
 from dask_zarrops.reducers.base import VALUES, Result, Statistic
 from dask_zarrops.storage.grid import Region

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from dask_zarrops.plan.expressions import Input
 from dask_zarrops.plan.sources import Node
-from dask_zarrops.planner.footprint import shared_bytes
+from dask_zarrops.planner.costs.footprint import shared_bytes
 from dask_zarrops.planner.requests import Output, Request, Scan, scan_for
 from dask_zarrops.storage.array import StoredArray
 

@@ -1,6 +1,7 @@
-"""``chunks`` and ``shards`` as users give them: one size, a tuple, or sizes by dimension name."""
+"""A new array's chunks and shards: by default, or as one size, a tuple or sizes by dimension name."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from math import isnan, prod
 from numbers import Integral
 from typing import Any, TypeAlias
 
@@ -10,6 +11,11 @@ Names: TypeAlias = tuple[str | None, ...]
 """One for each axis."""
 
 WHOLE = -1
+
+CHUNK_BYTES = 4 << 20
+"""The size aimed at along axes whose blocks say nothing about a good one."""
+
+MAX_CHUNK_BYTES = 256 << 20
 
 
 def is_by_name(sizes: Any) -> bool:
@@ -51,3 +57,29 @@ def shards_for(sizes: Any, names: Names, shape: Shape, chunks: Any, default: Sha
         return tuple(-(-max(1, length) // size) * size for length, size in zip(lengths, chunks))
 
     return spelled_out(sizes, names, rounded(shape), rounded(default))
+
+
+def default_chunks(shape: Shape, blocks: Sequence[Sequence[Any]], itemsize: int) -> Shape:
+    """The blocks' own size where they are regular; along other axes, whatever makes a few MiB."""
+    free = [any(map(isnan, sizes)) or len(set(sizes[1:-1])) > 1 for sizes in blocks]
+    chunks = [1 if is_free else max(1, *sizes) for is_free, sizes in zip(free, blocks)]
+    for axis in reversed(range(len(shape))):
+        if free[axis]:
+            room = CHUNK_BYTES // (prod(chunks) * itemsize)
+            share = round(max(1, room) ** (1 / sum(free[: axis + 1])))
+            chunks[axis] = max(1, min(shape[axis], share))
+    while prod(chunks) * itemsize > MAX_CHUNK_BYTES and max(chunks) > 1:
+        longest = chunks.index(max(chunks))
+        chunks[longest] = -(-chunks[longest] // 2)
+    return tuple(chunks)
+
+
+def dividing(chunks: Shape, shards: Shape) -> Shape:
+    """The largest chunks, up to these, that divide the shards, unless that makes them tiny."""
+
+    def divisor(max_size: int, length: int) -> int:
+        fewest = -(-length // max_size)
+        parts = range(fewest, min(length, 4 * fewest) + 1)
+        return next((length // count for count in parts if length % count == 0), length)
+
+    return tuple(map(divisor, chunks, shards))

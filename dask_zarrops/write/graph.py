@@ -2,25 +2,25 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from math import prod
+from functools import partial
 from typing import Any, NamedTuple
 
-from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, Task, TaskRef
 
 from dask_zarrops.config import Settings
 from dask_zarrops.errors import DataChangedError, TargetError
-from dask_zarrops.execute.layers import NamedTask
+from dask_zarrops.execute.layers import Compute, LayerBuilder, NamedTask, Skipped, unless_skipped
 from dask_zarrops.execute.reading import ViewReader
+from dask_zarrops.execute.relayout.graph import Slabs, spilled
 from dask_zarrops.execute.relayout.pieces import Relayout
-from dask_zarrops.execute.relayout.scratch import Scratch, watch_for_scratch
-from dask_zarrops.frontends.graph.results import ArrayDelayed
-from dask_zarrops.kernels.blocks import Shape
+from dask_zarrops.execute.relayout.scratch import Scratch
+from dask_zarrops.execute.relayout.tasks import Spill
 from dask_zarrops.metrics import metered
 from dask_zarrops.plan.views import ArrayView
-from dask_zarrops.planner.partition import MAX_BATCHES, batch_count, share
+from dask_zarrops.planner.partition import MAX_BATCHES, share
 from dask_zarrops.planner.windows import backend_for_blocks
+from dask_zarrops.planner.writing import batches_of, slabs_of_blocks, slabs_of_view
 from dask_zarrops.storage.grid import box_of
 from dask_zarrops.storage.metadata.nodes import Node
 from dask_zarrops.write import relayout
@@ -31,7 +31,7 @@ from dask_zarrops.write.plan import Gathered, Reader, WritePlan, write_regions
 from dask_zarrops.write.relayout import RelayoutNote
 from dask_zarrops.write.sizes import staging
 from dask_zarrops.write.sizes.pieces import Pieces
-from dask_zarrops.write.sizes.tiling import Extent, Tiling
+from dask_zarrops.write.sizes.tiling import Extent, GridTiling, Tiling
 
 Nodes = dict[str, Node]
 PlanFor = Callable[[Tiling], WritePlan]
@@ -84,13 +84,17 @@ class WriteGraph:
 
     def add_view(self, plan: WritePlan, view: ArrayView) -> None:
         """Tasks that read a view, by a change of layout if chunks would be decoded many times."""
-        layout = relayout.for_view(plan, view, self._settings)
         reader = ViewReader(view, backend_for_blocks(view, self._settings))
-        if layout and (scratch := self._scratch_for(plan, layout, relayout.note_of(layout, view))):
-            shared = self._shared(reader)
-            self._add_relayout(plan, layout, scratch, lambda _: shared, is_read=True)
-        else:
-            self.add_reader(plan, reader)
+        if slabs := slabs_of_view(plan.sink, view, self._settings):
+            layout = Relayout(slabs, plan.sink.tiles, view.dtype)
+            if scratch := self._scratch_for(plan, layout, relayout.note_of(layout, view)):
+                shared = self._once_begun(reader)
+                reads = {
+                    index: (relayout.slab_of_view, shared, DataNode(None, slabs.box(index)))
+                    for index in slabs.indices()
+                }
+                return self._add_relayout(plan, layout, scratch, reads, takes_blocks=False)
+        self.add_reader(plan, reader)
 
     def add_check(self, plan: WritePlan, check: Callable[..., None], reference: object) -> None:
         """Tasks that call ``check`` on every run of regions, after the write and before the commit."""
@@ -111,16 +115,19 @@ class WriteGraph:
             self._add(Task((checked, piece), conversion, TaskRef(key), extent))
         # No region takes a block that was resolved as empty, but it has to be seen to be empty.
         self._results += [(checked, piece) for piece, extent in enumerate(extents) if 0 in extent]
-        layout = relayout.for_blocks(plan, tiling, self._settings)
-        if layout and (scratch := self._scratch_for(plan, layout, relayout.note_of(layout))):
-            pieces_at = {index: piece for piece, index in enumerate(layout.slabs.indices())}
-            return self._add_relayout(
-                plan, layout, scratch, lambda at: TaskRef((checked, pieces_at[at]))
-            )
+        is_grid = isinstance(tiling, GridTiling)
+        if is_grid and (slabs := slabs_of_blocks(plan.sink, tiling.chunks, self._settings)):
+            layout = Relayout(slabs, plan.sink.tiles, plan.layout.dtype)
+            if scratch := self._scratch_for(plan, layout, relayout.note_of(layout)):
+                reads = {
+                    index: (relayout.slab_of_block, TaskRef((checked, piece)))
+                    for piece, index in enumerate(slabs.indices())
+                }
+                return self._add_relayout(plan, layout, scratch, reads, takes_blocks=True)
         shared, name = self._shared(plan, tiling), self._name("write")
-        numbers = self.progress.missing(plan, range(plan.region_count))
-        self._planned_bytes += plan.bytes_in(numbers)
-        for number, region in zip(numbers, plan.regions(numbers)):
+        numbers = self.progress.missing(plan, range(plan.sink.region_count))
+        self._planned_bytes += plan.sink.bytes_in(numbers)
+        for number, region in zip(numbers, plan.sink.regions(numbers)):
             used = tuple(
                 dict.fromkeys(portion.piece for portion in tiling.portions(box_of(region)))
             )
@@ -141,16 +148,15 @@ class WriteGraph:
             task = NamedTask((name, n), _unless_done, *arguments, _data_producer=True)
             self._results.append(self._add(task))
 
-    def delayed(self) -> Delayed:
-        """The whole write, for a graph that was made ``lazy``."""
+    def whole(self) -> tuple[str, HighLevelGraph]:
+        """Return the last key and the graph of the whole write, for one that was made ``lazy``."""
         destination = self._destination
         self._add(NamedTask(self._begun, _begin, destination, DataNode(None, self._early_nodes)))
         written = TaskRef(self._written(self._results))
-        return self._collection(
-            self._single("commit", _commit, destination, TaskRef(self._begun), written)
-        )
+        key = self._single("commit", _commit, destination, TaskRef(self._begun), written)
+        return key, self._graph(key)
 
-    def run(self, keep_progress: bool) -> None:
+    def run(self, compute: Compute, keep_progress: bool) -> None:
         """Begin, compute, run the checks if there are any, and commit."""
         destination = self._destination
         written, checked = self._written(self._results), self._written(self._checks)
@@ -163,9 +169,9 @@ class WriteGraph:
         try:
             if self._early_nodes:
                 destination.prepare(self._nodes)
-            nodes = self._collection(written).compute()
+            nodes = compute(written, self._graph(written))
             if checking := bool(self._checks):
-                self._collection(checked).compute()
+                compute(checked, self._graph(checked))
         except BaseException as error:
             destination.workspace.stop()
             for scratch, _ in self._scratches:
@@ -222,54 +228,28 @@ class WriteGraph:
         return scratch
 
     def _add_relayout(
-        self,
-        plan: WritePlan,
-        layout: Relayout,
-        scratch: Scratch,
-        source: Callable[[Shape], TaskRef],
-        is_read: bool = False,
+        self, plan: WritePlan, layout: Relayout, scratch: Scratch, slabs: Slabs, takes_blocks: bool
     ) -> None:
         """Tasks that save the source's slabs, write each region from those, and remove them.
 
         A resumed write saves again the slabs that it still needs. One array spills at a time.
         """
-        watch_for_scratch()
-        numbers = self.progress.missing(plan, range(plan.region_count))
-        self._planned_bytes += plan.bytes_in(numbers)
+        numbers = self.progress.missing(plan, range(plan.sink.region_count))
+        self._planned_bytes += plan.sink.bytes_in(numbers)
         key, place = self._name("scratch"), self._shared(scratch, after=self._last_removal)
         folder = TaskRef(self._add(NamedTask(key, _unless_done, _opened, place, key, self._lazy)))
-        shared, name = self._shared(plan, layout), self._name("slab")
-        saved = [
-            NamedTask(
-                (name, *index),
-                _unless_done,
-                relayout.save_slab,
-                shared,
-                folder,
-                index,
-                source(index),
-                _data_producer=is_read,
-            )
-            for index in relayout.slabs_meeting(layout, plan, numbers)
-        ]
-        reader = TaskRef(
-            self._single(
-                "spilled",
-                _unless_done,
-                relayout.reader_of,
-                shared,
-                folder,
-                *(TaskRef(self._add(task)) for task in saved),
-            )
-        )
-        name = self._name("write")
-        written = [
-            self._add(
-                NamedTask((name, n), _unless_done, write_regions, reader, [n], _data_producer=True)
-            )
-            for n in numbers
-        ]
-        removal = self._single("remove", _remove, folder, *map(TaskRef, written))
+        spill = self._once_begun(Spill([layout], partial(plan.workspace.task, in_area=True)))
+        needed = {at: slabs[at] for at in relayout.slabs_meeting(layout, plan.sink, numbers)}
+        built = LayerBuilder(self._token(), takes_blocks=takes_blocks, may_skip=True)
+        _, tile_at = spilled(built, spill, folder, needed)
+        self._tasks |= built.tasks
+        shared, name, written = self._once_begun(plan), self._name("write"), []
+        indices = list(layout.tiles.indices())
+        for n in numbers:
+            arguments = relayout.write_tile, shared, n, tile_at(indices[n])
+            task = NamedTask((name, n), unless_skipped, *arguments, _data_producer=True)
+            written.append(TaskRef(self._add(task)))
+        removal = self._single("remove", _remove, folder, *written)
         self._last_removal = [TaskRef(removal)]
         self._results.append(removal)
 
@@ -282,13 +262,9 @@ class WriteGraph:
         done: Progress,
     ) -> list[Any]:
         shared, name, keys = self._shared(plan, source), self._name(verb), []
-        region_bytes = max(64 << 10, prod(plan.region_shape) * plan.layout.dtype.itemsize)
-        count = batch_count(
-            region_bytes * plan.region_count, plan.region_count, self._settings.batch_bytes
-        )
-        for number in range(count):
-            if regions := done.missing(plan, share(plan.region_count, count, number)):
-                self._planned_bytes += plan.bytes_in(regions)
+        for number, batch in enumerate(batches_of(plan.sink, self._settings)):
+            if regions := done.missing(plan, batch):
+                self._planned_bytes += plan.sink.bytes_in(regions)
                 task = NamedTask(
                     (name, number), _unless_done, action, shared, regions, _data_producer=True
                 )
@@ -302,7 +278,7 @@ class WriteGraph:
             "written", _nodes, DataNode(None, self._nodes), late, *map(TaskRef, results)
         )
 
-    def _collection(self, key: str) -> Delayed:
+    def _graph(self, key: str) -> HighLevelGraph:
         sources = self._sources
         layers = {name: layer for graph in sources.values() for name, layer in graph.layers.items()}
         needs = {
@@ -313,11 +289,14 @@ class WriteGraph:
             layers, needs, sources = {f"{key}-blocks": flat}, {f"{key}-blocks": set()}, {}
         own = WriteLayer(self._tasks, [note for _, note in self._scratches])
         after = set(sources or layers)
-        return ArrayDelayed(key, HighLevelGraph({**layers, key: own}, {**needs, key: after}))
+        return HighLevelGraph({**layers, key: own}, {**needs, key: after})
 
     def _name(self, word: str) -> str:
+        return f"zarr-{word}-{self._token()}"
+
+    def _token(self) -> str:
         self._name_count += 1
-        return f"zarr-{word}-{self._destination.workspace.attempt}-{self._name_count}"
+        return f"{self._destination.workspace.attempt}-{self._name_count}"
 
     def _add(self, task: Task) -> Any:
         self._tasks[task.key] = task
@@ -327,12 +306,13 @@ class WriteGraph:
         return self._add(NamedTask(self._name(word), function, *arguments))
 
     def _shared(self, *contents: Any, after: Sequence[TaskRef] = ()) -> TaskRef:
-        """A task that gives ``contents`` once the write has begun, for ``_unless_done`` to unpack.
+        """Add a task that gives the first arguments for ``_unless_done``."""
+        return self._once_begun(contents, after)
 
-        It gives None if the write turns out to be complete already.
-        """
+    def _once_begun(self, value: object, after: Sequence[TaskRef] = ()) -> TaskRef:
+        """Add a task that gives a value once the write has begun, or ``Skipped`` if it is complete."""
         begun = TaskRef(self._begun) if self._lazy else True
-        return TaskRef(self._single("plan", _if_begun, DataNode(None, contents), begun, *after))
+        return TaskRef(self._single("plan", _if_begun, DataNode(None, value), begun, *after))
 
 
 def _begin(destination: Destination, nodes: Nodes) -> bool:
@@ -347,7 +327,7 @@ def _commit(destination: Destination, begun: bool, nodes: Nodes) -> None:
 
 
 def _if_begun(contents: Any, begun: bool, *_: object) -> Any:
-    return contents if begun else None
+    return contents if begun else Skipped
 
 
 def _opened(scratch: Scratch, key: str, lazy: bool) -> Scratch:
@@ -355,18 +335,18 @@ def _opened(scratch: Scratch, key: str, lazy: bool) -> Scratch:
     return scratch.made().removed_when_dropped(key) if lazy else scratch.made()
 
 
-def _remove(scratch: Scratch | None, *_: object) -> None:
-    if scratch:
+def _remove(scratch: Scratch | type[Skipped], *_: object) -> None:
+    if isinstance(scratch, Scratch):
         scratch.remove()
 
 
 def _unless_done(function: Callable[..., Any], shared: Any, *arguments: Any) -> Any:
     """Call it with what ``_shared`` gave and the other arguments, unless the write is complete."""
-    return None if shared is None else function(*shared, *arguments)
+    return Skipped if shared is Skipped else function(*shared, *arguments)
 
 
-def _nodes(nodes: Nodes, late: _LatePlan | None, *_: Any) -> Nodes:
-    return nodes if late is None else {"": late.plan.node}
+def _nodes(nodes: Nodes, late: object, *_: object) -> Nodes:
+    return {"": late.plan.node} if isinstance(late, _LatePlan) else nodes
 
 
 def _from_blocks(
@@ -395,4 +375,6 @@ def _lay_out(
 def _from_stage(
     plan: WritePlan, reader: Reader, progress: Progress, count: int, number: int
 ) -> None:
-    write_regions(plan, reader, progress.missing(plan, share(plan.region_count, count, number)))
+    write_regions(
+        plan, reader, progress.missing(plan, share(plan.sink.region_count, count, number))
+    )

@@ -1,14 +1,9 @@
-"""One array's share of a write, and the task that writes some of its regions.
+"""One array's share of a write, and the task that writes some of its regions."""
 
-A *write region* is a box of whole objects. They do not overlap and each belongs to one task, so
-no object has two writers and no lock is needed.
-"""
-
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import prod
 from time import perf_counter
 from typing import Protocol
 
@@ -20,13 +15,13 @@ from dask_zarrops.errors import ChunkError, LimitError, WriteError
 from dask_zarrops.kernels.blocks import Block, HostArray, to_host
 from dask_zarrops.kernels.casts import cast, same_bits
 from dask_zarrops.metrics import Meter, metered
-from dask_zarrops.plan.grids import Partition, RegularGrid, spans_in
+from dask_zarrops.plan.sinks import ZarrSink
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.location import Bytes
 from dask_zarrops.storage.encoder import ObjectWriter
 from dask_zarrops.storage.grid import Cells, Region, box_of
-from dask_zarrops.storage.metadata.layout import Layout, layout_of
+from dask_zarrops.storage.metadata.layout import Layout
 from dask_zarrops.storage.metadata.nodes import Node
 from dask_zarrops.storage.verbatim import moved_objects
 from dask_zarrops.write.commit.existing import check_layout
@@ -73,9 +68,7 @@ class WritePlan:
     path: str
     """The array's path within the workspace's location."""
     node: Node
-    selection: Region
-    """The part of the target that is written."""
-    region_shape: tuple[int, ...]
+    sink: ZarrSink
     write_empty: bool
     existing: bool = False
     """Whether the array is there already, and is changed in place."""
@@ -83,9 +76,9 @@ class WritePlan:
     compares: bool = False
     """Whether to find the regions that are done by reading them, for a source that may have changed."""
 
-    @cached_property
+    @property
     def layout(self) -> Layout:
-        return layout_of(self.node)
+        return self.sink.layout
 
     @property
     def prefix(self) -> str:
@@ -97,29 +90,8 @@ class WritePlan:
         location = self.workspace.location.child(self.path)
         return StoredArray(location, self.layout, self.node.marker if self.existing else None)
 
-    @cached_property
-    def region_count(self) -> int:
-        return grid.cell_total(self.selection, self.region_shape)
-
-    @property
-    def tiles(self) -> Partition:
-        """The regions, as boxes of the array that is written."""
-        spans = (spans_in(RegularGrid(*along)) for along in zip(self.selection, self.region_shape))
-        return Partition.of_blocks([[len(span) for span in along] for along in spans])
-
-    def regions(self, numbers: Iterable[int]) -> Iterator[Cells]:
-        runs = [numbers] if isinstance(numbers, range) else (range(n, n + 1) for n in numbers)
-        return (
-            cells for run in runs for cells in grid.walk(self.selection, self.region_shape, run)
-        )
-
-    def bytes_in(self, numbers: Sequence[int]) -> int:
-        """For showing progress: these regions' share of the selection, as if all were equal."""
-        total = prod(grid.shape_of(self.selection)) * self.layout.dtype.itemsize
-        return total * len(numbers) // max(1, self.region_count)
-
     def keys_in(self, region: Cells) -> Iterator[str]:
-        for cells in grid.walk(grid.within(self.selection, region), self.layout.object_shape):
+        for cells in grid.walk(grid.within(self.sink.selection, region), self.layout.object_shape):
             yield self.prefix + self.layout.key_of(tuple(cell.number for cell in cells))
 
     def mark(self, numbers: Sequence[int]) -> str:
@@ -141,7 +113,7 @@ def write_regions(plan: WritePlan, reader: Reader, numbers: Sequence[int]) -> No
     workspace, layout = plan.workspace, plan.layout
     with reusing_memory(), metered() as meter:
         if plan.existing:
-            check_layout(plan.array, plan.selection, WriteError)
+            check_layout(plan.array, plan.sink.selection, WriteError)
         with workspace.task(in_place=plan.existing) as uploads:
             writer = ObjectWriter(
                 plan.array,
@@ -153,14 +125,14 @@ def write_regions(plan: WritePlan, reader: Reader, numbers: Sequence[int]) -> No
             )
             if isinstance(reader, Verbatim):
                 for place, data in moved_objects(
-                    reader.array, layout, plan.regions(numbers), meter
+                    reader.array, layout, plan.sink.regions(numbers), meter
                 ):
                     if not (plan.compares and _has_object(plan.array, place, data)):
                         writer.put(place, data)
             else:
-                for region in plan.regions(numbers):
+                for region in plan.sink.regions(numbers):
                     block = cast(reader.read(box_of(region), meter), layout.dtype)
-                    own = grid.within(plan.selection, region)
+                    own = grid.within(plan.sink.selection, region)
                     if not (plan.compares and _holds(plan.array, own, block, meter)):
                         writer.write(own, block)
             started = perf_counter()
@@ -169,7 +141,7 @@ def write_regions(plan: WritePlan, reader: Reader, numbers: Sequence[int]) -> No
             with workspace.task(in_area=True) as uploads:
                 uploads.put(plan.mark(numbers), b"")
         meter["put"] += perf_counter() - started
-        meter["covered-bytes"] += plan.bytes_in(numbers)
+        meter["covered-bytes"] += plan.sink.bytes_in(numbers)
 
 
 def _has_object(array: StoredArray, place: tuple[int, ...], data: Bytes | None) -> bool:

@@ -2,28 +2,25 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
-from math import lcm, prod
+from math import prod
 from typing import NamedTuple
 
 from dask_zarrops.allocator import reusing_memory
 from dask_zarrops.config import Settings
 from dask_zarrops.errors import LimitError
 from dask_zarrops.execute.reading import ViewReader
-from dask_zarrops.execute.relayout.pieces import Constants, Relayout, together
+from dask_zarrops.execute.relayout.pieces import Relayout
 from dask_zarrops.execute.relayout.scratch import Scratch
+from dask_zarrops.execute.relayout.tasks import Slab
 from dask_zarrops.kernels.blocks import HostArray, Shape, to_host
 from dask_zarrops.metrics import Meter, metered
-from dask_zarrops.plan.aggregations import Aggregation, Plan, Terms
-from dask_zarrops.plan.grids import Partition
+from dask_zarrops.plan.sinks import ZarrSink
 from dask_zarrops.plan.views import ArrayView
-from dask_zarrops.planner.partition import slabs_for
-from dask_zarrops.planner.visits import Traffic
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.grid import Region
 from dask_zarrops.write.commit.workspace import Workspace
-from dask_zarrops.write.plan import WritePlan
-from dask_zarrops.write.sizes.tiling import GridTiling, Runs, Tiling
+from dask_zarrops.write.plan import WritePlan, write_regions
+from dask_zarrops.write.sizes.tiling import Runs
 
 
 class RelayoutNote(NamedTuple):
@@ -33,45 +30,6 @@ class RelayoutNote(NamedTuple):
     chunks: int
     scratch_bytes: int
     task_bytes: int
-
-
-def for_view(plan: WritePlan, view: ArrayView, settings: Settings) -> Relayout | None:
-    """A change of layout for a view, or None if each region can read for itself."""
-    if (
-        not view.stored
-        or not _is_worth_it(plan, view.chunk_shape(), settings)
-        or view.dtype.kind in "OT"
-    ):
-        return None
-    reading, tiles = Plan((Aggregation(Terms((view,))),)), plan.tiles
-    widest = max(view.dtype.itemsize, *(given.dtype.itemsize for given in view.inputs))
-    return Relayout(slabs_for(reading, tiles.largest, widest, settings), tiles, view.dtype)
-
-
-def for_blocks(plan: WritePlan, tiling: Tiling, settings: Settings) -> Relayout | None:
-    """A change of layout for Dask's blocks, or None if the regions can take them directly.
-
-    Without one, Dask holds every block until the last region that takes a piece of it.
-    """
-    if not isinstance(tiling, GridTiling) or plan.layout.dtype.kind in "OT":
-        return None
-    block = tuple(max(1, *sizes) for sizes in tiling.chunks)
-    itemsize = plan.layout.dtype.itemsize
-    taken = prod(map(min, map(max, block, plan.region_shape), tiling.shape)) * itemsize
-    is_crossed = taken > 2 * max(settings.task_bytes, prod(block) * itemsize)
-    if not (is_crossed and _is_worth_it(plan, block, settings)):
-        return None
-    return Relayout(Partition.of_blocks(tiling.chunks), plan.tiles, plan.layout.dtype)
-
-
-def _is_worth_it(plan: WritePlan, chunk: Shape, settings: Settings) -> bool:
-    """Whether decoding each source chunk for every region that it meets would cost too much."""
-    chunks = decodings = 1
-    for length, own, region in zip(grid.shape_of(plan.selection), chunk, plan.region_shape):
-        count, regions, shared = (-(-length // step) for step in (own, region, lcm(own, region)))
-        chunks, decodings = chunks * count, decodings * (count + regions - shared)
-    size = prod(chunk) * plan.layout.dtype.itemsize
-    return Traffic(chunks, chunks * size, decodings * size).is_excessive(2 * settings.task_bytes)
 
 
 def note_of(layout: Relayout, view: ArrayView | None = None) -> RelayoutNote:
@@ -100,37 +58,30 @@ def scratch_for(
     return scratch
 
 
-def slabs_meeting(layout: Relayout, plan: WritePlan, numbers: Sequence[int]) -> list[Shape]:
-    """The slabs that meet the smallest box around these regions."""
-    boxes = [grid.box_of(region) for region in plan.regions(numbers)]
+def slabs_meeting(layout: Relayout, sink: ZarrSink, numbers: Sequence[int]) -> list[Shape]:
+    """Return the slabs that meet the smallest box around these regions."""
+    boxes = [grid.box_of(region) for region in sink.regions(numbers)]
     bounds = (range(min(s.start for s in own), max(s.stop for s in own)) for own in zip(*boxes))
     return list(layout.slabs.meeting(tuple(bounds))) if boxes else []
 
 
-def save_slab(
-    plan: WritePlan,
-    layout: Relayout,
-    scratch: Scratch,
-    index: Shape,
-    source: tuple[ViewReader] | Runs,
-) -> Constants:
-    with reusing_memory(), metered() as meter, plan.workspace.task(in_area=True):
-        box = layout.slabs.box(index)
-        values = to_host(source.values) if isinstance(source, Runs) else source[0].read(box, meter)
-        return layout.save(scratch.in_use().folder, index, values, meter)
+def slab_of_view(reader: ViewReader, box: Region) -> Slab:
+    with reusing_memory(), metered() as meter:
+        return Slab({"values": reader.read(box, meter)})
 
 
-@dataclass(frozen=True, eq=False)
-class _SpilledReader:
-    layout: Relayout
-    scratch: Scratch
-    constants: Constants
+def slab_of_block(block: Runs) -> Slab:
+    return Slab({"values": to_host(block.values)})
+
+
+class _Tile(NamedTuple):
+    """The values of one write region."""
+
+    values: HostArray
 
     def read(self, box: Region, meter: Meter) -> HostArray:
-        return self.layout.load(self.scratch.in_use().folder, box, self.constants, meter)
+        return self.values
 
 
-def reader_of(
-    plan: WritePlan, layout: Relayout, scratch: Scratch, *constants: Constants
-) -> tuple[WritePlan, _SpilledReader]:
-    return plan, _SpilledReader(layout, scratch, together(constants))
+def write_tile(plan: WritePlan, number: int, arrays: list[HostArray]) -> None:
+    write_regions(plan, _Tile(*arrays), [number])

@@ -8,7 +8,7 @@ import zarr
 from hypothesis import strategies as st
 
 import dask_zarrops as zo
-from dask_zarrops.reducers.methods import METHODS
+from dask_zarrops.reducers.quantiles.methods import METHODS
 from tests.support.arrays import assert_same, chunk_shapes, noise, regions, saved, stored_arrays
 from tests.support.fuzzing import fuzzed
 from tests.support.grouping import LABEL_KINDS, by_group, codes_for, or_nan

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from skimage.filters import threshold_otsu
 
 import dask_zarrops as zo
-from dask_zarrops.reducers import quantiles
+from dask_zarrops.reducers.quantiles import choosing as quantiles
 from tests.support.arrays import assert_same, noise, saved, stored_arrays
 from tests.support.fuzzing import fuzzed
 from tests.support.stores import watched

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import strategies as st
 
 import dask_zarrops as zo
-from dask_zarrops.reducers import search
-from dask_zarrops.reducers.methods import METHODS
+from dask_zarrops.reducers.quantiles import search
+from dask_zarrops.reducers.quantiles.methods import METHODS
 from tests.support.arrays import (
     REAL_DTYPES,
     WIDE_DTYPES,

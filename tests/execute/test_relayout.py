@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dask_zarrops as zo
-from dask_zarrops.reducers.samples import Sample
+from dask_zarrops.reducers.quantiles.samples import Sample
 from dask_zarrops.storage.encoder import ObjectWriter
 from tests.support.arrays import assert_same, noise, saved
 from tests.support.grouping import by_group, codes_for

@@ -1,6 +1,6 @@
 import pytest
 
-from dask_zarrops.planner import cost
+from dask_zarrops.planner.costs import comparison as cost
 
 
 @pytest.fixture(autouse=True)

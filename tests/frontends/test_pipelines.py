@@ -16,7 +16,7 @@ from hypothesis import note
 from hypothesis import strategies as st
 
 import dask_zarrops as zo
-from dask_zarrops.planner import cost
+from dask_zarrops.planner.costs import comparison as cost
 from tests.support.arrays import assert_same, noise, saved, stored_arrays
 from tests.support.chains import assert_fused_like_stock, pipelines
 from tests.support.fuzzing import fuzzed
@@ -122,6 +122,26 @@ def test_each_step_saved_by_to_zarr(ds, tmp_path, name, chunks):
     np.testing.assert_allclose(zarr.open_array(tmp_path)[:], selected.compute(), atol=1e-12)
     if name in ("sel", "sortby", "zonal anomaly") and chunks == 20:
         assert measured.chunks["decoded"]
+
+
+def test_the_functions_fuse_an_earlier_stage_with_the_plugin_off(ds, tmp_path):
+    with zo.profile() as measured:
+        spread = zo.std(anomaly(ds.v), axis="time").compute()
+    assert measured.chunks["decoded"] == 2 * 40
+    np.testing.assert_allclose(spread, anomaly(ds.v).std("time"))
+    with zo.profile() as measured:
+        zo.to_zarr(anomaly(ds.v).chunk(time=20).data, tmp_path)
+    assert measured.chunks["decoded"] == 2 * 40
+    np.testing.assert_allclose(zarr.open_array(tmp_path)[:], anomaly(ds.v), atol=1e-12)
+
+
+def test_the_functions_read_for_an_unknown_function_with_the_plugin_off(tmp_path):
+    ranks = da.from_zarr(saved(tmp_path, noise((40, 8), "f4"), (1, 8))).map_blocks(
+        np.argsort, dtype=np.intp
+    )
+    with zo.profile() as measured:
+        assert_same(zo.sum(ranks, axis=0).compute(), ranks.sum(axis=0).compute())
+    assert measured.chunks["decoded"] == 40
 
 
 @pytest.mark.parametrize(

@@ -18,16 +18,17 @@ from dask_zarrops.plan.aggregations import Aggregation, Terms
 from dask_zarrops.plan.boxes import slices_of
 from dask_zarrops.plan.expressions import Operation
 from dask_zarrops.plan.grids import Partition
+from dask_zarrops.plan.nodes.compressed import Compressed, PackedMask
 from dask_zarrops.plan.nodes.map_blocks import Argument, MapBlocks
 from dask_zarrops.plan.nodes.points import Points
 from dask_zarrops.plan.nodes.reduce import Reduce
 from dask_zarrops.plan.positions import positions_of
 from dask_zarrops.plan.sources import Computed, Node
 from dask_zarrops.plan.views import ArrayView, applied, concatenated
+from dask_zarrops.planner.costs.visits import block_traffic
 from dask_zarrops.planner.operands import operand_keys
 from dask_zarrops.planner.requests import Request
 from dask_zarrops.planner.staging import at_points, reduced_in_task
-from dask_zarrops.planner.visits import block_traffic
 from dask_zarrops.reducers.extremes import Extreme, Greatest
 from dask_zarrops.reducers.groups.grouping import Grouping
 from dask_zarrops.reducers.sums import Sum
@@ -142,7 +143,23 @@ def mapped(draw, view, values):
     return Mirror(ArrayView.of(node), expected)
 
 
-NODES = {reduced: Reduce, coarsened: Reduce, pointed: Points, mapped: MapBlocks}
+def compressed(draw, view, values):
+    masks = []
+    for axis, length in enumerate(view.shape):
+        keep = np.isin(np.arange(length), indices(draw, length))
+        masks.append(PackedMask(np.packbits(keep), length) if draw(st.booleans()) else None)
+        values = values.compress(keep, axis) if masks[-1] else values
+    piece = tuple(draw(st.integers(1, length)) for length in view.shape)
+    return Mirror(ArrayView.of(Compressed.in_pieces(view, masks, piece)), values)
+
+
+NODES = {
+    compressed: Compressed,
+    reduced: Reduce,
+    coarsened: Reduce,
+    pointed: Points,
+    mapped: MapBlocks,
+}
 STEPS = [selected, transposed, joined, with_its_mirror_image, *NODES]
 
 

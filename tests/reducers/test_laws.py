@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dask_zarrops.api.stats.summarizing import DrawnHistogram
+from dask_zarrops.api.stats.summaries.summarizing import DrawnHistogram
 from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.batches import Batch, BatchPlace, NaNs, Targets
 from dask_zarrops.kernels.keys import KeyRanges, key_limits
@@ -23,9 +23,9 @@ from dask_zarrops.reducers.groups.labelled import ByLabel
 from dask_zarrops.reducers.groups.objects import Outliner
 from dask_zarrops.reducers.histogram import Histogram
 from dask_zarrops.reducers.moments import Spread
-from dask_zarrops.reducers.narrowing import KeySpanList
-from dask_zarrops.reducers.ranks import CollectKeys, CountKeys
-from dask_zarrops.reducers.samples import Samples
+from dask_zarrops.reducers.quantiles.narrowing import KeySpanList
+from dask_zarrops.reducers.quantiles.ranks import CollectKeys, CountKeys
+from dask_zarrops.reducers.quantiles.samples import Samples
 from dask_zarrops.reducers.sums import Adder, Counter
 from tests.support.arrays import noise
 

@@ -12,7 +12,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask_zarrops.api.stats.operands import Operands
 from dask_zarrops.execute.scans.graph import ScanGraph
 from dask_zarrops.frontends.graph.replay import replay
-from dask_zarrops.frontends.graph.results import ArrayDelayed, lazy_array
+from dask_zarrops.frontends.graph.results import ArrayDelayed, lazy_array, with_fused_layers
 from dask_zarrops.frontends.graph.tasks import ancestors
 from dask_zarrops.kernels.blocks import DType
 from dask_zarrops.plan.aggregations import Aggregation
@@ -37,14 +37,20 @@ class LazyResult:
         self._request = Request(
             aggregation if keeps_axes else aggregation.as_stored(), statistic, self._settings
         )
-        used = [array for array in arrays if array.name in self._request.needs]
+        needs = self._request.needs
+        sources = HighLevelGraph.merge(*(array.__dask_graph__() for array in arrays))
+        self._sources = with_fused_layers(sources, needs, self._settings)
+        used = [
+            Array(self._sources, array.name, array.chunks, meta=array._meta)
+            for array in arrays
+            if array.name in needs
+        ]
         is_blockwise = not any(view.stored for view in aggregation.terms)
         self._scan = ScanGraph(
             [self._request],
             self._request.scan,
             partial(replay, used) if used and is_blockwise else None,
         )
-        self._sources = HighLevelGraph.merge(*(array.__dask_graph__() for array in arrays))
 
     def array(
         self,

@@ -26,7 +26,7 @@ from dask_zarrops.plan.sources import Computed, DaskBlocks
 from dask_zarrops.plan.views import ArrayView, applied, index_for
 from dask_zarrops.reducers.base import Statistic
 from dask_zarrops.reducers.groups.grouping import Grouping
-from dask_zarrops.reducers.quantiles import Series
+from dask_zarrops.reducers.quantiles.choosing import Series
 from dask_zarrops.storage import grid
 
 _DIFFERS = Operation(differs_from, "ignore")

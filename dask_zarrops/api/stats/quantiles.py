@@ -8,8 +8,8 @@ from dask_zarrops.api.stats.lazy import LazyResult
 from dask_zarrops.api.stats.operands import Operands
 from dask_zarrops.config import current_settings
 from dask_zarrops.frontends.opening import Axis, Options, open_numbers
-from dask_zarrops.reducers.methods import Quantiles
-from dask_zarrops.reducers.quantiles import Quantile
+from dask_zarrops.reducers.quantiles.choosing import Quantile
+from dask_zarrops.reducers.quantiles.methods import Quantiles
 
 
 def _lazy_quantiles(

@@ -1,6 +1,7 @@
-"""The tasks that take the samples of a scan's one request from slabs to tiles."""
+"""The tasks that take arrays from slabs to tiles."""
 
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -8,13 +9,16 @@ import numpy as np
 from dask_zarrops.allocator import reusing_memory
 from dask_zarrops.execute.relayout.pieces import Constants, Relayout, together
 from dask_zarrops.execute.relayout.scratch import Scratch
-from dask_zarrops.execute.scans.tasks import Found, Wanted, scan_box
-from dask_zarrops.kernels.blocks import Block, HostArray, Shape
+from dask_zarrops.kernels.blocks import HostArray, Shape
 from dask_zarrops.metrics import metered
-from dask_zarrops.planner.requests import Scan
-from dask_zarrops.reducers.base import Partial
-from dask_zarrops.reducers.samples import Sample, Samples, joined
+from dask_zarrops.reducers.quantiles.samples import Sample, joined
 from dask_zarrops.storage import grid
+
+
+class Slab(NamedTuple):
+    arrays: Mapping[str, HostArray]
+    """By the name of each one's relayout. An empty slab has none."""
+    labels: tuple[Sample, ...] = ()
 
 
 class Remainder(NamedTuple):
@@ -24,50 +28,37 @@ class Remainder(NamedTuple):
     constants: dict[str, Constants]
 
 
-def relayouts_for(scan: Scan, samples: Samples) -> list[Relayout]:
-    """One for each of a sample's large arrays, named as that field is."""
-    assert scan.slabs is not None
-    axes = range(len(scan.plan.shape))
-    values = Relayout(scan.slabs.along(axes), scan.partition.along(axes), samples.dtype)
-    return [values, *[replace(values, dtype=np.dtype(bool), name="valid")] * samples.marks_valid]
+class Spill(NamedTuple):
+    """The arrays that go through one scratch folder."""
+
+    relayouts: Sequence[Relayout]
+    guard: Callable[[], AbstractContextManager[object]] = nullcontext
+    """Entered while a slab is saved."""
 
 
-def open_scratch(key: str, path: str | None, relayouts: list[Relayout]) -> Scratch:
+def open_scratch(key: str, path: str | None, spill: Spill) -> Scratch:
     scratch = Scratch.under(path)
-    scratch.check_room(sum(relayout.nbytes for relayout in relayouts))
+    scratch.check_room(sum(relayout.nbytes for relayout in spill.relayouts))
     return scratch.made().removed_when_dropped(key)
 
 
-def read_slab(scan: Scan, index: Shape, wanted: list[Wanted], given: list[Block]) -> Sample | None:
-    """None if it is empty."""
-    return next(iter(scan_box(scan, index, wanted, given)[0].of(Samples)), None)
+def save_slab(spill: Spill, scratch: Scratch, index: Shape, slab: Slab) -> Remainder:
+    constants = {}
+    with reusing_memory(), metered() as meter, spill.guard():
+        for relayout in spill.relayouts if slab.arrays else ():
+            values = slab.arrays[relayout.name]
+            constants[relayout.name] = relayout.save(scratch.in_use().folder, index, values, meter)
+    return Remainder(slab.labels, constants)
 
 
-def save_slab(
-    relayouts: list[Relayout], scratch: Scratch, index: Shape, sample: Sample | None
-) -> Remainder:
-    if sample is None:
-        return Remainder((), {})
-    with reusing_memory(), metered() as meter:
-        constants = {
-            own.name: own.save(scratch.in_use().folder, index, getattr(sample, own.name), meter)
-            for own in relayouts
-        }
-    return Remainder(remainder_of(sample).labels, constants)
-
-
-def field_of(relayout: Relayout, index: Shape, sample: Sample | None) -> HostArray:
-    if sample is None:
+def array_of(relayout: Relayout, index: Shape, slab: Slab) -> HostArray:
+    if not slab.arrays:
         return np.empty(grid.shape_of(relayout.slabs.box(index)), relayout.dtype)
-    array: HostArray = getattr(sample, relayout.name)
-    return array
+    return slab.arrays[relayout.name]
 
 
-def remainder_of(sample: Sample | None) -> Remainder:
-    """Slabs that lie side by side along the kept axes have the same labels."""
-    if sample is None or sample.labels is None or any(sample.origin[a] for a in sample.kept):
-        return Remainder((), {})
-    return Remainder((sample._replace(values=sample.labels, valid=None),), {})
+def remainder_of(slab: Slab) -> Remainder:
+    return Remainder(slab.labels, {})
 
 
 def gather(*parts: Remainder) -> Remainder:
@@ -78,18 +69,11 @@ def gather(*parts: Remainder) -> Remainder:
 
 
 def load_tile(
-    relayouts: list[Relayout], scratch: Scratch, index: Shape, remainder: Remainder
+    spill: Spill, scratch: Scratch, index: Shape, remainder: Remainder
 ) -> list[HostArray]:
-    folder, tiles = scratch.in_use().folder, relayouts[0].tiles
+    folder, arrays = scratch.in_use().folder, []
     with reusing_memory(), metered() as meter:
-        return [
-            own.load(folder, tiles.box(index), remainder.constants[own.name], meter)
-            for own in relayouts
-        ]
-
-
-def as_found(kept: tuple[int, ...], remainder: Remainder, arrays: list[HostArray]) -> Found:
-    values, valid = arrays[0], arrays[1] if len(arrays) > 1 else None
-    labels = remainder.labels[0].labels if remainder.labels else None
-    sample = Sample((0,) * values.ndim, kept, values, valid, labels)
-    return {0: Partial(values.size, {Samples: (sample,) if values.size else ()})}
+        for relayout in spill.relayouts:
+            constants = remainder.constants[relayout.name]
+            arrays.append(relayout.load(folder, relayout.tiles.box(index), constants, meter))
+    return arrays

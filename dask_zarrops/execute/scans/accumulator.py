@@ -29,7 +29,7 @@ from dask_zarrops.metrics import Meter
 from dask_zarrops.plan.aggregations import PlanSegment
 from dask_zarrops.plan.boxes import cut, placed, strips
 from dask_zarrops.plan.expressions import Input, call_count, inputs_of, use_counts
-from dask_zarrops.planner.footprint import PLAIN_VALUES
+from dask_zarrops.planner.costs.footprint import PLAIN_VALUES
 from dask_zarrops.planner.requests import Scan
 from dask_zarrops.reducers.base import Partial, Reducers
 from dask_zarrops.storage import grid

@@ -11,16 +11,17 @@ from dask.base import tokenize
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import DataNode, List, Task, TaskRef
 
-from dask_zarrops.execute.layers import LayerBuilder, NamedTask, Tasks, Undeclared
+from dask_zarrops.execute.layers import LayerBuilder, NamedTask, Skipped, Tasks
 from dask_zarrops.execute.pieces import Piece, pieces_in
-from dask_zarrops.execute.relayout import tasks as moving
 from dask_zarrops.execute.relayout.graph import shuffled, spilled
+from dask_zarrops.execute.relayout.tasks import Spill, open_scratch
+from dask_zarrops.execute.scans import samples as moving
 from dask_zarrops.execute.scans import tasks
 from dask_zarrops.kernels.blocks import Shape
 from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.positions import Selection, chosen, hull, shifted
 from dask_zarrops.planner.requests import Output, Request, Scan
-from dask_zarrops.reducers.samples import Samples
+from dask_zarrops.reducers.quantiles.samples import Samples
 from dask_zarrops.storage import grid
 
 TileKey: TypeAlias = tuple[tuple[int, ...], Shape]
@@ -54,7 +55,8 @@ class ScanGraph(LayerBuilder):
     ) -> None:
         self.requests, self.scan = requests, scan
         token = tokenize([request.token for request in requests])
-        super().__init__(token, bool(scan.plan.blocks), any(own.functions for own in requests))
+        calls_functions = any(request.functions for request in requests)
+        super().__init__(token, takes_blocks=bool(scan.plan.blocks), may_skip=calls_functions)
         self._numbers = {request.token: n for n, request in enumerate(self.requests)}
         self._replay = replay
         self._passes: dict[TileKey, list[TaskRef]] = defaultdict(list)
@@ -204,13 +206,16 @@ class ScanGraph(LayerBuilder):
         (samples,), ndim = request.statistic.first(), len(scan.plan.shape)
         assert isinstance(samples, Samples)
         slabs = {
-            index[:ndim]: self._box_arguments(index, [wanted], names)
+            index[:ndim]: (moving.read_slab, *self._box_arguments(index, [wanted], names))
             for index in scan.boxes_read.indices()
         }
-        move = (
-            partial(shuffled, self) if scan.settings.is_on_cluster else partial(spilled, self, scan)
-        )
-        remainder, arrays, after = move(moving.relayouts_for(scan, samples), slabs, after)
+        relayouts = moving.relayouts_for(scan, samples)
+        if scan.settings.is_on_cluster:
+            remainder, arrays, after = shuffled(self, relayouts, slabs, after)
+        else:
+            spill, key = DataNode(None, Spill(relayouts)), self.name("scratch")
+            scratch = self.add(key, open_scratch, key, scan.settings.scratch, spill)
+            remainder, arrays = spilled(self, spill, scratch, slabs)
         name, kept = self.name(request.statistic.label), tuple(sorted(request.aggregation.kept))
         rising = tuple(sorted(request.aggregation.result_axes))
         for position, index in enumerate(scan.partition.indices()):
@@ -280,7 +285,7 @@ class ScanGraph(LayerBuilder):
 
 
 def _or_else(fallback: Callable[[], Sequence[object]], *blocks: object) -> Sequence[object]:
-    return fallback() if any(block is Undeclared for block in blocks) else blocks
+    return fallback() if any(block is Skipped for block in blocks) else blocks
 
 
 def _parts_of(cells: Selection, tiles: Partition) -> dict[Shape, Piece]:

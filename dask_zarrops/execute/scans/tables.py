@@ -6,7 +6,7 @@ from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.batches import Batch, Targets
 from dask_zarrops.kernels.blocks import DType, HostArray, is_narrow
 from dask_zarrops.kernels.counter import ValueCounter
-from dask_zarrops.planner.footprint import MAX_TABLES
+from dask_zarrops.planner.costs.footprint import MAX_TABLES
 from dask_zarrops.reducers.base import rows_of
 
 _MIN_ROW = 2048

@@ -11,7 +11,7 @@ from dask.base import compute, compute_as_if_collection, persist
 from dask.highlevelgraph import HighLevelGraph
 
 from dask_zarrops.config import Settings, current_settings, is_a_cluster
-from dask_zarrops.frontends.graph.rules import rewritten, worth_a_look
+from dask_zarrops.frontends.graph.rewriting.rules import rewritten, worth_a_look
 from dask_zarrops.frontends.graph.tasks import flat_keys
 
 logger = logging.getLogger("dask_zarrops")
@@ -30,7 +30,7 @@ class Hook:
 
     def __call__(self, dsk: Any, keys: Any, **kwargs: Any) -> Any:
         if isinstance(dsk, HighLevelGraph) and worth_a_look(dsk):
-            dsk = _fused(dsk, keys, _for_this_computation(self.settings or current_settings()))
+            dsk = fused(dsk, keys, _for_this_computation(self.settings or current_settings()))
         return (self.previous or optimize_keeping_annotations)(dsk, keys, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -38,10 +38,10 @@ class Hook:
 
 
 def optimized(graph: HighLevelGraph, keys: Any, settings: Settings) -> Any:
-    return optimize_keeping_annotations(_fused(graph, keys, settings), keys)
+    return optimize_keeping_annotations(fused(graph, keys, settings), keys)
 
 
-def _fused(graph: HighLevelGraph, keys: Any, settings: Settings) -> HighLevelGraph:
+def fused(graph: HighLevelGraph, keys: Any, settings: Settings) -> HighLevelGraph:
     try:
         return rewritten(graph, keys, settings).draft.finished()
     except Exception:  # Stock's graph is still right.

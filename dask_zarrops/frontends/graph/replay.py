@@ -12,12 +12,9 @@ from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.utils import ensure_dict
 
+from dask_zarrops.execute.layers import Skipped
 from dask_zarrops.frontends.graph.layers.reshapes import is_p2p_rechunk
 from dask_zarrops.frontends.graph.tasks import layer_of, salted
-
-
-class _Skipped:
-    """Stands for every value of a copy whose pass turned out not to be needed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,8 +23,8 @@ class _Again:
     inputs: tuple[Any, ...]
 
     def __call__(self, wanted: Any, *values: Any) -> Any:
-        if wanted is None or any(value is _Skipped for value in values):
-            return _Skipped
+        if wanted is None or any(value is Skipped for value in values):
+            return Skipped
         return self.node(dict(zip(self.inputs, values)))
 
 

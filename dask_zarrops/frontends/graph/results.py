@@ -1,7 +1,7 @@
 """The collections that the public functions return."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from importlib import import_module
 from typing import Any
 
@@ -18,7 +18,9 @@ from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.utils import key_split
 
-from dask_zarrops.frontends.graph.hook import optimize_keeping_annotations
+from dask_zarrops.config import Settings
+from dask_zarrops.frontends.graph.hook import Hook, fused, optimize_keeping_annotations
+from dask_zarrops.frontends.graph.rewriting.rules import worth_a_look
 from dask_zarrops.kernels.blocks import DType
 
 
@@ -84,6 +86,32 @@ class ArrayDelayed(Delayed):
         """Dask 2025.4 groups by this too. An array's leaves anything but a sequence as it is."""
         is_among_arrays = isinstance(_neighbour(self), Array)
         return (finalize, ()) if is_among_arrays else super().__dask_postcompute__()
+
+
+class _Fused(Delayed):
+    """A Delayed that our hook optimises, even while the plugin is off."""
+
+    __slots__ = ()
+
+    @property
+    def __dask_optimize__(self) -> Hook:
+        configured = Array.__dask_optimize__
+        if isinstance(configured, Hook):
+            return configured
+        return Hook(None if configured is stock_optimize else configured)
+
+
+def compute_fused(key: str, graph: HighLevelGraph) -> Any:
+    """Return the value of one key of a graph that one of our functions has made."""
+    return _Fused(key, graph).compute()
+
+
+def with_fused_layers(graph: HighLevelGraph, names: Set[str], settings: Settings) -> HighLevelGraph:
+    """Return a graph whose blocks a function takes, rewritten now if no hook will do that later."""
+    if not names or isinstance(Array.__dask_optimize__, Hook) or not worth_a_look(graph):
+        return graph
+    keys = [key for name in names for key in graph.layers[name].get_output_keys() if key[0] == name]
+    return fused(graph, keys, settings)
 
 
 class AnnotatedArray(Array):

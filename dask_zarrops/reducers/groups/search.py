@@ -29,8 +29,9 @@ from dask_zarrops.reducers.extremes import Greatest, Least
 from dask_zarrops.reducers.groups.grouping import Labelling
 from dask_zarrops.reducers.groups.labelled import ByLabel, unwrapped
 from dask_zarrops.reducers.groups.slots import places_in
-from dask_zarrops.reducers.methods import Quantiles
-from dask_zarrops.reducers.narrowing import (
+from dask_zarrops.reducers.quantiles.choosing import with_nans
+from dask_zarrops.reducers.quantiles.methods import Quantiles
+from dask_zarrops.reducers.quantiles.narrowing import (
     MIN_BITS,
     Advance,
     Counted,
@@ -39,7 +40,6 @@ from dask_zarrops.reducers.narrowing import (
     bits_for,
     bucket_bounds,
 )
-from dask_zarrops.reducers.quantiles import with_nans
 from dask_zarrops.reducers.sums import Counter
 
 _BYTES_FOR_A_RANK = 8 << MIN_BITS

@@ -9,9 +9,9 @@ from dask_zarrops.kernels.generic.labels import distinct_labels
 from dask_zarrops.reducers.base import VALUES, Progress, Reducers, Result, Statistic
 from dask_zarrops.reducers.groups.grouping import Labelling, check_label_count
 from dask_zarrops.reducers.groups.slots import places_in
-from dask_zarrops.reducers.methods import Quantiles
-from dask_zarrops.reducers.quantiles import answers_of, with_nans
-from dask_zarrops.reducers.samples import Samples, SortedRows, joined
+from dask_zarrops.reducers.quantiles.choosing import answers_of, with_nans
+from dask_zarrops.reducers.quantiles.methods import Quantiles
+from dask_zarrops.reducers.quantiles.samples import Samples, SortedRows, joined
 
 
 @dataclass(frozen=True, eq=False)

@@ -33,7 +33,7 @@ class Progress:
         marked = self._marked.get(plan.prefix, set())
         return [
             number
-            for number, region in zip(numbers, plan.regions(numbers))
+            for number, region in zip(numbers, plan.sink.regions(numbers))
             if number not in marked
             and (plan.existing or not self.keys.issuperset(plan.keys_in(region)))
         ]

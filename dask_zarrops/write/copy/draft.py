@@ -8,7 +8,7 @@ from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.storage.hierarchy import Hierarchy
 from dask_zarrops.storage.metadata.derived import array_like
 from dask_zarrops.storage.metadata.nodes import Node, group_node
-from dask_zarrops.write import chunking, shapes
+from dask_zarrops.write import chunking
 from dask_zarrops.write.chunking import Names
 from dask_zarrops.write.copy.filtering import Masks
 
@@ -71,7 +71,7 @@ def _for_array(draft: Draft, path: str, changes: dict[str, Any], names: Names) -
             own["shards"], names, shape, chunks, layout.object_shape
         )
         if "chunks" not in changes and isinstance(own["shards"], tuple):
-            own["chunks"] = shapes.dividing(chunks, own["shards"])
+            own["chunks"] = chunking.dividing(chunks, own["shards"])
     return own
 
 

@@ -52,7 +52,7 @@ def verify_regions(plan: WritePlan, original: Original, numbers: Sequence[int]) 
         original.reference.opened() as source,
         written.opened() as target,
     ):
-        for region in plan.regions(numbers):
+        for region in plan.sink.regions(numbers):
             box, key = box_of(region), next(plan.keys_in(region))
             failed = (
                 f"verification failed: the values at {key!r} in {plan.workspace.location.label}"
@@ -65,4 +65,4 @@ def verify_regions(plan: WritePlan, original: Original, numbers: Sequence[int]) 
                 raise WriteError(f"{failed}, or their source, cannot be read: {cause}") from None
             if not same_bits(found, expected):
                 raise WriteError(f"{failed} differ from the source's")
-        meter["covered-bytes"] += plan.bytes_in(numbers)
+        meter["covered-bytes"] += plan.sink.bytes_in(numbers)

@@ -1,20 +1,14 @@
 """What a source says of its own values, and the metadata of a new array that says the same."""
 
-import sys
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from dask_zarrops.frontends.opening import Opened
-from dask_zarrops.storage.metadata.attributes import as_json
 from dask_zarrops.storage.metadata.cf import (
     FILL,
-    GDAL_MARK,
     Packing,
     fill_marks_missing,
-    lost_precisions,
-    packing_in,
     packing_of,
 )
 from dask_zarrops.storage.metadata.derived import node_for
@@ -23,9 +17,6 @@ from dask_zarrops.storage.metadata.nodes import Document, Node, with_attributes
 from dask_zarrops.write.chunking import Names
 from dask_zarrops.write.meaning.datasets import GroupRules
 from dask_zarrops.write.meaning.missing import with_missing_value
-
-_TELLING = ("units", "calendar", GDAL_MARK)
-"""The attributes of a stored array, besides its packing, without which its numbers mean something else."""
 
 
 @dataclass(frozen=True)
@@ -38,26 +29,6 @@ class SourceMetadata:
     lost: tuple[str, ...] = ()
     is_masked: bool = False
     """Whether it is a masked array."""
-
-    @classmethod
-    def of(cls, given: Any, source: Opened) -> "SourceMetadata":
-        """``source`` is what ``given`` was opened as. Only xarray's arrays keep all their attributes."""
-        xarray = sys.modules.get("xarray")
-        names: Any = source.names
-        if xarray and isinstance(given, xarray.DataArray | xarray.Variable):
-            names, attributes = tuple(map(str, names)), dict(given.attrs)
-            if GDAL_MARK in attributes and given.dtype == given.encoding.get("dtype"):
-                # In format 3, xarray leaves GDAL's missing value in the data.
-                attributes = {FILL: given.encoding.get("fill_value"), **attributes}
-        else:
-            attributes = {
-                name: source.attributes[name] for name in _TELLING if name in source.attributes
-            }
-            if not (source.packing and source.packing.is_deliberate):
-                return cls(names, None, as_json(attributes)[0], is_masked=_is_masked(source))
-            attributes |= source.packing.attributes
-        kept, lost = as_json(attributes, hidden=[FILL], strict=True)
-        return cls(names, packing_in(attributes), kept, (*lost, *lost_precisions(attributes)))
 
     def decoded(self) -> "SourceMetadata":
         """Return what is true of the source's real values."""
@@ -85,7 +56,3 @@ class SourceMetadata:
             missing_value = None if keeps_fill else np.nan
         node, lost = with_missing_value(node, missing_value, keeps_fill)
         return node, [*self.lost, *lost]
-
-
-def _is_masked(source: Opened) -> bool:
-    return source.array is not None and np.ma.isMaskedArray(source.array._meta)

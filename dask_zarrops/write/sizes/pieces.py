@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import product
 from math import isnan, prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask
 from dask.array.core import Array, blockwise
@@ -19,12 +19,8 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
 from dask_zarrops.config import Settings
-from dask_zarrops.errors import TargetError
 from dask_zarrops.execute.blocks import grown, view_array
-from dask_zarrops.execute.layers import NamedTask
-from dask_zarrops.frontends.graph.results import ArrayDelayed
-from dask_zarrops.frontends.graph.selections import Selection, is_masked_by_block, selection_in
-from dask_zarrops.frontends.opening import open_source
+from dask_zarrops.execute.layers import Compute, NamedTask
 from dask_zarrops.kernels import moving
 from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.plan.grids import Partition
@@ -39,6 +35,18 @@ from dask_zarrops.write.sizes.tiling import Extent, GridTiling, RunTiling, Tilin
 
 _MIN_RUN = 1 << 16
 """The fewest source elements that a run should stand for, to keep the table of runs small."""
+
+
+class Masking(NamedTuple):
+    """An array as ``data[mask]``."""
+
+    data: Array
+    mask: Array
+    axis: int | None
+    """The axis that a 1-D mask filters, or None for a mask of the data's shape."""
+    data_view: ArrayView | None = None
+    mask_view: ArrayView | None = None
+    """Each is given if its segments are each made from one slice of a stored array."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,13 +74,13 @@ class Pieces:
             return partial(GridTiling.of, self.array.numblocks)
         return partial(RunTiling, self.mask.chunks, self.split)
 
-    def resolved_extents(self, settings: Settings) -> list[Extent]:
+    def resolved_extents(self, settings: Settings, compute: Compute) -> list[Extent]:
         """Find the unknown sizes. This computes the mask if there is one, and else the array."""
         chunks: list[Any] = list(self.array.chunks)
         if self.masked:
-            return _in_batches(self.masked, settings)
+            return _in_batches(self.masked, settings, compute)
         if self.mask is not None:
-            counts = _each_block(self.mask, moving.run_lengths, self.split or 0)
+            counts = _run_lengths(self.mask, self.split or 0, compute)
             if self.axis is None:
                 return counts
             chunks[self.axis] = [count for (count,) in counts]
@@ -81,41 +89,29 @@ class Pieces:
         return list(product(*chunks))
 
 
-def pieces_of(array: Array, settings: Settings, can_stage: bool) -> Pieces:
-    if is_masked_by_block(array):
-        raise TargetError(
-            "Dask lists what a mask keeps of an array of unknown chunk sizes block by block, not "
-            "in NumPy's order; call compute_chunk_sizes() on that array before masking it"
-        )
-    # A mask gives the sizes along one axis only.
-    selection = selection_in(array) if sum(map(isnan, array.shape)) == 1 else None
-    if selection is None or (selection.axis is None and not can_stage):
+def pieces_of(array: Array, masking: Masking | None, settings: Settings, can_stage: bool) -> Pieces:
+    if masking is None or (masking.axis is None and not can_stage):
         return Pieces(array)
-    if selection.axis is None:
-        return _element_pieces(selection, settings)
-    data, mask = _read_directly(selection, selection.data.chunks, selection.mask.chunks, settings)
+    if masking.axis is None:
+        return _element_pieces(masking, settings)
+    data, mask = _read_directly(masking, masking.data.chunks, masking.mask.chunks)
     axes = tuple(range(data.ndim))
     kept = blockwise(
-        moving.masked, axes, data, axes, mask, (selection.axis,), axis=selection.axis,
+        moving.masked, axes, data, axes, mask, (masking.axis,), axis=masking.axis,
         backend=_backend_for(data, settings), align_arrays=False, meta=data._meta, token="zarr-filter",
     )  # fmt: skip
-    return Pieces(Array(kept.dask, kept.name, array.chunks, meta=data._meta), mask, selection.axis)
+    return Pieces(Array(kept.dask, kept.name, array.chunks, meta=data._meta), mask, masking.axis)
 
 
 def _backend_for(array: Array, settings: Settings) -> Backend:
     return Backend.for_size(array.nbytes, settings.min_compile_bytes)
 
 
-def _direct_view(array: Array, settings: Settings) -> ArrayView | None:
-    view = open_source(array, settings).direct_view
-    return view if view and all(len(segment.inputs) == 1 for segment in view.segments) else None
-
-
-def _element_pieces(selection: Selection, settings: Settings) -> Pieces:
+def _element_pieces(masking: Masking, settings: Settings) -> Pieces:
     """Blocks that are long in C order, in place of the all-to-all rechunk behind ``ravel``."""
-    view = _direct_view(selection.data, settings)
-    shape, dtype = selection.data.shape, selection.data.dtype
-    chunk = view.chunk_shape() if view else selection.data.chunksize
+    view = masking.data_view
+    shape, dtype = masking.data.shape, masking.data.dtype
+    chunk = view.chunk_shape() if view else masking.data.chunksize
     target_bytes = settings.batch_bytes // 4
     while True:
         block = list(grown(chunk, shape, dtype, target_bytes))
@@ -126,7 +122,7 @@ def _element_pieces(selection: Selection, settings: Settings) -> Pieces:
     for axis in range(split + 1):  # Reading a chunk more than once is better than running out.
         while prod(block) * dtype.itemsize > 4 * settings.batch_bytes and block[axis] > 1:
             block[axis] = -(-block[axis] // 2)
-    data, mask = _read_directly(selection, tuple(block), tuple(block), settings)
+    data, mask = _read_directly(masking, tuple(block), tuple(block))
     axes = tuple(range(data.ndim))
     backend = _backend_for(data, settings)
     runs = blockwise(
@@ -141,18 +137,16 @@ def _element_pieces(selection: Selection, settings: Settings) -> Pieces:
         meta=data._meta,
         token="zarr-filter",
     )
-    if view and (mask_view := _direct_view(selection.mask, settings)):
+    if view and (mask_view := masking.mask_view):
         masked = MaskedView(view, mask_view, Partition.of_blocks(data.chunks), split, backend)
         return Pieces(runs, mask, split=split, masked=masked)
     return Pieces(runs, mask, split=split)
 
 
-def _read_directly(
-    selection: Selection, data_chunks: Any, mask_chunks: Any, settings: Settings
-) -> list[Array]:
+def _read_directly(masking: Masking, data_chunks: Any, mask_chunks: Any) -> list[Array]:
     """The data and the mask in these chunks, by this package's reader where they are views of Zarr."""
-    arrays, chunks = (selection.data, selection.mask), (data_chunks, mask_chunks)
-    views = [_direct_view(array, settings) for array in arrays]
+    arrays, chunks = (masking.data, masking.mask), (data_chunks, mask_chunks)
+    views = masking.data_view, masking.mask_view
     first, second = views
     if first and second and (given := shared_input(first, second)):
         stored = view_array(ArrayView.filled(given, first.shape, given.dtype), data_chunks)
@@ -171,18 +165,19 @@ def _in_chunks(array: Array, view: ArrayView | None, chunks: Any) -> Array:
     return array if chunks is array.chunks else array.rechunk(chunks, method="tasks")
 
 
-def _each_block(array: Array, function: Any, *arguments: Any) -> list[Any]:
-    name = f"zarr-size-{dask.base.tokenize(array.name, function, arguments)}"
+def _run_lengths(array: Array, split: int, compute: Compute) -> list[Extent]:
+    name = f"zarr-size-{dask.base.tokenize(array.name, split)}"
     keys = flatten(array.__dask_keys__())
     tasks: dict[Any, Task] = {
-        (name, i): Task((name, i), function, TaskRef(key), *arguments) for i, key in enumerate(keys)
+        (name, i): Task((name, i), moving.run_lengths, TaskRef(key), split)
+        for i, key in enumerate(keys)
     }
     gather = Task(name, _listed, *map(TaskRef, tasks))
     graph = HighLevelGraph.from_collections(name, {**tasks, name: gather}, [array])
-    return ArrayDelayed(name, graph).compute()
+    return compute(name, graph)
 
 
-def _in_batches(masked: MaskedView, settings: Settings) -> list[Extent]:
+def _in_batches(masked: MaskedView, settings: Settings, compute: Compute) -> list[Extent]:
     """Every block's run lengths, computed by tasks that each read several blocks of the mask."""
     token = uuid.uuid4().hex
     name, plan = f"zarr-size-{token}", TaskRef(f"zarr-plan-{token}")
@@ -191,7 +186,7 @@ def _in_batches(masked: MaskedView, settings: Settings) -> list[Extent]:
         for n, numbers in enumerate(masked.batches(settings.batch_bytes))
     }
     tasks |= {name: Task(name, _listed, *map(TaskRef, tasks)), plan.key: DataNode(plan.key, masked)}
-    found = ArrayDelayed(name, HighLevelGraph.from_collections(name, tasks)).compute()
+    found = compute(name, HighLevelGraph.from_collections(name, tasks))
     return [extent for own in found for extent in own]
 
 

@@ -27,8 +27,8 @@ from dask_zarrops.reducers.groups.grouping import Grouping, Labelling
 from dask_zarrops.reducers.groups.labelled import OnlyLabels
 from dask_zarrops.reducers.groups.search import SearchedGroups
 from dask_zarrops.reducers.groups.series import SortedGroups
-from dask_zarrops.reducers.methods import Quantiles
-from dask_zarrops.reducers.quantiles import is_short
+from dask_zarrops.reducers.quantiles.choosing import is_short
+from dask_zarrops.reducers.quantiles.methods import Quantiles
 from dask_zarrops.reducers.sums import Count
 
 _GUESSED_LABELS = 256

@@ -14,7 +14,6 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task, TaskRef
 
 from dask_zarrops.allocator import reusing_memory
-from dask_zarrops.frontends.graph.draft import Change, Draft
 from dask_zarrops.frontends.graph.layers.coarsening import (
     Kind,
     WindowReduction,
@@ -23,6 +22,7 @@ from dask_zarrops.frontends.graph.layers.coarsening import (
 )
 from dask_zarrops.frontends.graph.layers.trees import MERGES, check_options, tree_at
 from dask_zarrops.frontends.graph.match.reductions import is_reduction
+from dask_zarrops.frontends.graph.rewriting.draft import Change, Draft
 from dask_zarrops.frontends.graph.tasks import Unfusable, call_of, outcome_of, plain_layer, unknown
 from dask_zarrops.metrics import metered
 from dask_zarrops.plan.aggregations import Terms

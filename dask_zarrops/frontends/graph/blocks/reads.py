@@ -1,13 +1,11 @@
 """Reading blocks with this package's reader, with the steps that follow folded in where that is free."""
 
-from collections import Counter
 from collections.abc import Iterator
 from functools import partial
-from itertools import accumulate, product
+from itertools import product
 from math import prod
 from typing import Any
 
-import numpy as np
 import zarr
 from dask.array.core import finalize, getter
 from dask.base import tokenize
@@ -19,10 +17,10 @@ from dask.task_spec import DataNode, Task, TaskRef
 from dask_zarrops.execute.slicer import BlockSlicer
 from dask_zarrops.frontends.graph.choosing.decisions import Decisions
 from dask_zarrops.frontends.graph.choosing.usage import INDEXING, takes_little, usage_of
-from dask_zarrops.frontends.graph.draft import Change, Draft
 from dask_zarrops.frontends.graph.layers.reads import may_read_zarr, zarr_array_of
 from dask_zarrops.frontends.graph.layers.takes import is_take
 from dask_zarrops.frontends.graph.match.devices import holds_cupy
+from dask_zarrops.frontends.graph.rewriting.draft import Change, Draft
 from dask_zarrops.frontends.graph.tasks import (
     Unfusable,
     ancestors,
@@ -39,9 +37,8 @@ from dask_zarrops.frontends.graph.vocabulary import source_text, steps_of
 from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.nodes.reduce import Reduce
 from dask_zarrops.plan.sources import Chunks
-from dask_zarrops.plan.views import ArrayView
+from dask_zarrops.planner.costs.comparison import blocks_decode_more, distinct_bytes
 from dask_zarrops.planner.operands import operand_keys
-from dask_zarrops.planner.visits import Traffic, block_traffic
 from dask_zarrops.planner.windows import backend_for_blocks
 from dask_zarrops.storage.equivalence import reason_to_use_zarr
 
@@ -50,7 +47,6 @@ _REORDERINGS = ("transpose-", "swapaxes-")
 """After these, stock's blocks are views in another memory order, which a function may count on."""
 _LEAST_USED = 1 / 8
 """If less of a layer is used, to look at all its tasks would take longer than it saves."""
-_MAX_LOCAL_EXCESS = 1.25
 _MAX_TASKS_IN_ONE = 4
 """One task may read this many times ``task-memory`` into a result, and still be soon interrupted."""
 
@@ -193,21 +189,8 @@ class ReadRewriter:
         return fits and self._decodes_more(source, declared["chunks"])
 
     def _decodes_more(self, lineage: Lineage, chunks: Chunks) -> bool:
-        """Whether such blocks would cut through chunks that stock decodes once and then shares, or
-        give one task what stock spreads over many."""
-        view = lineage.view
-        ours, stock = _traffic(view, chunks), Counter[str]()
-        most = self._decisions.settings.task_bytes
-        for read in map(self._tracer.trace, lineage.reads):
-            for source, all_of_it in _traffic(read.view, read.chunks).items():
-                if source in ours:
-                    share = min(1, ours[source].distinct_bytes / all_of_it.distinct_bytes)
-                    stock[source] += round(share * all_of_it.decoded_bytes)
-                    most = max(most, 2 * all_of_it.decoded_bytes // prod(read.block_counts))
-        is_remote = any(stored.location.is_remote for stored in lineage.view.stored)
-        allowed = sum(stock.values()) * (1 if is_remote else _MAX_LOCAL_EXCESS)
-        decoded = sum(own.decoded_bytes for own in ours.values())
-        return decoded > min(allowed, most * prod(map(len, chunks)))
+        reads = [(read.view, read.chunks) for read in map(self._tracer.trace, lineage.reads)]
+        return blocks_decode_more(lineage.view, chunks, reads, self._decisions.settings)
 
     def _replace(self, name: str, lineage: Lineage) -> None:
         """Make the layer slices of its view, which one task holds for all the blocks."""
@@ -217,7 +200,7 @@ class ReadRewriter:
         awaited = sorted(self._awaited(name, lineage))
         holder = f"zarr-source-{tokenize(name, order, awaited)}"
         backend = backend_for_blocks(view, self._decisions.settings)
-        decoded = 0 if name in self._reads else _distinct_bytes(view)
+        decoded = 0 if name in self._reads else distinct_bytes(view)
         slicer = DataNode(holder, BlockSlicer(view, order, backend, decoded / prod(view.shape)))
         results = [TaskRef(key) for other in awaited for key in self._result_keys(other)]
         task = Task(holder, _first, slicer, *results) if awaited else slicer
@@ -296,15 +279,6 @@ def _may_read_later(lineage: Lineage, layers: set[str]) -> bool:
     inputs = [given for segment in lineage.view.segments for given in segment.inputs]
     uses = [given.source.token for given in inputs]
     return len(set(uses)) < len(uses) or any(given.has_picks for given in lineage.view.all_inputs)
-
-
-def _traffic(view: ArrayView, chunks: Chunks) -> dict[str, Traffic]:
-    return block_traffic(view, [np.unique([0, *accumulate(sizes)]) for sizes in chunks])
-
-
-def _distinct_bytes(view: ArrayView) -> int:
-    traffic = _traffic(view, tuple((length,) for length in view.shape))
-    return sum(own.distinct_bytes for own in traffic.values())
 
 
 def _first(slicer: BlockSlicer, *_: object) -> BlockSlicer:

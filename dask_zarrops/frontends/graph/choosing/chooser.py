@@ -9,7 +9,7 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
 from dask_zarrops.config import Settings
 from dask_zarrops.frontends.graph.choosing.decisions import Decisions
-from dask_zarrops.frontends.graph.choosing.rereading import Waits, reason_to_keep
+from dask_zarrops.frontends.graph.choosing.rereading import Waits
 from dask_zarrops.frontends.graph.choosing.usage import (
     Usage,
     block_count,
@@ -32,15 +32,17 @@ from dask_zarrops.frontends.graph.tasks import (
 )
 from dask_zarrops.frontends.graph.tracing.tracer import Tracer
 from dask_zarrops.frontends.graph.vocabulary import user_word
-from dask_zarrops.planner.cost import (
+from dask_zarrops.planner.costs.comparison import (
     StockGraph,
     is_worth_planning,
     is_worth_staging,
+    reason_not_to_call,
+    reason_to_keep_blocks,
     reason_to_stand_aside,
 )
 from dask_zarrops.planner.cropping import cropped
 from dask_zarrops.planner.operands import operand_keys
-from dask_zarrops.planner.sharing import SharedScan, changes_layout, connected
+from dask_zarrops.planner.sharing import SharedScan, connected
 from dask_zarrops.storage.backends.places import Overlap
 from dask_zarrops.storage.grid import whole
 
@@ -161,13 +163,11 @@ class _Chooser:
     def _check_may_fall_back(self, fusion: Fusion) -> None:
         """If a function's block is not as declared, one task reads the source again for the result."""
         request = fusion.output.request
-        name = request.functions[0].name
+        reason = reason_not_to_call(request)
         if self._decisions.may_be_overwritten(set(fusion.reads)):
-            raise Unfusable(f"the same computation may write to its array, so {name} stays a task")
-        if 8 * prod(request.aggregation.result_shape) > request.settings.task_bytes:
-            raise Unfusable(f"its result is over zarrops.task-memory, so {name} stays a task")
-        if request.statistic.passes > 1 or changes_layout(request):
-            raise Unfusable(f"it takes several passes, so {name} stays a task")
+            reason = "the same computation may write to its array"
+        if reason:
+            raise Unfusable(f"{reason}, so {request.functions[0].name} stays a task")
 
     def _check_worth_tracing(self, name: str) -> None:
         """Tracing looks at every task, so first see whether there is anything to gain."""
@@ -208,12 +208,12 @@ class _Chooser:
         for name, reads in shared.items():
             if not (reads and waits.is_awaited(name, reads, running.keys())):
                 continue
-            source = self._matches[name].source
+            blocks = len(self._graph.layers[self._matches[name].source])
             if decisions.may_be_overwritten(reads):
                 reasons[name] = (
                     "the same computation may write to its array, so its blocks are kept"
                 )
-            elif reason := reason_to_keep(self._graph, source, decisions.fusions[name]):
+            elif reason := reason_to_keep_blocks(decisions.fusions[name].output, blocks):
                 reasons[name] = reason
             else:
                 decisions.rereads[name] = reads

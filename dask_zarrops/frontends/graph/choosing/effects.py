@@ -16,7 +16,7 @@ from dask.array.core import finalize
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 
 from dask_zarrops.execute.scans.graph import OutputLayer
-from dask_zarrops.frontends.graph.contents import codes_in, is_users_function, objects_in
+from dask_zarrops.frontends.graph.inspecting.contents import codes_in, is_users_function, objects_in
 from dask_zarrops.frontends.graph.layers.reads import may_read_zarr
 from dask_zarrops.frontends.graph.layers.stores import is_store
 from dask_zarrops.frontends.graph.tasks import ancestors, call_of, consumers_in

@@ -1,18 +1,13 @@
 """A source that is needed twice, as in ``x - x.mean()``: keep its blocks, or read it again."""
 
 from collections.abc import Collection, Mapping, Set
-from math import prod
 
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph
-from dask.utils import format_bytes
 
 from dask_zarrops.frontends.graph.layers.stores import is_store
-from dask_zarrops.frontends.graph.match.matches import Fusion
 from dask_zarrops.frontends.graph.match.reductions import is_reduction
 from dask_zarrops.frontends.graph.tasks import ancestors, consumers_in, layer_of
-
-_TASKS_OF_MEMORY = 2
 
 
 def handed_on(graph: HighLevelGraph, needs: Mapping[str, set[str]], keys: list[object]) -> set[str]:
@@ -45,16 +40,3 @@ class Waits:
         }
         meetings = (own for own in results & running if not blocks.isdisjoint(self._needs[own]))
         return any(type(self._graph.layers.get(own)) is Blockwise for own in meetings)
-
-
-def reason_to_keep(graph: HighLevelGraph, source: str, fusion: Fusion) -> str | None:
-    """Why the blocks that wait for a reduction of this layer are better kept than read again."""
-    output, request = fusion.output, fusion.output.request
-    if output.chunks and len(graph.layers[source]) == prod(map(len, output.chunks)):
-        return "each block waits only for its own result, so it is read once"
-    arrays = (array for view in request.aggregation.terms for array in view.stored)
-    if any(array.location.is_remote for array in arrays):
-        size = request.scan.traffic.distinct_bytes
-        if size <= _TASKS_OF_MEMORY * request.settings.task_bytes:
-            return f"it is remote and only {format_bytes(size)}, so its blocks are kept, not read again"
-    return None

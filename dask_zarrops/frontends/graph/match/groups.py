@@ -30,8 +30,8 @@ from dask_zarrops.reducers.base import VALUES, Progress, Reducers, Result, Stati
 from dask_zarrops.reducers.extremes import Extreme, Greatest, Least
 from dask_zarrops.reducers.groups.grouping import Labelling
 from dask_zarrops.reducers.groups.series import SortedGroups
-from dask_zarrops.reducers.methods import WEIGHTED_MEAN, Quantiles
 from dask_zarrops.reducers.moments import Variance
+from dask_zarrops.reducers.quantiles.methods import WEIGHTED_MEAN, Quantiles
 from dask_zarrops.reducers.sums import Count, Counter, Mean, Sum
 
 _KNOWN = {

@@ -33,8 +33,8 @@ from dask_zarrops.kernels.blocks import DType
 from dask_zarrops.plan.aggregations import Terms
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.planner.requests import Field, Output, Request
-from dask_zarrops.reducers.methods import WEIGHTED_MEAN, Quantiles
-from dask_zarrops.reducers.quantiles import Quantile, Series
+from dask_zarrops.reducers.quantiles.choosing import Quantile, Series
+from dask_zarrops.reducers.quantiles.methods import WEIGHTED_MEAN, Quantiles
 
 _NAME = re.compile(r"_?(custom_|numbagg_)?(nan)?(median|quantile)-[0-9a-f]{32}")
 _OPTIONS = {"axis", "keepdims", "method"}

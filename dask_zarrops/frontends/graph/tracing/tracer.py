@@ -41,7 +41,7 @@ from dask_zarrops.plan.nodes.map_blocks import MapBlocks
 from dask_zarrops.plan.nodes.reduce import Reduce
 from dask_zarrops.plan.sources import Computed, Node
 from dask_zarrops.plan.views import ArrayView
-from dask_zarrops.planner.cost import is_read_many_times
+from dask_zarrops.planner.costs.comparison import is_read_many_times
 
 _REORDERED_APART = "it combines arrays that were reshaped or masked differently"
 

@@ -7,6 +7,8 @@ from typing import Any
 import dask.array as da
 import zarr
 
+from dask_zarrops.api.writing.fitting import as_stored_by, check_times, in_order_of
+from dask_zarrops.api.writing.source import WriteInput
 from dask_zarrops.config import Settings
 from dask_zarrops.errors import TargetError
 from dask_zarrops.plan.views import index_for
@@ -20,10 +22,8 @@ from dask_zarrops.storage.metadata.packed import Packed
 from dask_zarrops.storage.opening import Found, find_node
 from dask_zarrops.write.commit.destination import Destination
 from dask_zarrops.write.commit.existing import existing_destination, half_applied_region
-from dask_zarrops.write.meaning.existing import as_stored_by, check_times, in_order_of
 from dask_zarrops.write.origins import Origins
 from dask_zarrops.write.sizes.staging import staged_chunks
-from dask_zarrops.write.source import WriteInput
 from dask_zarrops.write.spec import ArraySpec, writes_empty_chunks
 
 

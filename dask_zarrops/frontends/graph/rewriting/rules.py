@@ -12,12 +12,12 @@ from dask_zarrops.frontends.graph.blocks.reads import ReadRewriter
 from dask_zarrops.frontends.graph.blocks.stores import rewrite_stores
 from dask_zarrops.frontends.graph.choosing.chooser import decide
 from dask_zarrops.frontends.graph.choosing.decisions import Decisions
-from dask_zarrops.frontends.graph.draft import Draft
 from dask_zarrops.frontends.graph.layers.reads import reads_zarr
 from dask_zarrops.frontends.graph.layers.stores import is_store, target_of
 from dask_zarrops.frontends.graph.match.devices import holds_cupy
 from dask_zarrops.frontends.graph.match.reductions import is_reduction
-from dask_zarrops.frontends.graph.splice import splice_scans
+from dask_zarrops.frontends.graph.rewriting.draft import Draft
+from dask_zarrops.frontends.graph.rewriting.splice import splice_scans
 from dask_zarrops.planner.sharing import SharedScan
 
 

@@ -7,7 +7,7 @@ from dask_zarrops.plan.aggregations import GROUP_AXIS, Plan
 from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.sources import Spans
 from dask_zarrops.planner.axes import GroupAxis, windows_of
-from dask_zarrops.planner.visits import Visited, visits_to
+from dask_zarrops.planner.costs.visits import Visited, visits_to
 
 
 def visits_of_scan(plan: Plan, partition: Partition, settings: Settings) -> list[Visited]:

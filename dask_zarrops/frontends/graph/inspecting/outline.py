@@ -18,7 +18,7 @@ from dask.base import tokenize
 from dask.blockwise import Blockwise
 from dask.utils import key_split
 
-from dask_zarrops.frontends.graph.contents import codes_in, is_users_function
+from dask_zarrops.frontends.graph.inspecting.contents import codes_in, is_users_function
 from dask_zarrops.frontends.graph.tasks import Operand, Unfusable, blockwise_call
 from dask_zarrops.plan.sources import digest
 

@@ -16,8 +16,8 @@ import numpy as np
 from dask_zarrops.kernels.blocks import DType, HostArray
 from dask_zarrops.kernels.keys import KeyRanges, key_limits
 from dask_zarrops.reducers.base import Partial, Progress, Reducers, data_changed
-from dask_zarrops.reducers.methods import Quantiles
-from dask_zarrops.reducers.narrowing import (
+from dask_zarrops.reducers.quantiles.methods import Quantiles
+from dask_zarrops.reducers.quantiles.narrowing import (
     Advance,
     Counted,
     KeySpanList,
@@ -25,7 +25,7 @@ from dask_zarrops.reducers.narrowing import (
     bits_for,
     bucket_bounds,
 )
-from dask_zarrops.reducers.ranks import CollectKeys, CountKeys
+from dask_zarrops.reducers.quantiles.ranks import CollectKeys, CountKeys
 
 MAX_COUNTERS = 1 << 21
 """The buckets, or the collected keys, of one pass."""

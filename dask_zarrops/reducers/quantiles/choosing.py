@@ -11,10 +11,10 @@ from dask_zarrops.config import Settings
 from dask_zarrops.kernels.blocks import DType, HostArray
 from dask_zarrops.reducers.base import VALUES, Progress, Reducers, Result, Statistic
 from dask_zarrops.reducers.distinct import Distinct
-from dask_zarrops.reducers.methods import Quantiles
-from dask_zarrops.reducers.ranks import CountKeys
-from dask_zarrops.reducers.samples import Samples, SortedRows
-from dask_zarrops.reducers.search import Search
+from dask_zarrops.reducers.quantiles.methods import Quantiles
+from dask_zarrops.reducers.quantiles.ranks import CountKeys
+from dask_zarrops.reducers.quantiles.samples import Samples, SortedRows
+from dask_zarrops.reducers.quantiles.search import Search
 from dask_zarrops.reducers.sums import Counter
 
 _MAX_SAMPLED = 1 << 16

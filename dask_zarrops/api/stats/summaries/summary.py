@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_zarrops.api.stats.plotting import Curve, draw, from_matplotlib
+from dask_zarrops.api.stats.summaries.plotting import Curve, draw, from_matplotlib
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.tables import html_table, number_text, text_table
 

@@ -4,13 +4,17 @@ import warnings
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 from dask_zarrops.config import Settings, current_settings
 from dask_zarrops.errors import NotCarriedWarning, TargetError
+from dask_zarrops.frontends.graph.results import compute_fused
 from dask_zarrops.kernels.blocks import HostArray, host_values
 from dask_zarrops.metrics import Meter
+from dask_zarrops.plan.sinks import ZarrSink
 from dask_zarrops.plan.views import ArrayView
+from dask_zarrops.planner.writing import for_blocks, for_view, within_memory
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.location import Readable
@@ -39,7 +43,8 @@ from dask_zarrops.write.meaning.datasets import GroupRules
 from dask_zarrops.write.origins import Origins
 from dask_zarrops.write.plan import Verbatim, WritePlan
 from dask_zarrops.write.sizes.pieces import Pieces
-from dask_zarrops.write.spec import for_blocks, for_view, with_bounded_regions, writes_empty_chunks
+from dask_zarrops.write.sizes.tiling import GridTiling
+from dask_zarrops.write.spec import writes_empty_chunks
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,12 +157,12 @@ def copy(
     for path, array in found.arrays.items():
         if path not in nodes:
             continue
-        region = grid.whole(layout_of(nodes[path]).shape)
-        plan = WritePlan(destination.workspace, path, nodes[path], region, (), write_empty)
+        sink = ZarrSink.of(layout_of(nodes[path]))
+        plan = WritePlan(destination.workspace, path, nodes[path], sink, write_empty)
         plan = replace(plan, resumed=graph.progress.is_resumed, compares=compares)
         if path in draft.rebuilt:
             values = _Rebuilt(draft.rebuilt[path])
-            graph.add_reader(plan := replace(plan, region_shape=plan.layout.object_shape), values)
+            graph.add_reader(plan, values)
             original = Original(values, plan.layout, ())
         else:
             plan = _add(graph, plan, array, masks[path], settings)
@@ -170,7 +175,7 @@ def copy(
             NotCarriedWarning,
             stacklevel=2,
         )
-    graph.run(keep_progress=True)
+    graph.run(compute_fused, keep_progress=True)
 
 
 def _is_in_place(target: Readable, found: Hierarchy) -> bool:
@@ -213,21 +218,21 @@ def _add(
     masks: Masks,
     settings: Settings,
 ) -> WritePlan:
-    """Gives the plan with its regions."""
+    """Add the tasks that copy one array, and return the plan with the regions that they write."""
     layout = plan.layout
     plan.check_size(settings)
     source.check_size(grid.whole(source.layout.shape), settings.max_chunk_bytes)
     if any(masks):
         pieces = Pieces(filtered_array(source, masks))
-        extents = pieces.resolved_extents(settings)
-        tiling = pieces.tiler()(extents)
+        tiling = GridTiling(pieces.array.chunks)
         conversion = Conversion(source.layout.dtype, layout.dtype, layout.fill[0])
-        plan = for_blocks(plan, tiling)
-        plan = with_bounded_regions(plan, tiling, settings)
-        graph.add_blocks(plan, pieces, extents, tiling, conversion)
+        sink = within_memory(for_blocks(plan.sink, tiling.chunks), tiling.chunks, settings)
+        plan = replace(plan, sink=sink)
+        graph.add_blocks(plan, pieces, list(product(*tiling.chunks)), tiling, conversion)
     elif can_move_bytes(source.layout, layout) and not plan.write_empty:
-        graph.add_reader(plan := replace(plan, region_shape=layout.object_shape), Verbatim(source))
+        graph.add_reader(plan, Verbatim(source))
     else:
         view = ArrayView.of(source)
-        graph.add_view(plan := for_view(plan, view, settings), view)
+        plan = replace(plan, sink=for_view(plan.sink, view, settings))
+        graph.add_view(plan, view)
     return plan

@@ -2,10 +2,9 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
-from itertools import accumulate
 from math import isnan
 from typing import Any
 
@@ -19,10 +18,13 @@ from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 
+from dask_zarrops.api.writing.to_zarr import to_zarr
 from dask_zarrops.config import current_settings
 from dask_zarrops.errors import TargetExistsError
+from dask_zarrops.frontends.graph.inspecting.origins import origins_of
 from dask_zarrops.frontends.graph.tracing.tracer import lineage_of
 from dask_zarrops.kernels.blocks import on_device
+from dask_zarrops.plan.sinks import ZarrSink
 from dask_zarrops.storage.backends.location import Location
 from dask_zarrops.storage.backends.paths import locate, locate_target
 from dask_zarrops.storage.backends.store import StoreBackend
@@ -30,8 +32,6 @@ from dask_zarrops.storage.metadata.derived import node_for
 from dask_zarrops.storage.metadata.layout import layout_of
 from dask_zarrops.storage.metadata.nodes import node_of, read_node
 from dask_zarrops.write.commit.new import holds_zarr
-from dask_zarrops.write.origins import Origins
-from dask_zarrops.write.to_zarr import to_zarr
 
 Call = dict[str, Any]
 """The arguments of ``to_zarr``, by name."""
@@ -188,7 +188,7 @@ def _writes_badly(call: Call) -> bool:
 
 
 def _risks_existing(array: Array, target: zarr.Array[Any]) -> bool:
-    objects = layout_of(node_of(target)).object_shape
+    sink = ZarrSink.of(layout_of(node_of(target)))
     # Stock rechunks to the target's chunks or, in later versions, to "auto" multiples of them.
     if hasattr(dask.array.core, "_write_dask_to_existing_zarr"):
         blocks = normalize_chunks(
@@ -196,7 +196,7 @@ def _risks_existing(array: Array, target: zarr.Array[Any]) -> bool:
         )
     else:
         blocks = normalize_chunks(target.chunks, target.shape)
-    return _splits_objects(blocks, objects) or _reads(array, locate(target.store_path))
+    return sink.is_split_by(blocks) or _reads(array, locate(target.store_path))
 
 
 def _risks_new(array: Array, call: Call) -> bool:
@@ -217,17 +217,11 @@ def _risks_new(array: Array, call: Call) -> bool:
         "chunks": tuple(max(1, sizes[0]) for sizes in regular),
     }
     try:
-        objects = layout_of(node_for(defaults | layout)).object_shape
+        sink = ZarrSink.of(layout_of(node_for(defaults | layout)))
     except ValueError:  # Such as shards that the blocks do not divide.
         return True
-    return _splits_objects(regular, objects)
-
-
-def _splits_objects(blocks: Sequence[Sequence[int]], objects: tuple[int, ...]) -> bool:
-    return any(
-        end % length for sizes, length in zip(blocks, objects) for end in accumulate(sizes[:-1])
-    )
+    return sink.is_split_by(regular)
 
 
 def _reads(array: Array, target: Location) -> bool:
-    return bool(Origins.of(array.__dask_graph__()).overlap(target))
+    return bool(origins_of(array.__dask_graph__()).overlap(target))

@@ -3,7 +3,7 @@
 import copy
 from contextlib import suppress
 from math import isnan, prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from dask.array.core import Array
@@ -22,16 +22,10 @@ from dask_zarrops.frontends.graph.layers.reshapes import (
 )
 from dask_zarrops.frontends.graph.tasks import Operand, Unfusable, blockwise_call, plain_layer
 from dask_zarrops.storage.grid import whole
+from dask_zarrops.write.sizes.pieces import Masking
 
 
-class Selection(NamedTuple):
-    data: Array
-    mask: Array
-    axis: int | None
-    """The axis that a 1-D mask filters, or None for a mask of the data's shape."""
-
-
-def selection_in(array: Array) -> Selection | None:
+def masking_in(array: Array) -> Masking | None:
     """The data and the mask behind an array, if it is exactly one of them indexed by the other."""
     try:
         found = _selection(array.__dask_graph__(), array.name)
@@ -61,7 +55,7 @@ def is_masked_by_block(array: Array) -> bool:
     return False
 
 
-def _selection(graph: HighLevelGraph, name: str) -> Selection:
+def _selection(graph: HighLevelGraph, name: str) -> Masking:
     layer = plain_layer(graph, name)
     if type(layer) is MaterializedLayer:
         layer = plain_layer(graph, renamed_input(name, layer) or name)
@@ -85,10 +79,10 @@ def _selection(graph: HighLevelGraph, name: str) -> Selection:
         try:
             shaped = _before_ravel(graph, data), _before_ravel(graph, mask)
         except (Unfusable, LookupError, TypeError):
-            return Selection(data, mask, axis)
+            return Masking(data, mask, axis)
         if shaped[0].shape == shaped[1].shape:
-            return Selection(*shaped, None)
-    return Selection(data, mask, axis)
+            return Masking(*shaped, None)
+    return Masking(data, mask, axis)
 
 
 def _array_at(graph: HighLevelGraph, name: str) -> Array:

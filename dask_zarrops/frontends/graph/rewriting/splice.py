@@ -2,9 +2,9 @@
 
 from dask_zarrops.execute.scans.graph import OutputLayer, ScanGraph
 from dask_zarrops.frontends.graph.choosing.decisions import Decisions
-from dask_zarrops.frontends.graph.draft import Draft
-from dask_zarrops.frontends.graph.fallback import Fallback
-from dask_zarrops.frontends.graph.wholes import Wholes
+from dask_zarrops.frontends.graph.rewriting.draft import Draft
+from dask_zarrops.frontends.graph.rewriting.fallback import Fallback
+from dask_zarrops.frontends.graph.rewriting.wholes import Wholes
 from dask_zarrops.planner.sharing import (
     SharedScan,
     changes_layout,

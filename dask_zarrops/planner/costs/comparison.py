@@ -5,10 +5,12 @@ The rates are rough, and those of one thread. Only their ratios decide anything.
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from math import prod
 from typing import NamedTuple
 
 import numpy as np
+from dask.utils import format_bytes
 
 from dask_zarrops.config import Settings
 from dask_zarrops.plan.aggregations import Aggregation, Plan, Terms
@@ -16,10 +18,12 @@ from dask_zarrops.plan.expressions import Call, within
 from dask_zarrops.plan.grids import Partition, cell_numbers
 from dask_zarrops.plan.nodes.map_blocks import MapBlocks
 from dask_zarrops.plan.positions import Picks
+from dask_zarrops.plan.sources import Chunks
 from dask_zarrops.plan.views import ArrayView
-from dask_zarrops.planner.requests import Scan
-from dask_zarrops.planner.traffic import visits_of_scan
-from dask_zarrops.planner.visits import stored_traffic
+from dask_zarrops.planner.costs.traffic import visits_of_scan
+from dask_zarrops.planner.costs.visits import Traffic, block_traffic, stored_traffic
+from dask_zarrops.planner.requests import Output, Request, Scan
+from dask_zarrops.planner.sharing import changes_layout
 from dask_zarrops.storage.array import StoredArray
 
 
@@ -39,6 +43,8 @@ _PLANNING = 12 * _TASK
 _SPILLED_BYTE = 10
 _SPILLS_BEYOND = 8
 """Blocks that wait are taken to be spilled to disk beyond this many times ``task-memory``."""
+_KEPT_OVER_TASK = 2
+"""Remote blocks are kept in memory, not fetched again, up to this many times ``task-memory``."""
 _NEGLIGIBLE = 1.25
 """Work that is done no more than this many times over counts as done once."""
 
@@ -118,6 +124,62 @@ def is_read_many_times(view: ArrayView, settings: Settings) -> bool:
     whole = Partition(tuple((0, length) for length in plan.shape))
     traffic = stored_traffic(visits_of_scan(plan, whole, settings))
     return traffic.is_excessive(2 * settings.task_bytes)
+
+
+def reason_to_keep_blocks(output: Output, source_blocks: int) -> str | None:
+    """Return why the blocks that wait for a reduction of them are better kept than read again."""
+    request = output.request
+    if output.chunks and source_blocks == prod(map(len, output.chunks)):
+        return "each block waits only for its own result, so it is read once"
+    arrays = (array for view in request.aggregation.terms for array in view.stored)
+    if any(array.location.is_remote for array in arrays):
+        size = request.scan.traffic.distinct_bytes
+        if size <= _KEPT_OVER_TASK * request.settings.task_bytes:
+            return f"it is remote and only {format_bytes(size)}, so its blocks are kept, not read again"
+    return None
+
+
+def reason_not_to_call(request: Request) -> str | None:
+    """Return why an unknown function has to stay a task of Dask's, outside a request's scan.
+
+    If one of its blocks is not as declared, a single task has to compute the result again.
+    """
+    if 8 * prod(request.aggregation.result_shape) > request.settings.task_bytes:
+        return "its result is over zarrops.task-memory"
+    if request.statistic.passes > 1 or changes_layout(request):
+        return "it takes several passes"
+    return None
+
+
+def blocks_decode_more(
+    view: ArrayView, chunks: Chunks, reads: Iterable[tuple[ArrayView, Chunks]], settings: Settings
+) -> bool:
+    """Whether to read a view in such blocks would cost more than stock's reads, in their blocks.
+
+    It would where the blocks cut through chunks that stock decodes once and then shares, or give
+    one task what stock spreads over many.
+    """
+    ours, stock_bytes, most = _traffic_in(view, chunks), 0, settings.task_bytes
+    for read, read_chunks in reads:
+        for array, theirs in _traffic_in(read, read_chunks).items():
+            if array in ours:
+                share = min(1, ours[array].distinct_bytes / theirs.distinct_bytes)
+                stock_bytes += round(share * theirs.decoded_bytes)
+                most = max(most, 2 * theirs.decoded_bytes // prod(map(len, read_chunks)))
+    is_remote = any(array.location.is_remote for array in view.stored)
+    allowed = stock_bytes * (1 if is_remote else _NEGLIGIBLE)
+    decoded = sum(traffic.decoded_bytes for traffic in ours.values())
+    return decoded > min(allowed, most * prod(map(len, chunks)))
+
+
+def distinct_bytes(view: ArrayView) -> int:
+    """Return the size of the chunks that a view reaches."""
+    by_array = _traffic_in(view, tuple((length,) for length in view.shape))
+    return sum(traffic.distinct_bytes for traffic in by_array.values())
+
+
+def _traffic_in(view: ArrayView, chunks: Chunks) -> dict[str, Traffic]:
+    return block_traffic(view, [np.unique([0, *accumulate(sizes)]) for sizes in chunks])
 
 
 def _cost_of_scans(scans: Sequence[Scan]) -> Cost:

@@ -24,7 +24,7 @@ from dask_zarrops.storage.metadata.nodes import array_over
 
 
 @dataclass(frozen=True, eq=False)
-class Sink:
+class OpenTarget:
     """Boxes are counted in the dask array. Tasks that run together must not share an object."""
 
     array: zarr.Array[Any]
@@ -48,7 +48,7 @@ class Sink:
         edges = zip(region, layout.shape, layout.object_shape)
         return any(positions[-1] >= length // size * size for positions, length, size in edges)
 
-    def _as_it_is_now(self, region: Region) -> "Sink":
+    def _as_it_is_now(self, region: Region) -> "OpenTarget":
         """Return it with the stored shape, so that values appended since it was opened are kept."""
         if not self.may_meet_appended(region):
             return self
@@ -119,9 +119,9 @@ class Sink:
         return [at if isinstance(at, int) else at[next(spans)] for at in self.index]
 
 
-def write_block(block: Any, sink: Sink, slices: tuple[slice, ...]) -> None:
+def write_block(block: Any, target: OpenTarget, slices: tuple[slice, ...]) -> None:
     box = tuple(range(span.start, span.stop) for span in slices)
-    sink.write(box, [box], block)
+    target.write(box, [box], block)
 
 
 def _is_as_declared(block: object, span: Region) -> bool:

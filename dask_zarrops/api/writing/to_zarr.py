@@ -9,14 +9,17 @@ import zarr
 from dask.array.core import Array
 from dask.delayed import Delayed
 
+from dask_zarrops.api.writing.existing_target import ExistingTarget
+from dask_zarrops.api.writing.source import WriteInput
 from dask_zarrops.config import current_settings
 from dask_zarrops.errors import NotCarriedWarning, TargetError
 from dask_zarrops.execute.blocks import view_array
-from dask_zarrops.frontends.graph.results import as_users_array
+from dask_zarrops.frontends.graph.results import ArrayDelayed, as_users_array, compute_fused
 from dask_zarrops.kernels.blocks import host_values, to_host
 from dask_zarrops.kernels.casts import same_bits
 from dask_zarrops.metrics import metered
 from dask_zarrops.plan.views import ArrayView
+from dask_zarrops.planner.writing import can_read_by_region, for_view, within_memory
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.location import Location
@@ -27,19 +30,11 @@ from dask_zarrops.write.commit.destination import Destination
 from dask_zarrops.write.commit.new import NewDestination, new_destination
 from dask_zarrops.write.commit.record import Phase
 from dask_zarrops.write.conversion import Conversion
-from dask_zarrops.write.existing_target import ExistingTarget
 from dask_zarrops.write.graph import WriteGraph
 from dask_zarrops.write.meaning.datasets import GroupRules
 from dask_zarrops.write.plan import WritePlan
-from dask_zarrops.write.sizes.pieces import pieces_of
-from dask_zarrops.write.source import WriteInput
-from dask_zarrops.write.spec import (
-    ArraySpec,
-    can_read_by_region,
-    for_view,
-    with_bounded_regions,
-    writes_empty_chunks,
-)
+from dask_zarrops.write.sizes.tiling import GridTiling
+from dask_zarrops.write.spec import ArraySpec, writes_empty_chunks
 
 
 def to_zarr(
@@ -148,11 +143,11 @@ def to_zarr(
         raise _completed_otherwise(destination.target, "cannot be compared with it lazily")
     graph, plan = _planned(source, destination, spec, lazy_shape, not compute)
     if not compute:
-        done = graph.delayed()
+        done = ArrayDelayed(*graph.whole())
         return (
             _stored(destination.target, plan.node, spec, done) if return_stored and plan else done
         )
-    graph.run(keep_progress=resume or not (lazy_shape or destination.must_stage))
+    graph.run(compute_fused, keep_progress=resume or not (lazy_shape or destination.must_stage))
     if was_complete and plan:
         _check_same_values(
             source.array, destination.target, plan, spec.conversion(source.array.shape)
@@ -198,21 +193,24 @@ def _planned(
         raise TargetError(
             f"{target.label} cannot have objects deleted, so nothing can be staged in it"
         )
-    pieces = pieces_of(array, settings, target.can_delete)
+    pieces = source.pieces(target.can_delete)
     view, plan = None if staged else source.view, None
     if view:
-        plan = for_view(spec.plan(array.shape), view, settings)
-        view, plan = (view, plan) if can_read_by_region(plan, view) else (None, None)
+        plan = spec.plan(array.shape)
+        plan = replace(plan, sink=for_view(plan.sink, view, settings))
+        view, plan = (view, plan) if can_read_by_region(plan.sink, view) else (None, None)
     extents: list[Any] = []
     tiling = None
     if lazy_shape:
         extents = pieces.declared_extents()
     elif not view:
-        extents = pieces.resolved_extents(settings)
+        extents = pieces.resolved_extents(settings, compute_fused)
         plan = spec.plan_for_blocks(tiling := pieces.tiler()(extents))
-        if not (staged or in_memory):
-            plan = with_bounded_regions(plan, tiling, settings)
-    shaped = (plan.node.objects(), plan.region_shape) if plan else spec.node(array.shape).objects()
+        if isinstance(tiling, GridTiling) and not (staged or in_memory):
+            plan = replace(plan, sink=within_memory(plan.sink, tiling.chunks, settings))
+    shaped = (
+        (plan.node.objects(), plan.sink.region_shape) if plan else spec.node(array.shape).objects()
+    )
     blocks = repr(extents), repr(pieces.array.chunks), staged, spec.write_empty
     facts = source.lasting_name, source.origins.stamps(target), shaped, blocks
     if not source.is_stand_in:
@@ -227,18 +225,13 @@ def _planned(
     graph = WriteGraph(destination, settings, {"": plan.node} if plan else {}, lazy)
     resumed = graph.progress.is_resumed
     spec = replace(spec, resumed=resumed, compares=resumed and (may_have_changed or in_memory))
+    plan = plan and replace(plan, resumed=resumed, compares=spec.compares)
     if staged or pieces.split:
         graph.add_staged(spec.plan_for_blocks, pieces, extents, conversion)
     elif tiling and plan:
-        graph.add_blocks(
-            replace(spec.plan(tiling.shape), region_shape=plan.region_shape),
-            pieces,
-            extents,
-            tiling,
-            conversion,
-        )
+        graph.add_blocks(plan, pieces, extents, tiling, conversion)
     elif view and plan:
-        graph.add_view(replace(plan, resumed=resumed, compares=spec.compares), view)
+        graph.add_view(plan, view)
     return graph, plan
 
 
@@ -249,9 +242,9 @@ def _check_same_values(
     layout = plan.layout
     stored = StoredArray(target, layout, plan.node.marker)
     with metered() as meter:
-        for cells in plan.regions(range(plan.region_count)):
+        for cells in plan.sink.regions():
             block = array[tuple(cell.span for cell in cells)].compute(scheduler="sync")
-            written = stored.read(grid.within(plan.selection, cells), meter)
+            written = stored.read(grid.within(plan.sink.selection, cells), meter)
             if not same_bits(written, to_host(conversion(block, None).values)):
                 raise _completed_otherwise(target, "has other values")
 

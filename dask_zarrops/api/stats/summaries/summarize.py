@@ -10,15 +10,15 @@ from dask.utils import format_bytes
 from dask_zarrops.api.stats.histograms import dimension_for
 from dask_zarrops.api.stats.lazy import LazyResult
 from dask_zarrops.api.stats.operands import Operands
-from dask_zarrops.api.stats.summarizing import MAX_DRAWN_BINS, CellSummaries, Summarizing
-from dask_zarrops.api.stats.summary import PlottableHistogram, Summary
+from dask_zarrops.api.stats.summaries.summarizing import MAX_DRAWN_BINS, CellSummaries, Summarizing
+from dask_zarrops.api.stats.summaries.summary import PlottableHistogram, Summary
 from dask_zarrops.config import current_settings
 from dask_zarrops.errors import LimitError
 from dask_zarrops.frontends.opening import Axis, Options, open_numbers
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.reducers.base import Result, Statistic
 from dask_zarrops.reducers.bins import bins_for
-from dask_zarrops.reducers.methods import Quantiles
+from dask_zarrops.reducers.quantiles.methods import Quantiles
 
 _MAX_DRAWN_CELLS = 1024
 

@@ -14,7 +14,7 @@ from dask_zarrops.kernels.blocks import DType, HostArray
 from dask_zarrops.kernels.keys import from_keys
 from dask_zarrops.reducers.base import Partial, Reducers, data_changed
 from dask_zarrops.reducers.bins import countable
-from dask_zarrops.reducers.methods import Quantiles
+from dask_zarrops.reducers.quantiles.methods import Quantiles
 
 MIN_BITS, _MAX_BITS = 4, 16
 

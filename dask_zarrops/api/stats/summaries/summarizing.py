@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_zarrops.api.stats.otsu import otsu_thresholds
+from dask_zarrops.api.stats.summaries.otsu import otsu_thresholds
 from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.batches import Batch, NaNs, Targets
 from dask_zarrops.kernels.blocks import HostArray, accumulator_for
@@ -25,9 +25,9 @@ from dask_zarrops.reducers.distinct import Distinct
 from dask_zarrops.reducers.extremes import Greatest, Least, Ranges, extent_of
 from dask_zarrops.reducers.histogram import Histogram
 from dask_zarrops.reducers.moments import Spread
-from dask_zarrops.reducers.quantiles import quantiles_of, sorted_rows
-from dask_zarrops.reducers.samples import Samples, SortedRows
-from dask_zarrops.reducers.search import Search
+from dask_zarrops.reducers.quantiles.choosing import quantiles_of, sorted_rows
+from dask_zarrops.reducers.quantiles.samples import Samples, SortedRows
+from dask_zarrops.reducers.quantiles.search import Search
 from dask_zarrops.reducers.sums import Adder, Counter
 
 MAX_OTSU_LEVELS = 1 << 20

@@ -1,0 +1,1 @@
+"""``summarize`` and the ``Summary`` that it gives."""

@@ -1,0 +1,1 @@
+"""Putting our tasks into a graph in place of stock's."""

@@ -1,0 +1,1 @@
+"""Exact quantiles: by sorting, from a table, or by a search over several passes."""
