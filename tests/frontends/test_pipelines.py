@@ -125,14 +125,18 @@ def test_each_step_saved_by_to_zarr(ds, tmp_path, name, chunks):
 
 
 def test_the_functions_fuse_an_earlier_stage_with_the_plugin_off(ds, tmp_path):
+    ds.to_zarr(
+        tmp_path / "source", consolidated=False
+    )  # A watched store's blocks are left to zarr.
+    lazy = anomaly(xr.open_zarr(tmp_path / "source", consolidated=False).v)
     with zo.profile() as measured:
-        spread = zo.std(anomaly(ds.v), axis="time").compute()
+        spread = zo.std(lazy, axis="time").compute()
     assert measured.chunks["decoded"] == 2 * 40
-    np.testing.assert_allclose(spread, anomaly(ds.v).std("time"))
+    np.testing.assert_allclose(spread, lazy.std("time"))
     with zo.profile() as measured:
-        zo.to_zarr(anomaly(ds.v).chunk(time=20).data, tmp_path)
+        zo.to_zarr(lazy.chunk(time=20).data, tmp_path / "target")
     assert measured.chunks["decoded"] == 2 * 40
-    np.testing.assert_allclose(zarr.open_array(tmp_path)[:], anomaly(ds.v), atol=1e-12)
+    np.testing.assert_allclose(zarr.open_array(tmp_path / "target")[:], lazy, atol=1e-12)
 
 
 def test_the_functions_read_for_an_unknown_function_with_the_plugin_off(tmp_path):
