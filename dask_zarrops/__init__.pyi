@@ -10,6 +10,8 @@ from .api.stats.groups.regionprops import regionprops as regionprops
 from .api.stats.histograms import histogram as histogram
 from .api.stats.histograms import histogram2d as histogram2d
 from .api.stats.histograms import histogramdd as histogramdd
+from .api.stats.places import argmax as argmax
+from .api.stats.places import argmin as argmin
 from .api.stats.quantiles import median as median
 from .api.stats.quantiles import percentile as percentile
 from .api.stats.quantiles import quantile as quantile

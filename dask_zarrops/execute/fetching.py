@@ -33,9 +33,8 @@ class Fetch:
         block = self.block
         if block is None:
             block = next(self.stream.blocks)
-            is_in_buffer = any(
-                block.strides
-            )  # An absent chunk is one value, which nothing changes.
+            # An absent chunk is one value, which nothing changes.
+            is_in_buffer = any(block.strides)
             if is_in_buffer and not self.is_last and (keeps or self.takers > 1):
                 block = block.copy("K")
         self.takers -= 1
@@ -51,6 +50,8 @@ class _Stream:
 
     array: StoredArray
     fetches: list[Fetch] = field(default_factory=list)
+    circles: dict[object, list[Fetch]] = field(default_factory=dict)
+    """The same by their window and circle."""
     blocks: Iterator[HostArray] = field(default_factory=lambda: iter(()))
 
 
@@ -63,28 +64,34 @@ class Fetcher:
     def __init__(self) -> None:
         self._streams: dict[str, _Stream] = {}
 
-    def ask(self, array: StoredArray, selection: Selection, window: int) -> Fetch:
-        """Selections of one window that share chunks, as ``x[1:]`` and ``x[:-1]`` do, share a fetch."""
+    def ask(self, array: StoredArray, selection: Selection, window: int, circle: object) -> Fetch:
+        """Selections that share chunks, as ``x[1:]`` and ``x[:-1]`` do, share a fetch.
+
+        That is, if they are of one window and one circle.
+        """
         region, chunk = tuple(map(hull, selection)), array.layout.chunk_shape
         stream = self._streams.setdefault(array.token, _Stream(array))
-        recent = [fetch for fetch in stream.fetches[-_LOOK_BACK:] if fetch.window == window]
-        for fetch in recent:
+        others = stream.circles.setdefault((window, circle), [])
+        for fetch in others[-_LOOK_BACK:]:
             both = tuple(map(_around, fetch.region, region))
             apart = grid.cell_total(fetch.region, chunk) + grid.cell_total(region, chunk)
             if grid.cell_total(both, chunk) < apart:
                 fetch.region = both
                 fetch.takers += 1
                 return fetch
-        if recent:
-            recent[-1].is_last = False
-        stream.fetches.append(Fetch(stream, region, window))
-        return stream.fetches[-1]
+        if stream.fetches and stream.fetches[-1].window == window:
+            stream.fetches[-1].is_last = False
+        fetch = Fetch(stream, region, window)
+        stream.fetches.append(fetch)
+        others.append(fetch)
+        return fetch
 
     def start(self, meter: Meter, tile_bytes: int, backend: Backend) -> None:
         for stream in self._streams.values():
             array, regions = stream.array, [fetch.region for fetch in stream.fetches]
             stream.blocks = blocks_of(array, regions, array.tile_shape(tile_bytes), meter, backend)
             stream.fetches.clear()
+            stream.circles.clear()
 
     def finish(self) -> None:
         """A stream checks its array's metadata after its last block."""

@@ -100,7 +100,8 @@ def _between_edges(positions: Positions, edges: HostArray) -> list[tuple[Positio
     if first == last:
         return [(range(len(positions)), positions)]
     spans = spans_in(grid_for(positions, edges[first : last + 2]))
-    return [(span, chosen(positions, span)) for span in spans]
+    rising = spans if positions.step > 0 else spans[::-1]  # The order that states are carried in.
+    return [(span, chosen(positions, span)) for span in rising]
 
 
 def _by_number(picks: Picks, numbers: HostArray) -> list[tuple[Positions, Positions]]:

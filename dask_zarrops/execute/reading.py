@@ -1,7 +1,8 @@
 """The one reader: it pulls boxes of views through their nodes, down to the stored arrays."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import prod
 from time import perf_counter
@@ -10,6 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from tlz import partition_all
 
+from dask_zarrops.execute.cursors import Cursors
 from dask_zarrops.execute.fetching import Fetcher
 from dask_zarrops.execute.pieces import joined, pieces_of
 from dask_zarrops.kernels.backends import Backend
@@ -18,6 +20,8 @@ from dask_zarrops.kernels.casts import as_declared
 from dask_zarrops.metrics import Meter
 from dask_zarrops.plan.boxes import cut, intersection, relative, strips
 from dask_zarrops.plan.expressions import Evaluator, Input
+from dask_zarrops.plan.grids import grid_for, spans_in
+from dask_zarrops.plan.nodes.carried import Carried
 from dask_zarrops.plan.positions import Selection, hull, shifted, taken
 from dask_zarrops.plan.sources import Codes, Computed, Node
 from dask_zarrops.plan.views import ArrayView, Segment
@@ -48,21 +52,27 @@ class Reader:
     errors: Mapping[str, Any] = field(default_factory=np.geterr)
     """NumPy's handling of errors as the user has it, which their own functions run under."""
 
-    def windows(self, wanted: Iterable[Sequence[Input]]) -> Iterator[list[HostArray]]:
-        """Yield the values of each list of inputs. The next list's may overwrite them."""
+    def windows(self, wanted: Iterable[Mapping[str, Input]]) -> Iterator[Values]:
+        """Yield the values of each window's inputs. The next window's may overwrite them.
+
+        An input has the same key in every window.
+        """
+        cursors = Cursors(self.backend)
         for some in partition_all(_WINDOWS_AT_ONCE, wanted):
-            fetcher = Fetcher()
-            pulls = (_Pull(self, fetcher, number) for number in range(len(some)))
-            waiting = [list(map(pull.input, inputs)) for pull, inputs in zip(pulls, some)][::-1]
+            fetcher, waiting = Fetcher(), deque[dict[str, _Later]]()
+            for number, inputs in enumerate(some):
+                pull = _Pull(self, fetcher, cursors, number)
+                waiting.append({key: pull.input(given, key) for key, given in inputs.items()})
+                cursors.end_window()
             fetcher.start(self.meter, self.tile_bytes, self.backend)
             while waiting:
-                yield [later() for later in waiting.pop()]
+                yield {key: later() for key, later in waiting.popleft().items()}
             fetcher.finish()
 
     def read(self, view: ArrayView, box: Region) -> HostArray:
         """Return a box of a view. Where nothing is stored, it is read-only and takes no memory."""
         fetcher = Fetcher()
-        later = _Pull(self, fetcher, 0).view(view, box)
+        later = _Pull(self, fetcher, Cursors(self.backend), 0).view(view, box)
         fetcher.start(self.meter, self.tile_bytes, self.backend)
         values = later()
         fetcher.finish()
@@ -98,12 +108,19 @@ class _Shared:
         return self._values[0] if self.takers else self._values.pop()
 
 
+@dataclass(frozen=True, eq=False)
 class _Pull:
     """Lists what one window needs. Each method asks for its reads now, and gives the values later."""
 
-    def __init__(self, reader: Reader, fetcher: Fetcher, number: int) -> None:
-        self._reader, self._fetcher, self._number = reader, fetcher, number
-        self._shared: dict[object, _Shared] = {}
+    _reader: Reader
+    _fetcher: Fetcher
+    _cursors: Cursors
+    _window: int
+    _lane: tuple[str, ...] = ()
+    """The inputs through which it has come to this node."""
+    _shared: dict[object, _Shared] = field(default_factory=dict)
+    _circle: object = None
+    """Only reads of one circle may share a fetch."""
 
     def view(self, view: ArrayView, box: Region) -> _Later:
         parts = []
@@ -114,9 +131,10 @@ class _Pull:
             return parts[0][1]
         return partial(joined, grid.shape_of(box), view.dtype, parts)
 
-    def input(self, given: Input) -> _Later:
-        key = given.source.token, given.positions
-        selected = self._once(key, partial(self._selected, given))
+    def input(self, given: Input, name: str) -> _Later:
+        """The name is the same for each window's part of the input."""
+        pull = replace(self, _lane=(*self._lane, name)) if isinstance(given.source, Node) else self
+        selected = self._once((given.source.token, given.positions), partial(pull._selected, given))
         return lambda: given.arranged(unrepeated(selected()))
 
     def _once(self, key: object, prepare: Callable[[], _Later]) -> _Later:
@@ -127,7 +145,9 @@ class _Pull:
 
     def _segment(self, view: ArrayView, segment: Segment, box: Region) -> _Later:
         inside = relative(box, segment.box)
-        inputs = {given.token: self.input(given.indexed(inside)) for given in segment.inputs}
+        inputs = {
+            given.token: self.input(given.indexed(inside), given.token) for given in segment.inputs
+        }
         meter = self._reader.meter
 
         def evaluate() -> HostArray:
@@ -155,9 +175,8 @@ class _Pull:
         self, source: StoredArray | Computed | Node, selection: Selection, keeps: bool
     ) -> _Later:
         if isinstance(source, StoredArray):
-            return partial(
-                self._fetcher.ask(source, selection, self._number).take, selection, keeps=keeps
-            )
+            fetch = self._fetcher.ask(source, selection, self._window, self._circle)
+            return partial(fetch.take, selection, keeps=keeps)
         box = tuple(map(hull, selection))
         if isinstance(source, Node):
             block = self._once((source.token, "box", box), partial(self._node, source, box))
@@ -169,6 +188,8 @@ class _Pull:
         return lambda: taken(block(), inside)
 
     def _node(self, node: Node, box: Region) -> _Later:
+        if isinstance(node, Carried):
+            return self._carried(node, box)
         inputs, reader = list(map(self.view, node.inputs, node.needs(box))), self._reader
 
         def evaluate() -> HostArray:
@@ -178,6 +199,30 @@ class _Pull:
                 block = node.evaluate(box, values, reader.backend)
             reader.meter["kernel"] += perf_counter() - started
             return block
+
+        return evaluate
+
+    def _carried(self, node: Carried, box: Region) -> _Later:
+        """Advance a cursor to the end of a box, one of the node's boxes at a time.
+
+        Each of those is read by itself, or what it shared would be held for the length of the lead.
+        """
+        axis, meter = node.axis, self._reader.meter
+        cursor, reached = self._cursors.claim(self._lane, node, box)
+        way = range(reached, box[axis].stop)
+        steps = deque[tuple[int, _Later]]()
+        for span in spans_in(grid_for(way, node.partition.edges[axis])):
+            part = way[span.start : span.stop]
+            pull = replace(self, _shared={}, _circle=object())
+            steps.append((part.start, pull.view(node.view, (*box[:axis], part, *box[axis + 1 :]))))
+
+        def evaluate() -> HostArray:
+            while steps:
+                position, later = steps.popleft()
+                values, started = later(), perf_counter()
+                block = cursor.advance(position, values)
+                meter["kernel"] += perf_counter() - started
+            return block[(slice(None),) * axis + (slice(-len(box[axis]), None),)]
 
         return evaluate
 

@@ -67,7 +67,7 @@ def _read_in_pieces(
 ) -> HostArray:
     """From a remote store, each thread takes one large piece, to keep many requests in flight."""
     size = int(prod(shape_of(box)) * element_bytes)
-    if size < 2 * PIECE_BYTES:
+    if size < 2 * PIECE_BYTES or view.carries:
         return reader.read(view, box)
     pieces: list[Region] = []
     for segment in view.tree.meeting(box):

@@ -35,7 +35,12 @@ class Backend(Enum):
     def kernels_for(self, block: Block) -> "Kernels":
         if on_device(block):
             return _cuda()
-        return _cpu() if self.is_compiled and block.dtype.itemsize <= 8 else _generic()
+        return self.host_kernels if block.dtype.itemsize <= 8 else _generic()
+
+    @property
+    def host_kernels(self) -> "Kernels":
+        """Those for NumPy blocks of up to 64 bits."""
+        return _cpu() if self.is_compiled else _generic()
 
     def settle(self) -> None:
         """Make the changes to this task's states that kernels have put off."""

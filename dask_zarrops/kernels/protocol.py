@@ -7,6 +7,7 @@ from dask_zarrops.kernels.batches import Batch, Moments, NaNs, Outlines, SlotFin
 from dask_zarrops.kernels.blocks import Block, HostArray, Receiver
 from dask_zarrops.kernels.cuts import Cuts
 from dask_zarrops.kernels.keys import KeyCounts, KeyRanges, KeySpans
+from dask_zarrops.kernels.rolling import RollingStatistic
 
 
 class PatternCounts(Protocol):
@@ -38,6 +39,31 @@ class Kernels(Protocol):
 
         A class is a run of bit patterns, and ``class_ends[p]`` is the last of the class of ``p``. A
         value may be counted as any other of its class that occurs: as one in the same bin, say.
+        """
+
+    @property
+    def Roller(self) -> Callable[[RollingStatistic, int], Callable[[int, Block], Block]]:
+        """Makes the state of a rolling statistic, given the number of lines.
+
+        That is called with a position and the next rows, which have the statistic's dtype and a
+        column for each line. It returns the statistic of the window that ends in each row.
+        """
+
+    def run_totals(
+        self, rows: Block, earlier: Block, recent: Block, is_product: bool, skipna: bool, out: Block
+    ) -> None:
+        """Add each row to ``recent``, and put ``earlier + recent`` in that row of ``out``."""
+
+    def fill_forward(self, rows: Block, latest: Block, ages: Block, limit: int) -> Block:
+        """Return the rows with each NaN replaced by the last value, if that is within the limit.
+
+        ``latest`` and ``ages`` are each column's last value and the number of rows since.
+        """
+
+    def first_extremes(self, values: Block, axis: int, greatest: bool) -> tuple[Block, Block]:
+        """Return the extremes along an axis and their first positions. A NaN beats any number.
+
+        The values may have any shape and strides, and the results keep the axis.
         """
 
     def add_sums(

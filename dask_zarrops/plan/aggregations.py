@@ -126,7 +126,7 @@ class Aggregation:
         stored = [given for given in self.inputs if isinstance(given.source, StoredArray | Node)]
         if not stored:
             return self
-        first = min(stored, key=lambda given: given.axes.count(None))
+        first = min(stored, key=lambda given: (given.axes.count(None), not any(given.leads)))
         axes = [a for a, length in enumerate(self.shape) if length > 1 or a in self.kept]
         order = sorted(axes, key=lambda axis: -1 if (own := first.axes[axis]) is None else own)
         moves = {axis: self._rising_order(first, axis) for axis in axes}
@@ -147,7 +147,8 @@ class Aggregation:
             return everything
         positions = given.positions[own]
         if not isinstance(positions, Picks):
-            return everything if positions.step > 0 or axis in self.kept else everything[::-1]
+            is_harmless = positions.step > 0 or (axis in self.kept and not given.leads[axis])
+            return everything if is_harmless else everything[::-1]
         others = (i for i in self.inputs if isinstance(i.source, StoredArray | Node))
         orders = {i.positions[along] for i in others if (along := i.axes[axis]) is not None}
         if len(orders) > 1 or any(len(view.segments) > 1 for view in self.terms):
@@ -180,6 +181,10 @@ class Plan:
     @cached_property
     def views(self) -> list[ArrayView]:
         return [view for aggregation in self.aggregations for view in aggregation.terms]
+
+    @cached_property
+    def leads(self) -> Shape:
+        return tuple(map(max, zip(*(view.leads for view in self.views))))
 
     @cached_property
     def tree(self) -> BoxTree[PlanSegment]:

@@ -9,9 +9,9 @@ from typing import TypeAlias
 import numpy as np
 from dask.base import tokenize
 
-from dask_zarrops.kernels.blocks import Block, DType
+from dask_zarrops.kernels.blocks import Block, DType, Shape
 from dask_zarrops.plan.positions import Picks, Positions, Selection, chosen, covering
-from dask_zarrops.plan.sources import Source, digest
+from dask_zarrops.plan.sources import Node, Source, digest
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.grid import Region
 
@@ -51,6 +51,26 @@ class Input:
     @property
     def is_slice_of_stored(self) -> bool:
         return isinstance(self.source, StoredArray) and not self.has_picks
+
+    @cached_property
+    def leads(self) -> Shape:
+        """The ``Node.leads`` of its source, along the expression's axes."""
+        if not isinstance(self.source, Node):
+            return (0,) * len(self.axes)
+        return tuple(0 if axis is None else self.source.leads[axis] for axis in self.axes)
+
+    def carried_bytes(self, shape: Shape) -> int:
+        """Return the size of the states that are carried through a box of the expression."""
+        if not isinstance(self.source, Node):
+            return 0
+        lengths = dict(zip(self.axes, shape))
+        reach = (
+            min(lengths.get(axis, 1) * span.step, span[-1] + 1 - span[0])
+            if isinstance(positions, range)
+            else len(span)
+            for axis, (positions, span) in enumerate(zip(self.positions, self.region))
+        )
+        return self.source.carried_bytes(tuple(reach))
 
     def indexed(self, index: Index) -> "Input":
         """Return the input of an indexed expression. The index selects something along each axis."""

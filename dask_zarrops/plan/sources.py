@@ -14,7 +14,7 @@ from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import DType, HostArray, Shape
 from dask_zarrops.plan.grids import Partition
 from dask_zarrops.storage.array import StoredArray
-from dask_zarrops.storage.grid import Region
+from dask_zarrops.storage.grid import Region, shape_of, whole
 
 if TYPE_CHECKING:
     from dask_zarrops.plan.views import ArrayView
@@ -50,9 +50,9 @@ class Computed:
 
 @dataclass(frozen=True, eq=False)
 class Codes:
-    """Each position's group, from 0, or -1 for none.
+    """Values that are known before anything runs, as the codes of groups are: from 0, or -1 for none.
 
-    Unlike other labels these are known before anything runs, so tasks can be cut to suit them.
+    Unlike other labels, tasks can be cut to suit those.
     """
 
     values: HostArray
@@ -95,6 +95,12 @@ class Spans(NamedTuple):
     line: object
     starts: HostArray
     stops: HostArray
+    resumes: HostArray | None = None
+    """Whether each is read straight after the one before, so that a carried state is still in hand."""
+
+    @property
+    def resumed(self) -> HostArray:
+        return np.zeros(self.starts.size, bool) if self.resumes is None else self.resumes
 
     @classmethod
     def between(cls, line: object, edges: HostArray) -> "Spans":
@@ -152,6 +158,28 @@ class Node(ABC):
             tuple(range(int(own.starts[0]), int(own.stops[0])) for own in behind)
             for behind in self.spans_behind(spans)
         ]
+
+    @cached_property
+    def leads(self) -> Shape:
+        """Along each axis, how many earlier positions a state is carried over, here or in its inputs.
+
+        A reader that starts in the middle has to go through that many first.
+        """
+        leads = [0] * len(self.shape)
+        if any(any(view.leads) for view in self.inputs):
+            corner = [Spans.whole(axis, 1) for axis in range(len(leads))]
+            for view, behind in zip(self.inputs, self.spans_behind(corner)):
+                for spans, lead in zip(behind, view.leads):
+                    if isinstance(spans.line, int):
+                        leads[spans.line] = max(leads[spans.line], lead)
+        return tuple(leads)
+
+    def carried_bytes(self, shape: Shape) -> int:
+        """Return the size of the states that are carried through a box of this shape."""
+        if not any(view.carries for view in self.inputs):
+            return 0
+        boxes = map(shape_of, self.needs(whole(shape)))
+        return sum(view.carried_bytes(box) for view, box in zip(self.inputs, boxes))
 
 
 Source: TypeAlias = StoredArray | Computed | Codes | DaskBlocks | Node

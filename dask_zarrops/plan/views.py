@@ -9,6 +9,7 @@ from operator import methodcaller
 from typing import NamedTuple, TypeVar
 
 import numpy as np
+from dask.array.chunk import astype
 
 from dask_zarrops.kernels.blocks import DType, Shape, is_narrow, native
 from dask_zarrops.plan.boxes import BoxTree, intersection, relative
@@ -122,6 +123,26 @@ class ArrayView:
         return max((segment.expression.depth for segment in self.segments), default=0)
 
     @cached_property
+    def largest(self) -> Segment:
+        return max(self.segments, key=lambda segment: prod(grid.shape_of(segment.box)))
+
+    @cached_property
+    def leads(self) -> Shape:
+        """Along each axis, the greatest of its inputs' ``Node.leads``."""
+        nodes = (given.leads for given in self.inputs if isinstance(given.source, Node))
+        return tuple(map(max, zip((0,) * len(self.shape), *nodes)))
+
+    @property
+    def carries(self) -> bool:
+        """Whether any node that it is made from carries a state."""
+        return any(any(node.leads) for node in self.nodes)
+
+    def carried_bytes(self, shape: Shape) -> int:
+        """Return the size of the states that are carried through a box of this shape."""
+        each = (sum(given.carried_bytes(shape) for given in s.inputs) for s in self.segments)
+        return max(each, default=0)
+
+    @cached_property
     def tree(self) -> BoxTree[Segment]:
         return BoxTree.of(self.segments)
 
@@ -146,7 +167,7 @@ class ArrayView:
         if not self.segments:
             return tuple(max(1, length) for length in self.shape)
         reach = [1] * len(self.shape)
-        for given in self.segments[0].inputs:
+        for given in self.largest.inputs:
             for axis, own in enumerate(given.axes):
                 if own is None or not isinstance(given.source, StoredArray | Node):
                     continue
@@ -195,6 +216,11 @@ def applied(operation: Operation, *arguments: ArrayView | Constant) -> ArrayView
         given = tuple(a if isinstance(a, Constant) else next(own) for a in arguments)
         segments.append(Segment(box, Call(operation, given)))
     return ArrayView(tuple(segments), views[0].shape, dtype)
+
+
+def cast(view: ArrayView, dtype: DType) -> ArrayView:
+    operation = Operation(astype, "astype", {"astype_dtype": dtype})
+    return view if view.dtype == dtype else applied(operation, view)
 
 
 def side_by_side(views: Sequence[ArrayView]) -> list[tuple[Region, tuple[Expr, ...]]]:

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from copy import copy
 from itertools import accumulate, pairwise
-from math import inf
+from math import inf, prod
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from dask_zarrops.plan.expressions import inputs_of
 from dask_zarrops.plan.grids import AxisGrid, RegularGrid
 from dask_zarrops.planner.windows import Windows, reads_for
 from dask_zarrops.storage import grid
+
+_TASK_OVER_LEAD = 8
 
 
 def windows_of(segment: PlanSegment, settings: Settings) -> Windows:
@@ -28,8 +30,10 @@ class AxisCuts:
     takes ``together`` units; or, if even one has too many cells, one of its ``pieces``.
     """
 
-    def __init__(self, stretches: list[tuple[int, AxisGrid]], length: int) -> None:
+    def __init__(self, stretches: list[tuple[int, AxisGrid]], length: int, lead: int = 0) -> None:
         self._stretches, self._length = sorted(stretches, key=lambda pair: pair[0]), length
+        self.most = max(1, length // (_TASK_OVER_LEAD * lead)) if lead else length
+        """With more pieces than this, each task would spend too long on what comes before its own."""
         self._firsts = [0, *accumulate(along.size for _, along in self._stretches)]
         self._reach = max(along.reach for _, along in stretches)
         self.units = self._firsts[-1]
@@ -63,8 +67,10 @@ class AxisCuts:
 class GroupAxis(AxisCuts):
     """Groups can be cut apart as far as their members lie in different chunks, as months do."""
 
-    def __init__(self, groups: int, along: CodesAlong | None, chunk_length: int) -> None:
+    def __init__(self, groups: int, along: CodesAlong | None, chunk_length: int, lead: int) -> None:
         super().__init__([(0, RegularGrid(range(groups), 1))], groups)
+        self._lead_chunks = lead and 1 + lead // chunk_length
+        """How many more are read before each run of chunks."""
         self._pairs = None
         """Each chunk along the labels' axis with each group in it, sorted."""
         if along is not None:
@@ -79,7 +85,7 @@ class GroupAxis(AxisCuts):
         groups, along = plan.aggregations[0].groups, plan.aggregations[0].codes_along
         assert groups is not None
         chunk_length = chunk_reach(plan.segments[0], along.axis, settings) if along else 1
-        return cls(groups, along, chunk_length)
+        return cls(groups, along, chunk_length, plan.leads[along.axis] if along else 0)
 
     def visits(self, cuts: Sequence[int]) -> float:
         """Return how often each chunk would be read, with the groups cut at even intervals."""
@@ -89,7 +95,11 @@ class GroupAxis(AxisCuts):
             return len(cuts) - 1
         chunks, tiles = self._pairs[0], self._pairs[1] // cuts[1]
         changes = np.diff(chunks)
-        return (1 + np.count_nonzero(changes | np.diff(tiles))) / (1 + np.count_nonzero(changes))
+        reads = 1 + np.count_nonzero(changes | np.diff(tiles))
+        if self._lead_chunks:
+            numbers = np.sort(tiles * (chunks[-1] + 2) + chunks)
+            reads += self._lead_chunks * (1 + np.count_nonzero(np.diff(numbers) > 1))
+        return min(len(cuts) - 1, reads / (1 + np.count_nonzero(changes)))
 
     def visits_if_halved(self) -> float:
         halved = copy(self)
@@ -102,12 +112,21 @@ def chunk_reach(segment: PlanSegment, axis: int, settings: Settings) -> int:
 
 
 def plan_axes(plan: Plan, settings: Settings) -> list[AxisCuts]:
-    """Return where each axis can be cut, going by the segments on one line through the first corner."""
-    stretches: list[list[tuple[int, AxisGrid]]] = [[] for _ in plan.shape]
-    for segment in plan.segments:
-        moved = [axis for axis, span in enumerate(segment.box) if span.start]
-        if len(moved) < 2:
-            grids = windows_of(segment, settings).grids
-            for axis in moved or range(len(grids)):
-                stretches[axis].append((segment.box[axis].start, grids[axis]))
-    return list(map(AxisCuts, stretches, plan.shape))
+    """Return where each axis can be cut, going by the segments in line with the largest.
+
+    One that reads nothing, as a padding, is cut as often as the largest.
+    """
+    largest = max(plan.segments, key=lambda segment: prod(grid.shape_of(segment.box)))
+    corner = tuple(span[:1] for span in largest.box)
+    usual, axes = windows_of(largest, settings), []
+    for axis, length in enumerate(plan.shape):
+        stretches: list[tuple[int, AxisGrid]] = []
+        for segment in plan.tree.meeting((*corner[:axis], range(length), *corner[axis + 1 :])):
+            windows, span = (
+                usual if segment is largest else windows_of(segment, settings),
+                segment.box[axis],
+            )
+            evenly = RegularGrid(range(len(span)), usual.grids[axis].reach)
+            stretches.append((span.start, windows.grids[axis] if windows.reads else evenly))
+        axes.append(AxisCuts(stretches, length, plan.leads[axis]))
+    return axes

@@ -18,6 +18,8 @@ def cropped(output: Output, keys: Collection[Any]) -> Output:
     aggregation, key_axes = output.request.aggregation, output.key_axes
     if not output.chunks or not key_axes:
         return output
+    if output.raveled:
+        keys = [(*key[:-1], *np.unravel_index(key[-1], output.raveled)) for key in keys]
     chunks, numbers = list(output.chunks), list[tuple[int | None, ...]]()
     index: list[Positions] = list(grid.whole(aggregation.shape))
     places = list(aggregation.places or grid.whole(aggregation.kept_shape))

@@ -109,10 +109,7 @@ class _Cutter:
             ):
                 groups.halve()
             elif long:
-                best = min(
-                    long, key=lambda n: (self.axes[n].together == 1, self.state(n) > 0.6 * state)
-                )
-                self.axes[best].halve()
+                self.axes[min(long, key=self._price_of_halving)].halve()
             else:
                 return
             if self.count > _MAX_TILES:
@@ -121,10 +118,14 @@ class _Cutter:
                     "keep fewer axes, or choose a region"
                 )
 
+    def _price_of_halving(self, number: int) -> tuple[bool, ...]:
+        axis, is_small_gain = self.axes[number], self.state(number) > 0.6 * self.state()
+        return 2 * axis.count > axis.most, axis.together == 1, is_small_gain
+
     def share_out(self, number: int, target: int) -> None:
         """Cut one axis further, between chunks, to come near ``target`` tasks."""
         axis, others = self.axes[number], self.count // self.axes[number].count
-        wanted = min(round(target / others), MAX_BATCHES // others)
+        wanted = min(round(target / others), MAX_BATCHES // others, axis.most)
         if wanted > axis.count:
             axis.together = -(-axis.units // wanted)
 

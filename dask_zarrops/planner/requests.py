@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
 from math import nan, prod
+from typing import Any
 
 import numpy as np
 from dask.base import tokenize
@@ -18,6 +19,7 @@ from dask_zarrops.kernels.cuda.placement import blocks_per_task
 from dask_zarrops.plan.aggregations import Aggregation, Plan, PlanSegment
 from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.nodes.map_blocks import MapBlocks
+from dask_zarrops.plan.nodes.rolling import Rolling
 from dask_zarrops.plan.sources import Chunks, Computed, DaskBlocks
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.planner.axes import windows_of
@@ -84,6 +86,8 @@ class Output:
     """The lengths of the axes that a block has before the kept ones."""
     numbers: tuple[tuple[int | None, ...], ...] | None = None
     """If only some of stock's blocks are wanted: each one's number there, or None to leave it out."""
+    raveled: Shape = ()
+    """If stock numbers its blocks along all the kept axes with one index: how many each has."""
 
     def indices(self) -> Iterator[Shape]:
         """Yield the index of each block that is wanted."""
@@ -93,7 +97,15 @@ class Output:
     def key(self, index: Shape) -> str | tuple[str | int | None, ...]:
         if self.key_axes is None:
             return self.name
-        place = [along[at] for along, at in zip(self.numbers, index)] if self.numbers else index
+        place: Any = (
+            [along[at] for along, at in zip(self.numbers, index)] if self.numbers else index
+        )
+        if self.raveled:
+            return (
+                self.name,
+                *[0] * len(self.leading),
+                int(np.ravel_multi_index(place, self.raveled)),
+            )
         return self.name, *(0 if axis is None else place[axis] for axis in self.key_axes)
 
 
@@ -230,10 +242,12 @@ def scan_for(requests: Sequence[Request]) -> Scan:
 
 
 def _widest_bytes(view: ArrayView) -> int:
-    """Return the size of the largest array on the way to a view, itself included."""
+    """Return the size of the largest array on the way to a view, times the passes over it."""
     views = [view, *(inner for node in view.nodes for inner in node.inputs)]
     itemsizes = (max([v.dtype.itemsize, *(i.dtype.itemsize for i in v.inputs)]) for v in views)
-    return max(prod(own.shape) * itemsize for own, itemsize in zip(views, itemsizes))
+    # Without a compiled loop, a rolling window takes a pass for each binary digit of its length.
+    passes = max((node.statistic.length.bit_length() for node in view.sources(Rolling)), default=1)
+    return passes * max(prod(own.shape) * itemsize for own, itemsize in zip(views, itemsizes))
 
 
 def _blocks_per_task(plan: Plan, partition: Partition, requests: Sequence[Request]) -> int:

@@ -1,18 +1,21 @@
 """Making the nodes that run inside a task, and choosing the boxes that each is evaluated in."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from itertools import pairwise
 from math import prod
 
 import numpy as np
 
 from dask_zarrops.config import Settings
+from dask_zarrops.errors import LimitError
 from dask_zarrops.kernels.blocks import DType, HostArray
 from dask_zarrops.plan.aggregations import Aggregation, Plan, Terms
 from dask_zarrops.plan.grids import Partition, cell_numbers
+from dask_zarrops.plan.nodes.carried import Carried
 from dask_zarrops.plan.nodes.points import Points
 from dask_zarrops.plan.nodes.reduce import Reduce
 from dask_zarrops.plan.positions import positions_of
+from dask_zarrops.plan.sources import Node
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.planner.axes import AxisCuts, plan_axes
 from dask_zarrops.planner.requests import Request
@@ -32,7 +35,7 @@ def reduced_in_task(request: Request, cast_to: DType | None) -> ArrayView | None
     aggregation, statistic, settings = request.aggregation, request.statistic, request.settings
     terms, kept = aggregation.terms, tuple(sorted(aggregation.kept))
     is_simple = statistic.passes == 1 and not (terms.by or terms.selection or request.maker)
-    if not (is_simple and kept) or max(map(_nesting, terms)) >= _MAX_NESTED:
+    if not (is_simple and kept) or max(_nesting(view, Reduce) for view in terms) >= _MAX_NESTED:
         return None
     axes = plan_axes(Plan((aggregation,)), settings)
     element_bytes = _element_bytes(terms)
@@ -42,7 +45,10 @@ def reduced_in_task(request: Request, cast_to: DType | None) -> ArrayView | None
     most = min(settings.batch_bytes, settings.task_bytes) // 4 if is_cut else settings.task_bytes
     if prod(along.extent for along in axes) * element_bytes > most:
         return None
-    _join(axes, kept, element_bytes, settings)
+    box = tuple(along.extent for along in axes)
+    if sum(view.carried_bytes(box) for view in terms) > settings.task_bytes // 2:
+        return None
+    _join(axes, kept[::-1], element_bytes, settings)
     partition = Partition(tuple(axes[axis].cuts() for axis in kept))
     node = Reduce(terms, Grouping(kept), statistic, partition, cast_to)
     view = ArrayView.of(node).transposed([kept.index(axis) for axis in aggregation.kept])
@@ -65,19 +71,34 @@ def at_points(view: ArrayView, coordinates: dict[int, HostArray], settings: Sett
     runs = pairwise([*starts.tolist(), order.size])
     point_cuts = (*(at for start, stop in runs for at in range(start, stop, most)), order.size)
     others = [axis for axis in range(len(axes)) if axis not in coordinates]
-    _join(axes, others, _element_bytes(Terms((view,))), settings)
+    _join(axes, others[::-1], _element_bytes(Terms((view,))), settings)
     cuts = (point_cuts, *(axes[axis].cuts() for axis in others))
     node = Points(view, {axis: own[order] for axis, own in coordinates.items()}, Partition(cuts))
     as_asked = positions_of(np.argsort(order))
     return ArrayView.of(node).indexed((as_asked, *grid.whole(node.shape[1:])))
 
 
+def partition_along(view: ArrayView, axis: int, settings: Settings) -> Partition:
+    """Return the boxes of a node that carries a state along one axis of a view.
+
+    They grow along that axis first, which keeps the state small.
+    """
+    if _nesting(view, Carried) >= _MAX_NESTED:
+        raise LimitError(f"it has more than {_MAX_NESTED} steps along an axis in a row")
+    axes = plan_axes(Plan((Aggregation(Terms((view,))),)), settings)
+    for along in axes:
+        along.together = 1
+    others = [other for other in reversed(range(len(axes))) if other != axis]
+    _join(axes, [axis, *others], _element_bytes(Terms((view,))), settings)
+    return Partition(tuple(along.cuts() for along in axes))
+
+
 def _join(
-    axes: list[AxisCuts], free: Collection[int], element_bytes: int, settings: Settings
+    axes: list[AxisCuts], free: Sequence[int], element_bytes: int, settings: Settings
 ) -> None:
-    """Put small chunks together along the free axes, from the last, until they fill a window."""
+    """Put small chunks together along each of the free axes in turn, until they fill a window."""
     most = min(WINDOW_BYTES, settings.task_bytes // 4, settings.batch_bytes // 8)
-    for axis in sorted(free, reverse=True):
+    for axis in free:
         room = most // (prod(along.extent for along in axes) * element_bytes)
         axes[axis].together = max(1, min(room, axes[axis].units))
 
@@ -85,10 +106,11 @@ def _join(
 def _element_bytes(terms: Terms[ArrayView]) -> int:
     """Return the most that is held for each element, of the terms and of what they are made from."""
     made = sum(view.dtype.itemsize for view in terms)
-    read = {i.token: i for view in terms for i in view.segments[0].inputs if None not in i.axes}
+    read = {i.token: i for view in terms for i in view.largest.inputs if None not in i.axes}
     return max(made, sum(given.dtype.itemsize for given in read.values()))
 
 
-def _nesting(view: ArrayView) -> int:
-    nodes = (given.source for given in view.inputs if isinstance(given.source, Reduce))
-    return max((1 + _nesting(inner) for node in nodes for inner in node.inputs), default=0)
+def _nesting(view: ArrayView, kind: type) -> int:
+    sources = {given.source for given in view.inputs if isinstance(given.source, Node)}
+    nodes = (node for node in sources if isinstance(node, kind))
+    return max((1 + _nesting(inner, kind) for node in nodes for inner in node.inputs), default=0)

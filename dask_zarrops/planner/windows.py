@@ -24,6 +24,7 @@ WINDOW_BYTES = 4 << 20
 """The compiled loop joins chunks up to this size, since Python holds the GIL for each window."""
 
 _TASK_OVER_WINDOW = 4
+_TASK_OVER_CARRIED = 2
 _MAX_JOINED = 1024
 _SMALL_BYTES = 512 << 10
 """Larger chunks are joined only along their first axis, where that takes no copying."""
@@ -131,6 +132,28 @@ class Windows:
     def grids(self) -> list[AxisGrid]:
         return self._joined(self._fitted()) if self.is_compiled else self._fitted()
 
+    @cached_property
+    def leads(self) -> Shape:
+        each = (given.leads for read in self.reads for given in read.inputs)
+        return tuple(map(max, zip((0,) * len(self.shape), *each)))
+
+    @cached_property
+    def order(self) -> list[int]:
+        """The axes, ending with the one that varies fastest.
+
+        That is one along which a state is carried, or else an array is broadcast, so that the
+        state or the block stays in hand.
+        """
+
+        def rank(axis: int) -> tuple[int, int]:
+            return self.leads[axis], sum(read.axes[axis] is None for read in self.reads)
+
+        return sorted(range(len(self.shape)), key=rank)
+
+    def carried_bytes(self, grids: Sequence[AxisGrid]) -> int:
+        shape = tuple(along.reach for along in grids)
+        return sum(given.carried_bytes(shape) for read in self.reads for given in read.inputs)
+
     def stored_shape(self, read: Read) -> Shape:
         """Return what is read as one, along each axis of an array that is the only one."""
         shape = list(self._tile_shape(read) or ())
@@ -152,13 +175,9 @@ class Windows:
         return sum(self._bytes_in(read, grids) for read in self.reads)
 
     def within(self, box: Region) -> Iterator[Region]:
-        """Yield their parts that lie in a box, counted from its corner.
-
-        Axes along which an array is broadcast vary fastest, so that its block stays in hand.
-        """
-        axes = range(len(self.shape))
-        order = sorted(axes, key=lambda axis: sum(read.axes[axis] is None for read in self.reads))
-        places = [order.index(axis) for axis in axes]
+        """Yield their parts that lie in a box, counted from its corner."""
+        order = self.order
+        places = [order.index(axis) for axis in range(len(order))]
         for spans in product(*(spans_in(self.grids[axis].within(box[axis])) for axis in order)):
             yield tuple([spans[place] for place in places])
 
@@ -200,6 +219,11 @@ class Windows:
         while self.bytes_of(grids) > max_bytes:
             axis = next(axis for axis, along in enumerate(grids) if along.reach > 1)
             grids[axis] = grids[axis].halved()
+        max_carried = self.settings.task_bytes // _TASK_OVER_CARRIED
+        for axis in self.order[:-1] if any(self.leads) else ():
+            while grids[axis].reach > 1 and self.carried_bytes(grids) > max_carried:
+                grids[axis] = grids[axis].halved()
+        max_carried = max(max_carried, self.carried_bytes(grids))
         loose = [
             axis
             for axis, along in enumerate(each)
@@ -210,7 +234,8 @@ class Windows:
             axis = loose.pop()
             longer = grids.copy()
             longer[axis] = grids[axis].joined(2)
-            if grids[axis].size > 1 and self.bytes_of(longer) <= max_bytes:
+            fits = self.bytes_of(longer) <= max_bytes and self.carried_bytes(longer) <= max_carried
+            if grids[axis].size > 1 and fits:
                 grids, loose = longer, [axis, *loose]
         return grids
 
@@ -240,6 +265,6 @@ def _unit_bytes(read: Read, tile_shape: Shape | None) -> int:
 
 def backend_for_blocks(view: ArrayView, settings: Settings) -> Backend:
     """Return the back end for only reading a view. The compiled loop pays where chunks are small."""
-    if not any(array.layout.chunk_bytes < _SMALL_BYTES for array in view.stored):
+    if not (view.carries or any(array.layout.chunk_bytes < _SMALL_BYTES for array in view.stored)):
         return Backend.GENERIC
     return Backend.for_size(prod(view.shape) * view.dtype.itemsize, settings.min_compile_bytes)

@@ -12,6 +12,7 @@ from typing import TypeAlias
 from dask_zarrops.config import Settings
 from dask_zarrops.kernels.blocks import Shape
 from dask_zarrops.plan.aggregations import Aggregation, Plan, Terms
+from dask_zarrops.plan.blocks import BlockGrid
 from dask_zarrops.plan.expressions import Input
 from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.sinks import ZarrSink
@@ -81,7 +82,7 @@ def can_read_by_region(sink: ZarrSink, view: ArrayView) -> bool:
     if all(selected.is_slice_of_stored for selected in view.inputs):
         # Regions that suit one input then suit all, or else a change of layout does.
         return all(len(set(map(_grid_of, segment.inputs))) <= 1 for segment in view.segments)
-    by_array = block_traffic(view, sink.tiles.edges).values()
+    by_array = block_traffic(view, BlockGrid.side_by_side(sink.tiles.chunks).spans).values()
     decoded = sum(traffic.decoded_bytes for traffic in by_array)
     # The tasks are counted by what they write, so they would be too few for a far larger source.
     is_in_proportion = decoded <= _MAX_READ_OVER_WRITTEN * prod(view.shape) * view.dtype.itemsize

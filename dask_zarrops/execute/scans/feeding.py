@@ -30,8 +30,7 @@ def blocks_in(
     """
     cropped = {given.token: given.indexed(box) for given in inputs}
     small = {token: given for token, given in cropped.items() if _is_small_operand(given)}
-    (blocks,) = reader.windows([list(small.values())])
-    held = dict(zip(small, blocks))
+    (held,) = reader.windows([small])
     streamed = {token: given for token, given in cropped.items() if token not in small}
     if len(streamed) == 1 and all(given.is_slice_of_stored for given in streamed.values()):
         own = replace(windows, reads=reads_for(streamed.values()), shape=grid.shape_of(box))
@@ -97,13 +96,13 @@ def _in_step(
     changes, listed = tee(_changes(inputs, windows))
     sources = [given.source.token for own in inputs.values() for given in _behind(own)]
     values: Values = {}
-    fresh = reader.windows(list(changed.values()) for _, changed in listed)
+    fresh = reader.windows(changed for _, changed in listed)
     for (window, changed), blocks in zip(changes, fresh, strict=True):
-        for (token, given), block in zip(changed.items(), blocks):
+        for token, given in changed.items():
             reader.meter["covered-bytes"] += prod(map(len, given.positions)) * given.dtype.itemsize
             # Another input of the same array would overwrite the buffer that it is a view of.
             is_at_risk = None in given.axes and sources.count(given.source.token) > 1
-            values[token] = block.copy() if is_at_risk else block
+            values[token] = blocks[token].copy() if is_at_risk else blocks[token]
         yield window, values
 
 

@@ -130,7 +130,8 @@ def _boxes_with(groups: range | None, box: Region, scan: Scan, reducers: Wanted)
     axis, span = along.axis, box[along.axis]
     codes = along.codes[span.start : span.stop]
     members = span.start + np.flatnonzero((codes >= groups.start) & (codes < groups.stop))
-    gaps = np.diff(members) >= max(2, chunk_reach(scan.plan.segments[0], axis, scan.settings))
+    reach = chunk_reach(scan.plan.segments[0], axis, scan.settings)
+    gaps = np.diff(members) >= max(2, reach) + scan.plan.leads[axis]
     runs = np.split(members, np.flatnonzero(gaps) + 1) if members.size else []
     return [(*box[:axis], range(run[0], run[-1] + 1), *box[axis + 1 :]) for run in runs]
 

@@ -1,6 +1,7 @@
 """Reading Dask's layers and tasks, in both their old and their new form."""
 
 import logging
+import sys
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -113,6 +114,11 @@ def leaves(nested: Any) -> Iterator[Any]:
             yield from leaves(item)
     else:
         yield reference(nested)
+
+
+def is_from(function: Any, module: str, name: str) -> bool:
+    """Whether it is the function of that name in a module, which is not imported to find out."""
+    return function is getattr(sys.modules.get(module), name, object())
 
 
 def is_lazy(value: Any) -> bool:

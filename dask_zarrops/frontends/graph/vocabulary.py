@@ -29,6 +29,10 @@ _WORDS = {
     "custom_nanquantile": "quantile",
     "numbagg_nanquantile": "quantile",
     "custom_quantile": "quantile",
+    "nanpolyfit_1d-along-axis": "polyfit",
+    "dtype_push": "ffill",
+    "push": "ffill",
+    "trim": "map_overlap",
     "lambda": "a lambda",
 }
 _BETTER = {

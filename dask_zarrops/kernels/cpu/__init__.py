@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401
 
+from dask_zarrops.kernels.cpu.along import Roller, fill_forward, first_extremes, run_totals
 from dask_zarrops.kernels.cpu.cells import add_extremes, add_moments, add_sums
 from dask_zarrops.kernels.cpu.counting import (
     ValueTable,

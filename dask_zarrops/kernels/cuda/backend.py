@@ -21,4 +21,11 @@ from dask_zarrops.kernels.cuda.groups import (
 )
 from dask_zarrops.kernels.cuda.labels import grouped
 from dask_zarrops.kernels.cuda.listing import collect, distinct, select_keys
-from dask_zarrops.kernels.generic import find_runs, mark_new
+from dask_zarrops.kernels.generic import (
+    Roller,
+    fill_forward,
+    find_runs,
+    first_extremes,
+    mark_new,
+    run_totals,
+)

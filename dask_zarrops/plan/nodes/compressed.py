@@ -92,11 +92,11 @@ class Compressed(Node):
 
     def spans_behind(self, spans: Sequence[Spans]) -> list[list[Spans]]:
         behind = []
-        for mask, (line, starts, stops) in zip(self.masks, spans):
+        for mask, (line, starts, stops, resumes) in zip(self.masks, spans):
             if mask:
                 starts = np.array([mask.position(first) for first in starts])
                 stops = np.array([mask.position(last) + 1 for last in stops - 1])
-            behind.append(Spans(line, starts, stops))
+            behind.append(Spans(line, starts, stops, resumes))
         return [behind]
 
     def evaluate(self, box: Region, values: Sequence[HostArray], backend: Backend) -> HostArray:

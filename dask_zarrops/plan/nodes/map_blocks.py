@@ -9,8 +9,10 @@ import numpy as np
 
 from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import DType, HostArray, Shape
-from dask_zarrops.plan.boxes import relative, slices_of
+from dask_zarrops.plan.blocks import BlockGrid
+from dask_zarrops.plan.boxes import intersection, relative, slices_of
 from dask_zarrops.plan.grids import Partition, cell_numbers
+from dask_zarrops.plan.positions import taken
 from dask_zarrops.plan.sources import Node, Spans, digest
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.storage.grid import Region, shape_of
@@ -25,7 +27,7 @@ class UndeclaredBlockError(Exception):
 
 class Argument(NamedTuple):
     view: ArrayView
-    blocks: Partition
+    blocks: BlockGrid
     follows: tuple[int | None, ...]
     """For each axis, the node's axis whose blocks it goes in step with; None if all are taken."""
 
@@ -35,7 +37,9 @@ class MapBlocks(Node):
     function: Callable[[Shape, Sequence[HostArray]], object]
     """Takes a block's index and, of each argument, the values that the block is made from."""
     arguments: tuple[Argument, ...]
+    blocks: Partition
     partition: Partition
+    """A box has several blocks where their arguments overlap, so that they share what they read."""
     declared_dtype: DType
     layer: str
     """The name of stock's layer."""
@@ -60,24 +64,33 @@ class MapBlocks(Node):
     def spans_behind(self, spans: Sequence[Spans]) -> list[list[Spans]]:
         lines = tuple(own.line for own in spans)
 
-        def behind(axis: int, edges: HostArray, followed: int | None) -> Spans:
+        def behind(axis: int, starts: HostArray, stops: HostArray, followed: int | None) -> Spans:
             if followed is None:
-                return Spans.whole((axis, lines), int(edges[-1]))
-            own, cuts = spans[followed], self.partition.edges[followed]
-            firsts, lasts = cell_numbers(own.starts, cuts), cell_numbers(own.stops - 1, cuts)
-            return Spans(own.line, edges[firsts], edges[lasts + 1])
+                return Spans((axis, lines), starts[:1], stops[-1:])
+            along, cuts = spans[followed], self.blocks.edges[followed]
+            firsts, lasts = cell_numbers(along.starts, cuts), cell_numbers(along.stops - 1, cuts)
+            return along._replace(starts=starts[firsts], stops=stops[lasts])
 
         return [
-            list(map(behind, range(len(follows)), blocks.edges, follows))
+            list(map(behind, range(len(follows)), blocks.starts, blocks.stops, follows))
             for _, blocks, follows in self.arguments
         ]
 
     def evaluate(self, box: Region, values: Sequence[HostArray], backend: Backend) -> HostArray:
-        index = next(self.partition.meeting(box))
-        whole, block = self.partition.box(index), self.function(index, values)
-        if type(block) is not np.ndarray or (block.dtype, block.shape) != (
-            self.dtype,
-            shape_of(whole),
-        ):
+        wholes = {index: self.blocks.box(index) for index in self.blocks.meeting(box)}
+        if len(wholes) == 1:
+            ((index, whole),) = wholes.items()
+            return self._block(index, values)[slices_of(relative(box, whole))]
+        out, held = np.empty(shape_of(box), self.dtype), self.needs(box)
+        for index, whole in wholes.items():
+            parts = map(relative, self.needs(whole), held)
+            block = self._block(index, list(map(taken, values, parts)))
+            both = intersection(box, whole)
+            out[slices_of(relative(both, box))] = block[slices_of(relative(both, whole))]
+        return out
+
+    def _block(self, index: Shape, values: Sequence[HostArray]) -> HostArray:
+        block, shape = self.function(index, values), shape_of(self.blocks.box(index))
+        if type(block) is not np.ndarray or block.dtype != self.dtype or block.shape != shape:
             raise UndeclaredBlockError
-        return block[slices_of(relative(box, whole))]
+        return block

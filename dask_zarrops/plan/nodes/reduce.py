@@ -63,8 +63,8 @@ class Reduce(Node):
     def spans_behind(self, spans: Sequence[Spans]) -> list[list[Spans]]:
         if windows := self.grouping.windows:
             spans = [
-                Spans(line, n * starts, n * stops)
-                for (line, starts, stops), n in zip(spans, windows)
+                along._replace(starts=n * along.starts, stops=n * along.stops)
+                for along, n in zip(spans, windows)
             ]
         along, lines = dict(zip(self.grouping.kept, spans)), tuple(own.line for own in spans)
         behind = [

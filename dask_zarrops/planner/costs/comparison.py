@@ -5,7 +5,6 @@ The rates are rough, and those of one thread. Only their ratios decide anything.
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import accumulate
 from math import prod
 from typing import NamedTuple
 
@@ -14,17 +13,20 @@ from dask.utils import format_bytes
 
 from dask_zarrops.config import Settings
 from dask_zarrops.plan.aggregations import Aggregation, Plan, Terms
+from dask_zarrops.plan.blocks import BlockGrid
 from dask_zarrops.plan.expressions import Call, within
 from dask_zarrops.plan.grids import Partition, cell_numbers
 from dask_zarrops.plan.nodes.map_blocks import MapBlocks
+from dask_zarrops.plan.nodes.rolling import Rolling
 from dask_zarrops.plan.positions import Picks
 from dask_zarrops.plan.sources import Chunks
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.planner.costs.traffic import visits_of_scan
-from dask_zarrops.planner.costs.visits import Traffic, block_traffic, stored_traffic
+from dask_zarrops.planner.costs.visits import Traffic, block_traffic, spans_within, stored_traffic
 from dask_zarrops.planner.requests import Output, Request, Scan
 from dask_zarrops.planner.sharing import changes_layout
 from dask_zarrops.storage.array import StoredArray
+from dask_zarrops.storage.grid import whole
 
 
 class Rates(NamedTuple):
@@ -43,8 +45,13 @@ _PLANNING = 12 * _TASK
 _SPILLED_BYTE = 10
 _SPILLS_BEYOND = 8
 """Blocks that wait are taken to be spilled to disk beyond this many times ``task-memory``."""
+_REMOTE_OVER_LOCAL = 10
+"""To fetch a byte takes this many times as long as to decode it."""
 _KEPT_OVER_TASK = 2
 """Remote blocks are kept in memory, not fetched again, up to this many times ``task-memory``."""
+_MANY_TASKS = 16
+_LONG_TASK = 32
+"""A task that decodes this many times ``task-memory`` takes several seconds."""
 _NEGLIGIBLE = 1.25
 """Work that is done no more than this many times over counts as done once."""
 
@@ -88,6 +95,8 @@ def reason_to_stand_aside(scans: Sequence[Scan], graph: StockGraph) -> str | Non
             if total > blocks or source.layer in called:
                 return f"{source.name} might be called more than once for a block"
             called.add(source.layer)
+    if any(map(_is_one_long_task, scans)):
+        return "its running state would leave too much of the array to one worker"
     ours, stock = _cost_of_scans(scans), _cost_of_stock(scans, graph)
     decodings = ours.decoded_bytes / max(1, stock.decoded_bytes)
     computings = ours.computed_values / max(1, stock.computed_values)
@@ -102,6 +111,15 @@ def reason_to_stand_aside(scans: Sequence[Scan], graph: StockGraph) -> str | Non
     if len(scans) > 1:
         return f"its {len(scans)} separate scans would decode each chunk {decodings:.0f} times"
     return f"within zarrops.task-memory each chunk would be decoded {decodings:.0f} times"
+
+
+def _is_one_long_task(scan: Scan) -> bool:
+    """Stock's threads gain little beyond a few cores, but its workers can be any number."""
+    if not (scan.settings.is_on_cluster and any(scan.plan.leads)):
+        return False
+    tasks = prod(scan.boxes_read.counts)
+    each = scan.traffic.decoded_bytes / tasks
+    return tasks < _MANY_TASKS and each > _LONG_TASK * scan.settings.task_bytes
 
 
 def is_worth_planning(tasks: int, values: float) -> bool:
@@ -152,34 +170,44 @@ def reason_not_to_call(request: Request) -> str | None:
 
 
 def blocks_decode_more(
-    view: ArrayView, chunks: Chunks, reads: Iterable[tuple[ArrayView, Chunks]], settings: Settings
+    view: ArrayView,
+    blocks: BlockGrid,
+    reads: Iterable[tuple[ArrayView, Chunks]],
+    settings: Settings,
+    spared_tasks: int = 0,
 ) -> bool:
     """Whether to read a view in such blocks would cost more than stock's reads, in their blocks.
 
     It would where the blocks cut through chunks that stock decodes once and then shares, or give
-    one task what stock spreads over many.
+    one task what stock spreads over many. Some more decoding is worth it for stock's rolling
+    windows, and for the tasks in which its blocks exchange their edges.
     """
-    ours, stock_bytes, most = _traffic_in(view, chunks), 0, settings.task_bytes
+    ours, stock_bytes, most = _traffic_in(view, blocks), 0, settings.task_bytes
     for read, read_chunks in reads:
-        for array, theirs in _traffic_in(read, read_chunks).items():
+        for array, theirs in _traffic_in(read, BlockGrid.side_by_side(read_chunks)).items():
             if array in ours:
                 share = min(1, ours[array].distinct_bytes / theirs.distinct_bytes)
                 stock_bytes += round(share * theirs.decoded_bytes)
                 most = max(most, 2 * theirs.decoded_bytes // prod(map(len, read_chunks)))
     is_remote = any(array.location.is_remote for array in view.stored)
-    allowed = stock_bytes * (1 if is_remote else _NEGLIGIBLE)
+    spared = Cost(computed_values=_values_in_windows([view]), tasks=spared_tasks)
+    spared_bytes = spared.nanoseconds(_STOCK_RATES) / _STOCK_RATES.decoded_byte
+    allowed = stock_bytes + spared_bytes / _REMOTE_OVER_LOCAL
+    if not is_remote:
+        allowed = stock_bytes * _NEGLIGIBLE + spared_bytes
     decoded = sum(traffic.decoded_bytes for traffic in ours.values())
-    return decoded > min(allowed, most * prod(map(len, chunks)))
+    return decoded > min(allowed, most * prod(blocks.counts))
 
 
 def distinct_bytes(view: ArrayView) -> int:
     """Return the size of the chunks that a view reaches."""
-    by_array = _traffic_in(view, tuple((length,) for length in view.shape))
+    by_array = _traffic_in(view, BlockGrid.side_by_side(tuple((n,) for n in view.shape)))
     return sum(traffic.distinct_bytes for traffic in by_array.values())
 
 
-def _traffic_in(view: ArrayView, chunks: Chunks) -> dict[str, Traffic]:
-    return block_traffic(view, [np.unique([0, *accumulate(sizes)]) for sizes in chunks])
+def _traffic_in(view: ArrayView, blocks: BlockGrid) -> dict[str, Traffic]:
+    spans = spans_within(blocks.spans, whole(view.shape))  # Without the blocks that are empty.
+    return {} if spans is None else block_traffic(view, spans)
 
 
 def _cost_of_scans(scans: Sequence[Scan]) -> Cost:
@@ -208,7 +236,8 @@ def _cost_of_stock(scans: Sequence[Scan], graph: StockGraph) -> Cost:
     decoded = sum(count * arrays[token].layout.chunk_bytes for token, count in at_most.items())
     reduced = sum(len(scan.plan.aggregations) * prod(scan.plan.shape) for scan in scans)
     held = decoded - _SPILLS_BEYOND * scans[0].settings.task_bytes if graph.holds_blocks else 0
-    work = sum(at_most.values()), decoded, _computed_values(views) + reduced, graph.tasks
+    computed = _computed_values(views) + _values_in_windows(views) + reduced
+    work = sum(at_most.values()), decoded, computed, graph.tasks
     return Cost(*(graph.share * amount for amount in (*work, max(0, held))))
 
 
@@ -225,6 +254,12 @@ def _computed_values(views: Iterable[ArrayView]) -> int:
         if isinstance(step, Call)
     }
     return sum(steps.values()) + sum(prod(view.shape) for view in inner)
+
+
+def _values_in_windows(views: Iterable[ArrayView]) -> int:
+    """Return the size of all the rolling windows, each of which stock goes through."""
+    nodes = {node.token: node for view in views for node in view.sources(Rolling)}
+    return sum(prod(node.shape) * node.statistic.length for node in nodes.values())
 
 
 def _chunks_met(views: Iterable[ArrayView]) -> dict[str, int]:

@@ -71,7 +71,8 @@ def shared_bytes(request: Request) -> dict[str, int]:
             # What is in flight is only a bound, and must not keep a few remote arrays apart.
             window = min(windows.bytes_of(windows.grids), settings.task_bytes)
             buffers = min(_buffer_bytes(given), 2 * window + settings.task_bytes // 32)
-            held[given.source.token] = max(held.get(given.source.token, 0), window + buffers)
+            total = window + buffers + windows.carried_bytes(windows.grids)
+            held[given.source.token] = max(held.get(given.source.token, 0), total)
     dtype = aggregation.terms.columns[0].dtype
     has_table = any(reducer.prefers_tables for reducer in request.statistic.first())
     if len(held) > 1 and has_table and is_narrow(dtype):
@@ -92,7 +93,12 @@ def _working_bytes(segment: PlanSegment, windows: Windows) -> int:
     is_lone = len(inputs) == 1 and inputs[0].is_slice_of_stored
     is_assembled = windows.is_compiled or not is_lone
     buffers = sum(_buffer_bytes(read.inputs[0]) for read in windows.reads)
-    return scratch + buffers + is_assembled * windows.bytes_of(windows.grids)
+    return (
+        scratch
+        + buffers
+        + windows.carried_bytes(windows.grids)
+        + is_assembled * windows.bytes_of(windows.grids)
+    )
 
 
 def _buffer_bytes(given: Input) -> int:
@@ -104,7 +110,7 @@ def _buffer_bytes(given: Input) -> int:
             prod(grid.shape_of(box)) * (view.dtype.itemsize + inner.dtype.itemsize)
             + _buffer_bytes(inner)
             for view, box in zip(source.inputs, boxes)
-            for inner in view.segments[0].inputs
+            for inner in view.largest.inputs
         )
     if not isinstance(source, StoredArray):
         return 0

@@ -17,10 +17,15 @@ def visits_of_scan(plan: Plan, partition: Partition, settings: Settings) -> list
         spans, task_counts = [], []
         for axis, (cuts, span) in enumerate(zip(partition.edges, segment.box)):
             edges = np.unique(cuts.clip(span.start, span.stop)) - span.start
-            task_counts.append(edges.size - 1)
+            tasks = edges
             if windows.cuts_through_chunks(axis):
                 edges = np.union1d(edges, windows.grids[axis].edges)
             spans.append(Spans.between(axis, edges))
+            task_counts.append(tasks.size - 1)
+            if any(windows.leads) and axis == windows.order[-1]:
+                spans[-1] = spans[-1]._replace(resumes=~np.isin(edges[:-1], tasks))
+            elif any(windows.leads):  # What is broadcast along it is read for every window.
+                task_counts[-1] = max(task_counts[-1], windows.grids[axis].size + tasks.size - 2)
         inputs = [given for read in windows.reads for given in read.inputs]
         visits += visits_to(inputs, spans, task_counts)
     if (

@@ -6,6 +6,7 @@ different *lines* multiply; those of axes on one line go in step, as the coordin
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from math import prod
 from typing import NamedTuple
 
@@ -14,14 +15,16 @@ import numpy as np
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.plan.expressions import Input
 from dask_zarrops.plan.grids import cell_numbers
+from dask_zarrops.plan.nodes.carried import Carried
 from dask_zarrops.plan.nodes.map_blocks import MapBlocks
 from dask_zarrops.plan.positions import Picks, Positions, is_dense
 from dask_zarrops.plan.sources import Node, Spans, cuts_of
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.storage.array import StoredArray
-from dask_zarrops.storage.grid import Region
+from dask_zarrops.storage.grid import Region, whole
 
 _MAX_DECODINGS = 3
+_MAX_LISTED = 1 << 20
 
 
 class Traffic(NamedTuple):
@@ -84,6 +87,8 @@ class _Counts(NamedTuple):
     axes: list[_AxisCounts]
     repeats: int
     """How often it is all read, because it is broadcast."""
+    is_private: bool = False
+    """Whether it shares no read with any other input, as is so behind a carried state."""
 
     @property
     def total(self) -> int:
@@ -98,9 +103,8 @@ class _Counts(NamedTuple):
         return Visited(self.source, min(total, prod(axis.distinct for axis in self.axes)), total)
 
 
-def block_traffic(view: ArrayView, edges: Sequence[HostArray]) -> dict[str, Traffic]:
-    """Return the traffic of each stored array, if each box between these edges is read by itself."""
-    spans = [Spans.between(axis, along) for axis, along in enumerate(edges)]
+def block_traffic(view: ArrayView, spans: Sequence[Spans]) -> dict[str, Traffic]:
+    """Return the traffic of each stored array, if each of some boxes is read by itself."""
     by_array = defaultdict(list)
     for segment in view.segments:
         inside = spans_within(spans, segment.box)
@@ -117,12 +121,9 @@ def visits_to(
     ``repeats`` says how often an input is read along an axis where it is broadcast. By default
     that is once for each span.
     """
-    by_array: dict[str, list[_Counts]] = defaultdict(list)
     seen: set[object] = set()
-    for given in inputs:
-        for visits in _counts_of(given, spans, repeats, seen):
-            _add(by_array[visits.source.token], visits)
-    return [visits.summed for each in by_array.values() for visits in each]
+    each = (visits for given in inputs for visits in _counts_of(given, spans, repeats, seen))
+    return [visits.summed for visits in _shared(each)]
 
 
 def spans_within(spans: Sequence[Spans], box: Region) -> list[Spans] | None:
@@ -131,7 +132,7 @@ def spans_within(spans: Sequence[Spans], box: Region) -> list[Spans] | None:
     for own, bounds in zip(spans, box):
         starts = np.maximum(own.starts, bounds.start) - bounds.start
         stops = np.minimum(own.stops, bounds.stop) - bounds.start
-        clipped.append(Spans(own.line, starts, stops))
+        clipped.append(own._replace(starts=starts, stops=stops))
         is_met[own.line] = is_met.get(own.line, True) & (starts < stops)
     if not all(marks.any() for marks in is_met.values()):
         return None
@@ -139,9 +140,14 @@ def spans_within(spans: Sequence[Spans], box: Region) -> list[Spans] | None:
         line: line if met.all() else _BrokenLine(line, met.tobytes())
         for line, met in is_met.items()
     }
-    return [
-        Spans(lines[s.line], s.starts[is_met[s.line]], s.stops[is_met[s.line]]) for s in clipped
-    ]
+
+    def kept(along: Spans, met: HostArray) -> Spans:
+        resumes = (
+            None if along.resumes is None else (along.resumes & np.append(False, met[:-1]))[met]
+        )
+        return Spans(lines[along.line], along.starts[met], along.stops[met], resumes)
+
+    return [kept(along, is_met[along.line]) for along in clipped]
 
 
 def _counts_of(
@@ -171,13 +177,36 @@ def _counts_of(
         return
     seen.add(mark)
     if isinstance(source, MapBlocks):
-        yield _Counts(source, list(map(_axis_counts, given.positions, own, cuts)), times)
-    for view, behind in zip(source.inputs, source.spans_behind(boxes)):
-        for segment in view.segments:
-            inside = spans_within(behind, segment.box)
-            for inner in segment.inputs if inside else ():
-                for visits in _counts_of(inner, inside or (), None, seen):
-                    yield visits._replace(repeats=visits.repeats * times)
+        blocks = map(_axis_counts, whole(source.shape), boxes, source.blocks.edges)
+        yield _Counts(source, list(blocks), times)
+    behind = source.spans_behind(boxes)
+    if isinstance(source, Carried):
+        inner = _counts_carried(source, *behind)
+    else:
+        inner = chain(
+            *(_counts_in(view, spans, seen) for view, spans in zip(source.inputs, behind))
+        )
+    yield from (visits._replace(repeats=visits.repeats * times) for visits in inner)
+
+
+def _counts_in(view: ArrayView, spans: Sequence[Spans], seen: set[object]) -> Iterator[_Counts]:
+    for segment in view.segments:
+        if inside := spans_within(spans, segment.box):
+            for given in segment.inputs:
+                yield from _counts_of(given, inside, None, seen)
+
+
+def _counts_carried(node: Carried, spans: list[Spans]) -> Iterator[_Counts]:
+    """Count the reads of a node's input, which are made for one of the node's boxes at a time."""
+    along, edges, times = spans[node.axis], node.partition.edges[node.axis], 1
+    if (cell_numbers(along.stops, edges) - cell_numbers(along.starts, edges)).sum() > _MAX_LISTED:
+        # It is started again so often that to list its steps would take long, so this is a bound.
+        times, line = along.starts.size, _BrokenLine(along.line, b"")
+        along = Spans(line, along.starts.min(keepdims=True), along.stops.max(keepdims=True))
+    steps = _boxes_met(range(edges[-1]), along, edges)
+    inner = _counts_in(node.view, [*spans[: node.axis], steps, *spans[node.axis + 1 :]], set())
+    for visits in _shared(inner):
+        yield visits._replace(repeats=visits.repeats * times, is_private=True)
 
 
 def _axis_counts(positions: Positions, spans: Spans, length: int | HostArray) -> _AxisCounts:
@@ -224,7 +253,9 @@ def _boxes_met(positions: Positions, spans: Spans, edges: int | HostArray) -> Sp
         if owners.size == spans.starts.size
         else _BrokenLine(spans.line, owners.tobytes())
     )
-    return Spans(line, starts, lasts + 1)
+    resumes = spans.resumed[owners]
+    resumes[1:] |= owners[1:] == owners[:-1]
+    return Spans(line, starts, lasts + 1, resumes)
 
 
 def _cells_met(
@@ -248,6 +279,13 @@ def _listed(starts: HostArray, stops: HostArray) -> tuple[HostArray, HostArray]:
     return owners, np.arange(owners.size) + (starts + lengths - lengths.cumsum())[owners]
 
 
+def _shared(counts: Iterable[_Counts]) -> list[_Counts]:
+    by_array: dict[str, list[_Counts]] = defaultdict(list)
+    for visits in counts:
+        _add(by_array[visits.source.token], visits)
+    return [visits for each in by_array.values() for visits in each]
+
+
 def _add(earlier: list[_Counts], visits: _Counts) -> None:
     """As the reader does, let one read serve two inputs where it takes fewer chunks."""
     for number, other in enumerate(earlier if isinstance(visits.source, StoredArray) else ()):
@@ -259,6 +297,8 @@ def _add(earlier: list[_Counts], visits: _Counts) -> None:
 
 
 def _together(one: _Counts, other: _Counts) -> _Counts | None:
+    if one.is_private or other.is_private:
+        return None
     axes, is_sparse = [], any(axis.sparse is not None for axis in (*one.axes, *other.axes))
     for ours, theirs in zip(one.axes, other.axes):
         if ours.counts.size != theirs.counts.size or one.repeats != other.repeats:

@@ -9,16 +9,24 @@ from typing import Any
 import zarr
 from dask.array.core import finalize, getter
 from dask.base import tokenize
-from dask.blockwise import Blockwise, blockwise
+from dask.blockwise import Blockwise
 from dask.highlevelgraph import Layer, MaterializedLayer
-from dask.layers import ArraySliceDep
 from dask.task_spec import DataNode, Task, TaskRef
 
 from dask_zarrops.execute.slicer import BlockSlicer
+from dask_zarrops.frontends.graph.blocks.slices import Slabs, slices_of, with_operands
 from dask_zarrops.frontends.graph.choosing.decisions import Decisions
-from dask_zarrops.frontends.graph.choosing.usage import INDEXING, takes_little, usage_of
+from dask_zarrops.frontends.graph.choosing.usage import (
+    INDEXING,
+    listed_tasks,
+    takes_little,
+    usage_of,
+)
+from dask_zarrops.frontends.graph.layers.overlaps import is_overlap
 from dask_zarrops.frontends.graph.layers.reads import may_read_zarr, zarr_array_of
 from dask_zarrops.frontends.graph.layers.takes import is_take
+from dask_zarrops.frontends.graph.layers.totals import is_accumulation
+from dask_zarrops.frontends.graph.layers.windows import rolling_layers
 from dask_zarrops.frontends.graph.match.devices import holds_cupy
 from dask_zarrops.frontends.graph.rewriting.draft import Change, Draft
 from dask_zarrops.frontends.graph.tasks import (
@@ -31,14 +39,13 @@ from dask_zarrops.frontends.graph.tasks import (
     outcome_of,
 )
 from dask_zarrops.frontends.graph.tracing.lineage import Lineage
+from dask_zarrops.frontends.graph.tracing.rims import blocks_of
 from dask_zarrops.frontends.graph.tracing.steps import MAX_STEPS
 from dask_zarrops.frontends.graph.tracing.tracer import Tracer
 from dask_zarrops.frontends.graph.vocabulary import source_text, steps_of
-from dask_zarrops.plan.grids import Partition
+from dask_zarrops.plan.blocks import BlockGrid
 from dask_zarrops.plan.nodes.reduce import Reduce
-from dask_zarrops.plan.sources import Chunks
 from dask_zarrops.planner.costs.comparison import blocks_decode_more, distinct_bytes
-from dask_zarrops.planner.operands import operand_keys
 from dask_zarrops.planner.windows import backend_for_blocks
 from dask_zarrops.storage.equivalence import reason_to_use_zarr
 
@@ -47,6 +54,8 @@ _REORDERINGS = ("transpose-", "swapaxes-")
 """After these, stock's blocks are views in another memory order, which a function may count on."""
 _LEAST_USED = 1 / 8
 """If less of a layer is used, to look at all its tasks would take longer than it saves."""
+_MOSTLY_USED = 1 / 2
+"""A slab is read whole even if only one of its blocks is used."""
 _MAX_TASKS_IN_ONE = 4
 """One task may read this many times ``task-memory`` into a result, and still be soon interrupted."""
 
@@ -61,6 +70,8 @@ class ReadRewriter:
         self._reads: dict[str, str] = {}
         """Those that may be replaced, each with the memory order of its blocks."""
         self._lookups = set(filter(self._is_lookup, self._used))
+        self._rolling = rolling_layers(draft.original)
+        self._along = set(filter(self._looks_at_neighbours, self._used))
         self._foldable: set[str] = set()
         """Those of them that may also do the steps that follow."""
 
@@ -74,10 +85,13 @@ class ReadRewriter:
                 may_fuse = self._decisions.settings.fuses_tasks
                 if may_fuse and order == "C" and not self._decisions.may_be_overwritten({name}):
                     self._foldable.add(name)
-        for name, lineage in list(self._outermost()):
-            self._replace(name, lineage)
+        for name, found in list(self._outermost()):
+            if isinstance(found, Slabs):
+                self._replace_by_slabs(name, found)
+            else:
+                self._replace(name, found)
 
-    def _outermost(self) -> Iterator[tuple[str, Lineage]]:
+    def _outermost(self) -> Iterator[tuple[str, Lineage | Slabs]]:
         """Going down from the results, the first layer on each path that can be read directly."""
         draft, candidates = self._draft, self._candidates()
         seen, pending = set[str](), sorted(draft.outputs, key=str) if candidates else []
@@ -85,10 +99,10 @@ class ReadRewriter:
             if (name := pending.pop()) in seen or name not in self._used:
                 continue
             seen.add(name)
-            lineage = outcome_of(partial(self._lineage, name)) if name in candidates else None
-            if isinstance(lineage, Lineage):
-                yield name, lineage
-                pending += sorted(source.token for source in lineage.view.computed)
+            found = outcome_of(partial(self._lineage, name)) if name in candidates else None
+            if isinstance(found, Lineage | Slabs):
+                yield name, found
+                pending += sorted(source.token for source in found.view.computed)
             else:
                 pending += sorted(draft.needs[name], key=str)
 
@@ -106,12 +120,13 @@ class ReadRewriter:
         """The reads, and the layers that by their names alone may be views of those.
 
         It climbs a level at a time, to the layers whose inputs are all known to be such, or constant,
-        or looked up by a list, as a climatology is.
+        or looked up by a list, as a climatology is, or made from neighbouring blocks.
         """
         draft = self._draft
         roots = {n for n in self._used if not draft.needs[n] and type(draft.layers[n]) is Blockwise}
-        level = self._foldable | self._lookups
-        found, known = set(self._reads) | self._lookups, level | (roots - self._reads.keys())
+        starts = self._lookups | self._along
+        level = self._foldable | starts
+        found, known = set(self._reads) | starts, level | (roots - self._reads.keys())
         for _ in range(MAX_STEPS):
             users = {user for name in level for user in self._consumers.get(name, ())}
             level = {n for n in users - known if draft.needs[n] <= known and self._may_fold(n)}
@@ -126,6 +141,12 @@ class ReadRewriter:
         is_listed = str(name).startswith("getitem-") and type(layer) is MaterializedLayer
         return is_listed and is_take(name, layer) and self._may_fold(name)
 
+    def _looks_at_neighbours(self, name: str) -> bool:
+        """Whether it may end a rolling window, a running total or an overlap."""
+        layer = self._draft.layers[name]
+        is_trim = type(layer) is Blockwise and str(name).startswith("_trim-")
+        return name in self._rolling or is_trim or is_overlap(layer) or is_accumulation(name, layer)
+
     def _may_fold(self, name: str) -> bool:
         layers = self._draft.layers
         if type(layer := layers[name]) is Blockwise:
@@ -135,12 +156,14 @@ class ReadRewriter:
             return False
         return not any(takes_little(layer, layers.get(other)) for other in self._draft.needs[name])
 
-    def _lineage(self, name: str) -> Lineage | None:
+    def _lineage(self, name: str) -> Lineage | Slabs | None:
         """None if the layer is better made from the ones below it."""
         if name in self._reads:
             return self._tracer.trace(name)
         draft = self._draft
         within = ancestors(draft.needs, [name])
+        if not within.isdisjoint(self._along):
+            return self._slabs(name)
         looks_up = not within.isdisjoint(self._lookups)
         if not (looks_up or self._may_read_together(name, within)):
             return None  # Found without tracing, which takes time for each task.
@@ -160,19 +183,45 @@ class ReadRewriter:
             for own, span in zip(given.axes, segment.box)
         )
         is_plain = shape and all(shape) and not (lineage.reorderings or is_broadcast)
-        if not is_plain or self._decodes_more(lineage, lineage.chunks):
+        if not is_plain or self._decodes_more(lineage, BlockGrid.side_by_side(lineage.chunks)):
             return None
         unknown = self._decisions.unknown_functions
         if _may_read_later(lineage, within) and unknown.after([name], draft.layers.keys()):
             return None
         return lineage
 
+    def _slabs(self, name: str) -> Slabs | None:
+        """Return how to read a layer whose blocks depend on their neighbours, if that pays."""
+        draft = self._draft
+        if self._usage.share_of(name) < _MOSTLY_USED:
+            return None
+        lineage, blocks = blocks_of(self._tracer, name)
+        operands: dict[str, set[str]] = {source.token: set() for source in lineage.view.computed}
+        within = ancestors(draft.needs | operands, [name]) - operands.keys()
+        if not lineage.reads or not lineage.reads <= self._foldable:
+            return None
+        if not (lineage.view.carries or blocks.overlaps):
+            return None
+        # Stock's rolling windows take far longer than to compute their values again.
+        steps = within & ancestors(self._consumers, lineage.reads)
+        if within.isdisjoint(self._rolling) and self._is_shared(name, steps, within):
+            return None
+        if self._decisions.unknown_functions.after(lineage.reads, draft.layers.keys()):
+            return None
+        slabs = Slabs.of(lineage, blocks, self._decisions.settings)
+        spared = sum(listed_tasks(draft.layers[other]) for other in steps)
+        return None if self._decodes_more(lineage, slabs.grid, spared) else slabs
+
+    def _is_shared(self, name: str, steps: set[str], within: set[str]) -> bool:
+        """Whether any of the steps to a layer is also wanted outside it."""
+        outputs = self._draft.outputs
+        return any(n in outputs or not self._consumers[n] <= within for n in steps - {name})
+
     def _may_read_together(self, name: str, within: set[str]) -> bool:
         """Whether these layers serve only this one. What is shared would be read and computed twice."""
         draft = self._draft
         reads = {other for other in within if may_read_zarr(draft.layers[other])}
-        steps = (n for n in within - {name} if draft.needs[n] or n in reads)
-        if any(n in draft.outputs or not self._consumers[n] <= within for n in steps):
+        if self._is_shared(name, {n for n in within if draft.needs[n] or n in reads}, within):
             return False
         rechunks = [other for other in within if str(other).startswith("rechunk-")]
         # A later rechunk may put together again what an earlier one has cut.
@@ -186,34 +235,59 @@ class ReadRewriter:
             return False
         source = self._tracer.trace(*self._draft.needs[name])
         fits = tuple(map(sum, declared["chunks"])) == source.view.shape
-        return fits and self._decodes_more(source, declared["chunks"])
+        return fits and self._decodes_more(source, BlockGrid.side_by_side(declared["chunks"]))
 
-    def _decodes_more(self, lineage: Lineage, chunks: Chunks) -> bool:
+    def _decodes_more(self, lineage: Lineage, blocks: BlockGrid, spared_tasks: int = 0) -> bool:
         reads = [(read.view, read.chunks) for read in map(self._tracer.trace, lineage.reads)]
-        return blocks_decode_more(lineage.view, chunks, reads, self._decisions.settings)
+        return blocks_decode_more(
+            lineage.view, blocks, reads, self._decisions.settings, spared_tasks
+        )
 
     def _replace(self, name: str, lineage: Lineage) -> None:
-        """Make the layer slices of its view, which one task holds for all the blocks."""
+        """Make the layer slices of its view."""
         draft, view = self._draft, lineage.view
         is_handed_on = name in draft.outputs or not self._consumers[name] <= draft.only_look
         order = self._reads.get(name, "C") if is_handed_on else None
+        decoded = 0 if name in self._reads else distinct_bytes(view)
+        holder = self._hold(name, lineage, order, decoded)
+        if view.computed:
+            layer = with_operands(name, holder, view, BlockGrid.side_by_side(lineage.chunks))
+        else:
+            layer = slices_of(name, holder, lineage.chunks)
+        self._put(name, layer, [holder, *(source.token for source in view.computed)])
+        self._read_into_result(name, holder, lineage, decoded)
+
+    def _replace_by_slabs(self, name: str, slabs: Slabs) -> None:
+        holder = self._hold(name, slabs.lineage, None, 0)
+        middle = f"zarr-slab-{tokenize(holder, slabs.together)}"
+        operands = (source.token for source in slabs.view.computed)
+        self._put(
+            middle, with_operands(middle, holder, slabs.view, slabs.grid), [holder, *operands]
+        )
+        self._put(name, slabs.cut_up(name, middle), [middle])
+
+    def _hold(self, name: str, lineage: Lineage, order: str | None, decoded_bytes: int) -> str:
+        """Add the one task that holds a layer's view for all its blocks, and return its key."""
+        draft, view = self._draft, lineage.view
         awaited = sorted(self._awaited(name, lineage))
         holder = f"zarr-source-{tokenize(name, order, awaited)}"
         backend = backend_for_blocks(view, self._decisions.settings)
-        decoded = 0 if name in self._reads else distinct_bytes(view)
-        slicer = DataNode(holder, BlockSlicer(view, order, backend, decoded / prod(view.shape)))
+        slicer = DataNode(
+            holder, BlockSlicer(view, order, backend, decoded_bytes / prod(view.shape))
+        )
         results = [TaskRef(key) for other in awaited for key in self._result_keys(other)]
         task = Task(holder, _first, slicer, *results) if awaited else slicer
-        layer = (_with_operands if view.computed else _slices_of)(name, holder, lineage)
-        draft.put(holder, MaterializedLayer({holder: task}), awaited)
-        draft.put(name, layer, [holder, *(source.token for source in view.computed)])
-        layer.annotations = draft.layers[holder].annotations = None
-        self._read_into_result(name, holder, lineage, decoded)
+        self._put(holder, MaterializedLayer({holder: task}), awaited)
         for node in view.sources(Reduce):
             text = f"{node.statistic.label} of each window of {source_text(node.inputs[0].inputs)}"
             draft.note(name, Change.COARSENED, text)
         steps = ", ".join(steps_of(view))
         draft.note(name, Change.READ, source_text(view.inputs) + f", with {steps}" * bool(steps))
+        return holder
+
+    def _put(self, name: str, layer: Layer, needs: list[str]) -> None:
+        layer.annotations = None
+        self._draft.put(name, layer, needs)
 
     def _read_into_result(
         self, name: str, holder: str, lineage: Lineage, decoded_bytes: int
@@ -251,25 +325,6 @@ class ReadRewriter:
 
     def _result_keys(self, name: str) -> list[object]:
         return sorted(self._draft.layers[name].get_output_keys(), key=str)
-
-
-def _slices_of(name: str, holder: str, lineage: Lineage) -> Layer:
-    """Return a layer of Dask's ``getter``, so that Dask fuses and culls it as it would a read."""
-    axes = tuple(range(len(lineage.chunks)))
-    arguments = TaskRef(holder), None, ArraySliceDep(lineage.chunks), axes
-    return blockwise(getter, name, axes, *arguments, numblocks={}, _data_producer=True)
-
-
-def _with_operands(name: str, holder: str, lineage: Lineage) -> Layer:
-    """Return a layer whose tasks are each handed the blocks of operands that they need."""
-    blocks, tasks = Partition.of_blocks(lineage.chunks), {}
-    for index in blocks.indices():
-        key, box = (name, *index), blocks.box(index)
-        operands = map(TaskRef, operand_keys([lineage.view], box))
-        tasks[key] = Task(
-            key, BlockSlicer.with_operands, TaskRef(holder), DataNode(None, box), *operands
-        )
-    return MaterializedLayer(tasks)
 
 
 def _may_read_later(lineage: Lineage, layers: set[str]) -> bool:

@@ -5,7 +5,7 @@ from functools import partial
 from math import prod
 
 import numpy as np
-from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.highlevelgraph import HighLevelGraph
 
 from dask_zarrops.config import Settings
 from dask_zarrops.frontends.graph.choosing.decisions import Decisions
@@ -14,13 +14,14 @@ from dask_zarrops.frontends.graph.choosing.usage import (
     Usage,
     block_count,
     from_the_results,
+    listed_tasks,
     takes_little,
 )
 from dask_zarrops.frontends.graph.layers.reads import may_read_zarr
 from dask_zarrops.frontends.graph.layers.stores import is_store
 from dask_zarrops.frontends.graph.match.devices import DeviceBlocks, giving_cupy, holds_cupy
 from dask_zarrops.frontends.graph.match.matches import Fusion, Match
-from dask_zarrops.frontends.graph.match.reductions import is_reduction, match_at
+from dask_zarrops.frontends.graph.match.reductions import is_reduction, match_at, reductions_in
 from dask_zarrops.frontends.graph.tasks import (
     Unfusable,
     ancestors,
@@ -75,7 +76,7 @@ class _Chooser:
         may_call = self._only_computes if decisions.settings.calls_functions else None
         self._tracer = Tracer(graph, decisions.settings, may_call=may_call)
         self._matches: dict[str, Match] = {}
-        for name in filter(is_reduction, decisions.needed({})):
+        for name in decisions.needed({}) & reductions_in(graph):
             if match := decisions.attempt(name, partial(match_at, graph, name, decisions.settings)):
                 self._matches[name] = match
         self._order = from_the_results(self._needs)
@@ -272,8 +273,7 @@ class _Chooser:
     def _stock_graph(self, names: list[str], running: dict[str, set[str]]) -> StockGraph:
         layers, fusions = self._graph.layers, self._decisions.fusions
         replaced = {*names, *(ancestors(self._needs, names) - running.keys())} & layers.keys()
-        # Dask fuses each chain of Blockwise layers into one task, which is counted with its read.
-        listed = sum(len(layers[n]) for n in replaced if type(layers[n]) is MaterializedLayer)
+        listed = sum(listed_tasks(layers[name]) for name in replaced)
         firsts = sum(block_count(layers[self._matches[name].source]) for name in names)
         operands = {operand for name in names for operand in fusions[name].output.request.needs}
         holds_blocks = not (

@@ -6,7 +6,7 @@ from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph
 
 from dask_zarrops.frontends.graph.layers.stores import is_store
-from dask_zarrops.frontends.graph.match.reductions import is_reduction
+from dask_zarrops.frontends.graph.match.reductions import reductions_in
 from dask_zarrops.frontends.graph.tasks import ancestors, consumers_in, layer_of
 
 
@@ -18,7 +18,8 @@ def handed_on(graph: HighLevelGraph, needs: Mapping[str, set[str]], keys: list[o
     """
     names = {layer_of(graph, key) for key in keys if isinstance(key, tuple)}
     open_ended = (name for name in names if name and not is_store(graph.layers[name]))
-    return ancestors({n: own for n, own in needs.items() if not is_reduction(n)}, open_ended)
+    reductions = reductions_in(graph)
+    return ancestors({n: own for n, own in needs.items() if n not in reductions}, open_ended)
 
 
 class Waits:
@@ -27,7 +28,8 @@ class Waits:
     def __init__(self, graph: HighLevelGraph, needs: Mapping[str, set[str]]) -> None:
         self._graph, self._needs = graph, needs
         self._consumers = consumers_in(needs)
-        self._unreduced = {n: users for n, users in self._consumers.items() if not is_reduction(n)}
+        self._reductions = reductions_in(graph)
+        self._unreduced = {n: self._consumers[n] for n in self._consumers.keys() - self._reductions}
 
     def is_awaited(self, name: str, reads: Collection[str], running: Set[str]) -> bool:
         """Whether a running step combines a reduction's result with blocks that come from these reads.
@@ -35,8 +37,6 @@ class Waits:
         Stock then holds every such block until the result is known.
         """
         results = ancestors(self._consumers, [name])
-        blocks = {
-            own for own in ancestors(self._unreduced, reads) - results if not is_reduction(own)
-        }
+        blocks = ancestors(self._unreduced, reads) - results - self._reductions
         meetings = (own for own in results & running if not blocks.isdisjoint(self._needs[own]))
         return any(type(self._graph.layers.get(own)) is Blockwise for own in meetings)

@@ -11,6 +11,8 @@ from dask.blockwise import Blockwise
 from dask.core import keys_in_tasks
 from dask.highlevelgraph import Layer, MaterializedLayer
 
+from dask_zarrops.frontends.graph.layers.overlaps import exchanges_in, is_overlap
+
 INDEXING = ("getitem", "blocks", "vindex", "shuffle")
 """The starts of the names of layers that may use only some of their input's blocks."""
 
@@ -49,7 +51,7 @@ class Usage:
         """
         layer, keys = self._layers.get(name), self.blocks[name]
         is_array = type(layer) in (Blockwise, MaterializedLayer)
-        if not (layer and is_array and (keys or self._picks(name, needs, is_exact))):
+        if not (is_array and layer and (keys or self._picks(name, needs, is_exact))):
             return self.want_all(needs)
         taken = _keys_taken(layer, set(keys or layer), _KeysOf(layer, needs))
         self.want(key for key in taken if _layer_name(key) in needs)
@@ -117,6 +119,13 @@ def block_count(layer: Layer | None) -> int:
     """Return the number of a layer's blocks, without the tasks that only help to make them."""
     chunks = _chunks_of(layer)
     return len(layer or [None]) if chunks is None else prod(map(len, chunks))
+
+
+def listed_tasks(layer: Layer) -> int:
+    """Return a layer's tasks; none if it is Blockwise, since Dask fuses that with the layer below."""
+    if is_overlap(layer):
+        return exchanges_in(layer)
+    return len(layer) if type(layer) is MaterializedLayer else 0
 
 
 def _chunks_of(layer: Layer | None) -> Any:

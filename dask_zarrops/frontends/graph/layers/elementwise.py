@@ -9,6 +9,8 @@ from dask.array import chunk, reductions
 from dask.array.core import _enforce_dtype
 from dask.array.wrap import ArrayChunkShapeDep, _broadcast_trick_inner
 from dask.blockwise import Blockwise
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.task_spec import DataNode
 from dask.utils import funcname
 
 from dask_zarrops.frontends.graph.tasks import (
@@ -16,12 +18,13 @@ from dask_zarrops.frontends.graph.tasks import (
     Operand,
     Unfusable,
     is_lazy,
+    plain_layer,
     unknown,
     unwrapped,
 )
 from dask_zarrops.frontends.graph.vocabulary import user_word
 from dask_zarrops.kernels.blocks import HostArray
-from dask_zarrops.plan.expressions import Operation
+from dask_zarrops.plan.expressions import Constant, Operation
 from dask_zarrops.plan.sources import Chunks
 
 _OPERATORS = "abs add and_ eq floordiv ge gt invert le lshift lt mod mul ne neg or_ pos pow rshift sub truediv xor"
@@ -104,6 +107,15 @@ def constant_in(layer: Any, call: Invocation) -> tuple[HostArray, Chunks] | None
         return None
     value = call.function(filler, (1,), *call.arguments[2:], **call.keywords)
     return (np.array(value), blocks.chunks) if type(value) is np.ndarray else None
+
+
+def literal_scalar(graph: HighLevelGraph, name: str) -> Constant | None:
+    """Return the value of an array in memory that has no axes, such as the one that ``pad`` fills with."""
+    layer = plain_layer(graph, name)
+    node: Any = layer.get((name,)) if type(layer) is MaterializedLayer else None
+    value = node.value if type(node) is DataNode else node
+    is_plain = type(value) is np.ndarray or isinstance(value, np.generic)
+    return Constant(np.array([value])) if is_plain else None
 
 
 def isin(values: HostArray, wanted: HostArray) -> HostArray:

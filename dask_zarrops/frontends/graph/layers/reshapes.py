@@ -15,6 +15,7 @@ from dask_zarrops.frontends.graph.tasks import (
     Operand,
     Unfusable,
     call_of,
+    is_from,
     reference,
     unknown,
 )
@@ -55,6 +56,24 @@ def reshaped_chunks(name: str, layer: MaterializedLayer, before: Chunks) -> Chun
     if shapes != list(product(*chunks)) or [*map(prod, shapes)] != [*map(prod, product(*before))]:
         raise unknown(name)
     return chunks
+
+
+def series_chunks(name: str, layer: MaterializedLayer, before: Chunks) -> Chunks:
+    """Check that a layer flattens all but the first axis of each block, and give the new chunks."""
+    source, chunks = first_input(layer), (before[0], tuple(map(prod, product(*before[1:]))))
+    inputs = product([source], *(range(len(sizes)) for sizes in before))
+    keys = product([name], *(range(len(sizes)) for sizes in chunks))
+    for key, expected, shape in zip(keys, inputs, product(*chunks)):
+        function, arguments = call_of(layer.get(key))
+        if not is_blockwise_reshape(function):
+            raise unknown(name)
+        if (reference(arguments[0]), tuple(arguments[1])) != (expected, shape):
+            raise unknown(name)
+    return chunks
+
+
+def is_blockwise_reshape(function: object) -> bool:
+    return is_from(function, "dask.array.reshape", "_reshape_blockwise")
 
 
 def is_in_c_order(chunks: Chunks) -> bool:

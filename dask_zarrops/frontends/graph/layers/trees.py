@@ -30,6 +30,8 @@ _MERGE_OPTIONS = {"axis", "keepdims", "dtype", "sum", "numel", "ddof", "order"}
 MERGES: dict[object, tuple[object, ...]] = {
     chunk.sum: (chunk.sum,),
     chunk.nansum: (chunk.sum,),
+    chunk.prod: (chunk.prod,),
+    chunk.nanprod: (chunk.prod,),
     chunk.any: (chunk.any,),
     chunk.all: (chunk.all,),
     reductions.chunk_min: (reductions.chunk_min, chunk.min),
@@ -77,9 +79,12 @@ class Tree:
         return bool(self.last.keywords.get("keepdims"))
 
     def check(self, merges: Sequence[object], counts: tuple[int, ...]) -> None:
+        self.check_merges(merges)
+        self.check_blocks(counts)
+
+    def check_blocks(self, counts: tuple[int, ...]) -> None:
         """Raise unless each block of a grid of this size reaches its own result exactly once."""
         below, kept = set(product([self.bottom], *map(range, counts))), [1 + a for a in self.kept]
-        self.check_merges(merges)
         for level in reversed(self.levels):
             is_last, inputs = level is self.levels[0], []
             for key, node in level.items():
@@ -94,13 +99,18 @@ class Tree:
         if len(below) != prod(counts[axis] for axis in self.kept):
             raise unrecognised()
 
+    @property
+    def key_axes(self) -> tuple[int | None, ...]:
+        """For each index of a result's key, the number of its kept axis, or None if it is reduced."""
+        places = (self.kept.index(a) if a in self.kept else None for a in range(self.ndim))
+        return tuple(place for place in places if self.keepdims or place is not None)
+
     def check_merges(self, merges: Sequence[object]) -> None:
         """Raise unless every merge is one of these functions, with no option that changes its result."""
         if tuple(sorted(self.first.keywords.get("axis", self.axes))) != self.axes:
             raise unrecognised()
         for level in self.levels:
-            functions = {id(own): own for own, _ in map(call_of, level.values())}
-            for call in map(_merge_call, functions.values()):
+            for call in merges_in(level):
                 if level is self.levels[0]:
                     fits = call.function is merges[-1] and call.keywords == self.last.keywords
                 else:
@@ -137,27 +147,39 @@ def check_options(tree: Tree) -> None:
         raise Unfusable("it reduces no axis")
 
 
-def tree_at(graph: HighLevelGraph, name: str) -> Tree:
+def merges_in(level: MaterializedLayer) -> list[Invocation]:
+    functions = {id(function): function for function, _ in map(call_of, level.values())}
+    return list(map(_merge_call, functions.values()))
+
+
+def levels_at(graph: HighLevelGraph, name: str) -> tuple[list[Any], str, Invocation]:
+    """Return a tree's merges from the result down, the name of the layer below, and the last merge."""
     levels: list[Any] = []
     below: Any = (name,)
     while type(below) is tuple and type(layer := plain_layer(graph, below[0])) is MaterializedLayer:
         function, arguments = call_of(next(iter(layer.values()), None))
         if function is None:
             raise Unfusable("it is already computed")
+        if below[0].startswith("arg-reduce-"):  # Its tasks each have an offset, so they are listed.
+            break
         if any(layer is level for level in levels):
             raise unrecognised()
         levels.append(layer)
         below = next(leaves(list(arguments)), None)
     if type(below) is not tuple or not levels:
         raise unrecognised()
-    first = blockwise_call(graph.layers[below[0]])
-    last = _merge_call(call_of(next(iter(levels[0].values())))[0])
+    return levels, below[0], _merge_call(call_of(next(iter(levels[0].values())))[0])
+
+
+def tree_at(graph: HighLevelGraph, name: str) -> Tree:
+    levels, bottom, last = levels_at(graph, name)
+    first = blockwise_call(graph.layers[bottom])
     operand = first.arguments[0] if len(first.arguments) == 1 else None
     if not isinstance(operand, Operand) or type(last.keywords.get("axis")) is not tuple:
         raise unrecognised()
-    if graph.layers[below[0]].output_indices != operand.indices:
+    if graph.layers[bottom].output_indices != operand.indices:
         raise unrecognised()
-    return Tree(tuple(levels), below[0], first, last, operand.name, len(operand.indices))
+    return Tree(tuple(levels), bottom, first, last, operand.name, len(operand.indices))
 
 
 def _merge_call(function: Any) -> Invocation:

@@ -45,10 +45,17 @@ class Match:
 def aggregation_of(
     terms: Terms[ArrayView], kept: tuple[int, ...] = (), labelling: Labelling | None = None
 ) -> Aggregation:
+    return in_given_order(terms, kept, labelling).as_stored()
+
+
+def in_given_order(
+    terms: Terms[ArrayView], kept: tuple[int, ...], labelling: Labelling | None = None
+) -> Aggregation:
+    """Return the aggregation for a statistic that must know where each value is."""
     aggregation = Aggregation(terms, Grouping(kept, labelling))
     for dtype in {view.dtype for view in terms} | {given.dtype for given in aggregation.inputs}:
         _check_real(dtype)
-    return aggregation.as_stored()
+    return aggregation
 
 
 def reads_of(lineages: Sequence[Lineage]) -> frozenset[str]:

@@ -11,7 +11,8 @@ from dask.highlevelgraph import HighLevelGraph
 from dask_zarrops.config import Settings
 from dask_zarrops.frontends.graph.layers import flox
 from dask_zarrops.frontends.graph.layers.trees import MERGES, Tree, check_options, tree_at
-from dask_zarrops.frontends.graph.match import counting, groups, quantiles, simplify
+from dask_zarrops.frontends.graph.layers.windows import rolling_layers
+from dask_zarrops.frontends.graph.match import counting, groups, places, quantiles, simplify, trends
 from dask_zarrops.frontends.graph.match.matches import (
     Fusion,
     Match,
@@ -24,15 +25,13 @@ from dask_zarrops.frontends.graph.tracing.lineage import Lineage
 from dask_zarrops.kernels.batches import NaNs
 from dask_zarrops.kernels.blocks import DType
 from dask_zarrops.plan.aggregations import Terms
-from dask_zarrops.plan.expressions import Operation
-from dask_zarrops.plan.views import ArrayView, applied
+from dask_zarrops.plan.views import ArrayView, cast
 from dask_zarrops.planner.requests import Field, Output, Request
 from dask_zarrops.reducers.base import Statistic
 from dask_zarrops.reducers.extremes import Extreme, Greatest, Least
 from dask_zarrops.reducers.moments import Variance
+from dask_zarrops.reducers.products import Product
 from dask_zarrops.reducers.sums import Count, Mean, Sum
-
-_TRUTH = Operation(chunk.astype, "astype", {"astype_dtype": np.dtype(bool)})
 
 
 def is_reduction(name: object) -> bool:
@@ -41,7 +40,13 @@ def is_reduction(name: object) -> bool:
         ("-aggregate-" in name and not name.startswith("groupby_"))
         or flox.is_result(name)
         or quantiles.is_quantile(name)
+        or trends.is_fit(name)
     )
+
+
+def reductions_in(graph: HighLevelGraph) -> set[str]:
+    """Return the layers that may be reductions. One of rolling windows is a step, not a reduction."""
+    return set(filter(is_reduction, graph.layers)) - rolling_layers(graph)
 
 
 def match_at(graph: HighLevelGraph, name: str, settings: Settings) -> Match:
@@ -49,6 +54,10 @@ def match_at(graph: HighLevelGraph, name: str, settings: Settings) -> Match:
         return groups.match(graph, name, settings)
     if quantiles.is_quantile(name):
         return quantiles.match(graph, name, settings)
+    if trends.is_fit(name):
+        return trends.match(graph, name, settings)
+    if places.is_search(name):
+        return places.match(graph, name, settings)
     if call_of(next(iter(plain_layer(graph, name).values()), None))[0] is routines._unique_internal:
         return counting.unique(graph, name, settings)
     tree = tree_at(graph, name)
@@ -71,12 +80,10 @@ def _fused(
     terms, statistic = _statistic(tree, Terms((first.view,), weights, None, first.selection))
     request = Request(aggregation_of(terms, tree.kept), statistic, settings)
     tree.check(MERGES[tree.first.function], first.block_counts)
-    places = [tree.kept.index(axis) if axis in tree.kept else None for axis in range(tree.ndim)]
-    key_axes = tuple(place for place in places if tree.keepdims or place is not None)
     dtype = np.dtype(bool) if tree.first.function in (chunk.any, chunk.all) else None
     finish = Field(new_axes=tree.axes if tree.keepdims else (), dtype=dtype)
     chunks = tuple(first.chunks[axis] for axis in tree.kept)
-    return Fusion(Output(name, request, finish, chunks, key_axes), reads_of(lineages))
+    return Fusion(Output(name, request, finish, chunks, tree.key_axes), reads_of(lineages))
 
 
 def _factors(graph: HighLevelGraph, tree: Tree, sources: Sources) -> list[Lineage]:
@@ -103,11 +110,15 @@ def _statistic(tree: Tree, terms: Terms[ArrayView]) -> tuple[Terms[ArrayView], S
     function, (view,) = tree.first.function, terms.columns
     if function in (chunk.any, chunk.all):
         # Zero is the least unsigned value, so only their extreme need be tested.
-        truth = view if view.dtype.kind in "bu" else applied(_TRUTH, view)
+        truth = view if view.dtype.kind in "bu" else cast(view, np.dtype(bool))
         reducer = (Greatest if function is chunk.any else Least)(truth.dtype, False)
         return replace(terms, columns=(truth,)), Extreme(reducer)
     if function in (chunk.sum, chunk.nansum):
         return _sum(terms, np.dtype(tree.first.keywords["dtype"]), function is chunk.nansum)
+    if function in (chunk.prod, chunk.nanprod):
+        dtype = np.dtype(tree.first.keywords["dtype"])
+        is_exact = dtype.kind in "iu" and view.dtype.kind in "biu"
+        return terms, Product(dtype if is_exact else _float_dtype(tree), function is chunk.nanprod)
     skipna = "sum" in tree.first.keywords or function in (
         reductions._nanmin_skip,
         reductions._nanmax_skip,

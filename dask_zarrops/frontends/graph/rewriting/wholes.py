@@ -59,7 +59,8 @@ class Wholes:
         is_small = (
             8 * prod(output.request.aggregation.result_shape) <= output.request.settings.batch_bytes
         )
-        return is_small and output.name in self._wanted and len(self._graph.layers[output.name]) > 1
+        is_cut = len(self._graph.layers[output.name]) > 1 and not output.raveled
+        return is_small and is_cut and output.name in self._wanted
 
     def add(self, scan: ScanGraph, output: Output) -> None:
         assert output.chunks is not None

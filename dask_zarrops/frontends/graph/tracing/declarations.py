@@ -25,6 +25,7 @@ from dask_zarrops.execute.scans.graph import OutputLayer
 from dask_zarrops.frontends.graph.layers import elementwise, flox, reads, reshapes
 from dask_zarrops.frontends.graph.layers.quantiles import block_dtype, is_quantile_function
 from dask_zarrops.frontends.graph.layers.trees import MERGES, check_options, tree_at
+from dask_zarrops.frontends.graph.match import places
 from dask_zarrops.frontends.graph.tasks import (
     Invocation,
     Operand,
@@ -89,7 +90,9 @@ class Declarations:
         layer = self._graph.layers[name]
         if type(layer) is OutputLayer or (self._is_traced and self._is_traced(name)):
             return []
-        if "-aggregate-" in name and not name.startswith("groupby_"):
+        if places.is_search(name):
+            dtype, inputs = np.dtype(np.intp), [places.search_tree(self._graph, name).source]
+        elif "-aggregate-" in name and not name.startswith("groupby_"):
             dtype, inputs = self._reduced(name)
         elif flox.is_result(name):
             dtype, inputs = self._grouped(name)
@@ -178,8 +181,8 @@ class Declarations:
     def _check_tasks(self, name: str, layer: MaterializedLayer) -> None:
         """Each task must hold a block as declared, or be one of Dask's that move or make values."""
         declared = self._declared(name)
-        places = product([name], *(range(len(sizes)) for sizes in declared["chunks"]))
-        shapes = dict(zip(places, product(*declared["chunks"])))
+        keys = product([name], *(range(len(sizes)) for sizes in declared["chunks"]))
+        shapes = dict(zip(keys, product(*declared["chunks"])))
         functions = {}
         for key, node in layer.items():
             function = node.func if isinstance(node, Task) else call_of(node)[0]

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass, replace
 from math import prod
+from typing import Any
 
 from dask_zarrops.plan.sources import Chunks
 from dask_zarrops.plan.views import ArrayView
 
 UNKNOWN_SIZE = -1
+AS_SERIES = "as series"
+"""Begins the reordering that flattens all but the first axis of each block. The old chunks follow."""
 BROADCAST_NODE = "it broadcasts what would have to be computed again for each block"
 
 
@@ -16,7 +19,7 @@ class Lineage:
 
     view: ArrayView
     chunks: Chunks
-    reorderings: tuple[object, ...] = ()
+    reorderings: tuple[tuple[Any, ...], ...] = ()
     """Reshapes and masks since the view. With none, the view is the array, place for place;
     otherwise it only has the same values. Two arrays with equal reorderings still line up."""
     selection: tuple[ArrayView, ...] = ()

@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 from dask.blockwise import Blockwise
 
+from dask_zarrops.config import Settings
 from dask_zarrops.frontends.graph.tasks import unknown
 from dask_zarrops.frontends.graph.tracing.lineage import Lineage
 from dask_zarrops.frontends.graph.vocabulary import user_word
 from dask_zarrops.kernels.blocks import HostArray, Shape
+from dask_zarrops.plan.blocks import BlockGrid
 from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.nodes.map_blocks import Argument, MapBlocks
+from dask_zarrops.planner.slabs import blocks_together
 
 
 def array_arguments(layer: Blockwise) -> list[tuple[str, tuple[object, ...]]]:
@@ -25,8 +28,10 @@ def array_arguments(layer: Blockwise) -> list[tuple[str, tuple[object, ...]]]:
     ]
 
 
-def node_for(layer: Blockwise, lineages: Sequence[Lineage]) -> MapBlocks:
-    """``lineages`` are those of its ``array_arguments``."""
+def node_for(
+    layer: Blockwise, sources: Sequence[tuple[Lineage, BlockGrid]], settings: Settings
+) -> MapBlocks:
+    """``sources`` say where the blocks of its ``array_arguments`` are."""
     declared: Any = layer.collection_annotations or {}
     taken, order = array_arguments(layer), tuple(layer.output_indices)
     if declared.get("chunk_type") != "numpy.ndarray" or not order:
@@ -39,9 +44,9 @@ def node_for(layer: Blockwise, lineages: Sequence[Lineage]) -> MapBlocks:
         raise unknown(layer.output)
 
     arguments = []
-    for (name, indices), lineage in zip(taken, lineages):
-        counts = lineage.block_counts
-        is_as_stock = counts == tuple(layer.numblocks[name]) and all(map(all, lineage.chunks))
+    for (name, indices), (lineage, blocks) in zip(taken, sources):
+        counts = blocks.counts
+        is_as_stock = counts == tuple(layer.numblocks[name]) and all(map(all, blocks.chunks))
         is_native = all(array.layout.declared_dtype.isnative for array in lineage.view.stored)
         # After a transposition stock's blocks lie otherwise in memory, which a function can tell.
         orders = (
@@ -53,17 +58,26 @@ def node_for(layer: Blockwise, lineages: Sequence[Lineage]) -> MapBlocks:
         follows = (
             order.index(i) if i in order and n > 1 else None for i, n in zip(indices, counts)
         )
-        arguments.append(
-            Argument(lineage.view, Partition.of_blocks(lineage.chunks), tuple(follows))
-        )
+        arguments.append(Argument(lineage.view, blocks, tuple(follows)))
 
     call = _BlockTask(layer, tuple(name for name, _ in taken), tuple(arguments))
     if any(key[0] not in call.names for key in call.task_at((0,) * len(order)).dependencies):
         raise unknown(layer.output)
-    partition = Partition.of_blocks(chunks)
-    return MapBlocks(
-        call, tuple(arguments), partition, dtype, layer.output, user_word(layer.output)
-    )
+    result, name = Partition.of_blocks(chunks), layer.output
+    boxes = _with_neighbours(result, arguments, settings)
+    return MapBlocks(call, tuple(arguments), result, boxes, dtype, name, user_word(name))
+
+
+def _with_neighbours(result: Partition, arguments: list[Argument], settings: Settings) -> Partition:
+    """Return boxes of the blocks that are made together, since their arguments' rims overlap."""
+    cuts = list(result.cuts)
+    for view, blocks, follows in [argument for argument in arguments if argument.blocks.overlaps][
+        :1
+    ]:
+        for axis, count in zip(follows, blocks_together(view, blocks, settings)):
+            if axis is not None:
+                cuts[axis] = (*cuts[axis][:-1:count], cuts[axis][-1])
+    return Partition(tuple(cuts))
 
 
 @dataclass(frozen=True, eq=False)

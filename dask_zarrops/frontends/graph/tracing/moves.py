@@ -9,15 +9,16 @@ from dask.blockwise import Blockwise
 from dask.highlevelgraph import MaterializedLayer
 
 from dask_zarrops.frontends.graph.layers import reshapes, takes
+from dask_zarrops.frontends.graph.layers.elementwise import literal_scalar
 from dask_zarrops.frontends.graph.layers.regroup import regrouping
 from dask_zarrops.frontends.graph.tasks import (
     Invocation,
     Unfusable,
     unknown,
 )
-from dask_zarrops.frontends.graph.tracing.lineage import BROADCAST_NODE, Lineage, spread
+from dask_zarrops.frontends.graph.tracing.lineage import AS_SERIES, BROADCAST_NODE, Lineage, spread
 from dask_zarrops.plan.positions import Positions, positions_of
-from dask_zarrops.plan.views import concatenated
+from dask_zarrops.plan.views import ArrayView, concatenated
 from dask_zarrops.planner.staging import at_points
 from dask_zarrops.storage.grid import whole
 
@@ -56,12 +57,32 @@ def reshaped(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
     return replace(source, chunks=chunks, reorderings=(*source.reorderings, ("reshape", how)))
 
 
+def as_series(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
+    source = tracer.in_place(reshapes.first_input(layer))
+    chunks = reshapes.series_chunks(name, layer, source.chunks)
+    return replace(source, chunks=chunks, reorderings=((AS_SERIES, *source.chunks),))
+
+
+def repeated(tracer: "Tracer", layer: Blockwise, call: Invocation) -> Lineage:
+    (operand, times), axis = call.arguments, call.keywords.get("axis")
+    is_plain = isinstance(times, int) and times > 0 and call.keywords.keys() == {"axis"}
+    if not (is_plain and isinstance(axis, int) and operand.indices == layer.output_indices):
+        raise unknown(layer.output)
+    source = tracer.in_place(operand.name)
+    index, chunks = list[Positions](whole(source.view.shape)), list(source.chunks)
+    index[axis] = positions_of(np.arange(source.view.shape[axis]).repeat(times))
+    chunks[axis] = tuple(times * size for size in chunks[axis])
+    return replace(source, view=source.view.indexed(tuple(index)), chunks=tuple(chunks))
+
+
 def broadcast(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
     source = tracer.sized(reshapes.first_input(layer))
     if source.reorderings:
         raise Unfusable("it is broadcast after a reshape")
     if source.view.nodes:
         source = tracer.computed(reshapes.first_input(layer), BROADCAST_NODE)
+    elif not source.chunks and (value := literal_scalar(tracer.graph, reshapes.first_input(layer))):
+        source = replace(source, view=ArrayView.filled(value, (), source.view.dtype))
     chunks = reshapes.broadcast_chunks(name, layer, source.chunks)
     order = [None] * (len(chunks) - len(source.chunks)) + [*range(len(source.chunks))]
     return spread(source, order, chunks)

@@ -8,8 +8,9 @@ import numpy as np
 from dask.array import chunk, routines
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import MaterializedLayer
+from numpy.lib.stride_tricks import sliding_window_view
 
-from dask_zarrops.frontends.graph.layers import elementwise, reads
+from dask_zarrops.frontends.graph.layers import elementwise, overlaps, reads
 from dask_zarrops.frontends.graph.layers.coarsening import coarsening_in
 from dask_zarrops.frontends.graph.layers.trees import tree_at
 from dask_zarrops.frontends.graph.match.matches import reads_of
@@ -21,7 +22,7 @@ from dask_zarrops.frontends.graph.tasks import (
     plain_layer,
     unknown,
 )
-from dask_zarrops.frontends.graph.tracing import mapping, moves
+from dask_zarrops.frontends.graph.tracing import along, mapping, moves, rims
 from dask_zarrops.frontends.graph.tracing.lineage import UNKNOWN_SIZE, Lineage
 from dask_zarrops.frontends.graph.vocabulary import user_word
 from dask_zarrops.plan.aggregations import Terms
@@ -41,6 +42,8 @@ MAX_STEPS = 64
 
 
 def blockwise(tracer: "Tracer", layer: Blockwise, call: Invocation) -> Lineage:
+    if call.function is sliding_window_view:
+        raise Unfusable("its rolling windows are not reduced by a sum, mean, spread or extreme")
     if layer.new_axes:
         return _mapped(tracer, layer, unknown(layer.output))
     if call.function in reads.GETTERS:
@@ -49,6 +52,12 @@ def blockwise(tracer: "Tracer", layer: Blockwise, call: Invocation) -> Lineage:
         return Lineage(view, chunks, reads=frozenset([layer.output]))
     if call.function in (np.transpose, np.swapaxes):
         return moves.transposed(tracer, layer, call)
+    if call.function is np.repeat and len(call.arguments) == 2:
+        return moves.repeated(tracer, layer, call)
+    if trimming := overlaps.trimming_in(call):
+        ((source, _),) = mapping.array_arguments(layer)
+        looked_back = along.looking_back(tracer, source, trimming)
+        return looked_back or rims.trimmed(tracer, layer.output, source, trimming)
     if constant := elementwise.constant_in(layer, call):
         value, chunks = constant
         view = ArrayView.filled(Constant(value), tuple(map(sum, chunks)), value.dtype)
@@ -66,15 +75,15 @@ def _mapped(tracer: "Tracer", layer: Blockwise, refusal: Unfusable) -> Lineage:
     """A function that we do not know, between a read and a reduction."""
     if not tracer.may_call:
         raise refusal
-    arguments = [tracer.in_place(name) for name, _ in mapping.array_arguments(layer)]
-    read = reads_of(arguments)
+    arguments = [rims.blocks_of(tracer, name) for name, _ in mapping.array_arguments(layer)]
+    read = reads_of([lineage for lineage, _ in arguments])
     arrays = (reads.zarr_array_of(tracer.graph, tracer.graph.layers[name]) for name in read)
     if not read or any(array is None or array.order != "C" for array in arrays):
         raise refusal
     if not tracer.may_call(layer.output):
         raise Unfusable(f"{user_word(layer.output)} may read or write files, so it stays a task")
-    node = mapping.node_for(layer, arguments)
-    return Lineage(ArrayView.of(node), node.partition.chunks, reads=read)
+    node = mapping.node_for(layer, arguments, tracer.settings)
+    return Lineage(ArrayView.of(node), node.blocks.chunks, reads=read)
 
 
 def _stepped(tracer: "Tracer", layer: Blockwise, call: Invocation, operation: Operation) -> Lineage:

@@ -14,8 +14,10 @@ from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.utils import M, format_bytes
 
 from dask_zarrops.config import Settings
-from dask_zarrops.frontends.graph.layers import reads, reshapes, takes
+from dask_zarrops.frontends.graph.layers import overlaps, reads, reshapes, takes
 from dask_zarrops.frontends.graph.layers.coarsening import is_coarsening
+from dask_zarrops.frontends.graph.layers.totals import is_accumulation
+from dask_zarrops.frontends.graph.layers.windows import rolling_layers
 from dask_zarrops.frontends.graph.match.matches import Fusion, reads_of
 from dask_zarrops.frontends.graph.match.reductions import is_reduction, match_at
 from dask_zarrops.frontends.graph.tasks import (
@@ -27,7 +29,7 @@ from dask_zarrops.frontends.graph.tasks import (
     plain_layer,
     unknown,
 )
-from dask_zarrops.frontends.graph.tracing import moves, steps
+from dask_zarrops.frontends.graph.tracing import along, moves, rims, steps
 from dask_zarrops.frontends.graph.tracing.declarations import Declarations
 from dask_zarrops.frontends.graph.tracing.lineage import (
     BROADCAST_NODE,
@@ -110,10 +112,10 @@ class Tracer:
             return self._reordered_operands(operands, found, order)
         sizes = dict.fromkeys(order, (1,))
         for operand, lineage in zip(operands, found):
-            for index, along in zip(operand.indices, lineage.chunks, strict=True):
+            for index, lengths in zip(operand.indices, lineage.chunks, strict=True):
                 if sizes[index] == (1,):
-                    sizes[index] = along  # type: ignore[assignment]
-                elif along not in ((1,), sizes[index]):
+                    sizes[index] = lengths  # type: ignore[assignment]
+                elif lengths not in ((1,), sizes[index]):
                     raise Unfusable(
                         f"the blocks that {user_word(layer.output)} combines do not line up"
                     )
@@ -145,6 +147,10 @@ class Tracer:
         return lineage
 
     @cached_property
+    def _rolling_layers(self) -> set[str]:
+        return rolling_layers(self.graph)
+
+    @cached_property
     def _of_tables(self) -> "Tracer":
         return Tracer(self.graph, self.settings, may_call=self.may_call, reads_tables=True)
 
@@ -169,7 +175,7 @@ class Tracer:
         except Unfusable as reason:
             return self.computed(name, str(reason))
         view = lineage.view
-        if not view.inputs or view.stored or (len(view.segments) == 1 and not view.depth):
+        if not view.computed or view.stored or (len(view.segments) == 1 and not view.depth):
             return lineage
         sizes = (min(prod(map(len, i.positions)), prod(i.source.shape)) for i in view.inputs)
         is_spread = min(sizes) < prod(view.shape) // len(view.segments)
@@ -195,6 +201,12 @@ class Tracer:
         return (lineage.chunks, lineage.view.dtype) == (declared["chunks"], declared["dtype"])
 
     def _rule_for(self, name: str, layer: Layer) -> Lineage:
+        if name in self._rolling_layers:
+            return along.rolling(self, name)
+        if overlaps.is_overlap(layer):
+            return rims.overlapped(self, name)
+        if is_accumulation(name, layer):
+            return along.accumulated(self, name)
         if is_reduction(name):
             return (
                 steps.isin(self, name) if steps.ends_isin(self, name) else steps.reduced(self, name)
@@ -208,6 +220,8 @@ class Tracer:
         function = call_of(next(iter(layer.values())))[0]
         if function is M.reshape:
             return moves.reshaped(self, name, layer)
+        if reshapes.is_blockwise_reshape(function):
+            return moves.as_series(self, name, layer)
         if function is np.broadcast_to:
             return moves.broadcast(self, name, layer)
         if is_coarsening(name):
@@ -280,4 +294,6 @@ def lineage_of(array: Array, settings: Settings) -> Lineage | None:
         tuple(UNKNOWN_SIZE if isnan(n) else n for n in sizes) for sizes in array.chunks
     )
     agrees = lineage.chunks == declared and lineage.view.dtype == native(array.dtype)
+    if lineage.view.carries:  # Only the cost model of the rewrite can say how that is best read.
+        return None
     return lineage if agrees and not is_read_many_times(lineage.view, settings) else None

@@ -1,0 +1,68 @@
+"""Recognising the layers of Dask's ``cumreduction``: running sums and products, and xarray's ``ffill``.
+
+A layer's name is a hash of all the arguments that made it. So the call is made again on a stand-in for
+its input, and the layer is taken for what it seems only if the names agree.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import dask.array as da
+import numpy as np
+from dask.array import reductions
+from dask.array.core import Array
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+
+from dask_zarrops.frontends.graph.tasks import blockwise_call, call_of, plain_layer, unknown
+from dask_zarrops.plan.sources import Chunks
+
+PUSH = "_dtype_push"
+_FUNCTIONS = ("cumsum", "nancumsum", "cumprod", "nancumprod", PUSH)
+
+
+class Accumulation(NamedTuple):
+    function: str
+    source: str
+    axis: int
+    dtype: Any
+    """As it was given."""
+    method: str
+
+
+def is_accumulation(name: object, layer: object) -> bool:
+    """Whether the layer's name suggests one. That is checked later."""
+    return type(layer) is MaterializedLayer and str(name).partition("-")[0] in _FUNCTIONS
+
+
+def accumulation_in(graph: HighLevelGraph, name: str) -> Accumulation:
+    """Return what the layer's first block says of the call."""
+    layer, function = plain_layer(graph, name), name.partition("-")[0]
+    first = layer.get((name, *[0] * len((layer.collection_annotations or {}).get("shape", ()))))
+    if call_of(first)[0] is reductions._prefixscan_first:
+        _, (source, *_), axis, dtype = call_of(first)[1]
+        return Accumulation(function, source, axis, dtype, "blelloch")
+    if len(graph.dependencies[name]) != 1:
+        raise unknown(name)
+    by_block = blockwise_call(plain_layer(graph, *graph.dependencies[name]))
+    axis, dtype = by_block.keywords["axis"], by_block.keywords.get("dtype")
+    return Accumulation(function, by_block.arguments[0].name, axis, dtype, "sequential")
+
+
+def check_accumulation(
+    graph: HighLevelGraph, name: str, found: Accumulation, chunks: Chunks, dtype: np.dtype[Any]
+) -> None:
+    """``chunks`` and ``dtype`` are those of its input."""
+    nothing = HighLevelGraph.from_collections(found.source, {})
+    again = _call_for(found)(Array(nothing, found.source, chunks, dtype))
+    if again.name != name or len(again.dask.layers[name]) != len(graph.layers[name]):
+        raise unknown(name)
+
+
+def _call_for(found: Accumulation) -> Callable[[Array], Array]:
+    options = {"axis": found.axis, "dtype": found.dtype, "method": found.method}
+    if found.function != PUSH:
+        return lambda x: getattr(da, found.function)(x, **options)
+    ops, last = sys.modules["xarray.compat.dask_array_ops"], sys.modules["xarray.core.nputils"]
+    functions = ops._dtype_push, ops._fill_with_last_one, np.nan
+    return lambda x: reductions.cumreduction(*functions, x, preop=last.nanlast, **options)

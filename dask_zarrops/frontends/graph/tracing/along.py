@@ -1,0 +1,187 @@
+"""The rules for steps along an axis: rolling windows, running totals and filling gaps."""
+
+from dataclasses import replace
+from functools import cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from dask.array import chunk
+from dask.blockwise import Blockwise
+from numpy.lib.stride_tricks import sliding_window_view
+
+from dask_zarrops.frontends.graph.layers import elementwise, overlaps, totals, windows
+from dask_zarrops.frontends.graph.layers.trees import MERGES, check_options, tree_at
+from dask_zarrops.frontends.graph.match.matches import reads_of
+from dask_zarrops.frontends.graph.tasks import (
+    Invocation,
+    Operand,
+    Unfusable,
+    blockwise_call,
+    is_from,
+    plain_layer,
+    unknown,
+)
+from dask_zarrops.frontends.graph.tracing import rims
+from dask_zarrops.frontends.graph.tracing.lineage import Lineage
+from dask_zarrops.kernels.rolling import RollingStatistic
+from dask_zarrops.plan.expressions import Constant, Operation
+from dask_zarrops.plan.nodes.running import Filling, Running
+from dask_zarrops.plan.positions import Positions
+from dask_zarrops.plan.views import ArrayView, applied, cast
+from dask_zarrops.planner.rolling import rolled
+from dask_zarrops.planner.staging import partition_along
+from dask_zarrops.storage.grid import whole
+
+if TYPE_CHECKING:
+    from dask_zarrops.frontends.graph.tracing.tracer import Tracer
+
+_ROOT = Operation(np.sqrt, "sqrt")
+
+
+class _Windows(NamedTuple):
+    """A layer that holds every window of some values along one axis."""
+
+    values: Lineage
+    """Its chunks are those of the windows, without their own axis."""
+    axis: int
+    length: int
+
+
+def rolling(tracer: "Tracer", name: str) -> Lineage:
+    """A reduction of ``sliding_window_view`` along the windows."""
+    tree = tree_at(tracer.graph, name)
+    check_options(tree)
+    values, axis, length = _windows_at(tracer, tree.source)
+    if tree.axes != (tree.ndim - 1,):
+        raise Unfusable("it reduces rolling windows along another axis than their own")
+    tree.check(MERGES[tree.first.function], (*values.block_counts, 1))
+    view = values.view
+    if tree.first.function in (chunk.any, chunk.all):
+        view = cast(view, np.dtype(bool))
+    is_extreme_of_flags = view.dtype == bool and "dtype" not in tree.first.keywords
+    is_extreme_of_flags |= tree.first.function in (chunk.any, chunk.all)
+    dtype = np.dtype(np.uint8) if is_extreme_of_flags else view.dtype
+    view = _rolled(tracer, view, axis, windows.statistic_of_tree(tree, length, dtype))
+    index: list[Positions | None] = list(whole(view.shape))
+    index[axis] = range(length - 1, view.shape[axis])
+    view = view.indexed((*index, None) if tree.keepdims else tuple(index))
+    view = cast(view, np.dtype(bool)) if is_extreme_of_flags else view
+    return replace(values, view=view, chunks=values.chunks + ((1,),) * tree.keepdims)
+
+
+def _windows_at(tracer: "Tracer", name: str) -> _Windows:
+    """An elementwise step on windows is the same step on their values."""
+
+    @cache
+    def traced(name: str) -> _Windows | Constant:
+        layer = plain_layer(tracer.graph, name)
+        call = blockwise_call(layer, adds_axes=True)
+        if call.function is sliding_window_view:
+            return _sliding(tracer, layer, call)
+        if constant := elementwise.constant_in(layer, call):
+            return Constant(constant[0])
+        operation = elementwise.operation_of(name, call)
+        elementwise.check_alignment(layer, call)
+        operands = [
+            traced(a.name) if isinstance(a, Operand) else Constant(a) for a in call.arguments
+        ]
+        each = [operand for operand in operands if isinstance(operand, _Windows)]
+        if len({(found.values.chunks, found.axis, found.length) for found in each}) != 1:
+            raise unknown(name)
+        view = applied(
+            operation, *(a.values.view if isinstance(a, _Windows) else a for a in operands)
+        )
+        reads = reads_of([found.values for found in each])
+        return each[0]._replace(values=replace(each[0].values, view=view, reads=reads))
+
+    if not isinstance(found := traced(name), _Windows):
+        raise unknown(name)
+    return found
+
+
+def _sliding(tracer: "Tracer", layer: Blockwise, call: Invocation) -> _Windows:
+    (operand,), options = call.arguments, call.keywords
+    if options.keys() != {"window_shape", "axis"} or layer.output_indices[:-1] != operand.indices:
+        raise Unfusable("its windows roll along more than one axis")
+    (length,), (axis,) = map(int, options["window_shape"]), options["axis"]
+    source, blocks = rims.blocks_of(tracer, operand.name)
+    stops = list(blocks.stops)
+    stops[axis] = stops[axis] - (length - 1)
+    firsts, shape = replace(blocks, stops=tuple(stops)), list(source.view.shape)
+    shape[axis] -= length - 1
+    if firsts.selection != whole(tuple(shape)) or min(firsts.chunks[axis]) < 1:
+        raise unknown(layer.output)
+    return _Windows(replace(source, chunks=firsts.chunks), axis, length)
+
+
+def looking_back(tracer: "Tracer", name: str, trimming: dict[str, Any]) -> Lineage | None:
+    """Return bottleneck's rolling windows or xarray's ``ffill``, if a layer holds one with its rims."""
+    layer = plain_layer(tracer.graph, name)
+    call = blockwise_call(layer) if type(layer) is Blockwise and not layer.new_axes else None
+    if not call or len(call.arguments) != 1:
+        return None
+    moving = windows.moving_name(call)
+    if not (moving or is_from(call.function, "xarray.core.duck_array_ops", "_push")):
+        return None
+    source, blocks = rims.blocks_of(tracer, call.arguments[0].name)
+    view, options = source.view, call.keywords
+    axis = range(len(view.shape))[options.get("axis", -1)]
+    if moving:
+        statistic = windows.statistic_of_bottleneck(moving, options, view.dtype)
+        view, lead = _rolled(tracer, view, axis, statistic), statistic.length - 1
+        view = applied(_ROOT, view) if moving == "move_std" else view
+    else:
+        view, lead = _filled(tracer, view, axis, options["n"]), options["n"]
+    left = overlaps.trimmed_blocks(trimming, blocks.chunks)
+    starts = np.append(0, blocks.stops[axis][:-1])
+    has_its_lead = np.array_equal(blocks.starts[axis], np.maximum(starts - lead, 0))
+    is_whole = lead < view.shape[axis] and left.chunks == source.chunks
+    depths = overlaps.depths_of(trimming["axes"], len(view.shape))
+    if (
+        not (has_its_lead and is_whole)
+        or depths[axis] != (lead, 0)
+        or sum(map(sum, depths)) != lead
+    ):
+        raise unknown(name)
+    if view.dtype != (layer.collection_annotations or {}).get("dtype"):
+        raise unknown(name)
+    return replace(source, view=view)
+
+
+def accumulated(tracer: "Tracer", name: str) -> Lineage:
+    found = totals.accumulation_in(tracer.graph, name)
+    source = tracer.in_place(found.source)
+    view, axis = source.view, found.axis
+    if not source.reads:
+        raise Unfusable(source.reason)
+    totals.check_accumulation(tracer.graph, name, found, source.chunks, view.dtype)
+    if not all(source.chunks[axis]):  # Stock's total is lost in an empty block.
+        raise unknown(name)
+    if found.function == totals.PUSH:
+        return replace(source, view=_filled(tracer, view, axis, view.shape[axis] - 1))
+    dtype = np.dtype(found.dtype)
+    is_exact = dtype.kind in "iu" and view.dtype.kind in "biu"
+    if not (is_exact or dtype in (np.float32, np.float64)) or view.dtype.kind not in "biuf":
+        raise Unfusable(f"its {found.function} of {view.dtype} accumulates in {dtype}")
+    node = Running(
+        view,
+        axis,
+        partition_along(view, axis, tracer.settings),
+        is_product=found.function.endswith("prod"),
+        skipna=found.function.startswith("nan"),
+        total_dtype=dtype,
+        restarts=tuple(np.cumsum(source.chunks[axis][:-1]).tolist()),
+    )
+    return replace(source, view=ArrayView.of(node))
+
+
+def _filled(tracer: "Tracer", view: ArrayView, axis: int, limit: Any) -> ArrayView:
+    if view.dtype not in (np.float32, np.float64) or not isinstance(limit, int) or not view.stored:
+        raise Unfusable("ffill is fused only for stored float32 and float64 values")
+    return ArrayView.of(Filling(view, axis, partition_along(view, axis, tracer.settings), limit))
+
+
+def _rolled(tracer: "Tracer", view: ArrayView, axis: int, statistic: RollingStatistic) -> ArrayView:
+    if view.inputs and not view.stored:
+        raise Unfusable("its rolling windows are not of a Zarr array")
+    return rolled(view, axis, statistic, tracer.settings)

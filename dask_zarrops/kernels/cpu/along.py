@@ -1,0 +1,75 @@
+"""Going along the rows of a NumPy array in order, by the loops of ``along_loops``."""
+
+from math import prod
+
+import numpy as np
+
+from dask_zarrops.kernels.blocks import HostArray, flattened
+from dask_zarrops.kernels.cpu import along_loops as loops
+from dask_zarrops.kernels.generic import along as generic
+from dask_zarrops.kernels.generic.cells import SHORT_ROW
+from dask_zarrops.kernels.rolling import RollingStatistic
+
+_OPERATIONS = {"sum": loops.ADD, "mean": loops.ADD, "min": loops.LEAST, "max": loops.GREATEST}
+
+
+class Roller:
+    """Each ring has a row for each position in a window, and a last one that stays empty."""
+
+    def __init__(self, statistic: RollingStatistic, lines: int) -> None:
+        self._statistic, shape = statistic, (statistic.length + 1, lines)
+        self._heads: HostArray
+        self._valid = self._counts = None
+        if statistic.kind == "var":
+            self._ring, self._heads = np.zeros((3, *shape)), np.zeros((3, lines))
+            return
+        self._ring = np.full(shape, statistic.identity)
+        self._heads = np.full(lines, statistic.identity, statistic.total_dtype)
+        if statistic.needs_counts:
+            self._valid, self._counts = np.zeros(shape, np.uint8), np.zeros(lines, np.int32)
+
+    def __call__(self, position: int, rows: HostArray) -> HostArray:
+        statistic, out = self._statistic, np.empty_like(rows)
+        common = _read_only(rows), out, position, self._ring, self._heads, statistic.skipna
+        if statistic.kind == "var":
+            loops.roll_variances(*common, statistic.min_count, float(statistic.ddof))
+        else:
+            counting = self._valid, self._counts, statistic.min_count, statistic.kind == "mean"
+            loops.roll(*common, _OPERATIONS[statistic.kind], statistic.identity, *counting)
+        return out
+
+
+def run_totals(
+    rows: HostArray,
+    earlier: HostArray,
+    recent: HostArray,
+    is_product: bool,
+    skipna: bool,
+    out: HostArray,
+) -> None:
+    identity = rows.dtype.type(is_product)
+    loops.run_totals(_read_only(rows), earlier, recent, is_product, skipna, identity, out)
+
+
+def fill_forward(rows: HostArray, latest: HostArray, ages: HostArray, limit: int) -> HostArray:
+    out = np.empty_like(rows)
+    loops.fill_forward(_read_only(rows), latest, ages, limit, out)
+    return out
+
+
+def first_extremes(values: HostArray, axis: int, greatest: bool) -> tuple[HostArray, HostArray]:
+    """Along the last axis NumPy's own loop is as fast. Along any other, it first transposes."""
+    before, after = values.shape[:axis], values.shape[axis + 1 :]
+    if prod(after) < SHORT_ROW or values.dtype.char in "?e":
+        return generic.first_extremes(values, axis, greatest)
+    stacks = _read_only(flattened(values).reshape(prod(before), -1, prod(after)))
+    best, places = stacks[:, 0].copy(), np.zeros((prod(before), prod(after)), np.uint32)
+    loops.first_extremes(stacks, greatest, best, places)
+    return best.reshape(*before, 1, *after), places.reshape(*before, 1, *after)
+
+
+def _read_only(array: HostArray) -> HostArray:
+    """Numba would compile a loop again for a writable array."""
+    view = array.view()
+    view.flags.writeable = False
+    return view

@@ -1,0 +1,194 @@
+"""The Numba loops that go down the rows of an array in order, with a state for each column.
+
+They take a strip of columns at a time, so that its state stays in the cache. Each inner loop is over
+a few rows of one strip, and does not branch on the data, so LLVM vectorises it.
+
+Rolling windows use van Herk's method. The axis is cut at every multiple of the window's length, so each
+window is the *tail* of one stretch and the *head* of the next. The head is a running total. A ring
+holds the values of the stretch that is under way, and at its end they become its tails, from the last
+one back. So a value costs three merges whatever the length, and nothing is ever subtracted: no error
+builds up, and a NaN or a huge value reaches only the windows that hold it.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from dask_zarrops.kernels.blocks import HostArray
+from dask_zarrops.kernels.cpu.compiling import compiled
+
+ADD, LEAST, GREATEST = range(3)
+
+_STRIP = 1024
+_u = np.uint64
+
+
+@compiled(inline="always")
+def _merged(one: Any, other: Any, operation: int) -> Any:
+    is_ahead = other > one if operation == GREATEST else other < one
+    extreme = other if is_ahead | (other != other) else one
+    return one + other if operation == ADD else extreme
+
+
+@compiled(error_model="numpy")
+def roll(
+    rows: HostArray,
+    out: HostArray,
+    position: int,
+    ring: HostArray,
+    heads: HostArray,
+    skipna: bool,
+    operation: int,
+    identity: Any,
+    valid: HostArray | None,
+    counts: HostArray | None,
+    min_count: int,
+    is_mean: bool,
+) -> None:
+    length = len(ring) - 1
+    for start in range(0, rows.shape[1], _STRIP):
+        first, stop = _u(start), _u(min(start + _STRIP, rows.shape[1]))
+        slot = position % length
+        for row in range(len(rows)):
+            for i in range(first, stop):
+                value = rows[row, i]
+                value = identity if skipna & (value != value) else value
+                ring[slot, i] = value
+                heads[i] = _merged(heads[i], value, operation)
+            for i in range(first, stop):
+                out[row, i] = _merged(heads[i], ring[slot + 1, i], operation)
+            if counts is not None and valid is not None:
+                for i in range(first, stop):
+                    is_valid = np.uint8((rows[row, i] == rows[row, i]) | (not skipna))
+                    counts[i] += np.int32(is_valid) - np.int32(valid[slot, i])
+                    valid[slot, i] = is_valid
+                for i in range(first, stop):
+                    total = out[row, i] / out.dtype.type(counts[i] if is_mean else 1)
+                    out[row, i] = out.dtype.type(np.nan) if counts[i] < min_count else total
+            slot += 1
+            if slot == length:
+                _make_tails(ring, heads, first, stop, operation, identity)
+                slot = 0
+
+
+@compiled()
+def _make_tails(
+    ring: HostArray, heads: HostArray, first: Any, stop: Any, operation: int, identity: Any
+) -> None:
+    """The heads, which may be wider than the ring, hold the running tail, and then start afresh."""
+    for i in range(first, stop):
+        heads[i] = identity
+    for slot in range(len(ring) - 2, 0, -1):
+        for i in range(first, stop):
+            heads[i] = _merged(heads[i], ring[slot, i], operation)
+            ring[slot, i] = heads[i]
+    for i in range(first, stop):
+        heads[i] = identity
+
+
+@compiled(inline="always", error_model="numpy")
+def _pooled(one: Any, other: Any) -> tuple[float, float, float]:
+    """Chan's formula for two parts, each a count, a mean and a sum of squared deviations."""
+    count, shift = one[0] + other[0], other[1] - one[1]
+    share = other[0] / (count if count != 0 else 1.0)
+    return count, one[1] + shift * share, one[2] + other[2] + shift * (one[0] * share) * shift
+
+
+@compiled(error_model="numpy")
+def roll_variances(
+    rows: HostArray,
+    out: HostArray,
+    position: int,
+    ring: HostArray,
+    heads: HostArray,
+    skipna: bool,
+    min_count: int,
+    ddof: float,
+) -> None:
+    """The first axis of the ring and of the heads has the three numbers that ``_pooled`` takes."""
+    length = ring.shape[1] - 1
+    counts, means, squares = ring[0], ring[1], ring[2]
+    for start in range(0, rows.shape[1], _STRIP):
+        first, stop = _u(start), _u(min(start + _STRIP, rows.shape[1]))
+        slot = position % length
+        for row in range(len(rows)):
+            for i in range(first, stop):
+                is_valid = (rows[row, i] == rows[row, i]) | (not skipna)
+                value = np.float64(rows[row, i]) if is_valid else 0.0
+                counts[slot, i], means[slot, i], squares[slot, i] = is_valid, value, value - value
+            for i in range(first, stop):
+                head = heads[0, i], heads[1, i], heads[2, i]
+                lone = counts[slot, i], means[slot, i], squares[slot, i]
+                heads[0, i], heads[1, i], heads[2, i] = _pooled(head, lone)
+            for i in range(first, stop):
+                tail = counts[slot + 1, i], means[slot + 1, i], squares[slot + 1, i]
+                count, _, spread = _pooled(tail, (heads[0, i], heads[1, i], heads[2, i]))
+                is_known = (count >= min_count) & (count >= ddof)
+                out[row, i] = spread / (count - ddof) if is_known else np.nan
+            slot += 1
+            if slot == length:
+                _pool_tails(ring, heads, first, stop)
+                slot = 0
+
+
+@compiled(error_model="numpy")
+def _pool_tails(ring: HostArray, heads: HostArray, first: Any, stop: Any) -> None:
+    counts, means, squares = ring[0], ring[1], ring[2]
+    for slot in range(len(counts) - 3, 0, -1):
+        for i in range(first, stop):
+            lone = counts[slot, i], means[slot, i], squares[slot, i]
+            tail = counts[slot + 1, i], means[slot + 1, i], squares[slot + 1, i]
+            counts[slot, i], means[slot, i], squares[slot, i] = _pooled(tail, lone)
+    for i in range(first, stop):
+        heads[0, i] = heads[1, i] = heads[2, i] = 0.0
+
+
+@compiled()
+def run_totals(
+    rows: HostArray,
+    earlier: HostArray,
+    recent: HostArray,
+    is_product: bool,
+    skipna: bool,
+    identity: Any,
+    out: HostArray,
+) -> None:
+    for start in range(0, rows.shape[1], _STRIP):
+        first, stop = _u(start), _u(min(start + _STRIP, rows.shape[1]))
+        for row in range(len(rows)):
+            for i in range(first, stop):
+                value = rows[row, i]
+                value = identity if skipna & (value != value) else value
+                total = recent[i] * value if is_product else recent[i] + value
+                recent[i] = total
+                out[row, i] = earlier[i] * total if is_product else earlier[i] + total
+
+
+@compiled()
+def fill_forward(
+    rows: HostArray, latest: HostArray, ages: HostArray, limit: int, out: HostArray
+) -> None:
+    for start in range(0, rows.shape[1], _STRIP):
+        first, stop = _u(start), _u(min(start + _STRIP, rows.shape[1]))
+        for row in range(len(rows)):
+            for i in range(first, stop):
+                value, before, age = rows[row, i], latest[i], ages[i] + 1
+                last = value if value == value else before
+                age = 0 if value == value else age
+                latest[i], ages[i] = last, age
+                out[row, i] = last if age <= limit else value
+
+
+@compiled()
+def first_extremes(stacks: HostArray, greatest: bool, best: HostArray, places: HostArray) -> None:
+    """Along the middle axis. ``best`` starts as each stack's first row."""
+    for stack in range(len(stacks)):
+        for start in range(0, stacks.shape[2], 4 * _STRIP):
+            first, stop = _u(start), _u(min(start + 4 * _STRIP, stacks.shape[2]))
+            for row in range(1, stacks.shape[1]):
+                for i in range(first, stop):
+                    value, before, place = stacks[stack, row, i], best[stack, i], places[stack, i]
+                    is_ahead = value > before if greatest else value < before
+                    takes = is_ahead | ((value != value) & (before == before))
+                    best[stack, i] = value if takes else before
+                    places[stack, i] = np.uint32(row) if takes else place

@@ -1,0 +1,100 @@
+"""Running sums and products, and filling gaps with the last value."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
+from dask_zarrops.kernels.backends import Backend
+from dask_zarrops.kernels.blocks import DType, HostArray
+from dask_zarrops.plan.nodes.carried import Carried, Stepper
+from dask_zarrops.plan.sources import digest
+
+
+@dataclass(frozen=True, eq=False)
+class Running(Carried):
+    """``cumsum`` or ``cumprod``, rounded as stock's are, so that a test of the total agrees too.
+
+    Stock starts afresh in each of its blocks, and then adds the total of those before.
+    """
+
+    is_product: bool
+    skipna: bool
+    total_dtype: DType
+    restarts: tuple[int, ...]
+    """Where stock's blocks begin."""
+
+    @property
+    def name(self) -> str:
+        return "cumprod" if self.is_product else "cumsum"
+
+    @cached_property
+    def token(self) -> str:
+        options = self.is_product, self.skipna, self.dtype, self.restarts
+        return digest(self.view.token, self.axis, options, self.partition)
+
+    @property
+    def dtype(self) -> DType:
+        return self.total_dtype
+
+    @property
+    def lead(self) -> int:
+        return self.shape[self.axis] - 1
+
+    @property
+    def line_bytes(self) -> int:
+        return 2 * self.dtype.itemsize
+
+    @cached_property
+    def _restarts(self) -> HostArray:
+        return np.array(self.restarts)
+
+    def stepper(self, lines: int, backend: Backend) -> Stepper:
+        run_totals = backend.host_kernels.run_totals
+        merge = np.multiply if self.is_product else np.add
+        earlier, recent = np.full((2, lines), merge.identity, self.dtype)
+
+        def step(position: int, rows: HostArray) -> HostArray:
+            first, stop = self._restarts.searchsorted([position, position + len(rows)])
+            restarts = set((self._restarts[first:stop] - position).tolist())
+            out = np.empty_like(rows)
+            for start, end in pairwise(sorted({0, len(rows), *restarts})):
+                if start in restarts:
+                    merge(earlier, recent, out=earlier)
+                    recent.fill(merge.identity)
+                run = slice(start, end)
+                run_totals(rows[run], earlier, recent, self.is_product, self.skipna, out[run])
+            return out
+
+        return step
+
+
+@dataclass(frozen=True, eq=False)
+class Filling(Carried):
+    """``ffill``: each NaN becomes the last value, unless that is over ``limit`` positions back."""
+
+    limit: int
+
+    name = "ffill"
+
+    @cached_property
+    def token(self) -> str:
+        return digest(self.view.token, self.axis, self.limit, self.partition)
+
+    @property
+    def dtype(self) -> DType:
+        return self.view.dtype
+
+    @property
+    def lead(self) -> int:
+        return self.limit
+
+    @property
+    def line_bytes(self) -> int:
+        return self.dtype.itemsize + 8
+
+    def stepper(self, lines: int, backend: Backend) -> Stepper:
+        fill_forward = backend.host_kernels.fill_forward
+        latest, ages = np.full(lines, np.nan, self.dtype), np.zeros(lines, np.int64)
+        return lambda _, rows: fill_forward(rows, latest, ages, self.limit)

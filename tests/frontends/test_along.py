@@ -1,0 +1,415 @@
+"""Steps along an axis: rolling windows, running totals, rims, positions of extremes and trends."""
+
+import warnings
+from math import inf
+
+import dask
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+import zarr
+from dask.array.lib.stride_tricks import sliding_window_view
+
+import dask_zarrops as zo
+from dask_zarrops.planner.costs import comparison
+from tests.support.arrays import assert_same, noise, saved
+from tests.support.chains import assert_fused_like_stock
+from tests.support.stores import watched
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Stock's, of slices of NaN.
+
+SHAPE, CHUNKS = (90, 6, 20), (4, 3, 20)
+BOTH_BACK_ENDS = pytest.mark.parametrize("min_compile", [0, "1 GiB"], ids=["compiled", "generic"])
+
+
+@pytest.fixture(autouse=True)
+def in_many_tasks(monkeypatch):
+    monkeypatch.setattr(comparison, "_NEGLIGIBLE", inf)
+    with dask.config.set({"zarrops.batch-size": "32 KiB"}):
+        yield
+
+
+def with_gaps(dtype="f8", seed=0):
+    values = noise(SHAPE, dtype, seed)
+    if values.dtype.kind == "f":
+        values[np.random.default_rng(seed).random(SHAPE) < 0.1] = np.nan
+        values[:, 1, 2], values[20:50, 4], values[:3, 0] = np.nan, np.nan, np.nan
+    return values
+
+
+def labelled(values, chunks=CHUNKS):
+    places = {
+        "time": pd.date_range("2001", periods=len(values)),
+        "lat": np.linspace(0, 1, values.shape[1]) ** 2,
+        "lon": np.arange(float(values.shape[2])),
+    }
+    return xr.DataArray(da.from_zarr(saved({}, values, chunks)), places, list(places))
+
+
+def assert_blocks_like_stock(lazy, step):
+    with warnings.catch_warnings(action="ignore"):
+        expected = lazy.compute(optimize_graph=False)
+    assert any(step in text for text in zo.explain(lazy).results[0].blocks_read), zo.explain(lazy)
+    with zo.enable():
+        found = lazy.compute()
+    assert found.dtype == expected.dtype
+    np.testing.assert_allclose(found, expected, rtol=1e-9, atol=1e-9)
+
+
+def assert_step_like_stock(array, step):
+    """Before reductions along and across its axis, and as blocks."""
+    assert_fused_like_stock([array.max("time").data], decodes_as_explained=True)
+    assert_fused_like_stock([array.sum("lat").data], decodes_as_explained=True)
+    assert_blocks_like_stock(array.data, step)
+
+
+@BOTH_BACK_ENDS
+@pytest.mark.parametrize("use_bottleneck", [False, True])
+@pytest.mark.parametrize("name", ["sum", "mean", "var", "std", "min", "max", "count"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"time": 11},
+        {"time": 6, "center": True, "min_periods": 2},
+        {"lon": 3, "center": True, "min_periods": 1},
+    ],
+    ids=str,
+)
+def test_xarrays_rolling(min_compile, use_bottleneck, name, options):
+    if use_bottleneck:
+        pytest.importorskip("bottleneck")
+    with xr.set_options(use_bottleneck=use_bottleneck):
+        rolled = getattr(labelled(with_gaps()).rolling(**options), name)()
+    with dask.config.set({"zarrops.min-compile-size": min_compile}):
+        if use_bottleneck and name == "std":  # Its own rounding errors show after the root.
+            rolled = rolled**2
+        assert_step_like_stock(rolled, "rolling")
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i8", "?"])
+@pytest.mark.parametrize("name", ["sum", "mean", "std", "max", "count"])
+def test_rolling_values_that_have_no_nan(dtype, name):
+    array = labelled(with_gaps(dtype))
+    with xr.set_options(use_bottleneck=False):
+        rolled = getattr(array.rolling(time=5, min_periods=3), name)()
+    assert_fused_like_stock([(rolled + array).max("time").data], of_singles=True)
+
+
+@BOTH_BACK_ENDS
+@pytest.mark.parametrize(
+    "name", ["sum", "nansum", "mean", "nanmean", "var", "nanstd", "min", "nanmax", "any", "all"]
+)
+@pytest.mark.parametrize(("axis", "length"), [(0, 1), (0, 9), (0, 90), (2, 4)])
+def test_sliding_windows(min_compile, name, axis, length):
+    x = da.from_zarr(saved({}, with_gaps().round(), CHUNKS))
+    rolled = getattr(da, name)(abs(sliding_window_view(x, length, axis)), axis=-1)
+    with dask.config.set({"zarrops.min-compile-size": min_compile}):
+        assert_fused_like_stock([da.nansum(rolled, axis=1)], decodes_as_explained=True)
+        assert_blocks_like_stock(rolled, "rolling")
+
+
+@BOTH_BACK_ENDS
+@pytest.mark.parametrize("use_bottleneck", [False, True])
+@pytest.mark.parametrize("name", ["mean", "var"])
+@pytest.mark.parametrize("outlier", [np.inf, 1e300, np.nan])
+def test_an_outlier_reaches_only_its_own_windows(
+    plugin, min_compile, use_bottleneck, name, outlier
+):
+    if use_bottleneck:
+        pytest.importorskip("bottleneck")
+    values = 1e6 + np.random.default_rng(0).random((5000, 1, 2))
+    expected = getattr(np, name)(np.lib.stride_tricks.sliding_window_view(values, 7, 0), -1)
+    values[100] = outlier
+    with (
+        xr.set_options(use_bottleneck=use_bottleneck),
+        dask.config.set({"zarrops.min-compile-size": min_compile}),
+    ):
+        found = getattr(labelled(values, (2500, 1, 2)).rolling(time=7), name)().values[6:]
+    reached = np.isin(np.arange(len(found)), range(94, 101))
+    np.testing.assert_allclose(found[~reached], expected[~reached], rtol=1e-8)
+    assert not (found[reached] < 1e299).any()
+
+
+def test_a_window_costs_one_read_of_each_chunk(plugin):
+    array, store = watched(with_gaps(), CHUNKS)
+    rolled = sliding_window_view(da.from_zarr(array), 40, 0).mean(axis=-1).max(axis=0)
+    rolled.compute()
+    assert (store.passes, len(store.gets)) == (1, 23 * 2)
+
+
+def test_long_windows_are_cut_across_to_fit_a_task():
+    maps = zarr.create_array({}, shape=(4000, 720, 1440), chunks=(10, 720, 1440), dtype="f4")
+    rolled = sliding_window_view(da.from_zarr(maps), 60, 0, automatic_rechunk=False).mean(axis=-1)
+    with dask.config.set({"zarrops.batch-size": "32 MiB", "zarrops.task-memory": "256 MiB"}):
+        (scan,) = zo.explain(rolled.max(axis=0)).results[0].scans
+    assert 60 * 4 * 720 * 1440 > 128 << 20
+    assert scan.bytes_per_task < 2 * (256 << 20)
+    assert scan.bytes_to_read <= 3 * maps.nbytes
+
+
+@BOTH_BACK_ENDS
+@pytest.mark.parametrize("method", ["sequential", "blelloch"])
+@pytest.mark.parametrize("name", ["cumsum", "nancumsum", "cumprod", "nancumprod"])
+@pytest.mark.parametrize(("dtype", "axis"), [("f8", 0), ("f8", 2), ("u1", 0), ("?", 1)])
+def test_running_totals(min_compile, method, name, dtype, axis):
+    values = with_gaps(dtype)
+    x = da.from_zarr(saved({}, 1 + values / 500 if dtype == "f8" else values, CHUNKS))
+    totals = getattr(da, name)(x, axis, method=method)
+    with dask.config.set({"zarrops.min-compile-size": min_compile}):
+        for result in da.nanmax(totals, axis=0), da.nanmin(totals[::-7], axis=2):
+            assert_fused_like_stock([result], decodes_as_explained=True)
+
+
+@BOTH_BACK_ENDS
+def test_a_running_sum_is_stocks_to_the_last_bit(min_compile):
+    totals = da.from_zarr(saved({}, noise((500, 1, 30), "f4"), (7, 1, 30))).cumsum(0).max(axis=1)
+    expected = totals.compute()
+    with zo.enable(), dask.config.set({"zarrops.min-compile-size": min_compile}):
+        assert zo.explain(totals).results[0].fused
+        assert_same(totals.compute(), expected)
+
+
+def test_a_running_sum_of_whole_series_is_read_as_blocks():
+    assert_blocks_like_stock(labelled(with_gaps(), (90, 3, 5)).cumsum("time").data, "cumsum")
+
+
+@BOTH_BACK_ENDS
+@pytest.mark.parametrize("name", ["ffill", "bfill"])
+@pytest.mark.parametrize("limit", [None, 2, 13])
+def test_filling_gaps(min_compile, name, limit):
+    pytest.importorskip("bottleneck")
+    with (
+        xr.set_options(use_bottleneck=True, use_numbagg=False),
+        dask.config.set({"zarrops.min-compile-size": min_compile}),
+    ):
+        filled = getattr(labelled(with_gaps()), name)("time", limit)
+        for result in filled.sum("time"), filled.mean("lon"):
+            assert_fused_like_stock([result.data], decodes_as_explained=True)
+
+
+STEPS_ALONG = {
+    "rolling": lambda u: u.rolling(time=9, center=True, min_periods=1).mean(),
+    "cumsum": lambda u: u.cumsum("time"),
+    "differentiate": lambda u: u.differentiate("lat"),
+}
+NEIGHBOURS = {
+    "itself": lambda u: u.rolling(time=3).max(),
+    "another axis": lambda u: u.rolling(lat=2).sum(),
+    "anomaly": lambda u: u - u.mean("time"),
+    "zonal mean": lambda u: u.mean("lon"),
+    "difference": lambda u: u.diff("time"),
+    "list": lambda u: u.isel(time=[80, 3, 4, 40, 41, 42, 43, 44, 45, 46]),
+    "flip": lambda u: u.isel(time=slice(None, None, -1)),
+    "points": lambda u: u.isel(lon=xr.Variable("p", [3, 19, 3])).rename(p="lon"),
+}
+
+
+@pytest.mark.parametrize("other", NEIGHBOURS)
+@pytest.mark.parametrize("name", ["rolling", "cumsum"])
+def test_each_step_before_and_after_others(name, other):
+    u, step, neighbour = labelled(with_gaps()), STEPS_ALONG[name], NEIGHBOURS[other]
+    for chain in step(neighbour(u)), neighbour(step(u)):
+        assert_fused_like_stock([chain.std("time").data], decodes_as_explained=True)
+
+
+@pytest.mark.parametrize("by", ["time.month", "time.dayofweek"])
+@pytest.mark.parametrize("name", STEPS_ALONG)
+def test_each_step_before_groups(name, by):
+    pytest.importorskip("flox")
+    grouped = STEPS_ALONG[name](labelled(with_gaps())).groupby(by).max()
+    assert_fused_like_stock([grouped.data], decodes_as_explained=True)
+
+
+@pytest.mark.parametrize("name", STEPS_ALONG)
+def test_each_step_in_the_functions(tmp_path, name):
+    lazy = STEPS_ALONG[name](labelled(with_gaps()))
+    np.testing.assert_allclose(zo.max(lazy, axis="time", skipna=True), lazy.max("time"))
+    zo.to_zarr(lazy, tmp_path)
+    np.testing.assert_allclose(zarr.open_array(tmp_path)[:], lazy, atol=1e-9)
+
+
+def test_a_rolling_mean_saved_over_its_source(plugin, tmp_path):
+    array = saved(tmp_path, noise(SHAPE, "f8"), CHUNKS)
+    with xr.set_options(use_bottleneck=False):
+        rolling = xr.DataArray(da.from_zarr(array)).rolling(dim_0=3, min_periods=1).mean().data
+    expected = rolling.compute(optimize_graph=False)
+    zo.to_zarr(rolling, array)
+    np.testing.assert_allclose(array[:], expected)
+
+
+def blurred(block):
+    return sum(np.roll(block, shift, axis) for shift in (-1, 1) for axis in range(block.ndim))
+
+
+@pytest.mark.parametrize("boundary", ["none", "reflect", "nearest", "periodic", 7])
+@pytest.mark.parametrize("depth", [1, {0: 2}, {1: 3, 2: 1}], ids=str)
+def test_rims(boundary, depth):
+    x = da.from_zarr(saved({}, noise((32, 24, 20), "i4"), (4, 6, 5)))
+    filtered = x.map_overlap(blurred, depth, boundary)
+    assert_fused_like_stock([filtered.max(axis=0)], decodes_as_explained=True)
+    assert_fused_like_stock([da.overlap.overlap(x, depth, boundary).sum(axis=1)])
+    assert_blocks_like_stock(filtered, "MemoryStore")
+
+
+def test_neighbouring_blocks_share_their_chunks_and_are_each_made_once(plugin):
+    x = da.from_zarr(saved({}, noise((64, 64), "i4"), (4, 4)))
+    corners = []
+
+    def noted(block, block_id=None):
+        corners.append(block_id)
+        return block
+
+    total = x.map_overlap(noted, 1, "none", meta=x._meta).sum()
+    with zo.profile() as measured:
+        assert total.compute() == x.compute().sum()
+    assert sorted(corners) == list(np.ndindex(16, 16))
+    assert 256 < measured.chunks["decoded"] - 256 < 2.25 * 256
+
+
+def test_differences_along_axes():
+    u = labelled(with_gaps())
+    assert_fused_like_stock([(u.differentiate("lon") - u.differentiate("lat")).std("time").data])
+    assert_fused_like_stock([abs(da.gradient(u.data, axis=0, edge_order=2)).sum(axis=1)])
+    assert_fused_like_stock([u.integrate("lat").data, u.fillna(0).integrate("lon").data])
+
+
+VIEWS = {
+    "plain": lambda x: x,
+    "flipped": lambda x: x[::-1, :, ::-2],
+    "transposed": lambda x: x.transpose(2, 0, 1),
+    "picked": lambda x: x[[70, 2, 2, 33, 8]],
+}
+
+
+@BOTH_BACK_ENDS
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("name", ["argmin", "argmax", "nanargmin", "nanargmax"])
+@pytest.mark.parametrize("dtype", ["u1", "f4"])
+def test_positions_of_extremes_are_numpys(plugin, min_compile, view, name, dtype):
+    values = np.random.default_rng(0).integers(0, 4, SHAPE).astype(dtype)
+    if dtype == "f4":
+        values[::3, ::2, 1::4], values[10:, 1, 3], values[:, 5, 5] = np.nan, -np.inf, np.inf
+    values[8:16] = 0  # Absent chunks.
+    x, values = VIEWS[view](da.from_zarr(saved({}, values, CHUNKS))), VIEWS[view](values)
+    for axis in None, 0, 1, 2:
+        expected, lazy = getattr(np, name)(values, axis), getattr(da, name)(x, axis)
+        ours = getattr(zo, name.removeprefix("nan"))
+        with dask.config.set({"zarrops.min-compile-size": min_compile}):
+            assert zo.explain(lazy).results[0].fused
+            assert_same(lazy.compute(), expected)
+            for source in x, x.map_blocks(np.array):
+                assert_same(ours(source, axis, skipna="nan" in name).compute(), expected)
+
+
+def test_a_slice_of_nan_has_no_extreme(plugin):
+    x = labelled(with_gaps()).data
+    with pytest.raises(ValueError, match="All NaN slice encountered"):
+        da.nanargmax(x, axis=0).compute()
+    with pytest.raises(ValueError, match="all its values are NaN or masked"):
+        zo.argmin(x, axis=0, skipna=True).compute()
+
+
+def test_what_argmax_takes():
+    masked = np.ma.masked_greater([[1, 9, 3], [8, 2, 2]], 7)
+    assert zo.argmax(da.from_array(masked, 2), axis=1).compute().tolist() == [2, 1]
+    assert zo.argmax(np.float32(3)).compute() == 0
+    u = labelled(noise(SHAPE, "i2"))
+    assert_same(zo.argmin(u, "lat").compute(), u.values.argmin(1))
+    assert zo.argmax(u.data.reshape(-1, 20).T).compute() == u.values.reshape(-1, 20).T.argmax()
+    with pytest.raises(TypeError, match="one number, one dimension name or None"):
+        zo.argmax(u, (0, 1))
+    with pytest.raises(ValueError, match="compute_chunk_sizes"):
+        zo.argmax(u.data[u.data > 0])
+    with pytest.raises(ValueError, match="a reduced axis is empty"):
+        zo.argmax(u[:0], 0)
+
+
+def test_argmax_of_device_blocks(cupy):
+    values = noise((12, 10), "f4")
+    x = da.from_array(values, 5).map_blocks(cupy.asarray)
+    for axis in None, 0:
+        assert_same(zo.argmax(x, axis).compute(), values.argmax(axis))
+
+
+@pytest.mark.parametrize("name", ["idxmin", "idxmax"])
+def test_coordinates_of_extremes(name):
+    lazy = getattr(labelled(with_gaps()), name)("time")
+    expected = lazy.compute()
+    with zo.enable():
+        assert zo.explain(lazy.data).results[0].reasons == ()
+        xr.testing.assert_identical(lazy.compute(), expected)
+
+
+@pytest.mark.parametrize("dtype", ["f8", "i2"])
+def test_products(dtype):
+    x = da.from_zarr(saved({}, with_gaps(dtype), CHUNKS))
+    x = 1 + x / 500 if dtype == "f8" else x
+    assert_fused_like_stock([x.prod(axis=0), da.nanprod(x, axis=(1, 2)), da.nanprod(x[:2])])
+
+
+@pytest.mark.parametrize("function", [xr.cov, xr.corr])
+def test_correlations_take_two_passes(function):
+    (one, store), (two, _) = (watched(with_gaps(seed=seed), CHUNKS) for seed in (0, 1))
+    u, v = (xr.DataArray(da.from_zarr(array), dims=["time", "y", "x"]) for array in (one, two))
+    lazy = function(u, v, "time")
+    assert_fused_like_stock([lazy.data])
+    store.reset()
+    with zo.enable():
+        lazy.compute()
+    assert store.passes == 2
+
+
+@pytest.mark.filterwarnings("ignore:Polyfit may be poorly conditioned")
+@pytest.mark.parametrize(
+    "select",
+    [lambda u: u, lambda u: u[:, 2], lambda u: u[:, 3, 3], lambda u: u.transpose("lon", ...)],
+)
+@pytest.mark.parametrize("degree", [0, 1, 3])
+def test_trends(select, degree):
+    values = with_gaps()
+    values[1:, 5, 0], values[2:, 5, 1], values[8:, 5, 2] = np.nan, np.nan, np.nan
+    array = select(labelled(values, (4, 3, 8)).assign_coords(time=np.arange(90.0)))
+    fit = array.polyfit("time", degree, full=True)[["polyfit_coefficients", "polyfit_residuals"]]
+    expected = fit.compute()
+    with zo.enable():
+        assert zo.explain(fit.polyfit_coefficients.data).results[0].fused
+        xr.testing.assert_allclose(fit.compute(), expected, rtol=1e-8, atol=1e-9)
+        if array.ndim == 3:
+            part = {"lat": 4, "lon": slice(9, 12)}
+            xr.testing.assert_allclose(fit.isel(part).compute(), expected.isel(part), rtol=1e-8)
+
+
+def test_a_trend_of_dates_in_a_short_stretch_is_as_accurate_as_stocks():
+    values = np.full((4000, 1, 2), np.nan)
+    values[-30:] = (280 + 0.01 * np.arange(30))[:, None, None]
+    fit = labelled(values, (500, 1, 2)).polyfit("time", 1).polyfit_coefficients
+    expected = fit.compute()
+    with zo.enable():
+        xr.testing.assert_allclose(fit.compute(), expected, rtol=1e-9, atol=0)
+
+
+def test_too_few_values_for_a_trend_warn_as_in_stock(plugin):
+    values = noise((9, 1, 2), "f8")
+    values[1:, 0, 0] = np.nan
+    with pytest.warns(np.exceptions.RankWarning):
+        labelled(values, (3, 1, 2)).polyfit("time", 1).compute()
+
+
+@pytest.mark.parametrize(
+    ("build", "reason"),
+    [
+        (lambda x: sliding_window_view(x, (2, 2), (0, 1)).sum((3, 4)), "more than one axis"),
+        (lambda x: sliding_window_view(x, 2, 0).sum(1), "another axis than their own"),
+        (lambda x: sliding_window_view(x, 2, 0), "not reduced by a sum, mean, spread or extreme"),
+        (lambda x: x.cumsum(0, "f2"), "accumulates in float16"),
+        (lambda x: x.cumsum(), "indexed after a reshape"),
+    ],
+)
+def test_what_is_left_to_stock(build, reason):
+    lazy = da.nanmax(build(labelled(with_gaps()).data))
+    assert reason in zo.explain(lazy).results[0].reasons[0]
+    expected = lazy.compute()
+    with zo.enable():
+        np.testing.assert_allclose(lazy.compute(), expected)
