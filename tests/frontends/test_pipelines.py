@@ -161,7 +161,10 @@ def test_the_functions_read_for_an_unknown_function_with_the_plugin_off(tmp_path
     ],
 )
 def test_what_is_read(ds, store, build, passes, chunks):
-    lazy = build(ds)
+    try:
+        lazy = build(ds)
+    except pd.errors.InvalidIndexError:
+        pytest.skip("with these releases of xarray and flox, stock cannot build a grouped median")
     expected = lazy.compute()
     store.reset()
     with zo.enable():
