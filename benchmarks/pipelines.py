@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 import zarr
+from scipy.ndimage import uniform_filter
 
 import dask_zarrops as zo
 from benchmarks.axes import opened, paths_in
@@ -65,6 +66,18 @@ def dosage(block):
     return block[..., 0] + block[..., 1]
 
 
+def smoothed(block):
+    return uniform_filter(block, 3)
+
+
+def _vorticity(ds, _):
+    return (ds.v.differentiate("lon") - ds.u.differentiate("lat")).std("time")
+
+
+def _season(ds, _):
+    return ((ds.t2m - 278.15).clip(min=0).cumsum("time") < 5000).sum("time")
+
+
 JOBS = [
     ('`t2m.sel(time=season == "DJF").mean("time")`', "ds", 2.5, _winter),
     ("longitudes wrapped by `sortby`, a box, `area_mean`", "ds", 3.5, _box),
@@ -96,6 +109,35 @@ JOBS = [
         "gt",
         1.2,
         lambda gt, _: gt.map_blocks(dosage, drop_axis=2, dtype=gt.dtype).sum(axis=0),
+    ),
+    (
+        '`t2m.rolling(time=30).mean().max("time")`',
+        "ds",
+        7,
+        lambda ds, _: ds.t2m.rolling(time=30).mean().max("time"),
+    ),
+    (
+        '`u.rolling(time=5).sum().resample(time="YS").max()`',
+        "ds",
+        7,
+        lambda ds, _: ds.u.rolling(time=5).sum().resample(time="YS").max(),
+    ),
+    ('`(v.differentiate("lon") - u.differentiate("lat")).std("time")`', "ds", 2.5, _vorticity),
+    ('`((t2m - 278.15).clip(min=0).cumsum("time") < 5000).sum("time")`', "ds", 3, _season),
+    (
+        "`(x[:128].map_overlap(smoothed, 1) > 400).sum()`",
+        "x",
+        1.3,
+        lambda x, _: (x[:128].map_overlap(smoothed, 1, "reflect") > 400).sum(),
+    ),
+    ("`x.argmax(axis=0)`", "x", 6, lambda x, _: x.argmax(axis=0)),
+    ('`t2m.idxmax("time")`', "ds", 5, lambda ds, _: ds.t2m.idxmax("time").astype(np.int64)),
+    ('`xr.corr(u, v, "time")`', "ds", 4.5, lambda ds, _: xr.corr(ds.u, ds.v, "time")),
+    (
+        '`t2m.isel(lat=slice(30)).polyfit("time", 1)`',
+        "ds",
+        4,
+        lambda ds, _: ds.t2m.isel(lat=slice(30)).polyfit("time", 1).polyfit_coefficients,
     ),
 ]
 

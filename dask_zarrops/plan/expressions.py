@@ -217,7 +217,18 @@ class Evaluator:
         if isinstance(expression, Input):
             return self._read(expression)
         operation = expression.operation
-        return operation.function(*map(self._value, expression.arguments), **operation.keywords)
+        function = _where if operation.function is np.where else operation.function
+        return function(*map(self._value, expression.arguments), **operation.keywords)
+
+
+def _where(condition: Block, chosen: Block, other: Block) -> Block:
+    """Most strips have nothing to mask, and to see that takes a twentieth as long as ``np.where``."""
+    is_like_result = (
+        type(condition) is type(chosen) is np.ndarray
+        and np.result_type(chosen, other) == chosen.dtype
+        and np.broadcast(condition, chosen, other).shape == chosen.shape
+    )
+    return chosen if is_like_result and condition.all() else np.where(condition, chosen, other)
 
 
 def _with_ndim(scalar: Block, ndim: int) -> Block:

@@ -74,8 +74,8 @@ class Locator(DenseReducer[Leaders]):
             best, places = map(to_host, find(values, self.axes[0], self.is_greatest))
             return best, np.add(places, corner[self.axes[0]], dtype=np.intp)
         cells = [1 if axis in self.axes else length for axis, length in enumerate(values.shape)]
-        moved = np.moveaxis(values, self.axes, range(-len(self.axes), 0))
-        rows = flattened(moved).reshape(prod(cells), -1)
+        kept = [axis for axis in range(values.ndim) if axis not in self.axes]
+        rows = flattened(values.transpose([*kept, *self.axes])).reshape(prod(cells), -1)
         best, within = (to_host(found).reshape(cells) for found in find(rows, 1, self.is_greatest))
         places, stride = np.zeros(cells, np.intp), 1
         for axis in reversed(self.axes):

@@ -18,11 +18,11 @@ ATTRIBUTES = {
     "MaxThreadsPerBlock": 4,
     "MaxSharedMemoryPerBlockOptin": 128 << 10,
 }
-METHODS = "all any astype copy max min ravel reshape sum transpose view"
+METHODS = "all any argmax argmin astype copy max min ravel reshape sum transpose view"
 FUNCTIONS = """
     all amax amin any arange ascontiguousarray broadcast_to concatenate count_nonzero einsum empty_like
     histogram max min ndim ones ones_like result_type searchsorted shape sum take tensordot transpose
-    unique where zeros
+    take_along_axis unique where zeros
     absolute add bitwise_and bitwise_or bitwise_xor divide equal fmax fmin greater greater_equal invert
     isinf isnan left_shift less less_equal logical_and maximum minimum multiply not_equal right_shift
     subtract

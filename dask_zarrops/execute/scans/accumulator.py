@@ -208,10 +208,10 @@ class Accumulator:
         if terms.where is not None:
             own = elements.array(terms.where)
             where = own if where is None else where & own
-        if isinstance(where, np.ndarray) and where.size == 1:
-            if where:
+        if isinstance(where, np.ndarray):
+            if where.all():
                 where = None
-            elif cells.takes_tables:
+            elif where.size == 1 and cells.takes_tables:
                 # Nothing passes. Reducers that keep places or find labels must still see the batch.
                 return
         weights = None if terms.weights is None else elements.array(terms.weights)

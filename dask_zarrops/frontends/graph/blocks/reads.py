@@ -44,6 +44,7 @@ from dask_zarrops.frontends.graph.tracing.steps import MAX_STEPS
 from dask_zarrops.frontends.graph.tracing.tracer import Tracer
 from dask_zarrops.frontends.graph.vocabulary import source_text, steps_of
 from dask_zarrops.plan.blocks import BlockGrid
+from dask_zarrops.plan.nodes.carried import Carried
 from dask_zarrops.plan.nodes.reduce import Reduce
 from dask_zarrops.planner.costs.comparison import blocks_decode_more, distinct_bytes
 from dask_zarrops.planner.windows import backend_for_blocks
@@ -200,7 +201,7 @@ class ReadRewriter:
         within = ancestors(draft.needs | operands, [name]) - operands.keys()
         if not lineage.reads or not lineage.reads <= self._foldable:
             return None
-        if not (lineage.view.carries or blocks.overlaps):
+        if not (blocks.overlaps or any(isinstance(node, Carried) for node in lineage.view.nodes)):
             return None
         # Stock's rolling windows take far longer than to compute their values again.
         steps = within & ancestors(self._consumers, lineage.reads)

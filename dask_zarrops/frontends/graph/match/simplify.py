@@ -17,30 +17,36 @@ _NOT = (operator.invert, np.invert, np.logical_not)
 
 def without_zeroed_nans(view: ArrayView) -> ArrayView | None:
     """``x``, if the view is ``x`` with zero for NaN, as xarray's sums and ``fillna(0)`` make it."""
-
-    def inner(expression: Expr) -> Expr | None:
-        if not (arguments := _arguments(expression, np.where)):
-            return None
-        test, zero, values = arguments
-        if negated := _arguments(test, *_NOT):
-            test, zero, values = negated[0], values, zero
-        tested = _arguments(test, np.isnan)
-        is_zero = isinstance(zero, Constant) and zero.value == 0
-        return values if tested and is_zero and tested[0].token == values.token else None
-
-    found = _inside(view, inner)
+    found = inside(view, lambda expression: before_filling(expression, 0))
     return found if found and found.dtype == view.dtype and view.dtype.kind == "f" else None
+
+
+def before_filling(expression: Expr, fill: object) -> Expr | None:
+    """``x``, if the expression is ``x`` with that value for NaN."""
+    if not (arguments := arguments_of(expression, np.where)):
+        return None
+    test, filler, values = arguments
+    if negated := arguments_of(test, *_NOT):
+        test, filler, values = negated[0], values, filler
+    tested = arguments_of(test, np.isnan)
+    is_fill = isinstance(filler, Constant) and filler.value == fill
+    return values if tested and is_fill and tested[0].token == values.token else None
 
 
 def tested_for_nan(view: ArrayView) -> ArrayView | None:
     """``x``, if the view is ``~isnan(x)``, whose sum is how xarray counts."""
-
-    def inner(expression: Expr) -> Expr | None:
-        negated = _arguments(expression, *_NOT)
-        return next(iter(_arguments(negated[0], np.isnan)), None) if negated else None
-
-    found = _inside(view, inner)
+    found = inside(view, before_testing)
     return found if found and found.dtype.kind == "f" else None
+
+
+def before_testing(expression: Expr) -> Expr | None:
+    """``x``, if the expression is ``~isnan(x)``."""
+    negated = arguments_of(expression, *_NOT)
+    return next(iter(arguments_of(negated[0], np.isnan)), None) if negated else None
+
+
+def is_nan(expression: Expr) -> bool:
+    return isinstance(expression, Constant) and bool(expression.value != expression.value)
 
 
 def with_where(terms: Terms[ArrayView]) -> Terms[ArrayView]:
@@ -48,14 +54,13 @@ def with_where(terms: Terms[ArrayView]) -> Terms[ArrayView]:
 
     def argument(number: int) -> Callable[[Expr], Expr | None]:
         def inner(expression: Expr) -> Expr | None:
-            own = _arguments(expression, np.where)
-            is_nan = own and isinstance(own[2], Constant) and own[2].value != own[2].value
-            return own[number] if is_nan else None
+            own = arguments_of(expression, np.where)
+            return own[number] if own and is_nan(own[2]) else None
 
         return inner
 
     (view,) = terms.columns
-    condition, values = _inside(view, argument(0)), _inside(view, argument(1))
+    condition, values = inside(view, argument(0)), inside(view, argument(1))
     if condition and values and (condition.dtype, values.dtype) == (np.dtype(bool), view.dtype):
         return replace(terms, columns=(values,), where=condition)
     return terms
@@ -63,29 +68,31 @@ def with_where(terms: Terms[ArrayView]) -> Terms[ArrayView]:
 
 def without_widening(view: ArrayView) -> ArrayView:
     """For a sum of integers, as in ``count_nonzero``: the values before a cast that changes none."""
-    found = _inside(view, lambda expression: next(iter(_arguments(expression, chunk.astype)), None))
+    found = inside(
+        view, lambda expression: next(iter(arguments_of(expression, chunk.astype)), None)
+    )
     is_safe = found and view.dtype.kind in "iu" and np.can_cast(found.dtype, view.dtype)
     return found if found and is_safe else view
 
 
-def _arguments(expression: Expr, *functions: object) -> tuple[Expr, ...]:
+def arguments_of(expression: Expr, *functions: object) -> tuple[Expr, ...]:
     """Its arguments if it is a call of one of these functions, and otherwise none."""
     if isinstance(expression, Call) and expression.operation.function in functions:
         return expression.arguments
     return ()
 
 
-def _inside(view: ArrayView, inner: Callable[[Expr], Expr | None]) -> ArrayView | None:
+def inside(view: ArrayView, inner: Callable[[Expr], Expr | None]) -> ArrayView | None:
     """A part of each segment's expression, if all have one, and of one dtype."""
     segments = []
     for segment in view.segments:
         if (expression := inner(segment.expression)) is None or isinstance(expression, Constant):
             return None
         segments.append(Segment(segment.box, expression))
-    dtypes = {_dtype_of(segment.expression) for segment in segments}
+    dtypes = {dtype_of(segment.expression) for segment in segments}
     return ArrayView(tuple(segments), view.shape, dtypes.pop()) if len(dtypes) == 1 else None
 
 
-def _dtype_of(expression: Expr) -> DType:
+def dtype_of(expression: Expr) -> DType:
     with np.errstate(all="ignore"):
         return Evaluator(lambda given: np.empty(0, native(given.dtype)), 1).array(expression).dtype

@@ -23,6 +23,7 @@ from dask_zarrops.frontends.graph.tasks import (
 )
 from dask_zarrops.frontends.graph.tracing import rims
 from dask_zarrops.frontends.graph.tracing.lineage import Lineage
+from dask_zarrops.frontends.graph.tracing.periods import without_filling
 from dask_zarrops.kernels.rolling import RollingStatistic
 from dask_zarrops.plan.expressions import Constant, Operation
 from dask_zarrops.plan.nodes.running import Filling, Running
@@ -61,7 +62,8 @@ def rolling(tracer: "Tracer", name: str) -> Lineage:
     is_extreme_of_flags = view.dtype == bool and "dtype" not in tree.first.keywords
     is_extreme_of_flags |= tree.first.function in (chunk.any, chunk.all)
     dtype = np.dtype(np.uint8) if is_extreme_of_flags else view.dtype
-    view = _rolled(tracer, view, axis, windows.statistic_of_tree(tree, length, dtype))
+    view, statistic = without_filling(view, windows.statistic_of_tree(tree, length, dtype))
+    view = _rolled(tracer, view, axis, statistic)
     index: list[Positions | None] = list(whole(view.shape))
     index[axis] = range(length - 1, view.shape[axis])
     view = view.indexed((*index, None) if tree.keepdims else tuple(index))

@@ -24,6 +24,7 @@ from dask_zarrops.frontends.graph.tasks import (
 )
 from dask_zarrops.frontends.graph.tracing import along, mapping, moves, rims
 from dask_zarrops.frontends.graph.tracing.lineage import UNKNOWN_SIZE, Lineage
+from dask_zarrops.frontends.graph.tracing.periods import with_counts_folded
 from dask_zarrops.frontends.graph.vocabulary import user_word
 from dask_zarrops.plan.aggregations import Terms
 from dask_zarrops.plan.expressions import Constant, Operation
@@ -93,7 +94,11 @@ def _stepped(tracer: "Tracer", layer: Blockwise, call: Invocation, operation: Op
         raise unknown(layer.output)
     views = (lineage.view for lineage in operands)
     arguments = [next(views) if isinstance(a, Operand) else Constant(a) for a in call.arguments]
-    return _result_of(operands, applied(operation, *arguments), operation.name)
+    if operation.function is np.conjugate and not operation.keywords:
+        if operands[0].view.dtype.kind in "iuf":
+            return operands[0]
+    view = with_counts_folded(applied(operation, *arguments))
+    return _result_of(operands, view, operation.name)
 
 
 def ends_isin(tracer: "Tracer", name: str) -> bool:
