@@ -13,17 +13,22 @@ from dask_zarrops.config import current_settings
 from dask_zarrops.execute.reading import Reader
 from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.batches import NaNs
+from dask_zarrops.kernels.rolling import RollingStatistic
 from dask_zarrops.metrics import metered
 from dask_zarrops.plan.aggregations import Aggregation, Terms
+from dask_zarrops.plan.blocks import BlockGrid
 from dask_zarrops.plan.boxes import slices_of
 from dask_zarrops.plan.expressions import Operation
 from dask_zarrops.plan.grids import Partition
+from dask_zarrops.plan.nodes.carried import Carried
 from dask_zarrops.plan.nodes.compressed import Compressed, PackedMask
 from dask_zarrops.plan.nodes.map_blocks import Argument, MapBlocks
 from dask_zarrops.plan.nodes.points import Points
 from dask_zarrops.plan.nodes.reduce import Reduce
+from dask_zarrops.plan.nodes.rolling import Rolling
+from dask_zarrops.plan.nodes.running import Filling, Running
 from dask_zarrops.plan.positions import positions_of
-from dask_zarrops.plan.sources import Computed, Node
+from dask_zarrops.plan.sources import Computed, Node, Spans
 from dask_zarrops.plan.views import ArrayView, applied, concatenated
 from dask_zarrops.planner.costs.visits import block_traffic
 from dask_zarrops.planner.operands import operand_keys
@@ -138,8 +143,8 @@ def mapped(draw, view, values):
     for box in map(result.box, result.indices()):
         taken = tuple(slice(None) if a == axis else span for a, span in enumerate(slices_of(box)))
         expected[slices_of(box)] = function(None, [values[taken]])
-    arguments = (Argument(view, blocks, follows),)
-    node = MapBlocks(function, arguments, result, expected.dtype, uuid4().hex, "function")
+    arguments = (Argument(view, BlockGrid.side_by_side(blocks.chunks), follows),)
+    node = MapBlocks(function, arguments, result, result, expected.dtype, uuid4().hex, "function")
     return Mirror(ArrayView.of(node), expected)
 
 
@@ -153,7 +158,58 @@ def compressed(draw, view, values):
     return Mirror(ArrayView.of(Compressed.in_pieces(view, masks, piece)), values)
 
 
+def along_an_axis(draw, view):
+    return view, draw(st.integers(0, len(view.shape) - 1)), some_partition(draw, view.shape)
+
+
+def of_each_window(function, values, axis, length):
+    """The first windows are shorter than the others."""
+    lines = np.moveaxis(values, axis, 0)
+    windows = (lines[max(0, stop - length) : stop] for stop in range(1, len(lines) + 1))
+    return np.stack([function(window) for window in windows], axis)
+
+
+def rolled(draw, view, values):
+    view, axis, partition = along_an_axis(draw, view)
+    length = draw(st.integers(1, view.shape[axis]))
+    kind = draw(st.sampled_from(["sum", "max"]))
+    node = Rolling(view, axis, partition, RollingStatistic(kind, length, np.dtype("i8")))
+    expected = of_each_window(lambda w: getattr(w, kind)(0).astype("i8"), values, axis, length)
+    return Mirror(ArrayView.of(node), expected)
+
+
+def summed(draw, view, values):
+    view, axis, partition = along_an_axis(draw, view)
+    restarts = some_partition(draw, view.shape).cuts[axis][:-1]
+    node = Running(view, axis, partition, False, False, np.dtype("i8"), restarts)
+    return Mirror(ArrayView.of(node), values.cumsum(axis, "i8"))
+
+
+def evens_missing(values):
+    return np.where(values % 2, values % 100, np.nan)
+
+
+def as_integers(values):
+    return np.nan_to_num(values).astype("i8")
+
+
+def latest(window):
+    places = np.argmax(~np.isnan(window[::-1]), axis=0, keepdims=True)
+    return np.take_along_axis(window[::-1], places, 0)[0]
+
+
+def filled(draw, view, values):
+    view, axis, partition = along_an_axis(draw, applied(Operation(evens_missing, "gaps"), view))
+    node = Filling(view, axis, partition, draw(st.integers(1, view.shape[axis])))
+    expected = of_each_window(latest, evens_missing(values), axis, node.limit + 1)
+    integers = applied(Operation(as_integers, "integers"), ArrayView.of(node))
+    return Mirror(integers, as_integers(expected))
+
+
 NODES = {
+    rolled: Rolling,
+    summed: Running,
+    filled: Filling,
     compressed: Compressed,
     reduced: Reduce,
     coarsened: Reduce,
@@ -171,7 +227,7 @@ def chain(draw, mirror, most):
 
 
 def test_every_node_is_held_to_the_contract():
-    assert set(Node.__subclasses__()) == set(NODES.values())
+    assert {*Node.__subclasses__(), *Carried.__subclasses__()} == {Carried, *NODES.values()}
 
 
 @pytest.mark.parametrize("kind", NODES)
@@ -184,8 +240,8 @@ def test_any_box_of_a_node_is_that_of_numpys_result(kind):
         with metered() as meter:
             reader = Reader(meter, Backend.for_size(1, current_settings().min_compile_bytes))
             assert_same(reader.read(view, box), values[slices_of(box)])
-            edges = [np.array([span.start, span.stop]) for span in box]
-            foreseen = sum(own.decoded_bytes for own in block_traffic(view, edges).values())
+            spans = [Spans.between(a, np.array([s.start, s.stop])) for a, s in enumerate(box)]
+            foreseen = sum(own.decoded_bytes for own in block_traffic(view, spans).values())
             assert meter["decoded-bytes"] <= foreseen
 
     check()
@@ -202,12 +258,12 @@ def test_a_node_needs_no_more_than_it_uses(kind):
         index = data.draw(st.sampled_from(list(node.partition.indices())))
         box = some_box(data.draw, node.partition.box(index))
         (needed,) = node.needs(box)
-        zeros = np.zeros([len(span) for span in needed], node.inputs[0].dtype)
-        for axis, end in product(range(zeros.ndim), (0, -1)):
-            marked = zeros.copy()
+        nothing = np.nan if kind is filled else 0
+        for axis, end in product(range(len(needed)), (0, -1)):
+            marked = np.full([len(span) for span in needed], nothing, node.inputs[0].dtype)
             np.moveaxis(marked, axis, 0)[end] = 1
             marked.flags.writeable = False
-            assert node.evaluate(box, [marked], Backend.GENERIC).any()
+            assert (node.evaluate(box, [marked], Backend.GENERIC) > 0).any()
 
     check()
 

@@ -5,6 +5,7 @@ import warnings
 import dask
 import dask.array as da
 import numpy as np
+from dask.array.lib.stride_tricks import sliding_window_view
 from hypothesis import strategies as st
 
 import dask_zarrops as zo
@@ -131,7 +132,28 @@ def _coarsened(draw, x, axis):
     return da.coarsen(np.max, x.rechunk({axis: 2 * factor}), {axis: factor}, trim_excess=True)
 
 
+def _rolled(draw, x, axis):
+    windows = sliding_window_view(x, draw(st.integers(1, x.shape[axis])), axis)
+    return draw(st.sampled_from([da.sum, da.max]))(windows, -1)
+
+
+def _plus_neighbours(block):
+    return block + sum(np.roll(block, 1, axis) for axis in range(block.ndim))
+
+
+def _filtered(draw, x, axis):
+    boundary = draw(st.sampled_from(["none", "reflect", "nearest", "periodic", 3]))
+    depth = draw(st.integers(1, min(3, x.shape[axis])))
+    return x.map_overlap(_plus_neighbours, {axis: depth}, boundary, meta=x._meta)
+
+
+def _located(draw, x, axis):
+    return draw(st.sampled_from([da.argmin, da.argmax]))(x, axis, keepdims=True)
+
+
 PIPELINE_STEPS = [
+    *(_rolled, _filtered, _located),
+    lambda draw, x, axis: x.cumsum(axis),
     *(_taken, _masked, _pointed, _reduced, _less_its_reduction, _less_a_lookup, _coarsened),
     lambda draw, x, axis: da.roll(x, draw(st.integers(1, 5)), axis),
     lambda draw, x, axis: da.flip(x, axis)[::2],
