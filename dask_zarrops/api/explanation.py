@@ -153,8 +153,8 @@ def explain(*collections: Any) -> Explanation:
     >>> x = da.from_zarr(zarr.create_array({}, data=np.arange(6), chunks=(2,)))
     >>> explain(x.max()).results[0].fused
     True
-    >>> explain(x.cumsum(0).max()).results[0].reasons
-    ('max: cumsum is not a step that can be fused',)
+    >>> explain(x.persist().max()).results[0].reasons
+    ('max: its blocks are persisted or held in memory',)
     """
     found, _ = unpack_collections(*collections)
     if not found:

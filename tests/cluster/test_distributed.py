@@ -213,6 +213,17 @@ def test_killing_a_worker_during_a_scan(client, path, small_batches):
     assert Path(f"{path}.killed").exists()
 
 
+def test_killing_a_worker_during_steps_along_an_axis(client, path, plugin, small_batches):
+    def job(x):
+        totals = np.lib.stride_tricks.sliding_window_view(x, 20, 0).max(axis=-1).cumsum(0, "f8")
+        return totals.argmax(axis=0)
+
+    lazy = job(da.from_zarr(zarr.open_array(Killing(path))))
+    assert zo.explain(lazy).results[0].fused
+    assert_same(lazy.compute(), job(DATA))
+    assert Path(f"{path}.killed").exists()
+
+
 @pytest.mark.parametrize("name", ["mean", "median", "regionprops"])
 def test_killing_a_worker_during_a_groupby(client, path, tmp_path, small_batches, name):
     labels = blobs(DATA.shape, 30)

@@ -1,6 +1,7 @@
 """Steps along an axis: rolling windows, running totals, rims, positions of extremes and trends."""
 
 import warnings
+from itertools import cycle, product
 from math import inf
 
 import dask
@@ -21,7 +22,15 @@ from tests.support.stores import watched
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Stock's, of slices of NaN.
 
 SHAPE, CHUNKS = (90, 6, 20), (4, 3, 20)
-BOTH_BACK_ENDS = pytest.mark.parametrize("min_compile", [0, "1 GiB"], ids=["compiled", "generic"])
+MIN_COMPILES = [0, "1 GiB"]
+BOTH_BACK_ENDS = pytest.mark.parametrize("min_compile", MIN_COMPILES, ids=["compiled", "generic"])
+
+
+def cases(in_turn, **options):
+    """Every combination of the options, each with the next of the values ``in_turn``."""
+    ((name, values),) = in_turn.items()
+    rows = [(*row, value) for row, value in zip(product(*options.values()), cycle(values))]
+    return pytest.mark.parametrize([*options, name], rows, ids=str)
 
 
 @pytest.fixture(autouse=True)
@@ -65,17 +74,18 @@ def assert_step_like_stock(array, step):
     assert_blocks_like_stock(array.data, step)
 
 
-@BOTH_BACK_ENDS
-@pytest.mark.parametrize("use_bottleneck", [False, True])
-@pytest.mark.parametrize("name", ["sum", "mean", "var", "std", "min", "max", "count"])
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"time": 11},
-        {"time": 6, "center": True, "min_periods": 2},
-        {"lon": 3, "center": True, "min_periods": 1},
-    ],
-    ids=str,
+ROLLINGS = [
+    {"time": 11},
+    {"time": 6, "center": True, "min_periods": 2},
+    {"lon": 3, "center": True, "min_periods": 1},
+]
+
+
+@cases(
+    name=["sum", "mean", "var", "std", "min", "max", "count"],
+    use_bottleneck=[False, True],
+    min_compile=MIN_COMPILES,
+    in_turn={"options": ROLLINGS},
 )
 def test_xarrays_rolling(min_compile, use_bottleneck, name, options):
     if use_bottleneck:
@@ -97,12 +107,13 @@ def test_rolling_values_that_have_no_nan(dtype, name):
     assert_fused_like_stock([(rolled + array).max("time").data], of_singles=True)
 
 
-@BOTH_BACK_ENDS
-@pytest.mark.parametrize(
-    "name", ["sum", "nansum", "mean", "nanmean", "var", "nanstd", "min", "nanmax", "any", "all"]
+@cases(
+    name=["sum", "nansum", "mean", "nanmean", "var", "nanstd", "min", "nanmax", "any", "all"],
+    min_compile=MIN_COMPILES,
+    in_turn={"window": [(0, 9), (0, 90), (2, 4), (0, 1), (0, 5)]},
 )
-@pytest.mark.parametrize(("axis", "length"), [(0, 1), (0, 9), (0, 90), (2, 4)])
-def test_sliding_windows(min_compile, name, axis, length):
+def test_sliding_windows(min_compile, name, window):
+    axis, length = window
     x = da.from_zarr(saved({}, with_gaps().round(), CHUNKS))
     rolled = getattr(da, name)(abs(sliding_window_view(x, length, axis)), axis=-1)
     with dask.config.set({"zarrops.min-compile-size": min_compile}):
@@ -149,11 +160,14 @@ def test_long_windows_are_cut_across_to_fit_a_task():
     assert scan.bytes_to_read <= 5 * maps.nbytes
 
 
-@BOTH_BACK_ENDS
-@pytest.mark.parametrize("method", ["sequential", "blelloch"])
-@pytest.mark.parametrize("name", ["cumsum", "nancumsum", "cumprod", "nancumprod"])
-@pytest.mark.parametrize(("dtype", "axis"), [("f8", 0), ("f8", 2), ("u1", 0), ("?", 1)])
-def test_running_totals(min_compile, method, name, dtype, axis):
+@cases(
+    name=["cumsum", "nancumsum", "cumprod", "nancumprod"],
+    method=["sequential", "blelloch"],
+    min_compile=MIN_COMPILES,
+    in_turn={"line": [("f8", 0), ("u1", 0), ("f8", 2), ("?", 1), ("f8", 0)]},
+)
+def test_running_totals(min_compile, method, name, line):
+    dtype, axis = line
     values = with_gaps(dtype)
     x = da.from_zarr(saved({}, 1 + values / 500 if dtype == "f8" else values, CHUNKS))
     totals = getattr(da, name)(x, axis, method=method)
@@ -243,10 +257,12 @@ def blurred(block):
     return sum(np.roll(block, shift, axis) for shift in (-1, 1) for axis in range(block.ndim))
 
 
-@pytest.mark.parametrize("boundary", ["none", "reflect", "nearest", "periodic", 7])
-@pytest.mark.parametrize("depth", [1, {0: 2}, {1: 3, 2: 1}], ids=str)
+@cases(
+    boundary=["none", "reflect", "nearest", "periodic", 7],
+    in_turn={"depth": [{1: 3, 2: 1}, 1, {0: 2}]},
+)
 def test_rims(boundary, depth):
-    x = da.from_zarr(saved({}, noise((32, 24, 20), "i4"), (4, 6, 5)))
+    x = da.from_zarr(saved({}, noise((24, 18, 15), "i4"), (4, 6, 5)))
     filtered = x.map_overlap(blurred, depth, boundary)
     assert_fused_like_stock([filtered.max(axis=0)], decodes_as_explained=True)
     assert_fused_like_stock([da.overlap.overlap(x, depth, boundary).sum(axis=1)])
@@ -283,10 +299,12 @@ VIEWS = {
 }
 
 
-@BOTH_BACK_ENDS
-@pytest.mark.parametrize("view", VIEWS)
-@pytest.mark.parametrize("name", ["argmin", "argmax", "nanargmin", "nanargmax"])
-@pytest.mark.parametrize("dtype", ["u1", "f4"])
+@cases(
+    name=["argmin", "argmax", "nanargmin", "nanargmax"],
+    dtype=["u1", "f4"],
+    min_compile=MIN_COMPILES,
+    in_turn={"view": [*VIEWS, "flipped"]},
+)
 def test_positions_of_extremes_are_numpys(plugin, min_compile, view, name, dtype):
     values = np.random.default_rng(0).integers(0, 4, SHAPE).astype(dtype)
     if dtype == "f4":

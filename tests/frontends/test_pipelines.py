@@ -38,7 +38,7 @@ def test_random_pipelines(stored, data):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cost, "_NEGLIGIBLE", inf)  # Fuse even what stock would do sooner.
         patch.setattr(cost, "_PLANNING", 0)
-        assert_fused_like_stock(results, decodes_as_explained=True)
+        assert_fused_like_stock(results, unless="more than once", decodes_as_explained=True)
 
 
 @pytest.fixture

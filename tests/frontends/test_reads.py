@@ -260,7 +260,7 @@ def most_blocks_held(lazy):
 )
 def test_a_source_that_is_needed_twice_is_read_again(tmp_path, centred):
     x = da.from_zarr(saved(tmp_path, noise((240, 12), "u2"), (4, 6)))
-    lazy = centred(x).map_blocks(unknown).argmax()
+    lazy = centred(x).map_blocks(unknown).topk(1, axis=0)
     assert assert_read_like_stock(lazy, rtol=1e-12).chunks["decoded"] == 240
     assert zo.explain(lazy).results[0].reads_again
     assert "second time" in repr(zo.explain(lazy))

@@ -23,10 +23,13 @@ from dask_zarrops.reducers.groups.labelled import ByLabel
 from dask_zarrops.reducers.groups.objects import Outliner
 from dask_zarrops.reducers.histogram import Histogram
 from dask_zarrops.reducers.moments import Spread
+from dask_zarrops.reducers.places import Locator
+from dask_zarrops.reducers.products import Multiplier
 from dask_zarrops.reducers.quantiles.narrowing import KeySpanList
 from dask_zarrops.reducers.quantiles.ranks import CollectKeys, CountKeys
 from dask_zarrops.reducers.quantiles.samples import Samples
 from dask_zarrops.reducers.sums import Adder, Counter
+from dask_zarrops.reducers.trends import Factoriser
 from tests.support.arrays import noise
 
 CELLS = 3
@@ -44,6 +47,9 @@ REDUCERS = [
     (Least(F4, True), F4),
     (Greatest(F4, False), F4),
     (Ranges((F4,), finite=True), F4),
+    (Locator(F4, True, False, (CELLS, 400), (1,)), F4),
+    (Locator(F4, False, True, (CELLS, 400), (1,)), F4),
+    (Multiplier(I8, False), I4),
     (Spread(True), I4),
     (Histogram((BINS,)), F4),
     (DrawnHistogram((bins_for(5, (-5, 30), I4),)), I4),
@@ -127,10 +133,27 @@ def test_merging_is_associative_and_commutative_and_has_an_identity(reducer, dty
     assert_alike(*both)
 
 
+def test_a_fit_is_the_same_from_parts_in_any_order():
+    """It goes along the first axis, and the others along the last."""
+    design, values = np.vander(np.linspace(0, 1, 60), 3), noise((60, CELLS), "f8")
+    values[::7, 1] = np.nan
+    reducer, targets = Factoriser(design), Targets((1, CELLS), (0, 0), (1, CELLS))
+
+    def state_between(start, stop):
+        state, rows = reducer.start(CELLS), values[start:stop]
+        place = BatchPlace((start, 0), (start, 0), rows.shape, (1,))
+        reducer.update(state, Batch((rows,), rows.shape, targets, place=place))
+        return state
+
+    last = reducer.combine([state_between(31, 60), reducer.start(CELLS)])
+    merged = reducer.combine([last, state_between(0, 1), state_between(1, 31)])
+    assert_alike(merged, state_between(0, 60))
+
+
 def test_no_reducer_is_left_out():
     def concrete(kind):
         own = {kind} if not kind.__abstractmethods__ else set()
         return own.union(*map(concrete, kind.__subclasses__()))
 
     tried = [own for reducer, _ in REDUCERS for own in (reducer, *getattr(reducer, "inner", ()))]
-    assert concrete(Reducer) == set(map(type, tried))
+    assert concrete(Reducer) == {Factoriser, *map(type, tried)}

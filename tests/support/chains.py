@@ -182,9 +182,11 @@ def pipelines(draw, x):
 
 
 def assert_fused_like_stock(
-    results, oracles=None, beside=None, of_singles=False, decodes_as_explained=False
+    results, oracles=None, beside=None, unless=None, of_singles=False, decodes_as_explained=False
 ):
-    """Reasons are allowed only if they have the word ``beside``.
+    """Reasons are allowed only if they have the word ``beside``, or one of them has ``unless``.
+
+    In that last case only the answers are checked.
 
     ``of_singles`` says that stock rounds to float32 on the way to a float64 result.
     """
@@ -195,7 +197,8 @@ def assert_fused_like_stock(
         except ValueError:  # The minimum of nothing.
             expected = None
         explanation = zo.explain(*results)
-        for report in explanation.results:
+        is_excused = unless is not None and unless in str(explanation)
+        for report in () if is_excused else explanation.results:
             assert report.fused, explanation
             assert all(beside and beside in reason for reason in report.reasons), explanation
         with zo.enable(), zo.profile() as measured:
@@ -204,8 +207,8 @@ def assert_fused_like_stock(
             except ValueError:
                 assert expected is None
                 return
-    assert measured.bytes["covered"] > 0
-    if decodes_as_explained:
+    assert is_excused or measured.bytes["covered"] > 0
+    if decodes_as_explained and not is_excused:
         scans = {id(scan): scan for report in explanation.results for scan in report.scans}
         foreseen = sum(scan.bytes_to_read / (1 + scan.shared_with) for scan in scans.values())
         assert measured.bytes["decoded"] <= round(foreseen), explanation

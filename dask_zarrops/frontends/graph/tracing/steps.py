@@ -94,9 +94,9 @@ def _stepped(tracer: "Tracer", layer: Blockwise, call: Invocation, operation: Op
         raise unknown(layer.output)
     views = (lineage.view for lineage in operands)
     arguments = [next(views) if isinstance(a, Operand) else Constant(a) for a in call.arguments]
-    if operation.function is np.conjugate and not operation.keywords:
-        if operands[0].view.dtype.kind in "iuf":
-            return operands[0]
+    conjugates = operation.function is np.conjugate and not operation.keywords
+    if conjugates and operands[0].view.dtype.kind in "iuf":
+        return operands[0]
     view = with_counts_folded(applied(operation, *arguments))
     return _result_of(operands, view, operation.name)
 
