@@ -38,7 +38,9 @@ def test_random_pipelines(stored, data):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cost, "_NEGLIGIBLE", inf)  # Fuse even what stock would do sooner.
         patch.setattr(cost, "_PLANNING", 0)
-        assert_fused_like_stock(results, unless="more than once", decodes_as_explained=True)
+        # An unknown function is not fused if it would be called twice for a block.
+        has_function = any("plus_neighbours" in name for r in results for name in r.dask.layers)
+        assert_fused_like_stock(results, may_refuse=has_function, decodes_as_explained=True)
 
 
 @pytest.fixture

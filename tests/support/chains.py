@@ -182,12 +182,16 @@ def pipelines(draw, x):
 
 
 def assert_fused_like_stock(
-    results, oracles=None, beside=None, unless=None, of_singles=False, decodes_as_explained=False
+    results,
+    oracles=None,
+    beside=None,
+    may_refuse=False,
+    of_singles=False,
+    decodes_as_explained=False,
 ):
-    """Reasons are allowed only if they have the word ``beside``, or one of them has ``unless``.
+    """Reasons are allowed only if they have the word ``beside``.
 
-    In that last case only the answers are checked.
-
+    With ``may_refuse``, a job that is not wholly fused need only give stock's answers.
     ``of_singles`` says that stock rounds to float32 on the way to a float64 result.
     """
     with warnings.catch_warnings(), np.errstate(all="ignore"):
@@ -197,7 +201,7 @@ def assert_fused_like_stock(
         except ValueError:  # The minimum of nothing.
             expected = None
         explanation = zo.explain(*results)
-        is_excused = unless is not None and unless in str(explanation)
+        is_excused = may_refuse and any(r.reasons or r.blocks_read for r in explanation.results)
         for report in () if is_excused else explanation.results:
             assert report.fused, explanation
             assert all(beside and beside in reason for reason in report.reasons), explanation

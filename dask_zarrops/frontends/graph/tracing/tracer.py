@@ -73,11 +73,14 @@ class Tracer:
 
     def trace(self, name: str) -> Lineage:
         """Raises Unfusable unless the layer is made from a stored array."""
-        lineage = self._traced(name)
-        if not lineage.reads and self._has_left_a_table and not self.for_blocks:
-            return self._of_tables.trace(name)  # The table may be all that there is to read.
-        if not lineage.reads:
-            raise Unfusable(lineage.reason)
+        try:
+            lineage = self._traced(name)
+            if not lineage.reads:
+                raise Unfusable(lineage.reason)
+        except Unfusable:
+            if self._has_left_a_table and not self.for_blocks:
+                return self._of_tables.trace(name)  # The table may be all that there is to read.
+            raise
         for given in lineage.view.inputs:
             is_whole = not given.has_picks and prod(given.source.shape) >= prod(lineage.view.shape)
             size = prod(given.source.shape) * given.dtype.itemsize
