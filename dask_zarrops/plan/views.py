@@ -258,6 +258,18 @@ def concatenated(views: Sequence[ArrayView], axis: int) -> ArrayView:
     return ArrayView(tuple(segments), (*shape[:axis], offset, *shape[axis + 1 :]), views[0].dtype)
 
 
+def overwritten(view: ArrayView, box: Region, value: Constant, axis: int = 0) -> ArrayView:
+    """Return the view with one value throughout a box. The axes before ``axis`` are already cropped to it."""
+    if axis == len(box):
+        return ArrayView.filled(value, view.shape, view.dtype)
+    span, everything = box[axis], grid.whole(view.shape)
+    before, within, after = (
+        view.indexed((*everything[:axis], part, *everything[axis + 1 :]))
+        for part in (range(span.start), span, range(span.stop, view.shape[axis]))
+    )
+    return concatenated([before, overwritten(within, box, value, axis + 1), after], axis)
+
+
 def index_for(region: object, shape: tuple[int, ...]) -> tuple[range | int, ...]:
     """A user's tuple of slices and integers, checked and completed."""
     entries = list(region) if isinstance(region, tuple | list) else [region]

@@ -431,3 +431,21 @@ def test_what_is_left_to_stock(build, reason):
     expected = lazy.compute()
     with zo.enable():
         np.testing.assert_allclose(lazy.compute(), expected)
+
+
+def test_a_graph_that_stock_has_computed_is_still_fused():
+    rolled = sliding_window_view(labelled(with_gaps()).data, 5, 0).sum(axis=-1).max(axis=0)
+    rolled.compute()
+    assert_fused_like_stock([rolled])
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_the_longest_run_as_xclim_finds_it(step):
+    pytest.importorskip("bottleneck")
+    is_hot = (labelled(with_gaps()) > 5).astype("f4")[::step]
+    totals = is_hot.cumsum("time")
+    at_breaks = totals.where(is_hot == 0)
+    at_breaks[{"time": 0}] = 0
+    with xr.set_options(use_bottleneck=True, use_numbagg=False):
+        lengths = (totals - at_breaks.ffill("time"))[::step]
+    assert_fused_like_stock([lengths.max("time").data], decodes_as_explained=True)

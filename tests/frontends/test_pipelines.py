@@ -293,3 +293,27 @@ def test_a_take_that_was_tampered_with_is_noticed(plugin):
     tasks[taken.name, 1, 1] = tasks[taken.name, 0, 1].substitute({}, key=(taken.name, 1, 1))
     assert not zo.explain(taken.sum()).results[0].fused
     assert taken.sum().compute() == taken.sum().compute(optimize_graph=False)
+
+
+@pytest.mark.parametrize(
+    ("index", "value", "is_fused"),
+    [
+        (np.s_[3:15, 2], 5, True),
+        (np.s_[14:2:-1], np.nan, True),
+        (np.s_[:, :], 5, True),
+        (np.s_[::2], 5, False),
+        (np.s_[::8], 5, False),
+        (np.s_[[1, 9]], 5, False),
+        (np.s_[0], np.arange(8), False),
+        (np.s_[0], np.ma.masked, False),
+    ],
+)
+def test_assignments(index, value, is_fused):
+    x = da.from_zarr(saved({}, noise((20, 8), "f4"), (4, 4)))
+    changed = x.copy()
+    changed[index] = value
+    for lazy in (x + changed).max(axis=1), changed.max(axis=1), changed[3:9]:
+        expected = lazy.compute()
+        with zo.enable():
+            assert_same(lazy.compute(), expected)
+    assert zo.explain((x - changed).max()).results[0].fused == is_fused

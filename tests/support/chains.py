@@ -151,8 +151,16 @@ def _located(draw, x, axis):
     return draw(st.sampled_from([da.argmin, da.argmax]))(x, axis, keepdims=True)
 
 
+def _assigned(draw, x, axis):
+    start, changed = draw(st.integers(0, x.shape[axis] - 1)), x.copy()
+    index = [draw(st.sampled_from([slice(None), slice(n // 2, None), n - 1])) for n in x.shape]
+    index[axis] = slice(start, draw(st.integers(start + 1, x.shape[axis])))
+    changed[tuple(index)] = 11
+    return x + changed
+
+
 PIPELINE_STEPS = [
-    *(_rolled, _filtered, _located),
+    *(_rolled, _filtered, _located, _assigned),
     lambda draw, x, axis: x.cumsum(axis),
     *(_taken, _masked, _pointed, _reduced, _less_its_reduction, _less_a_lookup, _coarsened),
     lambda draw, x, axis: da.roll(x, draw(st.integers(1, 5)), axis),

@@ -68,7 +68,7 @@ def blockwise_call(layer: Layer, adds_axes: bool = False) -> Invocation:
     if (
         type(layer) is not Blockwise
         or layer.output_blocks is not None
-        or (layer.new_axes and not adds_axes)
+        or (has_new_axes(layer) and not adds_axes)
     ):
         raise unknown(getattr(layer, "output", type(layer).__name__))
 
@@ -82,6 +82,22 @@ def blockwise_call(layer: Layer, adds_axes: bool = False) -> Invocation:
     task = layer.task
     keywords = {name: resolved(value) for name, value in task.kwargs.items()}
     return unwrapped(task.func, tuple(map(resolved, task.args)), keywords)
+
+
+def has_new_axes(layer: Blockwise) -> bool:
+    """Whether the layer has an axis that its operands lack, or have in other blocks.
+
+    Dask's optimiser adds the ``new_axes`` of the layers that it fuses to those of the last one, in
+    place. So after a ``compute``, a layer may list axes that are not new to it.
+    """
+    counts = {
+        index: count
+        for name, indices in layer.indices
+        if indices is not None
+        for index, count in zip(indices, layer.numblocks[name])
+    }
+    added = layer.new_axes.keys() & set(layer.output_indices)
+    return any(counts.get(index) != layer.dims[index] for index in added)
 
 
 def reference(node: Any) -> Any:

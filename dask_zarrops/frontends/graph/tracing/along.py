@@ -17,6 +17,7 @@ from dask_zarrops.frontends.graph.tasks import (
     Operand,
     Unfusable,
     blockwise_call,
+    has_new_axes,
     is_from,
     plain_layer,
     unknown,
@@ -119,7 +120,7 @@ def _sliding(tracer: "Tracer", layer: Blockwise, call: Invocation) -> _Windows:
 def looking_back(tracer: "Tracer", name: str, trimming: dict[str, Any]) -> Lineage | None:
     """Return bottleneck's rolling windows or xarray's ``ffill``, if a layer holds one with its rims."""
     layer = plain_layer(tracer.graph, name)
-    call = blockwise_call(layer) if type(layer) is Blockwise and not layer.new_axes else None
+    call = blockwise_call(layer) if type(layer) is Blockwise and not has_new_axes(layer) else None
     if not call or len(call.arguments) != 1:
         return None
     moving = windows.moving_name(call)

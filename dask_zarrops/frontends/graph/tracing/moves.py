@@ -1,4 +1,4 @@
-"""The rules for layers that only move elements: slices, lists, points, joins and reshapes."""
+"""The rules for layers that only move elements: slices, lists, points, joins, reshapes and assignments."""
 
 from dataclasses import replace
 from functools import cache
@@ -8,7 +8,7 @@ import numpy as np
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import MaterializedLayer
 
-from dask_zarrops.frontends.graph.layers import reshapes, takes
+from dask_zarrops.frontends.graph.layers import assignments, reshapes, takes
 from dask_zarrops.frontends.graph.layers.elementwise import literal_scalar
 from dask_zarrops.frontends.graph.layers.regroup import regrouping
 from dask_zarrops.frontends.graph.tasks import (
@@ -17,8 +17,9 @@ from dask_zarrops.frontends.graph.tasks import (
     unknown,
 )
 from dask_zarrops.frontends.graph.tracing.lineage import AS_SERIES, BROADCAST_NODE, Lineage, spread
+from dask_zarrops.plan.expressions import Constant
 from dask_zarrops.plan.positions import Positions, positions_of
-from dask_zarrops.plan.views import ArrayView, concatenated
+from dask_zarrops.plan.views import ArrayView, concatenated, overwritten
 from dask_zarrops.planner.staging import at_points
 from dask_zarrops.storage.grid import whole
 
@@ -145,3 +146,11 @@ def pointed(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
         raise Unfusable(source.reason)
     view = at_points(source.view, pointing.coordinates, tracer.settings)
     return replace(source, view=view, chunks=pointing.chunks)
+
+
+def assigned(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
+    change = assignments.assignment(name, layer, lambda other: tracer.in_place(other).chunks)
+    source = tracer.in_place(change.source)
+    if change.value.dtype != source.view.dtype:
+        raise unknown(name)
+    return replace(source, view=overwritten(source.view, change.box, Constant(change.value)))

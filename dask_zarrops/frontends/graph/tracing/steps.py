@@ -19,6 +19,7 @@ from dask_zarrops.frontends.graph.tasks import (
     Operand,
     Unfusable,
     blockwise_call,
+    has_new_axes,
     plain_layer,
     unknown,
 )
@@ -45,7 +46,7 @@ MAX_STEPS = 64
 def blockwise(tracer: "Tracer", layer: Blockwise, call: Invocation) -> Lineage:
     if call.function is sliding_window_view:
         raise Unfusable("its rolling windows are not reduced by a sum, mean, spread or extreme")
-    if layer.new_axes:
+    if has_new_axes(layer):
         return _mapped(tracer, layer, unknown(layer.output))
     if call.function in reads.GETTERS:
         view, chunks = reads.read_by(tracer.graph, layer, call)

@@ -14,7 +14,7 @@ from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.utils import M, format_bytes
 
 from dask_zarrops.config import Settings
-from dask_zarrops.frontends.graph.layers import overlaps, reads, reshapes, takes
+from dask_zarrops.frontends.graph.layers import assignments, overlaps, reads, reshapes, takes
 from dask_zarrops.frontends.graph.layers.coarsening import is_coarsening
 from dask_zarrops.frontends.graph.layers.totals import is_accumulation
 from dask_zarrops.frontends.graph.layers.windows import rolling_layers
@@ -233,6 +233,8 @@ class Tracer:
             return moves.taken(self, name, layer)
         if takes.is_vindex(name, layer):
             return moves.pointed(self, name, layer)
+        if assignments.is_assignment(name):
+            return moves.assigned(self, name, layer)
         return moves.regrouped(self, name, layer)
 
     def _reordered_operands(
