@@ -30,11 +30,11 @@ SUITES = [
 
 
 @click.command()
-@click.argument("suites", nargs=-1, type=click.Choice([*SUITES, "gpu"]))
+@click.argument("suites", nargs=-1, type=click.Choice([*SUITES, "libraries", "gpu"]))
 @click.option("--data", type=click.Path(path_type=Path), help="Keep the volumes here, for reuse.")
 @click.option("--small", is_flag=True, help="Tiny sizes, to check that the benchmarks still run.")
 def main(suites, data, small):
-    """Run the suites; by default all but gpu."""
+    """Run the suites; by default all but libraries and gpu."""
     if small:
         sys.modules["numbagg"] = None  # Stock would spend most of the run compiling it.
     versions = (f"{name} {metadata.version(name)}" for name in ("dask", "zarr", "numpy", "numba"))

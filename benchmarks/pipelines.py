@@ -1,4 +1,4 @@
-"""Whole analyses, unchanged: selections, anomalies and chains of reductions."""
+"""Whole analyses, unchanged: selections, anomalies, chains of reductions and steps along an axis."""
 
 import os
 import tempfile
@@ -174,11 +174,18 @@ def run(bench):
         _ten_times_longer(bench, f"{paths['ds']}/t2m")
 
 
-def long_anomaly(path):
-    """The monthly anomaly's spread, for daily maps of any number."""
+LONG_JOBS = {
+    "the spread of monthly anomalies": lambda t2m: anomaly(t2m, "time.month").std("time"),
+    "the greatest 30-day mean": lambda t2m: t2m.rolling(time=30).mean().max("time"),
+    "days until a sum is reached": lambda t2m: (t2m.cumsum("time") < 1e5).sum("time"),
+}
+
+
+def long_job(title, path):
+    """For daily maps of any number."""
     maps = da.from_zarr(path)
     time = {"time": pd.date_range("1990", periods=len(maps))}
-    return anomaly(xr.DataArray(maps, time, ("time", "lat", "lon")), "time.month").std("time")
+    return LONG_JOBS[title](xr.DataArray(maps, time, ("time", "lat", "lon")))
 
 
 def _ten_times_longer(bench, path):
@@ -186,13 +193,13 @@ def _ten_times_longer(bench, path):
     array = zarr.open_array(path)
     length = array.cdata_shape[0] * array.chunks[0]
     records = path, tiled(bench, path, (10 * length, *array.shape[1:]))[0]
-    table("The memory of an anomaly", "scheduler", "peak memory", "at ten times the length")
-    setup = "from benchmarks.pipelines import long_anomaly; zo.enable()"
-    peaks = [in_new_process(setup, f"long_anomaly({own!r}).compute()")[1] for own in records]
-    row("two threads", *(f"{peak} MiB" for peak in peaks))
-    peaks = []
-    with tempfile.TemporaryDirectory() as folder, cluster(folder) as client, zo.enable():
-        for record in records:
-            long_anomaly(record).compute(scheduler=client)
-            peaks.append(max(map(peak_mib, client.run(os.getpid).values())))
-    row("each of two workers", *(f"{peak} MiB" for peak in peaks))
+    table("Peak memory, and at ten times the length", "job", "two threads", "each of two workers")
+    setup = "from benchmarks.pipelines import long_job; zo.enable()"
+    for title in LONG_JOBS:
+        calls = (f"long_job({title!r}, {record!r}).compute()" for record in records)
+        threads, workers = [in_new_process(setup, call)[1] for call in calls], []
+        with tempfile.TemporaryDirectory() as folder, cluster(folder) as client, zo.enable():
+            for record in records:
+                long_job(title, record).compute(scheduler=client)
+                workers.append(max(map(peak_mib, client.run(os.getpid).values())))
+        row(title, *(f"{short}, {long} MiB" for short, long in (threads, workers)))

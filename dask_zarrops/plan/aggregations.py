@@ -126,7 +126,7 @@ class Aggregation:
         stored = [given for given in self.inputs if isinstance(given.source, StoredArray | Node)]
         if not stored:
             return self
-        first = min(stored, key=lambda given: (given.axes.count(None), not any(given.leads)))
+        first = min(stored, key=lambda given: (given.axes.count(None), -_carried_length(given)))
         axes = [a for a, length in enumerate(self.shape) if length > 1 or a in self.kept]
         order = sorted(axes, key=lambda axis: -1 if (own := first.axes[axis]) is None else own)
         moves = {axis: self._rising_order(first, axis) for axis in axes}
@@ -154,6 +154,12 @@ class Aggregation:
         if len(orders) > 1 or any(len(view.segments) > 1 for view in self.terms):
             return everything
         return positions_of(np.argsort(positions.indices, kind="stable"))
+
+
+def _carried_length(given: Input) -> int:
+    """Return how far it goes along the axes that carry a state, which must be read forwards."""
+    axes = (axis for axis, lead in zip(given.axes, given.leads) if lead and axis is not None)
+    return sum(len(given.positions[axis]) for axis in axes)
 
 
 class PlanSegment(NamedTuple):

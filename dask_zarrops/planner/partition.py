@@ -15,7 +15,6 @@ from dask_zarrops.errors import LimitError
 from dask_zarrops.kernels.blocks import Shape
 from dask_zarrops.plan.aggregations import Plan
 from dask_zarrops.plan.grids import Partition
-from dask_zarrops.plan.nodes.map_blocks import MapBlocks
 from dask_zarrops.plan.sources import Spans
 from dask_zarrops.planner.axes import AxisCuts, GroupAxis, plan_axes, windows_of
 from dask_zarrops.planner.costs.visits import stored_traffic, visits_to
@@ -78,18 +77,7 @@ def partitioned(
     for number in reduced:
         target = min(target, max(4, work // max(1, _READ_OVER_STATE * cutter.state())))
         cutter.share_out(number, max(target, _tasks_for_operands(plan, settings)))
-    if cutter.count == 1 < target and any(plan.leads):
-        _share_between_two(plan, cutter)
     return cutter.partition()
-
-
-def _share_between_two(plan: Plan, cutter: "_Cutter") -> None:
-    """Cut across a running state, through the chunks. Both halves decode them, but at the same time."""
-    is_local = not any(array.location.is_remote for view in plan.views for array in view.stored)
-    across = [axis for axis, lead in enumerate(plan.leads) if not lead and plan.shape[axis] > 1]
-    has_functions = any(view.sources(MapBlocks) for view in plan.views)
-    if is_local and across and not has_functions:
-        cutter.axes[across[0]].halve()
 
 
 @dataclass(frozen=True)

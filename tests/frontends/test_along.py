@@ -448,4 +448,27 @@ def test_the_longest_run_as_xclim_finds_it(step):
     at_breaks[{"time": 0}] = 0
     with xr.set_options(use_bottleneck=True, use_numbagg=False):
         lengths = (totals - at_breaks.ffill("time"))[::step]
-    assert_fused_like_stock([lengths.max("time").data], decodes_as_explained=True)
+    longest = lengths.where(is_hot[::step].shift(time=step, fill_value=0) == 0).max("time").data
+    assert_fused_like_stock([longest], decodes_as_explained=True)
+    (scan,) = zo.explain(longest).results[0].scans
+    assert scan.bytes_to_read < 6 * with_gaps().nbytes
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda u: u.rolling(time=0).mean(),
+        lambda u: u.rolling(time=5, min_periods=0).mean(),
+        lambda u: sliding_window_view(u.data, 91, 0).sum(-1),
+        lambda u: u.data.cumsum(3),
+        lambda u: u.data.argmax(3),
+        lambda u: u.data.map_overlap(blurred, {1: 7}, "none"),
+    ],
+)
+def test_bad_windows_and_axes_get_stocks_errors(build):
+    u = labelled(with_gaps())
+    with pytest.raises(ValueError) as stocks:
+        build(u).max().compute()
+    with zo.enable(), pytest.raises(stocks.type) as ours:
+        build(u).max().compute()
+    assert str(ours.value) == str(stocks.value)
