@@ -6,10 +6,14 @@ from itertools import product
 
 import numpy as np
 
+from dask_zarrops.errors import LimitError
 from dask_zarrops.kernels.blocks import HostArray, Shape
-from dask_zarrops.plan.positions import Selection, positions_of
+from dask_zarrops.plan.positions import Positions, Selection, positions_of
 from dask_zarrops.plan.sources import Chunks, Spans
 from dask_zarrops.storage.grid import Region
+
+_MAX_LISTED = 1 << 18
+"""To list more positions along one axis would take longer than fusing saves."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,10 +47,7 @@ class BlockGrid:
     @property
     def selection(self) -> Selection:
         """The index that lays the blocks out side by side."""
-        return tuple(
-            positions_of(np.concatenate(list(map(np.arange, starts, stops))))
-            for starts, stops in self._axes
-        )
+        return tuple(_in_turn(starts, stops) for starts, stops in self._axes)
 
     def indices(self) -> "product[Shape]":
         return product(*map(range, self.counts))
@@ -70,3 +71,11 @@ class BlockGrid:
     @property
     def _axes(self) -> list[tuple[HostArray, HostArray]]:
         return list(zip(self.starts, self.stops))
+
+
+def _in_turn(starts: HostArray, stops: HostArray) -> Positions:
+    if np.array_equal(starts[1:], stops[:-1]):
+        return range(starts[0], stops[-1])
+    if (stops - starts).sum() > _MAX_LISTED:
+        raise LimitError("its blocks overlap along too long an axis")
+    return positions_of(np.concatenate(list(map(np.arange, starts, stops))))

@@ -12,6 +12,7 @@ import pytest
 import xarray as xr
 import zarr
 from dask.array.lib.stride_tricks import sliding_window_view
+from dask.callbacks import Callback
 
 import dask_zarrops as zo
 from dask_zarrops.planner.costs import comparison
@@ -130,14 +131,14 @@ def test_an_outlier_reaches_only_its_own_windows(
 ):
     if use_bottleneck:
         pytest.importorskip("bottleneck")
-    values = 1e6 + np.random.default_rng(0).random((5000, 1, 2))
+    values = 1e6 + np.random.default_rng(0).random((5000, 1, 8))
     expected = getattr(np, name)(np.lib.stride_tricks.sliding_window_view(values, 7, 0), -1)
     values[100] = outlier
     with (
         xr.set_options(use_bottleneck=use_bottleneck),
         dask.config.set({"zarrops.min-compile-size": min_compile}),
     ):
-        found = getattr(labelled(values, (2500, 1, 2)).rolling(time=7), name)().values[6:]
+        found = getattr(labelled(values, (2500, 1, 8)).rolling(time=7), name)().values[6:]
     reached = np.isin(np.arange(len(found)), range(94, 101))
     np.testing.assert_allclose(found[~reached], expected[~reached], rtol=1e-8)
     assert not (found[reached] < 1e299).any()
@@ -472,3 +473,27 @@ def test_bad_windows_and_axes_get_stocks_errors(build):
     with zo.enable(), pytest.raises(stocks.type) as ours:
         build(u).max().compute()
     assert str(ours.value) == str(stocks.value)
+
+
+def test_whole_series_in_each_chunk():
+    pytest.importorskip("bottleneck")
+    u = labelled(with_gaps(), (90, 3, 5)).assign_coords(time=np.arange(90.0))
+    with xr.set_options(use_bottleneck=True, use_numbagg=False):
+        assert_fused_like_stock([u.ffill("time").sum("lat").data, u.bfill("time").sum("time").data])
+    assert_fused_like_stock([u.polyfit("time", 1).polyfit_coefficients.data])
+
+
+def test_the_plan_of_an_overlap_does_not_grow_with_the_axis():
+    x = da.from_zarr(zarr.create_array({}, shape=(10**10,), chunks=(10**7,), dtype="u1"))
+    assert zo.explain(x.map_overlap(blurred, 1, "reflect").max()).results[0].fused
+    (reason,) = zo.explain(da.overlap.overlap(x, 1, "none").max()).results[0].reasons
+    assert "too long an axis" in reason
+
+
+def test_dask_compute_of_xarray_objects_is_planned_as_their_own_compute_is(plugin):
+    rolled, sizes = labelled(with_gaps()).rolling(time=7).std(), []
+    with Callback(start=lambda graph: sizes.append(len(graph))):
+        rolled.compute()
+        for lazy in rolled, rolled.variable, rolled.to_dataset(name="rolled"):
+            dask.compute(lazy)
+    assert sizes == sizes[:1] * 4

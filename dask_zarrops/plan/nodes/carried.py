@@ -22,7 +22,10 @@ Stepper: TypeAlias = Callable[[int, HostArray], HostArray]
 
 @dataclass(frozen=True, eq=False)
 class Carried(Node):
-    """It has its view's shape. A *line* is all that lies along the axis, at one place on the others."""
+    """A step whose value at each position depends on its view's values up to there, along one axis.
+
+    A *line* is all that lies along that axis at one place on the others. Each has its own state.
+    """
 
     view: ArrayView
     axis: int
@@ -56,6 +59,7 @@ class Carried(Node):
         return lines * self.line_bytes + self.view.carried_bytes(shape)
 
     def spans_behind(self, spans: Sequence[Spans]) -> list[list[Spans]]:
+        """A span goes on from where the one before it stopped, if it can, and else starts early."""
         along, behind = spans[self.axis], list(spans)
         earliest, reached = np.maximum(along.starts - self.lead, 0), np.roll(along.stops, 1)
         goes_on = along.resumed & (earliest <= reached) & (reached <= along.starts)

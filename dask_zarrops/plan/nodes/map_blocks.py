@@ -1,8 +1,8 @@
 """A function that we know nothing of, called on each of stock's blocks."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -51,7 +51,7 @@ class MapBlocks(Node):
 
     @cached_property
     def token(self) -> str:
-        return digest(self.layer, [view.token for view in self.inputs])
+        return digest(self.layer, self.blocks, [view.token for view in self.inputs])
 
     @property
     def dtype(self) -> DType:
@@ -88,6 +88,18 @@ class MapBlocks(Node):
             both = intersection(box, whole)
             out[slices_of(relative(both, box))] = block[slices_of(relative(both, whole))]
         return out
+
+    def trimmed(self, kept: BlockGrid) -> "MapBlocks":
+        """Return the node that has only one box of each block."""
+        blocks = Partition.of_blocks(kept.chunks)
+        axes = zip(self.blocks.edges, blocks.edges, self.partition.cuts)
+        cuts = tuple(tuple(new[old.searchsorted(cuts)].tolist()) for old, new, cuts in axes)
+        function = partial(self._part_of_block, kept)
+        return replace(self, function=function, blocks=blocks, partition=Partition(cuts))
+
+    def _part_of_block(self, kept: BlockGrid, index: Shape, values: Sequence[HostArray]) -> object:
+        part = relative(kept.box(index), self.blocks.box(index))
+        return self._block(index, values)[slices_of(part)]
 
     def _block(self, index: Shape, values: Sequence[HostArray]) -> HostArray:
         block, shape = self.function(index, values), shape_of(self.blocks.box(index))

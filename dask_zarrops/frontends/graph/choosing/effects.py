@@ -32,6 +32,7 @@ _KNOWN_THROUGHOUT = {
     *("bottleneck", "cftime", "dask_image", "numbagg", "opt_einsum", "pandas"),
     *("scipy", "skimage"),
 }
+_XARRAYS_LAST_STEPS = ("_dask_finalize", "_dask_postcompute")
 _MAY_DO_IO = re.compile(
     r"(open|load|save|dump|imread|imsave|read_|write|from_zarr|fromfile|tofile|memmap|store).*"
     r"|to_(csv|hdf.*|icechunk|netcdf|npy_stack|parquet|pickle|zarr)"
@@ -83,8 +84,16 @@ class UnknownFunctions:
 
 def _joins_blocks(layer: Layer) -> bool:
     """Whether it is the last step of ``compute``, which names every block and is slow to look into."""
-    is_one_task = type(layer) is MaterializedLayer and len(layer) == 1
-    return is_one_task and all(call_of(task)[0] is finalize for task in layer.values())
+    if type(layer) is not MaterializedLayer or len(layer) != 1:
+        return False
+    method = call_of(*layer.values())[0]
+    function: Any = getattr(method, "__func__", method)
+    # xarray's is a method of the lazy object, so it holds the Zarr arrays that it reads.
+    is_xarrays = (
+        _package_of(function) == "xarray"
+        and getattr(function, "__name__", "") in _XARRAYS_LAST_STEPS
+    )
+    return function is finalize or is_xarrays
 
 
 def _is_suspect(kind: type) -> bool:

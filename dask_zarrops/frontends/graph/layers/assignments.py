@@ -15,7 +15,7 @@ from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.sources import Chunks
 from dask_zarrops.storage.grid import Region
 
-_NOT_PLAIN = "it assigns more than one value, or to more than a box of slices and integers"
+_NOT_PLAIN = "it assigns more than one value, or by a list or a slice with a step"
 
 
 class Assignment(NamedTuple):
@@ -32,7 +32,11 @@ def is_assignment(name: object) -> bool:
 def assignment(
     name: str, layer: MaterializedLayer, chunks_of: Callable[[str], Chunks]
 ) -> Assignment:
-    """A block that the box meets has a task, and any other stands for the source's."""
+    """Return what a layer assigns, and where.
+
+    The box is worked out from the first and the last task. Then each block is checked against it:
+    one that it meets must have a task for just that part, and any other must be the source's.
+    """
     calls = {key: call_of(node) for key, node in layer.items() if key[0] == name}
     changes = {key: arguments for key, (function, arguments) in calls.items() if function}
     if not changes or any(function not in (None, setitem) for function, _ in calls.values()):

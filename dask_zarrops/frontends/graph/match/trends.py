@@ -8,6 +8,7 @@ from math import prod
 from typing import Any
 
 import numpy as np
+from dask._task_spec import _execute_subgraph
 from dask.array import routines
 from dask.array.core import finalize
 from dask.blockwise import Blockwise
@@ -66,11 +67,18 @@ def _known(graph: HighLevelGraph, argument: Any) -> Any:
     values = {}
     for key in argument.dependencies:
         tasks = dict(plain_layer(graph, key))
-        functions = {call_of(task)[0] for task in tasks.values()}
-        if graph.dependencies[key] or not functions <= {None, finalize}:
+        if graph.dependencies[key] or not all(map(_only_joins, tasks.values())):
             raise unrecognised()
         values[key] = get(tasks, key)
     return argument(values)
+
+
+def _only_joins(task: Any) -> bool:
+    """Whether it holds a block or joins some. Dask makes one task of both if there is one block."""
+    function, arguments = call_of(task)
+    if function is _execute_subgraph:
+        return all(map(_only_joins, arguments[0].values()))
+    return function in (None, finalize)
 
 
 def _fused(

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -26,9 +27,11 @@ from dask_zarrops.frontends.graph.tracing import rims
 from dask_zarrops.frontends.graph.tracing.lineage import Lineage
 from dask_zarrops.frontends.graph.tracing.periods import without_filling
 from dask_zarrops.kernels.rolling import RollingStatistic
+from dask_zarrops.plan.blocks import BlockGrid
 from dask_zarrops.plan.expressions import Constant, Operation
 from dask_zarrops.plan.nodes.running import Filling, Running
 from dask_zarrops.plan.positions import Positions
+from dask_zarrops.plan.sources import Chunks
 from dask_zarrops.plan.views import ArrayView, applied, cast
 from dask_zarrops.planner.rolling import rolled
 from dask_zarrops.planner.staging import partition_along
@@ -37,6 +40,8 @@ from dask_zarrops.storage.grid import whole
 if TYPE_CHECKING:
     from dask_zarrops.frontends.graph.tracing.tracer import Tracer
 
+_FEW_SERIES = 8
+"""Our loops go across the series of a chunk, and need this many to beat one that goes along each."""
 _ROOT = Operation(np.sqrt, "sqrt")
 
 
@@ -58,10 +63,11 @@ def rolling(tracer: "Tracer", name: str) -> Lineage:
         raise Unfusable("it reduces rolling windows along another axis than their own")
     tree.check(MERGES[tree.first.function], (*values.block_counts, 1))
     view = values.view
-    if tree.first.function in (chunk.any, chunk.all):
+    is_logical = tree.first.function in (chunk.any, chunk.all)
+    if is_logical:
         view = cast(view, np.dtype(bool))
-    is_extreme_of_flags = view.dtype == bool and "dtype" not in tree.first.keywords
-    is_extreme_of_flags |= tree.first.function in (chunk.any, chunk.all)
+    # Only sums and means are given a dtype. Extremes of booleans are taken as those of bytes.
+    is_extreme_of_flags = is_logical or (view.dtype == bool and "dtype" not in tree.first.keywords)
     dtype = np.dtype(np.uint8) if is_extreme_of_flags else view.dtype
     view, statistic = without_filling(view, windows.statistic_of_tree(tree, length, dtype))
     view = _rolled(tracer, view, axis, statistic)
@@ -117,8 +123,11 @@ def _sliding(tracer: "Tracer", layer: Blockwise, call: Invocation) -> _Windows:
     return _Windows(replace(source, chunks=firsts.chunks), axis, length)
 
 
-def looking_back(tracer: "Tracer", name: str, trimming: dict[str, Any]) -> Lineage | None:
-    """Return bottleneck's rolling windows or xarray's ``ffill``, if a layer holds one with its rims."""
+def by_bottleneck(tracer: "Tracer", name: str, trimming: dict[str, Any]) -> Lineage | None:
+    """Return xarray's ``map_overlap`` of bottleneck's rolling windows or of ``ffill``, or else None.
+
+    ``name`` is the function's layer, and ``trimming`` is what follows it.
+    """
     layer = plain_layer(tracer.graph, name)
     call = blockwise_call(layer) if type(layer) is Blockwise and not has_new_axes(layer) else None
     if not call or len(call.arguments) != 1:
@@ -130,25 +139,36 @@ def looking_back(tracer: "Tracer", name: str, trimming: dict[str, Any]) -> Linea
     view, options = source.view, call.keywords
     axis = range(len(view.shape))[options.get("axis", -1)]
     if moving:
+        if prod(view.chunk_shape()) < _FEW_SERIES * view.chunk_shape()[axis]:
+            raise Unfusable("bottleneck is as fast for so few series")
         statistic = windows.statistic_of_bottleneck(moving, options, view.dtype)
         view, lead = _rolled(tracer, view, axis, statistic), statistic.length - 1
         view = applied(_ROOT, view) if moving == "move_std" else view
     else:
         view, lead = _filled(tracer, view, axis, options["n"]), options["n"]
-    left = overlaps.trimmed_blocks(trimming, blocks.chunks)
-    starts = np.append(0, blocks.stops[axis][:-1])
-    has_its_lead = np.array_equal(blocks.starts[axis], np.maximum(starts - lead, 0))
-    is_whole = lead < view.shape[axis] and left.chunks == source.chunks
-    depths = overlaps.depths_of(trimming["axes"], len(view.shape))
-    if (
-        not (has_its_lead and is_whole)
-        or depths[axis] != (lead, 0)
-        or sum(map(sum, depths)) != lead
-    ):
+    if not _has_rims_behind(source.chunks, blocks, trimming, axis, lead):
+        raise unknown(name)
+    if moving and lead >= view.shape[axis]:  # bottleneck raises an error.
         raise unknown(name)
     if view.dtype != (layer.collection_annotations or {}).get("dtype"):
         raise unknown(name)
     return replace(source, view=view)
+
+
+def _has_rims_behind(
+    chunks: Chunks, blocks: BlockGrid, trimming: dict[str, Any], axis: int, lead: int
+) -> bool:
+    """Whether each block has ``lead`` earlier positions along the axis, and just those are trimmed.
+
+    Only then is the function of each block that of the whole array.
+    """
+    depths = [(lead, 0) if other == axis else (0, 0) for other in range(len(chunks))]
+    starts = np.append(0, blocks.stops[axis][:-1])
+    return (
+        np.array_equal(blocks.starts[axis], np.maximum(starts - lead, 0))
+        and overlaps.depths_of(trimming["axes"], len(chunks)) == depths
+        and overlaps.trimmed_blocks(trimming, blocks.chunks).chunks == chunks
+    )
 
 
 def accumulated(tracer: "Tracer", name: str) -> Lineage:

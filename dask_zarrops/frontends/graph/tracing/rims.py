@@ -1,4 +1,4 @@
-"""The rules for blocks that have rims of their neighbours' values."""
+"""The rules for ``overlap``, which gives each block a *rim* of its neighbours' values, and for trimming."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -10,13 +10,18 @@ from dask_zarrops.frontends.graph.layers.regroup import regrouping
 from dask_zarrops.frontends.graph.tasks import plain_layer, unknown
 from dask_zarrops.frontends.graph.tracing.lineage import Lineage
 from dask_zarrops.plan.blocks import BlockGrid
+from dask_zarrops.plan.nodes.map_blocks import MapBlocks
+from dask_zarrops.plan.views import ArrayView
 
 if TYPE_CHECKING:
     from dask_zarrops.frontends.graph.tracing.tracer import Tracer
 
 
 def blocks_of(tracer: "Tracer", name: str) -> tuple[Lineage, BlockGrid]:
-    """Return what a layer's blocks are boxes of, and where. Only after ``overlap`` is that another layer."""
+    """Return an array, and the box of it that each of a layer's blocks holds.
+
+    For an ``overlap`` that is its input, and the boxes overlap. Any other layer is its own array.
+    """
     layer: Any = tracer.graph.layers.get(name)
     if overlaps.is_overlap(layer):
         plain_layer(tracer.graph, name)
@@ -54,16 +59,21 @@ def _whole_blocks(name: str, layer: Any, blocks: BlockGrid) -> BlockGrid | None:
 
 
 def overlapped(tracer: "Tracer", name: str) -> Lineage:
-    return laid_out(*blocks_of(tracer, name))
+    """The blocks of an ``overlap``, side by side with their rims."""
+    return _side_by_side(*blocks_of(tracer, name))
 
 
 def trimmed(tracer: "Tracer", name: str, source: str, trimming: dict[str, Any]) -> Lineage:
+    """The blocks of ``source`` without their rims. A function's node trims its own, if it has no other use."""
     lineage = tracer.in_place(source)
     blocks = overlaps.trimmed_blocks(trimming, lineage.chunks)
     if blocks.chunks != (tracer.graph.layers[name].collection_annotations or {}).get("chunks"):
         raise unknown(name)
-    return laid_out(lineage, blocks)
+    own = [node for node in lineage.view.sources(MapBlocks) if node.layer == source]
+    if own and sum(source in needs for needs in tracer.graph.dependencies.values()) == 1:
+        return replace(lineage, view=ArrayView.of(own[0].trimmed(blocks)), chunks=blocks.chunks)
+    return _side_by_side(lineage, blocks)
 
 
-def laid_out(source: Lineage, blocks: BlockGrid) -> Lineage:
+def _side_by_side(source: Lineage, blocks: BlockGrid) -> Lineage:
     return replace(source, view=source.view.indexed(blocks.selection), chunks=blocks.chunks)

@@ -58,8 +58,8 @@ def blockwise(tracer: "Tracer", layer: Blockwise, call: Invocation) -> Lineage:
         return moves.repeated(tracer, layer, call)
     if trimming := overlaps.trimming_in(call):
         ((source, _),) = mapping.array_arguments(layer)
-        looked_back = along.looking_back(tracer, source, trimming)
-        return looked_back or rims.trimmed(tracer, layer.output, source, trimming)
+        moved = along.by_bottleneck(tracer, source, trimming)
+        return moved or rims.trimmed(tracer, layer.output, source, trimming)
     if constant := elementwise.constant_in(layer, call):
         value, chunks = constant
         view = ArrayView.filled(Constant(value), tuple(map(sum, chunks)), value.dtype)
