@@ -8,6 +8,7 @@ import numpy as np
 
 from dask_zarrops.kernels.batches import Batch, NaNs
 from dask_zarrops.kernels.blocks import DType, HostArray, accumulator_for, is_narrow
+from dask_zarrops.kernels.generic.cells import narrowest_for_sum
 from dask_zarrops.reducers.base import (
     VALUES,
     DenseReducer,
@@ -126,3 +127,15 @@ class Mean(Statistic):
         assert weights is not None
         means = np.empty(totals.shape, self.dtype)  # With no temporary array in 64 bits.
         return Result({VALUES: np.divide(totals, weights, out=means, casting="unsafe")})
+
+
+@dataclass(frozen=True)
+class WindowMean(Mean):
+    """A coarsening has nearly as many cells as values, so its state is as narrow as is still exact."""
+
+    size: int = 1
+    """The number of values in a window."""
+
+    def first(self) -> Reducers:
+        narrow = narrowest_for_sum(self.of, self.size) if is_narrow(self.of) else None
+        return (Adder(narrow or np.dtype(float), self.nans, np.min_scalar_type(self.size)),)

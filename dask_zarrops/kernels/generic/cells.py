@@ -133,13 +133,13 @@ def _summed(batch: Batch, values: Block, valid: Block | None, dtype: DType) -> B
         values = np.where(valid, values, values.dtype.type(0))
     values = batch.expanded(values)
     if values.dtype.kind in "biu" and dtype.kind in "iu" and np.can_cast(values.dtype, dtype):
-        dtype = _narrowest_for_sum(values.dtype, batch.size // batch.targets.size) or dtype
+        dtype = narrowest_for_sum(values.dtype, batch.size // batch.targets.size) or dtype
     if _has_short_rows(values, batch.reduced):
         return _by_layers(values, batch.reduced, np.add, dtype)
     return values.sum(axis=batch.reduced, dtype=dtype, keepdims=True)
 
 
-def _narrowest_for_sum(dtype: DType, count: int) -> DType | None:
+def narrowest_for_sum(dtype: DType, count: int) -> DType | None:
     """Return the narrowest dtype in which that many values cannot overflow, which is the fastest."""
     farthest = 1 if dtype.kind == "b" else np.iinfo(dtype).min or np.iinfo(dtype).max
     exact = np.min_scalar_type(farthest * count)

@@ -21,8 +21,8 @@ from dask_zarrops.reducers.base import VALUES, Partial, Progress, Statistic
 from dask_zarrops.reducers.groups.grouping import Grouping
 from dask_zarrops.storage.grid import Region, shape_of
 
-_STRIP_CELLS = 1 << 18
-"""The states of this many cells stay in the cache while they are started, updated and finished."""
+_STRIP_BYTES = 1 << 20
+"""States of this size stay in the cache while they are started, updated and finished."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,8 +101,8 @@ def reduced(
     first = tuple(slice(1 if a in repeats else None) for a in range(terms.columns[0].ndim))
     terms = terms.mapped(itemgetter(first))
     cells = _cells_of(terms.columns[0].shape, kept)
-    parts = []
-    for strip in strips(cells, cells, _STRIP_CELLS):
+    parts, cell_bytes = [], sum(reducer.nbytes(1) for reducer in statistic.first())
+    for strip in strips(cells, cells, max(1, _STRIP_BYTES // max(4, cell_bytes))):
         index = tuple(s if a in kept else slice(None) for a, s in enumerate(slices_of(strip)))
         parts.append(_of_strip(terms.mapped(itemgetter(index)), kept, statistic, backend))
     flat = parts[0] if len(parts) == 1 else np.concatenate(parts)

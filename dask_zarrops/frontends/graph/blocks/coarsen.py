@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
+from math import prod
 from time import perf_counter
 from typing import Any
 
@@ -53,7 +54,10 @@ class _Coarsener:
     trims: bool = False
 
     def __call__(self, block: Any) -> Any:
-        statistic = self._suits(block) and self.reduction.statistic_for(block.dtype)
+        if not self._suits(block):
+            return self.stock(block)
+        within = (n for axis, n in enumerate(block.shape) if axis not in self.grouping.kept)
+        statistic = self.reduction.statistic_for(block.dtype, prod(self.grouping.windows or within))
         if not statistic:
             return self.stock(block)
         with reusing_memory(), metered() as meter:

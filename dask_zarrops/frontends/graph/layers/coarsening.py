@@ -14,7 +14,7 @@ from dask_zarrops.kernels.batches import NaNs
 from dask_zarrops.kernels.blocks import DType, Shape
 from dask_zarrops.reducers.base import Statistic
 from dask_zarrops.reducers.extremes import Extreme, Greatest, Least
-from dask_zarrops.reducers.sums import Mean, Sum
+from dask_zarrops.reducers.sums import Sum, WindowMean
 
 Kind: TypeAlias = Literal["mean", "sum", "min", "max"]
 
@@ -40,8 +40,8 @@ class WindowReduction(NamedTuple):
     dtype: DType | None = None
     """Of the result; by default NumPy's."""
 
-    def statistic_for(self, values: DType) -> Statistic | None:
-        """Return None for values whose result we might not reproduce."""
+    def statistic_for(self, values: DType, size: int) -> Statistic | None:
+        """For windows of ``size`` values. Return None for values whose result we might not reproduce."""
         if not _is_plain(values):
             return None
         if self.kind in ("min", "max"):
@@ -51,7 +51,9 @@ class WindowReduction(NamedTuple):
         adds_integers = self.kind == "sum" and dtype.kind in "iu" and values.kind != "f"
         if not (_is_plain(dtype) and (dtype.kind == "f" or adds_integers)):
             return None
-        return Sum(dtype, nans) if self.kind == "sum" else Mean(dtype, nans, values, is_short=True)
+        return (
+            Sum(dtype, nans) if self.kind == "sum" else WindowMean(dtype, nans, values, size=size)
+        )
 
 
 def _is_plain(dtype: DType) -> bool:

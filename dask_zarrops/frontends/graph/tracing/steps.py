@@ -164,7 +164,7 @@ def _masked(tracer: "Tracer", layer: Blockwise, call: Invocation) -> Lineage:
 def coarsened(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
     found = coarsening_in(name, layer)
     source = tracer.sized(found.source)
-    statistic = found.reduction.statistic_for(source.view.dtype)
+    statistic = found.reduction.statistic_for(source.view.dtype, prod(found.factors))
     pairs = list(zip(source.chunks, found.factors, strict=True))
     is_regular = all(
         all(sizes) and sum(sizes) >= factor and not any(n % factor for n in checked)
