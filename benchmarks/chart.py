@@ -7,6 +7,14 @@ from pathlib import Path
 from matplotlib.figure import Figure
 
 KINDS = {
+    "whole analyses": {
+        '`anomaly(t2m, "time.month").std': "spread of monthly anomalies",
+        "`t2m.rolling(": "greatest 30-day mean",
+        "`((t2m - 278.15)": "degree days",
+        "`x.argmax(": "height map",
+        "`xr.corr(": "correlation map",
+        "`t2m.isel(lat=slice(30)).polyfit": "trend map",
+    },
     "along axes": {
         "`x.max(axis=0)`": "maximum projection",
         '`ds.sst.mean("time")`': "mean over time",
@@ -17,7 +25,7 @@ KINDS = {
         "`((nir - red)": "greatest NDVI",
         "`(gt > 0)": "allele counts",
     },
-    "by group, and quantiles": {
+    "groups and quantiles": {
         '`ds.t2m.groupby("time': "daily climatology",
         "`ds.t2m.resample(": "monthly means",
         "`ds.t2m.groupby(zone)": "zonal means",
@@ -36,12 +44,13 @@ KINDS = {
 
 
 def speed_up(tables, start):
-    (found,) = re.findall(rf"^\| {re.escape(start)}[^|]*\| [\d.]+ m?s \| ([\d.]+)×", tables, re.M)
+    times = r"(?:\| [\d.]+ m?s )+"
+    (found,) = re.findall(rf"^\| {re.escape(start)}[^|]*{times}\| ([\d.]+)×", tables, re.M)
     return found
 
 
 def draw(tables, path):
-    figure = Figure(figsize=(8, 5.2), dpi=110, layout="constrained")
+    figure = Figure(figsize=(8, 6.4), dpi=110, layout="constrained")
     axes = figure.add_subplot()
     for kind, jobs in KINDS.items():
         texts = [speed_up(tables, start) for start in jobs]
