@@ -422,7 +422,7 @@ def test_too_few_values_for_a_trend_warn_as_in_stock(plugin):
         (lambda x: sliding_window_view(x, (2, 2), (0, 1)).sum((3, 4)), "more than one axis"),
         (lambda x: sliding_window_view(x, 2, 0).sum(1), "another axis than their own"),
         (lambda x: sliding_window_view(x, 2, 0), "not reduced by a sum, mean, spread or extreme"),
-        (lambda x: x.cumsum(0, "f2"), "accumulates in float16"),
+        (lambda x: x.astype("f2").cumsum(0), "accumulates in float16"),
         (lambda x: da.cumsum(x), "indexed after a reshape"),
     ],
 )

@@ -26,7 +26,7 @@ class Accumulation(NamedTuple):
     source: str
     axis: int
     dtype: Any
-    """As it was given."""
+    """As the blocks' function is given it. Older releases of Dask give none."""
     method: str
 
 
@@ -49,14 +49,15 @@ def accumulation_in(graph: HighLevelGraph, name: str) -> Accumulation:
     return Accumulation(function, by_block.arguments[0].name, axis, dtype, "sequential")
 
 
-def check_accumulation(
+def checked_dtype(
     graph: HighLevelGraph, name: str, found: Accumulation, chunks: Chunks, dtype: np.dtype[Any]
-) -> None:
-    """``chunks`` and ``dtype`` are those of its input."""
+) -> np.dtype[Any]:
+    """Return the dtype of the totals, if the layer is that call on an input of these chunks and dtype."""
     nothing = HighLevelGraph.from_collections(found.source, {})
     again = _call_for(found)(Array(nothing, found.source, chunks, dtype))
     if again.name != name or len(again.dask.layers[name]) != len(graph.layers[name]):
         raise unknown(name)
+    return again.dtype
 
 
 def _call_for(found: Accumulation) -> Callable[[Array], Array]:

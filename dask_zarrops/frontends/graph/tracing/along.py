@@ -177,12 +177,11 @@ def accumulated(tracer: "Tracer", name: str) -> Lineage:
     view, axis = source.view, found.axis
     if not source.reads:
         raise Unfusable(source.reason)
-    totals.check_accumulation(tracer.graph, name, found, source.chunks, view.dtype)
+    dtype = totals.checked_dtype(tracer.graph, name, found, source.chunks, view.dtype)
     if not all(source.chunks[axis]):  # Stock's total is lost in an empty block.
         raise unknown(name)
     if found.function == totals.PUSH:
         return replace(source, view=_filled(tracer, view, axis, view.shape[axis] - 1))
-    dtype = np.dtype(found.dtype)
     is_exact = dtype.kind in "iu" and view.dtype.kind in "biu"
     if not (is_exact or dtype in (np.float32, np.float64)) or view.dtype.kind not in "biuf":
         raise Unfusable(f"its {found.function} of {view.dtype} accumulates in {dtype}")
