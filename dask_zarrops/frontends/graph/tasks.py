@@ -90,6 +90,8 @@ def has_new_axes(layer: Blockwise) -> bool:
     Dask's optimiser adds the ``new_axes`` of the layers that it fuses to those of the last one, in
     place. So after a ``compute``, a layer may list axes that are not new to it.
     """
+    if not layer.new_axes:
+        return False
     counts = {
         index: count
         for name, indices in layer.indices

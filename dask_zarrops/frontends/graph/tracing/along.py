@@ -139,7 +139,8 @@ def by_bottleneck(tracer: "Tracer", name: str, trimming: dict[str, Any]) -> Line
     view, options = source.view, call.keywords
     axis = range(len(view.shape))[options.get("axis", -1)]
     if moving:
-        if prod(view.chunk_shape()) < _FEW_SERIES * view.chunk_shape()[axis]:
+        chunk_shape = view.chunk_shape()
+        if prod(chunk_shape) < _FEW_SERIES * chunk_shape[axis]:
             raise Unfusable("bottleneck is as fast for so few series")
         statistic = windows.statistic_of_bottleneck(moving, options, view.dtype)
         view, lead = _rolled(tracer, view, axis, statistic), statistic.length - 1
