@@ -3,6 +3,9 @@
 ``distributed`` starts workers with ``MALLOC_TRIM_THRESHOLD_`` set, which makes glibc map and unmap
 every buffer of 128 KiB or more. Faulting those pages in again for each chunk, inside the codecs
 too, takes longer than decoding it. The worker's own settings return when the last task ends.
+
+In any other process glibc sets the thresholds by the largest buffer that has been freed so far. If that
+was one chunk, it gives the memory back after every second chunk.
 """
 
 import ctypes
@@ -14,9 +17,13 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _REUSING = 64 << 20, 32 << 20
 """The trim and mmap thresholds while a task runs: the most that glibc would reach on its own."""
+
+_LARGE_BUFFER_BYTES = 16 << 20
 
 _lock = threading.Lock()
 _tasks = 0
@@ -43,8 +50,15 @@ def _count(change: int) -> None:
             mallopt(_M_MMAP_THRESHOLD, mmap)
 
 
+@cache
+def _free_a_large_buffer() -> None:
+    """Its pages are never touched, so it takes no memory."""
+    np.empty(_LARGE_BUFFER_BYTES, np.uint8)
+
+
 @contextmanager
 def reusing_memory() -> Iterator[None]:
+    _free_a_large_buffer()
     _count(1)
     try:
         yield

@@ -1,7 +1,7 @@
 zarrops:
   split-every: 8            # results merged by one task of the tree
   batch-size: 32 MiB        # decoded bytes that one task reads or writes
-  task-memory: 128 MiB      # running state of one task
+  task-memory: 128 MiB      # what one task holds
   min-compile-size: 32 MiB  # a smaller job does not load Numba
   scratch: null             # where a change of layout spills; null: a write's work area, or Dask's temporary directory
   device: auto              # auto: where the block lives; cpu; gpu: upload host blocks too

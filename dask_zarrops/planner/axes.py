@@ -35,7 +35,7 @@ class AxisCuts:
         self.most = max(1, length // (_TASK_OVER_LEAD * lead)) if lead else length
         """With more pieces than this, each task would spend too long on what comes before its own."""
         self._firsts = [0, *accumulate(along.size for _, along in self._stretches)]
-        self._reach = max(along.reach for _, along in stretches)
+        self.unit_extent = max(along.reach for _, along in stretches)
         self.units = self._firsts[-1]
         self.together = self.units
         self.pieces = 1
@@ -46,7 +46,7 @@ class AxisCuts:
 
     @property
     def extent(self) -> int:
-        return min(self._length, -(-self.together * self._reach // self.pieces))
+        return min(self._length, -(-self.together * self.unit_extent // self.pieces))
 
     def halve(self) -> None:
         if self.together > 1:

@@ -49,9 +49,12 @@ def share(total: int, count: int, number: int) -> range:
 
 
 def partitioned(
-    plan: Plan, state_bytes: StateBytes, holds_values: bool, settings: Settings
+    plan: Plan, state_bytes: StateBytes, max_bytes: int, holds_values: bool, settings: Settings
 ) -> Partition:
-    """The boxes of a plan's tasks. A state that ``holds_values`` is cut only along the kept axes."""
+    """The boxes of a plan's tasks. A state that ``holds_values`` is cut only along the kept axes.
+
+    A state has at most ``max_bytes``, unless that would mean cutting through chunks for a single result.
+    """
     numbered = [] if (count := plan.aggregations[0].groups) is None else [count]
     if not plan.segments:
         return Partition(tuple((0, length) for length in (*plan.shape, *numbered)))
@@ -62,7 +65,9 @@ def partitioned(
     cutter = _Cutter([*axes, groups] if groups else axes, state_bytes)
     work = sum(_work_bytes(windows_of(segment, settings)) for segment in plan.segments)
     target = batch_count(work, prod(axis.units for axis in axes), settings.batch_bytes)
-    max_bytes = settings.task_bytes
+    one_chunk = (*(axis.unit_extent for axis in axes), *numbered)
+    one_result = state_bytes(one_chunk) // len(plan.aggregations)
+    max_bytes = max(max_bytes, min(one_result, settings.task_bytes))
     if holds_values:  # Sorting takes longer than decoding twice, so it is shared.
         max_bytes = min(max_bytes, max(settings.batch_bytes // 4, cutter.state() * 3 // 5))
         groups = None

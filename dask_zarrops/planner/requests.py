@@ -23,6 +23,7 @@ from dask_zarrops.plan.nodes.rolling import Rolling
 from dask_zarrops.plan.sources import Chunks, Computed, DaskBlocks
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.planner.axes import windows_of
+from dask_zarrops.planner.costs.footprint import task_bytes
 from dask_zarrops.planner.costs.traffic import visits_of_scan
 from dask_zarrops.planner.costs.visits import Traffic, Visited, stored_traffic
 from dask_zarrops.planner.operands import BlockKey, operand_keys
@@ -30,6 +31,9 @@ from dask_zarrops.planner.partition import halved_until, partitioned, slabs_for
 from dask_zarrops.planner.windows import Windows
 from dask_zarrops.reducers.base import VALUES, Result, Statistic
 from dask_zarrops.storage.grid import Region
+
+_SMALL_STATE = 32
+"""A state that is this many times smaller than ``task-memory`` is not worth cutting further."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,7 +175,8 @@ class Scan:
     @property
     def merge_width(self) -> int:
         """Narrower than ``split-every`` where the states are large."""
-        fits = self.settings.batch_bytes // max(1, 4 * self.state_bytes)
+        room = min(self.settings.batch_bytes, self.settings.task_bytes)
+        fits = room // max(1, 4 * self.state_bytes)
         return max(2, min(self.settings.split_every, fits))
 
     def shares(self) -> Iterator[list[Shape]]:
@@ -200,7 +205,25 @@ class Scan:
 
 
 def scan_for(requests: Sequence[Request]) -> Scan:
-    """Choose the tasks' boxes and kernels, for requests of one shape and the same settings."""
+    """Choose the tasks' boxes and kernels, for requests of one shape and the same settings.
+
+    The states are halved until they fit ``task-memory`` beside what a task reads or merges. Where the
+    chunks alone are too large for that, they keep their size.
+    """
+    most, statistics = requests[0].settings.task_bytes, [r.statistic for r in requests]
+    first = scan = _scan_with(requests, most)
+    if scan.state_bytes <= most // _SMALL_STATE or any(own.held_bytes for own in statistics):
+        return scan
+    max_bytes = scan.state_bytes
+    while task_bytes(scan, statistics) > most:
+        if max_bytes <= most // _SMALL_STATE:
+            return first
+        max_bytes //= 2
+        scan = _scan_with(requests, max_bytes)
+    return scan
+
+
+def _scan_with(requests: Sequence[Request], max_state_bytes: int) -> Scan:
     plan, settings = Plan(tuple(r.aggregation for r in requests)), requests[0].settings
 
     def state_bytes(shape: Shape) -> int:
@@ -223,7 +246,7 @@ def scan_for(requests: Sequence[Request]) -> Scan:
             partition = halved_until(slabs, kept, state_bytes, settings.task_bytes)
     else:
         holds_values = all(request.statistic.held_bytes for request in requests)
-        partition = partitioned(plan, state_bytes, holds_values, settings)
+        partition = partitioned(plan, state_bytes, max_state_bytes, holds_values, settings)
         if held and stored_traffic(visits_of_scan(plan, partition, settings)).is_excessive(
             2 * settings.task_bytes
         ):

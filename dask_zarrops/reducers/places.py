@@ -92,16 +92,17 @@ class Locator(DenseReducer[Leaders]):
             is_ahead |= is_nan & ~was_nan
             is_tied |= is_nan & was_nan
         is_ahead |= is_tied & (other.places < state.places)
-        np.copyto(state.values, other.values, where=is_ahead)
-        np.copyto(state.places, other.places, where=is_ahead)
+        if is_ahead.any():  # A masked copy branches on each cell, and takes three times as long.
+            state.values[...] = np.where(is_ahead, other.values, state.values)
+            state.places[...] += is_ahead * (other.places - state.places)
         np.logical_or(state.has_number, other.has_number, out=state.has_number)
 
 
 @dataclass(frozen=True)
 class PlaceOfExtreme(Statistic):
     reducer: Locator
-    when_empty: str
-    """The message of the error for a cell without values."""
+    when_empty: str | None
+    """The message of the error for a cell without values, or None to give its first place."""
 
     @property
     def label(self) -> str:
@@ -112,6 +113,6 @@ class PlaceOfExtreme(Statistic):
 
     def result(self, progress: Progress) -> Result:
         leaders = progress.of(Locator)
-        if not leaders.has_number.all():
+        if self.when_empty and not leaders.has_number.all():
             raise ValueError(self.when_empty)
         return Result({VALUES: leaders.places})

@@ -110,32 +110,23 @@ class Mean(Statistic):
     of: DType
     """The dtype of the values times their weights."""
     is_weighted: bool = False
-    is_short: bool = False
-    """Whether each cell's count fits 32 bits. That shrinks large states, as of a climatology."""
+    most_values: int | None = None
+    """A bound on the number in a cell. With one, the state is as narrow as is still exact, which
+    matters where there are many cells, as in a coarsening or a climatology."""
 
     label = "mean"
 
     def first(self) -> Reducers:
         # 64 bits hold the exact sum of 2**47 narrow integers, and adding them is quicker.
-        exact = is_narrow(self.of) and not self.is_weighted
-        dtype = accumulator_for(self.of, *[] if exact else [np.dtype(float)])
-        is_narrowed = self.is_short and not self.is_weighted and dtype == np.float64
-        return (Adder(dtype, self.nans, np.dtype(np.int32) if is_narrowed else dtype),)
+        is_exact = is_narrow(self.of) and not self.is_weighted
+        totals = weights = accumulator_for(self.of, *[] if is_exact else [np.dtype(float)])
+        if self.most_values is not None and not self.is_weighted:
+            weights = np.min_scalar_type(self.most_values)
+            totals = (is_exact and narrowest_for_sum(self.of, self.most_values)) or totals
+        return (Adder(totals, self.nans, weights),)
 
     def result(self, progress: Progress) -> Result:
         totals, weights = progress.of(Adder)
         assert weights is not None
         means = np.empty(totals.shape, self.dtype)  # With no temporary array in 64 bits.
         return Result({VALUES: np.divide(totals, weights, out=means, casting="unsafe")})
-
-
-@dataclass(frozen=True)
-class WindowMean(Mean):
-    """A coarsening has nearly as many cells as values, so its state is as narrow as is still exact."""
-
-    size: int = 1
-    """The number of values in a window."""
-
-    def first(self) -> Reducers:
-        narrow = narrowest_for_sum(self.of, self.size) if is_narrow(self.of) else None
-        return (Adder(narrow or np.dtype(float), self.nans, np.min_scalar_type(self.size)),)

@@ -126,19 +126,20 @@ def test_sliding_windows(min_compile, name, window):
 @pytest.mark.parametrize("use_bottleneck", [False, True])
 @pytest.mark.parametrize("name", ["mean", "var"])
 @pytest.mark.parametrize("outlier", [np.inf, 1e300, np.nan])
+@pytest.mark.parametrize("series", [2, 16])
 def test_an_outlier_reaches_only_its_own_windows(
-    plugin, min_compile, use_bottleneck, name, outlier
+    plugin, min_compile, use_bottleneck, name, outlier, series
 ):
     if use_bottleneck:
         pytest.importorskip("bottleneck")
-    values = 1e6 + np.random.default_rng(0).random((5000, 1, 8))
+    values = 1e6 + np.random.default_rng(0).random((5000, 1, series))
     expected = getattr(np, name)(np.lib.stride_tricks.sliding_window_view(values, 7, 0), -1)
     values[100] = outlier
     with (
         xr.set_options(use_bottleneck=use_bottleneck),
         dask.config.set({"zarrops.min-compile-size": min_compile}),
     ):
-        found = getattr(labelled(values, (2500, 1, 8)).rolling(time=7), name)().values[6:]
+        found = getattr(labelled(values, (2500, 1, series)).rolling(time=7), name)().values[6:]
     reached = np.isin(np.arange(len(found)), range(94, 101))
     np.testing.assert_allclose(found[~reached], expected[~reached], rtol=1e-8)
     assert not (found[reached] < 1e299).any()

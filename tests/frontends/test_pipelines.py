@@ -275,6 +275,16 @@ def test_variables_under_one_mask_share_it_only_as_far_as_they_fit():
     assert max(scan.shared_with for scan in scans) > 1
 
 
+@pytest.mark.parametrize("count", [2, 7, 20])
+def test_maps_that_share_a_read_stay_within_task_memory(count):
+    x = empty((400, 1024, 1024), (10, 256, 256))
+    maps = [(x > level).sum(axis=0) for level in range(count)]
+    with dask.config.set({"zarrops.task-memory": "32 MiB"}):
+        scans = [report.scans[0] for report in zo.explain(*maps).results]
+    assert {scan.shared_with for scan in scans} == {count - 1}
+    assert all(scan.bytes_per_task <= 32 << 20 for scan in scans)
+
+
 def test_a_viewers_cache_keeps_whole_chunks(plugin):
     pytest.importorskip("cachey")
     from dask.cache import Cache

@@ -10,7 +10,9 @@ from dask_zarrops.kernels.generic import along as generic
 from dask_zarrops.kernels.generic.cells import SHORT_ROW
 from dask_zarrops.kernels.rolling import RollingStatistic
 
-_OPERATIONS = {"sum": loops.ADD, "mean": loops.ADD, "min": loops.LEAST, "max": loops.GREATEST}
+_FEW_LINES = 8
+"""With fewer, starting a vector loop for each row takes longer than going down each line by itself."""
+_IS_GREATEST = {"sum": None, "mean": None, "min": False, "max": True}
 
 
 class Roller:
@@ -31,11 +33,14 @@ class Roller:
     def __call__(self, position: int, rows: HostArray) -> HostArray:
         statistic, out = self._statistic, np.empty_like(rows)
         common = _read_only(rows), out, position, self._ring, self._heads, statistic.skipna
+        are_few = rows.shape[1] < _FEW_LINES
         if statistic.kind == "var":
-            loops.roll_variances(*common, statistic.min_count, float(statistic.ddof))
+            loop = loops.roll_each_variance if are_few else loops.roll_variances
+            loop(*common, statistic.min_count, float(statistic.ddof))
         else:
             counting = self._valid, self._counts, statistic.min_count, statistic.kind == "mean"
-            loops.roll(*common, _OPERATIONS[statistic.kind], statistic.identity, *counting)
+            loop = loops.roll_each if are_few else loops.roll
+            loop(*common, _IS_GREATEST[statistic.kind], statistic.identity, *counting)
         return out
 
 

@@ -17,17 +17,17 @@ import numpy as np
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.kernels.cpu.compiling import compiled
 
-ADD, LEAST, GREATEST = range(3)
-
 _STRIP = 1024
 _u = np.uint64
 
 
-@compiled(inline="always")
-def _merged(one: Any, other: Any, operation: int) -> Any:
-    is_ahead = other > one if operation == GREATEST else other < one
-    extreme = other if is_ahead | (other != other) else one
-    return one + other if operation == ADD else extreme
+@compiled()
+def _merged(one: Any, other: Any, greatest: bool | None) -> Any:
+    """None adds. Numba compiles that case by itself, without the comparisons."""
+    if greatest is None:
+        return one + other
+    is_ahead = other > one if greatest else other < one
+    return other if is_ahead | (other != other) else one
 
 
 @compiled(error_model="numpy")
@@ -38,7 +38,7 @@ def roll(
     ring: HostArray,
     heads: HostArray,
     skipna: bool,
-    operation: int,
+    greatest: bool | None,
     identity: Any,
     valid: HostArray | None,
     counts: HostArray | None,
@@ -54,9 +54,9 @@ def roll(
                 value = rows[row, i]
                 value = identity if skipna & (value != value) else value
                 ring[slot, i] = value
-                heads[i] = _merged(heads[i], value, operation)
+                heads[i] = _merged(heads[i], value, greatest)
             for i in range(first, stop):
-                out[row, i] = _merged(heads[i], ring[slot + 1, i], operation)
+                out[row, i] = _merged(heads[i], ring[slot + 1, i], greatest)
             if counts is not None and valid is not None:
                 for i in range(first, stop):
                     is_valid = np.uint8((rows[row, i] == rows[row, i]) | (not skipna))
@@ -67,23 +67,65 @@ def roll(
                     out[row, i] = out.dtype.type(np.nan) if counts[i] < min_count else total
             slot += 1
             if slot == length:
-                _make_tails(ring, heads, first, stop, operation, identity)
+                _make_tails(ring, heads, first, stop, greatest, identity)
                 slot = 0
 
 
 @compiled()
 def _make_tails(
-    ring: HostArray, heads: HostArray, first: Any, stop: Any, operation: int, identity: Any
+    ring: HostArray, heads: HostArray, first: Any, stop: Any, greatest: bool | None, identity: Any
 ) -> None:
     """The heads, which may be wider than the ring, hold the running tail, and then start afresh."""
     for i in range(first, stop):
         heads[i] = identity
     for slot in range(len(ring) - 2, 0, -1):
         for i in range(first, stop):
-            heads[i] = _merged(heads[i], ring[slot, i], operation)
+            heads[i] = _merged(heads[i], ring[slot, i], greatest)
             ring[slot, i] = heads[i]
     for i in range(first, stop):
         heads[i] = identity
+
+
+@compiled(error_model="numpy")
+def roll_each(
+    rows: HostArray,
+    out: HostArray,
+    position: int,
+    ring: HostArray,
+    heads: HostArray,
+    skipna: bool,
+    greatest: bool | None,
+    identity: Any,
+    valid: HostArray | None,
+    counts: HostArray | None,
+    min_count: int,
+    is_mean: bool,
+) -> None:
+    """As ``roll``, down one column at a time with its head in a register, for when there are few."""
+    length, empty = _u(len(ring) - 1), heads.dtype.type(identity)
+    for i in range(_u(rows.shape[1])):
+        slot, head, count = _u(position) % length, heads[i], 0 if counts is None else counts[i]
+        for row in range(_u(len(rows))):
+            is_valid = (rows[row, i] == rows[row, i]) | (not skipna)
+            ring[slot, i] = value = rows[row, i] if is_valid else identity
+            head = heads.dtype.type(_merged(head, value, greatest))
+            total = out.dtype.type(_merged(head, ring[slot + _u(1), i], greatest))
+            out[row, i] = total
+            if valid is not None:
+                count += np.int32(is_valid) - np.int32(valid[slot, i])
+                valid[slot, i] = is_valid
+                mean = total / out.dtype.type(count if is_mean else 1)
+                out[row, i] = out.dtype.type(np.nan) if count < min_count else mean
+            slot += _u(1)
+            if slot == length:
+                tail, head, slot = empty, empty, _u(0)
+                for back in range(length - _u(1)):
+                    at = length - _u(1) - back
+                    tail = heads.dtype.type(_merged(tail, ring[at, i], greatest))
+                    ring[at, i] = tail
+        heads[i] = head
+        if counts is not None:
+            counts[i] = count
 
 
 @compiled(inline="always", error_model="numpy")
@@ -141,6 +183,39 @@ def _pool_tails(ring: HostArray, heads: HostArray, first: Any, stop: Any) -> Non
             counts[slot, i], means[slot, i], squares[slot, i] = _pooled(tail, lone)
     for i in range(first, stop):
         heads[0, i] = heads[1, i] = heads[2, i] = 0.0
+
+
+@compiled(error_model="numpy")
+def roll_each_variance(
+    rows: HostArray,
+    out: HostArray,
+    position: int,
+    ring: HostArray,
+    heads: HostArray,
+    skipna: bool,
+    min_count: int,
+    ddof: float,
+) -> None:
+    """As ``roll_variances``, down one column at a time."""
+    length, one = _u(ring.shape[1] - 1), _u(1)
+    for i in range(_u(rows.shape[1])):
+        slot, head = _u(position) % length, (heads[0, i], heads[1, i], heads[2, i])
+        for row in range(_u(len(rows))):
+            is_valid = (rows[row, i] == rows[row, i]) | (not skipna)
+            value = np.float64(rows[row, i]) if is_valid else 0.0
+            lone = np.float64(is_valid), value, value - value
+            ring[0, slot, i], ring[1, slot, i], ring[2, slot, i] = lone
+            head, slot = _pooled(head, lone), slot + one
+            count, _, spread = _pooled((ring[0, slot, i], ring[1, slot, i], ring[2, slot, i]), head)
+            is_known = (count >= min_count) & (count >= ddof)
+            out[row, i] = spread / (count - ddof) if is_known else np.nan
+            if slot == length:
+                tail, head, slot = lone, (0.0, 0.0, 0.0), _u(0)
+                for back in range(_u(2), length):
+                    at = length - back
+                    tail = _pooled(tail, (ring[0, at, i], ring[1, at, i], ring[2, at, i]))
+                    ring[0, at, i], ring[1, at, i], ring[2, at, i] = tail
+        heads[0, i], heads[1, i], heads[2, i] = head
 
 
 @compiled()

@@ -1,20 +1,22 @@
 """The memory that a task of a scan needs."""
 
 from math import ceil, log, prod
+from typing import TYPE_CHECKING
 
 from dask_zarrops.kernels.blocks import is_narrow
 from dask_zarrops.kernels.counter import table_bytes
 from dask_zarrops.plan.aggregations import PlanSegment
 from dask_zarrops.plan.expressions import Input, call_count
 from dask_zarrops.plan.sources import Node
-from dask_zarrops.planner.requests import Request, Scan
 from dask_zarrops.planner.windows import Windows, reads_for
 from dask_zarrops.reducers.base import Statistic
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
-from dask_zarrops.storage.backends.local import LocalBackend
 from dask_zarrops.storage.backends.store import MAX_BYTES_IN_FLIGHT
 from dask_zarrops.storage.codecs.shards import MAX_LOCAL_BYTES
+
+if TYPE_CHECKING:
+    from dask_zarrops.planner.requests import Request, Scan
 
 STRIP_BYTES = 1 << 20
 """Expressions run on this much of each array at a time, so that their results stay in the cache."""
@@ -26,7 +28,7 @@ MAX_TABLES = 64
 """The most cells of a task that may each count their 8- or 16-bit values in a table."""
 
 
-def task_bytes(scan: Scan, statistics: list[Statistic]) -> int:
+def task_bytes(scan: "Scan", statistics: list[Statistic]) -> int:
     """The most that a task holds: one that reads, or one that merges.
 
     It includes a thread's share of the states that wait in the tree.
@@ -60,7 +62,7 @@ def task_bytes(scan: Scan, statistics: list[Statistic]) -> int:
     return waiting + max(state + tables + working + resident, (width + 1) * state)
 
 
-def shared_bytes(request: Request) -> dict[str, int]:
+def shared_bytes(request: "Request") -> dict[str, int]:
     """Return what a task holds for each of a request's sources, which others may share, and its tables."""
     settings, aggregation = request.settings, request.aggregation
     held: dict[str, int] = {}
@@ -115,7 +117,7 @@ def _buffer_bytes(given: Input) -> int:
     if not isinstance(source, StoredArray):
         return 0
     layout = source.layout
-    if isinstance(source.location, LocalBackend):
+    if not source.location.is_remote:
         fetched = min(layout.object_bytes, MAX_LOCAL_BYTES) if layout.sharding else 0
     else:
         most = grid.cell_total(given.region, layout.chunk_shape) * layout.chunk_bytes

@@ -224,17 +224,21 @@ class ReadRewriter:
         reads = {other for other in within if may_read_zarr(draft.layers[other])}
         if self._is_shared(name, {n for n in within if draft.needs[n] or n in reads}, within):
             return False
-        rechunks = [other for other in within if str(other).startswith("rechunk-")]
-        # A later rechunk may put together again what an earlier one has cut.
-        is_cut = len(rechunks) == 1 and self._cuts_through_chunks(rechunks[0])
-        return reads <= self._foldable and not is_cut
+        rechunks = {other for other in within if str(other).startswith("rechunk-")}
+        return reads <= self._foldable and not self._cut_through_chunks(rechunks)
 
-    def _cuts_through_chunks(self, name: str) -> bool:
-        """For a rechunk, found from what it declares, which is far sooner than from its tasks."""
-        declared = self._draft.layers[name].collection_annotations
-        if not declared or len(self._draft.needs[name]) != 1:
+    def _cut_through_chunks(self, rechunks: set[str]) -> bool:
+        """For the stages of one rechunk, found from what they declare, far sooner than from their tasks.
+
+        Of several rechunks, a later one may put together again what an earlier one has cut.
+        """
+        inputs = {name for rechunk in rechunks for name in self._draft.needs[rechunk]}
+        if len(inputs - rechunks) != 1 or len(rechunks - inputs) != 1:
             return False
-        source = self._tracer.trace(*self._draft.needs[name])
+        (last,) = rechunks - inputs
+        if not (declared := self._draft.layers[last].collection_annotations):
+            return False
+        source = self._tracer.trace(*inputs - rechunks)
         fits = tuple(map(sum, declared["chunks"])) == source.view.shape
         return fits and self._decodes_more(source, BlockGrid.side_by_side(declared["chunks"]))
 

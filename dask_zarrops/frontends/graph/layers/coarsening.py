@@ -14,7 +14,7 @@ from dask_zarrops.kernels.batches import NaNs
 from dask_zarrops.kernels.blocks import DType, Shape
 from dask_zarrops.reducers.base import Statistic
 from dask_zarrops.reducers.extremes import Extreme, Greatest, Least
-from dask_zarrops.reducers.sums import Sum, WindowMean
+from dask_zarrops.reducers.sums import Mean, Sum
 
 Kind: TypeAlias = Literal["mean", "sum", "min", "max"]
 
@@ -52,7 +52,7 @@ class WindowReduction(NamedTuple):
         if not (_is_plain(dtype) and (dtype.kind == "f" or adds_integers)):
             return None
         return (
-            Sum(dtype, nans) if self.kind == "sum" else WindowMean(dtype, nans, values, size=size)
+            Sum(dtype, nans) if self.kind == "sum" else Mean(dtype, nans, values, most_values=size)
         )
 
 

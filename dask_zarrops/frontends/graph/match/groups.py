@@ -101,7 +101,7 @@ def _statistic(
     if name == "sum":
         return Sum(dtype, nans)
     if name == "mean":
-        return Mean(dtype, nans, view.dtype, is_short=prod(view.shape[len(found.kept) :]) < 2**31)
+        return Mean(dtype, nans, view.dtype, most_values=prod(view.shape[len(found.kept) :]))
     if name in ("var", "std"):
         return Variance(dtype, skipna, options.get("ddof", 0), 0, name == "std")
     if name in ("any", "all") and view.dtype != bool:

@@ -1,18 +1,37 @@
 """Recognising stock Dask's ``argmin`` and ``argmax``, and their nan forms."""
 
+import operator
+from contextlib import suppress
 from functools import partial
 from itertools import accumulate, product
 from typing import Any, NamedTuple
 
+import numpy as np
 from dask.array import chunk, reductions
 from dask.highlevelgraph import HighLevelGraph
 
 from dask_zarrops.config import Settings
-from dask_zarrops.frontends.graph.layers.trees import Tree, levels_at, merges_in, unrecognised
+from dask_zarrops.frontends.graph.layers.trees import (
+    Tree,
+    check_options,
+    levels_at,
+    merges_in,
+    tree_at,
+    unrecognised,
+)
 from dask_zarrops.frontends.graph.match.matches import Fusion, Match, Sources, in_given_order
-from dask_zarrops.frontends.graph.tasks import Unfusable, call_of, unwrapped
+from dask_zarrops.frontends.graph.match.simplify import arguments_of, inside
+from dask_zarrops.frontends.graph.tasks import (
+    Unfusable,
+    blockwise_call,
+    call_of,
+    plain_layer,
+    unwrapped,
+)
 from dask_zarrops.plan.aggregations import Terms
-from dask_zarrops.plan.sources import Chunks
+from dask_zarrops.plan.expressions import Call, Constant, Input
+from dask_zarrops.plan.sources import Chunks, Computed
+from dask_zarrops.plan.views import ArrayView, applied
 from dask_zarrops.planner.requests import Field, Output, Request
 from dask_zarrops.reducers.places import Locator, PlaceOfExtreme
 
@@ -70,11 +89,49 @@ def _fused(
     _check_offsets(graph.layers[tree.bottom], tree, lineage.chunks)
     view, search = lineage.view, _SEARCHES[tree.first.arguments]
     locator = Locator(view.dtype, search.is_greatest, search.skipna, view.shape, tree.axes)
-    statistic = PlaceOfExtreme(locator, "All NaN slice encountered")
-    request = Request(in_given_order(Terms((view,)), tree.kept), statistic, settings)
+    unguarded = search.skipna and _without_guard(graph, tree, view, sources)
+    statistic = PlaceOfExtreme(locator, None if unguarded else "All NaN slice encountered")
+    request = Request(in_given_order(Terms((unguarded or view,)), tree.kept), statistic, settings)
     finish = Field(new_axes=tree.axes if tree.keepdims else ())
     chunks = tuple(lineage.chunks[axis] for axis in tree.kept)
     return Fusion(Output(name, request, finish, chunks, tree.key_axes), lineage.reads)
+
+
+def _without_guard(
+    graph: HighLevelGraph, tree: Tree, view: ArrayView, sources: Sources
+) -> ArrayView | None:
+    """Return ``x``, if the view is ``where(~isnan(x).all(axis), x, 0)``, as in xarray's ``idxmax``.
+
+    A series of zeros has its extreme in the first place, and so has one of NaN that is skipped. So the
+    search need not wait for that reduction, and can share its read.
+    """
+    condition, _, filler = arguments_of(view.largest.expression, np.where) or (None, None, None)
+    if not (isinstance(condition, Input) and isinstance(condition.source, Computed)):
+        return None
+    if not (isinstance(filler, Constant) and filler.value == 0):
+        return None
+    with suppress(Unfusable):
+        negation = blockwise_call(plain_layer(graph, condition.source.token))
+        if negation.function is not operator.invert or not negation.arguments[0].name.startswith(
+            "all-aggregate-"
+        ):
+            return None
+        guard = tree_at(graph, negation.arguments[0].name)
+        check_options(guard)
+        if (guard.first.function, guard.axes, guard.keepdims) != (chunk.all, tree.axes, False):
+            return None
+        flags = sources.trace(guard.source)
+        guard.check((chunk.all,), flags.block_counts)
+        tested = inside(flags.view, lambda step: next(iter(arguments_of(step, np.isnan)), None))
+        if not tested or (tested.shape, tested.dtype) != (view.shape, view.dtype):
+            return None
+        has_values = ArrayView.of(condition.source).spread(
+            [tree.kept.index(a) if a in tree.kept else None for a in range(tree.ndim)], view.shape
+        )
+        assert isinstance(view.largest.expression, Call)
+        again = applied(view.largest.expression.operation, has_values, tested, filler)
+        return tested if again.token == view.token and not flags.reorderings else None
+    return None
 
 
 def _check_offsets(layer: Any, tree: Tree, chunks: Chunks) -> None:

@@ -17,7 +17,7 @@ _NOT = (operator.invert, np.invert, np.logical_not)
 
 def without_zeroed_nans(view: ArrayView) -> ArrayView | None:
     """``x``, if the view is ``x`` with zero for NaN, as xarray's sums and ``fillna(0)`` make it."""
-    found = _inside(view, lambda expression: before_filling(expression, 0))
+    found = inside(view, lambda expression: before_filling(expression, 0))
     return found if found and found.dtype == view.dtype and view.dtype.kind == "f" else None
 
 
@@ -35,7 +35,7 @@ def before_filling(expression: Expr, fill: object) -> Expr | None:
 
 def tested_for_nan(view: ArrayView) -> ArrayView | None:
     """``x``, if the view is ``~isnan(x)``, whose sum is how xarray counts."""
-    found = _inside(view, before_testing)
+    found = inside(view, before_testing)
     return found if found and found.dtype.kind == "f" else None
 
 
@@ -60,7 +60,7 @@ def with_where(terms: Terms[ArrayView]) -> Terms[ArrayView]:
         return inner
 
     (view,) = terms.columns
-    condition, values = _inside(view, argument(0)), _inside(view, argument(1))
+    condition, values = inside(view, argument(0)), inside(view, argument(1))
     if condition and values and (condition.dtype, values.dtype) == (np.dtype(bool), view.dtype):
         return replace(terms, columns=(values,), where=condition)
     return terms
@@ -68,7 +68,7 @@ def with_where(terms: Terms[ArrayView]) -> Terms[ArrayView]:
 
 def without_widening(view: ArrayView) -> ArrayView:
     """For a sum of integers, as in ``count_nonzero``: the values before a cast that changes none."""
-    found = _inside(
+    found = inside(
         view, lambda expression: next(iter(arguments_of(expression, chunk.astype)), None)
     )
     is_safe = found and view.dtype.kind in "iu" and np.can_cast(found.dtype, view.dtype)
@@ -82,7 +82,7 @@ def arguments_of(expression: Expr, *functions: object) -> tuple[Expr, ...]:
     return ()
 
 
-def _inside(view: ArrayView, inner: Callable[[Expr], Expr | None]) -> ArrayView | None:
+def inside(view: ArrayView, inner: Callable[[Expr], Expr | None]) -> ArrayView | None:
     """A part of each segment's expression, if all have one, and of one dtype."""
     segments = []
     for segment in view.segments:

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import cache
-from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -40,8 +39,6 @@ from dask_zarrops.storage.grid import whole
 if TYPE_CHECKING:
     from dask_zarrops.frontends.graph.tracing.tracer import Tracer
 
-_FEW_SERIES = 8
-"""Our loops go across the series of a chunk, and need this many to beat one that goes along each."""
 _ROOT = Operation(np.sqrt, "sqrt")
 
 
@@ -139,9 +136,6 @@ def by_bottleneck(tracer: "Tracer", name: str, trimming: dict[str, Any]) -> Line
     view, options = source.view, call.keywords
     axis = range(len(view.shape))[options.get("axis", -1)]
     if moving:
-        chunk_shape = view.chunk_shape()
-        if prod(chunk_shape) < _FEW_SERIES * chunk_shape[axis]:
-            raise Unfusable("bottleneck is as fast for so few series")
         statistic = windows.statistic_of_bottleneck(moving, options, view.dtype)
         view, lead = _rolled(tracer, view, axis, statistic), statistic.length - 1
         view = applied(_ROOT, view) if moving == "move_std" else view
