@@ -354,12 +354,29 @@ def test_argmax_of_device_blocks(cupy):
 
 
 @pytest.mark.parametrize("name", ["idxmin", "idxmax"])
-def test_coordinates_of_extremes(name):
-    lazy = getattr(labelled(with_gaps()), name)("time")
+@pytest.mark.parametrize("dimension", ["time", "lat"])
+def test_coordinates_of_extremes_take_one_pass(name, dimension):
+    array, store = watched(with_gaps(), CHUNKS)
+    lazy = getattr(labelled(with_gaps()).copy(data=da.from_zarr(array)), name)(dimension)
     expected = lazy.compute()
+    store.reset()
     with zo.enable():
         assert zo.explain(lazy.data).results[0].reasons == ()
         xr.testing.assert_identical(lazy.compute(), expected)
+    assert store.passes == 1
+
+
+@pytest.mark.parametrize(
+    "guard",
+    [
+        lambda x: ~da.isnan(x).any(axis=0),
+        lambda x: ~da.isnan(x[::-1, ::-1]).all(axis=0),
+        lambda x: ~da.isinf(x).all(axis=0) & (x[0] > 0),
+    ],
+)
+def test_other_guards_than_idxmaxs_are_kept(guard):
+    x = da.from_zarr(saved({}, with_gaps(), CHUNKS))
+    assert_fused_like_stock([da.nanargmax(da.where(guard(x), x, 0), axis=0)], may_refuse=True)
 
 
 @pytest.mark.parametrize("dtype", ["f8", "i2"])

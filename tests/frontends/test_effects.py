@@ -5,6 +5,7 @@ import os
 
 import dask
 import dask.array as da
+import numba
 import numpy as np
 import pytest
 import scipy.ndimage
@@ -58,6 +59,14 @@ def disguised_as_numpys(target):
     return put
 
 
+def through_numba(target):
+    def put(block, span):
+        target[span] = block
+
+    compiled = numba.jit(put, forceobj=True)
+    return lambda block, block_info=None: compiled(block, span_of(block_info)) or block
+
+
 class ByAnObject:
     def __init__(self, target):
         self.put = target.__setitem__
@@ -69,7 +78,10 @@ class ByAnObject:
 
 @pytest.mark.parametrize(
     "writer",
-    [by_a_closure, by_a_path_from_the_environment, by_an_import, disguised_as_numpys, ByAnObject],
+    [
+        *(by_a_closure, by_a_path_from_the_environment, by_an_import),
+        *(disguised_as_numpys, through_numba, ByAnObject),
+    ],
 )
 @pytest.mark.parametrize(
     "change",
@@ -120,7 +132,13 @@ def test_a_function_that_waits_for_every_scan_stops_none(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "function", [np.sort, lambda block: np.tanh(block) * 2, scipy.ndimage.laplace]
+    "function",
+    [
+        np.sort,
+        lambda block: np.tanh(block) * 2,
+        scipy.ndimage.laplace,
+        numba.njit(lambda block: block + 1),
+    ],
 )
 def test_a_function_that_can_reach_no_store_does_not_stop_a_second_read(tmp_path, function):
     x = da.from_zarr(saved(tmp_path, VALUES, (8,)))

@@ -27,6 +27,7 @@ pytestmark = pytest.mark.filterwarnings(
 )  # Stock's, of series that are all NaN.
 
 DAYS = 400
+FAIR_REASONS = "steps along an axis in a row", "each block waits only for its own result"
 
 
 @fuzzed(
@@ -40,7 +41,9 @@ def test_random_pipelines(stored, data):
         patch.setattr(cost, "_PLANNING", 0)
         # An unknown function is not fused if it would be called twice for a block.
         has_function = any("plus_neighbours" in name for r in results for name in r.dask.layers)
-        assert_fused_like_stock(results, may_refuse=has_function, decodes_as_explained=True)
+        text = repr(zo.explain(*results))
+        may_refuse = has_function or any(reason in text for reason in FAIR_REASONS)
+        assert_fused_like_stock(results, may_refuse=may_refuse, decodes_as_explained=True)
 
 
 @pytest.fixture
@@ -283,6 +286,14 @@ def test_maps_that_share_a_read_stay_within_task_memory(count):
         scans = [report.scans[0] for report in zo.explain(*maps).results]
     assert {scan.shared_with for scan in scans} == {count - 1}
     assert all(scan.bytes_per_task <= 32 << 20 for scan in scans)
+
+
+def test_a_node_that_two_carried_boxes_use_is_counted_for_each():
+    x = da.from_zarr(saved({}, np.ones((3, 5, 7)), (9, 9, 2))).prod(1, keepdims=True)
+    twice = da.concatenate([x, x + 1], 1).cumsum(0).cumprod(0)
+    with dask.config.set({"zarrops.batch-size": 16}), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cost, "_NEGLIGIBLE", inf)
+        assert_fused_like_stock([twice.var((0, 1))], may_refuse=True, decodes_as_explained=True)
 
 
 def test_a_viewers_cache_keeps_whole_chunks(plugin):

@@ -5,6 +5,7 @@ import warnings
 import dask
 import dask.array as da
 import numpy as np
+import xarray as xr
 from dask.array.lib.stride_tricks import sliding_window_view
 from hypothesis import strategies as st
 
@@ -159,8 +160,36 @@ def _assigned(draw, x, axis):
     return x + changed
 
 
+def _labelled(x):
+    return xr.DataArray(x, dims=list(range(x.ndim)))
+
+
+def _filled(draw, x, axis):
+    gaps = _labelled(da.where(x % 3 == 0, np.nan, x % 1000))
+    fill = draw(st.sampled_from([gaps.ffill, gaps.bfill]))
+    with xr.set_options(use_bottleneck=True, use_numbagg=False):
+        return fill(axis, draw(st.sampled_from([None, 1, 2]))).fillna(7).data.astype("i8")
+
+
+def _multiplied(draw, x, axis):
+    signs = 1 - 2 * (x % 2)
+    return signs.cumprod(axis) if draw(st.booleans()) else signs.prod(axis, keepdims=True)
+
+
+def _correlated(x, axes):
+    return xr.corr(_labelled(x % 17), _labelled(da.where(x % 4, x % 5, np.nan)), axes).data
+
+
+def _trend(x, axes):
+    if x.ndim == 1 or x.shape[axes[0]] < 3:
+        return x.sum(axes)
+    names = [f"dim_{axis}" for axis in range(x.ndim)]
+    return xr.DataArray(x % 17 / 2, dims=names).polyfit(names[axes[0]], 1).polyfit_coefficients.data
+
+
+PIPELINE_ENDS = [da.sum, da.max, da.mean, da.var, _correlated, _trend]
 PIPELINE_STEPS = [
-    *(_rolled, _filtered, _located, _assigned),
+    *(_filled, _multiplied, _rolled, _filtered, _located, _assigned),
     lambda draw, x, axis: x.cumsum(axis),
     *(_taken, _masked, _pointed, _reduced, _less_its_reduction, _less_a_lookup, _coarsened),
     lambda draw, x, axis: da.roll(x, draw(st.integers(1, 5)), axis),
@@ -184,7 +213,7 @@ def pipelines(draw, x):
     results = []
     for end in [x, *draw(st.lists(st.sampled_from([x, *ends]), max_size=2))]:
         axes = draw(st.sets(st.integers(0, end.ndim - 1), min_size=1))
-        result = draw(st.sampled_from([da.sum, da.max, da.mean, da.var]))(end, tuple(axes))
+        result = draw(st.sampled_from(PIPELINE_ENDS))(end, tuple(axes))
         results.append(result[-1:] if result.ndim and draw(st.booleans()) else result)
     return results
 

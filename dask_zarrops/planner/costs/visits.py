@@ -87,6 +87,8 @@ class _Counts(NamedTuple):
     axes: list[_AxisCounts]
     repeats: int
     """How often it is all read, because it is broadcast."""
+    broken: frozenset[object] = frozenset()
+    """The broken lines that it is broadcast along. Reads for different boxes along those share nothing."""
     is_private: bool = False
     """Whether it shares no read with any other input, as is so behind a carried state."""
 
@@ -164,15 +166,21 @@ def _counts_of(
     counts = repeats or [len(each.starts) for each in spans]
     unused = {s.line: n for s, n in zip(spans, counts) if all(s.line != o.line for o in own)}
     times = prod(unused.values())
+    broken = frozenset(line for line in unused if isinstance(line, _BrokenLine))
     cuts = [cuts_of(source, axis) for axis in range(len(own))]
     if isinstance(source, StoredArray):
-        yield _Counts(source, list(map(_axis_counts, given.positions, own, cuts)), times)
+        yield _Counts(source, list(map(_axis_counts, given.positions, own, cuts)), times, broken)
         return
     boxes = list(map(_boxes_met, given.positions, own, cuts))
     if len({spans.line for spans in own}) < len(own):
         # Cut at the node's edges they are no longer in step, and every combination is a bound.
         boxes = [box._replace(line=(box.line, axis)) for axis, box in enumerate(boxes)]
-    mark = source.token, times, *((s.line, s.starts.tobytes(), s.stops.tobytes()) for s in boxes)
+    mark = (
+        source.token,
+        times,
+        broken,
+        *((s.line, s.starts.tobytes(), s.stops.tobytes()) for s in boxes),
+    )
     if mark in seen:
         return
     seen.add(mark)
@@ -186,7 +194,8 @@ def _counts_of(
         inner = chain(
             *(_counts_in(view, spans, seen) for view, spans in zip(source.inputs, behind))
         )
-    yield from (visits._replace(repeats=visits.repeats * times) for visits in inner)
+    for visits in inner:
+        yield visits._replace(repeats=visits.repeats * times, broken=visits.broken | broken)
 
 
 def _counts_in(view: ArrayView, spans: Sequence[Spans], seen: set[object]) -> Iterator[_Counts]:
@@ -297,7 +306,7 @@ def _add(earlier: list[_Counts], visits: _Counts) -> None:
 
 
 def _together(one: _Counts, other: _Counts) -> _Counts | None:
-    if one.is_private or other.is_private:
+    if one.is_private or other.is_private or one.broken != other.broken:
         return None
     axes, is_sparse = [], any(axis.sparse is not None for axis in (*one.axes, *other.axes))
     for ours, theirs in zip(one.axes, other.axes):

@@ -30,12 +30,12 @@ _KNOWN = {
 """Packages that only compute, but whose objects may hold functions from elsewhere."""
 _KNOWN_THROUGHOUT = {
     *("bottleneck", "cftime", "dask_image", "numbagg", "opt_einsum", "pandas"),
-    *("scipy", "skimage"),
+    *("allel", "numba", "scipy", "sgkit", "skimage", "xclim"),
 }
 _XARRAYS_LAST_STEPS = ("_dask_finalize", "_dask_postcompute")
 _MAY_DO_IO = re.compile(
     r"(open|load|save|dump|imread|imsave|read_|write|from_zarr|fromfile|tofile|memmap|store).*"
-    r"|to_(csv|hdf.*|icechunk|netcdf|npy_stack|parquet|pickle|zarr)"
+    r"|(.*_)?to_(csv|hdf.*|icechunk|netcdf|npy_stack|npz|parquet|pickle|zarr)"
     r"|__import__|config|eval|exec|getattr|globals|vars"
 )
 """The names in those packages that read or write, or that can reach anything."""

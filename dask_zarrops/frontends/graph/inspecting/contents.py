@@ -25,10 +25,12 @@ _MAX_OBJECT_ELEMENTS = 1 << 16
 _SCALARS = (int, float, complex, bytes, range, slice, np.generic, np.dtype, type(None))
 _MACHINERY = (ModuleType, FrameType, type, threading.Thread, logging.Logger)
 """Each leads to everything else in the process."""
+_COMPILED = ("CPUDispatcher", "DUFunc", "GUFunc")
+"""Numba's functions, which do what the Python function that they wrap does."""
 
 
 class _Step(Enum):
-    SKIP, TAKE, ENTER, FUNCTION, ARRAY, WEAK = range(6)
+    SKIP, TAKE, ENTER, FUNCTION, COMPILED, ARRAY, WEAK = range(7)
 
 
 def objects_in(layers: Iterable[Layer], is_wanted: Callable[[type], bool]) -> Iterator[Any]:
@@ -36,6 +38,8 @@ def objects_in(layers: Iterable[Layer], is_wanted: Callable[[type], bool]) -> It
 
     @cache
     def step_for(kind: type) -> _Step:
+        if str(kind.__module__).startswith("numba.") and kind.__name__ in _COMPILED:
+            return _Step.COMPILED
         if is_wanted(kind) and kind is not FunctionType:
             return _Step.TAKE
         is_client = kind.__name__ in ("Client", "Worker", "Scheduler")
@@ -68,6 +72,8 @@ def objects_in(layers: Iterable[Layer], is_wanted: Callable[[type], bool]) -> It
                 if is_wanted(FunctionType):
                     yield value
                 found += _reached_by(value)
+            elif step is _Step.COMPILED:
+                found.append(value.__wrapped__)
             elif step is _Step.WEAK:  # Libraries' caches would lead to everything else.
                 found += [held for held in [value()] if is_wanted(type(held))]
             elif value.dtype.kind in "OTU" and value.size <= _MAX_OBJECT_ELEMENTS:
