@@ -7,6 +7,7 @@ from importlib import import_module
 
 import dask
 import dask.array as da
+import h5py
 import numpy as np
 import xarray as xr
 import zarr
@@ -56,10 +57,20 @@ def paths_in(bench):
         "ds": datasets.climate(bench),
         "s2": datasets.satellite(bench),
         "gt": f"{datasets.genotypes(bench)}/gt",
+        "nc": datasets.yearly_files(bench),
+        "virtual": datasets.virtual(bench),
+        "h5": datasets.hdf5_volume(bench, stored(bench, "half")),
     }
 
 
 def opened(data, path):
+    if data == "nc":
+        return xr.open_mfdataset(path, chunks={"time": 30})
+    if data == "virtual":
+        return da.from_zarr(path, chunks=(30, -1, -1))
+    if data == "h5":
+        dataset = h5py.File(path)["raw"]
+        return da.from_array(dataset, dataset.chunks)
     return xr.open_zarr(path) if data in ("ds", "s2") else da.from_zarr(path)
 
 

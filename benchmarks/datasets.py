@@ -1,8 +1,13 @@
 """Seeded climate, satellite and genotype data: smooth fields with noise, made once for each folder."""
 
+import warnings
+
+import h5py
 import numpy as np
+import xarray as xr
 import zarr
 from zarr.codecs import BloscCodec, ZstdCodec
+from zarr.codecs.numcodecs import Shuffle, Zlib
 
 from benchmarks.volumes import LZ4
 
@@ -124,3 +129,44 @@ def genotypes(bench):
             calls[start : start + rows] = random.random((rows, samples, 2), "f4") < frequencies
 
     return _made(bench, "genotypes", fill)
+
+
+PACKED = {"dtype": "i2", "scale_factor": 0.01, "add_offset": 273.0, "_FillValue": -32767}
+
+
+def yearly_files(bench):
+    """``t2m`` packed into int16, in a netCDF-4 file for each year, with a map to a chunk."""
+
+    def fill(group, _):
+        t2m = xr.open_zarr(climate(bench)).t2m.drop_encoding().load()
+        layout = {"zlib": True, "complevel": 4, "shuffle": True, "chunksizes": (1, *t2m.shape[1:])}
+        for year, part in t2m.groupby("time.year"):
+            part.to_netcdf(group.store.root / f"{year}.nc", encoding={"t2m": PACKED | layout})
+
+    return f"{_made(bench, 'yearly', fill)}/*.nc"
+
+
+def virtual(bench):
+    """The same values in format 3, with the codecs that VirtualiZarr gives them."""
+
+    def fill(group, _):
+        with xr.open_mfdataset(yearly_files(bench), mask_and_scale=False) as files:
+            values = files.t2m.values
+        codecs = [Shuffle(elementsize=2), Zlib(level=4)]
+        group.create_array("t2m", data=values, chunks=(1, *values.shape[1:]), compressors=codecs)
+
+    with warnings.catch_warnings(action="ignore"):
+        return f"{_made(bench, 'virtual', fill)}/t2m"
+
+
+def hdf5_volume(bench, path):
+    """The first half of a volume, as the dataset ``raw``."""
+
+    def fill(group, _):
+        volume = zarr.open_array(path)
+        with h5py.File(group.store.root / "x.h5", "w") as file:
+            chunks = tuple(map(min, (32, 128, 128), (volume.shape[0] // 2, *volume.shape[1:])))
+            values = volume[: volume.shape[0] // 2]
+            file.create_dataset("raw", data=values, chunks=chunks, compression="gzip")
+
+    return f"{_made(bench, 'hdf5', fill)}/x.h5"

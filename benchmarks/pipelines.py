@@ -139,6 +139,19 @@ JOBS = [
         4,
         lambda ds, _: ds.t2m.isel(lat=slice(30)).polyfit("time", 1).polyfit_coefficients,
     ),
+    (
+        'netCDF files: `t2m.groupby("time.month").mean()`',
+        "nc",
+        3,
+        lambda ds, _: ds.t2m.groupby("time.month").mean(),
+    ),
+    (
+        "HDF5: `da.histogram(raw, 255, (0, 65535))`",
+        "h5",
+        5,
+        lambda raw, _: da.histogram(raw, 255, (0, 65535))[0],
+    ),
+    ("virtual Zarr: `t2m.mean(axis=0)`", "virtual", 6, lambda t2m, _: t2m.mean(axis=0)),
 ]
 
 

@@ -2,7 +2,6 @@
 
 import uuid
 from itertools import accumulate, product
-from math import prod
 
 import numpy as np
 from dask.array.core import Array, getter, graph_from_arraylike, normalize_chunks
@@ -17,7 +16,7 @@ from dask_zarrops.kernels.blocks import Block, DType, HostArray, Shape
 from dask_zarrops.metrics import metered
 from dask_zarrops.plan.sources import Chunks
 from dask_zarrops.plan.views import ArrayView, index_for
-from dask_zarrops.storage.grid import Region, whole
+from dask_zarrops.storage.grid import Region, grown, whole
 
 
 class ViewSlicer(ViewReader):
@@ -36,17 +35,6 @@ def selected(view: ArrayView, index: tuple[slice | int, ...]) -> tuple[ArrayView
         return view, spans
     view = view.indexed(own)
     return view, whole(view.shape)
-
-
-def grown(
-    unit: tuple[int, ...], shape: tuple[int, ...], dtype: DType, max_bytes: int
-) -> tuple[int, ...]:
-    """The largest block of whole units, grown from the last axis, that fits; at least one unit."""
-    block = [max(1, min(size, length)) for size, length in zip(unit, shape)]
-    for axis in reversed(range(len(shape))):
-        times = max_bytes // (prod(block) * max(1, dtype.itemsize))
-        block[axis] = max(1, min(block[axis] * max(1, times), shape[axis]))
-    return tuple(block)
 
 
 def sliced_array(holder: object, name: str, chunks: Chunks, dtype: DType) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 from zarr.core.buffer import default_buffer_prototype
 
 from dask_zarrops.allocator import reusing_memory
-from dask_zarrops.execute.blocks import grown, selected
+from dask_zarrops.execute.blocks import selected
 from dask_zarrops.execute.reading import Reader
 from dask_zarrops.execute.threads import PIECE_BYTES, THREADS, threads_for
 from dask_zarrops.kernels.backends import Backend
@@ -24,7 +24,7 @@ from dask_zarrops.plan.views import ArrayView, Segment
 from dask_zarrops.planner.operands import BlockKey, operand_keys
 from dask_zarrops.planner.windows import reads_for
 from dask_zarrops.storage.equivalence import uses_host_buffers
-from dask_zarrops.storage.grid import Region, shape_of, whole
+from dask_zarrops.storage.grid import Region, grown, shape_of, whole
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ from dask.base import tokenize
 
 from dask_zarrops.config import Settings
 from dask_zarrops.errors import NotCarriedWarning, SourceError
-from dask_zarrops.execute.blocks import grown, resident_array, sliced_array, view_array
+from dask_zarrops.execute.blocks import resident_array, sliced_array, view_array
 from dask_zarrops.frontends.graph.layers.reads import unpacked
 from dask_zarrops.frontends.graph.results import as_graph_array
 from dask_zarrops.frontends.graph.tracing.tracer import lineage_of
@@ -26,6 +26,7 @@ from dask_zarrops.plan.sources import Chunks
 from dask_zarrops.plan.views import ArrayView, applied, index_for
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.paths import is_place
+from dask_zarrops.storage.grid import grown
 from dask_zarrops.storage.hdf5.files import check_sources, is_h5py_object, load_filters
 from dask_zarrops.storage.hdf5.opening import hdf5_hierarchy, hdf5_place
 from dask_zarrops.storage.hierarchy import Hierarchy
@@ -292,7 +293,7 @@ def _in_hdf5(found: Hierarchy, settings: Settings) -> Opened:
 
 def _sliced(x: Any, settings: Settings) -> Opened:
     """An h5py dataset, or anything else that reads when it is sliced."""
-    source = Opened(settings, array=from_array(x, name=False, asarray=False))
+    source = _traced(from_array(x, name=False, asarray=False), settings)
     if not is_h5py_object(x):
         return source
     check_sources(x)

@@ -26,6 +26,8 @@ class Encoding(NamedTuple):
     """Of a chunk as it is stored, with its last axis in bytes."""
     blank: HostArray
     """The stored bytes of a chunk that is all fill; empty if there are none to go by."""
+    planes: int
+    """If over 1, the decoder gives the first byte of every value, then the second, and so on."""
 
 
 class ChunkRun(NamedTuple):

@@ -18,7 +18,7 @@ from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.codecs.chunks import DirectCodec
 from dask_zarrops.storage.grid import Region
-from dask_zarrops.storage.loops.compiled import encoding_for
+from dask_zarrops.storage.loops.packs import may_be_compiled
 
 WINDOW_BYTES = 4 << 20
 """The compiled loop joins chunks up to this size, since Python holds the GIL for each window."""
@@ -116,7 +116,7 @@ class Windows:
             and bool(self.reads)
             and all(
                 isinstance(read.source, StoredArray)
-                and encoding_for(
+                and may_be_compiled(
                     read.source, read.inputs[0].region if is_lone else grid.whole(read.source.shape)
                 )
                 for read in self.reads

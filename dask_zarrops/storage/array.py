@@ -7,7 +7,7 @@ from hashlib import blake2b
 from itertools import chain
 from math import prod
 from time import perf_counter, time
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 from dask.utils import format_bytes
@@ -49,6 +49,8 @@ class StoredArray:
     """For how long after one check of the metadata reads go without another."""
     _checked: dict[int, float] = field(default_factory=dict, init=False, repr=False)
     """Hashes of the stored metadata that has been seen to fit the layout, and when it last was."""
+    is_opened_by_tasks: ClassVar[bool] = False
+    """Whether ``opened`` may give another array."""
 
     def __dask_tokenize__(self) -> object:
         return (
@@ -68,6 +70,10 @@ class StoredArray:
     @property
     def dtype(self) -> DType:
         return self.layout.dtype
+
+    def opened(self) -> "StoredArray":
+        """Return the same values in the form that is quickest to read now. Tasks call it, as it may do I/O."""
+        return self
 
     def check_size(self, region: Region, max_chunk_bytes: int) -> None:
         self._check_chunk_size(max_chunk_bytes)

@@ -5,6 +5,8 @@ from itertools import product
 from math import prod
 from typing import Any, NamedTuple, TypeAlias
 
+from dask_zarrops.kernels.blocks import DType
+
 Region: TypeAlias = tuple[range, ...]
 """The positions selected along each axis."""
 
@@ -76,6 +78,17 @@ def cell_counts(region: Region, cell_shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def cell_total(region: Region, cell_shape: tuple[int, ...]) -> int:
     return prod(cell_counts(region, cell_shape))
+
+
+def grown(
+    unit: tuple[int, ...], shape: tuple[int, ...], dtype: DType, max_bytes: int
+) -> tuple[int, ...]:
+    """The largest block of whole units, grown from the last axis, that fits; at least one unit."""
+    block = [max(1, min(size, length)) for size, length in zip(unit, shape)]
+    for axis in reversed(range(len(shape))):
+        times = max_bytes // (prod(block) * max(1, dtype.itemsize))
+        block[axis] = max(1, min(block[axis] * max(1, times), shape[axis]))
+    return tuple(block)
 
 
 def walk(

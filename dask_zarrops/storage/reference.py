@@ -10,7 +10,8 @@ import zarr
 
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.storage.backends.location import Location
-from dask_zarrops.storage.hdf5.files import UNDECODABLE, decoded_dataset, is_text, open_file
+from dask_zarrops.storage.hdf5.files import open_file
+from dask_zarrops.storage.hdf5.texts import decoded_dataset, fill_of
 from dask_zarrops.storage.metadata.nodes import Node, array_over
 
 Index: TypeAlias = tuple[slice, ...]
@@ -70,8 +71,8 @@ class _Padded:
     dataset: Any
 
     def __getitem__(self, index: Index) -> HostArray:
-        values, fill = decoded_dataset(self.dataset)[index], self.dataset.fillvalue
-        fill = fill.decode(errors=UNDECODABLE) if is_text(self.dataset) else fill
+        values = decoded_dataset(self.dataset)[index]
+        fill = fill_of(self.dataset, values.dtype)
         padded = np.full([span.stop - span.start for span in index], fill, values.dtype)
         padded[tuple(map(slice, values.shape))] = values
         return padded

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import carray, types
 from numba.extending import intrinsic
 
 from dask_zarrops.kernels.blocks import HostArray
@@ -62,6 +62,14 @@ def _call(_: Any, address: Any, arguments: Any) -> Any:
         return builder.call(builder.inttoptr(given[0], kind.as_pointer()), values)
 
     return _word(_word, arguments), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _pointer(_: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
+        return builder.inttoptr(given[0], context.get_value_type(types.voidptr))
+
+    return types.voidptr(_word), generate
 
 
 @compiled(inline="always")
@@ -123,6 +131,28 @@ def _decode(
     return size == out_bytes
 
 
+@compiled(inline="always")
+def _interleave(shuffled: HostArray, out: HostArray, planes: int) -> None:
+    count = np.uint64(shuffled.size // planes)
+    for i in range(count):
+        for plane in range(np.uint64(planes)):
+            out[i * np.uint64(planes) + plane] = shuffled[plane * count + i]
+
+
+@compiled()
+def _unshuffle(shuffled: HostArray, address: int, planes: int) -> None:
+    """LLVM vectorises the loop only where the number of planes is a constant."""
+    out = carray(_pointer(address), shuffled.size, np.uint8)
+    if planes == 2:
+        _interleave(shuffled, out, 2)
+    elif planes == 4:
+        _interleave(shuffled, out, 4)
+    elif planes == 8:
+        _interleave(shuffled, out, 8)
+    else:
+        _interleave(shuffled, out, planes)
+
+
 @compiled()
 def _copy_box(chunk: int, shape: HostArray, crop: HostArray, out: int, room: HostArray) -> int:
     """Copy a box of a chunk to ``out``, in an array of shape ``room``, and give the box's bytes.
@@ -176,6 +206,7 @@ def read_chunks(
     first: int,
     stop: int,
     stored: HostArray,
+    shuffled: HostArray,
     pack: HostArray,
     lanes: HostArray | None,
     class_ends: HostArray | None,
@@ -216,10 +247,13 @@ def read_chunks(
                 chunk = target if fits else chunk
             if size > 0:
                 totals[FETCHED] += size
+                decoded_to = _address(shuffled) if encoding.planes > 1 else chunk
                 if size == blank.size and not _memcmp(_address(stored), _address(blank), size):
                     run.outcomes[number] = BLANK
-                elif _decode(decoder, context, stored, size, chunk, chunk_bytes, words):
+                elif _decode(decoder, context, stored, size, decoded_to, chunk_bytes, words):
                     run.outcomes[number] = DECODED
+                    if encoding.planes > 1:
+                        _unshuffle(shuffled, chunk, encoding.planes)
                     if window is not None:
                         placed += _copy_box(chunk, shape, crop, target, window.shape)
                     else:

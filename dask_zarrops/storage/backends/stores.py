@@ -234,7 +234,7 @@ def _url_of(store: Store) -> str:
         scheme = type(inner).__name__.removesuffix("Store").lower()
         bucket = config.get("bucket") or config.get("container_name") or id(inner)
         return f"{scheme}://{bucket}/{getattr(inner, 'prefix', None) or ''}"
-    return str(store)
+    return type(store).__name__ if "\n" in str(store) else str(store)
 
 
 def has_glob(store: Store, key: str) -> bool:

@@ -50,7 +50,7 @@ def codec_names(chain: Chain) -> Iterator[str]:
 
 def max_encoded_bytes(chain: Chain, shape: tuple[int, ...], itemsize: int) -> int:
     """More than a chunk can take up at any point in its chain."""
-    names = {_plain_name(name) for name in codec_names(chain)}
+    names = {plain_name(name) for name in codec_names(chain)}
     if any(name.startswith("vlen-") for name in names):
         return _MAX_STRING_BYTES
     widens = names - COMPRESSORS - _CHECKS_AND_SHUFFLES - {"bytes", "transpose"}
@@ -60,9 +60,9 @@ def max_encoded_bytes(chain: Chain, shape: tuple[int, ...], itemsize: int) -> in
 def inner_length(chain: Chain) -> int:
     """How many codecs come before the run of compressors and checksums that ends a chain."""
     length = inner = len(chain)
-    while length and _plain_name(chain[length - 1][0]) in COMPRESSORS | _CHECKS_AND_SHUFFLES:
+    while length and plain_name(chain[length - 1][0]) in COMPRESSORS | _CHECKS_AND_SHUFFLES:
         length -= 1
-        inner = length if _plain_name(chain[length][0]) in COMPRESSORS else inner
+        inner = length if plain_name(chain[length][0]) in COMPRESSORS else inner
     return inner
 
 
@@ -80,7 +80,7 @@ def unwrapped(chain: Chain, data: Bytes, elements: int, max_bytes: int) -> Bytes
     """A chunk with its outer compressors undone. Raises ValueError if it is far too large."""
     length = inner_length(chain)
     for name, config in reversed(chain[length:]):
-        name = _plain_name(name)
+        name = plain_name(name)
         if name in COMPRESSORS:
             data = decompressed(name, config, data, max_bytes)
         else:
@@ -91,5 +91,6 @@ def unwrapped(chain: Chain, data: Bytes, elements: int, max_bytes: int) -> Bytes
     return data
 
 
-def _plain_name(name: str) -> str:
+def plain_name(name: str) -> str:
+    """Format 3 has each of numcodecs' codecs under a prefix."""
     return name.removeprefix("numcodecs.")

@@ -84,6 +84,8 @@ class DirectCodec(ChunkCodec):
         self._swapped = not self._stored_dtype.isnative
         self._compressor, self._has_crc32c = compressor, "crc32c" in names
         self._shuffled = "shuffle" in names
+        self.shuffled_size = fill.itemsize if self._shuffled else 1
+        """The number of planes that the bytes of the values are stored in."""
         self.stores_plain_values = not (self._swapped or self._shuffled or self._has_crc32c)
         """Whether the compressor alone stands between the stored bytes and the decoded array."""
         self.signature = (
@@ -105,8 +107,8 @@ class DirectCodec(ChunkCodec):
 
     @property
     def decoder(self) -> Decoder | None:
-        """The C function that alone decodes a chunk, if there is one to be had."""
-        if not self.stores_plain_values:
+        """The C function that decodes a chunk, but for any shuffle, if there is one to be had."""
+        if self._swapped or self._has_crc32c:
             return None
         signature = self._compressor.signature
         return symbols.decoder_for(signature[0]) if signature else Decoder(RAW)
@@ -135,10 +137,12 @@ class DirectCodec(ChunkCodec):
 class ZarrCodec(ChunkCodec):
     """Any chain that zarr runs, by way of an in-memory array of one chunk."""
 
-    def __init__(self, document: Document, fill: HostArray, names: list[str]) -> None:
-        super().__init__(tuple(document["shape"]), fill, names)
+    def __init__(self, document: Document, fill: HostArray) -> None:
+        super().__init__(tuple(document["shape"]), fill, _names_in(document))
         self._chain = chain_of(document)
         self._documents = {"encode": document, "decode": chains.with_inner_codecs(document)}
+        self._inner = _direct_codec(self._documents["decode"], fill)
+        """If nothing is left for zarr once the compressors and checksums are undone."""
         self._max_bytes = chains.max_encoded_bytes(self._chain, self.shape, fill.itemsize)
         self._per_thread = threading.local()
 
@@ -146,12 +150,17 @@ class ZarrCodec(ChunkCodec):
         if not len(data):
             raise ValueError("it is empty")
         data = _unwrapped(self._chain, data, self.shape, self._max_bytes)
+        if self._inner:
+            return self._inner.decode_into(data, out)
         array, objects, key = self._scratch("decode")
         objects[key] = buffer_prototype.buffer.from_bytes(bytes(data))
         try:
             self.shaped(out)[...] = array.get_basic_selection(..., prototype=buffer_prototype)
         finally:
             objects.clear()
+
+    def shaped(self, decoded: HostArray) -> HostArray:
+        return self._inner.shaped(decoded) if self._inner else super().shaped(decoded)
 
     def encode(self, chunk: HostArray) -> Bytes:
         array, objects, key = self._scratch("encode")
@@ -185,19 +194,15 @@ def _unwrapped(chain: Chain, data: Bytes, shape: tuple[int, ...], max_bytes: int
 
 def codec_for(document: Document, fill: HostArray) -> ChunkCodec:
     """The codec for an array of exactly one chunk."""
-    names = [name for name, _ in chain_of(document)]
-    direct = _direct_codec(document, fill, names) if fill.dtype.kind in "biufc" else None
-    return direct or ZarrCodec(document, fill, names)
+    return _direct_codec(document, fill) or ZarrCodec(document, fill)
 
 
-def _direct_codec(document: Document, fill: HostArray, names: list[str]) -> DirectCodec | None:
+def _direct_codec(document: Document, fill: HostArray) -> DirectCodec | None:
     shape, chain = tuple(document["shape"]), chain_of(document)
     order = tuple(range(len(shape)))
+    if fill.dtype.kind not in "biufc":
+        return None
     if document["zarr_format"] == 2:
-        if chain[:1] == [("shuffle", {"elementsize": fill.itemsize})]:
-            chain.pop(0)
-        if "crc32c" in names:
-            return None
         order = order[::-1] if document.get("order") == "F" else order
         byte_order = np.dtype(document["dtype"]).byteorder
     else:
@@ -207,8 +212,15 @@ def _direct_codec(document: Document, fill: HostArray, names: list[str]) -> Dire
         if name != "bytes":
             return None
         byte_order = ">" if config.get("endian") == "big" else "<"
-        chain = chain[:-1] if names[-1] == "crc32c" else chain
+        chain = chain[:-1] if chain and chain[-1][0] == "crc32c" else chain
+    chain = [(chains.plain_name(name), config) for name, config in chain]
+    if chain[:1] == [("shuffle", {"elementsize": fill.itemsize})]:
+        chain.pop(0)
     compressor = compressors.compressor_for(*chain[0]) if chain else compressors.UNCOMPRESSED
     if compressor is None or len(chain) > 1:
         return None
-    return DirectCodec(shape, fill, names, order, byte_order, compressor)
+    return DirectCodec(shape, fill, _names_in(document), order, byte_order, compressor)
+
+
+def _names_in(document: Document) -> list[str]:
+    return [chains.plain_name(name) for name, _ in chain_of(document)]

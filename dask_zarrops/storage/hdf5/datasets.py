@@ -3,27 +3,23 @@
 import operator
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from importlib import import_module
-from math import prod
 from typing import Any
 
-import numcodecs
 import numpy as np
 
-from dask_zarrops.errors import DataChangedError, SourceError
+from dask_zarrops.errors import DataChangedError
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.location import Bytes, Readable, Request, Tag
 from dask_zarrops.storage.backends.places import Place
-from dask_zarrops.storage.hdf5 import files
-from dask_zarrops.storage.metadata.layout import Layout, layout_of
-from dask_zarrops.storage.metadata.nodes import Document, new_array_node
+from dask_zarrops.storage.hdf5 import files, texts
+from dask_zarrops.storage.hdf5.layouts import Twin, chunk_counts, has_true_index, index_of, twin_of
+from dask_zarrops.storage.hdf5.lookups import Lookups
+from dask_zarrops.storage.metadata.layout import Layout
 
-_DEFLATE, _SHUFFLE = 1, 2
 _METADATA_KEY = "dataset"
-_CONTIGUOUS_CHUNK_BYTES = 4 << 20
 
 
 @dataclass(eq=False)
@@ -43,6 +39,7 @@ class DatasetChunks(Readable):
     direct: bool
     """Whether the stored bytes can be handed over as they are, to be decoded outside h5py's lock."""
     filtered: bool
+    lookups: Lookups = field(default_factory=Lookups)
 
     def __post_init__(self) -> None:
         self.label = self.path + self.name
@@ -85,9 +82,10 @@ class DatasetChunks(Readable):
         if key == _METADATA_KEY:
             return b""
         layout = self.layout
-        corner = tuple(int(n) * size for n, size in zip(key.split("."), layout.chunk_shape))
+        place = tuple(map(int, key.split(".")))
+        corner = tuple(map(operator.mul, place, layout.chunk_shape))
         if self.stored is not None:
-            number = _chunk_number(corner, layout)
+            number = np.ravel_multi_index(place, chunk_counts(layout))
             at = self.stored.searchsorted(number)
             if at == self.stored.size or self.stored[at] != number:
                 return None
@@ -100,10 +98,23 @@ class DatasetChunks(Readable):
             if not (skipped_filters or may_be_raw):
                 return data
         box = tuple(slice(at, at + size) for at, size in zip(corner, layout.chunk_shape))
-        values = np.asarray(files.decoded_dataset(dataset)[box])
+        values = np.asarray(texts.decoded_dataset(dataset)[box])
         chunk = np.array(layout.blank(layout.chunk_shape), order="C")
         chunk[tuple(slice(length) for length in values.shape)] = values
         return layout.codec.encode(chunk)
+
+
+@dataclass(frozen=True, eq=False)
+class _DirectDataset(StoredArray):
+    location: DatasetChunks
+
+    is_opened_by_tasks = True
+
+    def opened(self) -> StoredArray:
+        chunks = self.location
+        direct = chunks.lookups.storage(chunks.path, chunks.name, "h5py").direct
+        is_same = direct is not None and direct.layout.document == self.layout.document
+        return direct if direct and is_same else self
 
 
 def _facts(dataset: Any) -> tuple[object, ...]:
@@ -111,87 +122,16 @@ def _facts(dataset: Any) -> tuple[object, ...]:
     return files.address_of(dataset), dataset.shape, dataset.chunks, dataset.dtype.str, filters
 
 
-def _has_true_index(dataset: Any) -> bool:
-    """Whether HDF5 lists its chunks rightly, and reads the absent ones as the fill value.
-
-    With one unlimited axis that is not the first, newer files report wrong offsets.
-    """
-    unlimited = [axis for axis, length in enumerate(dataset.maxshape) if length is None]
-    never = import_module("h5py").h5d.FILL_TIME_NEVER
-    fills = dataset.id.get_create_plist().get_fill_time() != never or not has_own_fill(dataset)
-    return dataset.chunks is not None and fills and (len(unlimited) != 1 or unlimited == [0])
-
-
-def _chunk_number(corner: tuple[int, ...], layout: Layout) -> int:
-    number = 0
-    for at, size, length in zip(corner, layout.chunk_shape, layout.shape):
-        number = number * -(-length // size) + at // size
-    return number
-
-
 def dataset_array(
     path: str, name: str, dataset: Any, shape: tuple[int, ...] | None
-) -> tuple[StoredArray, Document, list[str]]:
-    """A dataset to read; the metadata of a format 2 array like it; and filters that that lacks.
-
-    ``shape`` may be larger than the dataset's own, and the rest is then its fill value.
-    """
-    h5py, is_text = import_module("h5py"), files.is_text(dataset)
-    if dataset.shape is None or (dataset.dtype.hasobject and not is_text) or dataset.dtype.subdtype:
-        raise SourceError(
-            f"Zarr has nothing like its type, {dataset.dtype}, or its empty dataspace"
-        )
-    dtype = np.lib.format.drop_metadata(dataset.dtype)
-    filters = files.filters_of(dataset)
-    codes = [code for code, *_ in filters]
-    level = next((options[0] for code, _, options, _ in filters if code == _DEFLATE), None)
-    fill = dataset.fillvalue
-    if is_text:
-        fill = fill.decode(errors=files.UNDECODABLE) if isinstance(fill, bytes) else fill or ""
-    common = {
-        "shape": shape or dataset.shape,
-        "dtype": str if is_text else dtype,
-        "chunks": dataset.chunks or _slab_shape(dataset.shape, dtype.itemsize),
-        "fill_value": fill,
-        "zarr_format": 2,
-    }
-    shuffles = _SHUFFLE in codes and dtype.kind in "biufc"
-    foreign = [own.label for own in filters if own.code > _SHUFFLE]
-    compresses = any(word != "fletcher32" for word in foreign)
-    twin = new_array_node(
-        **common,
-        filters=[numcodecs.Shuffle(dtype.itemsize)] if shuffles else "auto" if is_text else None,
-        compressors=numcodecs.Zlib(level) if level is not None else "auto" if compresses else None,
+) -> tuple[StoredArray, Twin]:
+    """Return a dataset to read, and the array like it. ``shape`` is as for ``twin_of``."""
+    twin = twin_of(dataset, shape)
+    layout, holder = twin.layout, os.path.abspath(dataset.file.filename)
+    stored = index_of(dataset, layout).numbers if has_true_index(dataset) else None
+    is_filtered = bool(files.filters_of(dataset))
+    chunks = DatasetChunks(
+        path, name, holder, _facts(dataset), layout, stored, twin.is_direct, is_filtered
     )
-    direct = (
-        _has_true_index(dataset)
-        and all(options == (dtype.itemsize,) for code, _, options, _ in filters if code == _SHUFFLE)
-        and codes in ([], [_DEFLATE], [_SHUFFLE], [_SHUFFLE, _DEFLATE])
-        and dtype.kind in "iuf"
-        and dataset.id.get_type().equal(h5py.h5t.py_create(dataset.dtype, logical=True))
-    )
-    layout = layout_of(twin if direct else new_array_node(**common, compressors=None))
-    stored = None
-    if _has_true_index(dataset):
-        numbers: list[int] = []
-        dataset.id.chunk_iter(
-            lambda chunk: numbers.append(_chunk_number(chunk.chunk_offset, layout))
-        )
-        stored = np.sort(np.array(numbers, np.int64))
-    holder = os.path.abspath(dataset.file.filename)
-    chunks = DatasetChunks(path, name, holder, _facts(dataset), layout, stored, direct, bool(codes))
-    return StoredArray(chunks, layout, _METADATA_KEY), twin.document, foreign
-
-
-def has_own_fill(dataset: Any) -> bool:
-    defined = dataset.id.get_create_plist().fill_value_defined()
-    return bool(defined == import_module("h5py").h5d.FILL_VALUE_USER_DEFINED)
-
-
-def _slab_shape(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
-    """Chunks for a contiguous dataset, each of which is one run of the file."""
-    rows = (
-        _CONTIGUOUS_CHUNK_BYTES // max(1, itemsize * prod(shape[a + 1 :]))
-        for a in range(len(shape))
-    )
-    return tuple(max(1, min(length, count)) for length, count in zip(shape, rows))
+    kind = _DirectDataset if twin.is_direct else StoredArray
+    return kind(chunks, layout, _METADATA_KEY), twin

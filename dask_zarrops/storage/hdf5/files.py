@@ -8,11 +8,10 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from dask_zarrops.errors import SourceError, SourceNotFoundError
-from dask_zarrops.storage import grid
+from dask_zarrops.storage.hdf5.texts import UNDECODABLE
 
-UNDECODABLE = "backslashreplace"
-"""What becomes of bytes in a string that are not UTF-8."""
-
+_RENAMED = "_nc4_non_coord_"
+"""Before the name of a netCDF variable that shares it with a dimension, but is not its coordinate."""
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
@@ -65,6 +64,20 @@ def load_filters() -> None:
         import_module("hdf5plugin")
 
 
+def linked(group: Any, name: str) -> Any:
+    """None if the link is broken or leads round in a loop."""
+    with suppress(RuntimeError, OSError):
+        return group.get(name)
+    return None
+
+
+def stored_name(file: Any, name: str) -> str:
+    """The HDF5 name of what netCDF calls ``name``."""
+    group, _, own = name.rpartition("/")
+    renamed = f"{group}/{_RENAMED}{own}"
+    return name if linked(file, renamed) is None else renamed
+
+
 def filters_of(dataset: Any) -> list[Filter]:
     properties = dataset.id.get_create_plist()
     return [Filter(*properties.get_filter(i)) for i in range(properties.get_nfilters())]
@@ -76,29 +89,6 @@ def missing_filters(dataset: Any) -> str:
     names = [own.label for own in filters_of(dataset) if not is_there(own.code)]
     advice = "install hdf5plugin wherever tasks run, which has the common ones"
     return f"HDF5 lacks its filter {', '.join(names)}; {advice}" if names else ""
-
-
-def is_text(dataset: Any) -> bool:
-    """Whether it holds variable-length strings."""
-    text = import_module("h5py").check_string_dtype(dataset.dtype)
-    return text is not None and text.length is None
-
-
-def decoded_dataset(dataset: Any) -> Any:
-    """A dataset whose variable-length strings are read as text."""
-    return dataset.asstr("utf-8", UNDECODABLE) if is_text(dataset) else dataset
-
-
-def has_undecodable_text(dataset: Any, chunk_shape: tuple[int, ...]) -> bool:
-    """Only reading it all can tell. A chunk that cannot be read is left for its task to name."""
-    for cells in grid.walk(grid.whole(dataset.shape), chunk_shape) if is_text(dataset) else ():
-        try:
-            dataset.asstr("utf-8")[tuple(cell.span for cell in cells)]
-        except UnicodeDecodeError:
-            return True
-        except OSError:
-            continue
-    return False
 
 
 def address_of(item: Any) -> int:

@@ -1,6 +1,5 @@
 """The groups and datasets of a plain HDF5 file."""
 
-from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
 from typing import Any
@@ -9,7 +8,7 @@ from tlz import groupby
 
 from dask_zarrops.errors import SourceError
 from dask_zarrops.storage.backends.location import MARKERS
-from dask_zarrops.storage.hdf5 import datasets, dimensions, files
+from dask_zarrops.storage.hdf5 import datasets, dimensions, files, texts
 from dask_zarrops.storage.hierarchy import Hierarchy
 from dask_zarrops.storage.metadata.attributes import as_json
 from dask_zarrops.storage.metadata.cf import packing_in
@@ -24,13 +23,6 @@ from dask_zarrops.storage.metadata.packed import Packed
 from dask_zarrops.storage.reference import HDF5Reference
 
 _SCALE_BOOKKEEPING = {"DIMENSION_LIST", "DIMENSION_LABELS", "REFERENCE_LIST"}
-
-
-def linked(group: Any, name: str) -> Any:
-    """None if the link is broken or leads round in a loop."""
-    with suppress(RuntimeError, OSError):
-        return group.get(name)
-    return None
 
 
 def is_zarr_name(name: str | bytes) -> bool:
@@ -52,7 +44,7 @@ def visit(found: Hierarchy, route: HDF5Reference, path: str, item: Any, above: s
         inner = f"{path}/{name}".lstrip("/")
         if not is_zarr_name(name):
             found.not_carried.append(f"{inner}: Zarr does not allow that name")
-        elif not isinstance(child := linked(item, name), h5py.Dataset | h5py.Group):
+        elif not isinstance(child := files.linked(item, name), h5py.Dataset | h5py.Group):
             found.not_carried.append(f"{inner}: it is a broken link or a named type")
         elif child.id in {*above, item.id}:
             found.not_carried.append(f"{inner}: it links back to a group that holds it")
@@ -68,20 +60,20 @@ def add_values(found: Hierarchy, route: HDF5Reference, path: str, dataset: Any) 
     """Gives the metadata of a format 2 array like the dataset, without attributes."""
     try:
         files.check_sources(dataset)
-        array, document, filters = datasets.dataset_array(
-            route.path, route.name, dataset, route.shape
-        )
+        array, twin = datasets.dataset_array(route.path, route.name, dataset, route.shape)
     except (SourceError, ValueError, TypeError) as error:
         raise SourceError(f"{route.name}: {error}") from error
     found.arrays[path], found.references[path] = array, route
-    found.not_carried += [f"{dataset.name}: Zarr has no {name} filter" for name in filters]
+    found.not_carried += [
+        f"{dataset.name}: Zarr has no {name} filter" for name in twin.foreign_filters
+    ]
     if import_module("h5py").check_enum_dtype(dataset.dtype):
         found.not_carried.append(f"{dataset.name}: the names of its enumerated values")
-    if files.has_undecodable_text(dataset, array.layout.chunk_shape):
+    if texts.has_undecodable_text(dataset):
         found.not_carried.append(
             f"{dataset.name}: bytes that are not UTF-8, which are spelled out as in \\xb5"
         )
-    return document
+    return twin.node.document
 
 
 def _add_plain(found: Hierarchy, route: HDF5Reference, path: str, dataset: Any) -> None:

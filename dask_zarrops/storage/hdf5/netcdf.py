@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from dask_zarrops.errors import SourceError, SourceNotFoundError
-from dask_zarrops.storage.hdf5.datasets import has_own_fill
-from dask_zarrops.storage.hdf5.members import add_values, is_zarr_name, linked
+from dask_zarrops.storage.hdf5.files import linked, stored_name
+from dask_zarrops.storage.hdf5.layouts import has_own_fill
+from dask_zarrops.storage.hdf5.members import add_values, is_zarr_name
 from dask_zarrops.storage.hierarchy import Container, Hierarchy
 from dask_zarrops.storage.metadata.attributes import as_json
 from dask_zarrops.storage.metadata.cf import FILL, packing_in
@@ -17,8 +18,6 @@ from dask_zarrops.storage.metadata.packed import Packed
 from dask_zarrops.storage.reference import HDF5Reference
 
 _SUFFIXES = (".nc", ".nc4", ".cdf")
-_RENAMED = "_nc4_non_coord_"
-"""Before the name of a variable that shares it with a dimension, but is not its coordinate."""
 
 
 def is_netcdf(file: Any, path: str) -> bool:
@@ -28,13 +27,6 @@ def is_netcdf(file: Any, path: str) -> bool:
         or path.lower().endswith(_SUFFIXES)
         or any("_Netcdf4Dimid" in getattr(linked(file, name), "attrs", ()) for name in file)
     )
-
-
-def stored_name(file: Any, name: str) -> str:
-    """The HDF5 name of what netCDF calls ``name``."""
-    group, _, own = name.rpartition("/")
-    renamed = f"{group}/{_RENAMED}{own}"
-    return name if linked(file, renamed) is None else renamed
 
 
 def netcdf_hierarchy(file: Any, path: str, name: str) -> Hierarchy:

@@ -23,7 +23,7 @@ def hdf5_hierarchy(path: str, name: str, must_be_array: bool = False) -> Hierarc
     name = f"/{name.strip('/')}"
     with files.open_file(path) as file:
         is_netcdf = netcdf.is_netcdf(file, path)
-        root = members.linked(file, netcdf.stored_name(file, name) if is_netcdf else name)
+        root = files.linked(file, files.stored_name(file, name) if is_netcdf else name)
         if root is None:
             held = ", ".join(map(str, file))
             raise SourceNotFoundError(f"{path} has no {name[1:]!r}; it holds {held}")

@@ -19,6 +19,7 @@ from dask_zarrops.metrics import Meter
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.local import LocalBackend
+from dask_zarrops.storage.backends.spans import FileSpans
 from dask_zarrops.storage.codecs.chunks import DirectCodec
 from dask_zarrops.storage.grid import Region
 from dask_zarrops.storage.loops.python import Pack, python_packs
@@ -42,8 +43,10 @@ class CompiledLoop:
         pack_bytes = max(1, pack_bytes // size) * size
         stored_bytes = size + size // 64 + 1024
         # Allocated apart, glibc may return them to the system, and each task faults them in again.
-        memory = np.empty(pack_bytes + stored_bytes, np.uint8)
-        self._pack, self._stored = memory[:pack_bytes], memory[pack_bytes:]
+        shuffled_end = pack_bytes + (size if encoding.planes > 1 else 0)
+        memory = np.empty(shuffled_end + stored_bytes, np.uint8)
+        self._pack, self._shuffled = memory[:pack_bytes], memory[pack_bytes:shuffled_end]
+        self._stored = memory[shuffled_end:]
         self._chunks_per_call = max(1, _MAX_CALL_BYTES // size)
         self._totals = np.zeros(4, np.int64)
         self.met_absent = False
@@ -142,7 +145,7 @@ class CompiledLoop:
         window: Window | None = None,
     ) -> tuple[int, int]:
         """The next chunk's number, and the bytes that were decoded."""
-        wanted = run, self._encoding, numbers.start, numbers.stop, self._stored
+        wanted = run, self._encoding, numbers.start, numbers.stop, self._stored, self._shuffled
         return read_loop().read_chunks(*wanted, pack, lanes, class_ends, window, out, self._totals)
 
     def _regions_of(self, listing: Listing, chosen: HostArray) -> list[Region]:
@@ -167,8 +170,8 @@ class CompiledLoop:
 
     def _refuse_broken_links(self, missing: HostArray) -> None:
         """Asking about a folder raises if it is behind one."""
-        assert isinstance(self._array.location, LocalBackend)
         for above in {*map(tuple, missing[:, :-1].tolist())}:
+            assert isinstance(self._array.location, LocalBackend)
             self._array.location.lacks(self._layout.key_of((*above, 0)).rpartition("/")[0])
 
 
@@ -180,7 +183,8 @@ def encoding_for(array: StoredArray, region: Region) -> Encoding | None:
     """None unless the loop can read this region."""
     layout, codec = array.layout, array.layout.codec
     has_the_calls = sys.platform in ("linux", "darwin") and sys.maxsize > 1 << 32
-    if not (has_the_calls and isinstance(array.location, LocalBackend) and array.absent_is_fill):
+    is_local = isinstance(array.location, LocalBackend | FileSpans)
+    if not (has_the_calls and is_local and array.absent_is_fill):
         return None
     if not (isinstance(codec, DirectCodec) and region and layout.key_template):
         return None
@@ -188,4 +192,4 @@ def encoding_for(array: StoredArray, region: Region) -> Encoding | None:
     if not is_dense or layout.chunk_bytes > _MAX_CHUNK_BYTES or not (decoder := codec.decoder):
         return None
     (shape,) = as_stored(layout, np.array([layout.chunk_shape]))
-    return Encoding(decoder, shape, np.frombuffer(codec.blank, np.uint8))
+    return Encoding(decoder, shape, np.frombuffer(codec.blank, np.uint8), codec.shuffled_size)

@@ -9,13 +9,15 @@ from dask_zarrops.kernels.blocks import HostArray, Shape
 from dask_zarrops.kernels.protocol import LanedCounts
 from dask_zarrops.metrics import Meter
 from dask_zarrops.storage import grid
-from dask_zarrops.storage.array import StoredArray
+from dask_zarrops.storage.array import WHOLE_SHARD_BYTES, StoredArray
+from dask_zarrops.storage.foreign import ForeignArray
 from dask_zarrops.storage.grid import Region
 from dask_zarrops.storage.loops import python
 from dask_zarrops.storage.loops.compiled import CompiledLoop, encoding_for
 from dask_zarrops.storage.loops.folders import stretches
 from dask_zarrops.storage.loops.python import Pack, python_packs
 
+_JOINED_BYTES = 2 << 20
 _PACKS_FOR_PYTHON = 4
 """Each return to Python takes the GIL, so it is handed more at a time than the loop itself counts."""
 
@@ -32,6 +34,10 @@ def packs(
 
     The compiled loop counts what it decodes straight into ``table``, and leaves that out here.
     """
+    array, tile_shape = _opened(array, tile_shape)
+    if isinstance(array, ForeignArray):
+        yield from ((slab.size, slab.reshape(-1)) for _, slab in array.slabs(region, meter))
+        return
     stored, absent = _stored_boxes(array, region, meter)
     found: Iterator[Pack]
     if encoding := encoding_for(array, region) if backend.is_compiled else None:
@@ -60,6 +66,7 @@ def blocks_of(
 
     A block may be a view of a buffer that the next one overwrites.
     """
+    array, tile_shape = _opened(array, tile_shape)
     whole = grid.whole(array.shape)
     if backend.is_compiled and encoding_for(array, whole):
         return _compiled_blocks(array, regions, meter)
@@ -84,10 +91,17 @@ def chunks_in(
     The compiled loop gives whole tiles, and Python's single chunks. What is below a missing folder
     comes last. A block may be a view of a buffer that the next one overwrites.
     """
+    planned, (array, tile_shape) = array, _opened(array, tile_shape)
+    if isinstance(array, ForeignArray):
+        yield from array.slabs(region, meter)
+        return
+    is_compiled = backend.is_compiled and encoding_for(array, region)
+    if array is not planned and is_compiled:
+        tile_shape = grid.grown(array.layout.chunk_shape, array.shape, array.dtype, _JOINED_BYTES)
     found = list(stretches(array, region))
     boxes = (box for box, is_absent in found if not is_absent)
     tiles = (tile for box in boxes for tile in grid.walk_box(region, box, tile_shape))
-    if backend.is_compiled:
+    if is_compiled:
         given, wanted = tee(map(grid.box_of, tiles))
         regions = (grid.part_of(region, box) for box in wanted)
         yield from zip(given, _compiled_blocks(array, regions, meter), strict=True)
@@ -100,6 +114,17 @@ def chunks_in(
     for box in absent:
         meter["skipped-chunks"] += _chunk_count(array, region, box)
         yield box, array.layout.blank(grid.shape_of(box))
+
+
+def may_be_compiled(array: StoredArray, region: Region) -> bool:
+    """Whether the compiled loop can read a region, as far as is known before the array is opened."""
+    return array.is_opened_by_tasks or encoding_for(array, region) is not None
+
+
+def _opened(array: StoredArray, tile_shape: Shape) -> tuple[StoredArray, Shape]:
+    """An array whose layout the plan did not know has other tiles than the plan's."""
+    opened = array.opened()
+    return opened, tile_shape if opened is array else opened.tile_shape(WHOLE_SHARD_BYTES)
 
 
 def _stored_boxes(array: StoredArray, region: Region, meter: Meter) -> tuple[list[Region], int]:

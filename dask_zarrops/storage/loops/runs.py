@@ -12,6 +12,7 @@ from dask_zarrops.kernels.chunks import ChunkRun
 from dask_zarrops.metrics import Meter
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.local import LocalBackend
+from dask_zarrops.storage.backends.spans import FileSpans
 from dask_zarrops.storage.codecs.chunks import DirectCodec
 from dask_zarrops.storage.codecs.shards import EMPTY
 from dask_zarrops.storage.grid import Region
@@ -57,8 +58,14 @@ def as_stored(layout: Layout, along: HostArray) -> HostArray:
 
 
 def run_for(array: StoredArray, listing: Listing, meter: Meter) -> ChunkRun:
-    assert isinstance(array.location, LocalBackend)
     layout, count = array.layout, len(listing.numbers)
+    crops = as_stored(layout, listing.bounds)
+    if isinstance(array.location, FileSpans):
+        spans = array.location.spans_at(listing.numbers)
+        outcomes = np.where(spans[:, 1], chunks.DECLINED, chunks.BLANK).astype(np.uint8)
+        paths = np.frombuffer(os.fsencode(f"{array.location.path}\0"), np.uint8)
+        return ChunkRun(paths, np.zeros(count, np.intp), spans, crops, outcomes)
+    assert isinstance(array.location, LocalBackend)
     spans, outcomes = np.full((count, 2), (0, -1)), np.full(count, chunks.DECLINED, np.uint8)
     objects, files = listing.numbers, np.arange(count)
     if layout.sharding:
@@ -74,7 +81,7 @@ def run_for(array: StoredArray, listing: Listing, meter: Meter) -> ChunkRun:
     text = os.fsencode(path) * len(objects) % tuple(objects.ravel().tolist())
     paths = np.frombuffer(text, np.uint8)
     starts = np.concatenate([[0], np.flatnonzero(paths == 0) + 1])
-    return ChunkRun(paths, starts[files], spans, as_stored(layout, listing.bounds), outcomes)
+    return ChunkRun(paths, starts[files], spans, crops, outcomes)
 
 
 def _index_entries(

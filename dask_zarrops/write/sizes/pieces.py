@@ -19,12 +19,13 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
 from dask_zarrops.config import Settings
-from dask_zarrops.execute.blocks import grown, view_array
+from dask_zarrops.execute.blocks import view_array
 from dask_zarrops.execute.layers import Compute, NamedTask
 from dask_zarrops.kernels import moving
 from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.views import ArrayView
+from dask_zarrops.storage.grid import grown
 from dask_zarrops.write.sizes.masking import (
     MaskedView,
     evaluated,

@@ -23,7 +23,7 @@ from dask_zarrops.frontends.graph.choosing.usage import (
     usage_of,
 )
 from dask_zarrops.frontends.graph.layers.overlaps import is_overlap
-from dask_zarrops.frontends.graph.layers.reads import may_read_zarr, zarr_array_of
+from dask_zarrops.frontends.graph.layers.reads import array_of, may_read_zarr, order_of
 from dask_zarrops.frontends.graph.layers.takes import is_take
 from dask_zarrops.frontends.graph.layers.totals import is_accumulation
 from dask_zarrops.frontends.graph.layers.windows import rolling_layers
@@ -79,7 +79,7 @@ class ReadRewriter:
     def rewrite(self) -> None:
         draft = self._draft
         for name in self._used:
-            if (array := zarr_array_of(draft.original, draft.layers[name])) is None:
+            if (array := array_of(draft.original, draft.layers[name])) is None:
                 continue
             if order := draft.attempt(name, "reading", partial(self._order_of, name, array)):
                 self._reads[name] = order
@@ -107,15 +107,32 @@ class ReadRewriter:
             else:
                 pending += sorted(draft.needs[name], key=str)
 
-    def _order_of(self, name: str, array: zarr.Array[Any]) -> str:
+    def _order_of(self, name: str, array: Any) -> str:
         """Raises Unfusable if the read has to stay as it is."""
         layer: Any = self._draft.layers[name]
         (stored,) = self._tracer.trace(name).view.stored
-        if reason := reason_to_use_zarr(array, stored.layout):
+        is_zarrs = isinstance(array, zarr.Array)
+        if is_zarrs and (reason := reason_to_use_zarr(array, stored.layout)):
             raise Unfusable(reason)
-        if holds_cupy(layer) or layer.task.kwargs:
+        if holds_cupy(layer) or (is_zarrs and layer.task.kwargs):
             raise Unfusable("its blocks are not NumPy arrays")
-        return array.order
+        if not is_zarrs and self._is_little_used(name):
+            raise Unfusable(
+                "so little of its file is read that looking up its chunks would not pay"
+            )
+        return order_of(array)
+
+    def _is_little_used(self, name: str) -> bool:
+        """Whether few of a layer's blocks are wanted, or only a slice that takes few of them."""
+        layers = self._draft.layers
+        most = _LEAST_USED * len(layers[name])
+        slices = (
+            str(user).startswith("getitem-") and len(layers[user]) < most
+            for user in self._consumers[name]
+        )
+        return self._usage.share_of(name) < _LEAST_USED or (
+            bool(self._consumers[name]) and all(slices)
+        )
 
     def _candidates(self) -> set[str]:
         """The reads, and the layers that by their names alone may be views of those.

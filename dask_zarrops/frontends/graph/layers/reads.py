@@ -1,4 +1,4 @@
-"""Recognising the layers that read a Zarr array, directly or through xarray's adapters."""
+"""Recognising the layers that read a stored array, directly or through xarray's adapters."""
 
 import sys
 from collections.abc import Iterator
@@ -8,14 +8,22 @@ from typing import Any
 import numpy as np
 import zarr
 from dask._task_spec import DataNode, TaskRef
-from dask.array.core import getter, getter_inline, getter_nofancy
+from dask.array.core import Array, getter, getter_inline, getter_nofancy
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.layers import ArraySliceDep
 
 from dask_zarrops.errors import SourceError
 from dask_zarrops.execute.blocks import ViewSlicer
-from dask_zarrops.frontends.graph.tasks import Invocation, Operand, Unfusable, unwrapped
+from dask_zarrops.frontends.graph.layers.files import Reading, foreign_array, is_foreign
+from dask_zarrops.frontends.graph.tasks import (
+    Invocation,
+    Operand,
+    Unfusable,
+    blockwise_call,
+    plain_layer,
+    unwrapped,
+)
 from dask_zarrops.kernels.blocks import native
 from dask_zarrops.plan.expressions import Input, Operation, with_inputs
 from dask_zarrops.plan.sources import Chunks
@@ -39,13 +47,15 @@ _DECODERS = {"_apply_mask": "mask the fill value", "_scale_offset_decoding": "sc
 
 def read_by(graph: HighLevelGraph, layer: Blockwise, call: Invocation) -> tuple[ArrayView, Chunks]:
     """What a layer of getters reads, and its chunks."""
-    if call.keywords.get("lock"):
-        raise Unfusable("the source is read under a lock")
     holder, slices = call.arguments if len(call.arguments) == 2 else (None, None)
     blocks: Any = layer.io_deps.get(slices.name) if isinstance(slices, Operand) else None
     if type(blocks) is not ArraySliceDep:
         raise Unfusable("the source is not read block by block")
-    view = _view_in(looked_up(graph, holder))
+    reading = Reading(layer.output, tuple(map(max, blocks.chunks)), call.keywords.get("lock"))
+    holder = looked_up(graph, holder)
+    if reading.lock and not is_foreign(_unwrapped(holder)):
+        raise Unfusable("the source is read under a lock")
+    view = _view_in(holder, reading)
     if tuple(sum(sizes) for sizes in blocks.chunks) != view.shape:
         raise Unfusable("the source has changed shape since the dask array was made")
     return view, blocks.chunks
@@ -66,13 +76,20 @@ def may_read_zarr(layer: Layer) -> bool:
     return type(layer) is Blockwise and layer.task.func in GETTERS
 
 
-def reads_zarr(graph: HighLevelGraph, layer: Layer) -> bool:
-    return isinstance(_sliced_by(graph, layer), zarr.Array | ViewSlicer)
-
-
-def zarr_array_of(graph: HighLevelGraph, layer: Layer) -> zarr.Array[Any] | None:
+def reads_stored(graph: HighLevelGraph, layer: Layer) -> bool:
     holder = _sliced_by(graph, layer)
-    return holder if isinstance(holder, zarr.Array) else None
+    return isinstance(holder, zarr.Array | ViewSlicer) or is_foreign(holder)
+
+
+def array_of(graph: HighLevelGraph, layer: Layer) -> Any:
+    """Return the object of zarr's or of another library that a layer reads, or None."""
+    holder = _sliced_by(graph, layer)
+    return holder if isinstance(holder, zarr.Array) or is_foreign(holder) else None
+
+
+def order_of(array: Any) -> str:
+    """Return the memory order of the blocks that such an object gives."""
+    return array.order if isinstance(array, zarr.Array) else "C"
 
 
 def _sliced_by(graph: HighLevelGraph, layer: Any) -> Any:
@@ -107,8 +124,10 @@ def looked_up(graph: HighLevelGraph, holder: Any) -> Any:
 
 
 def _unwrapped(holder: Any) -> Any:
-    while _xarray_class(holder) and not isinstance(holder, zarr.Array):
+    while _xarray_class(holder) and not is_foreign(holder):
         holder = getattr(holder, "_array", getattr(holder, "array", None))
+    if isinstance(holder, Array):  # xarray's kerchunk engine slices a dask array that reads.
+        return _sliced_by(holder.dask, holder.dask.layers.get(holder.name))
     return holder
 
 
@@ -117,7 +136,7 @@ def _xarray_class(holder: Any) -> str | None:
     return kind.__name__ if kind.__module__.startswith("xarray.") else None
 
 
-def _view_in(holder: Any) -> ArrayView:
+def _view_in(holder: Any, reading: Reading) -> ArrayView:
     if type(holder) is ViewSlicer:
         return holder.view
     if type(holder) is zarr.Array:
@@ -130,22 +149,30 @@ def _view_in(holder: Any) -> ArrayView:
         if not view.segments or view.dtype.kind not in "biufc":
             raise Unfusable("the source is empty or not numeric")
         return view
+    if is_foreign(holder):
+        return ArrayView.of(foreign_array(holder, reading))
     kind = _xarray_class(holder)
     if kind == "ZarrArrayWrapper":
-        return _view_in(holder.get_array())
+        return _view_in(holder.get_array(), reading)
+    if kind == "DaskIndexingAdapter" and _unwrapped(holder) is not None:
+        graph = holder.array.dask
+        layer = plain_layer(graph, holder.array.name)
+        return read_by(graph, layer, blockwise_call(layer))[0]
     if kind in _TRANSPARENT:
-        return _view_in(holder.array)
+        return _view_in(holder.array, reading)
     if kind == "LazilyIndexedArray" and _xarray_class(holder.key) == "BasicIndexer":
-        inner = _view_in(holder.array)
-        if (cropped := inner.indexed(index_for(holder.key.tuple, inner.shape))).segments:
+        index, sizes = index_for(holder.key.tuple, holder.array.shape), iter(reading.block_shape)
+        reach = (1 if isinstance(at, int) else next(sizes) * abs(at.step) for at in index)
+        inner = _view_in(holder.array, reading._replace(block_shape=tuple(reach)))
+        if (cropped := inner.indexed(index)).segments:
             return cropped
     if kind == "BooleanTypeArray":
-        return _decoded(_view_in(holder.array), np.asarray, {"dtype": bool})
+        return _decoded(_view_in(holder.array, reading), np.asarray, {"dtype": bool})
     if kind == "_ElementwiseFunctionArray":
         function, arguments, keywords = unwrapped(holder.func, (), {})
         coding = sys.modules["xarray.coding.variables"]
         if not arguments and any(function is getattr(coding, name, None) for name in _DECODERS):
-            return _decoded(_view_in(holder.array), function, keywords)
+            return _decoded(_view_in(holder.array, reading), function, keywords)
     raise Unfusable(f"the source is a {type(holder).__name__}, not a plain Zarr array")
 
 

@@ -9,7 +9,8 @@ from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer
 from dask.layers import ArraySliceDep
 
-from dask_zarrops.frontends.graph.layers.reads import held, zarr_array_of
+from dask_zarrops.frontends.graph.layers.files import is_foreign, path_of
+from dask_zarrops.frontends.graph.layers.reads import array_of, held
 from dask_zarrops.frontends.graph.tasks import Operand, blockwise_call, unknown
 from dask_zarrops.plan.sources import Chunks
 from dask_zarrops.storage.backends.local import LocalBackend
@@ -56,29 +57,32 @@ class Overwrites:
     def __init__(self, graph: HighLevelGraph, is_on_cluster: bool) -> None:
         self._graph, self._is_on_cluster = graph, is_on_cluster
         targets = [target_of(layer) for layer in graph.layers.values() if is_store(layer)]
-        arrays = {id(target): target for target in targets if isinstance(target, zarr.Array)}
         self._targets: dict[object, Location] = {}
-        for array in arrays.values():
-            location = locate(array.store_path, pin=False)
-            self._targets[location.__dask_tokenize__()] = location
-        others = {
-            type(own).__module__.partition(".")[0] for own in targets if id(own) not in arrays
-        }
-        self._least = Overlap.POSSIBLE if others - _NEVER_ZARR else Overlap.NONE
+        packages = set()
+        for target in {id(target): target for target in targets}.values():
+            if location := _location_of(target):
+                self._targets[location.__dask_tokenize__()] = location
+            else:
+                packages.add(type(target).__module__.partition(".")[0])
+        self._others = packages - {"numpy"}
+        """The packages of the targets whose place is not known."""
         self._known: dict[str, Overlap] = {}
 
     def of(self, reads: frozenset[str] | set[str]) -> Overlap:
         """Whether what any of these layers reads is written to."""
-        return max(map(self._of_one, reads), default=Overlap.NONE) if self._targets else self._least
+        return max(
+            map(self._of_one, reads if self._targets or self._others else ()), default=Overlap.NONE
+        )
 
     def _of_one(self, read: str) -> Overlap:
         if read not in self._known:
-            found = [self._least]
-            if (array := zarr_array_of(self._graph, self._graph.layers[read])) is None:
-                found.append(Overlap.POSSIBLE)
-            else:
-                source = locate(array.store_path, pin=False)
+            array = array_of(self._graph, self._graph.layers[read])
+            others = self._others if is_foreign(array) else self._others - _NEVER_ZARR
+            found = [Overlap.POSSIBLE if others else Overlap.NONE]
+            if source := _location_of(array):
                 found += (self._overlap(source, target) for target in self._targets.values())
+            elif self._targets:
+                found.append(Overlap.POSSIBLE)
             self._known[read] = max(found)
         return self._known[read]
 
@@ -90,3 +94,9 @@ class Overwrites:
             has_one_name = Path(source.label).name == Path(target.label).name
             return Overlap.CERTAIN if has_one_name else Overlap.POSSIBLE
         return source.place.overlap(target.place, looks_inside=False)
+
+
+def _location_of(array: Any) -> Location | None:
+    if isinstance(array, zarr.Array):
+        return locate(array.store_path, pin=False)
+    return LocalBackend(path, pinned=False) if (path := path_of(array)) else None

@@ -12,7 +12,7 @@ from dask_zarrops.frontends.graph.blocks.reads import ReadRewriter
 from dask_zarrops.frontends.graph.blocks.stores import rewrite_stores
 from dask_zarrops.frontends.graph.choosing.chooser import decide
 from dask_zarrops.frontends.graph.choosing.decisions import Decisions
-from dask_zarrops.frontends.graph.layers.reads import reads_zarr
+from dask_zarrops.frontends.graph.layers.reads import reads_stored
 from dask_zarrops.frontends.graph.layers.stores import is_store, target_of
 from dask_zarrops.frontends.graph.match.devices import holds_cupy
 from dask_zarrops.frontends.graph.match.reductions import is_reduction
@@ -31,7 +31,7 @@ def worth_a_look(graph: HighLevelGraph) -> bool:
     """One quick pass, which is all that a graph without Zarr pays for."""
     layers = graph.layers.values()
     return (
-        any(reads_zarr(graph, layer) for layer in layers)
+        any(reads_stored(graph, layer) for layer in layers)
         or any(is_store(layer) and isinstance(target_of(layer), zarr.Array) for layer in layers)
         or (any(map(is_reduction, graph.layers)) and any(map(holds_cupy, layers)))
         or list(map(type, layers)).count(OutputLayer) > 1

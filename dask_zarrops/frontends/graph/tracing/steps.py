@@ -79,8 +79,8 @@ def _mapped(tracer: "Tracer", layer: Blockwise, refusal: Unfusable) -> Lineage:
         raise refusal
     arguments = [rims.blocks_of(tracer, name) for name, _ in mapping.array_arguments(layer)]
     read = reads_of([lineage for lineage, _ in arguments])
-    arrays = (reads.zarr_array_of(tracer.graph, tracer.graph.layers[name]) for name in read)
-    if not read or any(array is None or array.order != "C" for array in arrays):
+    arrays = (reads.array_of(tracer.graph, tracer.graph.layers[name]) for name in read)
+    if not read or any(array is None or reads.order_of(array) != "C" for array in arrays):
         raise refusal
     if not tracer.may_call(layer.output):
         raise Unfusable(f"{user_word(layer.output)} may read or write files, so it stays a task")
