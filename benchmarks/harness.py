@@ -40,8 +40,9 @@ class Bench:
         answer=lambda found: found,
         turns=5,
         rounding=0,
+        patience=6,
     ):
-        """The best seconds of each, in turns: five runs, or fewer once it has had 6 s.
+        """The best seconds of each, in turns: five runs, or fewer once it has had ``patience`` seconds.
 
         Each gets two at least, since its first may be spent compiling.
         Every answer must equal ``expected``, or else the first contender's. Floats may differ by
@@ -50,7 +51,7 @@ class Bench:
         runs = {name: [] for name in contenders}
         for turn in range(1 if self.small else turns):
             for name, function in contenders.items():
-                if turn > 1 and sum(runs[name]) > 6:
+                if turn > 1 and sum(runs[name]) > patience:
                     continue
                 before()
                 started = perf_counter()

@@ -7,6 +7,7 @@ from numbers import Real
 
 import dask.config
 import yaml
+from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
 
 _DEFAULTS = yaml.safe_load(files(__package__).joinpath("zarrops.yaml").read_text("utf-8"))
@@ -29,6 +30,8 @@ class Settings:
     max_labels: int
     scratch: str | None
     is_on_cluster: bool
+    threads: int
+    """Of the local scheduler."""
     fuses_tasks: bool
     """Viewers turn Dask's fusion off, so that their cache keeps whole blocks."""
     calls_functions: bool = True
@@ -40,6 +43,7 @@ def current_settings() -> Settings:
     device = _lookup("device")
     if device not in ("auto", "cpu", "gpu"):
         raise ValueError(f"zarrops.device must be 'auto', 'cpu' or 'gpu', not {device!r}")
+    limits_in_flight()
     return Settings(
         split_every=_whole_number("split-every", minimum=2),
         batch_bytes=_whole_number("batch-size"),
@@ -53,8 +57,14 @@ def current_settings() -> Settings:
         max_labels=_whole_number("max-labels"),
         scratch=_folder("scratch"),
         is_on_cluster=is_a_cluster(dask.config.get("scheduler", None)),
+        threads=dask.config.get("num_workers", None) or CPU_COUNT,
         fuses_tasks=dask.config.get("optimization.fuse.active", None) is not False,
     )
+
+
+def limits_in_flight() -> tuple[int, int]:
+    """Return the requests and the bytes. They are those of this process, so no plan carries them."""
+    return _whole_number("requests-in-flight"), _whole_number("memory-in-flight")
 
 
 def is_a_cluster(scheduler: object) -> bool:
@@ -82,7 +92,7 @@ def _whole_number(name: str, minimum: int = 1) -> int:
     except ValueError:
         value = None
     if not isinstance(value, Real) or value % 1 != 0 or value < minimum:
-        is_size = name.endswith(("size", "memory"))
+        is_size = "size" in name or "memory" in name
         kind = "a size such as '32 MiB'" if is_size else f"an integer >= {minimum}"
         raise ValueError(f"zarrops.{name} must be {kind}, not {given!r}")
     return int(float(value))

@@ -165,7 +165,7 @@ def labels(**options: Any) -> None:
 
 
 @main.command()
-@click.argument("source")
+@click.argument("sources", nargs=-1, required=True, metavar="SOURCE...")
 @click.argument("target")
 @click.option(
     "--chunks",
@@ -182,18 +182,19 @@ def labels(**options: Any) -> None:
     type=parsing.mask,
     multiple=True,
     metavar="DIMENSION=MASK",
-    help="Filter by a boolean Zarr array or .npy file.",
+    help="Filter by a mask or indices, in a Zarr array or a .npy file.",
 )
 @click.option("--overwrite", is_flag=True, help="Replace the target.")
 @click.option("--resume", is_flag=True, help="Finish an interrupted copy.")
 @click.option("--verify", is_flag=True, help="Read the target back and compare.")
 @_running
 def copy(**options: Any) -> None:
-    """Copy an array or a group, from HDF5, netCDF-4 or Zarr, to Zarr.
+    """Copy an array or a group, from Zarr, HDF5, netCDF or TIFF, to Zarr.
 
-    SOURCE may continue into a file, as in scan.h5/raw/volume.
+    SOURCE may continue into a file, as in scan.h5/raw/volume. Several netCDF files are combined.
     """
-    parsing.check_source(options["source"])
+    for source in options["sources"]:
+        parsing.check_source(source)
     from dask_zarrops.cli.copying import run_copy
 
     run_copy(**options)

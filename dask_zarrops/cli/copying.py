@@ -15,7 +15,7 @@ from dask_zarrops.frontends.opening import open_source
 
 
 def run_copy(
-    source: str,
+    sources: tuple[str, ...],
     target: str,
     where: tuple[tuple[str, str], ...],
     scheduler: str | None,
@@ -25,6 +25,7 @@ def run_copy(
 ) -> None:
     storage_options = parsing.storage_options(storage)
     masks = {name: _mask(path, storage_options) for name, path in where}
+    source = sources[0] if len(sources) == 1 else sources
     given = {name: value for name, value in options.items() if value is not None}
     with scheduled(scheduler), watched("copying", 0, profile) as measured:
         copy(source, target, where=masks or None, storage_options=storage_options, **given)
@@ -40,7 +41,7 @@ def _mask(path: str, storage_options: Any) -> Any:
             mask = np.load(os.path.expanduser(path), allow_pickle=False)
         else:
             mask = open_source(path, current_settings(), storage_options).as_array()
-        if mask.dtype != bool or mask.ndim != 1:
+        if mask.dtype.kind not in "biu" or mask.ndim != 1:
             raise ValueError(f"{path} is {mask.dtype} of shape {mask.shape}")
     except (ValueError, OSError, EOFError) as error:
         raise ValueError(f"{parsing.WHERE_TAKES}; {error}") from None

@@ -10,15 +10,17 @@ from click import BadParameter
 from dask_zarrops.errors import SourceNotFoundError
 
 WHERE_TAKES = (
-    "--where takes DIMENSION=MASK, in which MASK is the path of a 1-D boolean array, in Zarr, HDF5 "
-    "or a .npy file, and not an expression"
+    "--where takes DIMENSION=MASK, in which MASK is the path of a 1-D array of booleans or indices, "
+    "in Zarr, HDF5 or a .npy file, and not an expression"
 )
 
 
 def check_source(text: str) -> None:
     """A mistyped local path is reported now, not after a second of imports."""
     path = Path(os.path.expanduser(text))
-    is_for_the_opener = "://" in text or ".." in path.parts or path.name.startswith((".z", "zarr."))
+    is_for_the_opener = (
+        "://" in text or "*" in text or ".." in path.parts or path.name.startswith((".z", "zarr."))
+    )
     if not (is_for_the_opener or os.path.lexists(path) or any(map(os.path.isfile, path.parents))):
         raise SourceNotFoundError(f"there is no Zarr array at {os.path.abspath(path)}")
 

@@ -63,11 +63,11 @@ def _reader_after(view: ArrayView, _: object) -> ViewSlicer:
     return ViewSlicer(view)
 
 
-def resident_array(array: Block, block_bytes: int) -> Array:
+def resident_array(array: Block, block_bytes: int, token: str | None = None) -> Array:
     """Unlike ``da.from_array``, this neither copies nor hashes the data, which may be a memmap."""
     block = grown((1,) * array.ndim, array.shape, array.dtype, block_bytes)
     chunks = normalize_chunks(block, array.shape, dtype=array.dtype)
-    name = f"array-{uuid.uuid4().hex}"
+    name = f"array-{token or uuid.uuid4().hex}"
     spans = [[slice(end - n, end) for n, end in zip(sizes, accumulate(sizes))] for sizes in chunks]
     keys = product([name], *(range(len(sizes)) for sizes in chunks))
     graph = {key: DataNode(key, array[(*box, ...)]) for key, box in zip(keys, product(*spans))}

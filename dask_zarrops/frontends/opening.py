@@ -16,6 +16,7 @@ from dask.base import tokenize
 from dask_zarrops.config import Settings
 from dask_zarrops.errors import NotCarriedWarning, SourceError
 from dask_zarrops.execute.blocks import resident_array, sliced_array, view_array
+from dask_zarrops.frontends.files import file_hierarchy
 from dask_zarrops.frontends.graph.layers.reads import unpacked
 from dask_zarrops.frontends.graph.results import as_graph_array
 from dask_zarrops.frontends.graph.tracing.tracer import lineage_of
@@ -28,7 +29,6 @@ from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.paths import is_place
 from dask_zarrops.storage.grid import grown
 from dask_zarrops.storage.hdf5.files import check_sources, is_h5py_object, load_filters
-from dask_zarrops.storage.hdf5.opening import hdf5_hierarchy, hdf5_place
 from dask_zarrops.storage.hierarchy import Hierarchy
 from dask_zarrops.storage.metadata.cf import missing_values_in, packing_in
 from dask_zarrops.storage.metadata.layout import IrregularGridError
@@ -242,8 +242,8 @@ def open_source(
     x: Any, settings: Settings, storage_options: Options = None, to_write: bool = False
 ) -> Opened:
     """What is opened ``to_write`` is never an image, of which only one level would be written."""
-    if place := hdf5_place(x):
-        return _in_hdf5(hdf5_hierarchy(*place, must_be_array=True), settings)
+    if in_file := file_hierarchy(x, settings, must_be_array=True):
+        return _in_file(in_file, settings)
     if isinstance(x, zarr.Array | zarr.Group) or is_place(x):
         found = (find_node if to_write else find_array)(x, storage_options)
         source = _stored(x, found, settings, storage_options)
@@ -262,7 +262,7 @@ def open_source(
             return replace(source, names=tuple(x.dims), labels=labels)
         if isinstance(x, xarray.Dataset):
             one = f"pass one variable of the Dataset: {', '.join(map(str, x.data_vars))}"
-            whole = "to write a Dataset, call zo.enable() and then its own ds.to_zarr(path); or "
+            whole = "to write a Dataset, use zo.copy(ds, path); or "
             raise SourceError(whole + one if to_write else one)
     if (array := as_graph_array(x)) is not None:
         return _traced(array, settings)
@@ -282,13 +282,15 @@ def open_source(
     return Opened(settings, array=resident_array(x, block_bytes), is_resident=True)
 
 
-def _in_hdf5(found: Hierarchy, settings: Settings) -> Opened:
+def _in_file(found: Hierarchy, settings: Settings) -> Opened:
     for gap in found.gaps:
         warnings.warn(gap, NotCarriedWarning, stacklevel=2)
     stored, names = found.arrays[""], found.nodes[""].dimension_names
     packing = found.packings[""] if found.packings[""].attributes else None
-    source = Opened(settings, ArrayView.of(stored), stored=stored, names=names, packing=packing)
-    return replace(source, attributes=found.nodes[""].attributes)
+    source = Opened(settings, ArrayView.of(stored), stored=stored)
+    if found.lazy:
+        source = _traced(found.lazy[""], settings)
+    return replace(source, names=names, packing=packing, attributes=found.nodes[""].attributes)
 
 
 def _sliced(x: Any, settings: Settings) -> Opened:

@@ -24,6 +24,7 @@ MAX_BATCHES = 4096
 _MAX_TILES = 1 << 20
 _MIN_TILE_BYTES = 64 << 10
 """A smaller chunk costs about as much as one of this size."""
+_REMOTE_BATCHES = 32
 _READ_OVER_STATE = 8
 """A task should read this many times its state, or merging would take longer than reading."""
 _FEW_VISITS = 1.25
@@ -41,6 +42,18 @@ def batch_count(total_bytes: int, units: int, batch_bytes: int) -> int:
     small = min(16, -(-8 * total_bytes // batch_bytes))
     plain = -(-total_bytes // batch_bytes)
     return max(1, min(units, MAX_BATCHES, max(small, min(plain, 64), plain // 4)))
+
+
+def remote_batch_count(total_bytes: int, units: int, settings: Settings) -> int:
+    """A task waits a round trip before it has anything to decode, so with a remote store there are fewer.
+
+    On one machine there is one for each thread, as far as that leaves each a few seconds' work.
+    """
+    usual = batch_count(total_bytes, units, settings.batch_bytes)
+    if settings.is_on_cluster:
+        return usual
+    turns = -(-total_bytes // (settings.threads * _REMOTE_BATCHES * settings.batch_bytes))
+    return min(usual, max(1, turns) * settings.threads)
 
 
 def share(total: int, count: int, number: int) -> range:
@@ -64,7 +77,10 @@ def partitioned(
     groups = GroupAxis.of(plan, settings) if numbered else None
     cutter = _Cutter([*axes, groups] if groups else axes, state_bytes)
     work = sum(_work_bytes(windows_of(segment, settings)) for segment in plan.segments)
-    target = batch_count(work, prod(axis.units for axis in axes), settings.batch_bytes)
+    units = prod(axis.units for axis in axes)
+    target = batch_count(work, units, settings.batch_bytes)
+    if any(array.location.is_remote for view in plan.views for array in view.stored):
+        target = remote_batch_count(work, units, settings)
     one_chunk = (*(axis.unit_extent for axis in axes), *numbered)
     one_result = state_bytes(one_chunk) // len(plan.aggregations)
     max_bytes = max(max_bytes, min(one_result, settings.task_bytes))

@@ -25,7 +25,7 @@ def reason_to_use_zarr(array: zarr.Array[Any], layout: Layout) -> str | None:
     if dtype.kind not in "biufc" or not dtype.isnative or not layout.shape:
         return f"its values are {dtype}" if layout.shape else "it has no axes"
     for part in _machinery(array):
-        if not type(part).__module__.startswith(("zarr.", "numcodecs.", "zarrs.")):
+        if type(part).__module__.partition(".")[0] not in ("zarr", "numcodecs", "zarrs"):
             return f"zarr is set to use {type(part).__name__}"
     if not isinstance(layout.codec, DirectCodec):
         return "its codecs are run by zarr"

@@ -64,6 +64,9 @@ class Foreign(Readable):
     def __dask_tokenize__(self) -> object:
         return self.path, self.identity
 
+    def lasting_name(self) -> object:
+        return self.place.path, self.identity
+
     def storage(self) -> Storage:
         return Storage()
 

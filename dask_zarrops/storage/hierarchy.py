@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
+from typing import Any
 
 from dask_zarrops.errors import SourceError
 from dask_zarrops.storage.array import StoredArray
@@ -19,6 +20,8 @@ class Container(Enum):
     ZARR = auto()
     HDF5 = auto()
     NETCDF = auto()
+    """Or an xarray Dataset, which has the same model."""
+    TIFF = auto()
 
 
 @dataclass
@@ -36,6 +39,8 @@ class Hierarchy:
     gaps: list[str] = field(default_factory=list)
     """Those entries of ``not_carried`` that say that values are missing from an array."""
     is_consolidated: bool = False
+    lazy: dict[str, Any] = field(default_factory=dict)
+    """The dask arrays that have the values of a Dataset. Its ``arrays`` give only their layouts."""
 
 
 def zarr_hierarchy(root: Found) -> Hierarchy:

@@ -16,6 +16,8 @@ CHUNK_BYTES = 4 << 20
 """The size aimed at along axes whose blocks say nothing about a good one."""
 
 MAX_CHUNK_BYTES = 256 << 20
+TINY_CHUNK_BYTES = 1 << 10
+"""Smaller chunks are harmless within one file, but not as a file each."""
 
 
 def is_by_name(sizes: Any) -> bool:

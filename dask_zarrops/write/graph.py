@@ -37,6 +37,10 @@ Nodes = dict[str, Node]
 PlanFor = Callable[[Tiling], WritePlan]
 
 
+_MAX_LAYERED = 32
+"""The graphs of more sources are made one layer, which Dask culls quickly but the plugin cannot fuse."""
+
+
 class _LatePlan(NamedTuple):
     """What the write tasks of a staged write share, once every block is staged."""
 
@@ -156,8 +160,10 @@ class WriteGraph:
         key = self._single("commit", _commit, destination, TaskRef(self._begun), written)
         return key, self._graph(key)
 
-    def run(self, compute: Compute, keep_progress: bool) -> None:
-        """Begin, compute, run the checks if there are any, and commit."""
+    def run(
+        self, compute: Compute, keep_progress: bool, checks: Sequence[Callable[[], None]] = ()
+    ) -> None:
+        """Begin, compute, run the checks, those that were added and these, and commit."""
         destination = self._destination
         written, checked = self._written(self._results), self._written(self._checks)
         keep_progress &= not destination.target.is_transactional
@@ -170,8 +176,11 @@ class WriteGraph:
             if self._early_nodes:
                 destination.prepare(self._nodes)
             nodes = compute(written, self._graph(written))
-            if checking := bool(self._checks):
+            checking = True
+            if self._checks:
                 compute(checked, self._graph(checked))
+            for check in checks:
+                check()
         except BaseException as error:
             destination.workspace.stop()
             for scratch, _ in self._scratches:
@@ -262,7 +271,9 @@ class WriteGraph:
         done: Progress,
     ) -> list[Any]:
         shared, name, keys = self._shared(plan, source), self._name(verb), []
-        for number, batch in enumerate(batches_of(plan.sink, self._settings)):
+        for number, batch in enumerate(
+            batches_of(plan.sink, self._settings, plan.workspace.location.is_remote)
+        ):
             if regions := done.missing(plan, batch):
                 self._planned_bytes += plan.sink.bytes_in(regions)
                 task = NamedTask(
@@ -284,7 +295,7 @@ class WriteGraph:
         needs = {
             name: used for graph in sources.values() for name, used in graph.dependencies.items()
         }
-        if len(sources) > 1:
+        if len(sources) > _MAX_LAYERED:
             flat = MaterializedLayer({k: v for layer in layers.values() for k, v in layer.items()})
             layers, needs, sources = {f"{key}-blocks": flat}, {f"{key}-blocks": set()}, {}
         own = WriteLayer(self._tasks, [note for _, note in self._scratches])

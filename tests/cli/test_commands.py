@@ -107,7 +107,7 @@ def test_copy():
         ("copy image b --where y>3", "--where takes"),
         ("copy image b --where y=quality>3", "--where takes"),
         ("copy image b --where y=image/0", "uint16 of shape"),
-        ("copy image", "TARGET"),
+        ("copy image", "Missing argument"),
     ],
 )
 def test_an_error_is_one_line(line, cause):

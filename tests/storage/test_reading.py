@@ -9,6 +9,7 @@ import numcodecs
 import numpy as np
 import pytest
 import zarr
+import zarr.codecs.numcodecs
 from zarr.storage import LocalStore
 
 import dask_zarrops as zo
@@ -120,6 +121,34 @@ def test_format_2_oddities(tmp_path, options):
     whole = np.concatenate([DATA, np.zeros((10, 40), "u2")])
     for source in (tmp_path, da.from_zarr(tmp_path), da.from_zarr(tmp_path).map_blocks(np.copy)):
         assert_same(counts_of(source), expected(whole))
+
+
+FILTERS = {
+    "bitround": [("BitRound", {"keepbits": 4})],
+    "delta": [("Delta", {"dtype": "f4"})],
+    "packed": [
+        ("FixedScaleOffset", {"offset": 3, "scale": 9, "dtype": "f4", "astype": "i2"}),
+        ("Delta", {"dtype": "i2"}),
+    ],
+    "quantized": [("Quantize", {"digits": 1, "dtype": "f4"})],
+    "narrowed": [("AsType", {"encode_dtype": "f2", "decode_dtype": "f4"})],
+}
+
+
+@pytest.mark.filterwarnings("ignore:Numcodecs codecs")
+@pytest.mark.parametrize("layout", ["2", "2 F", "3", "3 lz4", "3 transposed"])
+@pytest.mark.parametrize("filters", FILTERS)
+def test_filtered_values_are_zarrs(tmp_path, filters, layout):
+    codecs = numcodecs if layout[0] == "2" else zarr.codecs.numcodecs
+    chain = [getattr(codecs, name)(**config) for name, config in FILTERS[filters]]
+    options = {
+        "2 F": {"order": "F"},
+        "3 lz4": {"compressors": zarr.codecs.numcodecs.LZ4()},
+        "3 transposed": {"filters": [*chain, zarr.codecs.TransposeCodec(order=(1, 0))]},
+    }.get(layout, {})
+    options = {"filters": chain, "zarr_format": int(layout[0]), **options}
+    array = zarr.create_array(tmp_path, data=DATA / np.float32(7), chunks=(7, 9), **options)
+    np.testing.assert_array_equal(zo.max(tmp_path, axis=0).compute(), array[:].max(axis=0))
 
 
 @pytest.mark.parametrize(

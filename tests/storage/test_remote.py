@@ -1,8 +1,11 @@
 """Object storage, against real servers on the loopback interface."""
 
 import json
+import os
 import traceback
+from collections import Counter
 from importlib import import_module
+from types import SimpleNamespace
 
 import dask
 import dask.array as da
@@ -10,12 +13,13 @@ import numpy as np
 import pytest
 import zarr
 from zarr.core.sync import sync
-from zarr.storage import FsspecStore, WrapperStore
+from zarr.storage import FsspecStore, ObjectStore, WrapperStore
 
 import dask_zarrops as zo
+from dask_zarrops.storage.backends import s3 as s3_backend
 from dask_zarrops.storage.backends import store as store_backend
 from tests.support.arrays import assert_same, noise, saved
-from tests.support.servers import KEY, SECRET, http_server, s3_server
+from tests.support.servers import KEY, SECRET, delaying_proxy, http_server, s3_server
 from tests.support.stores import is_chunk
 
 DATA = noise((40, 40), "u2")
@@ -44,10 +48,9 @@ def test_reading_over_http(http, name, ranges):
     assert total(f"{http.url}/{name}", region=np.s_[12:27, 3:33]) == (DATA[12:27, 3:33].sum(), 450)
 
 
-def test_requests_overlap_within_a_bound(http, monkeypatch):
-    monkeypatch.setattr(store_backend, "MAX_BYTES_IN_FLIGHT", 8 * 50)
+def test_requests_overlap_within_a_bound(http):
     http.delay = 0.05
-    with dask.config.set({"scheduler": "sync", "zarrops.batch-size": "1 GiB"}):
+    with dask.config.set({"scheduler": "sync", "zarrops.memory-in-flight": 8 * 50}):
         total(f"{http.url}/a")
     assert 4 <= http.most_in_flight <= 9
 
@@ -136,6 +139,46 @@ class TestS3:
             assert (
                 da.from_zarr(f"{url}-neighbour", storage_options=s3).sum().compute() == DATA.sum()
             )
+
+    @pytest.fixture
+    def proxy(self, s3, monkeypatch):
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            monkeypatch.delenv(name)
+        with delaying_proxy(s3["endpoint_url"], 0) as proxy:
+            proxy.options = {**s3, "endpoint_url": proxy.url}
+            yield proxy
+
+    @pytest.mark.parametrize(
+        ("options", "agent"), [({}, "object_store"), ({"requester_pays": True}, "aiobotocore")]
+    )
+    def test_a_process_has_one_budget_of_requests(self, proxy, options, agent):
+        url, options = f"s3://data/budget-{agent}", proxy.options | options
+        zo.to_zarr(DATA + 1, url, storage_options=options, chunks=(2, 4))
+        x, proxy.delay = da.from_zarr(url, storage_options=options), 0.3
+        for threads, least in (2, 64), (32, 32):
+            proxy.most_in_flight, proxy.agents = 0, Counter()
+            with zo.enable(), dask.config.set(num_workers=threads):
+                assert x.sum().compute() == (DATA + 1).sum()
+            assert least <= proxy.most_in_flight <= 128 + threads
+            assert set(proxy.agents) == {agent}
+
+    def test_s3fs_takes_over_where_obstore_fails_or_would_escape_a_key(self, proxy, monkeypatch):
+        url = "s3://data/odd [1] #%20~"
+        zo.to_zarr(DATA, url, storage_options=proxy.options, chunks=(20, 20))
+        assert_same(zarr.open_array(url, storage_options=proxy.options)[:], DATA)
+        assert total(url, storage_options=proxy.options) == (DATA.sum(), DATA.size)
+        monkeypatch.setattr(ObjectStore, "get", None)
+        zo.to_zarr(DATA, "s3://data/plain", storage_options=proxy.options, chunks=(20, 20))
+        assert total("s3://data/plain", storage_options=proxy.options) == (DATA.sum(), DATA.size)
+
+    def test_obstore_is_sent_to_the_region_of_an_amazon_bucket(self):
+        async def head_bucket(Bucket):
+            return {"ResponseMetadata": {"HTTPHeaders": {"x-amz-bucket-region": "us-west-2"}}}
+
+        meta = SimpleNamespace(endpoint_url="https://s3.amazonaws.com", region_name=None)
+        client = SimpleNamespace(meta=meta, head_bucket=head_bucket)
+        config = sync(s3_backend._obstore_like(client, "data", None)).store.config
+        assert (config["region"], "endpoint" in config) == ("us-west-2", False)
 
     def test_a_refused_delete_is_an_error(self, tmp_path):
         """Or else the old chunk would show where the new array has only its fill value."""

@@ -1,5 +1,6 @@
 """Servers on the loopback interface, started and stopped by the tests and the benchmarks."""
 
+import asyncio
 import os
 import re
 import shutil
@@ -11,9 +12,10 @@ import threading
 import time
 import urllib.parse
 from collections import Counter
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 HOST = "127.0.0.1"
 KEY, SECRET = "dummy-key-id", "dummy-secret-value"
@@ -75,6 +77,42 @@ def http_server(folder, delay=0.0):
             yield server
         finally:
             server.shutdown()
+
+
+@contextmanager
+def delaying_proxy(url, delay):
+    """Passes requests on to a server after a delay. It has their ``most_in_flight`` and ``agents``."""
+    proxy = SimpleNamespace(delay=delay, in_flight=0, most_in_flight=0, agents=Counter())
+    port, loop = urllib.parse.urlsplit(url).port, asyncio.new_event_loop()
+
+    async def relay(reader, writer, is_request):
+        with suppress(OSError), closing(writer):
+            while data := await reader.read(1 << 20):
+                if is_request and re.match(rb"(GET|PUT|HEAD|POST|DELETE) /", data):
+                    agent = re.search(rb"(?i)user-agent: ([a-z_]*)", data)
+                    proxy.agents[agent and agent[1].decode().lower()] += 1
+                    proxy.in_flight += 1
+                    proxy.most_in_flight = max(proxy.most_in_flight, proxy.in_flight)
+                    await asyncio.sleep(proxy.delay)
+                    proxy.in_flight -= 1
+                writer.write(data)
+                await writer.drain()
+
+    async def connected(client_reader, client_writer):
+        reader, writer = await asyncio.open_connection(HOST, port, limit=1 << 20)
+        await asyncio.gather(
+            relay(client_reader, writer, True), relay(reader, client_writer, False)
+        )
+
+    server = loop.run_until_complete(
+        asyncio.start_server(connected, HOST, 0, backlog=1024, limit=1 << 20)
+    )
+    proxy.url = f"http://{HOST}:{server.sockets[0].getsockname()[1]}"
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    try:
+        yield proxy
+    finally:
+        loop.call_soon_threadsafe(server.close)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from zarr.storage import LocalStore, MemoryStore
 
 import dask_zarrops as zo
-from dask_zarrops.storage.hdf5.opening import hdf5_hierarchy, hdf5_place
+from dask_zarrops.storage.hdf5.opening import hdf5_hierarchy
 from tests.support.arrays import LAYOUTS, assert_same, assert_same_bits, noise, saved, stored_arrays
 from tests.support.fuzzing import fuzzed
 from tests.support.stores import Watched, assert_plain_zarr, files_in, is_chunk, watched
@@ -261,7 +261,7 @@ def test_a_whole_hdf5_file_and_what_it_cannot_carry(tmp_path):
     assert (group["names"][:].tolist(), group.attrs["title"]) == (["é", "", "b"], "scan")
     assert group["g/image"].metadata.dimension_names == ("phony_dim_30", "x")
     assert pickle.loads(
-        pickle.dumps(hdf5_hierarchy(*hdf5_place(tmp_path / "a.h5")).arrays["x"])
+        pickle.dumps(hdf5_hierarchy(str(tmp_path / "a.h5"), "").arrays["x"])
     ).layout.shape == (40,)
     with pytest.raises(zo.SourceNotFoundError, match="it holds"):
         zo.copy(tmp_path / "a.h5/typo", tmp_path / "c")

@@ -4,30 +4,36 @@ import warnings
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from typing import Any
 
+from dask.array.core import Array
+
+from dask_zarrops.api.writing.hierarchies import (
+    hierarchy_of,
+    lasting_name,
+    origins_in,
+)
 from dask_zarrops.config import Settings, current_settings
 from dask_zarrops.errors import NotCarriedWarning, TargetError
 from dask_zarrops.frontends.graph.results import compute_fused
+from dask_zarrops.frontends.opening import open_source
 from dask_zarrops.kernels.blocks import HostArray, host_values
 from dask_zarrops.metrics import Meter
 from dask_zarrops.plan.sinks import ZarrSink
 from dask_zarrops.plan.views import ArrayView
-from dask_zarrops.planner.writing import for_blocks, for_view, within_memory
+from dask_zarrops.planner.writing import can_read_by_region, for_blocks, for_view, within_memory
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.location import Readable
 from dask_zarrops.storage.backends.paths import locate_target
 from dask_zarrops.storage.backends.places import Overlap
 from dask_zarrops.storage.grid import Region
-from dask_zarrops.storage.hdf5.files import is_h5py_object, path_and_name
-from dask_zarrops.storage.hdf5.opening import hdf5_hierarchy, hdf5_place
-from dask_zarrops.storage.hierarchy import Hierarchy, zarr_hierarchy
+from dask_zarrops.storage.hierarchy import Hierarchy
 from dask_zarrops.storage.metadata.consolidation import consolidated
 from dask_zarrops.storage.metadata.layout import layout_of
 from dask_zarrops.storage.metadata.ome import Image
-from dask_zarrops.storage.opening import find_node
 from dask_zarrops.storage.reference import Indexable
 from dask_zarrops.storage.verbatim import can_move_bytes
 from dask_zarrops.write.chunking import Names
@@ -36,11 +42,10 @@ from dask_zarrops.write.conversion import Conversion
 from dask_zarrops.write.copy.conventions import ome, vcf
 from dask_zarrops.write.copy.conventions.missing_values import keep_missing_values
 from dask_zarrops.write.copy.draft import Draft, drafted
-from dask_zarrops.write.copy.filtering import Masks, filtered_array, masks_for
-from dask_zarrops.write.copy.verification import Original, verify_regions
+from dask_zarrops.write.copy.filtering import Masks, filtered_array, filtered_blocks, masks_for
+from dask_zarrops.write.copy.verification import Original, verify_blocks, verify_regions
 from dask_zarrops.write.graph import WriteGraph
 from dask_zarrops.write.meaning.datasets import GroupRules
-from dask_zarrops.write.origins import Origins
 from dask_zarrops.write.plan import Verbatim, WritePlan
 from dask_zarrops.write.sizes.pieces import Pieces
 from dask_zarrops.write.sizes.tiling import GridTiling
@@ -71,7 +76,7 @@ def copy(
     storage_options: dict[str, Any] | None = None,
     **create_array_kwargs: Any,
 ) -> None:
-    """Copy an array or a whole group, from HDF5, netCDF-4 or Zarr, to Zarr. It runs now.
+    """Copy an array, a group, a Dataset or many files to Zarr. It runs now.
 
     Chunks, shards, codecs, fill values, attributes and dimension names are kept, and so is what
     xarray, OME-Zarr and VCF-Zarr readers make of them. What cannot be
@@ -79,12 +84,14 @@ def copy(
 
     Parameters
     ----------
-    source : str, path, zarr store, array or group, or h5py file, group or dataset
-        A path may continue into a file, as in ``"scan.h5/raw/volume"``.
+    source : path, list of paths, xarray.Dataset, or an object of zarr or h5py
+        A path leads to Zarr, HDF5, netCDF or TIFF, and may continue into a file, as in
+        ``"scan.h5/raw/volume"``. A list of netCDF files, or a pattern such as ``"*.nc"``, is
+        combined as by ``xarray.open_mfdataset``.
     target : str, path or zarr store
     where : dict, optional
-        For a dimension name, a 1-D boolean mask, NumPy or lazy. Every array that has that
-        dimension is filtered.
+        For a dimension name, a 1-D boolean mask or a list of indices, NumPy or lazy. Every array
+        that has that dimension is filtered.
     overwrite, resume : bool
         As in :func:`to_zarr`.
     verify : bool
@@ -107,13 +114,13 @@ def copy(
     """
     create_array_kwargs = {name: host_values(value) for name, value in create_array_kwargs.items()}
     settings = current_settings()
-    found = _hierarchy_at(source, storage_options)
+    found = hierarchy_of(source, settings, storage_options)
     changes = {"zarr_format": found.zarr_format, **create_array_kwargs}
     write_empty = writes_empty_chunks(changes)
     if refused := changes.keys() & {"shape", "name", "data", "store"}:
         raise TypeError(f"copy does not take {', '.join(sorted(refused))}")
     root = locate_target(target, storage_options)
-    origins = Origins(tuple(array.location for array in found.arrays.values()))
+    origins = origins_in(found)
     in_place = _is_in_place(root, found)
     if in_place and found.not_carried:
         raise TargetError(f"replacing {root.label} by its copy would lose {found.not_carried[0]}")
@@ -140,13 +147,13 @@ def copy(
         draft.nodes[""] = group_rules.applied_to(root_node, tuple(root_node.document["shape"]))
     _keep_conventions(draft, levels)
     nodes = draft.nodes
-    arrays, bits = list(found.arrays.values()), {name: m.bits for name, m in by_name.items()}
+    bits = {name: m.bits if m.order is None else (m.bits, m.order) for name, m in by_name.items()}
     options = settings.batch_bytes, write_empty
     destination = destination.identified(
         (
-            [array.location.lasting_name() for array in arrays],
+            [lasting_name(found, path) for path in found.arrays],
             origins.stamps(root),
-            [array.layout for array in arrays],
+            [array.layout for array in found.arrays.values()],
             {path: node.objects() for path, node in nodes.items()},
             bits,
             options,
@@ -154,18 +161,25 @@ def copy(
         origins,
     )
     graph, compares = WriteGraph(destination, settings, nodes), destination.source_may_have_changed
+    checks = []
     for path, array in found.arrays.items():
         if path not in nodes:
             continue
         sink = ZarrSink.of(layout_of(nodes[path]))
         plan = WritePlan(destination.workspace, path, nodes[path], sink, write_empty)
         plan = replace(plan, resumed=graph.progress.is_resumed, compares=compares)
+        plan.check_size(settings)
         if path in draft.rebuilt:
             values = _Rebuilt(draft.rebuilt[path])
             graph.add_reader(plan, values)
             original = Original(values, plan.layout, ())
+        elif path in found.lazy:
+            blocks = filtered_blocks(found.lazy[path], masks[path])
+            _add_lazy(graph, plan, blocks, settings)
+            checks.append(partial(verify_blocks, plan, blocks))
+            continue
         else:
-            plan = _add(graph, plan, array, masks[path], settings)
+            plan = _add_stored(graph, plan, array, masks[path], settings)
             original = Original(found.references[path], array.layout, masks[path])
         if verify:
             graph.add_check(plan, verify_regions, original)
@@ -175,7 +189,7 @@ def copy(
             NotCarriedWarning,
             stacklevel=2,
         )
-    graph.run(compute_fused, keep_progress=True)
+    graph.run(compute_fused, keep_progress=True, checks=checks if verify else ())
 
 
 def _is_in_place(target: Readable, found: Hierarchy) -> bool:
@@ -192,11 +206,6 @@ def _is_in_place(target: Readable, found: Hierarchy) -> bool:
     return in_place
 
 
-def _hierarchy_at(source: Any, storage_options: dict[str, Any] | None) -> Hierarchy:
-    place = path_and_name(source) if is_h5py_object(source) else hdf5_place(source)
-    return hdf5_hierarchy(*place) if place else zarr_hierarchy(find_node(source, storage_options))
-
-
 def _keep_conventions(draft: Draft, levels: Mapping[str, Image]) -> None:
     keep_missing_values(draft, exempt={*levels, *vcf.arrays_in(draft.source)})
     ome.keep_images(draft)
@@ -211,7 +220,7 @@ def _names(found: Hierarchy, path: str, image: Image | None) -> Names:
     return found.nodes[path].dimension_names or of_image or (None,) * ndim
 
 
-def _add(
+def _add_stored(
     graph: WriteGraph,
     plan: WritePlan,
     source: StoredArray,
@@ -219,20 +228,32 @@ def _add(
     settings: Settings,
 ) -> WritePlan:
     """Add the tasks that copy one array, and return the plan with the regions that they write."""
-    layout = plan.layout
-    plan.check_size(settings)
     source.check_size(grid.whole(source.layout.shape), settings.max_chunk_bytes)
     if any(masks):
-        pieces = Pieces(filtered_array(source, masks))
-        tiling = GridTiling(pieces.array.chunks)
-        conversion = Conversion(source.layout.dtype, layout.dtype, layout.fill[0])
-        sink = within_memory(for_blocks(plan.sink, tiling.chunks), tiling.chunks, settings)
-        plan = replace(plan, sink=sink)
-        graph.add_blocks(plan, pieces, list(product(*tiling.chunks)), tiling, conversion)
-    elif can_move_bytes(source.layout, layout) and not plan.write_empty:
+        return _add_blocks(graph, plan, filtered_array(source, masks), settings)
+    if can_move_bytes(source.layout, plan.layout) and not plan.write_empty:
         graph.add_reader(plan, Verbatim(source))
+        return plan
+    view = ArrayView.of(source)
+    plan = replace(plan, sink=for_view(plan.sink, view, settings))
+    graph.add_view(plan, view)
+    return plan
+
+
+def _add_lazy(graph: WriteGraph, plan: WritePlan, array: Array, settings: Settings) -> None:
+    """Where the array is a view of stored ones, the tasks that write read it for themselves."""
+    view = open_source(array, settings).view
+    sink = view and not view.computed and for_view(plan.sink, view, settings)
+    if view and sink and can_read_by_region(sink, view):
+        graph.add_view(replace(plan, sink=sink), view)
     else:
-        view = ArrayView.of(source)
-        plan = replace(plan, sink=for_view(plan.sink, view, settings))
-        graph.add_view(plan, view)
+        _add_blocks(graph, plan, array, settings)
+
+
+def _add_blocks(graph: WriteGraph, plan: WritePlan, array: Array, settings: Settings) -> WritePlan:
+    tiling, layout = GridTiling(array.chunks), plan.layout
+    conversion = Conversion(array.dtype, layout.dtype, layout.fill[0])
+    sink = within_memory(for_blocks(plan.sink, tiling.chunks), tiling.chunks, settings)
+    plan = replace(plan, sink=sink)
+    graph.add_blocks(plan, Pieces(array), list(product(*tiling.chunks)), tiling, conversion)
     return plan

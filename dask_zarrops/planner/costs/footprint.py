@@ -12,7 +12,6 @@ from dask_zarrops.planner.windows import Windows, reads_for
 from dask_zarrops.reducers.base import Statistic
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
-from dask_zarrops.storage.backends.store import MAX_BYTES_IN_FLIGHT
 from dask_zarrops.storage.codecs.shards import MAX_LOCAL_BYTES
 
 if TYPE_CHECKING:
@@ -31,7 +30,8 @@ MAX_TABLES = 64
 def task_bytes(scan: "Scan", statistics: list[Statistic]) -> int:
     """The most that a task holds: one that reads, or one that merges.
 
-    It includes a thread's share of the states that wait in the tree.
+    It includes a thread's share of the states that wait in the tree, but not the requests in flight,
+    which have a budget of their own.
     """
     largest, counts = scan.partition.largest, scan.partition.counts
     state, inputs = scan.state_bytes, 1
@@ -70,7 +70,6 @@ def shared_bytes(request: "Request") -> dict[str, int]:
         if isinstance(given.source, StoredArray | Node):
             shape = tuple(1 if own is None else len(given.positions[own]) for own in given.axes)
             windows = Windows(reads_for([given]), shape, settings)
-            # What is in flight is only a bound, and must not keep a few remote arrays apart.
             window = min(windows.bytes_of(windows.grids), settings.task_bytes)
             buffers = min(_buffer_bytes(given), 2 * window + settings.task_bytes // 32)
             total = window + buffers + windows.carried_bytes(windows.grids)
@@ -117,9 +116,5 @@ def _buffer_bytes(given: Input) -> int:
     if not isinstance(source, StoredArray):
         return 0
     layout = source.layout
-    if not source.location.is_remote:
-        fetched = min(layout.object_bytes, MAX_LOCAL_BYTES) if layout.sharding else 0
-    else:
-        most = grid.cell_total(given.region, layout.chunk_shape) * layout.chunk_bytes
-        fetched = min(most, MAX_BYTES_IN_FLIGHT)
+    fetched = min(layout.object_bytes, MAX_LOCAL_BYTES) if layout.sharding else 0
     return 2 * layout.chunk_bytes + fetched

@@ -21,16 +21,6 @@ from dask_zarrops.storage.backends.store import StoreBackend
 
 _METADATA_FILE = re.compile(r"(^|[/\\])(zarr\.json|\.zarray|\.zgroup|\.zattrs|\.zmetadata)$")
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.:-]+://")
-_OTHER_FORMATS = {
-    "netCDF-3": (
-        (b"CDF\1", b"CDF\2", b"CDF\5"),
-        "xarray.open_dataset(%r, chunks={}).to_zarr('converted.zarr')",
-    ),
-    "TIFF": (
-        (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"),
-        "dask_zarrops.to_zarr(tifffile.imread(%r, out='memmap'), 'converted.zarr')",
-    ),
-}
 
 
 def is_place(place: object) -> bool:
@@ -111,22 +101,15 @@ def _on_disk(path: str) -> Location:
         return LocalBackend(path)
     file, member = split
     if not zipfile.is_zipfile(file):
-        raise SourceError(_about_file(file))
+        raise SourceError(
+            f"{file} is a file, not a Zarr folder or a zip of one, and is not HDF5, netCDF or TIFF"
+        )
     with zipfile.ZipFile(file) as archive:
         names = [name for name in archive.namelist() if not name.startswith("__MACOSX/")]
     tops = {name.partition("/")[0] for name in names}
     if len(tops) == 1 and "/" in names[0] and member.partition("/")[0] not in tops:
         member = f"{tops.pop()}/{member}"  # The folder was zipped, rather than its contents.
     return StoreBackend(sync(ZipStore.open(file, mode="r")), member)
-
-
-def _about_file(path: str) -> str:
-    with open(path, "rb") as file:
-        start = file.read(4)
-    for name, (signatures, line) in _OTHER_FORMATS.items():
-        if start in signatures:
-            return f"{path} is {name}, which cannot be read here; convert it with: {line % path}"
-    return f"{path} is a file, not a Zarr folder or a zip of one"
 
 
 def _at_url(url: str, storage_options: dict[str, Any] | None) -> Location:

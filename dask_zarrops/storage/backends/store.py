@@ -11,6 +11,7 @@ from functools import cached_property, partial
 from typing import Any, Self
 
 from dask.base import tokenize
+from zarr.abc.buffer import Buffer
 from zarr.abc.store import (
     ByteRequest,
     OffsetByteRequest,
@@ -23,13 +24,12 @@ from zarr.core.sync import _get_loop
 from zarr.storage import FsspecStore, StorePath
 
 from dask_zarrops.errors import SourceNotFoundError
-from dask_zarrops.storage.backends import stores
+from dask_zarrops.storage.backends import s3, stores
+from dask_zarrops.storage.backends.budget import Share, share_of_budget
 from dask_zarrops.storage.backends.location import MARKERS, Bytes, Location, Request, Tag, Uploads
 from dask_zarrops.storage.backends.places import Kind, Place
 from dask_zarrops.storage.backends.redaction import redacted
 
-MAX_IN_FLIGHT = 32
-MAX_BYTES_IN_FLIGHT = 64 << 20
 RETRY_DELAYS_SECONDS = (0.1, 0.3, 0.9, 2.7)
 
 _TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
@@ -118,31 +118,31 @@ class StoreBackend(Location):
         self, requests: Iterable[tuple[Request | None, Tag]]
     ) -> Iterator[tuple[Bytes | None, Tag]]:
         window: deque[tuple[Request | None, Future[Any] | None, Tag]] = deque()
-        store, bytes_in_flight = self.store, 0
-        stores.forget_listings(store)
+        stores.forget_listings(self.store)
+        get = self._getter()
 
         def oldest() -> tuple[Bytes | None, Tag]:
-            nonlocal bytes_in_flight
             request, future, tag = window.popleft()
-            if request is None or future is None:
-                return None, tag
-            bytes_in_flight -= request.expected_bytes
-            return self._wait(future, request.key, self.unreadable), tag
+            try:
+                if request is None or future is None:
+                    return None, tag
+                return self._wait(future, request.key, self.unreadable), tag
+            finally:
+                share.give_back(request.expected_bytes if request else 0)
 
-        try:
-            for request, tag in requests:
-                size = request.expected_bytes if request else 0
-                while window and _no_room(len(window), bytes_in_flight + size):
+        with share_of_budget() as share:
+            try:
+                for request, tag in requests:
+                    while not share.take(request.expected_bytes if request else 0):
+                        yield oldest()
+                    future = self._start(self._get, get, request) if request else None
+                    window.append((request, future, tag))
+                while window:
                     yield oldest()
-                future = self._start(self._get, store, request) if request else None
-                window.append((request, future, tag))
-                bytes_in_flight += size
-            while window:
-                yield oldest()
-        finally:
-            for _, future, _ in window:
-                if future is not None:
-                    future.cancel()
+            finally:
+                for _, future, _ in window:
+                    if future is not None:
+                        future.cancel()
 
     def names(self) -> list[str]:
         stores.forget_listings(self.store)
@@ -160,13 +160,15 @@ class StoreBackend(Location):
 
     @contextmanager
     def uploads(self, scratch: str) -> Iterator[Uploads]:
-        uploads = _Uploads(self)
-        try:
-            yield uploads
-            while uploads.window:
-                uploads.finish_oldest()
-        finally:  # Nothing may land after the task has ended.
-            wait([future for future, _, _ in uploads.window])
+        with share_of_budget() as share:
+            uploads = _Uploads(self, share)
+            try:
+                yield uploads
+                while uploads.window:
+                    uploads.finish_oldest()
+            finally:  # Nothing may land after the task has ended.
+                wait([future for future, _, _ in uploads.window])
+                stores.forget_listings(self.store)
 
     def remove(self, path: str) -> None:
         inner = self.child(path)
@@ -215,12 +217,31 @@ class StoreBackend(Location):
     def _full(self, key: str) -> str:
         return f"{self._path}/{key}" if self._path else key
 
-    async def _get(self, store: Store, request: Request) -> Bytes | None:
+    def _getter(self) -> Callable[[str, ByteRequest | None], Awaitable[Buffer | None]]:
+        store = self.store
+        if client := s3.client_for(store):
+            return lambda key, span: client.get(self._in_bucket(key), buffer_prototype, span)
+        return lambda key, span: store.get(key, buffer_prototype, span or self._whole)
+
+    def _setter(self) -> Callable[[str, Buffer], Awaitable[None]]:
+        store = self.store
+        if not store.read_only and (client := s3.client_for(store)):
+            return lambda key, value: client.set(self._in_bucket(key), value)
+        return store.set
+
+    def _in_bucket(self, key: str) -> str:
+        store = self.store
+        assert isinstance(store, FsspecStore)
+        return f"{store.path.removeprefix('s3://').strip('/')}/{key}".lstrip("/")
+
+    async def _get(
+        self, get: Callable[..., Awaitable[Buffer | None]], request: Request
+    ) -> Bytes | None:
         start, stop = request.start, request.stop
-        span: ByteRequest | None = self._whole
+        span: ByteRequest | None = None
         if start is not None:
             span = SuffixByteRequest(-start) if stop is None else RangeByteRequest(start, stop)
-        buffer = await store.get(self._full(request.key), buffer_prototype, span)
+        buffer = await get(self._full(request.key), span)
         if buffer is None:
             return None
         data = buffer.as_numpy_array().view("u1").data
@@ -250,38 +271,30 @@ class StoreBackend(Location):
 
 
 class _Uploads:
-    def __init__(self, backend: StoreBackend) -> None:
-        self._backend = backend
-        self._bytes_in_flight = 0
+    def __init__(self, backend: StoreBackend, share: Share) -> None:
+        self._backend, self._share, self._set = backend, share, backend._setter()
         self.window: deque[tuple[Future[Any], str, int | None]] = deque()
         """Each request, its key, and its size unless it is a delete."""
 
     def put(self, key: str, data: Any) -> None:
         data = bytes(data)  # The caller may reuse its buffer.
-        self._start(
-            self._backend.store.set, key, len(data), buffer_prototype.buffer.from_bytes(data)
-        )
+        self._start(self._set, key, len(data), buffer_prototype.buffer.from_bytes(data))
 
     def delete(self, key: str) -> None:
         self._start(self._backend._delete, key, None)
 
     def finish_oldest(self) -> None:
         future, key, size = self.window.popleft()
-        self._bytes_in_flight -= size or 0
         verb = "delete" if size is None else "write"
         self._backend._wait(future, key, partial(self._backend.unwritable, verb=verb))
+        self._share.give_back(size or 0)
 
     def _start(
         self, call: Callable[..., Awaitable[Any]], key: str, size: int | None, *more: Any
     ) -> None:
-        while self.window and _no_room(len(self.window), self._bytes_in_flight + (size or 0)):
+        while not self._share.take(size or 0):
             self.finish_oldest()
         self.window.append((self._backend._start(call, self._backend._full(key), *more), key, size))
-        self._bytes_in_flight += size or 0
-
-
-def _no_room(requests: int, size: int) -> bool:
-    return requests >= MAX_IN_FLIGHT or size > MAX_BYTES_IN_FLIGHT
 
 
 async def _listed(listing: Callable[[str], AsyncIterator[str]], prefix: str) -> list[str]:

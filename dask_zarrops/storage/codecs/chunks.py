@@ -16,6 +16,7 @@ from dask_zarrops.kernels.fill import is_fill
 from dask_zarrops.storage.backends.location import Bytes
 from dask_zarrops.storage.codecs import chains, compressors, symbols
 from dask_zarrops.storage.codecs.chains import Chain, chain_of, named
+from dask_zarrops.storage.codecs.filters import split_filters
 from dask_zarrops.storage.codecs.shards import sharding_of
 from dask_zarrops.storage.metadata.nodes import Document, array_in_memory
 
@@ -177,6 +178,26 @@ class ZarrCodec(ChunkCodec):
         return getattr(self._per_thread, purpose)
 
 
+class FilteredCodec(ZarrCodec):
+    """Decodes without zarr, whose hand-offs between threads take longer than these filters do."""
+
+    def __init__(
+        self, document: Document, fill: HostArray, filters: list[Any], stored: ChunkCodec
+    ) -> None:
+        super().__init__(document, fill)
+        self._filters, self._stored = filters, stored
+
+    def decode_into(self, data: Bytes, out: HostArray) -> None:
+        values = np.empty(self.size, self._stored._fill.dtype)
+        self._stored.decode_into(data, values)
+        for codec in reversed(self._filters):
+            values = codec.decode(values)
+        out[:] = values.view(out.dtype)
+
+    def shaped(self, decoded: HostArray) -> HostArray:
+        return self._stored.shaped(decoded)
+
+
 def _unwrapped(chain: Chain, data: Bytes, shape: tuple[int, ...], max_bytes: int) -> Bytes:
     """What is left for zarr to decode, once the chunks of a shard in it are seen to be bounded."""
     data = chains.unwrapped(chain, data, prod(shape), max_bytes)
@@ -194,7 +215,17 @@ def _unwrapped(chain: Chain, data: Bytes, shape: tuple[int, ...], max_bytes: int
 
 def codec_for(document: Document, fill: HostArray) -> ChunkCodec:
     """The codec for an array of exactly one chunk."""
-    return _direct_codec(document, fill) or ZarrCodec(document, fill)
+    direct = _direct_codec(document, fill)
+    return direct or _filtered_codec(document, fill) or ZarrCodec(document, fill)
+
+
+def _filtered_codec(document: Document, fill: HostArray) -> FilteredCodec | None:
+    filters, rest, dtype = split_filters(document, fill.dtype)
+    stored_fill = np.zeros(1, dtype)
+    if not filters or not _direct_codec(chains.with_inner_codecs(rest), stored_fill):
+        return None
+    stored = _direct_codec(rest, stored_fill) or ZarrCodec(rest, stored_fill)
+    return FilteredCodec(document, fill, filters, stored)
 
 
 def _direct_codec(document: Document, fill: HostArray) -> DirectCodec | None:

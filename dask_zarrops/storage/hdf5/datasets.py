@@ -3,7 +3,7 @@
 import operator
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -39,7 +39,6 @@ class DatasetChunks(Readable):
     direct: bool
     """Whether the stored bytes can be handed over as they are, to be decoded outside h5py's lock."""
     filtered: bool
-    lookups: Lookups = field(default_factory=Lookups)
 
     def __post_init__(self) -> None:
         self.label = self.path + self.name
@@ -111,8 +110,9 @@ class _DirectDataset(StoredArray):
     is_opened_by_tasks = True
 
     def opened(self) -> StoredArray:
+        """The file may have been opened for writing since the last task, so each asks afresh."""
         chunks = self.location
-        direct = chunks.lookups.storage(chunks.path, chunks.name, "h5py").direct
+        direct = Lookups().storage(chunks.path, chunks.name, "h5py").direct
         is_same = direct is not None and direct.layout.document == self.layout.document
         return direct if direct and is_same else self
 

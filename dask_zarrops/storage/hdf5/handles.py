@@ -8,6 +8,7 @@ import ctypes
 import os
 import sys
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 from dask_zarrops.storage.backends import system
@@ -16,6 +17,7 @@ from dask_zarrops.storage.backends.spans import FileStamp
 _ALL_FILES, _FILE_OBJECTS, _READ_ONLY = 0x1F, 1, 0
 """H5F_OBJ_ALL, H5F_OBJ_FILE and H5F_ACC_RDONLY."""
 _MAX_PATH_BYTES = 4096
+_library = cache(ctypes.CDLL)
 
 
 class _Handle(NamedTuple):
@@ -50,7 +52,7 @@ def _of_netcdf4(path: str) -> Iterator[_Handle]:
     """
     if system.is_windows():
         return
-    hdf5 = ctypes.CDLL(sys.modules["netCDF4._netCDF4"].__file__)
+    hdf5 = _library(sys.modules["netCDF4._netCDF4"].__file__)
     count = max(0, hdf5.H5Fget_obj_count(ctypes.c_int64(_ALL_FILES), _FILE_OBJECTS))
     files, name = (ctypes.c_int64 * count)(), ctypes.create_string_buffer(_MAX_PATH_BYTES)
     hdf5.H5Fget_obj_ids(ctypes.c_int64(_ALL_FILES), _FILE_OBJECTS, ctypes.c_size_t(count), files)

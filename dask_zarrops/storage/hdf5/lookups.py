@@ -37,9 +37,9 @@ class Lookups:
         try:
             stamp = FileStamp.of(path)
             with _lock:
-                if is_open_otherwise(path, stamp, library):
-                    return Storage()
                 if stamp not in self._found:
+                    if is_open_otherwise(path, stamp, library):
+                        return Storage()
                     is_settled = time.time_ns() - stamp.modified_ns > _CLOCK_STEP_NS
                     look_up = _remembered if is_settled else _looked_up
                     self._found = {stamp: look_up(path, name, stamp)}

@@ -4,17 +4,12 @@ import warnings
 from importlib import import_module
 from typing import Any
 
-import numpy as np
-
 from dask_zarrops.errors import SourceError, SourceNotFoundError
 from dask_zarrops.storage.hdf5.files import linked, stored_name
 from dask_zarrops.storage.hdf5.layouts import has_own_fill
 from dask_zarrops.storage.hdf5.members import add_values, is_zarr_name
 from dask_zarrops.storage.hierarchy import Container, Hierarchy
-from dask_zarrops.storage.metadata.attributes import as_json
-from dask_zarrops.storage.metadata.cf import FILL, packing_in
-from dask_zarrops.storage.metadata.nodes import Document, Node, group_node
-from dask_zarrops.storage.metadata.packed import Packed
+from dask_zarrops.storage.netcdf import Variable, describe_variable, netcdf_group
 from dask_zarrops.storage.reference import HDF5Reference
 
 _SUFFIXES = (".nc", ".nc4", ".cdf")
@@ -48,7 +43,7 @@ def netcdf_hierarchy(file: Any, path: str, name: str) -> Hierarchy:
 def _visit(found: Hierarchy, file: Any, route: HDF5Reference, path: str, item: Any) -> None:
     if not hasattr(item, "groups"):
         return _add_variable(found, file, route, path, item)
-    found.nodes[path] = group_node(2, _attributes(found, route.name, item.attrs, ()))
+    found.nodes[path] = netcdf_group(found, route.name, item.attrs)
     for name, member in (*item.variables.items(), *item.groups.items()):
         inner = f"{path}/{name}".lstrip("/")
         try:
@@ -72,24 +67,4 @@ def _add_variable(found: Hierarchy, file: Any, at: HDF5Reference, path: str, var
         )
         found.gaps.append(gap)
         found.not_carried.append(gap)
-    packing = packing_in(variable.attrs)
-    found.packings[path] = Packed(found.arrays[path].location.label, packing)
-    attributes = _attributes(found, at.name, variable.attrs, (FILL, "missing_value"))
-    if markers := _finite_markers(packing.get("missing_value", [])):
-        attributes |= as_json({"missing_value": markers if len(markers) > 1 else markers[0]})[0]
-    if np.asarray(markers := packing.get("missing_value", 0)).dtype.kind == "f":
-        lost = [f"{at.name}: its missing_value of infinity, which JSON cannot hold"]
-        found.not_carried += lost if np.isinf(markers).any() else []
-    attributes["_ARRAY_DIMENSIONS"] = list(variable.dimensions)
-    found.nodes[path] = Node({**document, "attributes": attributes}, True)
-
-
-def _finite_markers(markers: Any) -> list[Any]:
-    """JSON has no NaN, and a NaN is missing whether or not it is listed."""
-    return [one for one in np.ravel(markers) if one.dtype.kind != "f" or np.isfinite(one)]
-
-
-def _attributes(found: Hierarchy, name: str, given: Any, hidden: tuple[str, ...]) -> Document:
-    attributes, lost = as_json(given, hidden, strict=True)
-    found.not_carried += [f"{name}: {what}" for what in lost]
-    return attributes
+    describe_variable(found, path, document, Variable(at.name, variable.dimensions, variable.attrs))

@@ -1,22 +1,13 @@
 """Finding what a path into an HDF5 or netCDF-4 file stands for."""
 
-import os
 from importlib import import_module
 from typing import Any
 
 from dask_zarrops.errors import SourceNotFoundError, ZarropsError
-from dask_zarrops.storage.backends.paths import local_path, split_at_file
 from dask_zarrops.storage.hdf5 import files, members, netcdf
 from dask_zarrops.storage.hierarchy import Container, Hierarchy
 from dask_zarrops.storage.opening import not_an_array
 from dask_zarrops.storage.reference import HDF5Reference
-
-
-def hdf5_place(source: object) -> tuple[str, str] | None:
-    """The file and the name within it, if the source is a path that runs into an HDF5 file."""
-    path = local_path(source) if isinstance(source, str | os.PathLike) else None
-    split = split_at_file(path) if path else None
-    return split if split and files.is_hdf5(split[0]) else None
 
 
 def hdf5_hierarchy(path: str, name: str, must_be_array: bool = False) -> Hierarchy:

@@ -5,13 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dask_zarrops.kernels.blocks import HostArray
-from dask_zarrops.storage.hierarchy import Hierarchy
+from dask_zarrops.storage.grid import cell_total, grown, whole
+from dask_zarrops.storage.hierarchy import Container, Hierarchy
 from dask_zarrops.storage.metadata.derived import array_like
 from dask_zarrops.storage.metadata.nodes import Node, group_node
 from dask_zarrops.write import chunking
 from dask_zarrops.write.chunking import Names
 from dask_zarrops.write.copy.filtering import Masks
 
+_JOINED_BYTES = 1 << 20
+_FEW_CHUNKS = 16
 _SHAPED = ("chunks", "shards", "dimension_names")
 
 
@@ -60,11 +63,23 @@ def _for_array(draft: Draft, path: str, changes: dict[str, Any], names: Names) -
     if own.get("chunks", ()) is None:
         del own["chunks"]
     if any(masks):
-        own["shape"] = shape = tuple(m.survivors if m else n for m, n in zip(masks, shape))
+        own["shape"] = shape = tuple(m.size if m else n for m, n in zip(masks, shape))
         chunks = tuple(m.chunk_length if m else n for m, n in zip(masks, chunks))
+    is_from_a_file = draft.source.container is not Container.ZARR
+    are_many = cell_total(whole(layout.shape), layout.chunk_shape) > _FEW_CHUNKS
+    if is_from_a_file and are_many and layout.chunk_bytes < chunking.TINY_CHUNK_BYTES:
+        chunks = grown(chunks, shape, layout.dtype, _JOINED_BYTES)
+    if names == (
+        path.rpartition("/")[2],
+    ):  # xarray loads an index whole whenever it opens the group.
+        by_name = [name for name in ("chunks", "shards") if chunking.is_by_name(own.get(name))]
+        stays_whole = any(masks) and layout.chunk_shape >= layout.shape
+        if by_name or is_from_a_file or stays_whole:
+            chunks = grown((1,), shape, layout.dtype, chunking.MAX_CHUNK_BYTES)
+        own = {name: value for name, value in own.items() if name not in by_name}
     if "chunks" in own:
         own["chunks"] = chunks = chunking.spelled_out(own["chunks"], names, shape, chunks)
-    elif any(masks):
+    elif any(masks) or chunks != layout.chunk_shape:
         own["chunks"] = chunks
     if "shards" in own:
         own["shards"] = chunking.shards_for(

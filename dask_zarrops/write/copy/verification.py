@@ -1,14 +1,18 @@
 """``copy``'s ``verify``: both sides as zarr and h5py read them, compared bit for bit."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
+from typing import Any
+from uuid import uuid4
 
 import numpy as np
+from dask.array.core import Array
 
 from dask_zarrops.allocator import reusing_memory
 from dask_zarrops.errors import WriteError
-from dask_zarrops.kernels.blocks import HostArray
+from dask_zarrops.kernels.blocks import Block, HostArray, to_host
 from dask_zarrops.kernels.casts import cast, same_bits
 from dask_zarrops.metrics import metered
 from dask_zarrops.storage import grid
@@ -29,12 +33,14 @@ class Original:
         """What a box of the copy should hold."""
         if not any(self.masks):
             return values_in(array, box, self.layout.dtype)
-        wanted = [m.positions(p) if m else np.asarray(p) for m, p in zip(self.masks, box)]
+        wanted = [m.sources_of(p) if m else np.asarray(p) for m, p in zip(self.masks, box)]
         # A chunk at a time along the filtered axes, where survivors may lie far apart.
-        runs = [
-            np.split(np.arange(len(at)), np.flatnonzero(np.diff(at // size)) + 1 if mask else [])
-            for at, size, mask in zip(wanted, self.layout.chunk_shape, self.masks)
-        ]
+        runs = []
+        for at, size, mask in zip(wanted, self.layout.chunk_shape, self.masks):
+            rising = np.argsort(at, kind="stable")
+            runs.append(
+                np.split(rising, np.flatnonzero(np.diff(at[rising] // size)) + 1 if mask else [])
+            )
         values = np.empty(grid.shape_of(box), self.layout.dtype)
         for places in product(*runs):
             picked = [at[place] for at, place in zip(wanted, places)]
@@ -45,24 +51,48 @@ class Original:
 
 
 def verify_regions(plan: WritePlan, original: Original, numbers: Sequence[int]) -> None:
-    written = ZarrReference(plan.workspace.location.child(plan.path), plan.node, is_published=False)
-    with (
-        reusing_memory(),
-        metered() as meter,
-        original.reference.opened() as source,
-        written.opened() as target,
-    ):
-        for region in plan.sink.regions(numbers):
-            box, key = box_of(region), next(plan.keys_in(region))
-            failed = (
-                f"verification failed: the values at {key!r} in {plan.workspace.location.label}"
-            )
-            try:
-                expected = cast(original.values_for(source, box), plan.layout.dtype)
-                found = values_in(target, box, plan.layout.dtype)
-            except Exception as error:  # Each library and codec has exceptions of its own.
-                cause = plan.array.location.describe(error)
-                raise WriteError(f"{failed}, or their source, cannot be read: {cause}") from None
-            if not same_bits(found, expected):
-                raise WriteError(f"{failed} differ from the source's")
+    with reusing_memory(), metered() as meter, original.reference.opened() as source:
+        with _written(plan).opened() as target:
+            for box in map(box_of, plan.sink.regions(numbers)):
+                _compare(plan, target, box, partial(original.values_for, source, box))
         meter["covered-bytes"] += plan.sink.bytes_in(numbers)
+
+
+def verify_blocks(plan: WritePlan, array: Array) -> None:
+    """Compare with a dask array's blocks, as its own graph gives them without the plugin."""
+    checks = array.map_blocks(
+        partial(_verify_block, plan),
+        meta=np.empty((0,) * array.ndim, bool),
+        chunks=(1,) * array.ndim,
+        name=f"zarr-verify-{uuid4().hex}",
+    )
+    if array.size:
+        checks.compute(optimize_graph=False)
+
+
+def _verify_block(plan: WritePlan, block: Block, block_info: Any = None) -> HostArray:
+    box = tuple(range(*ends) for ends in block_info[0]["array-location"])
+    if all(box):
+        with _written(plan).opened() as target:
+            _compare(plan, target, box, lambda: np.asarray(to_host(block)))
+    return np.ones((1,) * len(box), bool)
+
+
+def _written(plan: WritePlan) -> ZarrReference:
+    return ZarrReference(plan.workspace.location.child(plan.path), plan.node, is_published=False)
+
+
+def _compare(
+    plan: WritePlan, target: Indexable, box: Region, expected: Callable[[], HostArray]
+) -> None:
+    place = tuple(span.start // size for span, size in zip(box, plan.layout.object_shape))
+    key = plan.prefix + plan.layout.key_of(place)
+    failed = f"verification failed: the values at {key!r} in {plan.workspace.location.label}"
+    try:
+        wanted = cast(expected(), plan.layout.dtype)
+        found = values_in(target, box, plan.layout.dtype)
+    except Exception as error:  # Each library and codec has exceptions of its own.
+        cause = plan.array.location.describe(error)
+        raise WriteError(f"{failed}, or their source, cannot be read: {cause}") from None
+    if not same_bits(found, wanted):
+        raise WriteError(f"{failed} differ from the source's")

@@ -9,7 +9,6 @@ import h5py
 import netCDF4
 import numpy as np
 import pytest
-import tifffile
 import xarray as xr
 import zarr
 
@@ -105,22 +104,6 @@ def test_public_files(corpus, zarr_format):
     for path in paths:
         with warnings.catch_warnings(action="ignore", category=xr.SerializationWarning):
             assert_reads_alike(path, zarr_format)
-
-
-def test_other_formats_name_a_line_that_converts_them():
-    EVERYTHING[["floats"]].drop_vars("name").to_netcdf("old.nc", format="NETCDF3_CLASSIC")
-    tifffile.imwrite(
-        "it's.tif", values := np.arange(30, dtype="u2").reshape(5, 6), compression="zlib"
-    )
-    for path, name, inner, expected in [
-        ("old.nc", "netCDF-3", "floats", EVERYTHING.floats.values),
-        ("it's.tif", "TIFF", "", values),
-    ]:
-        with pytest.raises(zo.SourceError, match=f"is {name}") as raised:
-            zo.copy(path, "copy")
-        line = str(raised.value).partition("with: ")[2].replace("converted", name)
-        eval(line, {"xarray": xr, "tifffile": tifffile, "dask_zarrops": zo})
-        assert_same(zarr.open(f"{name}.zarr/{inner}")[:], expected)
 
 
 def test_plain_hdf5_with_a_fill_value_attribute(zarr_format):

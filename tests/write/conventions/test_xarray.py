@@ -94,7 +94,7 @@ def test_to_zarr_by_name_and_what_it_cannot_keep():
     with pytest.warns(zo.NotCarriedWarning, match="'odd'"):
         zo.to_zarr(array, "a", chunks={"x": 1}, shards={"x": -1})
     assert (zarr.open("a").chunks, zarr.open("a").shards) == ((1, 2), (3, 2))
-    with pytest.raises(zo.SourceError, match=r"zo.enable\(\).*ds.to_zarr"):
+    with pytest.raises(zo.SourceError, match=r"zo.copy\(ds"):
         zo.to_zarr(EVERYTHING, "b")
 
 

@@ -317,8 +317,8 @@ class ReadRewriter:
         """Spare ``compute`` copying the blocks together, which takes one thread as long as the read."""
         draft, view, settings = self._draft, lineage.view, self._decisions.settings
         size = max(decoded_bytes, prod(view.shape) * view.dtype.itemsize)
-        is_near = not (settings.is_on_cluster or any(own.location.is_remote for own in view.stored))
-        is_quick = is_near and not view.computed and size <= _MAX_TASKS_IN_ONE * settings.task_bytes
+        is_quick = size <= _MAX_TASKS_IN_ONE * settings.task_bytes
+        is_quick &= not (settings.is_on_cluster or view.computed)
         users = self._consumers[name]
         if not is_quick or len(users) != 1 or name in draft.outputs or self._reads.get(name) == "F":
             return

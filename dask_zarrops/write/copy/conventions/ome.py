@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
-from itertools import compress
 from typing import Any
 
 from dask_zarrops.errors import SourceError
@@ -173,5 +172,9 @@ def _filter_channels(draft: Draft, path: str, image: Image) -> None:
     if mask and image.channel_labels:
         attributes = deepcopy(draft.nodes[path].attributes)
         omero = ome_in(attributes)["omero"]
-        omero["channels"] = list(compress(omero["channels"], mask.between(0, mask.length)))
+        omero["channels"] = [
+            omero["channels"][at]
+            for at in mask.sources_of(range(mask.size))
+            if at < len(omero["channels"])
+        ]
         draft.nodes[path] = with_attributes(draft.nodes[path], attributes)

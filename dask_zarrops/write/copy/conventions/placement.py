@@ -85,7 +85,9 @@ def _element_at(
 
 
 def _evenly_spaced(mask: Mask) -> range | None:
-    positions = np.flatnonzero(mask.between(0, mask.length)).tolist()
+    positions = mask.sources_of(range(mask.size)).tolist()
+    if mask.order is not None:
+        return None
     if not positions:
         return range(0)
     step = positions[1] - positions[0] if len(positions) > 1 else 1

@@ -1,0 +1,47 @@
+"""Telling a file's format, and finding the arrays in one that is not Zarr."""
+
+import os
+
+from dask_zarrops.config import Settings
+from dask_zarrops.errors import SourceError, SourceNotFoundError
+from dask_zarrops.frontends.combining import opened_raw
+from dask_zarrops.frontends.datasets import dataset_hierarchy, variable_hierarchy
+from dask_zarrops.storage.backends.paths import local_path, split_at_file
+from dask_zarrops.storage.hdf5.files import is_hdf5
+from dask_zarrops.storage.hdf5.opening import hdf5_hierarchy
+from dask_zarrops.storage.hierarchy import Hierarchy
+from dask_zarrops.storage.opening import not_an_array
+from dask_zarrops.storage.tiff import tiff_hierarchy
+
+_NETCDF_3 = b"CDF\1", b"CDF\2", b"CDF\5"
+_TIFF = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
+
+
+def file_hierarchy(source: object, settings: Settings, must_be_array: bool) -> Hierarchy | None:
+    """Return what a path stands for, if it runs into an HDF5, netCDF or TIFF file."""
+    full = local_path(source) if isinstance(source, str | os.PathLike) else None
+    if not (full and (split := split_at_file(full))):
+        return None
+    path, name = split
+    with open(path, "rb") as file:
+        signature = file.read(4)
+    if signature in _TIFF:
+        if name:
+            raise SourceError(f"{path} is a TIFF file, which has no member {name!r}")
+        return tiff_hierarchy(path)
+    if signature in _NETCDF_3:
+        return _in_netcdf_3(path, name, settings, must_be_array)
+    return hdf5_hierarchy(path, name, must_be_array) if is_hdf5(path) else None
+
+
+def _in_netcdf_3(path: str, name: str, settings: Settings, must_be_array: bool) -> Hierarchy:
+    dataset = opened_raw(path)
+    if name in dataset.variables:
+        return variable_hierarchy(name, dataset.variables[name], settings)
+    if name:
+        raise SourceNotFoundError(
+            f"{path} has no {name!r}; it holds {', '.join(dataset.variables)}"
+        )
+    if must_be_array:
+        raise not_an_array(path, list(dataset.variables))
+    return dataset_hierarchy(dataset, settings)
