@@ -165,7 +165,7 @@ def labels(**options: Any) -> None:
 
 
 @main.command()
-@click.argument("sources", nargs=-1, required=True, metavar="SOURCE...")
+@click.argument("source", nargs=-1, metavar="SOURCE...")
 @click.argument("target")
 @click.option(
     "--chunks",
@@ -193,11 +193,13 @@ def copy(**options: Any) -> None:
 
     SOURCE may continue into a file, as in scan.h5/raw/volume. Several netCDF files are combined.
     """
-    for source in options["sources"]:
+    if not (sources := options.pop("source")):
+        raise click.UsageError("Missing argument 'TARGET'.")
+    for source in sources:
         parsing.check_source(source)
     from dask_zarrops.cli.copying import run_copy
 
-    run_copy(**options)
+    run_copy(sources, **options)
 
 
 @main.command()

@@ -1,6 +1,8 @@
 """Opening netCDF files with xarray, and combining several as ``open_mfdataset`` does."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from importlib import import_module
 from itertools import pairwise
 from typing import Any
@@ -12,34 +14,50 @@ from dask_zarrops.frontends.datasets import in_stored_chunks
 from dask_zarrops.frontends.graph.vocabulary import some_of
 from dask_zarrops.storage.metadata.cf import packing_in
 
+NETCDF_3 = b"CDF\1", b"CDF\2", b"CDF\5"
+
 
 def opened_raw(path: str) -> Any:
     """Return a file's Dataset, with nothing decoded."""
     try:
-        return import_module("xarray").open_dataset(path, decode_cf=False)
+        dataset = import_module("xarray").open_dataset(path, decode_cf=False)
+        _check_whole(path, dataset)
     except ImportError as error:
         raise SourceError(f"{path} is read by xarray: install the netcdf extra") from error
     except FileNotFoundError:
         raise SourceNotFoundError(f"there is no file at {path}") from None
     except Exception as error:  # Each engine has exceptions of its own.
         raise SourceError(f"xarray cannot open {path}: {error}") from error
+    return dataset
+
+
+def _check_whole(path: str, dataset: Any) -> None:
+    """netCDF's own library reads zeros past the end of a netCDF-3 file. SciPy refuses it."""
+    with open(path, "rb") as file:
+        signature = file.read(4)
+    if signature in NETCDF_3 and os.path.getsize(path) < dataset.nbytes:
+        raise OSError("it is cut short")
+    if signature in NETCDF_3[:2]:  # SciPy does not know the third kind.
+        import_module("scipy.io").netcdf_file(path).close()
 
 
 def groups_in(path: str) -> list[str]:
     """Return the groups below a file's root, which a Dataset leaves out."""
-    return [
-        name for name in import_module("xarray").open_groups(path, decode_cf=False) if name != "/"
-    ]
+    groups = import_module("xarray").open_groups(path, decode_cf=False)
+    for dataset in groups.values():
+        dataset.close()
+    return [name for name in groups if name != "/"]
 
 
-def combined(paths: Sequence[str]) -> Any:
+def combined(paths: Sequence[str], opened: ExitStack) -> Any:
     """Return the files as one Dataset. A variable stays packed if every file packs it alike."""
-    raw = {path: opened_raw(path) for path in paths}
-    if len(raw) < len(paths):
+    if len(set(paths)) < len(paths):
         raise SourceError(f"{next(p for p in paths if paths.count(p) > 1)} is listed twice")
-    stays_packed = dict.fromkeys(_packed_alike(raw), False)
-    parts = {path: _decoded(path, dataset, stays_packed) for path, dataset in raw.items()}
-    _check_units(parts)
+    raw = {path: opened.enter_context(opened_raw(path)) for path in paths}
+    mask_and_scale = dict.fromkeys(_packed_alike(raw), False)
+    parts = {path: _decoded(path, dataset, mask_and_scale) for path, dataset in raw.items()}
+    _check_same_units(parts)
+    _check_apart(parts)
     try:
         return _joined(list(parts.values()))
     except ValueError as error:
@@ -47,7 +65,9 @@ def combined(paths: Sequence[str]) -> Any:
             try:
                 _joined([parts[one], parts[other]])
             except ValueError as cause:
-                raise SourceError(f"{one} and {other} overlap or disagree: {cause}") from None
+                odd = parts[one].keys() ^ parts[other].keys()
+                why = f"only one of them has {min(odd)}" if odd else cause
+                raise SourceError(f"{one} and {other} overlap or disagree: {why}") from None
         raise SourceError(f"{some_of(paths)} do not fit together: {error}") from None
 
 
@@ -77,22 +97,41 @@ def _decoded(path: str, dataset: Any, mask_and_scale: Mapping[str, bool]) -> Any
     return dataset.assign(lazy).set_coords(list(dataset.coords))
 
 
-def _check_units(parts: Mapping[str, Any]) -> None:
-    """xarray would give the first file's units to all the values."""
+def _check_same_units(parts: Mapping[str, Any]) -> None:
+    """Raise if units or calendars differ. xarray would give the first file's units to all values."""
     first: dict[str, tuple[str, str]] = {}
     for path, dataset in parts.items():
-        for name, variable in dataset.variables.items():
-            if "units" in variable.attrs:
-                units = str(variable.attrs["units"])
-                earlier, expected = first.setdefault(name, (path, units))
-                if units != expected:
-                    raise SourceError(
-                        f"{name} is in {expected!r} in {earlier}, but in {units!r} in {path}"
-                    )
+        for name, units in _units_in(dataset).items():
+            earlier, expected = first.setdefault(name, (path, units))
+            if units != expected:
+                raise SourceError(
+                    f"{name} is in {expected!r} in {earlier}, but in {units!r} in {path}"
+                )
+
+
+def _units_in(dataset: Any) -> dict[str, str]:
+    variables = dataset.variables.items()
+    units = {name: str(own.attrs["units"]) for name, own in variables if "units" in own.attrs}
+    for name, index in dataset.indexes.items():
+        if index.dtype.kind == "M" or hasattr(index, "calendar"):
+            units[name] = f"{getattr(index, 'calendar', 'NumPy')} dates"
+    return units
+
+
+def _check_apart(parts: Mapping[str, Any]) -> None:
+    """Raise if two files of the same variables begin at one place. xarray would drop one of them."""
+    first: dict[object, str] = {}
+    for path, dataset in parts.items():
+        earlier = first.setdefault((frozenset(dataset), repr(_corner(dataset))), path)
+        if earlier != path:
+            raise SourceError(
+                f"{earlier} and {path} overlap or disagree: they have the same variables, "
+                "and no coordinate along a dimension puts one after the other"
+            )
 
 
 def _joined(datasets: list[Any]) -> Any:
-    """Unlike xarray's default, it never fills in values where the files' coordinates differ."""
+    """Combine them by their coordinates. Unlike xarray's default, it never fills in values."""
     options = {"data_vars": "all", "coords": "different", "compat": "no_conflicts"}
     whole = import_module("xarray").combine_by_coords(
         datasets, join="exact", combine_attrs="override", **options

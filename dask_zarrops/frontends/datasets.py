@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from dask.array.core import Array
 from dask.base import tokenize
+from tlz import dissoc
 from zarr.storage import MemoryStore
 
 from dask_zarrops.config import Settings
@@ -28,11 +29,12 @@ from dask_zarrops.storage.netcdf import Variable, describe_variable, netcdf_grou
 from dask_zarrops.storage.reference import Index, Indexable
 from dask_zarrops.write.chunking import TINY_CHUNK_BYTES, default_chunks
 
-_FORGOTTEN = {
+_PACKING = {
     *("dtype", "units", "scale_factor", "add_offset"),
     *("_FillValue", "missing_value", "_Unsigned"),
 }
 """These entries of an encoding fit the values that were read, and perhaps not those that it has now."""
+_LIMITS = "valid_range", "valid_min", "valid_max"
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,12 +51,19 @@ class _Computed:
 def dataset_hierarchy(dataset: Any, settings: Settings) -> Hierarchy:
     conventions = import_module("xarray.conventions")
     variables, attributes = conventions.encode_dataset_coordinates(dataset)
-    variables = {name: _ready(variable, settings) for name, variable in variables.items()}
+    found = Hierarchy(Container.NETCDF, is_consolidated=True)
+    for name, variable in variables.items():
+        if not isinstance(variable.dtype, np.dtype):
+            raise SourceError(f"{name} has {variable.dtype} values, which Zarr cannot hold")
+        if variable.encoding.keys() & {"scale_factor", "add_offset"}:
+            for limit in filter(variable.attrs.__contains__, _LIMITS):
+                found.not_carried.append(f"{name}: its {limit}, which is of the packed values")
+                variable.attrs = dissoc(variable.attrs, limit)
+    variables = {name: _to_encode(variable, settings) for name, variable in variables.items()}
     # Zarr has booleans, so those need no encoding.
     others = {name: variable for name, variable in variables.items() if variable.dtype != bool}
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # Of bounds' units.
         variables |= conventions.cf_encoder(others, attributes)[0]
-    found = Hierarchy(Container.NETCDF, is_consolidated=True)
     found.nodes[""] = netcdf_group(found, "the Dataset", attributes)
     for name, variable in variables.items():
         if not (isinstance(name, str) and is_zarr_name(name)) or not name or "/" in name:
@@ -66,7 +75,7 @@ def dataset_hierarchy(dataset: Any, settings: Settings) -> Hierarchy:
 def variable_hierarchy(name: str, variable: Any, settings: Settings) -> Hierarchy:
     """For one variable that xarray has not decoded."""
     found = Hierarchy(Container.NETCDF)
-    _add(found, "", name, _ready(variable, settings))
+    _add(found, "", name, _to_encode(variable, settings))
     return found
 
 
@@ -81,13 +90,13 @@ def in_stored_chunks(variable: Any) -> Any:
     return variable.chunk(dict(zip(variable.dims, chunks)))
 
 
-def _ready(variable: Any, settings: Settings) -> Any:
+def _to_encode(variable: Any, settings: Settings) -> Any:
     """Text and dates are encoded by their values, so they are loaded unless they are large dates."""
     kind = variable.dtype.kind
     if kind == "O" or (kind in "mM" and variable.nbytes <= settings.task_bytes):
         variable = variable.compute()
     variable = in_stored_chunks(variable).copy(deep=False)
-    variable.encoding = {k: v for k, v in variable.encoding.items() if k not in _FORGOTTEN}
+    variable.encoding = {k: v for k, v in variable.encoding.items() if k not in _PACKING}
     return variable
 
 

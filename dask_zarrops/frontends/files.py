@@ -1,10 +1,11 @@
 """Telling a file's format, and finding the arrays in one that is not Zarr."""
 
 import os
+from typing import Any
 
 from dask_zarrops.config import Settings
 from dask_zarrops.errors import SourceError, SourceNotFoundError
-from dask_zarrops.frontends.combining import opened_raw
+from dask_zarrops.frontends.combining import NETCDF_3, opened_raw
 from dask_zarrops.frontends.datasets import dataset_hierarchy, variable_hierarchy
 from dask_zarrops.storage.backends.paths import local_path, split_at_file
 from dask_zarrops.storage.hdf5.files import is_hdf5
@@ -13,7 +14,6 @@ from dask_zarrops.storage.hierarchy import Hierarchy
 from dask_zarrops.storage.opening import not_an_array
 from dask_zarrops.storage.tiff import tiff_hierarchy
 
-_NETCDF_3 = b"CDF\1", b"CDF\2", b"CDF\5"
 _TIFF = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
 
 
@@ -29,13 +29,15 @@ def file_hierarchy(source: object, settings: Settings, must_be_array: bool) -> H
         if name:
             raise SourceError(f"{path} is a TIFF file, which has no member {name!r}")
         return tiff_hierarchy(path)
-    if signature in _NETCDF_3:
-        return _in_netcdf_3(path, name, settings, must_be_array)
+    if signature in NETCDF_3:
+        with opened_raw(path) as dataset:  # xarray opens it again for the tasks.
+            return _in_netcdf_3(dataset, path, name, settings, must_be_array)
     return hdf5_hierarchy(path, name, must_be_array) if is_hdf5(path) else None
 
 
-def _in_netcdf_3(path: str, name: str, settings: Settings, must_be_array: bool) -> Hierarchy:
-    dataset = opened_raw(path)
+def _in_netcdf_3(
+    dataset: Any, path: str, name: str, settings: Settings, must_be_array: bool
+) -> Hierarchy:
     if name in dataset.variables:
         return variable_hierarchy(name, dataset.variables[name], settings)
     if name:

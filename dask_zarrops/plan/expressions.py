@@ -146,16 +146,16 @@ Expr: TypeAlias = Input | Constant | Call
 def within(expressions: Iterable[Expr]) -> list[Expr]:
     """Each distinct expression in these, after its arguments."""
     found: dict[str, Expr] = {}
-
-    def visit(expression: Expr) -> None:
-        if expression.token not in found:
-            for argument in expression.arguments if isinstance(expression, Call) else ():
-                visit(argument)
-            found[expression.token] = expression
-
     for expression in expressions:
-        visit(expression)
+        _visit(expression, found)
     return list(found.values())
+
+
+def _visit(expression: Expr, found: dict[str, Expr]) -> None:
+    if expression.token not in found:
+        for argument in expression.arguments if isinstance(expression, Call) else ():
+            _visit(argument, found)
+        found[expression.token] = expression
 
 
 def inputs_of(expressions: Iterable[Expr]) -> list[Input]:

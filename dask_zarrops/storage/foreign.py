@@ -85,7 +85,7 @@ class Foreign(Readable):
         self, requests: Iterable[tuple[Request | None, Tag]]
     ) -> Iterator[tuple[Bytes | None, Tag]]:
         for request, tag in requests:
-            yield request and self._chunk(request.key), tag
+            yield None if request is None else self._chunk(request.key), tag
 
     def _chunk(self, key: str) -> Bytes:
         region = self.layout.object_region(

@@ -1,5 +1,6 @@
 """netCDF, HDF5, references and images under the plugin, each against its own library."""
 
+import gc
 import json
 import os
 import sys
@@ -21,6 +22,7 @@ from zarr.codecs import numcodecs as v3
 import dask_zarrops as zo
 from dask_zarrops.storage.hdf5 import lookups
 from tests.support.arrays import assert_same, noise, saved
+from tests.support.servers import cluster
 
 VALUES = noise((12, 9, 11), "i2")
 ENGINES = pytest.mark.parametrize("engine", ["netcdf4", "h5netcdf"])
@@ -317,3 +319,61 @@ def test_other_codec_pipelines(pipeline, layout):
         with zo.enable():
             da.store(da.from_array(VALUES, 4), array, lock=False)
         assert_same(array[:], VALUES)
+
+
+def _anomaly(v):
+    return (v.groupby("time.month") - v.groupby("time.month").mean()).std("time")
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        lambda v: v.mean().compute(),
+        lambda v: (v[::2] + 1).compute(),
+        lambda v: _anomaly(v).compute(),
+        lambda v: v.idxmax("time").compute(),
+        lambda v: v.chunk(time=-1).median("time").compute(),
+        lambda v: v.data.map_blocks(np.sin).sum().compute(),
+        lambda v: da.lib.stride_tricks.sliding_window_view(v.data, 3, 0).max(-1).sum().compute(),
+        lambda v: v.drop_encoding().to_dataset().to_zarr("a.zarr", mode="w", zarr_format=2),
+        lambda v: zo.quantile(v, 0.5).compute(),
+        lambda v: zo.copy(v.to_dataset(), "b.zarr", overwrite=True),
+        lambda v: zo.to_zarr(v.data[v.data > 5], "c.zarr", overwrite=True),
+        lambda v: str(zo.explain(v.mean().data)),
+    ],
+)
+def test_a_file_is_closed_as_soon_as_nothing_refers_to_it(job):
+    """While it is open, xarray gives its old values to whoever opens that name."""
+    time = {"time": pd.date_range("2001", periods=12, freq="10D")}
+    array = xr.DataArray(VALUES.astype("f4"), time, ("time", "y", "x"), name="v")
+    array.to_netcdf("v.nc", encoding={"v": DEFLATED})
+    with zo.enable():
+        job(xr.open_dataset("v.nc", chunks={}).v)  # Imports leave cycles of their own.
+        gc.collect()
+        gc.disable()
+        try:
+            job(xr.open_dataset("v.nc", chunks={}).v)
+            still_open = [file.path for file in psutil.Process().open_files()]
+        finally:
+            gc.enable()
+    assert os.path.realpath("v.nc") not in still_open
+
+
+def test_unsigned_values_are_fused():
+    xr.DataArray(-VALUES, attrs={"_Unsigned": "true"}, name="v").to_netcdf("v.nc")
+    with xr.open_dataset("v.nc", chunks={}) as dataset, zo.enable():
+        greatest = dataset.v.max("dim_0").data
+        assert zo.explain(greatest).results[0].fused
+        assert_same(greatest.compute(), (-VALUES).view("u2").max(axis=0))
+
+
+@pytest.mark.slow
+def test_netcdf_files_on_a_cluster(tmp_path):
+    time = {"time": pd.date_range("2001", periods=12, freq="10D")}
+    array = xr.DataArray(VALUES.astype("f8"), time, ("time", "y", "x"), name="v")
+    for start in (0, 6):
+        array[start : start + 6].to_netcdf(f"{start}.nc", encoding={"v": DEFLATED})
+    with cluster(tmp_path), zo.enable(), xr.open_mfdataset("*.nc") as both:
+        with zo.profile() as measured:
+            xr.testing.assert_allclose(_anomaly(both.v).compute(), _anomaly(array))
+        assert measured.chunks["decoded"] >= 18

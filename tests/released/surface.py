@@ -89,7 +89,9 @@ def surface():
         "settings": dask.config.get("zarrops"),
         "flags": {
             name: {
-                option.opts[0]: [*option.opts, f"takes {option.nargs}"] for option in command.params
+                # An argument that takes any number of values also takes one.
+                option.opts[0]: [*option.opts, f"takes {abs(option.nargs)}"]
+                for option in command.params
             }
             for name, command in main.commands.items()
         },

@@ -7,6 +7,7 @@ import h5py
 import netCDF4
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 import tifffile
 import xarray as xr
@@ -96,6 +97,9 @@ def test_a_pattern_the_command_and_changes_on_the_way():
         (WHOLE.isel(time=slice(8, 20)), "overlap or disagree"),
         (WHOLE.isel(time=slice(11, 20)), "has 2001-12-31 00:00:00 twice"),
         (WHOLE.isel(time=slice(12)), "overlap or disagree"),
+        (WHOLE.isel(time=slice(14)), "overlap or disagree"),
+        (WHOLE.isel(time=slice(12, 20)).drop_vars("bounds"), "only one of them has bounds"),
+        (WHOLE.isel(time=slice(12, 20)).drop_vars("bounds").convert_calendar("noleap"), "noleap"),
         (WHOLE.isel(time=slice(12, 20)).assign_coords(y=WHOLE.y + 0.5), "overlap or disagree"),
         (
             WHOLE.isel(time=slice(12, 20)).pipe(lambda d: d.assign(t=d.t.assign_attrs(units="C"))),
@@ -109,6 +113,47 @@ def test_files_that_do_not_fit_are_named(second, message):
     assert "0.nc" in str(raised.value)
     assert "1.nc" in str(raised.value)
     assert not os.path.exists("all.zarr")
+
+
+def test_no_file_is_dropped_for_beginning_where_another_does():
+    parts = (WHOLE.isel(time=slice(*ends)) for ends in [(0, 12), (0, 12), (12, 30)])
+    with pytest.raises(zo.SourceError, match="1.nc and .*0.nc overlap"):
+        zo.copy(files(*parts), "all.zarr")
+
+
+def test_the_files_are_closed_even_after_an_error():
+    zo.copy(files(), "all.zarr")
+    with pytest.raises(zo.TargetExistsError) as raised:
+        zo.copy(files(), "all.zarr")
+    assert raised.traceback
+    assert not [file for file in psutil.Process().open_files() if os.getcwd() in file.path]
+
+
+def test_limits_of_packed_values_are_not_put_on_real_ones():
+    limited = WHOLE.assign(t=WHOLE.t.assign_attrs(valid_range=[-500, 500]))
+    limited.to_netcdf("t.nc", encoding={"t": PACKED})
+    with xr.open_dataset("t.nc") as dataset:
+        with pytest.warns(zo.NotCarriedWarning, match="t: its valid_range"):
+            zo.copy(dataset, "all.zarr")
+        assert "valid_range" in dataset.t.attrs
+    assert loaded().t.attrs == {"units": "K"}
+
+
+def test_a_variable_that_zarr_cannot_hold_is_named():
+    with pytest.raises(zo.SourceError, match="y_bins has interval"):
+        zo.copy(WHOLE.t.groupby_bins("y", 2).mean().to_dataset(), "all.zarr")
+
+
+@pytest.mark.parametrize(
+    ("kind", "lost"), [("CLASSIC", 8), ("64BIT_OFFSET", 8), ("64BIT_DATA", 9000)]
+)
+def test_a_netcdf_3_file_that_is_cut_short_is_refused(kind, lost):
+    with netCDF4.Dataset("cut.nc", "w", format=f"NETCDF3_{kind}") as file:
+        file.createDimension("x", 5000)
+        file.createVariable("v", "f4", "x")[:] = 1
+    os.truncate("cut.nc", os.path.getsize("cut.nc") - lost)
+    with pytest.raises(zo.SourceError, match="cut.nc"):
+        zo.copy("cut.nc", "all.zarr")
 
 
 def test_missing_damaged_and_repeated_files_are_named():

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -26,7 +26,7 @@ from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.planner.writing import can_read_by_region, for_blocks, for_view, within_memory
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
-from dask_zarrops.storage.backends.location import Readable
+from dask_zarrops.storage.backends.location import Location, Readable
 from dask_zarrops.storage.backends.paths import locate_target
 from dask_zarrops.storage.backends.places import Overlap
 from dask_zarrops.storage.grid import Region
@@ -114,12 +114,28 @@ def copy(
     """
     create_array_kwargs = {name: host_values(value) for name, value in create_array_kwargs.items()}
     settings = current_settings()
-    found = hierarchy_of(source, settings, storage_options)
+    with ExitStack() as opened:
+        found = hierarchy_of(source, settings, storage_options, opened)
+        root = locate_target(target, storage_options)
+        flags = {"overwrite": overwrite, "resume": resume, "verify": verify}
+        _copy(found, root, where, create_array_kwargs, settings, **flags)
+
+
+def _copy(
+    found: Hierarchy,
+    root: Location,
+    where: Mapping[str, Any] | None,
+    create_array_kwargs: dict[str, Any],
+    settings: Settings,
+    *,
+    overwrite: bool,
+    resume: bool,
+    verify: bool,
+) -> None:
     changes = {"zarr_format": found.zarr_format, **create_array_kwargs}
     write_empty = writes_empty_chunks(changes)
     if refused := changes.keys() & {"shape", "name", "data", "store"}:
         raise TypeError(f"copy does not take {', '.join(sorted(refused))}")
-    root = locate_target(target, storage_options)
     origins = origins_in(found)
     in_place = _is_in_place(root, found)
     if in_place and found.not_carried:
@@ -187,7 +203,7 @@ def copy(
         warnings.warn(
             "not carried over:\n  " + "\n  ".join(found.not_carried),
             NotCarriedWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
     graph.run(compute_fused, keep_progress=True, checks=checks if verify else ())
 

@@ -3,6 +3,7 @@
 import glob
 import os
 import sys
+from contextlib import ExitStack
 from typing import Any
 
 from dask.highlevelgraph import HighLevelGraph
@@ -22,8 +23,9 @@ from dask_zarrops.write.origins import Origins
 
 
 def hierarchy_of(
-    source: Any, settings: Settings, storage_options: dict[str, Any] | None
+    source: Any, settings: Settings, storage_options: dict[str, Any] | None, opened: ExitStack
 ) -> Hierarchy:
+    """Files that xarray has to keep open are added to ``opened``."""
     if is_h5py_object(source):
         return hdf5_hierarchy(*path_and_name(source))
     if (xarray := sys.modules.get("xarray")) and isinstance(source, xarray.Dataset):
@@ -31,17 +33,19 @@ def hierarchy_of(
     if isinstance(source, str) and (path := local_path(source)) and not os.path.lexists(path):
         source = sorted(glob.glob(path)) or source
     if isinstance(source, list | tuple):
-        return _of_files(source, settings)
+        return _of_files(source, settings, opened)
     in_file = file_hierarchy(source, settings, must_be_array=False)
     return in_file or zarr_hierarchy(find_node(source, storage_options))
 
 
-def _of_files(sources: list[Any] | tuple[Any, ...], settings: Settings) -> Hierarchy:
+def _of_files(
+    sources: list[Any] | tuple[Any, ...], settings: Settings, opened: ExitStack
+) -> Hierarchy:
     paths = [local_path(s) if isinstance(s, str | os.PathLike) else None for s in sources]
     if not paths or None in paths:
         raise SourceError("a list of sources must have the paths of one or more local files")
     files = list(filter(None, paths))
-    found = dataset_hierarchy(combined(files), settings)
+    found = dataset_hierarchy(combined(files, opened), settings)
     found.not_carried += [
         f"{name}: only the files' roots are combined" for name in groups_in(files[0])
     ]

@@ -46,10 +46,10 @@ class S3Client:
         options = dict(files.storage_options)
         config = {"max_pool_connections": connections, **(options.get("config_kwargs") or {})}
         self._files = type(files)(**{**options, "asynchronous": True, "config_kwargs": config})
-        self._slow = FsspecStore(self._files, path="")
+        self._s3fs = FsspecStore(self._files, path="")
         self._may_use_obstore = _is_plain(options) and find_spec("obstore") is not None
         self._has_used_obstore = False
-        self._quick: dict[str, tuple[object, asyncio.Task[Any]]] = {}
+        self._obstores: dict[str, tuple[object, asyncio.Task[Any]]] = {}
         """For each bucket, the credentials and the store that was made with them."""
 
     async def get(
@@ -64,18 +64,18 @@ class S3Client:
         await self._either("set", path, (value,), (value,))
 
     async def _either(
-        self, method: str, path: str, quick: tuple[Any, ...], slow: tuple[Any, ...]
+        self, method: str, path: str, for_obstore: tuple[Any, ...], for_s3fs: tuple[Any, ...]
     ) -> Any:
         is_tried = self._may_use_obstore and _PLAIN_KEY.fullmatch(path)
         if is_tried:
             bucket, _, key = path.partition("/")
             try:
-                answer = await getattr(await self._obstore_for(bucket), method)(key, *quick)
+                answer = await getattr(await self._obstore_for(bucket), method)(key, *for_obstore)
                 self._has_used_obstore = True
                 return answer
             except Exception as error:
                 logger.debug("obstore failed with %s, so s3fs tries", type(error).__name__)
-        answer = await getattr(self._slow, method)(path, *slow)
+        answer = await getattr(self._s3fs, method)(path, *for_s3fs)
         if is_tried and not self._has_used_obstore:
             self._may_use_obstore = False
         return answer
@@ -86,9 +86,9 @@ class S3Client:
         keys = (
             None if self._files.anon else await client._get_credentials().get_frozen_credentials()
         )
-        if bucket not in self._quick or self._quick[bucket][0] != keys:
-            self._quick[bucket] = keys, asyncio.create_task(_obstore_like(client, bucket, keys))
-        return await asyncio.shield(self._quick[bucket][1])
+        if bucket not in self._obstores or self._obstores[bucket][0] != keys:
+            self._obstores[bucket] = keys, asyncio.create_task(_obstore_like(client, bucket, keys))
+        return await asyncio.shield(self._obstores[bucket][1])
 
 
 async def _obstore_like(client: Any, bucket: str, keys: Any) -> Store:

@@ -55,14 +55,15 @@ def _looked_up(path: str, name: str, stamp: FileStamp) -> Storage:
     if not files.is_hdf5(path):
         return Storage(is_contiguous=True)
     with open(path, "rb") as stream, h5py.File(stream, "r") as file:
-        if not _is_reached_directly(file, name := files.stored_name(file, name)):
+        name = files.stored_name(file, name)
+        if not _is_reached_directly(file, name):
             return Storage()
         dataset = file[name]
         if dataset.chunks is None:
             return Storage(is_contiguous=not dataset.is_virtual)
         twin = layouts.twin_of(dataset)
         index = layouts.index_of(dataset, twin.layout) if twin.is_direct else None
-        if index is None or not _is_plain(dataset, twin.layout, index):
+        if index is None or not _is_all_filtered(dataset, twin.layout, index):
             return Storage(dataset.chunks)
         # Releases of HDF5 differ on whether offsets count a user block.
         shifts = [s for s in {0, file.userblock_size} if _has_chunks_at(stream, dataset, index, s)]
@@ -83,7 +84,7 @@ def _is_reached_directly(file: Any, name: str) -> bool:
     return all(isinstance(file.get(way, getlink=True), hard) for way in ways)
 
 
-def _is_plain(dataset: Any, layout: Layout, index: layouts.ChunkIndex) -> bool:
+def _is_all_filtered(dataset: Any, layout: Layout, index: layouts.ChunkIndex) -> bool:
     """Whether every chunk has been through the filters.
 
     An option that h5py cannot show leaves partial chunks unfiltered, without saying so.

@@ -27,6 +27,8 @@ from dask_zarrops.storage import grid
 from dask_zarrops.storage.equivalence import reason_to_use_zarr
 from dask_zarrops.storage.opening import find_node
 
+_MISFIT = "it is empty or has no axes, or does not fit its region"
+
 
 @dataclass(frozen=True, eq=False)
 class _Store:
@@ -113,20 +115,19 @@ def _recognised(name: str, layer: Layer) -> _Store:
 
 def _index(region: Any, shape: Shape, target_shape: Shape) -> tuple[range | int, ...]:
     """As Dask, fill the region from its start. What Dask refuses or cuts short is left to it."""
-    misfit = Unfusable("it is empty or has no axes, or does not fit its region")
     region = region or ()
     if type(region) is not tuple or not shape or not all(length > 0 for length in shape):
-        raise misfit
+        raise Unfusable(_MISFIT)
     numbers = ((e.start, e.stop, e.step) if type(e) is slice else (e,) for e in region)
     try:
         index = index_for(region, target_shape)
         if any(number is not None and number < 0 for own in numbers for number in own):
-            raise misfit
+            raise Unfusable(_MISFIT)
     except (TypeError, IndexError, ValueError):
-        raise misfit from None
+        raise Unfusable(_MISFIT) from None
     lengths = [len(at) for at in index if isinstance(at, range)]
     if len(lengths) != len(shape) or any(room < n for room, n in zip(lengths, shape)):
-        raise misfit
+        raise Unfusable(_MISFIT)
     own = iter(shape)
     return tuple(at if isinstance(at, int) else at[: next(own)] for at in index)
 

@@ -73,7 +73,8 @@ class _Chooser:
     ) -> None:
         self._graph, self._keys, self._decisions, self._explains = graph, keys, decisions, explains
         self._needs, self._reasons = decisions.dependencies, decisions.reasons
-        may_call = self._only_computes if decisions.settings.calls_functions else None
+        only_computes = partial(_only_computes, graph, decisions)
+        may_call = only_computes if decisions.settings.calls_functions else None
         self._tracer = Tracer(graph, decisions.settings, may_call=may_call)
         self._matches: dict[str, Match] = {}
         for name in decisions.needed({}) & reductions_in(graph):
@@ -107,10 +108,6 @@ class _Chooser:
             self._reasons |= reasons
             for name in reasons:
                 self._run(self._needs[name])
-
-    def _only_computes(self, name: str) -> bool:
-        layer = self._graph.layers[name]
-        return not (is_store(layer) or self._decisions.unknown_functions.runs_one(name))
 
     def _run(self, names: set[str]) -> None:
         pending = list(names)
@@ -280,6 +277,10 @@ class _Chooser:
             ancestors(running, operands) | self._decisions.rereads.keys()
         ).isdisjoint(names)
         return StockGraph(listed + firsts, max(map(self._shares.__getitem__, names)), holds_blocks)
+
+
+def _only_computes(graph: HighLevelGraph, decisions: Decisions, name: str) -> bool:
+    return not (is_store(graph.layers[name]) or decisions.unknown_functions.runs_one(name))
 
 
 def _compared(group: list[SharedScan], stock: StockGraph) -> str | None:

@@ -171,7 +171,8 @@ def _view_in(holder: Any, reading: Reading) -> ArrayView:
     if kind == "_ElementwiseFunctionArray":
         function, arguments, keywords = unwrapped(holder.func, (), {})
         coding = sys.modules["xarray.coding.variables"]
-        if not arguments and any(function is getattr(coding, name, None) for name in _DECODERS):
+        decoders = np.asarray, *(getattr(coding, name, None) for name in _DECODERS)
+        if not arguments and function in decoders:
             return _decoded(_view_in(holder.array, reading), function, keywords)
     raise Unfusable(f"the source is a {type(holder).__name__}, not a plain Zarr array")
 

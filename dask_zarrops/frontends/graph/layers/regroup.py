@@ -28,6 +28,7 @@ from dask_zarrops.plan.sources import Chunks
 
 _GETITEMS = (getitem, operator.getitem)
 _CONCATENATE_SHAPED = getattr(dask.array.core, "concatenate_shaped", object())
+_IRREGULAR = "the indexing is not basic slicing"
 
 
 class Taken(NamedTuple):
@@ -53,25 +54,23 @@ def block_grid(name: str, layer: Mapping[Any, Any]) -> tuple[int, ...]:
     return counts
 
 
-def regrouping(
-    name: str, layer: Mapping[Any, Any], chunks_of: Callable[[str], Chunks]
-) -> Regrouping:
-    spans: dict[str, list[list[range]]] = {}
-    irregular = Unfusable("the indexing is not basic slicing")
+class _Positions:
+    """Runs a layer's tasks on positions."""
 
-    def evaluated(node: Any) -> Taken:
+    def __init__(
+        self, name: str, layer: Mapping[Any, Any], chunks_of: Callable[[str], Chunks]
+    ) -> None:
+        self._name, self._layer, self._chunks_of = name, layer, chunks_of
+        self._spans: dict[str, list[list[range]]] = {}
+
+    def taken_by(self, node: Any) -> Taken:
         key = reference(node)
         if key is not None:
-            if key in layer:
-                return evaluated(layer[key])
-            if key[0] not in spans:
-                edges = ([0, *accumulate(sizes)] for sizes in chunks_of(key[0]))
-                spans[key[0]] = [[range(*pair) for pair in pairwise(e)] for e in edges]
-            return Taken(key[0], tuple(map(operator.getitem, spans[key[0]], key[1:])))
+            return self.taken_by(self._layer[key]) if key in self._layer else self._block(key)
         function, arguments = call_of(node)
         if function in _GETITEMS and type(arguments[1]) is tuple:
-            taken = evaluated(arguments[0])
-            return Taken(taken.name, _indexed(taken.picks, arguments[1], irregular))
+            taken = self.taken_by(arguments[0])
+            return Taken(taken.name, _indexed(taken.picks, arguments[1]))
         if function is _CONCATENATE_SHAPED:
             pieces, counts = items_of(arguments[0]), items_of(arguments[1])
         elif function is dask.array.core.concatenate3:
@@ -79,9 +78,20 @@ def regrouping(
         elif function is None and type(node) is not Task:
             raise Unfusable("its blocks are persisted or held in memory")
         else:
-            raise unknown(name)
-        return _joined([evaluated(piece) for piece in pieces], tuple(counts), irregular)
+            raise unknown(self._name)
+        return _joined([self.taken_by(piece) for piece in pieces], tuple(counts))
 
+    def _block(self, key: Any) -> Taken:
+        if key[0] not in self._spans:
+            edges = ([0, *accumulate(sizes)] for sizes in self._chunks_of(key[0]))
+            self._spans[key[0]] = [[range(*pair) for pair in pairwise(e)] for e in edges]
+        return Taken(key[0], tuple(map(operator.getitem, self._spans[key[0]], key[1:])))
+
+
+def regrouping(
+    name: str, layer: Mapping[Any, Any], chunks_of: Callable[[str], Chunks]
+) -> Regrouping:
+    evaluated = _Positions(name, layer, chunks_of).taken_by
     # Most layers that will be refused are refused here, at the cost of one task.
     evaluated(next((node for key, node in layer.items() if key[:1] == (name,)), None))
     counts = block_grid(name, layer)
@@ -101,8 +111,8 @@ def regrouping(
         box = [run if a == axis else range(count) for a, count in enumerate(counts)]
         inside = [blocks[at] for at in product(*box)]
         if any(_shape(blocks[at]) != tuple(map(operator.getitem, chunks, at)) for at in _rim(box)):
-            raise irregular
-        sources.append(_joined(inside, tuple(map(len, box)), irregular))
+            raise Unfusable(_IRREGULAR)
+        sources.append(_joined(inside, tuple(map(len, box))))
     return Regrouping(sources, axis, chunks)
 
 
@@ -117,12 +127,12 @@ def _nesting(nested: Any) -> list[int]:
     return [] if reference(nested) is not None else [len(items), *_nesting(items[0])]
 
 
-def _indexed(box: Index, index: tuple[Any, ...], irregular: Unfusable) -> Index:
+def _indexed(box: Index, index: tuple[Any, ...]) -> Index:
     if len(index) == len(box) and set(map(type, index)) == {slice}:
         return tuple(map(operator.getitem, box, index))  # type: ignore[arg-type]
     basic = all(i is None or type(i) is slice or type(i) is int for i in index)
     if not basic or not all(type(entry) is range for entry in box):
-        raise irregular
+        raise Unfusable(_IRREGULAR)
     axes: Any = iter(box)
     return (*[None if i is None else next(axes)[i] for i in index], *axes)
 
@@ -165,12 +175,12 @@ def _runs(line: list[Taken], axis: int) -> list[range]:
     return [range(*pair) for pair in pairwise([*starts, len(line)])]
 
 
-def _joined(blocks: Sequence[Taken], counts: tuple[int, ...], irregular: Unfusable) -> Taken:
+def _joined(blocks: Sequence[Taken], counts: tuple[int, ...]) -> Taken:
     """The one index that a C-order grid of blocks adds up to."""
     first = blocks[0]
     places = _places(first)
     if len(places) != len(counts):
-        raise irregular
+        raise Unfusable(_IRREGULAR)
     options: list[list[Any]] = [[entry] for entry in first.picks]
     whole = list(first.picks)
     stride = len(blocks)
@@ -181,7 +191,7 @@ def _joined(blocks: Sequence[Taken], counts: tuple[int, ...], irregular: Unfusab
             options[place].append(entry)
             whole[place] = _extended(whole[place], entry)  # type: ignore[arg-type]
             if whole[place] is None:
-                raise irregular
+                raise Unfusable(_IRREGULAR)
     if list(blocks) != [(first.name, index) for index in product(*options)]:
-        raise irregular
+        raise Unfusable(_IRREGULAR)
     return Taken(first.name, tuple(whole))

@@ -1,7 +1,6 @@
 """The rules for steps along an axis: rolling windows, running totals and filling gaps."""
 
 from dataclasses import replace
-from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -76,33 +75,33 @@ def rolling(tracer: "Tracer", name: str) -> Lineage:
 
 
 def _windows_at(tracer: "Tracer", name: str) -> _Windows:
-    """An elementwise step on windows is the same step on their values."""
-
-    @cache
-    def traced(name: str) -> _Windows | Constant:
-        layer = plain_layer(tracer.graph, name)
-        call = blockwise_call(layer, adds_axes=True)
-        if call.function is sliding_window_view:
-            return _sliding(tracer, layer, call)
-        if constant := elementwise.constant_in(layer, call):
-            return Constant(constant[0])
-        operation = elementwise.operation_of(name, call)
-        elementwise.check_alignment(layer, call)
-        operands = [
-            traced(a.name) if isinstance(a, Operand) else Constant(a) for a in call.arguments
-        ]
-        each = [operand for operand in operands if isinstance(operand, _Windows)]
-        if len({(found.values.chunks, found.axis, found.length) for found in each}) != 1:
-            raise unknown(name)
-        view = applied(
-            operation, *(a.values.view if isinstance(a, _Windows) else a for a in operands)
-        )
-        reads = reads_of([found.values for found in each])
-        return each[0]._replace(values=replace(each[0].values, view=view, reads=reads))
-
-    if not isinstance(found := traced(name), _Windows):
+    if not isinstance(found := _stepped_windows(tracer, name, {}), _Windows):
         raise unknown(name)
     return found
+
+
+def _stepped_windows(
+    tracer: "Tracer", name: str, known: dict[str, _Windows | Constant]
+) -> _Windows | Constant:
+    """An elementwise step on windows is the same step on their values."""
+    layer = plain_layer(tracer.graph, name)
+    call = blockwise_call(layer, adds_axes=True)
+    if call.function is sliding_window_view:
+        return _sliding(tracer, layer, call)
+    if constant := elementwise.constant_in(layer, call):
+        return Constant(constant[0])
+    operation = elementwise.operation_of(name, call)
+    elementwise.check_alignment(layer, call)
+    for argument in call.arguments:
+        if isinstance(argument, Operand) and argument.name not in known:
+            known[argument.name] = _stepped_windows(tracer, argument.name, known)
+    operands = [known[a.name] if isinstance(a, Operand) else Constant(a) for a in call.arguments]
+    each = [operand for operand in operands if isinstance(operand, _Windows)]
+    if len({(found.values.chunks, found.axis, found.length) for found in each}) != 1:
+        raise unknown(name)
+    view = applied(operation, *(a.values.view if isinstance(a, _Windows) else a for a in operands))
+    reads = reads_of([found.values for found in each])
+    return each[0]._replace(values=replace(each[0].values, view=view, reads=reads))
 
 
 def _sliding(tracer: "Tracer", layer: Blockwise, call: Invocation) -> _Windows:

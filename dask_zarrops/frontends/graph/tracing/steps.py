@@ -47,7 +47,7 @@ def blockwise(tracer: "Tracer", layer: Blockwise, call: Invocation) -> Lineage:
     if call.function is sliding_window_view:
         raise Unfusable("its rolling windows are not reduced by a sum, mean, spread or extreme")
     if has_new_axes(layer):
-        return _mapped(tracer, layer, unknown(layer.output))
+        return _mapped(tracer, layer, str(unknown(layer.output)))
     if call.function in reads.GETTERS:
         view, chunks = reads.read_by(tracer.graph, layer, call)
         view = reads.trusting(view) if tracer.for_blocks else view
@@ -69,19 +69,19 @@ def blockwise(tracer: "Tracer", layer: Blockwise, call: Invocation) -> Lineage:
     try:
         operation = elementwise.operation_of(layer.output, call)
     except Unfusable as reason:
-        return _mapped(tracer, layer, reason)
+        return _mapped(tracer, layer, str(reason))
     return _stepped(tracer, layer, call, operation)
 
 
-def _mapped(tracer: "Tracer", layer: Blockwise, refusal: Unfusable) -> Lineage:
+def _mapped(tracer: "Tracer", layer: Blockwise, refusal: str) -> Lineage:
     """A function that we do not know, between a read and a reduction."""
     if not tracer.may_call:
-        raise refusal
+        raise Unfusable(refusal)
     arguments = [rims.blocks_of(tracer, name) for name, _ in mapping.array_arguments(layer)]
     read = reads_of([lineage for lineage, _ in arguments])
     arrays = (reads.array_of(tracer.graph, tracer.graph.layers[name]) for name in read)
     if not read or any(array is None or reads.order_of(array) != "C" for array in arrays):
-        raise refusal
+        raise Unfusable(refusal)
     if not tracer.may_call(layer.output):
         raise Unfusable(f"{user_word(layer.output)} may read or write files, so it stays a task")
     node = mapping.node_for(layer, arguments, tracer.settings)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from math import isnan, prod
 from typing import Any
 
@@ -69,7 +69,7 @@ class Tracer:
         self._has_left_a_table = False
         self._known: dict[str, Lineage | Unfusable] = {}
         self._fusions: dict[str, Fusion | Unfusable] = {}
-        self._declarations = Declarations(graph, self._is_as_declared)
+        self._declarations = Declarations(graph, partial(_is_as_declared, graph, self._known))
 
     def trace(self, name: str) -> Lineage:
         """Raises Unfusable unless the layer is made from a stored array."""
@@ -97,7 +97,7 @@ class Tracer:
             try:
                 self._fusions[name] = match_at(self.graph, name, self.settings).fuse(self)
             except Unfusable as reason:
-                self._fusions[name] = reason
+                self._fusions[name] = Unfusable(*reason.args)
         if isinstance(fusion := self._fusions[name], Unfusable):
             raise Unfusable(*fusion.args)
         return fusion
@@ -162,7 +162,7 @@ class Tracer:
             try:
                 self._known[name] = self._rule_for(name, plain_layer(self.graph, name))
             except Unfusable as reason:
-                self._known[name] = reason
+                self._known[name] = Unfusable(*reason.args)
         found = self._known[name]
         if isinstance(found, Unfusable):
             raise Unfusable(*found.args)
@@ -196,12 +196,6 @@ class Tracer:
         if doubt := self._declarations.doubt_about(name):
             raise Unfusable(reason if doubt in reason else f"{reason}, and {doubt}")
         return Lineage(ArrayView.of(source), chunks, reason=reason)
-
-    def _is_as_declared(self, name: str) -> bool:
-        lineage, declared = self._known.get(name), self.graph.layers[name].collection_annotations
-        if not isinstance(lineage, Lineage) or not declared or lineage.view.sources(MapBlocks):
-            return False
-        return (lineage.chunks, lineage.view.dtype) == (declared["chunks"], declared["dtype"])
 
     def _rule_for(self, name: str, layer: Layer) -> Lineage:
         if name in self._rolling_layers:
@@ -271,6 +265,15 @@ class Tracer:
         if any(UNKNOWN_SIZE in sizes[:1] for sizes in lineage.chunks):
             raise Unfusable("it is sliced or rechunked after a mask")
         return lineage
+
+
+def _is_as_declared(
+    graph: HighLevelGraph, known: dict[str, Lineage | Unfusable], name: str
+) -> bool:
+    lineage, declared = known.get(name), graph.layers[name].collection_annotations
+    if not isinstance(lineage, Lineage) or not declared or lineage.view.sources(MapBlocks):
+        return False
+    return (lineage.chunks, lineage.view.dtype) == (declared["chunks"], declared["dtype"])
 
 
 def _may_be_broadcast(lineage: Lineage, size: int, whole_ones: list[Lineage]) -> bool:
