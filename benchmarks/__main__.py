@@ -18,6 +18,7 @@ SUITES = [
     "groups",
     "graphs",
     "pipelines",
+    "experts",
     "never_slower",
     "statistics",
     "writing",

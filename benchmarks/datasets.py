@@ -57,6 +57,34 @@ def climate(bench):
     return _made(bench, "climate", fill)
 
 
+VARIANTS = "large chunks", "float64", "noise", "Zstd"
+
+
+def variant(bench, kind):
+    """``sst`` and ``t2m`` stored in another way. A large chunk has a fifth of the record."""
+
+    def fill(group, random):
+        source = zarr.open_group(climate(bench))
+        for name in "time", "lat", "lon":
+            own = {"dimension_names": [name], "attributes": dict(source[name].attrs)}
+            group.create_array(name, data=source[name][:], **own)
+        for name in ("sst", "t2m") if kind == "large chunks" else ("sst",):
+            values = source[name][:].astype("f8" if kind == "float64" else "f4")
+            if kind == "noise":
+                values *= np.exp(random.standard_normal(values.shape, "f4"))
+            days = -(-len(values) // 5) if kind == "large chunks" else 10
+            group.create_array(
+                name,
+                data=values,
+                chunks=(days, *values.shape[1:]),
+                compressors=ZstdCodec() if kind == "Zstd" else LZ4,
+                fill_value=np.nan,
+                dimension_names=["time", "lat", "lon"],
+            )
+
+    return _made(bench, f"climate {kind}".replace(" ", "-"), fill)
+
+
 def satellite(bench):
     """A stack of scenes with two reflectance bands, and classes that say where clouds are."""
     scenes, side = (4, 128) if bench.small else (64, 1024)

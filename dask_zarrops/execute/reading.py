@@ -13,6 +13,7 @@ from tlz import partition_all
 
 from dask_zarrops.execute.cursors import Cursors
 from dask_zarrops.execute.fetching import Fetcher
+from dask_zarrops.execute.lookups import Lookups
 from dask_zarrops.execute.pieces import joined, pieces_of
 from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import Block, HostArray, Shape, native, to_host, unrepeated
@@ -51,6 +52,8 @@ class Reader:
     """The blocks of ``Computed`` sources that the task was handed, by their keys."""
     errors: Mapping[str, Any] = field(default_factory=np.geterr)
     """NumPy's handling of errors as the user has it, which their own functions run under."""
+    lookups: Lookups = field(default_factory=Lookups)
+    strip_scale: int = 1
 
     def windows(self, wanted: Iterable[Mapping[str, Input]]) -> Iterator[Values]:
         """Yield the values of each window's inputs. The next window's may overwrite them.
@@ -153,7 +156,9 @@ class _Pull:
         def evaluate() -> HostArray:
             values = {token: later() for token, later in inputs.items()}
             started = perf_counter()
-            block = _evaluated(view, segment, values, grid.shape_of(box))
+            expression = self._reader.lookups.rewritten(segment.expression)
+            own = segment if expression is segment.expression else Segment(box, expression)
+            block = _evaluated(view, own, values, grid.shape_of(box), self._reader.strip_scale)
             meter["kernel"] += perf_counter() - started
             return block
 
@@ -227,10 +232,12 @@ class _Pull:
         return evaluate
 
 
-def _evaluated(view: ArrayView, segment: Segment, values: Values, shape: Shape) -> HostArray:
+def _evaluated(
+    view: ArrayView, segment: Segment, values: Values, shape: Shape, strip_scale: int
+) -> HostArray:
     """Compute a segment's expression on strips that fit the cache."""
     varying = varying_shape(values, len(shape))
-    size = strip_size([view, *segment.inputs])
+    size = strip_scale * strip_size([view, *segment.inputs])
     if isinstance(segment.expression, Input) or prod(varying) <= size:
         block = _in_strip(segment, values, grid.whole(shape))
     else:

@@ -129,6 +129,9 @@ class Kernels(Protocol):
     def add_at(self, slots: Block, weights: Block | None, sums: HostArray) -> None:
         """Add each weight, or 1, to its slot of ``sums``, which has a 64-bit or complex dtype."""
 
+    def look_up(self, table: HostArray, values: HostArray) -> HostArray:
+        """Return the table's entry for the bits of each 8- or 16-bit value, in any shape and strides."""
+
     def compress(self, values: Block, keep: Block) -> Block:
         """``values[keep]``. On a device it is a ``Filtered``, which only kernels can take."""
 

@@ -30,6 +30,7 @@ class Input:
     """The source's axis behind each of the expression's; None where it is broadcast."""
 
     depth = 0
+    is_costly = False
 
     @cached_property
     def token(self) -> str:
@@ -104,6 +105,7 @@ class Constant:
     value: object
 
     depth = 0
+    is_costly = False
 
     @cached_property
     def token(self) -> str:
@@ -117,6 +119,8 @@ class Operation:
     name: str
     """As users know it."""
     keywords: Mapping[str, object] = field(default_factory=dict)
+    is_costly: bool = False
+    """Whether it takes several passes over the values."""
 
     @cached_property
     def token(self) -> str:
@@ -129,7 +133,11 @@ class Call:
     arguments: tuple["Expr", ...]
 
     def __post_init__(self) -> None:
-        _ = self.token, self.depth  # Now, so that neither is ever found by deep recursion.
+        _ = (
+            self.token,
+            self.depth,
+            self.is_costly,
+        )  # Now, so that none is ever found by deep recursion.
 
     @cached_property
     def token(self) -> str:
@@ -138,6 +146,10 @@ class Call:
     @cached_property
     def depth(self) -> int:
         return 1 + max(argument.depth for argument in self.arguments)
+
+    @cached_property
+    def is_costly(self) -> bool:
+        return self.operation.is_costly or any(argument.is_costly for argument in self.arguments)
 
 
 Expr: TypeAlias = Input | Constant | Call

@@ -24,7 +24,7 @@ MAX_BATCHES = 4096
 _MAX_TILES = 1 << 20
 _MIN_TILE_BYTES = 64 << 10
 """A smaller chunk costs about as much as one of this size."""
-_REMOTE_BATCHES = 32
+_LOCAL_BATCHES, _REMOTE_BATCHES = 4, 32
 _READ_OVER_STATE = 8
 """A task should read this many times its state, or merging would take longer than reading."""
 _FEW_VISITS = 1.25
@@ -44,16 +44,18 @@ def batch_count(total_bytes: int, units: int, batch_bytes: int) -> int:
     return max(1, min(units, MAX_BATCHES, max(small, min(plain, 64), plain // 4)))
 
 
-def remote_batch_count(total_bytes: int, units: int, settings: Settings) -> int:
-    """A task waits a round trip before it has anything to decode, so with a remote store there are fewer.
+def task_count(total_bytes: int, units: int, is_remote: bool, settings: Settings) -> int:
+    """On one machine the threads are known, and each task costs them time, so there are fewer.
 
-    On one machine there is one for each thread, as far as that leaves each a few seconds' work.
+    Each thread gets the same number. A task that reads a remote store waits a round trip before it has
+    anything to decode, so it gets a few seconds' work.
     """
     usual = batch_count(total_bytes, units, settings.batch_bytes)
     if settings.is_on_cluster:
         return usual
-    turns = -(-total_bytes // (settings.threads * _REMOTE_BATCHES * settings.batch_bytes))
-    return min(usual, max(1, turns) * settings.threads)
+    most = (_REMOTE_BATCHES if is_remote else _LOCAL_BATCHES) * settings.batch_bytes
+    turns = max(1 if is_remote else 2, -(-total_bytes // (settings.threads * most)))
+    return min(usual, turns * settings.threads)
 
 
 def share(total: int, count: int, number: int) -> range:
@@ -78,9 +80,8 @@ def partitioned(
     cutter = _Cutter([*axes, groups] if groups else axes, state_bytes)
     work = sum(_work_bytes(windows_of(segment, settings)) for segment in plan.segments)
     units = prod(axis.units for axis in axes)
-    target = batch_count(work, units, settings.batch_bytes)
-    if any(array.location.is_remote for view in plan.views for array in view.stored):
-        target = remote_batch_count(work, units, settings)
+    is_remote = any(array.location.is_remote for view in plan.views for array in view.stored)
+    target = task_count(work, units, is_remote, settings)
     one_chunk = (*(axis.unit_extent for axis in axes), *numbered)
     one_result = state_bytes(one_chunk) // len(plan.aggregations)
     max_bytes = max(max_bytes, min(one_result, settings.task_bytes))

@@ -18,7 +18,7 @@ from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.sinks import ZarrSink
 from dask_zarrops.plan.views import ArrayView, Segment
 from dask_zarrops.planner.costs.visits import Traffic, block_traffic
-from dask_zarrops.planner.partition import batch_count, remote_batch_count, share, slabs_for
+from dask_zarrops.planner.partition import batch_count, share, slabs_for, task_count
 from dask_zarrops.storage.array import StoredArray
 
 Blocks: TypeAlias = Sequence[Sequence[int]]
@@ -75,7 +75,7 @@ def batches_of(sink: ZarrSink, settings: Settings, is_remote: bool) -> list[rang
     region_bytes = max(_MIN_REGION_BYTES, prod(sink.region_shape) * sink.layout.dtype.itemsize)
     total, regions = region_bytes * sink.region_count, sink.region_count
     count = batch_count(total, regions, settings.batch_bytes)
-    count = remote_batch_count(total, regions, settings) if is_remote else count
+    count = task_count(total, regions, is_remote, settings) if is_remote else count
     return [share(sink.region_count, count, number) for number in range(count)]
 
 

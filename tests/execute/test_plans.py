@@ -30,11 +30,20 @@ def test_a_huge_array_has_a_small_plan(tmp_path, shape):
 @pytest.mark.parametrize("width", [2, 5])
 def test_the_tree_has_the_width_that_is_set(width):
     array = zarr.create_array({}, shape=(30, 2**20), chunks=(1, 2**20), dtype="u1")
-    with dask.config.set({"zarrops.split-every": width, "zarrops.batch-size": "1 MiB"}):
+    settings = {"zarrops.split-every": width, "zarrops.batch-size": "1 MiB"}
+    with dask.config.set(settings, num_workers=16):
         graph = dict(zo.histogram(array, 2, (0, 1))[0].dask)
     merges = [task for key, task in graph.items() if key_split(key) == "zarr-merge"]
     assert max(sum(isinstance(key, tuple) for key in task.dependencies) for task in merges) == width
     assert sum(key_split(key) == "zarr-histogram" for key in graph) == 30
+
+
+@pytest.mark.parametrize(("threads", "rows", "tasks"), [(2, 12, 4), (3, 12, 6), (2, 40, 10)])
+def test_each_thread_gets_as_many_tasks_and_at_least_two(threads, rows, tasks):
+    array = zarr.create_array({}, shape=(rows, 2**20), chunks=(1, 2**20), dtype="u1")
+    with dask.config.set({"zarrops.batch-size": "1 MiB"}, num_workers=threads):
+        graph = dict(zo.histogram(array, 2, (0, 1))[0].dask)
+    assert sum(key_split(key) == "zarr-histogram" for key in graph) == tasks
 
 
 def test_names_are_deterministic_and_tell_results_apart(tmp_path):
@@ -55,7 +64,10 @@ def test_names_are_deterministic_and_tell_results_apart(tmp_path):
 
 def test_progress_advances_in_even_steps_with_readable_names(small_batches):
     done = []
-    with Callback(posttask=lambda key, *_: done.append(key_split(key))):
+    with (
+        dask.config.set(num_workers=16),
+        Callback(posttask=lambda key, *_: done.append(key_split(key))),
+    ):
         zo.histogram(saved({}, noise((40, 2**16), "u2"), (1, 2**16)), 9, (0, 9))[0].compute()
     assert done.count("zarr-histogram") == 20
     assert all(name.startswith(("zarr-", "finalize")) for name in done)

@@ -20,6 +20,7 @@ import zarr
 from zarr.codecs import numcodecs as v3
 
 import dask_zarrops as zo
+from dask_zarrops.kernels import cpu
 from dask_zarrops.storage.hdf5 import lookups
 from tests.support.arrays import assert_same, noise, saved
 from tests.support.servers import cluster
@@ -377,3 +378,25 @@ def test_netcdf_files_on_a_cluster(tmp_path):
         with zo.profile() as measured:
             xr.testing.assert_allclose(_anomaly(both.v).compute(), _anomaly(array))
         assert measured.chunks["decoded"] >= 18
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i2", "u2"])
+@pytest.mark.parametrize("real", [np.float32, np.float64])
+def test_packed_values_are_looked_up_to_the_last_bit(monkeypatch, dtype, real):
+    every = np.arange(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, dtype=dtype)
+    packing = {"scale_factor": real(0.0137), "add_offset": real(271.3), "_FillValue": every[3]}
+    xr.DataArray(np.stack([every, every[::-1]]), attrs=packing, name="v").to_netcdf("v.nc")
+    calls, look_up = [], cpu.look_up
+    monkeypatch.setattr(cpu, "look_up", lambda *given: calls.append(1) or look_up(*given))
+    with xr.open_dataset("v.nc", chunks={"dim_0": 1}) as dataset:
+        results = [
+            (np.sqrt(dataset.v) / 3).max("dim_0"),
+            (dataset.v - dataset.v[:, ::-1]).min("dim_0"),
+            dataset.v.cumsum("dim_0").max("dim_0"),
+        ]
+        for result in results:
+            expected = result.compute().values
+            with zo.enable(), dask.config.set({"zarrops.min-compile-size": 0}):
+                assert_same(result.compute().values, expected)
+            assert calls
+            calls.clear()

@@ -9,6 +9,7 @@ from typing import cast
 
 import numpy as np
 
+from dask_zarrops.execute.lookups import Lookups
 from dask_zarrops.execute.reading import Values, strip_size, varying_shape
 from dask_zarrops.execute.scans.cells import Cells
 from dask_zarrops.execute.scans.elements import Elements
@@ -29,7 +30,7 @@ from dask_zarrops.metrics import Meter
 from dask_zarrops.plan.aggregations import PlanSegment
 from dask_zarrops.plan.boxes import cut, placed, strips
 from dask_zarrops.plan.expressions import Input, call_count, inputs_of, use_counts
-from dask_zarrops.planner.costs.footprint import PLAIN_VALUES
+from dask_zarrops.planner.costs.footprint import PLAIN_VALUES, strip_scale
 from dask_zarrops.planner.requests import Scan
 from dask_zarrops.reducers.base import Partial, Reducers
 from dask_zarrops.storage import grid
@@ -71,8 +72,8 @@ class Accumulator:
         """Tables of the only input, each with the aggregations that share it by keeping the same axes."""
         self._direct: list[Cells] = []
         """The aggregations that take every batch as it comes."""
-        self._views = scan.plan.views
-        self._strip_values = PLAIN_VALUES
+        self._views, self.lookups = scan.plan.views, Lookups(scan.backend)
+        self._strip_values, self.strip_scale = PLAIN_VALUES, strip_scale(scan.settings)
 
     def begin(self, segment: PlanSegment) -> list[Input]:
         """Start on another segment, and say which inputs are needed."""
@@ -84,10 +85,11 @@ class Accumulator:
             cells.terms = segment.terms[number]
         inputs = inputs_of(term for cells in everything for term in cells.terms)
         self._segment, self._inputs = segment, inputs
-        self._uses = use_counts([term for cells in everything for term in cells.terms])
         self._only_input = inputs[0].token if len(inputs) == 1 else ""
         self._strip_values = (
-            strip_size([*self._views, *inputs]) if _calls_in(everything) else PLAIN_VALUES
+            self.strip_scale * strip_size([*self._views, *inputs])
+            if _calls_in(everything)
+            else PLAIN_VALUES
         )
         self._tabulated, self._direct = [], []
         for kept in dict.fromkeys(cells.kept for cells in everything):
@@ -98,6 +100,9 @@ class Accumulator:
                 self._tabulated.append((tables, sharing))
             else:
                 self._direct += sharing
+        for cells in everything:
+            cells.terms = cells.terms.mapped(self.lookups.rewritten)
+        self._uses = use_counts([term for cells in everything for term in cells.terms])
         return inputs
 
     def move_to(self, box: Region) -> None:

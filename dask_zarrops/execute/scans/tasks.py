@@ -89,7 +89,15 @@ def scan_box(scan: Scan, index: Shape, wanted: list[Wanted], given: list[Block])
     errors = np.geterr()
     with _scanning(scan, box, groups, reducers) as (accumulator, meter):
         blocks = dict(zip(scan.operand_keys(index), given, strict=True))
-        reader = Reader(meter, scan.backend, scan.settings.batch_bytes, blocks, errors)
+        reader = Reader(
+            meter,
+            scan.backend,
+            scan.settings.batch_bytes,
+            blocks,
+            errors,
+            accumulator.lookups,
+            accumulator.strip_scale,
+        )
         for own in _boxes_with(groups, box, scan, reducers):
             _add_stored(scan, own, reader, accumulator)
         return accumulator.partials()

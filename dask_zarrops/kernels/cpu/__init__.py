@@ -12,6 +12,7 @@ from dask_zarrops.kernels.cpu.counting import (
     count_slots,
     distinct,
     find_slots,
+    look_up,
     select_keys,
 )
 from dask_zarrops.kernels.cpu.groups import find_runs, find_spans, mark_new

@@ -17,7 +17,7 @@ import numpy as np
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.kernels.cpu.compiling import compiled
 
-_STRIP = 1024
+_STRIP = 8192
 _u = np.uint64
 
 
@@ -26,7 +26,7 @@ def _merged(one: Any, other: Any, greatest: bool | None) -> Any:
     """None adds. Numba compiles that case by itself, without the comparisons."""
     if greatest is None:
         return one + other
-    is_ahead = other > one if greatest else other < one
+    is_ahead = (greatest & (other > one)) | ((not greatest) & (other < one))
     return other if is_ahead | (other != other) else one
 
 
@@ -55,15 +55,17 @@ def roll(
                 value = identity if skipna & (value != value) else value
                 ring[slot, i] = value
                 heads[i] = _merged(heads[i], value, greatest)
-            for i in range(first, stop):
-                out[row, i] = _merged(heads[i], ring[slot + 1, i], greatest)
-            if counts is not None and valid is not None:
+            if counts is None or valid is None:
+                for i in range(first, stop):
+                    out[row, i] = _merged(heads[i], ring[slot + 1, i], greatest)
+            else:
                 for i in range(first, stop):
                     is_valid = np.uint8((rows[row, i] == rows[row, i]) | (not skipna))
                     counts[i] += np.int32(is_valid) - np.int32(valid[slot, i])
                     valid[slot, i] = is_valid
                 for i in range(first, stop):
-                    total = out[row, i] / out.dtype.type(counts[i] if is_mean else 1)
+                    total = out.dtype.type(_merged(heads[i], ring[slot + 1, i], greatest))
+                    total /= out.dtype.type(counts[i] if is_mean else 1)
                     out[row, i] = out.dtype.type(np.nan) if counts[i] < min_count else total
             slot += 1
             if slot == length:

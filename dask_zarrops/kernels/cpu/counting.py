@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_zarrops.kernels.blocks import DType, HostArray, Receiver, bits_of, is_narrow
+from dask_zarrops.kernels.blocks import DType, HostArray, Receiver, bits_of, flattened, is_narrow
 from dask_zarrops.kernels.cpu import counting_loops as loops
 from dask_zarrops.kernels.cuts import Cuts
 from dask_zarrops.kernels.generic import counting as generic
@@ -93,6 +93,13 @@ def add_at(slots: HostArray, weights: HostArray | None, sums: HostArray) -> None
     if weights is None:
         weights = np.broadcast_to(np.ones(1, sums.dtype), slots.shape)
     loops.add_at(slots, weights.astype(sums.dtype, copy=False), sums)
+
+
+def look_up(table: HostArray, values: HostArray) -> HostArray:
+    flat, out = bits_of(flattened(values)), np.empty(values.shape, table.dtype)
+    flat.flags.writeable = False
+    loops.look_up(bits_of(table), flat, bits_of(out.reshape(-1)))
+    return out
 
 
 def compress(values: HostArray, keep: HostArray) -> HostArray:

@@ -161,6 +161,12 @@ def add_at(slots: HostArray, weights: HostArray, sums: HostArray) -> None:
 
 
 @compiled()
+def look_up(table: HostArray, values: HostArray, out: HostArray) -> None:
+    for i in range(values.size):
+        out[i] = table[values[i]]
+
+
+@compiled()
 def compress(values: HostArray, keep: HostArray, out: HostArray) -> int:
     """Store every value and advance only past kept ones, which leaves no branch to mispredict."""
     kept = _u(0)

@@ -26,6 +26,7 @@ from dask_zarrops.kernels.generic import (
     fill_forward,
     find_runs,
     first_extremes,
+    look_up,
     mark_new,
     run_totals,
 )

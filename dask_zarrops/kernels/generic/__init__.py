@@ -13,6 +13,7 @@ from dask_zarrops.kernels.generic.counting import (
     count_slots,
     distinct,
     find_slots,
+    look_up,
     select_keys,
     with_extremes,
 )

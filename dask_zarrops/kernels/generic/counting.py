@@ -81,6 +81,10 @@ def with_extremes(
     use(*extremes(values, finite))
 
 
+def look_up(table: HostArray, values: HostArray) -> HostArray:
+    return table[bits_of(values)]
+
+
 def compress(values: HostArray, keep: HostArray) -> HostArray:
     return values[keep]
 

@@ -3,6 +3,7 @@
 from math import ceil, log, prod
 from typing import TYPE_CHECKING
 
+from dask_zarrops.config import Settings
 from dask_zarrops.kernels.blocks import is_narrow
 from dask_zarrops.kernels.counter import table_bytes
 from dask_zarrops.plan.aggregations import PlanSegment
@@ -19,12 +20,18 @@ if TYPE_CHECKING:
 
 STRIP_BYTES = 1 << 20
 """Expressions run on this much of each array at a time, so that their results stay in the cache."""
+_MAX_STRIP_SCALE, _TASK_OVER_STRIP = 4, 32
 PLAIN_VALUES = 1 << 21
 """Without expressions there is little to keep in the cache, so a batch may be this large."""
 _LIVE_STRIPS = 6
 """Each step's result is freed after its last use, so about this many are held at once."""
 MAX_TABLES = 64
 """The most cells of a task that may each count their 8- or 16-bit values in a table."""
+
+
+def strip_scale(settings: Settings) -> int:
+    """Return how many times ``STRIP_BYTES`` a scan's strips have. Each costs a turn of Python."""
+    return min(_MAX_STRIP_SCALE, max(1, settings.task_bytes // (_TASK_OVER_STRIP * STRIP_BYTES)))
 
 
 def task_bytes(scan: "Scan", statistics: list[Statistic]) -> int:
@@ -86,7 +93,8 @@ def _working_bytes(segment: PlanSegment, windows: Windows) -> int:
     window = prod(along.reach for along in windows.grids)
     calls = call_count(expression for terms in segment.terms for expression in terms)
     scratch = (
-        min(8 * window, STRIP_BYTES) * (min(calls, _LIVE_STRIPS) + 2)
+        min(8 * window, STRIP_BYTES * strip_scale(windows.settings))
+        * (min(calls, _LIVE_STRIPS) + 2)
         if calls
         else min(window, PLAIN_VALUES)
     )

@@ -189,7 +189,6 @@ def unpacked(view: ArrayView, variable: Any) -> ArrayView:
 
 
 def _decoded(view: ArrayView, function: Any, keywords: dict[str, Any]) -> ArrayView:
-    decoded = applied(
-        Operation(function, _DECODERS.get(function.__name__, "astype"), keywords), view
-    )
+    name = _DECODERS.get(function.__name__, "astype")
+    decoded = applied(Operation(function, name, keywords, is_costly=name != "astype"), view)
     return replace(decoded, dtype=native(decoded.dtype))
