@@ -8,6 +8,7 @@ from importlib import import_module
 from statistics import geometric_mean
 
 import dask.array as da
+import h5py
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -17,6 +18,7 @@ from scipy.ndimage import uniform_filter
 import dask_zarrops as zo
 from benchmarks.axes import opened, paths_in
 from benchmarks.harness import in_new_process, peak_mib, ratio, row, seconds, table
+from benchmarks.tuning import blocks_for, tuned
 from benchmarks.volumes import tiled
 from tests.support.servers import cluster
 
@@ -155,10 +157,22 @@ JOBS = [
 ]
 
 
-def done(job, data, path, target, plugin):
+def _in_larger_blocks(data, path):
+    if data == "ds":
+        return xr.open_zarr(path, chunks={"time": blocks_for(zarr.open_array(f"{path}/t2m"))[0]})
+    if data == "h5":
+        dataset = h5py.File(path)["raw"]
+        return da.from_array(dataset, blocks_for(dataset))
+    if data in ("x", "gt"):
+        return da.from_zarr(path, chunks=blocks_for(zarr.open_array(path)))
+    return opened(data, path)  # Its blocks have thirty chunks already.
+
+
+def done(job, data, path, target, contender):
     """Return the job's values, or the path that it saved them to."""
-    with zo.enable() if plugin else nullcontext():
-        result = job(opened(data, path), target)
+    context = {"stock": nullcontext, "tuned": tuned, "plugin": zo.enable}[contender]
+    with context():
+        result = job((_in_larger_blocks if contender == "tuned" else opened)(data, path), target)
         return result if isinstance(result, str) else np.asarray(result.compute())
 
 
@@ -171,18 +185,19 @@ def run(bench):
     for name in () if bench.small else ("flox", "numbagg"):
         import_module(name)
     paths, target = paths_in(bench), bench.fresh("out.zarr")
-    table("Pipelines", "job", "stock", "plugin", "over stock")
+    table("Pipelines", "job", "stock", "plugin", "over stock", "over tuned Dask")
     gains = []
     for title, data, least, job in JOBS:
         contenders = {
-            name: partial(done, job, data, paths[data], target, name == "plugin")
-            for name in ("stock", "plugin")
+            name: partial(done, job, data, paths[data], target, name)
+            for name in ("stock", "plugin", "tuned")
         }
         before = partial(bench.fresh, "out.zarr")
-        took = bench.race(contenders, before=before, answer=_values, rounding=1e-3)
-        gains.append(took["stock"] / took["plugin"])
-        row(title, seconds(took["stock"]), seconds(took["plugin"]), ratio(gains[-1], least))
-    row("geometric mean", "", "", ratio(geometric_mean(gains)))
+        took = bench.race(contenders, before=before, answer=_values, rounding=1e-3, patience=3)
+        gains.append([took[name] / took["plugin"] for name in ("stock", "tuned")])
+        times = seconds(took["stock"]), seconds(took["plugin"])
+        row(title, *times, *map(ratio, gains[-1], (least, None)))
+    row("geometric mean", "", "", *map(ratio, map(geometric_mean, zip(*gains)), (4, 2)))
     if not bench.small:
         _ten_times_longer(bench, f"{paths['ds']}/t2m")
 
