@@ -18,6 +18,7 @@ from dask_zarrops.execute.pieces import joined, pieces_of
 from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import Block, HostArray, Shape, native, to_host, unrepeated
 from dask_zarrops.kernels.casts import as_declared
+from dask_zarrops.kernels.workloads import Workload
 from dask_zarrops.metrics import Meter
 from dask_zarrops.plan.boxes import cut, intersection, relative, strips
 from dask_zarrops.plan.expressions import Evaluator, Input
@@ -87,13 +88,17 @@ class ViewReader:
     """A view that takes nothing from Dask, as something that a write's tasks can share."""
 
     view: ArrayView
-    backend: Backend = Backend.GENERIC
+    workload: Workload = field(default_factory=Workload)
 
     def __dask_tokenize__(self) -> object:
         return self.view.token
 
     def read(self, box: Region, meter: Meter) -> HostArray:
-        return Reader(meter, self.backend).read(self.view, box)
+        return Reader(meter, backend_of_block(self.workload, self.view, box)).read(self.view, box)
+
+
+def backend_of_block(workload: Workload, view: ArrayView, box: Region) -> Backend:
+    return workload.backend_for(prod(grid.shape_of(box)) * view.dtype.itemsize, view.token, box)
 
 
 class _Shared:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 from math import prod
 from typing import Any
@@ -12,10 +12,10 @@ from zarr.core.buffer import default_buffer_prototype
 
 from dask_zarrops.allocator import reusing_memory
 from dask_zarrops.execute.blocks import selected
-from dask_zarrops.execute.reading import Reader
+from dask_zarrops.execute.reading import Reader, backend_of_block
 from dask_zarrops.execute.threads import PIECE_BYTES, THREADS, threads_for
-from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import Block, HostArray
+from dask_zarrops.kernels.workloads import Workload
 from dask_zarrops.metrics import metered
 from dask_zarrops.plan.boxes import intersection, placed, relative, slices_of
 from dask_zarrops.plan.grids import RegularGrid, spans_in
@@ -32,7 +32,7 @@ class BlockSlicer:
     view: ArrayView
     order: Any
     """C or F, for a writable array that nothing else holds; None if any will do."""
-    backend: Backend = Backend.GENERIC
+    workload: Workload = field(default_factory=Workload)
     decoded_per_element: float = 0
     """In bytes. Of a sparse selection that is far more than the size of its own elements."""
 
@@ -52,7 +52,7 @@ class BlockSlicer:
 
     def _block(self, view: ArrayView, box: Region, operands: dict[BlockKey, Block]) -> Block:
         with reusing_memory(), metered() as meter:
-            reader = Reader(meter, self.backend, blocks=operands)
+            reader = Reader(meter, backend_of_block(self.workload, view, box), blocks=operands)
             block = _read_in_pieces(
                 view, box, reader, max(view.dtype.itemsize, self.decoded_per_element)
             )

@@ -19,14 +19,9 @@ class Backend(Enum):
     """The kernels of a job's NumPy blocks. CuPy blocks always get their own."""
 
     GENERIC = "generic"
-    """Array functions. Numba takes over a second to load, so small jobs use these."""
+    """Array functions, which need no time to load: see ``workloads``."""
     COMPILED = "compiled"
     """Numba's loops, and the compiled read loop."""
-
-    @classmethod
-    def for_size(cls, size_bytes: float, min_compile_bytes: int) -> "Backend":
-        """Return the back end of a job. One whose size is NaN is taken to be large."""
-        return cls.GENERIC if size_bytes < min_compile_bytes else cls.COMPILED
 
     @property
     def is_compiled(self) -> bool:
@@ -68,6 +63,11 @@ def _cpu() -> "Kernels":
 
     note_loading(perf_counter() - started)
     return cpu
+
+
+def is_loaded() -> bool:
+    """Whether this process has imported the compiled kernels."""
+    return bool(_cpu.cache_info().currsize)
 
 
 @cache

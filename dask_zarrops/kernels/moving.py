@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import (
     Block,
     DType,
@@ -17,6 +16,7 @@ from dask_zarrops.kernels.blocks import (
     to_host,
 )
 from dask_zarrops.kernels.cuda.residency import beside
+from dask_zarrops.kernels.workloads import Workload
 
 
 def run_lengths(mask: Any, split: int) -> tuple[int, ...]:
@@ -29,7 +29,7 @@ def run_lengths(mask: Any, split: int) -> tuple[int, ...]:
     return tuple(int(np.count_nonzero(row)) for row in rows)
 
 
-def masked(values: Any, mask: Any, axis: int | None, backend: Backend) -> Block:
+def masked(values: Any, mask: Any, axis: int | None, workload: Workload) -> Block:
     """Return what a mask keeps along an axis; or with None, what one of the block's shape keeps."""
     mask = _plain_mask(mask)
     if axis is None or values.ndim == 1:
@@ -38,7 +38,7 @@ def masked(values: Any, mask: Any, axis: int | None, backend: Backend) -> Block:
                 f"a mask of shape {mask.shape} does not fit a block of shape {values.shape}"
             )
         if type(values) is np.ndarray and values.dtype.kind in "biuf":
-            compress = backend.kernels_for(values).compress
+            compress = workload.backend_for(values.nbytes).kernels_for(values).compress
             return compress(flattened(values), flattened(to_host(mask)))
     with beside(values):
         return values[(*[slice(None)] * (axis or 0), _as_for(values, mask))]

@@ -45,8 +45,9 @@ class Kernels(Protocol):
     def Roller(self) -> Callable[[RollingStatistic, int], Callable[[int, Block], Block]]:
         """Makes the state of a rolling statistic, given the number of lines.
 
-        That is called with a position and the next rows, which have the statistic's dtype and a
-        column for each line. It returns the statistic of the window that ends in each row.
+        That is called with a position and the next rows, which are on the host, and have the
+        statistic's dtype and a column for each line. It returns the statistic of the window that
+        ends in each row, with the same bits on every back end and however the rows are divided.
         """
 
     def run_totals(

@@ -159,6 +159,11 @@ class Node(ABC):
             for behind in self.spans_behind(spans)
         ]
 
+    @property
+    def rounds(self) -> bool:
+        """Whether the last bits of its values may differ from those of the layer that it stands for."""
+        return False
+
     @cached_property
     def leads(self) -> Shape:
         """Along each axis, how many earlier positions a state is carried over, here or in its inputs.

@@ -16,10 +16,10 @@ from dask_zarrops.config import Settings
 from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import Block, DType, Shape
 from dask_zarrops.kernels.cuda.placement import blocks_per_task
+from dask_zarrops.kernels.workloads import Workload
 from dask_zarrops.plan.aggregations import Aggregation, Plan, PlanSegment
 from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.nodes.map_blocks import MapBlocks
-from dask_zarrops.plan.nodes.rolling import Rolling
 from dask_zarrops.plan.sources import Chunks, Computed, DaskBlocks
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.planner.axes import windows_of
@@ -34,6 +34,8 @@ from dask_zarrops.storage.grid import Region
 
 _SMALL_STATE = 32
 """A state that is this many times smaller than ``task-memory`` is not worth cutting further."""
+_HEAVY = 4
+"""The weight of a job that counts, sorts, groups or carries a state."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,7 +153,9 @@ class Scan:
     plan: Plan
     partition: Partition
     settings: Settings
+    workload: Workload
     backend: Backend
+    """The workload's best, unless a task has chosen another."""
     state_bytes: int
     """Of the largest task."""
     slabs: Partition | None = None
@@ -159,6 +163,11 @@ class Scan:
     blocks_per_task: int = 1
     """If its inputs are Dask's blocks: how many with the same cells one task takes."""
     _windows: dict[Region, Windows] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def generic(self) -> "Scan":
+        """The same scan on the generic back end."""
+        return replace(self, backend=Backend.GENERIC, _windows={})
 
     @property
     def boxes_read(self) -> Partition:
@@ -253,11 +262,13 @@ def _scan_with(requests: Sequence[Request], max_state_bytes: int) -> Scan:
             own = slabs_for(plan, partition.largest, held, settings)
             slabs = Partition(own.cuts + partition.cuts[len(own.cuts) :])
     size = nan if is_unknown else sum(map(_widest_bytes, plan.views))
+    workload = Workload.of(size, settings, max(map(_weight_of, requests)))
     return Scan(
         plan,
         partition,
         settings,
-        Backend.for_size(size, settings.min_compile_bytes),
+        workload,
+        workload.best_backend,
         state_bytes(partition.largest),
         slabs,
         _blocks_per_task(plan, partition, requests),
@@ -265,12 +276,18 @@ def _scan_with(requests: Sequence[Request], max_state_bytes: int) -> Scan:
 
 
 def _widest_bytes(view: ArrayView) -> int:
-    """Return the size of the largest array on the way to a view, times the passes over it."""
+    """Return the size of the largest array on the way to a view."""
     views = [view, *(inner for node in view.nodes for inner in node.inputs)]
     itemsizes = (max([v.dtype.itemsize, *(i.dtype.itemsize for i in v.inputs)]) for v in views)
-    # Without a compiled loop, a rolling window takes a pass for each binary digit of its length.
-    passes = max((node.statistic.length.bit_length() for node in view.sources(Rolling)), default=1)
-    return passes * max(prod(own.shape) * itemsize for own, itemsize in zip(views, itemsizes))
+    return max(prod(own.shape) * itemsize for own, itemsize in zip(views, itemsizes))
+
+
+def _weight_of(request: Request) -> int:
+    is_plain = all(reducer.is_vectorised for reducer in request.statistic.first())
+    is_plain &= not (
+        request.aggregation.terms.by or any(v.carries for v in request.aggregation.terms)
+    )
+    return 1 if is_plain else _HEAVY
 
 
 def _blocks_per_task(plan: Plan, partition: Partition, requests: Sequence[Request]) -> int:

@@ -7,8 +7,8 @@ from itertools import product
 from math import prod
 
 from dask_zarrops.config import Settings
-from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import Shape
+from dask_zarrops.kernels.workloads import Workload
 from dask_zarrops.plan.expressions import Input
 from dask_zarrops.plan.grids import AxisGrid, RegularGrid, grid_for, has_cuts_of, spans_in
 from dask_zarrops.plan.positions import Picks
@@ -263,8 +263,8 @@ def _unit_bytes(read: Read, tile_shape: Shape | None) -> int:
     return prod(shape or ()) * source.dtype.itemsize
 
 
-def backend_for_blocks(view: ArrayView, settings: Settings) -> Backend:
-    """Return the back end for only reading a view. The compiled loop pays where chunks are small."""
+def workload_of_blocks(view: ArrayView, settings: Settings) -> Workload:
+    """Return the workload of only reading a view. The compiled loop pays where chunks are small."""
     if not (view.carries or any(array.layout.chunk_bytes < _SMALL_BYTES for array in view.stored)):
-        return Backend.GENERIC
-    return Backend.for_size(prod(view.shape) * view.dtype.itemsize, settings.min_compile_bytes)
+        return Workload()
+    return Workload.of(prod(view.shape) * view.dtype.itemsize, settings)

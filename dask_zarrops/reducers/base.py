@@ -30,6 +30,11 @@ class Reducer(ABC, Generic[State, Compact]):
     """Whether it takes in 8- and 16-bit integers many times faster than they can be counted."""
 
     @property
+    def rounds(self) -> bool:
+        """Whether the last bits of its result depend on the order in which it takes the values."""
+        return False
+
+    @property
     def class_ends(self) -> HostArray | None:
         """Which 8- or 16-bit values it need not tell apart; see ``Kernels.ValueTable``."""
         return None
@@ -148,6 +153,11 @@ class Statistic(ABC):
     def needs_extents(self) -> bool:
         """Whether it must know the range of all the values, as a histogram with no range does."""
         return False
+
+    @property
+    def rounds(self) -> bool:
+        """Whether the last bits of its result depend on the order in which it takes the values."""
+        return any(reducer.rounds for reducer in self.first())
 
     @property
     def held_bytes(self) -> int:

@@ -23,6 +23,10 @@ class Spread(DenseReducer[Moments]):
 
     prefers_tables = True
 
+    @property
+    def rounds(self) -> bool:
+        return True
+
     def start(self, cells: int) -> Moments:
         return Moments(*np.zeros((3, cells)))
 

@@ -21,6 +21,10 @@ class Multiplier(DenseReducer[HostArray]):
 
     takes_weights = False
 
+    @property
+    def rounds(self) -> bool:
+        return self.dtype.kind in "fc"
+
     def start(self, cells: int) -> HostArray:
         return np.ones(cells, self.dtype)
 

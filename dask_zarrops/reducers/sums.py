@@ -27,6 +27,10 @@ class Counter(DenseReducer[HostArray]):
 
     is_vectorised = True
 
+    @property
+    def rounds(self) -> bool:
+        return self.dtype.kind in "fc"
+
     def start(self, cells: int) -> HostArray:
         return np.zeros(cells, self.dtype)
 
@@ -55,6 +59,10 @@ class Adder(DenseReducer[Sums]):
     """If it adds up the weights too."""
 
     is_vectorised = True
+
+    @property
+    def rounds(self) -> bool:
+        return self.dtype.kind in "fc"
 
     def start(self, cells: int) -> Sums:
         weights = None if self.weights_dtype is None else np.zeros(cells, self.weights_dtype)

@@ -19,7 +19,7 @@ from dask_zarrops.execute.relayout.tasks import Spill
 from dask_zarrops.metrics import metered
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.planner.partition import MAX_BATCHES, share
-from dask_zarrops.planner.windows import backend_for_blocks
+from dask_zarrops.planner.windows import workload_of_blocks
 from dask_zarrops.planner.writing import batches_of, slabs_of_blocks, slabs_of_view
 from dask_zarrops.storage.grid import box_of
 from dask_zarrops.storage.metadata.nodes import Node
@@ -88,7 +88,7 @@ class WriteGraph:
 
     def add_view(self, plan: WritePlan, view: ArrayView) -> None:
         """Tasks that read a view, by a change of layout if chunks would be decoded many times."""
-        reader = ViewReader(view, backend_for_blocks(view, self._settings))
+        reader = ViewReader(view, workload_of_blocks(view, self._settings))
         if slabs := slabs_of_view(plan.sink, view, self._settings):
             layout = Relayout(slabs, plan.sink.tiles, view.dtype)
             if scratch := self._scratch_for(plan, layout, relayout.note_of(layout, view)):

@@ -80,6 +80,15 @@ ROLLINGS = [
     {"time": 6, "center": True, "min_periods": 2},
     {"lon": 3, "center": True, "min_periods": 1},
 ]
+STEPS_THAT_ROUND = {
+    "rolling mean": lambda array: array.rolling(time=30, min_periods=5).mean(),
+    "rolling std": lambda array: array.rolling(time=7).std(),
+    "running total": lambda array: array.cumsum("time"),
+    "mean along the last axis": lambda array: array.mean("lon"),
+    "sum along another": lambda array: array.sum("lat"),
+    "spread": lambda array: array.std("lat"),
+    "coarsening": lambda array: array.coarsen(lat=20, lon=2).mean(),
+}
 
 
 @cases(
@@ -120,6 +129,25 @@ def test_sliding_windows(min_compile, name, window):
     with dask.config.set({"zarrops.min-compile-size": min_compile}):
         assert_fused_like_stock([da.nansum(rolled, axis=1)], decodes_as_explained=True)
         assert_blocks_like_stock(rolled, "rolling")
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("step", STEPS_THAT_ROUND)
+def test_a_value_that_is_computed_twice_has_the_same_bits(plugin, step, dtype):
+    """``r == r.max()`` relies on that. The two may be computed in other boxes, and on other back ends."""
+    values = 280 + np.random.default_rng(0).standard_normal((90, 40, 60)).astype(dtype)
+    values[::7, 3], values[40:45, :, 5] = np.nan, np.nan
+    result = STEPS_THAT_ROUND[step](labelled(values, (10, 40, 60)))
+    with dask.config.set({"zarrops.min-compile-size": 0}):
+        greatest = result.max("time").values
+    with dask.config.set({"zarrops.batch-size": "1 MiB"}):
+        np.testing.assert_array_equal(result.max("time").values, greatest)
+        np.testing.assert_array_equal(result[:, 1:2].max("time").values, greatest[1:2])
+        assert ((result == result.max("time")).any("time").values == (greatest == greatest)).all()
+        # The blocks as a result of their own, and as the input of a function that we do not know.
+        for blocks in (result.data, result.data.map_blocks(lambda block, block_id=None: block)):
+            found, ours = dask.compute(blocks, result.max("time").data)
+            np.testing.assert_array_equal(np.nanmax(found, axis=0), ours)
 
 
 @BOTH_BACK_ENDS

@@ -14,6 +14,7 @@ from dask_zarrops.execute.reading import Reader
 from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.batches import NaNs
 from dask_zarrops.kernels.rolling import RollingStatistic
+from dask_zarrops.kernels.workloads import Workload
 from dask_zarrops.metrics import metered
 from dask_zarrops.plan.aggregations import Aggregation, Terms
 from dask_zarrops.plan.blocks import BlockGrid
@@ -238,7 +239,7 @@ def test_any_box_of_a_node_is_that_of_numpys_result(kind):
         view, values = chain(data.draw, kind(data.draw, *below), 3)
         box = some_box(data.draw, whole(view.shape))
         with metered() as meter:
-            reader = Reader(meter, Backend.for_size(1, current_settings().min_compile_bytes))
+            reader = Reader(meter, Workload.of(1, current_settings()).best_backend)
             assert_same(reader.read(view, box), values[slices_of(box)])
             spans = [Spans.between(a, np.array([s.start, s.stop])) for a, s in enumerate(box)]
             foreseen = sum(own.decoded_bytes for own in block_traffic(view, spans).values())

@@ -269,7 +269,7 @@ class ScanGraph(LayerBuilder):
         shape = grid.shape_of(self.scan.partition.along(rising).box(index))
         order = tuple(map(rising.index, request.aggregation.result_axes))
         known = self._extents.get(number, ()), *self._passes[tile][: request.statistic.passes]
-        own = tasks.Tile(number, shape, order, self.scan.backend)
+        own = tasks.Tile(number, shape, order, self.scan.workload)
         return self.add((name, number, *index), function, own, self._statistic(number), *known)
 
     def _tiles(self) -> list[tuple[int, TileKey]]:

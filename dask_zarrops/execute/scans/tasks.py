@@ -14,13 +14,13 @@ from dask_zarrops.execute.reading import Reader
 from dask_zarrops.execute.scans.accumulator import Accumulator
 from dask_zarrops.execute.scans.blocks import add_blocks
 from dask_zarrops.execute.scans.feeding import blocks_in, can_be_packed, packs_in
-from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import (
     Block,
     HostArray,
     Shape,
 )
 from dask_zarrops.kernels.cuda.placement import Placement
+from dask_zarrops.kernels.workloads import Workload
 from dask_zarrops.metrics import Meter, metered
 from dask_zarrops.plan.boxes import intersection, placed, relative
 from dask_zarrops.plan.positions import put, taken
@@ -54,11 +54,11 @@ class Tile:
     """Along the kept axes, in the order that the scan has them."""
     order: tuple[int, ...]
     """Those axes in the order of the result."""
-    backend: Backend
+    workload: Workload
 
     def progress(self, extents: Extents, passes: Sequence[Found]) -> Progress:
         own = tuple(found.get(self.number, Partial()) for found in passes)
-        return Progress(prod(self.shape), own, extents, self.backend)
+        return Progress(prod(self.shape), own, extents, self.workload.backend_for(0))
 
 
 def first_reducers(*statistics: Statistic) -> Wanted:
@@ -86,7 +86,8 @@ def scan_box(scan: Scan, index: Shape, wanted: list[Wanted], given: list[Block])
         return {}
     box, ndim = scan.boxes_read.box(index), len(scan.plan.shape)
     box, groups = box[:ndim], next(iter(box[ndim:]), None)
-    errors = np.geterr()
+    share = scan.workload.size_bytes / prod(scan.boxes_read.counts)
+    scan, errors = _started(scan, share, index, reducers), np.geterr()
     with _scanning(scan, box, groups, reducers) as (accumulator, meter):
         blocks = dict(zip(scan.operand_keys(index), given, strict=True))
         reader = Reader(
@@ -111,9 +112,22 @@ def scan_blocks(
     if not reducers:
         return {}
     boxes = [scan.boxes_read.box(index) for index in indices]
+    share = sum(
+        np.size(block) * own.dtype.itemsize
+        for blocks in given
+        for block, own in zip(blocks, scan.plan.blocks)
+    )
+    scan = _started(scan, share, indices, reducers)
     with _scanning(scan, boxes[0], None, reducers) as (accumulator, meter):
         add_blocks(scan, boxes, given, accumulator, meter)
         return accumulator.partials()
+
+
+def _started(scan: Scan, task_bytes: float, place: object, reducers: Wanted) -> Scan:
+    """Return the scan on the back end that this process has for it now."""
+    tokens = [aggregation.token for aggregation in scan.plan.aggregations]
+    backend = scan.workload.backend_for(task_bytes, tokens, place, reducers)
+    return scan if backend is scan.backend else scan.generic
 
 
 @contextmanager

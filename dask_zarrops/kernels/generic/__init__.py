@@ -2,7 +2,7 @@
 
 # ruff: noqa: F401
 
-from dask_zarrops.kernels.generic.along import Roller, fill_forward, first_extremes, run_totals
+from dask_zarrops.kernels.generic.along import fill_forward, first_extremes, run_totals
 from dask_zarrops.kernels.generic.cells import add_extremes, add_moments, add_sums
 from dask_zarrops.kernels.generic.counting import (
     ValueTable,
@@ -27,3 +27,4 @@ from dask_zarrops.kernels.generic.groups import (
     mark_new,
 )
 from dask_zarrops.kernels.generic.labels import grouped
+from dask_zarrops.kernels.generic.rolling import Roller

@@ -1,6 +1,6 @@
 """A reduction that runs inside the task that uses it, as a coarsening or one over ploidy can."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
@@ -12,6 +12,7 @@ from dask.base import tokenize
 from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.batches import Batch, BatchPlace, Targets
 from dask_zarrops.kernels.blocks import DType, HostArray, Shape
+from dask_zarrops.kernels.generic.cells import SHORT_ROW
 from dask_zarrops.plan.aggregations import Terms
 from dask_zarrops.plan.boxes import slices_of, strips
 from dask_zarrops.plan.grids import Partition
@@ -60,6 +61,21 @@ class Reduce(Node):
         """The number of elements behind each of its own."""
         return prod(self.inputs[0].shape) // prod(self.shape)
 
+    @property
+    def rounds(self) -> bool:
+        return self.dtype.kind in "fc" and self.statistic.rounds
+
+    @cached_property
+    def _needs_one_order(self) -> bool:
+        """Whether the order of adding would show in its values.
+
+        A job may compute it more than once, as ``m == m.max()`` does, in other boxes and on another
+        back end. Narrower floats are added in 64 bits, and short windows always in one order.
+        """
+        is_wide = self.dtype.char in "dgDG"
+        is_short = max(self.grouping.windows or [SHORT_ROW]) < SHORT_ROW
+        return is_wide and not is_short and self.statistic.rounds
+
     def spans_behind(self, spans: Sequence[Spans]) -> list[list[Spans]]:
         if windows := self.grouping.windows:
             spans = [
@@ -76,7 +92,7 @@ class Reduce(Node):
     def evaluate(self, box: Region, values: Sequence[HostArray], backend: Backend) -> HostArray:
         blocks = iter(values)
         terms = self.terms.mapped(lambda _: next(blocks))
-        result = reduced(terms, self.grouping, self.statistic, backend)
+        result = reduced(terms, self.grouping, self.statistic, backend, self._needs_one_order)
         with np.errstate(all="ignore"):
             result = result.astype(self.dtype, copy=False)
         return result if result.shape == shape_of(box) else np.broadcast_to(result, shape_of(box))
@@ -87,10 +103,12 @@ def reduced(
     grouping: Grouping,
     statistic: Statistic,
     backend: Backend = Backend.GENERIC,
+    in_one_order: bool = False,
 ) -> HostArray:
     """Return a one-pass statistic of some blocks of one shape, which have all of every cell.
 
     Along a kept axis where they only repeat, as absent chunks do, the result has length 1.
+    With ``in_one_order``, NumPy adds up each cell's values as a row of their own.
     """
     kept = grouping.kept
     if windows := grouping.windows:
@@ -101,10 +119,17 @@ def reduced(
     first = tuple(slice(1 if a in repeats else None) for a in range(terms.columns[0].ndim))
     terms = terms.mapped(itemgetter(first))
     cells = _cells_of(terms.columns[0].shape, kept)
-    parts, cell_bytes = [], sum(reducer.nbytes(1) for reducer in statistic.first())
+    parts: list[HostArray] = []
+    cell_bytes = sum(reducer.nbytes(1) for reducer in statistic.first())
     for strip in strips(cells, cells, max(1, _STRIP_BYTES // max(4, cell_bytes))):
         index = tuple(s if a in kept else slice(None) for a, s in enumerate(slices_of(strip)))
-        parts.append(_of_strip(terms.mapped(itemgetter(index)), kept, statistic, backend))
+        part = terms.mapped(itemgetter(index))
+        if in_one_order:
+            parts += (
+                _of_strip(rows, (0,), statistic, Backend.GENERIC) for rows in _rows(part, kept)
+            )
+        else:
+            parts.append(_of_strip(part, kept, statistic, backend))
     flat = parts[0] if len(parts) == 1 else np.concatenate(parts)
     return flat.reshape([cells[axis] for axis in kept])
 
@@ -114,6 +139,16 @@ def _in_windows(block: HostArray, windows: Shape) -> HostArray:
     pairs = [(length // size, size) for length, size in zip(block.shape, windows)]
     whole_windows = block[tuple(slice(count * size) for count, size in pairs)]
     return whole_windows.reshape([length for pair in pairs for length in pair])
+
+
+def _rows(terms: Terms[HostArray], kept: tuple[int, ...]) -> Iterator[Terms[HostArray]]:
+    """Yield the values of a few cells at a time, each cell's as one row in memory."""
+    terms = terms.mapped(lambda block: np.moveaxis(block, kept, range(len(kept))))
+    shape = terms.columns[0].shape
+    cells, length = shape[: len(kept)], prod(shape[len(kept) :])
+    for strip in strips(cells, cells, max(1, _STRIP_BYTES // (8 * length))):
+        part = terms.mapped(itemgetter(slices_of(strip)))
+        yield part.mapped(lambda block: np.ascontiguousarray(block).reshape(-1, length))
 
 
 def _cells_of(shape: Shape, kept: tuple[int, ...]) -> Shape:

@@ -29,6 +29,10 @@ class Rolling(Carried):
         return self.statistic.dtype
 
     @property
+    def rounds(self) -> bool:
+        return self.dtype.kind == "f" and self.statistic.kind not in ("min", "max")
+
+    @property
     def lead(self) -> int:
         return self.statistic.length - 1
 

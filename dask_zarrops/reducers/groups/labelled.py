@@ -92,6 +92,10 @@ class ByLabel(Reducer[_Growing, Groups]):
         return all(reducer.takes_weights for reducer in self.inner)
 
     @property
+    def rounds(self) -> bool:
+        return any(reducer.rounds for reducer in self.inner)
+
+    @property
     def needs_places(self) -> bool:  # type: ignore[override]
         return any(reducer.needs_places for reducer in self.inner)
 

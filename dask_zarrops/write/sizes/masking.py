@@ -9,9 +9,9 @@ import numpy as np
 
 from dask_zarrops.allocator import reusing_memory
 from dask_zarrops.execute.reading import ViewReader
-from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import Block, HostArray
 from dask_zarrops.kernels.moving import masked, run_lengths
+from dask_zarrops.kernels.workloads import Workload
 from dask_zarrops.metrics import metered
 from dask_zarrops.plan.expressions import Evaluator, Expr, Input
 from dask_zarrops.plan.grids import Partition
@@ -28,7 +28,7 @@ class MaskedView:
     mask: ArrayView
     blocks: Partition
     split: int
-    backend: Backend
+    workload: Workload
 
     def batches(self, batch_bytes: int) -> list[range]:
         total = prod(self.blocks.counts)
@@ -46,7 +46,7 @@ class MaskedView:
             data, mask = (evaluated(view.segments[0].expression, stored) for view in views)
         else:
             data, mask = (self._read(view, number) for view in views)
-        return runs_of(data, mask, self.split, self.backend)
+        return runs_of(data, mask, self.split, self.workload)
 
     def _read(self, view: ArrayView, number: int) -> HostArray:
         index = tuple(map(int, np.unravel_index(number, self.blocks.counts)))
@@ -65,5 +65,5 @@ def evaluated(expression: Expr, values: Block) -> Block:
     return Evaluator(lambda _: values, values.ndim).array(expression)
 
 
-def runs_of(values: Any, mask: Any, split: int, backend: Backend) -> Runs:
-    return Runs(masked(values, mask, None, backend), run_lengths(mask, split))
+def runs_of(values: Any, mask: Any, split: int, workload: Workload) -> Runs:
+    return Runs(masked(values, mask, None, workload), run_lengths(mask, split))

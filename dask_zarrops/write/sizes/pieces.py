@@ -22,7 +22,7 @@ from dask_zarrops.config import Settings
 from dask_zarrops.execute.blocks import view_array
 from dask_zarrops.execute.layers import Compute, NamedTask
 from dask_zarrops.kernels import moving
-from dask_zarrops.kernels.backends import Backend
+from dask_zarrops.kernels.workloads import Workload
 from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.storage.grid import grown
@@ -99,13 +99,9 @@ def pieces_of(array: Array, masking: Masking | None, settings: Settings, can_sta
     axes = tuple(range(data.ndim))
     kept = blockwise(
         moving.masked, axes, data, axes, mask, (masking.axis,), axis=masking.axis,
-        backend=_backend_for(data, settings), align_arrays=False, meta=data._meta, token="zarr-filter",
+        workload=Workload.of(data.nbytes, settings), align_arrays=False, meta=data._meta, token="zarr-filter",
     )  # fmt: skip
     return Pieces(Array(kept.dask, kept.name, array.chunks, meta=data._meta), mask, masking.axis)
-
-
-def _backend_for(array: Array, settings: Settings) -> Backend:
-    return Backend.for_size(array.nbytes, settings.min_compile_bytes)
 
 
 def _element_pieces(masking: Masking, settings: Settings) -> Pieces:
@@ -125,7 +121,7 @@ def _element_pieces(masking: Masking, settings: Settings) -> Pieces:
             block[axis] = -(-block[axis] // 2)
     data, mask = _read_directly(masking, tuple(block), tuple(block))
     axes = tuple(range(data.ndim))
-    backend = _backend_for(data, settings)
+    workload = Workload.of(data.nbytes, settings)
     runs = blockwise(
         runs_of,
         axes,
@@ -134,12 +130,12 @@ def _element_pieces(masking: Masking, settings: Settings) -> Pieces:
         mask,
         axes,
         split=split,
-        backend=backend,
+        workload=workload,
         meta=data._meta,
         token="zarr-filter",
     )
     if view and (mask_view := masking.mask_view):
-        masked = MaskedView(view, mask_view, Partition.of_blocks(data.chunks), split, backend)
+        masked = MaskedView(view, mask_view, Partition.of_blocks(data.chunks), split, workload)
         return Pieces(runs, mask, split=split, masked=masked)
     return Pieces(runs, mask, split=split)
 

@@ -47,7 +47,7 @@ from dask_zarrops.plan.blocks import BlockGrid
 from dask_zarrops.plan.nodes.carried import Carried
 from dask_zarrops.plan.nodes.reduce import Reduce
 from dask_zarrops.planner.costs.comparison import blocks_decode_more, distinct_bytes
-from dask_zarrops.planner.windows import backend_for_blocks
+from dask_zarrops.planner.windows import workload_of_blocks
 from dask_zarrops.storage.equivalence import reason_to_use_zarr
 
 _MOVES = ("getitem-", "shuffle-", "vindex-", "rechunk-", "concatenate-", "stack-", "coarsen-")
@@ -293,9 +293,9 @@ class ReadRewriter:
         draft, view = self._draft, lineage.view
         awaited = sorted(self._awaited(name, lineage))
         holder = f"zarr-source-{tokenize(name, order, awaited)}"
-        backend = backend_for_blocks(view, self._decisions.settings)
+        workload = workload_of_blocks(view, self._decisions.settings)
         slicer = DataNode(
-            holder, BlockSlicer(view, order, backend, decoded_bytes / prod(view.shape))
+            holder, BlockSlicer(view, order, workload, decoded_bytes / prod(view.shape))
         )
         results = [TaskRef(key) for other in awaited for key in self._result_keys(other)]
         task = Task(holder, _first, slicer, *results) if awaited else slicer

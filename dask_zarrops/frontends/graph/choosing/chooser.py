@@ -75,7 +75,8 @@ class _Chooser:
         self._needs, self._reasons = decisions.dependencies, decisions.reasons
         only_computes = partial(_only_computes, graph, decisions)
         may_call = only_computes if decisions.settings.calls_functions else None
-        self._tracer = Tracer(graph, decisions.settings, may_call=may_call)
+        self._new_tracer = partial(Tracer, graph, decisions.settings, may_call=may_call)
+        self._tracer = self._new_tracer()
         self._matches: dict[str, Match] = {}
         for name in decisions.needed({}) & reductions_in(graph):
             if match := decisions.attempt(name, partial(match_at, graph, name, decisions.settings)):
@@ -98,6 +99,9 @@ class _Chooser:
         while True:
             self._fuse_from_the_results()
             running = decisions.running()
+            if twice := self._rounded_in_two_ways(running):
+                self._tracer = self._new_tracer(staged=self._tracer.staged | twice)
+                continue
             reasons = self._with_shared_blocks(running)
             if not reasons:
                 scans = decisions.scans_of({n: f.output for n, f in decisions.fusions.items()})
@@ -193,6 +197,22 @@ class _Chooser:
                 raise Unfusable("it is so small that its blocks are kept, not read again")
         elif not self._explains:
             raise Unfusable("another consumer needs its blocks")
+
+    def _rounded_in_two_ways(self, running: dict[str, set[str]]) -> set[str]:
+        """Return the layers that run, and that a fusion would compute again with other rounding.
+
+        ``r == r.max()`` would then be false everywhere. It does no harm where all that is taken
+        of such a layer is sums, which are rounded anyway.
+        """
+        requests = {name: own.output.request for name, own in self._decisions.fusions.items()}
+        views = (view for request in requests.values() for view in request.aggregation.terms)
+        inside = {node.token for view in views for node in view.nodes if node.rounds}
+        if not inside:
+            return set()
+        twice = {name for name in running if inside & self._tracer.nodes_behind(name)}
+        sums = {name for name, request in requests.items() if request.statistic.rounds}
+        exact = (running.keys() & self._matches.keys()) - sums
+        return twice & ancestors(self._needs, exact)
 
     def _with_shared_blocks(self, running: dict[str, set[str]]) -> dict[str, str]:
         """Return a reason for each fusion whose blocks are read anyway.

@@ -58,15 +58,17 @@ class Tracer:
         for_blocks: bool = False,
         may_call: Callable[[str], bool] | None = None,
         reads_tables: bool = False,
+        staged: frozenset[str] = frozenset(),
     ) -> None:
         """A view ``for_blocks`` is read block by block, so no reduction runs inside it.
 
         ``may_call`` says whether a layer's function, which we do not know, may run inside a task.
         With ``reads_tables``, even a stored array that is looked up many times is read by our tasks.
+        The ``staged`` layers are only ever taken as Dask's blocks.
         """
         self.graph, self.settings, self.for_blocks = graph, settings, for_blocks
         self.may_call, self._reads_tables = may_call, reads_tables
-        self._has_left_a_table = False
+        self.staged, self._has_left_a_table = staged, False
         self._known: dict[str, Lineage | Unfusable] = {}
         self._fusions: dict[str, Fusion | Unfusable] = {}
         self._declarations = Declarations(graph, partial(_is_as_declared, graph, self._known))
@@ -101,6 +103,14 @@ class Tracer:
         if isinstance(fusion := self._fusions[name], Unfusable):
             raise Unfusable(*fusion.args)
         return fusion
+
+    def nodes_behind(self, name: str) -> set[str]:
+        """Return the tokens of the nodes that a layer has been found to be made of, if it was traced."""
+        lineage = self._known.get(name)
+        tokens = (
+            {node.token for node in lineage.view.nodes} if isinstance(lineage, Lineage) else set()
+        )
+        return tokens | self._of_tables.nodes_behind(name) if self._has_left_a_table else tokens
 
     def operands(self, layer: Blockwise, call: Invocation) -> list[Lineage]:
         """The arrays that a layer reads, each with the layer's own axes and chunks."""
@@ -155,7 +165,9 @@ class Tracer:
 
     @cached_property
     def _of_tables(self) -> "Tracer":
-        return Tracer(self.graph, self.settings, may_call=self.may_call, reads_tables=True)
+        return Tracer(
+            self.graph, self.settings, may_call=self.may_call, reads_tables=True, staged=self.staged
+        )
 
     def _traced(self, name: str) -> Lineage:
         if name not in self._known:
@@ -198,6 +210,8 @@ class Tracer:
         return Lineage(ArrayView.of(source), chunks, reason=reason)
 
     def _rule_for(self, name: str, layer: Layer) -> Lineage:
+        if name in self.staged:
+            raise Unfusable(f"another consumer needs the blocks of {user_word(name)}")
         if name in self._rolling_layers:
             return along.rolling(self, name)
         if overlaps.is_overlap(layer):

@@ -1,0 +1,68 @@
+"""When a process loads the compiled kernels.
+
+Loading them takes most of a second, and compiling them for the first time several. A job that
+paid for that could be slower than stock, which the generic back end is not. So a process starts on
+that one, and changes over for good once it has enough work to repay the wait.
+"""
+
+from dataclasses import dataclass, field
+from math import isnan
+
+from dask.base import tokenize
+
+from dask_zarrops.config import Settings
+from dask_zarrops.kernels.backends import Backend, is_loaded
+
+_ENOUGH, _ENOUGH_IF_REPEATED = 128, 4
+"""The work that repays loading, as multiples of ``min-compile-size``."""
+
+
+@dataclass
+class _Ledger:
+    """What this process has done on the generic back end, in jobs that could have used the other."""
+
+    work_bytes: float = 0
+    tasks: set[str] = field(default_factory=set)
+
+
+_ledger = _Ledger()
+
+
+@dataclass(frozen=True)
+class Workload:
+    """What a task knows of its job, to choose a back end by."""
+
+    size_bytes: float = 0
+    """NaN if it is unknown."""
+    min_compile_bytes: int = 1
+    is_shared: bool = False
+    """Whether it is on a cluster, where a process cannot tell how much of it will come its way."""
+    weight: int = 1
+    """How many times longer stock takes over a byte of it than over a byte of a plain sum."""
+
+    @classmethod
+    def of(cls, size_bytes: float, settings: Settings, weight: int = 1) -> "Workload":
+        return cls(size_bytes, settings.min_compile_bytes, settings.is_on_cluster, weight)
+
+    @property
+    def best_backend(self) -> Backend:
+        """The one that it gets once the kernels are loaded. A small job never needs them."""
+        return Backend.GENERIC if self.size_bytes < self.min_compile_bytes else Backend.COMPILED
+
+    def backend_for(self, task_bytes: float, *task: object) -> Backend:
+        """Return the back end of a task, given its share of the job and what tells it from others.
+
+        A task that comes again is not a job's first run, and is likely to come many more times.
+        """
+        if is_loaded() or not self.best_backend.is_compiled:
+            return self.best_backend
+        is_foreseen = not (self.is_shared or isnan(self.size_bytes))
+        foreseen = self.weight * self.size_bytes if is_foreseen else 0
+        name = tokenize(*task) if task else None
+        enough = _ENOUGH_IF_REPEATED if name in _ledger.tasks else _ENOUGH
+        if max(foreseen, _ledger.work_bytes) >= enough * self.min_compile_bytes:
+            return Backend.COMPILED
+        _ledger.work_bytes += self.weight * task_bytes
+        if name:
+            _ledger.tasks.add(name)
+        return Backend.GENERIC

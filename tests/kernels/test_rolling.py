@@ -1,0 +1,43 @@
+"""The two back ends' rolling windows have the same bits, however the rows are divided."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dask_zarrops.kernels.backends import Backend
+from dask_zarrops.kernels.rolling import RollingStatistic
+
+ROWS = 70
+
+
+def rolled(backend, statistic, position, rows, cuts):
+    roller = backend.host_kernels.Roller(statistic, rows.shape[1])
+    ends = pairwise(sorted({0, *cuts, len(rows)}))
+    with np.errstate(all="ignore"):
+        return np.concatenate([roller(position + start, rows[start:stop]) for start, stop in ends])
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("kind", ["sum", "mean", "var", "max"])
+@given(
+    length=st.sampled_from([1, 2, 5, 30, 300]),
+    lines=st.sampled_from([1, 9, 600]),
+    position=st.integers(0, 40),
+    skipna=st.booleans(),
+    min_count=st.integers(0, 3),
+    cuts=st.lists(st.integers(0, ROWS), max_size=6),
+    gaps=st.sampled_from([0, 0.002, 0.2]),
+)
+def test_same_bits(kind, dtype, length, lines, position, skipna, min_count, cuts, gaps):
+    random = np.random.default_rng(length)
+    rows = (280 + random.standard_normal((ROWS, lines))).astype(dtype)
+    rows[random.random(rows.shape) < gaps] = np.nan
+    rows[random.random(rows.shape) < gaps / 10] = np.inf
+    statistic = RollingStatistic(kind, length, np.dtype(dtype), skipna, min_count, ddof=1)
+    expected = rolled(Backend.COMPILED, statistic, position, rows, [])
+    for backend in Backend:
+        found = rolled(backend, statistic, position, rows, cuts)
+        np.testing.assert_array_equal(found, expected, strict=True)
