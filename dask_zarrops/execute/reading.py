@@ -82,6 +82,19 @@ class Reader:
         fetcher.finish()
         return values
 
+    def read_into(self, view: ArrayView, box: Region, out: HostArray) -> None:
+        """Put a box that lies within one segment in an array, with no copy if it is stored as it is."""
+        segment = next(view.tree.meeting(box))
+        given = segment.expression
+        if isinstance(given, Input) and not self.backend.is_compiled:
+            given = given.indexed(relative(box, segment.box))
+            is_as_stored = given.axes == tuple(range(len(given.positions)))
+            is_as_stored &= given.is_slice_of_stored and given.positions == given.region
+            if is_as_stored and given.dtype == out.dtype:
+                assert isinstance(given.source, StoredArray)
+                return given.source.opened().read_into(given.region, out, self.meter)
+        out[...] = self.read(view, box)
+
 
 @dataclass(frozen=True, eq=False)
 class ViewReader:

@@ -78,7 +78,7 @@ def _read_in_pieces(
     out = np.empty(shape_of(box), view.dtype)
 
     def fill(piece: Region) -> None:
-        out[slices_of(relative(piece, box))] = reader.read(view, piece)
+        reader.read_into(view, piece, out[slices_of(relative(piece, box))])
 
     with threads_for(size) as mapped:
         deque(mapped(fill, pieces), maxlen=0)

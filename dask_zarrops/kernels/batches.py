@@ -15,6 +15,7 @@ from dask_zarrops.kernels.blocks import (
     Filtered,
     HostArray,
     Shape,
+    broadcast,
     flattened,
     namespace,
     on_device,
@@ -119,7 +120,10 @@ class Runs:
         return self.starts.searchsorted(np.arange(0, prod(self.shape) + 1, length))
 
     def expanded(self) -> HostArray:
-        return self.slots.repeat(np.diff(self.starts)).reshape(self.shape)
+        is_each = self.slots.size == prod(self.shape)
+        return (self.slots if is_each else self.slots.repeat(np.diff(self.starts))).reshape(
+            self.shape
+        )
 
 
 class TaskLabels(Protocol):
@@ -213,7 +217,7 @@ class Batch:
         return self.groups.expanded() * prod(self.targets.tile) + self.targets.numbers()
 
     def expanded(self, array: Block) -> Block:
-        return array if array.shape == self.shape else np.broadcast_to(array, self.shape)
+        return broadcast(array, self.shape)
 
     def flat(self, array: Block) -> Block:
         return flattened(self.expanded(array))

@@ -105,6 +105,11 @@ def bits_of(block: Block) -> Block:
     return block.view(f"u{block.dtype.itemsize}")
 
 
+def broadcast(block: Block, shape: Shape) -> Block:
+    """As ``np.broadcast_to``, which takes some microseconds even where there is nothing to do."""
+    return block if block.shape == shape else np.broadcast_to(block, shape)
+
+
 def flattened(block: Block) -> Block:
     """The block in the form that kernels take, in C order, copied only if need be."""
     flat = namespace(block).ascontiguousarray(block, dtype=native(block.dtype)).reshape(-1)

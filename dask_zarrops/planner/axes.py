@@ -10,7 +10,7 @@ import numpy as np
 
 from dask_zarrops.config import Settings
 from dask_zarrops.plan.aggregations import CodesAlong, Plan, PlanSegment
-from dask_zarrops.plan.expressions import inputs_of
+from dask_zarrops.plan.expressions import call_count, inputs_of
 from dask_zarrops.plan.grids import AxisGrid, RegularGrid
 from dask_zarrops.planner.windows import Windows, reads_for
 from dask_zarrops.storage import grid
@@ -19,8 +19,10 @@ _TASK_OVER_LEAD = 8
 
 
 def windows_of(segment: PlanSegment, settings: Settings) -> Windows:
-    inputs = inputs_of(expression for terms in segment.terms for expression in terms)
-    return Windows(reads_for(inputs), grid.shape_of(segment.box), settings)
+    expressions = [expression for terms in segment.terms for expression in terms]
+    reads = reads_for(inputs_of(expressions))
+    is_plain = len(reads) == 1 and not call_count(expressions)
+    return Windows(reads, grid.shape_of(segment.box), settings, is_plain=is_plain)
 
 
 class AxisCuts:

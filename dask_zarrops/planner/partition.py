@@ -91,10 +91,9 @@ def partitioned(
     cutter.fit(kept, groups, max_bytes)
     for number in kept:
         cutter.share_out(number, target)
-    while groups and 2 * cutter.count <= target:
-        is_large = cutter.state() > settings.batch_bytes // 8
-        if groups.visits_if_halved() > (_FEW_VISITS if is_large else 1):
-            break
+    # Once begun, it goes on: to cut both the months and the years would give tasks unequal shares.
+    most_visits = _FEW_VISITS if cutter.state() > settings.batch_bytes // 8 else 1
+    while groups and 2 * cutter.count <= target and groups.visits_if_halved() <= most_visits:
         groups.halve()
     for number in reduced:
         target = min(target, max(4, work // max(1, _READ_OVER_STATE * cutter.state())))

@@ -106,6 +106,8 @@ class Windows:
     shape: Shape
     settings: Settings
     may_compile: bool = False
+    is_plain: bool = False
+    """Whether one array is reduced as it is. Then nothing else needs the cache, so they may be larger."""
 
     @cached_property
     def is_compiled(self) -> bool:
@@ -195,7 +197,8 @@ class Windows:
         assert isinstance(codec, DirectCodec)
         axes = [read.axes.index(own) for own in codec.order if own in read.axes]
         axes = [axis for axis in axes if self.shape[axis] > 1]
-        most = min(WINDOW_BYTES, self.settings.task_bytes // _TASK_OVER_WINDOW)
+        most = WINDOW_BYTES * (2 if self.is_plain else 1)
+        most = min(most, self.settings.task_bytes // _TASK_OVER_WINDOW)
         room = min(most // size, _MAX_JOINED)
         for axis in axes[::-1] if size < _SMALL_BYTES * len(self.reads) else axes[:1]:
             times = max(1, min(room, grids[axis].size))

@@ -153,6 +153,19 @@ class StoredArray:
         is_cropped = values.base is not None and any(values.strides)
         return values.copy() if is_cropped and values.size < self.layout.codec.size else values
 
+    def read_into(self, region: Region, out: HostArray, meter: Meter) -> None:
+        """Put a region's values in an array. A chunk that lies there in one piece is not copied."""
+        codec, decoded = self.layout.codec, self.buffer()
+        is_in_order = codec.shaped(decoded).flags.c_contiguous
+        tiles = grid.walk(region, self.layout.object_shape)
+        for key, cells, data in self.pieces(region, tiles, meter, reuses=True):
+            place = out[grid.spans_of(cells)]
+            fits = is_in_order and place.size == codec.size and place.flags.c_contiguous
+            if fits and data is not None:
+                self.decode_into(key, data, place.reshape(-1), meter)
+            else:
+                place[...] = self.values_of(key, cells, data, decoded, meter)
+
     def blocks(
         self,
         region: Region,

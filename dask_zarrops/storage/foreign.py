@@ -117,6 +117,9 @@ class ForeignArray(StoredArray):
     def check_size(self, region: Region, max_chunk_bytes: int) -> None:
         """Stock holds a block too, however large."""
 
+    def read_into(self, region: Region, out: HostArray, meter: Meter) -> None:
+        out[...] = self.read(region, meter)
+
     def blocks(
         self,
         region: Region,

@@ -37,6 +37,8 @@ from dask_zarrops.storage import grid
 from dask_zarrops.storage.grid import Region
 
 _MIN_RUN = 8192
+_MANY_ROWS = 16
+"""A deeper strip would gain little, and is less likely to lie in one piece, which spares a copy."""
 _VECTORISED_PER_OPERATION = 2
 
 
@@ -187,11 +189,10 @@ class Accumulator:
             return strips(shape, shape, size)
         if prod(varying) <= self._strip_values:
             return iter([grid.whole(shape)])
-        # A strip that is whole along the leading reduced axes touches each cell's state only once.
+        # A strip that is deep along the leading reduced axes seldom touches each cell's state.
         leading = min((min(cells.kept, default=0) for cells in self._cells.values()), default=0)
-        run = min(
-            prod(varying[leading:]), max(_MIN_RUN, self._strip_values // prod(varying[:leading]))
-        )
+        rows = min(prod(varying[:leading]), _MANY_ROWS)
+        run = min(prod(varying[leading:]), max(_MIN_RUN, self._strip_values // rows))
         outer = [*strips(shape[:leading], varying[:leading], max(1, self._strip_values // run))]
         return (a + b for b in strips(shape[leading:], varying[leading:], run) for a in outer)
 

@@ -10,6 +10,7 @@ from dask_zarrops.kernels.blocks import (
     Block,
     HostArray,
     Shape,
+    broadcast,
     flattened,
 )
 from dask_zarrops.plan.expressions import Evaluator, Expr, Input
@@ -70,4 +71,4 @@ class Elements:
             self._selected.popitem()[1].forget()
 
     def _flat(self, block: Block) -> Block:
-        return flattened(block if block.shape == self.shape else np.broadcast_to(block, self.shape))
+        return flattened(broadcast(block, self.shape))

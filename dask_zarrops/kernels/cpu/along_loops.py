@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from dask_zarrops.kernels.blocks import HostArray
+from dask_zarrops.kernels.cpu.cell_loops import better
 from dask_zarrops.kernels.cpu.compiling import compiled
 
 _STRIP = 8192
@@ -26,8 +27,7 @@ def _merged(one: Any, other: Any, greatest: bool | None) -> Any:
     """None adds. Numba compiles that case by itself, without the comparisons."""
     if greatest is None:
         return one + other
-    is_ahead = (greatest & (other > one)) | ((not greatest) & (other < one))
-    return other if is_ahead | (other != other) else one
+    return better(other, one, greatest, False)
 
 
 @compiled(error_model="numpy")
@@ -73,6 +73,12 @@ def roll(
                 slot = 0
 
 
+@compiled(inline="always")
+def _from_the_end(back: int, length: int) -> Any:
+    """Return ``length - back``. LLVM takes a loop's scalar path if it sees the rows go backwards."""
+    return _u((length - back) % length)
+
+
 @compiled()
 def _make_tails(
     ring: HostArray, heads: HostArray, first: Any, stop: Any, greatest: bool | None, identity: Any
@@ -80,10 +86,11 @@ def _make_tails(
     """The heads, which may be wider than the ring, hold the running tail, and then start afresh."""
     for i in range(first, stop):
         heads[i] = identity
-    for slot in range(len(ring) - 2, 0, -1):
+    for back in range(2, len(ring)):
+        slot = _from_the_end(back, len(ring))
         for i in range(first, stop):
-            heads[i] = _merged(heads[i], ring[slot, i], greatest)
-            ring[slot, i] = heads[i]
+            tail = _merged(heads[i], ring[slot, i], greatest)
+            heads[i] = ring[slot, i] = tail
     for i in range(first, stop):
         heads[i] = identity
 
@@ -178,10 +185,11 @@ def roll_variances(
 @compiled(error_model="numpy")
 def _pool_tails(ring: HostArray, heads: HostArray, first: Any, stop: Any) -> None:
     counts, means, squares = ring[0], ring[1], ring[2]
-    for slot in range(len(counts) - 3, 0, -1):
+    for back in range(3, len(counts)):
+        slot = _from_the_end(back, len(counts))
         for i in range(first, stop):
             lone = counts[slot, i], means[slot, i], squares[slot, i]
-            tail = counts[slot + 1, i], means[slot + 1, i], squares[slot + 1, i]
+            tail = counts[slot + _u(1), i], means[slot + _u(1), i], squares[slot + _u(1), i]
             counts[slot, i], means[slot, i], squares[slot, i] = _pooled(tail, lone)
     for i in range(first, stop):
         heads[0, i] = heads[1, i] = heads[2, i] = 0.0
@@ -258,7 +266,10 @@ def fill_forward(
 
 @compiled()
 def first_extremes(stacks: HostArray, greatest: bool, best: HostArray, places: HostArray) -> None:
-    """Along the middle axis. ``best`` starts as each stack's first row."""
+    """Along the middle axis. ``best`` starts as each stack's first row.
+
+    A place only ever rises, so it is a maximum too, and needs no masked store: see ``better``.
+    """
     for stack in range(len(stacks)):
         for start in range(0, stacks.shape[2], 4 * _STRIP):
             first, stop = _u(start), _u(min(start + 4 * _STRIP, stacks.shape[2]))
@@ -267,5 +278,5 @@ def first_extremes(stacks: HostArray, greatest: bool, best: HostArray, places: H
                     value, before, place = stacks[stack, row, i], best[stack, i], places[stack, i]
                     is_ahead = value > before if greatest else value < before
                     takes = is_ahead | ((value != value) & (before == before))
-                    best[stack, i] = value if takes else before
-                    places[stack, i] = np.uint32(row) if takes else place
+                    best[stack, i] = better(value, before, greatest, False)
+                    places[stack, i] = max(place, np.uint32(row if takes else 0))

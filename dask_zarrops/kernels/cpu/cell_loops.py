@@ -79,7 +79,9 @@ def sum_columns(
                     weight = weights[turn, i]
                 if totals is not None:
                     totals[offset + i] += value * weight if valid else zero
-                if counts is not None:
+                if counts is not None and weights is None:
+                    counts[offset + i] += counts.dtype.type(valid & (not is_zeroed))
+                elif counts is not None:
                     counts[offset + i] += (
                         (weight * zero if is_zeroed else weight) if valid else zero
                     )
@@ -211,6 +213,20 @@ def beats(value: Any, best: Any, greatest: bool, skipna: bool) -> bool:
     return ahead | ((value == value) & (best != best) if skipna else value != value)
 
 
+@compiled(inline="always")
+def better(value: Any, best: Any, greatest: bool, skipna: bool) -> Any:
+    """NaN is dealt with first, so that the last step is a plain maximum or minimum.
+
+    If it chose between a value and the cell as it was, LLVM would store under a mask, which on some
+    processors takes four times as long as all the rest.
+    """
+    tested = best if skipna else value
+    other = value if tested != tested else best
+    if greatest:
+        return value if value > other else other
+    return value if value < other else other
+
+
 @compiled()
 def extreme_rows(
     bits: HostArray,
@@ -266,7 +282,6 @@ def extreme_columns(
             for step in range(min(4 * _STRIP, values.shape[1] - start) * (offset != NO_CELL)):
                 i = _u(start + step)
                 value, best = values[row, i], cells[offset + i]
-                takes = beats(value, best, greatest, skipna)
                 if where is not None:
-                    takes &= where[row, i] != 0
-                cells[offset + i] = value if takes else best
+                    value = value if where[row, i] else best
+                cells[offset + i] = better(value, best, greatest, skipna)

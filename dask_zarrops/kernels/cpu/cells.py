@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_zarrops.kernels.batches import Batch, Moments, NaNs, Targets
-from dask_zarrops.kernels.blocks import DType, HostArray, Shape
+from dask_zarrops.kernels.blocks import DType, HostArray, Shape, broadcast
 from dask_zarrops.kernels.cpu import cell_loops as loops
 from dask_zarrops.kernels.cpu import group_loops
 from dask_zarrops.kernels.cpu.groups import row_runs
@@ -140,7 +140,7 @@ def _layout_of(batch: Batch) -> _Layout | None:
     if layout is None:
         return None
     axis = next(a for a in range(len(batch.shape)) if prod(batch.shape[a:]) == layout.length)
-    slots = np.broadcast_to(runs.expanded(), batch.shape[:axis] + runs.shape[axis:]).reshape(-1)
+    slots = broadcast(runs.expanded(), batch.shape[:axis] + runs.shape[axis:]).reshape(-1)
     offsets = layout.offsets + (slots * prod(targets.tile)).astype(np.uint64)
     offsets[slots < 0] = loops.NO_CELL
     return layout._replace(offsets=offsets)

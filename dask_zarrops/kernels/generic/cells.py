@@ -9,6 +9,7 @@ from dask_zarrops.kernels.batches import Batch, Moments, NaNs
 from dask_zarrops.kernels.blocks import Block, DType, HostArray, namespace, on_device
 from dask_zarrops.kernels.cuda.residency import accumulating, key_of, total_for, when_copied
 from dask_zarrops.kernels.generic import groups
+from dask_zarrops.kernels.generic.labels import by_run
 
 SHORT_ROW = 16
 """With fewer values along the last axis, starting a loop for each row costs more than the row."""
@@ -23,6 +24,10 @@ _BETTER: dict[tuple[bool, bool], np.ufunc] = {
 
 
 def add_sums(batch: Batch, totals: HostArray | None, counts: HostArray | None, nans: NaNs) -> None:
+    if batch.groups and (parts := by_run(batch)):
+        for part in parts:
+            add_sums(part, totals, counts, nans)
+        return
     valid = valid_in(batch, nans is NaNs.SKIP)
     if batch.groups:
         return groups.add_sums(groups.members(batch, valid), totals, counts)
@@ -59,6 +64,10 @@ def moments_for(state: Moments, like: Block) -> AbstractContextManager[Moments]:
 
 
 def add_moments(batch: Batch, state: Moments, skipna: bool) -> None:
+    if batch.groups and (parts := by_run(batch)):
+        for part in parts:
+            add_moments(part, state, skipna)
+        return
     valid, dtype = valid_in(batch, skipna), state.means.dtype
     if batch.groups:
         return groups.add_moments(groups.members(batch, valid), state)
@@ -73,6 +82,10 @@ def add_moments(batch: Batch, state: Moments, skipna: bool) -> None:
 
 
 def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -> None:
+    if batch.groups and (parts := by_run(batch)):
+        for part in parts:
+            add_extremes(part, state, greatest, skipna)
+        return
     if batch.groups:
         members = groups.members(batch, valid_in(batch, skipna))
         return groups.add_extremes(members, state, greatest, skipna)
@@ -115,6 +128,8 @@ def valid_in(batch: Batch, skipna: bool) -> Block | None:
     if not skipna or batch.values.dtype.kind != "f":
         return batch.where
     numbers = batch.values == batch.values
+    if not on_device(numbers) and numbers.all():
+        return batch.where
     return numbers if batch.where is None else numbers & batch.where
 
 

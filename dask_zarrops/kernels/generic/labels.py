@@ -1,14 +1,18 @@
 """From the labels of a NumPy batch to runs of equal groups."""
 
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 from math import prod
 
 import numpy as np
 
 from dask_zarrops.kernels.batches import Batch, Runs, SlotFinder, Targets
-from dask_zarrops.kernels.blocks import HostArray, flattened
+from dask_zarrops.kernels.blocks import HostArray, broadcast, flattened
 
 _MIN_GAIN = 16
+_LONG_RUN = 8192
+"""This many values take longer one at a time than a call of their own does."""
 
 
 def distinct_labels(labels: HostArray) -> HostArray:
@@ -46,6 +50,34 @@ def _in_one_group(batch: Batch, slot: int) -> Batch:
     )
 
 
+def by_run(batch: Batch) -> list[Batch] | None:
+    """Return a batch without groups for each run, if they are large slabs along one axis."""
+    runs = batch.groups
+    assert runs is not None
+    long = [axis for axis, length in enumerate(runs.shape) if length > 1]
+    axis = next(iter(long), 0)
+    if batch.targets.shape[axis] > 1 or batch.size < _LONG_RUN * runs.slots.size:
+        return None
+    step = prod(runs.shape[axis + 1 :])
+    firsts = np.flatnonzero(np.diff(runs.slots, prepend=-2))
+    ends, rest = np.divmod(np.append(runs.starts[firsts], prod(runs.shape)), step)
+    if rest.any():
+        return None
+    parts = []
+    for slot, span in zip(runs.slots[firsts].tolist(), pairwise(ends.tolist())):
+        box = [*map(range, batch.shape)]
+        box[axis] = range(*span) if long else box[axis]
+        part = replace(batch.mapped(partial(_within, box)), shape=tuple(map(len, box)), groups=None)
+        if slot >= 0:
+            parts.append(_in_one_group(part, slot))
+    return parts
+
+
+def _within(box: list[range], array: HostArray) -> HostArray:
+    spans = (slice(s.start, s.stop) if n > 1 else slice(None) for s, n in zip(box, array.shape))
+    return array[tuple(spans)]
+
+
 def runs_of(labels: HostArray, batch: Batch, slots_of: SlotFinder, by_line: bool) -> Runs:
     shape, cells = batch.shape, batch.targets.shape
     row_axis = 1 + max((axis for axis, count in enumerate(cells) if count > 1), default=-1)
@@ -57,13 +89,16 @@ def runs_of(labels: HostArray, batch: Batch, slots_of: SlotFinder, by_line: bool
     while end > row_axis and labels.shape[end - 1] == 1:
         end -= 1
     searched = whole[:end] + labels.shape[end:]
-    flat = flattened(np.broadcast_to(np.ma.getdata(labels), searched))
+    flat = flattened(broadcast(np.ma.getdata(labels), searched))
     if np.ma.is_masked(labels):
         has_label = ~np.broadcast_to(np.ma.getmaskarray(labels), searched).reshape(-1)
         slots = np.full(flat.size, -1)
         slots[has_label] = slots_of(flat[has_label], batch.backend) if has_label.any() else -1
         flat, slots_of = slots, lambda found, _: found
-    starts, own = batch.backend.kernels_for(flat).find_runs(flat, prod(searched[row_axis:]))
+    if (row_length := prod(searched[row_axis:])) == 1:
+        starts, own = np.arange(flat.size + 1), flat
+    else:
+        starts, own = batch.backend.kernels_for(flat).find_runs(flat, row_length)
     slots = slots_of(own, batch.backend)
     return Runs(whole, row_axis, starts if searched == whole else starts * prod(whole[end:]), slots)
 

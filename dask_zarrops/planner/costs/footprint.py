@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 STRIP_BYTES = 1 << 20
 """Expressions run on this much of each array at a time, so that their results stay in the cache."""
 _MAX_STRIP_SCALE, _TASK_OVER_STRIP = 4, 32
-PLAIN_VALUES = 1 << 21
+PLAIN_VALUES = 1 << 22
 """Without expressions there is little to keep in the cache, so a batch may be this large."""
 _LIVE_STRIPS = 6
 """Each step's result is freed after its last use, so about this many are held at once."""

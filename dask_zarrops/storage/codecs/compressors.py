@@ -15,6 +15,7 @@ import deflate
 import google_crc32c
 import numcodecs
 import numpy as np
+from dask.system import CPU_COUNT
 from numcodecs import blosc, zstd
 
 from dask_zarrops.kernels.blocks import HostArray
@@ -23,6 +24,8 @@ from dask_zarrops.storage.codecs import symbols
 from dask_zarrops.storage.codecs.bounded import blosc_decoded_bytes, decompressed
 
 _BLOSC_SHUFFLES = {"noshuffle": 0, "shuffle": 1, "bitshuffle": 2}
+_BYTES_PER_THREAD = 16 << 20
+"""An array of such large chunks often has fewer than there are threads, so each is shared out."""
 _WBITS = {"gzip": 31, "zlib": 15}
 
 
@@ -97,7 +100,13 @@ def _check_decoded(size: int, out: HostArray) -> None:
 
 def _blosc_into(data: Bytes, out: HostArray) -> None:
     _check_decoded(blosc_decoded_bytes(data), out)
-    blosc.decompress(data, out)
+    threads = min(CPU_COUNT, out.size // _BYTES_PER_THREAD)
+    if not (
+        threads > 1
+        and (decoder := symbols.decoder_for("blosc"))
+        and symbols.decodes(decoder, data, out, threads)
+    ):
+        blosc.decompress(data, out)
 
 
 def _blosc_looks_whole(data: Bytes, size: int) -> bool:

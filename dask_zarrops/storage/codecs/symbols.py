@@ -67,12 +67,15 @@ def decoder_for(name: str) -> Decoder | None:
     return decoder if works and not decodes(decoder, data, out[:-1]) else None
 
 
-def decodes(decoder: Decoder, data: Bytes, out: HostArray) -> bool:
-    """Whether the data gave exactly these bytes. A Blosc header must have been checked."""
+def decodes(decoder: Decoder, data: Bytes, out: HostArray, threads: int = 1) -> bool:
+    """Whether the data gave exactly these bytes. A Blosc header must have been checked.
+
+    Only Blosc can use several threads.
+    """
     held, taken = np.frombuffer(data, np.uint8), ctypes.c_size_t()
     source, target = (held.ctypes.data, held.size), (out.ctypes.data, out.size)
     if decoder.kind == BLOSC:
-        return _called(decoder.decode, ctypes.c_int, source[0], *target, 1) == out.size
+        return _called(decoder.decode, ctypes.c_int, source[0], *target, threads) == out.size
     if not (context := _called(decoder.create_context, ctypes.c_size_t)):
         raise MemoryError
     try:
