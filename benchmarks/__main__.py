@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 import dask
 
-from benchmarks.harness import THREADS, Bench
+from benchmarks.harness import THREADS, Bench, load_kernels
 
 SUITES = [
     "histogram",
@@ -40,6 +40,7 @@ def main(suites, data, small):
         sys.modules["numbagg"] = None  # Stock would spend most of the run compiling it.
     versions = (f"{name} {metadata.version(name)}" for name in ("dask", "zarr", "numpy", "numba"))
     print(f"Python {platform.python_version()}, {', '.join(versions)}; {THREADS} threads")
+    load_kernels()
     with tempfile.TemporaryDirectory() as temporary, dask.config.set(num_workers=THREADS):
         bench = Bench((data or Path(temporary)).absolute() / ("small" if small else "full"), small)
         for name in suites or SUITES:

@@ -14,7 +14,7 @@ import zarr
 
 import dask_zarrops as zo
 from benchmarks import datasets
-from benchmarks.harness import THREADS, in_new_process, ratio, row, seconds, table
+from benchmarks.harness import THREADS, in_new_process, load_kernels, ratio, row, seconds, table
 from benchmarks.peers import decode_only
 from benchmarks.volumes import LZ4, stored, tiled
 from tests.support.servers import cluster
@@ -162,6 +162,7 @@ def _ten_times_longer(bench, paths):
         ("`nanmean(sst, axis=0)`", f"{paths['ds']}/sst", "da.nanmean(x, axis=0)"),
     ]
     with tempfile.TemporaryDirectory() as folder, cluster(folder) as client:
+        client.run(load_kernels)
         for title, path, code in jobs[: 1 if bench.small else None]:
             array = zarr.open_array(path)
             length = array.cdata_shape[0] * array.chunks[0]

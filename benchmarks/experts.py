@@ -5,7 +5,6 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from importlib import import_module
-from typing import NamedTuple
 
 import dask
 import dask.array as da
@@ -16,50 +15,14 @@ import zarr
 import dask_zarrops as zo
 from benchmarks import by_hand, datasets
 from benchmarks.harness import THREADS, ratio, row, seconds, table
-from benchmarks.pipelines import anomaly
+from benchmarks.jobs import CLIMATOLOGY, JOBS, MEAN
 from benchmarks.tuning import blocks_for, tuned
 from benchmarks.volumes import stored
 
-
-class Job(NamedTuple):
-    title: str
-    variable: str | None
-    """Of the climate data. None for the volume."""
-    build: object
-    by_hand: object
-
-
-def _histogram(x):
-    return np.histogram(x, 255, (0, 65535))[0]
-
-
-MEAN = Job('`sst.mean("time")`', "sst", lambda sst: sst.mean("time"), by_hand.mean)
-CLIMATOLOGY = Job(
-    "monthly climatology", "t2m", lambda t2m: t2m.groupby("time.month").mean(), by_hand.climatology
-)
-JOBS = [
-    Job("histogram of `x`", None, _histogram, by_hand.histogram),
-    Job("`x.max(axis=0)`", None, lambda x: x.max(axis=0), by_hand.projection),
-    MEAN,
-    CLIMATOLOGY,
-    Job(
-        "rolling mean, then its maximum",
-        "t2m",
-        lambda t2m: t2m.rolling(time=30).mean().max("time"),
-        by_hand.hottest_month,
-    ),
-    Job(
-        "monthly anomaly's spread",
-        "t2m",
-        lambda t2m: anomaly(t2m, "time.month").std("time"),
-        by_hand.anomaly_spread,
-    ),
-    Job("loading `t2m`", "t2m", lambda t2m: t2m, by_hand.load),
-]
 LIBRARIES = "tuned Dask", "dask-array", "eager"
 
 
-def _opened(job, path, contender):
+def opened(job, path, contender):
     if job.variable:
         array = zarr.open_array(f"{path}/{job.variable}")
         chunks = {"ours": {}, "eager": None}.get(contender, {"time": blocks_for(array)[0]})
@@ -83,7 +46,7 @@ def done(number, path, contender):
     # flox does not take dask-array's arrays, and in memory xarray is quicker without it.
     options = {"use_flox": contender in ("ours", "tuned Dask")}
     with zo.enable() if contender == "ours" else tuned(), xr.set_options(**options):
-        return _sample(np.asarray(job.build(_opened(job, path, contender))))
+        return _sample(np.asarray(job.build(opened(job, path, contender))))
 
 
 def _start_dask_array():
@@ -103,10 +66,10 @@ def _race(bench, title, job, path, elsewhere):
     number, array = JOBS.index(job), f"{path}/{job.variable or ''}"
     contenders = {name: partial(done, number, path, name) for name in ("ours", *LIBRARIES)}
     contenders["dask-array"] = partial(elsewhere, number, path)
-    contenders["by hand"] = lambda: _sample(job.by_hand(array))
-    contenders["floor: building"] = lambda: job.build(_opened(job, path, "ours"))
+    contenders["by hand"] = lambda: _sample(getattr(by_hand, job.by_hand)(array))
+    contenders["floor: building"] = lambda: job.build(opened(job, path, "ours"))
     took = bench.race(contenders, turns=7, rounding=1e-3, patience=2)
-    is_load = job.by_hand is by_hand.load
+    is_load = job.by_hand == "load"
     row(
         title,
         *(seconds(took[name]) for name in ("ours", *LIBRARIES, "by hand")),

@@ -1,4 +1,4 @@
-"""Whole processes on a few MiB, with no compiled kernels on disk."""
+"""A job's first run, in a new process with no compiled kernels on disk."""
 
 import os
 import subprocess
@@ -8,10 +8,14 @@ from functools import partial
 from pathlib import Path
 
 import dask.array as da
+import zarr
+from dask.utils import format_bytes
 
 import dask_zarrops as zo
-from benchmarks.harness import ratio, row, seconds, table
-from benchmarks.volumes import LZ4, stored
+from benchmarks import datasets
+from benchmarks.harness import in_new_process, ratio, row, seconds, table
+from benchmarks.jobs import JOBS
+from benchmarks.volumes import LZ4, stored, tiled
 
 OPTIONAL = "cupy", "numbagg", "pandas", "scipy", "sparse", "xarray"
 """Dask imports these if they are there, which would make every process slower than on a plain install."""
@@ -24,7 +28,48 @@ print(x.max(axis=0).compute().sum(), da.histogram(x, 255, (0, 65535))[0].compute
 """
 
 
+# Jobs, each with the share of its array that it takes. The smallest are just over `min-compile-size`,
+# and the last two are the smallest that load the kernels at once.
+FIRST_RUNS = [(number, share) for number in range(6) for share in (0.13, 1)] + [(0, 4), (1, 16)]
+
+# Stock would spend longer compiling numbagg than we do our kernels.
+_OPENING = """
+import sys; sys.modules["numbagg"] = None
+import distributed, flox.xarray, xarray as xr
+from benchmarks.jobs import JOBS
+job = JOBS[{number}]
+array = xr.open_zarr({path!r})[job.variable] if job.variable else da.from_zarr({path!r})
+array = array[: round({share} * len(array))]
+"""
+
+
 def run(bench):
+    _whole_processes(bench)
+    if not bench.small:
+        _first_runs(bench)
+
+
+def _first_runs(bench):
+    table("First runs", "job", "size", "stock", "plugin", "over stock")
+    for number, share in FIRST_RUNS:
+        job = JOBS[number]
+        path = datasets.climate(bench) if job.variable else stored(bench, "half")
+        array = zarr.open_array(f"{path}/{job.variable or ''}")
+        if share > 1:
+            path = tiled(bench, path, (share * array.shape[0], *array.shape[1:]))[0]
+        setup = _OPENING.format(number=number, path=path, share=min(share, 1))
+        took = []
+        for start in ("", "zo.enable()"):
+            with tempfile.TemporaryDirectory() as cache:
+                timed = "job.build(array).compute()"
+                took.append(
+                    in_new_process(setup + start, timed, is_cold=True, NUMBA_CACHE_DIR=cache)[0]
+                )
+        size = format_bytes(round(share * array.nbytes))
+        row(job.title, size, *map(seconds, took), ratio(took[0] / took[1], 1))
+
+
+def _whole_processes(bench):
     path = bench.fresh("few.zarr")
     values = da.from_zarr(stored(bench, "lz4"))[:32, :256, :256]
     zo.to_zarr(values, path, chunks=(8, 64, 64), compressors=LZ4)

@@ -9,7 +9,16 @@ import numpy as np
 import zarr
 
 import dask_zarrops as zo
-from benchmarks.harness import check, in_new_process, peak_mib, ratio, row, seconds, table
+from benchmarks.harness import (
+    check,
+    in_new_process,
+    load_kernels,
+    peak_mib,
+    ratio,
+    row,
+    seconds,
+    table,
+)
 from benchmarks.volumes import LZ4, stored, tiled
 from benchmarks.writing import THRESHOLD
 from tests.support.servers import cluster
@@ -83,6 +92,7 @@ def run(bench):
                 bench, name, "threads", lambda *arguments: _on_threads(bench, *arguments)
             )
         with cluster(folder) as client:
+            client.run(load_kernels)
             for name in JOBS:
                 large[name, "cluster"] = _grown(
                     bench,

@@ -12,6 +12,8 @@ from time import perf_counter
 import dask
 import numpy as np
 
+from dask_zarrops.kernels.backends import Backend
+
 THREADS = 2
 ROOT = Path(__file__).parents[1]
 
@@ -100,14 +102,24 @@ def task_count(*collections):
     return len(dict(dask.optimize(*collections)[0].dask))
 
 
+def load_kernels():
+    """As a process does by itself once it has had enough work."""
+    return Backend.COMPILED.host_kernels.__name__
+
+
 def peak_mib(process="self"):
     """A process's highest resident memory. Unlike getrusage, it forgets the parent's."""
     status = Path(f"/proc/{process}/status").read_text()
     return int(status.split("VmHWM:")[1].split()[0]) // 1024
 
 
-def in_new_process(setup, timed, **environment):
-    """Seconds for ``timed``, the process's peak MiB, and whatever it left in ``result``."""
+def in_new_process(setup, timed, is_cold=False, **environment):
+    """Seconds for ``timed``, the process's peak MiB, and whatever it left in ``result``.
+
+    Unless it ``is_cold``, it uses the compiled kernels whatever its size, so that sizes can be compared.
+    """
+    if not is_cold:
+        environment["DASK_ZARROPS__MIN_COMPILE_SIZE"] = "0"
     code = f"""
 import json, time, dask, dask.array as da, numpy as np, dask_zarrops as zo
 from benchmarks.harness import peak_mib

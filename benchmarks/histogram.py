@@ -1,12 +1,10 @@
-import tempfile
-
 import dask.array as da
 import numpy as np
 import zarr
 
 import dask_zarrops as zo
 from benchmarks import peers
-from benchmarks.harness import in_new_process, ratio, row, seconds, table
+from benchmarks.harness import ratio, row, seconds, table
 from benchmarks.volumes import stored
 
 # The least speed over stock and over the peer, and the most time over the floor.
@@ -43,7 +41,6 @@ def run(bench):
         _workload(bench, name)
     path = stored(bench, "lz4")
     _other_routes(bench, path)
-    _memory_and_first_run(path)
 
 
 def _workload(bench, name):
@@ -98,16 +95,3 @@ def _other_routes(bench, path):
     table("Other routes, Blosc-LZ4", "route", "time over ours")
     for name in list(took)[1:]:
         row(name, ratio(took[name] / took["zo.histogram"]))
-
-
-def _memory_and_first_run(path):
-    ours = f"zo.histogram({path!r}, 255, (0, 65535))[0].compute()"
-    table("In a new process, Blosc-LZ4", "run", "time", "peak memory")
-    with tempfile.TemporaryDirectory() as cache:
-        for title, code in [
-            ("ours, compiling the kernel", ours),
-            ("ours, loading it from the cache", ours),
-            ("stock", f"da.histogram(da.from_zarr({path!r}), 255, (0, 65535))[0].compute()"),
-        ]:
-            took, peak, _ = in_new_process("", code, NUMBA_CACHE_DIR=cache)
-            row(title, seconds(took), f"{peak} MiB")

@@ -15,7 +15,7 @@ import dask_zarrops as zo
 from benchmarks.harness import ratio, row, seconds, table
 from benchmarks.volumes import LZ4
 
-LEAST = 0.9
+LEAST = 1
 
 
 def _stored(bench, name, shape, chunks, dtype="f4"):

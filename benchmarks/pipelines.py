@@ -17,14 +17,11 @@ from scipy.ndimage import uniform_filter
 
 import dask_zarrops as zo
 from benchmarks.axes import opened, paths_in
-from benchmarks.harness import in_new_process, peak_mib, ratio, row, seconds, table
+from benchmarks.harness import in_new_process, load_kernels, peak_mib, ratio, row, seconds, table
+from benchmarks.jobs import anomaly
 from benchmarks.tuning import blocks_for, tuned
 from benchmarks.volumes import tiled
 from tests.support.servers import cluster
-
-
-def anomaly(array, by):
-    return array.groupby(by) - array.groupby(by).mean()
 
 
 def area_mean(array):
@@ -227,6 +224,7 @@ def _ten_times_longer(bench, path):
         calls = (f"long_job({title!r}, {record!r}).compute()" for record in records)
         threads, workers = [in_new_process(setup, call)[1] for call in calls], []
         with tempfile.TemporaryDirectory() as folder, cluster(folder) as client, zo.enable():
+            client.run(load_kernels)
             for record in records:
                 long_job(title, record).compute(scheduler=client)
                 workers.append(max(map(peak_mib, client.run(os.getpid).values())))

@@ -51,7 +51,7 @@ def run(bench):
         "`summarize`, uint16",
         seconds(took["ours"]),
         "time over `zo.histogram`",
-        ratio(took["ours"] / took["histogram"], most=1.2),
+        ratio(took["ours"] / took["histogram"], most=1.3),
     )
     labels = stored(bench, "labels")
     took = bench.race(

@@ -93,6 +93,7 @@ def test_the_benchmarks_still_run(tmp_path):
         "members",
         "graphs",
         "pipelines",
+        "experts",
         "never_slower",
         "loop",
         "first_answer",

@@ -13,7 +13,7 @@ from dask.base import tokenize
 from dask_zarrops.config import Settings
 from dask_zarrops.kernels.backends import Backend, is_loaded
 
-_ENOUGH, _ENOUGH_IF_REPEATED = 128, 4
+_ENOUGH, _ENOUGH_IF_REPEATED = 256, 4
 """The work that repays loading, as multiples of ``min-compile-size``."""
 
 

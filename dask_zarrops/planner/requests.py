@@ -283,7 +283,7 @@ def _widest_bytes(view: ArrayView) -> int:
 
 
 def _weight_of(request: Request) -> int:
-    is_plain = all(reducer.is_vectorised for reducer in request.statistic.first())
+    is_plain = all(own.is_vectorised or own.rounds for own in request.statistic.first())
     is_plain &= not (
         request.aggregation.terms.by or any(v.carries for v in request.aggregation.terms)
     )
