@@ -6,6 +6,7 @@ from time import perf_counter
 from typing import Any
 
 import click
+import dask
 import dask.array as da
 import numpy as np
 from dask.utils import format_bytes
@@ -34,10 +35,11 @@ def run_demo(size_mib: int) -> None:
         def fused() -> Any:
             return histogram(path, _BINS, _RANGE)[0].compute()
 
-        _, first_seconds = _timed(fused)
-        runs = {"stock Dask": _timed(stock), "zo.histogram": _timed(fused)}
-        with enable():
-            runs["stock code, zo.enable()"] = _timed(stock)
+        with dask.config.set({"zarrops.min-compile-size": 0}):  # As for a far larger volume.
+            _, first_seconds = _timed(fused)
+            runs = {"stock Dask": _timed(stock), "zo.histogram": _timed(fused)}
+            with enable():
+                runs["stock code, zo.enable()"] = _timed(stock)
     expected, stock_seconds = runs["stock Dask"]
     if not all(np.array_equal(counts, expected) for counts, _ in runs.values()):
         raise RuntimeError("the counts differ from stock Dask's; please report this")

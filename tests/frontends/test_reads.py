@@ -14,11 +14,13 @@ import xarray as xr
 import zarr
 from dask.diagnostics import Callback
 from hypothesis import strategies as st
+from zarr.codecs import BloscCodec, TransposeCodec
 from zarr.storage import LocalStore, ZipStore
 
 import dask_zarrops as zo
 from dask_zarrops.execute import slicer, threads
 from dask_zarrops.storage.backends.store import StoreBackend
+from dask_zarrops.storage.codecs import compressors, symbols
 from tests.support.arrays import assert_same, chunk_shapes, noise, saved, stored_arrays
 from tests.support.blocks import assert_read_like_stock, indexing_by_zarr
 from tests.support.chains import views
@@ -345,3 +347,40 @@ def test_compute_decodes_straight_into_its_result(x, plugin):
     assert_same(found, DATA[1:, ::-1] + 1)
     assert len(keys) <= 2  # One task, and the alias that Dask's fusion leaves.
     assert (found.flags.writeable, found.flags.owndata) == (True, True)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"shards": (16, 256, 512)},
+        {"zarr_format": 2, "order": "F"},
+        {"filters": [TransposeCodec(order=(1, 0, 2))]},
+    ],
+    ids=["plain", "sharded", "Fortran", "transposed"],
+)
+@pytest.mark.parametrize(
+    "index", [..., np.s_[3:-2], np.s_[:, 5:], np.s_[::2], np.s_[::-1], np.s_[:, 1]]
+)
+def test_whole_cut_and_absent_chunks_are_loaded_into_place(tmp_path, plugin, options, index):
+    values = noise((30, 256, 512), "u2")
+    values[8:12] = 0
+    x = da.from_zarr(saved(tmp_path / "large", values, (4, 256, 512), **options))
+    assert_same(x[index].compute(), values[index])
+
+
+def test_a_large_blosc_chunk_is_shared_between_threads(tmp_path, plugin, monkeypatch):
+    values = noise((64, 128, 128), "u2")
+    saved(tmp_path / "one", values, values.shape, compressors=BloscCodec(blocksize=1 << 16))
+    threads, decodes = [], symbols.decodes
+    symbols.decoder_for("blosc")
+    monkeypatch.setattr(compressors, "_BYTES_PER_THREAD", 1 << 19)
+    monkeypatch.setattr(compressors, "CPU_COUNT", 3)
+    monkeypatch.setattr(symbols, "decodes", lambda *own: threads.append(own[3]) or decodes(*own))
+    assert_same(zo.max(tmp_path / "one", 0).compute(), values.max(0))
+    assert set(threads) == {3}
+    chunk = tmp_path / "one/c/0/0/0"
+    data = chunk.read_bytes()
+    chunk.write_bytes(data[:16] + b"\xff" * 64 + data[80:])
+    with pytest.raises(zo.ChunkError, match="c/0/0/0"):
+        zo.max(tmp_path / "one", 0).compute()

@@ -7,7 +7,7 @@ from dask_zarrops.kernels.batches import Batch, Moments, NaNs, Targets
 from dask_zarrops.kernels.generic.cells import worst
 from tests.support.arrays import assert_same, noise
 
-SHAPES = [(6, 10, 140), (5, 70, 3)]
+SHAPES = [(6, 10, 140), (5, 70, 3), (5, 70, 2)]
 KEPT = [(), (0,), (2,), (1, 2), (0, 2), (0, 1)]
 
 pytestmark = [
@@ -26,7 +26,7 @@ def batches_of(whole, xp, dtype, is_plain, wild):
     values = noise(whole, dtype, wild=wild)
     if values.dtype.kind == "f":
         values[noise(whole, "u1", 1) > 50] = values[0, 0] = np.nan
-        values.view("u4")[1, 1, 2] = 0x7FA00000  # A signalling NaN.
+        values.view("u4")[1, 1, -1] = 0x7FA00000  # A signalling NaN.
     where = np.array(True) if is_plain else ~noise((whole[0], 1, whole[2]), "?", 2)
     weights = np.array(1) if is_plain else noise((1, whole[1], 1), "u1", 3)
     for kept in KEPT:

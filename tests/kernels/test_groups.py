@@ -6,6 +6,7 @@ import pytest
 from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.batches import Batch, Moments, NaNs, Targets
 from dask_zarrops.kernels.blocks import accumulator_for
+from dask_zarrops.kernels.generic.labels import by_run
 from dask_zarrops.kernels.keys import KeySpans
 from tests.support.arrays import assert_same, noise
 
@@ -60,6 +61,32 @@ def test_rows_that_share_labels_and_runs_that_pass_strips(kernels, dtype, shape,
         assert_same(greatest[slot], values.max(initial=values.min(), **over))
         variances = (moments.squares / moments.weights.clip(1)).reshape(4, -1)
         np.testing.assert_allclose(variances[slot], values.astype(float).var(**over))
+
+
+@pytest.mark.parametrize("kept", [(), (2,), (1, 2)])
+@pytest.mark.parametrize("slots", [[2, 2, -1, 0, 0, 2], [1] * 6, [0, 1, 2, 0, 1, 2]])
+def test_maps_that_each_have_one_label(kernels, kept, slots):
+    shape, slots = (6, 90, 100), np.reshape(slots, (-1, 1, 1))
+    values = noise(shape, "f4")
+    values[noise(shape, "u1", 1) > 50] = np.nan
+    cells = tuple(length if axis in kept else 1 for axis, length in enumerate(shape))
+    batch = Batch((values,), shape, Targets(cells, (0, 0, 0), cells), labels=slots)
+    batch = kernels.grouped(batch, lambda own, _: own)
+    assert by_run(batch)
+    totals, counts = np.zeros((2, 3, *cells))
+    greatest, moments = np.full(totals.shape, np.nan, "f4"), Moments(*np.zeros((3, totals.size)))
+    kernels.add_sums(batch, totals.reshape(-1), counts.reshape(-1), NaNs.SKIP)
+    kernels.add_extremes(batch, greatest.reshape(-1), True, True)
+    kernels.add_moments(batch, moments, True)
+    for slot in range(3):
+        where = (slots == slot) & (values == values)
+        over = {"axis": tuple({0, 1, 2} - {*kept}), "keepdims": True, "where": where}
+        count = np.ones(shape).sum(**over)
+        np.testing.assert_array_equal(counts[slot], count)
+        np.testing.assert_allclose(totals[slot], values.sum(dtype=float, **over), atol=1e-9)
+        assert_same(greatest[slot], np.fmax.reduce(values, initial=np.nan, **over))
+        squares = ((values - totals[slot] / count.clip(1)) ** 2).sum(**over)
+        np.testing.assert_allclose(moments.squares.reshape(totals.shape)[slot], squares, atol=1e-9)
 
 
 @pytest.mark.parametrize("dtype", ["u1", "u4", "u8"])

@@ -176,8 +176,21 @@ def _by_layers(block: HostArray, axes: tuple[int, ...], ufunc: np.ufunc, dtype: 
         if block.shape[axis] > SHORT_ROW:
             block = ufunc.reduce(block, axis, dtype, keepdims=True)
         elif block.shape[axis] > 1:
-            first, second, *others = np.split(block, block.shape[axis], axis)
+            first, second, *others = _layers(block, axis)
             block = ufunc(first, second, dtype=dtype, casting="unsafe")
             for layer in others:
                 ufunc(block, layer, out=block, dtype=dtype, casting="unsafe")
     return block
+
+
+def _layers(block: HostArray, axis: int) -> list[HostArray]:
+    """Return the slices along an axis, in any order.
+
+    NumPy has no vector loops for strided values. So pairs of bytes, as diploid calls are, come apart
+    as the halves of a word.
+    """
+    is_pairs = block.itemsize == 1 and block.shape[axis:] == (2,) and block.flags.c_contiguous
+    if not is_pairs:
+        return np.split(block, block.shape[axis], axis)
+    words = block.view(np.uint16)
+    return [half.astype(np.uint8).view(block.dtype) for half in (words, words >> 8)]
