@@ -1,7 +1,7 @@
 """The ``zarrops.*`` settings of ``dask.config``."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.resources import files
 from numbers import Real
 
@@ -36,6 +36,8 @@ class Settings:
     """Viewers turn Dask's fusion off, so that their cache keeps whole blocks."""
     calls_functions: bool = True
     """Whether a function that we do not know may be called inside a scan."""
+    job: str = field(default="", repr=False, compare=False)
+    """Under the hook, a hash of the computation's steps. It tells a job that is run again from another."""
 
 
 def current_settings() -> Settings:

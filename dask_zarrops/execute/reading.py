@@ -16,11 +16,11 @@ from dask_zarrops.execute.fetching import Fetcher
 from dask_zarrops.execute.lookups import Lookups
 from dask_zarrops.execute.pieces import joined, pieces_of
 from dask_zarrops.kernels.backends import Backend
-from dask_zarrops.kernels.blocks import Block, HostArray, Shape, native, to_host, unrepeated
+from dask_zarrops.kernels.blocks import Block, DType, HostArray, Shape, native, to_host, unrepeated
 from dask_zarrops.kernels.casts import as_declared
 from dask_zarrops.kernels.workloads import Workload
 from dask_zarrops.metrics import Meter
-from dask_zarrops.plan.boxes import cut, intersection, relative, strips
+from dask_zarrops.plan.boxes import cut, intersection, relative, slices_of, strips
 from dask_zarrops.plan.expressions import Evaluator, Input
 from dask_zarrops.plan.grids import grid_for, spans_in
 from dask_zarrops.plan.nodes.carried import Carried
@@ -75,25 +75,36 @@ class Reader:
 
     def read(self, view: ArrayView, box: Region) -> HostArray:
         """Return a box of a view. Where nothing is stored, it is read-only and takes no memory."""
+        return self._pulled(lambda pull: pull.view(view, box))
+
+    def read_into(self, view: ArrayView, box: Region, out: HostArray) -> None:
+        """Put a box that lies within one segment in an array, without making a block of it first."""
+        segment = next(view.tree.meeting(box))
+        stored = _as_stored(segment, relative(box, segment.box), out.dtype)
+        # The compiled loop is for small chunks, where it gains more than this would spare.
+        if stored and not self.backend.is_compiled:
+            assert isinstance(stored.source, StoredArray)
+            stored.source.opened().read_into(stored.region, out, self.meter)
+        else:
+            self._pulled(lambda pull: pull.segment(view, segment, box, out))
+
+    def _pulled(self, ask: Callable[["_Pull"], _Later]) -> HostArray:
         fetcher = Fetcher()
-        later = _Pull(self, fetcher, Cursors(self.backend), 0).view(view, box)
+        later = ask(_Pull(self, fetcher, Cursors(self.backend), 0))
         fetcher.start(self.meter, self.tile_bytes, self.backend)
         values = later()
         fetcher.finish()
         return values
 
-    def read_into(self, view: ArrayView, box: Region, out: HostArray) -> None:
-        """Put a box that lies within one segment in an array, with no copy if it is stored as it is."""
-        segment = next(view.tree.meeting(box))
-        given = segment.expression
-        if isinstance(given, Input) and not self.backend.is_compiled:
-            given = given.indexed(relative(box, segment.box))
-            is_as_stored = given.axes == tuple(range(len(given.positions)))
-            is_as_stored &= given.is_slice_of_stored and given.positions == given.region
-            if is_as_stored and given.dtype == out.dtype:
-                assert isinstance(given.source, StoredArray)
-                return given.source.opened().read_into(given.region, out, self.meter)
-        out[...] = self.read(view, box)
+
+def _as_stored(segment: Segment, box: Region, dtype: DType) -> Input | None:
+    """Return the input that a box of a segment is, if that is a region of a stored array as it lies."""
+    if not isinstance(segment.expression, Input):
+        return None
+    part = segment.expression.indexed(box)
+    is_in_order = part.axes == tuple(range(len(part.positions)))
+    is_region = part.is_slice_of_stored and part.positions == part.region
+    return part if is_in_order and is_region and part.dtype == dtype else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +122,10 @@ class ViewReader:
 
 
 def backend_of_block(workload: Workload, view: ArrayView, box: Region) -> Backend:
-    return workload.backend_for(prod(grid.shape_of(box)) * view.dtype.itemsize, view.token, box)
+    """Choose the back end for reading one block of a view."""
+    return workload.choose_backend(
+        prod(grid.shape_of(box)) * view.dtype.itemsize, (view.token, box)
+    )
 
 
 class _Shared:
@@ -147,7 +161,7 @@ class _Pull:
         parts = []
         for segment in view.tree.meeting(box):
             both = intersection(box, segment.box)
-            parts.append((relative(both, box), self._segment(view, segment, both)))
+            parts.append((relative(both, box), self.segment(view, segment, both)))
         if len(parts) == 1:
             return parts[0][1]
         return partial(joined, grid.shape_of(box), view.dtype, parts)
@@ -164,7 +178,9 @@ class _Pull:
         self._shared[key].takers += 1
         return self._shared[key]
 
-    def _segment(self, view: ArrayView, segment: Segment, box: Region) -> _Later:
+    def segment(
+        self, view: ArrayView, segment: Segment, box: Region, out: HostArray | None = None
+    ) -> _Later:
         inside = relative(box, segment.box)
         inputs = {
             given.token: self.input(given.indexed(inside), given.token) for given in segment.inputs
@@ -176,7 +192,7 @@ class _Pull:
             started = perf_counter()
             expression = self._reader.lookups.rewritten(segment.expression)
             own = segment if expression is segment.expression else Segment(box, expression)
-            block = _evaluated(view, own, values, grid.shape_of(box), self._reader.strip_scale)
+            block = _evaluated(view, own, values, grid.shape_of(box), self._reader.strip_scale, out)
             meter["kernel"] += perf_counter() - started
             return block
 
@@ -251,11 +267,20 @@ class _Pull:
 
 
 def _evaluated(
-    view: ArrayView, segment: Segment, values: Values, shape: Shape, strip_scale: int
+    view: ArrayView,
+    segment: Segment,
+    values: Values,
+    shape: Shape,
+    strip_scale: int,
+    out: HostArray | None,
 ) -> HostArray:
     """Compute a segment's expression on strips that fit the cache."""
     varying = varying_shape(values, len(shape))
     size = strip_scale * strip_size([view, *segment.inputs])
+    if out is not None:
+        for strip in strips(shape, varying, size):
+            out[slices_of(strip)] = _in_strip(segment, values, strip)
+        return out
     if isinstance(segment.expression, Input) or prod(varying) <= size:
         block = _in_strip(segment, values, grid.whole(shape))
     else:

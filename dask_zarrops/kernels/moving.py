@@ -38,7 +38,7 @@ def masked(values: Any, mask: Any, axis: int | None, workload: Workload) -> Bloc
                 f"a mask of shape {mask.shape} does not fit a block of shape {values.shape}"
             )
         if type(values) is np.ndarray and values.dtype.kind in "biuf":
-            compress = workload.backend_for(values.nbytes).kernels_for(values).compress
+            compress = workload.choose_backend(values.nbytes).kernels_for(values).compress
             return compress(flattened(values), flattened(to_host(mask)))
     with beside(values):
         return values[(*[slice(None)] * (axis or 0), _as_for(values, mask))]

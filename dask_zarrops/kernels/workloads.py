@@ -19,7 +19,10 @@ _ENOUGH, _ENOUGH_IF_REPEATED = 256, 4
 
 @dataclass
 class _Ledger:
-    """What this process has done on the generic back end, in jobs that could have used the other."""
+    """What this process has done on the generic back end, in jobs that could have used the other.
+
+    It lasts as long as the kernels that it stands in for. A race between threads only delays their loading.
+    """
 
     work_bytes: float = 0
     tasks: set[str] = field(default_factory=set)
@@ -35,30 +38,35 @@ class Workload:
     size_bytes: float = 0
     """NaN if it is unknown."""
     min_compile_bytes: int = 1
-    is_shared: bool = False
-    """Whether it is on a cluster, where a process cannot tell how much of it will come its way."""
+    is_on_cluster: bool = False
+    """There a process cannot tell how much of the job will come its way."""
     weight: int = 1
     """How many times longer stock takes over a byte of it than over a byte of a plain sum."""
+    job: str = ""
+    """See ``Settings.job``."""
 
     @classmethod
     def of(cls, size_bytes: float, settings: Settings, weight: int = 1) -> "Workload":
-        return cls(size_bytes, settings.min_compile_bytes, settings.is_on_cluster, weight)
+        return cls(
+            size_bytes, settings.min_compile_bytes, settings.is_on_cluster, weight, settings.job
+        )
 
     @property
     def best_backend(self) -> Backend:
         """The one that it gets once the kernels are loaded. A small job never needs them."""
         return Backend.GENERIC if self.size_bytes < self.min_compile_bytes else Backend.COMPILED
 
-    def backend_for(self, task_bytes: float, *task: object) -> Backend:
-        """Return the back end of a task, given its share of the job and what tells it from others.
+    def choose_backend(self, task_bytes: float = 0, identity: object = None) -> Backend:
+        """Return a task's back end. If that is the generic one, enter its share of the job in the ledger.
 
-        A task that comes again is not a job's first run, and is likely to come many more times.
+        The ``identity`` tells the task from the job's others. One that comes again is not part of a
+        first run, and is likely to come many more times.
         """
         if is_loaded() or not self.best_backend.is_compiled:
             return self.best_backend
-        is_foreseen = not (self.is_shared or isnan(self.size_bytes))
+        is_foreseen = not (self.is_on_cluster or isnan(self.size_bytes))
         foreseen = self.weight * self.size_bytes if is_foreseen else 0
-        name = tokenize(*task) if task else None
+        name = tokenize(self.job, identity) if identity else None
         enough = _ENOUGH_IF_REPEATED if name in _ledger.tasks else _ENOUGH
         if max(foreseen, _ledger.work_bytes) >= enough * self.min_compile_bytes:
             return Backend.COMPILED

@@ -160,7 +160,7 @@ class Node(ABC):
         ]
 
     @property
-    def rounds(self) -> bool:
+    def rounds_otherwise(self) -> bool:
         """Whether the last bits of its values may differ from those of the layer that it stands for."""
         return False
 

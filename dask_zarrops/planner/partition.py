@@ -91,7 +91,7 @@ def partitioned(
     cutter.fit(kept, groups, max_bytes)
     for number in kept:
         cutter.share_out(number, target)
-    # Once begun, it goes on: to cut both the months and the years would give tasks unequal shares.
+    # Groups are cut as far as they can be. If the labelled axis is cut too, tasks get unequal shares.
     most_visits = _FEW_VISITS if cutter.state() > settings.batch_bytes // 8 else 1
     while groups and 2 * cutter.count <= target and groups.visits_if_halved() <= most_visits:
         groups.halve()

@@ -283,11 +283,11 @@ def _widest_bytes(view: ArrayView) -> int:
 
 
 def _weight_of(request: Request) -> int:
-    is_plain = all(own.is_vectorised or own.rounds for own in request.statistic.first())
-    is_plain &= not (
-        request.aggregation.terms.by or any(v.carries for v in request.aggregation.terms)
-    )
-    return 1 if is_plain else _HEAVY
+    """Stock is quick at extremes, and at all that adds up floats, which is what depends on order."""
+    terms = request.aggregation.terms
+    is_arithmetic = all(r.is_vectorised or r.depends_on_order for r in request.statistic.first())
+    is_light = is_arithmetic and not terms.by and not any(view.carries for view in terms)
+    return 1 if is_light else _HEAVY
 
 
 def _blocks_per_task(plan: Plan, partition: Partition, requests: Sequence[Request]) -> int:

@@ -30,7 +30,7 @@ class Reducer(ABC, Generic[State, Compact]):
     """Whether it takes in 8- and 16-bit integers many times faster than they can be counted."""
 
     @property
-    def rounds(self) -> bool:
+    def depends_on_order(self) -> bool:
         """Whether the last bits of its result depend on the order in which it takes the values."""
         return False
 
@@ -155,9 +155,9 @@ class Statistic(ABC):
         return False
 
     @property
-    def rounds(self) -> bool:
+    def depends_on_order(self) -> bool:
         """Whether the last bits of its result depend on the order in which it takes the values."""
-        return any(reducer.rounds for reducer in self.first())
+        return any(reducer.depends_on_order for reducer in self.first())
 
     @property
     def held_bytes(self) -> int:

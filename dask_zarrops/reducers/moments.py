@@ -24,7 +24,7 @@ class Spread(DenseReducer[Moments]):
     prefers_tables = True
 
     @property
-    def rounds(self) -> bool:
+    def depends_on_order(self) -> bool:
         return True
 
     def start(self, cells: int) -> Moments:

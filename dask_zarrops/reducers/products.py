@@ -22,7 +22,7 @@ class Multiplier(DenseReducer[HostArray]):
     takes_weights = False
 
     @property
-    def rounds(self) -> bool:
+    def depends_on_order(self) -> bool:
         return self.dtype.kind in "fc"
 
     def start(self, cells: int) -> HostArray:

@@ -28,7 +28,7 @@ class Counter(DenseReducer[HostArray]):
     is_vectorised = True
 
     @property
-    def rounds(self) -> bool:
+    def depends_on_order(self) -> bool:
         return self.dtype.kind in "fc"
 
     def start(self, cells: int) -> HostArray:
@@ -61,7 +61,7 @@ class Adder(DenseReducer[Sums]):
     is_vectorised = True
 
     @property
-    def rounds(self) -> bool:
+    def depends_on_order(self) -> bool:
         return self.dtype.kind in "fc"
 
     def start(self, cells: int) -> Sums:

@@ -84,6 +84,9 @@ STEPS_THAT_ROUND = {
     "rolling mean": lambda array: array.rolling(time=30, min_periods=5).mean(),
     "rolling std": lambda array: array.rolling(time=7).std(),
     "running total": lambda array: array.cumsum("time"),
+    "running total by a tree": lambda array: array.copy(
+        data=da.nancumsum(array.data, 0, method="blelloch")
+    ),
     "mean along the last axis": lambda array: array.mean("lon"),
     "sum along another": lambda array: array.sum("lat"),
     "spread": lambda array: array.std("lat"),

@@ -26,7 +26,7 @@ def process(monkeypatch):
 
 
 def backends(workload, tasks, job="job"):
-    return [workload.backend_for(workload.size_bytes / tasks, job, n) for n in range(tasks)]
+    return [workload.choose_backend(workload.size_bytes / tasks, (job, n)) for n in range(tasks)]
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_only_a_job_that_repays_the_loading_starts_with_it(size, weight, backend
 
 
 def test_a_worker_goes_by_the_work_that_it_has_had():
-    found = backends(Workload(100 * GIB, 32 * MIB, is_shared=True), 100)
+    found = backends(Workload(100 * GIB, 32 * MIB, is_on_cluster=True), 100)
     assert found == [Backend.GENERIC] * 8 + [Backend.COMPILED] * 92
 
 
@@ -61,9 +61,9 @@ def test_a_small_job_neither_loads_nor_counts(process):
     assert backends(Workload(32 * MIB, 32 * MIB), 1) == [Backend.COMPILED]
 
 
-@pytest.mark.parametrize("is_shared", [False, True])
-def test_a_least_size_of_zero_always_compiles(is_shared):
-    assert backends(Workload(1, 0, is_shared), 1) == [Backend.COMPILED]
+@pytest.mark.parametrize("is_on_cluster", [False, True])
+def test_a_least_size_of_zero_always_compiles(is_on_cluster):
+    assert backends(Workload(1, 0, is_on_cluster), 1) == [Backend.COMPILED]
 
 
 JOBS = {
@@ -85,3 +85,12 @@ def test_a_job_is_compiled_from_its_second_run_on(tmp_path, job):
     (first, cold), (second, warm) = runs
     assert (cold.loop, warm.loop) == ("Python", "compiled")
     assert_same(first, second)
+
+
+def test_another_job_with_the_same_first_stage_is_still_a_first_run(tmp_path):
+    x = da.from_zarr(saved(tmp_path / "x", noise((64, 128, 256), "f4"), (8, 64, 64)))
+    settings = {"zarrops.min-compile-size": "1 MiB"}
+    with zo.enable(), dask.config.set(settings), zo.profile() as measured:
+        x.mean().compute()
+        (x - x.mean()).max().compute()
+    assert measured.loop == "Python"

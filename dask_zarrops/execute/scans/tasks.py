@@ -58,7 +58,7 @@ class Tile:
 
     def progress(self, extents: Extents, passes: Sequence[Found]) -> Progress:
         own = tuple(found.get(self.number, Partial()) for found in passes)
-        return Progress(prod(self.shape), own, extents, self.workload.backend_for(0))
+        return Progress(prod(self.shape), own, extents, self.workload.choose_backend())
 
 
 def first_reducers(*statistics: Statistic) -> Wanted:
@@ -87,7 +87,7 @@ def scan_box(scan: Scan, index: Shape, wanted: list[Wanted], given: list[Block])
     box, ndim = scan.boxes_read.box(index), len(scan.plan.shape)
     box, groups = box[:ndim], next(iter(box[ndim:]), None)
     share = scan.workload.size_bytes / prod(scan.boxes_read.counts)
-    scan, errors = _started(scan, share, index, reducers), np.geterr()
+    scan, errors = _on_chosen_backend(scan, share, index, reducers), np.geterr()
     with _scanning(scan, box, groups, reducers) as (accumulator, meter):
         blocks = dict(zip(scan.operand_keys(index), given, strict=True))
         reader = Reader(
@@ -117,16 +117,16 @@ def scan_blocks(
         for blocks in given
         for block, own in zip(blocks, scan.plan.blocks)
     )
-    scan = _started(scan, share, indices, reducers)
+    scan = _on_chosen_backend(scan, share, indices, reducers)
     with _scanning(scan, boxes[0], None, reducers) as (accumulator, meter):
         add_blocks(scan, boxes, given, accumulator, meter)
         return accumulator.partials()
 
 
-def _started(scan: Scan, task_bytes: float, place: object, reducers: Wanted) -> Scan:
+def _on_chosen_backend(scan: Scan, task_bytes: float, place: object, reducers: Wanted) -> Scan:
     """Return the scan on the back end that this process has for it now."""
     tokens = [aggregation.token for aggregation in scan.plan.aggregations]
-    backend = scan.workload.backend_for(task_bytes, tokens, place, reducers)
+    backend = scan.workload.choose_backend(task_bytes, (tokens, place, reducers))
     return scan if backend is scan.backend else scan.generic
 
 

@@ -13,6 +13,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask_zarrops.config import Settings, current_settings, is_a_cluster
 from dask_zarrops.frontends.graph.rewriting.rules import rewritten, worth_a_look
 from dask_zarrops.frontends.graph.tasks import flat_keys
+from dask_zarrops.plan.sources import digest
 
 logger = logging.getLogger("dask_zarrops")
 
@@ -30,7 +31,9 @@ class Hook:
 
     def __call__(self, dsk: Any, keys: Any, **kwargs: Any) -> Any:
         if isinstance(dsk, HighLevelGraph) and worth_a_look(dsk):
-            dsk = fused(dsk, keys, _for_this_computation(self.settings or current_settings()))
+            settings = _for_this_computation(self.settings or current_settings())
+            steps = sorted(str(name).partition("-")[0] for name in dsk.layers)
+            dsk = fused(dsk, keys, replace(settings, job=digest(steps)))
         return (self.previous or optimize_keeping_annotations)(dsk, keys, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -75,7 +75,7 @@ def roll(
 
 @compiled(inline="always")
 def _from_the_end(back: int, length: int) -> Any:
-    """Return ``length - back``. LLVM takes a loop's scalar path if it sees the rows go backwards."""
+    """The modulo changes nothing, but hides that the rows go backwards, for which LLVM uses no vectors."""
     return _u((length - back) % length)
 
 

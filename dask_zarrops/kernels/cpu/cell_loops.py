@@ -215,9 +215,10 @@ def beats(value: Any, best: Any, greatest: bool, skipna: bool) -> bool:
 
 @compiled(inline="always")
 def better(value: Any, best: Any, greatest: bool, skipna: bool) -> Any:
-    """NaN is dealt with first, so that the last step is a plain maximum or minimum.
+    """Return the greater or the lesser of two values.
 
-    If it chose between a value and the cell as it was, LLVM would store under a mask, which on some
+    NaN is dealt with first, so that the last step is a plain maximum or minimum. If that step
+    chose between a value and the cell as it was, LLVM would store under a mask, which on some
     processors takes four times as long as all the rest.
     """
     tested = best if skipna else value

@@ -12,7 +12,7 @@ from dask_zarrops.kernels.blocks import HostArray, broadcast, flattened
 
 _MIN_GAIN = 16
 _LONG_RUN = 8192
-"""This many values take longer one at a time than a call of their own does."""
+"""From this many values on, a run is reduced sooner as a batch of its own than value by value."""
 
 
 def distinct_labels(labels: HostArray) -> HostArray:
@@ -51,26 +51,30 @@ def _in_one_group(batch: Batch, slot: int) -> Batch:
 
 
 def by_run(batch: Batch) -> list[Batch] | None:
-    """Return a batch without groups for each run, if they are large slabs along one axis."""
+    """Cut a grouped batch into slabs along one axis, each of which lies in one group.
+
+    Return None unless the labels change only along that axis, and the slabs are large.
+    """
     runs = batch.groups
     assert runs is not None
-    long = [axis for axis, length in enumerate(runs.shape) if length > 1]
-    axis = next(iter(long), 0)
+    labelled_axes = [axis for axis, length in enumerate(runs.shape) if length > 1]
+    axis = next(iter(labelled_axes), 0)
     if batch.targets.shape[axis] > 1 or batch.size < _LONG_RUN * runs.slots.size:
         return None
-    step = prod(runs.shape[axis + 1 :])
-    firsts = np.flatnonzero(np.diff(runs.slots, prepend=-2))
-    ends, rest = np.divmod(np.append(runs.starts[firsts], prod(runs.shape)), step)
-    if rest.any():
+    changes = np.append(0, 1 + np.flatnonzero(np.diff(runs.slots)))
+    flat_edges = np.append(runs.starts[changes], prod(runs.shape))
+    edges, remainders = np.divmod(flat_edges, prod(runs.shape[axis + 1 :]))
+    if remainders.any():
         return None
-    parts = []
-    for slot, span in zip(runs.slots[firsts].tolist(), pairwise(ends.tolist())):
+    slabs = []
+    for slot, span in zip(runs.slots[changes].tolist(), pairwise(edges.tolist())):
         box = [*map(range, batch.shape)]
-        box[axis] = range(*span) if long else box[axis]
-        part = replace(batch.mapped(partial(_within, box)), shape=tuple(map(len, box)), groups=None)
+        if labelled_axes:
+            box[axis] = range(*span)
+        slab = replace(batch.mapped(partial(_within, box)), shape=tuple(map(len, box)), groups=None)
         if slot >= 0:
-            parts.append(_in_one_group(part, slot))
-    return parts
+            slabs.append(_in_one_group(slab, slot))
+    return slabs
 
 
 def _within(box: list[range], array: HostArray) -> HostArray:

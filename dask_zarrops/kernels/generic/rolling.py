@@ -2,6 +2,9 @@
 
 One job may compute a value twice, as ``r == r.max()`` does, and on either back end. So this is van
 Herk's method too, and merges the same values in the same order and dtypes.
+
+The axis is cut into *stretches* of one window's length, and a *slot* is a position within one. A
+stretch's *head* is all of it up to a slot, and its *tail* is the rest.
 """
 
 from collections.abc import Callable
@@ -21,6 +24,8 @@ _SHORT_STEP = 512
 
 
 class Roller:
+    """See ``Kernels.Roller``. The counts of valid values are rolled like any other sum."""
+
     def __init__(self, statistic: RollingStatistic, lines: int) -> None:
         self._statistic, length = statistic, statistic.length
         self._counts = None
@@ -111,7 +116,7 @@ class _Windows:
             self._head = self._empty
 
     def _accumulate(self, first: HostArray, values: HostArray, out: HostArray) -> None:
-        """Put the running totals in ``out``. They go on in the dtype of ``first``, whatever that has."""
+        """Put the running totals in ``out``. They are added up in the dtype of ``first``, and only then cast."""
         total = np.broadcast_to(first, values.shape[1:]).copy()
         if isinstance(self._merge, np.ufunc) and total.size < _SHORT_STEP:
             steps = np.concatenate([total[None], values], dtype=total.dtype)

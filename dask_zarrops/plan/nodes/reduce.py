@@ -62,8 +62,8 @@ class Reduce(Node):
         return prod(self.inputs[0].shape) // prod(self.shape)
 
     @property
-    def rounds(self) -> bool:
-        return self.dtype.kind in "fc" and self.statistic.rounds
+    def rounds_otherwise(self) -> bool:
+        return self.dtype.kind in "fc" and self.statistic.depends_on_order
 
     @cached_property
     def _needs_one_order(self) -> bool:
@@ -74,7 +74,7 @@ class Reduce(Node):
         """
         is_wide = self.dtype.char in "dgDG"
         is_short = max(self.grouping.windows or [SHORT_ROW]) < SHORT_ROW
-        return is_wide and not is_short and self.statistic.rounds
+        return is_wide and not is_short and self.statistic.depends_on_order
 
     def spans_behind(self, spans: Sequence[Spans]) -> list[list[Spans]]:
         if windows := self.grouping.windows:

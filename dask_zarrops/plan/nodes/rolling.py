@@ -29,7 +29,7 @@ class Rolling(Carried):
         return self.statistic.dtype
 
     @property
-    def rounds(self) -> bool:
+    def rounds_otherwise(self) -> bool:
         return self.dtype.kind == "f" and self.statistic.kind not in ("min", "max")
 
     @property

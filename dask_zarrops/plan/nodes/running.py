@@ -24,6 +24,8 @@ class Running(Carried):
     total_dtype: DType
     restarts: tuple[int, ...]
     """Where stock's blocks begin."""
+    is_sequential: bool = True
+    """Whether stock adds up its blocks' totals in order too, and not as a tree."""
 
     @property
     def name(self) -> str:
@@ -31,7 +33,7 @@ class Running(Carried):
 
     @cached_property
     def token(self) -> str:
-        options = self.is_product, self.skipna, self.dtype, self.restarts
+        options = self.is_product, self.skipna, self.dtype, self.restarts, self.is_sequential
         return digest(self.view.token, self.axis, options, self.partition)
 
     @property
@@ -45,6 +47,10 @@ class Running(Carried):
     @property
     def line_bytes(self) -> int:
         return 2 * self.dtype.itemsize
+
+    @property
+    def rounds_otherwise(self) -> bool:
+        return self.dtype.kind == "f" and not self.is_sequential
 
     @cached_property
     def _restarts(self) -> HostArray:

@@ -92,8 +92,8 @@ class ByLabel(Reducer[_Growing, Groups]):
         return all(reducer.takes_weights for reducer in self.inner)
 
     @property
-    def rounds(self) -> bool:
-        return any(reducer.rounds for reducer in self.inner)
+    def depends_on_order(self) -> bool:
+        return any(reducer.depends_on_order for reducer in self.inner)
 
     @property
     def needs_places(self) -> bool:  # type: ignore[override]

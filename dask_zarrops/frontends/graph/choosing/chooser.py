@@ -206,11 +206,11 @@ class _Chooser:
         """
         requests = {name: own.output.request for name, own in self._decisions.fusions.items()}
         views = (view for request in requests.values() for view in request.aggregation.terms)
-        inside = {node.token for view in views for node in view.nodes if node.rounds}
+        inside = {node.token for view in views for node in view.nodes if node.rounds_otherwise}
         if not inside:
             return set()
         twice = {name for name in running if inside & self._tracer.nodes_behind(name)}
-        sums = {name for name, request in requests.items() if request.statistic.rounds}
+        sums = {name for name, request in requests.items() if request.statistic.depends_on_order}
         exact = (running.keys() & self._matches.keys()) - sums
         return twice & ancestors(self._needs, exact)
 

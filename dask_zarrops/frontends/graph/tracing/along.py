@@ -187,6 +187,7 @@ def accumulated(tracer: "Tracer", name: str) -> Lineage:
         skipna=found.function.startswith("nan"),
         total_dtype=dtype,
         restarts=tuple(np.cumsum(source.chunks[axis][:-1]).tolist()),
+        is_sequential=found.method == "sequential",
     )
     return replace(source, view=ArrayView.of(node))
 
