@@ -267,7 +267,12 @@ def _unit_bytes(read: Read, tile_shape: Shape | None) -> int:
 
 
 def workload_of_blocks(view: ArrayView, settings: Settings) -> Workload:
-    """Return the workload of only reading a view. The compiled loop pays where chunks are small."""
-    if not (view.carries or any(array.layout.chunk_bytes < _SMALL_BYTES for array in view.stored)):
+    """Return the workload of only reading a view. The compiled loop pays where chunks are small.
+
+    A block is read in pieces of a few MiB of its own dtype, so that counts as well as the stored one.
+    """
+    itemsize = max(own.dtype.itemsize for own in (view, *view.stored))
+    sizes = (prod(array.layout.chunk_shape) * itemsize for array in view.stored)
+    if not (view.carries or any(size < _SMALL_BYTES for size in sizes)):
         return Workload()
     return Workload.of(prod(view.shape) * view.dtype.itemsize, settings)
