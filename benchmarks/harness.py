@@ -74,6 +74,10 @@ def check(name, found, expected, rounding=0):
         # Stock adds in float32, so a sum of both signs is right only to the size of its terms.
         rounding += 1e-8 * np.abs(expected).max(where=np.isfinite(expected), initial=0)
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=rounding, err_msg=str(name))
+    elif name == "tuned":
+        # In other blocks a float32 total rounds otherwise, and a few cross a threshold a day apart.
+        assert np.mean(found != expected) < 1e-3
+        assert np.abs(found - expected).max() <= 1
     else:
         np.testing.assert_array_equal(found, expected, err_msg=name)
 

@@ -32,14 +32,15 @@ def run(bench):
         contenders = {
             "ours": partial(_histogram, path, bins),
             "peer": partial(peers.tensorstore_histogram, path, bins, (0, 65535)),
-            "floor": partial(peers.decode_only, path),
         }
+        if over_floor:
+            contenders["floor"] = partial(peers.decode_only, path)
         took = bench.race(contenders, turns=9, patience=2)
         row(
             title,
             seconds(took["ours"]),
             ratio(took["peer"] / took["ours"], over_peer),
-            ratio(took["ours"] / took["floor"], most=over_floor),
+            ratio(took["ours"] / took["floor"], most=over_floor) if over_floor else "",
         )
     path = bench.fresh("absent.zarr")
     zarr.create_array(path, shape=(40 * 32, 50 * 32, 50 * 32), chunks=(32, 32, 32), dtype="u2")

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import tempfile
+import uuid
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
@@ -97,12 +98,12 @@ def _reads(options, job, in_memory):
 
 def _writes(options, values):
     """tensorstore is left out, since it never finishes creating an array on this server."""
-    blocks, names = da.from_array(values, BLOCKS, name=False), (f"copy-{n}" for n in range(999))
+    blocks = da.from_array(values, BLOCKS, name=False)
 
     def written(write, options):
         write(
             blocks,
-            f"s3://data/{next(names)}",
+            f"s3://data/{uuid.uuid4().hex}",
             storage_options=options,
             chunks=CHUNKS,
             compressors=LZ4,

@@ -271,7 +271,7 @@ def workload_of_blocks(view: ArrayView, settings: Settings) -> Workload:
 
     A block is read in pieces of a few MiB of its own dtype, so that counts as well as the stored one.
     """
-    itemsize = max(own.dtype.itemsize for own in (view, *view.stored))
+    itemsize = max([view.dtype.itemsize, *(array.dtype.itemsize for array in view.stored)])
     sizes = (prod(array.layout.chunk_shape) * itemsize for array in view.stored)
     if not (view.carries or any(size < _SMALL_BYTES for size in sizes)):
         return Workload()

@@ -338,3 +338,14 @@ def test_assignments(index, value, is_fused):
         with zo.enable():
             assert_same(lazy.compute(), expected)
     assert zo.explain((x - changed).max()).results[0].fused == is_fused
+
+
+@pytest.mark.parametrize(("count", "is_fused"), [(2, True), (40, False)])
+def test_many_small_crops_are_left_to_stock_before_they_are_traced(count, is_fused):
+    movie = da.from_zarr(
+        zarr.create_array({}, shape=(200, 256, 256), chunks=(20, 256, 256), dtype="u2")
+    )
+    means = [movie[:, at : at + 4, at : at + 4].mean(axis=(1, 2)) for at in range(0, 6 * count, 6)]
+    for report in zo.explain(*means).results:
+        assert report.fused == is_fused
+        assert is_fused or "one of many small crops" in report.reasons[0]

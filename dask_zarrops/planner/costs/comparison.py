@@ -52,6 +52,8 @@ _KEPT_OVER_TASK = 2
 _MANY_TASKS = 16
 _LONG_TASK = 32
 """A task that decodes this many times ``task-memory`` takes several seconds."""
+_MANY_CROPS, _SLIVER = 32, 16
+"""So many crops, each with under such a fraction of its chunks, take long to plan and seldom share a read."""
 _NEGLIGIBLE = 1.25
 """Work that is done no more than this many times over counts as done once."""
 
@@ -72,6 +74,11 @@ class Cost(NamedTuple):
             + self.tasks * _TASK
             + self.spilled_bytes * _SPILLED_BYTE
         )
+
+
+class Crop(NamedTuple):
+    blocks: int
+    nbytes: float
 
 
 class StockGraph(NamedTuple):
@@ -125,6 +132,20 @@ def _is_one_long_task(scan: Scan) -> bool:
 def is_worth_planning(tasks: int, values: float) -> bool:
     """Whether stock takes longer to reduce blocks that it has in hand than we would to plan that."""
     return Cost(computed_values=values, tasks=tasks).nanoseconds(_STOCK_RATES) > _PLANNING
+
+
+def are_crops_worth_planning(crops: Sequence[Crop], chunk_bytes: int, chunks: int) -> bool:
+    """Whether the reductions of many crops of one array might pay, as far as their sizes show.
+
+    Each crop's scan decodes a chunk for each of its blocks, where stock decodes every chunk once.
+    """
+    small = [crop.blocks for crop in crops if _SLIVER * crop.nbytes < crop.blocks * chunk_bytes]
+    if len(small) < _MANY_CROPS:
+        return True
+    visits = sum(small)
+    ours = Cost(visits, visits * chunk_bytes)
+    stock = Cost(min(visits, chunks), min(visits, chunks) * chunk_bytes, tasks=3 * visits)
+    return ours.nanoseconds(_OUR_RATES) <= stock.nanoseconds(_STOCK_RATES)
 
 
 def is_worth_staging(stages: int, source_bytes: float, settings: Settings) -> bool:

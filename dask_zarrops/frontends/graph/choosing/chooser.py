@@ -1,11 +1,11 @@
 """Going through a graph's reductions, from its results down, until those that are fused all pay."""
 
-from collections import Counter
-from functools import partial
+from collections import Counter, defaultdict
+from functools import cached_property, partial
 from math import prod
 
 import numpy as np
-from dask.highlevelgraph import HighLevelGraph
+from dask.highlevelgraph import HighLevelGraph, Layer
 
 from dask_zarrops.config import Settings
 from dask_zarrops.frontends.graph.choosing.decisions import Decisions
@@ -31,10 +31,13 @@ from dask_zarrops.frontends.graph.tasks import (
     layer_of,
     outcome_of,
 )
+from dask_zarrops.frontends.graph.tracing.lineage import Lineage
 from dask_zarrops.frontends.graph.tracing.tracer import Tracer
 from dask_zarrops.frontends.graph.vocabulary import user_word
 from dask_zarrops.planner.costs.comparison import (
+    Crop,
     StockGraph,
+    are_crops_worth_planning,
     is_worth_planning,
     is_worth_staging,
     reason_not_to_call,
@@ -45,7 +48,7 @@ from dask_zarrops.planner.cropping import cropped
 from dask_zarrops.planner.operands import operand_keys
 from dask_zarrops.planner.sharing import SharedScan, connected
 from dask_zarrops.storage.backends.places import Overlap
-from dask_zarrops.storage.grid import whole
+from dask_zarrops.storage.grid import cell_total, whole
 
 _VERY_THIN = 64
 """To look at this many of stock's tasks takes about as long as stock does to read a chunk."""
@@ -174,9 +177,11 @@ class _Chooser:
     def _check_worth_tracing(self, name: str) -> None:
         """Tracing looks at every task, so first see whether there is anything to gain."""
         layers, source = self._graph.layers, self._matches[name].source
-        declared = layers[source].collection_annotations or {}
-        values = prod(declared.get("shape", ()))
-        size = values * np.dtype(declared.get("dtype")).itemsize
+        values, size = _declared_size(layers[source])
+        if source in self._costly_crops:
+            raise Unfusable(
+                "it is one of many small crops, whose scans would each decode the same chunks"
+            )
         if not is_worth_staging(stages := self._stages[name], size, self._decisions.settings):
             raise Unfusable(f"each step would be computed again for each of {stages} reductions")
         upstream = ancestors(self._needs, [source]) & layers.keys()
@@ -197,6 +202,25 @@ class _Chooser:
                 raise Unfusable("it is so small that its blocks are kept, not read again")
         elif not self._explains:
             raise Unfusable("another consumer needs its blocks")
+
+    @cached_property
+    def _costly_crops(self) -> set[str]:
+        """The slices of a read that are reduced, where there are too many of them to pay."""
+        layers, by_read = self._graph.layers, defaultdict(set)
+        for match in self._matches.values():
+            below = self._needs.get(match.source, ())
+            if str(match.source).startswith("getitem-") and len(below) == 1:
+                by_read[min(below)].add(match.source)
+        costly = set()
+        for read, names in by_read.items():
+            lineage = outcome_of(partial(self._tracer.trace, read)) if len(names) > 1 else None
+            if isinstance(lineage, Lineage) and len(arrays := lineage.view.stored) == 1:
+                crops = [Crop(len(layers[name]), _declared_size(layers[name])[1]) for name in names]
+                layout = arrays[0].layout
+                chunks = cell_total(whole(layout.shape), layout.chunk_shape)
+                if not are_crops_worth_planning(crops, layout.chunk_bytes, chunks):
+                    costly |= names
+        return costly
 
     def _rounded_in_two_ways(self, running: dict[str, set[str]]) -> set[str]:
         """Return the layers that run, and that a fusion would compute again with other rounding.
@@ -297,6 +321,13 @@ class _Chooser:
             ancestors(running, operands) | self._decisions.rereads.keys()
         ).isdisjoint(names)
         return StockGraph(listed + firsts, max(map(self._shares.__getitem__, names)), holds_blocks)
+
+
+def _declared_size(layer: Layer) -> tuple[float, float]:
+    """Return its number of values, and their bytes."""
+    declared = layer.collection_annotations or {}
+    values = prod(declared.get("shape", ()))
+    return values, values * np.dtype(declared.get("dtype")).itemsize
 
 
 def _only_computes(graph: HighLevelGraph, decisions: Decisions, name: str) -> bool:
