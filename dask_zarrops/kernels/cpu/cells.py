@@ -107,7 +107,7 @@ def _with_long_rows(batch: Batch) -> Batch:
     targets, shape = batch.targets, batch.shape
     if batch.groups or batch.size < max(_MIN_VALUES, 4 * SHORT_ROW * targets.size):
         return batch
-    if shape[-1] >= SHORT_ROW:
+    if next(length for length in reversed(shape) if length > 1) >= SHORT_ROW:
         return batch
     layout, reduced = _layout(shape, targets.shape, targets.tile), batch.reduced
     if layout and layout.length >= SHORT_ROW:
