@@ -185,15 +185,16 @@ class _Pull:
         inputs = {
             given.token: self.input(given.indexed(inside), given.token) for given in segment.inputs
         }
-        meter = self._reader.meter
+        # With `self` in the closure, a task that stops early would leave its buffers in a cycle.
+        reader = self._reader
 
         def evaluate() -> HostArray:
             values = {token: later() for token, later in inputs.items()}
             started = perf_counter()
-            expression = self._reader.lookups.rewritten(segment.expression)
+            expression = reader.lookups.rewritten(segment.expression)
             own = segment if expression is segment.expression else Segment(box, expression)
-            block = _evaluated(view, own, values, grid.shape_of(box), self._reader.strip_scale, out)
-            meter["kernel"] += perf_counter() - started
+            block = _evaluated(view, own, values, grid.shape_of(box), reader.strip_scale, out)
+            reader.meter["kernel"] += perf_counter() - started
             return block
 
         return evaluate

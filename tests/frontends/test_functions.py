@@ -1,5 +1,6 @@
 """A function that we do not know, between the read and a reduction."""
 
+import gc
 from collections import Counter
 
 import dask
@@ -10,6 +11,7 @@ import xarray as xr
 from hypothesis import strategies as st
 
 import dask_zarrops as zo
+from dask_zarrops.execute.fetching import Fetcher
 from tests.support.arrays import assert_same, noise, saved, stored_arrays
 from tests.support.chains import PIPELINE_STEPS, assert_fused_like_stock
 from tests.support.fuzzing import fuzzed
@@ -190,3 +192,14 @@ def test_one_that_may_touch_files_stays_a_task(x, tmp_path):
 
     (report,) = zo.explain(x.map_blocks(logged, dtype="i2").sum()).results
     assert report.reasons == ("sum: logged may read or write files, so it stays a task",)
+
+
+def test_a_scan_that_stops_at_an_undeclared_block_leaves_no_buffers_to_the_collector(x, plugin):
+    lazy = x.map_blocks(lambda block: block[:1], dtype=x.dtype).max()
+    gc.collect()
+    gc.disable()
+    try:
+        lazy.compute(scheduler="sync")
+        assert not any(type(held) is Fetcher for held in gc.get_objects())
+    finally:
+        gc.enable()
