@@ -43,25 +43,28 @@ KINDS = {
 """How each job's row begins, and what the chart calls it."""
 
 
-def speed_up(tables, start):
-    times = r"(?:\| [\d.]+ m?s )+"
-    (found,) = re.findall(rf"^\| {re.escape(start)}[^|]*{times}\| ([\d.]+)×", tables, re.M)
-    return found
+def speed_ups(tables, start):
+    """Ours over stock, as it is printed; and tuned Dask's, where the table has it."""
+    row = rf"^\| {re.escape(start)}[^|]*(?:\| [\d.]+ m?s ){{1,2}}\| ([\d.]+)×[^|]*\|(?: ([\d.]+)×)?"
+    ((ours, over_tuned),) = re.findall(row, tables, re.M)
+    return ours, float(ours) / float(over_tuned) if over_tuned else None
 
 
 def draw(tables, path):
     figure = Figure(figsize=(8, 6.4), dpi=110, layout="constrained")
     axes = figure.add_subplot()
     for kind, jobs in KINDS.items():
-        texts = [speed_up(tables, start) for start in jobs]
+        texts, tuned = zip(*(speed_ups(tables, start) for start in jobs))
         bars = axes.barh([*jobs.values()], [*map(float, texts)], label=kind)
         axes.bar_label(bars, [f"{text}×" for text in texts], padding=3)
+        if all(tuned):
+            axes.barh([*jobs.values()], tuned, height=0.3, color="black", label="tuned Dask")
     axes.axvline(1, color="black", linewidth=1)
     axes.margins(x=0.08, y=0.02)
     axes.invert_yaxis()
     axes.set_xlabel("speed with zo.enable(), over the same code without it")
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper right", ncols=len(KINDS), frameon=False)
+    figure.legend(loc="outside upper right", ncols=len(KINDS) + 1, fontsize=9, frameon=False)
     figure.savefig(path)
 
 

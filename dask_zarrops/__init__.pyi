@@ -22,6 +22,7 @@ from .api.stats.reductions import min as min
 from .api.stats.reductions import std as std
 from .api.stats.reductions import sum as sum
 from .api.stats.reductions import var as var
+from .api.stats.summaries.plate_summary import PlateSummary as PlateSummary
 from .api.stats.summaries.summarize import summarize as summarize
 from .api.stats.summaries.summary import Summary as Summary
 from .api.writing.copying import copy as copy

@@ -9,6 +9,10 @@ class SourceError(ZarropsError, ValueError):
     """The source is not an array that can be read."""
 
 
+class IsPlateError(SourceError):
+    """The source is an OME-Zarr plate, where one array was wanted."""
+
+
 class SourceNotFoundError(FileNotFoundError, SourceError):
     """There is no array at the path, or the process running the task cannot see it."""
 

@@ -55,7 +55,7 @@ def test_the_chart_finds_every_job_in_the_tables(tmp_path):
 
     tables = (ROOT / "docs/benchmarks.md").read_text()
     assert all(
-        float(chart.speed_up(tables, job)) > 1 for jobs in chart.KINDS.values() for job in jobs
+        float(chart.speed_ups(tables, job)[0]) > 1 for jobs in chart.KINDS.values() for job in jobs
     )
     chart.draw(tables, tmp_path / "speed.png")
 

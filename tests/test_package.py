@@ -29,7 +29,7 @@ LAYERS = [
     "write",
     "frontends",
     "api",
-    "cli",
+    "cli xarray",
 ]
 
 

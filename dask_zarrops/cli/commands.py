@@ -47,17 +47,19 @@ def _together(*decorators: _Decorator) -> _Decorator:
     return decorate
 
 
+_storage = click.option(
+    "--storage-option",
+    "storage",
+    type=parsing.pair,
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="For URLs, such as anon=true. May be repeated.",
+)
+
 _running = _together(
     click.option("--scheduler", metavar="ADDRESS", help="A running cluster, as tcp://host:8786."),
     click.option("--profile", is_flag=True, help="Show where the time went, on standard error."),
-    click.option(
-        "--storage-option",
-        "storage",
-        type=parsing.pair,
-        multiple=True,
-        metavar="NAME=VALUE",
-        help="For URLs, such as anon=true. May be repeated.",
-    ),
+    _storage,
 )
 
 _decode = click.option(
@@ -114,6 +116,18 @@ def main() -> None:
 
 
 @main.command()
+@click.argument("path")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+@_storage
+def info(**options: Any) -> None:
+    """List the arrays in a Zarr store or an HDF5, netCDF or TIFF file, without reading a chunk."""
+    parsing.check_source(options["path"])
+    from dask_zarrops.cli.info import describe
+
+    describe(**options)
+
+
+@main.command()
 @_statistic
 def histogram(**options: Any) -> None:
     """The histogram of a Zarr or HDF5 array, or of each channel of an OME-Zarr image."""
@@ -138,7 +152,10 @@ def histogram(**options: Any) -> None:
     help="Quantiles, from 0 to 1.",
 )
 def summarize(q: tuple[list[float], ...], **options: Any) -> None:
-    """Count, extremes, moments, exact quantiles, histogram and Otsu's threshold."""
+    """Count, extremes, moments, exact quantiles, histogram and Otsu's threshold.
+
+    An OME-Zarr plate gives a row for each well, field and channel, and the whole plate's figures.
+    """
     parsing.check_source(options["path"])
     from dask_zarrops.cli.statistics import report
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable
 from functools import cache
 from importlib import import_module
+from itertools import product
 from typing import Any
 
 import click
@@ -68,8 +69,8 @@ def _scan(path: str) -> None:
         file.create_dataset("raw/volume", data=_nuclei()[0], chunks=_CHUNKS, compression="gzip")
 
 
-def _image(path: str) -> None:
-    volume = _nuclei()[0]
+def _image(path: str, planes: slice = slice(None)) -> None:
+    volume = _nuclei()[0][planes]
     axes = [{"name": "c", "type": "channel"}, *({"name": n, "type": "space"} for n in _AXES)]
     level = {"path": "0", "coordinateTransformations": [{"type": "scale", "scale": [1.0] * 4}]}
     window = {"min": 0, "max": 65535, "start": 0, "end": 2000}
@@ -87,6 +88,24 @@ def _image(path: str) -> None:
         chunks=(1, *_CHUNKS),
         dimension_names=["c", *_AXES],
     )
+
+
+def _plate(path: str) -> None:
+    """Each field is two planes of the image."""
+    rows, columns = "AB", "12"
+    wells = [
+        {"path": f"{row}/{column}", "rowIndex": i, "columnIndex": j}
+        for (i, row), (j, column) in product(enumerate(rows), enumerate(columns))
+    ]
+    names = {"rows": [{"name": n} for n in rows], "columns": [{"name": n} for n in columns]}
+    plate: Any = {"version": "0.5", "plate": {**names, "wells": wells}}
+    root = zarr.create_group(path, attributes={"ome": plate})
+    for number, well in enumerate(wells):
+        fields = {"version": "0.5", "well": {"images": [{"path": "0"}, {"path": "1"}]}}
+        root.create_group(str(well["path"]), attributes={"ome": fields})
+        for field in range(2):
+            first = 4 * number + 2 * field
+            _image(f"{path}/{well['path']}/{field}", slice(first, first + 2))
 
 
 def _weather() -> Any:
@@ -157,6 +176,7 @@ EXAMPLES: dict[str, tuple[Callable[[str], None], str]] = {
     "labels.zarr": (_labels, "a label for each of them"),
     "scan.h5": (_scan, "that volume in HDF5, at raw/volume"),
     "image.ome.zarr": (_image, "an OME-Zarr image with two channels"),
+    "plate.ome.zarr": (_plate, "a plate of such images, in four wells"),
     "weather.zarr": (_weather_zarr, "three years of daily temperature maps, for xarray"),
     "weather.nc": (_weather_netcdf, "the same in netCDF-4"),
     "calls.vcz": (_calls, "genotypes in VCF-Zarr"),

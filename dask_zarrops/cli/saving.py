@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from dask_zarrops.api.stats.summaries.plate_summary import PlateSummary
 from dask_zarrops.api.stats.summaries.summary import Summary
 from dask_zarrops.cli.drawing import histograms_of
 from dask_zarrops.storage.backends.paths import locate_target
@@ -20,7 +21,7 @@ def check_file(path: str) -> None:
 
 
 def check_output(path: str, overwrite: bool, storage_options: Any) -> None:
-    if _is_csv(path):
+    if is_csv(path):
         check_file(path)
     else:
         from dask_zarrops.write.commit.new import holds_zarr
@@ -32,7 +33,7 @@ def save(
     summary: Summary, fields: dict[str, Any], path: str, overwrite: bool, storage_options: Any
 ) -> None:
     """``fields`` is what ``--json`` prints. In Zarr, the counts are the array and it is the attributes."""
-    if not _is_csv(path):
+    if not is_csv(path):
         from dask_zarrops.api.writing.to_zarr import to_zarr
 
         attributes = {
@@ -49,11 +50,25 @@ def save(
         )
         return
     rows = _statistic_rows(summary) if "quantiles" in fields else _bin_rows(summary)
+    _write_csv(path, rows)
+
+
+def save_plate(summary: PlateSummary, path: str) -> None:
+    """Each row ends with its channel's window for the whole plate."""
+    table, windows = summary.table, summary.windows
+    columns = (
+        map(_as_text, c.tolist()) if c.dtype.kind == "U" else c.tolist() for c in table.values()
+    )
+    rows = ([*row, *windows[name]] for row, name in zip(zip(*columns), table["channel"]))
+    _write_csv(path, [[*table, "plate window low", "plate window high"], *rows])
+
+
+def _write_csv(path: str, rows: list[list[Any]]) -> None:
     with open(path, "w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows(rows)
 
 
-def _is_csv(path: str) -> bool:
+def is_csv(path: str) -> bool:
     return path.lower().endswith(".csv")
 
 

@@ -9,12 +9,14 @@ import click
 import numpy as np
 
 from dask_zarrops.api.stats.operands import Operands
-from dask_zarrops.api.stats.summaries.summarize import lazy_summary
+from dask_zarrops.api.stats.summaries.plate_summary import PlateSummary
+from dask_zarrops.api.stats.summaries.plates import Plate
+from dask_zarrops.api.stats.summaries.summarize import lazy_plate_summary, lazy_summary
 from dask_zarrops.api.stats.summaries.summary import Summary
 from dask_zarrops.cli import drawing, parsing, saving
 from dask_zarrops.cli.running import scheduled, watched
 from dask_zarrops.config import current_settings
-from dask_zarrops.errors import TargetError
+from dask_zarrops.errors import IsPlateError, TargetError
 from dask_zarrops.frontends.opening import open_numbers
 from dask_zarrops.storage.backends.paths import locate_target
 from dask_zarrops.storage.backends.places import Overlap
@@ -55,13 +57,22 @@ def report(
     """With no ``q``, only the histogram is reported."""
     options = parsing.storage_options(storage)
     axes = [name for names in axis for name in names] if axis else None
-    operands = Operands.of(
-        [open_numbers(path, current_settings(), options, decode)], axes, region, ignore
-    )
-    source = operands.first
+    try:
+        opened = open_numbers(path, current_settings(), options, decode)
+    except IsPlateError:
+        if q is None or axes:
+            raise
+        plate = Plate.at(path, current_settings(), region, decode, options)
+        (source,) = plate.sources.columns
+        lazy = lazy_plate_summary(plate, ignore, q, bins, limits)
+        if output and not saving.is_csv(output):
+            raise click.UsageError("for a plate, --output must end in .csv") from None
+    else:
+        operands = Operands.of([opened], axes, region, ignore)
+        source = operands.first
+        wanted = q if q is not None else _WINDOW_QUANTILES if source.channels else ()
+        lazy = lazy_summary(operands, wanted, bins, limits, exact_otsu=q is not None)
     arrays = source.view.stored if source.view else []
-    wanted = q if q is not None else _WINDOW_QUANTILES if source.channels else ()
-    lazy = lazy_summary(operands, wanted, bins, limits, exact_otsu=q is not None)
     output, plot = (name and os.path.expanduser(name) for name in (output, plot))
     if output:
         saving.check_output(output, overwrite, options)
@@ -82,7 +93,9 @@ def report(
         scheduled(scheduler),
         watched("reading", prod(source.shape) * source.dtype.itemsize, profile),
     ):
-        summary: Summary = lazy.compute()
+        summary = lazy.compute()
+    if isinstance(summary, PlateSummary):
+        return _report_plate(summary, path, as_json, output, plot)
     fields = summary.to_dict() if q is not None else _histogram_fields(summary)
     name = arrays[0].location.label if arrays else ""
     click.echo(
@@ -103,6 +116,19 @@ def report(
         )
     if output:
         saving.save(summary, fields, output, overwrite, options)
+
+
+def _report_plate(
+    summary: PlateSummary, path: str, as_json: bool, output: str | None, plot: str | None
+) -> None:
+    if as_json:
+        click.echo(json.dumps(summary.to_dict(), allow_nan=False))
+    else:  # A table that is saved is shortened on the screen.
+        click.echo(summary.text(is_whole=not output))
+    if plot:
+        drawing.save_plot(summary.plate, os.path.basename(path.rstrip("/")), plot)
+    if output:
+        saving.save_plate(summary, output)
 
 
 def _histogram_fields(summary: Summary) -> dict[str, Any]:

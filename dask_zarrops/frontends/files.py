@@ -1,7 +1,8 @@
 """Telling a file's format, and finding the arrays in one that is not Zarr."""
 
 import os
-from typing import Any
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 from dask_zarrops.config import Settings
 from dask_zarrops.errors import SourceError, SourceNotFoundError
@@ -17,8 +18,22 @@ from dask_zarrops.storage.tiff import tiff_hierarchy
 _TIFF = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
 
 
-def file_hierarchy(source: object, settings: Settings, must_be_array: bool) -> Hierarchy | None:
-    """Return what a path stands for, if it runs into an HDF5, netCDF or TIFF file."""
+class FileKind(Enum):
+    HDF5 = auto()
+    """Or netCDF-4."""
+    NETCDF_3 = auto()
+    TIFF = auto()
+
+
+class InFile(NamedTuple):
+    kind: FileKind
+    path: str
+    name: str
+    """What is left of the source's path after the file's."""
+
+
+def file_at(source: object) -> InFile | None:
+    """Return the file that a path runs into, if that is of a kind that can be read."""
     full = local_path(source) if isinstance(source, str | os.PathLike) else None
     if not (full and (split := split_at_file(full))):
         return None
@@ -26,13 +41,25 @@ def file_hierarchy(source: object, settings: Settings, must_be_array: bool) -> H
     with open(path, "rb") as file:
         signature = file.read(4)
     if signature in _TIFF:
-        if name:
-            raise SourceError(f"{path} is a TIFF file, which has no member {name!r}")
-        return tiff_hierarchy(path)
+        return InFile(FileKind.TIFF, path, name)
     if signature in NETCDF_3:
+        return InFile(FileKind.NETCDF_3, path, name)
+    return InFile(FileKind.HDF5, path, name) if is_hdf5(path) else None
+
+
+def file_hierarchy(source: object, settings: Settings, must_be_array: bool) -> Hierarchy | None:
+    """Return what a path stands for, if it runs into an HDF5, netCDF or TIFF file."""
+    if (file := file_at(source)) is None:
+        return None
+    kind, path, name = file
+    if kind is FileKind.HDF5:
+        return hdf5_hierarchy(path, name, must_be_array)
+    if kind is FileKind.NETCDF_3:
         with opened_raw(path) as dataset:  # xarray opens it again for the tasks.
             return _in_netcdf_3(dataset, path, name, settings, must_be_array)
-    return hdf5_hierarchy(path, name, must_be_array) if is_hdf5(path) else None
+    if name:
+        raise SourceError(f"{path} is a TIFF file, which has no member {name!r}")
+    return tiff_hierarchy(path)
 
 
 def _in_netcdf_3(

@@ -242,14 +242,13 @@ def open_source(
     x: Any, settings: Settings, storage_options: Options = None, to_write: bool = False
 ) -> Opened:
     """What is opened ``to_write`` is never an image, of which only one level would be written."""
+    if isinstance(x, Found):
+        return _in_zarr(x.location.label, x, settings, storage_options)
     if in_file := file_hierarchy(x, settings, must_be_array=True):
         return _in_file(in_file, settings)
     if isinstance(x, zarr.Array | zarr.Group) or is_place(x):
         found = (find_node if to_write else find_array)(x, storage_options)
-        source = _stored(x, found, settings, storage_options)
-        packing = Packed.at(found.location, found.node)
-        source = replace(source, attributes=found.node.attributes)
-        return replace(source, packing=packing if packing.attributes else None)
+        return _in_zarr(x, found, settings, storage_options)
     if xarray := sys.modules.get("xarray"):
         if isinstance(x, xarray.DataArray | xarray.Variable):
             # An array that xarray has not loaded would be read whole by asking for its data.
@@ -280,6 +279,16 @@ def open_source(
         else settings.batch_bytes * (32 if on_device(x) else 1)
     )
     return Opened(settings, array=resident_array(x, block_bytes), is_resident=True)
+
+
+def _in_zarr(x: Any, found: Found, settings: Settings, storage_options: Options) -> Opened:
+    source, packing = (
+        _stored(x, found, settings, storage_options),
+        Packed.at(found.location, found.node),
+    )
+    return replace(
+        source, attributes=found.node.attributes, packing=packing if packing.attributes else None
+    )
 
 
 def _in_file(found: Hierarchy, settings: Settings) -> Opened:

@@ -6,14 +6,14 @@ from typing import Any
 
 import zarr
 
-from dask_zarrops.errors import ChunkError, SourceError, SourceNotFoundError
+from dask_zarrops.errors import ChunkError, IsPlateError, SourceError, SourceNotFoundError
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.location import RECORD, WORK_AREA, Location
 from dask_zarrops.storage.backends.paths import locate
 from dask_zarrops.storage.metadata.layout import IrregularGridError, layout_of
 from dask_zarrops.storage.metadata.listed import listed_node
 from dask_zarrops.storage.metadata.nodes import Node, members, node_of, read_node
-from dask_zarrops.storage.metadata.ome import COLLECTION, Image, image_in, ome_in
+from dask_zarrops.storage.metadata.ome import COLLECTION, Image, image_in, listed_paths, ome_in
 
 _MAX_LISTED = 20
 _ABSENT_IS_FILL = "array.read_missing_chunks"
@@ -49,32 +49,53 @@ def find_node(place: Any, storage_options: dict[str, Any] | None = None, pin: bo
         absent_is_fill = getattr(place.config, "read_missing_chunks", True)
         return Found(locate(place.store_path, pin=pin), node_of(place), None, absent_is_fill)
     location = locate(place.store_path if isinstance(place, zarr.Group) else place, storage_options)
-    return _node_at(location)
+    return node_at(location)
 
 
 def find_array(place: Any, storage_options: dict[str, Any] | None = None) -> Found:
     """An array, or the full-resolution level of an OME-Zarr image."""
-    found = find_node(place, storage_options)
+    return array_at(find_node(place, storage_options))
+
+
+def array_at(found: Found) -> Found:
     if found.node.is_array:
         return found
+    _refuse_plates_and_wells(found)
     group = _first_image(found) or found
     if image := image_in(group.node.attributes, group.location.label):
-        level = _node_at(group.location.child(image.levels[0]))
+        level = node_at(group.location.child(image.levels[0]))
         if level.node.is_array:
             return Found(level.location, level.node, image)
     raise not_an_array(found.location.label, _arrays_in(found.location))
 
 
 def not_an_array(label: str, arrays: list[str]) -> SourceError:
-    more = f" and {len(arrays) - _MAX_LISTED} more" if len(arrays) > _MAX_LISTED else ""
+    more = (
+        f" and {len(arrays) - _MAX_LISTED} more, which `zarrops info` lists"
+        if len(arrays) > _MAX_LISTED
+        else ""
+    )
     hint = f"; add one of its arrays to the path: {', '.join(arrays[:_MAX_LISTED])}{more}"
     return SourceError(f"{label} is a group, not an array{hint if arrays else ''}")
+
+
+def _refuse_plates_and_wells(group: Found) -> None:
+    label, attributes = group.location.label, group.node.attributes
+    if (wells := listed_paths(attributes, "plate", label)) is not None:
+        raise IsPlateError(
+            f"{label} is a plate, which only summarize takes whole; for one image, add its well "
+            f"and its field to the path, as in /{next(iter(wells), 'A/1')}/0"
+        )
+    if fields := listed_paths(attributes, "well", label):
+        raise SourceError(
+            f"{label} is a well; add one of its fields to the path: {', '.join(fields)}"
+        )
 
 
 def _first_image(root: Found) -> Found | None:
     """If the group is what bioformats2raw makes of a file, which may have held several images."""
     ome = ome_in(root.node.attributes)
-    if COLLECTION not in ome or ome.keys() & {"plate", "multiscales"}:
+    if COLLECTION not in ome or "multiscales" in ome:
         return None
     listing = read_node(root.location.child("OME"))
     paths = ome_in(listing.attributes).get("series") if listing else None
@@ -86,10 +107,10 @@ def _first_image(root: Found) -> Found | None:
             f"add its name to the path, as in /{paths[1]}",
             stacklevel=2,
         )
-    return _node_at(root.location.child(str(paths[0]))) if paths else None
+    return node_at(root.location.child(str(paths[0]))) if paths else None
 
 
-def _node_at(location: Location) -> Found:
+def node_at(location: Location) -> Found:
     node = read_node(location)
     if node is not None:
         return Found(location, node)

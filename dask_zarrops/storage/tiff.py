@@ -1,7 +1,8 @@
 """A TIFF file's first image, as tifffile reads it."""
 
 import weakref
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from importlib import import_module
 from typing import Any
@@ -53,7 +54,7 @@ class _Image:
 
     @cached_property
     def file(self) -> Any:
-        file = import_module("tifffile").TiffFile(self._path)
+        file = opened_tiff(self._path)
         weakref.finalize(self, file.close)
         return file
 
@@ -62,13 +63,26 @@ class _Image:
         return zarr.open_array(_WithRanges(self.file.aszarr(series=0, level=0)), mode="r")
 
 
-def tiff_hierarchy(path: str) -> Hierarchy:
-    image, found = _Image(path), Hierarchy(Container.TIFF)
+@contextmanager
+def _naming_errors(path: str) -> Iterator[None]:
     try:
-        array, file = image.array, image.file
+        yield
+    except SourceError:
+        raise
     except Exception as error:  # tifffile has many ways to reject a file.
         cause = "install the tiff extra" if isinstance(error, ImportError) else repr(error)
         raise SourceError(f"cannot read the TIFF file {path}: {cause}") from error
+
+
+def opened_tiff(path: str) -> Any:
+    with _naming_errors(path):
+        return import_module("tifffile").TiffFile(path)
+
+
+def tiff_hierarchy(path: str) -> Hierarchy:
+    image, found = _Image(path), Hierarchy(Container.TIFF)
+    with _naming_errors(path):
+        array, file = image.array, image.file
     shape, dtype, series = array.shape, native(array.dtype), file.series[0]
     chunks = grid.grown(array.chunks, shape, dtype, _CHUNK_BYTES)
     layout = layout_in_blocks(shape, dtype, chunks)

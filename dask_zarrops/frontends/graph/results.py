@@ -9,7 +9,7 @@ import dask
 import dask.array as da
 import numpy as np
 from dask._expr import Expr
-from dask._task_spec import Alias
+from dask._task_spec import Alias, Task, TaskRef
 from dask.array.core import Array, finalize
 from dask.array.optimization import optimize as stock_optimize
 from dask.base import collections_to_expr, is_dask_collection, tokenize
@@ -128,6 +128,30 @@ def lazy_array(
     return as_users_array(
         kind(graph, name, tuple(chunks), meta=np.empty((0,) * len(chunks), dtype))
     )
+
+
+def field_array(result: Delayed, field: str, shape: Sequence[int], dtype: DType) -> Array:
+    """Return an attribute of a lazy result, as an array of one block."""
+    name = f"zarr-{field}-{tokenize(result.key, field)}"
+    key = (name, *[0] * len(shape))
+    tasks = {key: Task(key, _field_of, TaskRef(result.key), field, dtype)}
+    graph = HighLevelGraph.from_collections(name, tasks, [result])
+    return lazy_array(graph, name, [(length,) for length in shape], dtype)
+
+
+def _field_of(result: object, field: str, dtype: DType) -> Any:
+    return np.asarray(getattr(result, field), dtype)
+
+
+def made_from(
+    word: str, function: Callable[..., Any], results: Sequence[Delayed], settings: Settings
+) -> Delayed:
+    """Return a function of some lazy results, which share their reads even while the plugin is off."""
+    name = f"zarr-{word}-{tokenize(function, [result.key for result in results])}"
+    task = Task(name, function, *(TaskRef(result.key) for result in results))
+    graph = HighLevelGraph.from_collections(name, {name: task}, results)
+    is_hooked = isinstance(Array.__dask_optimize__, Hook)
+    return ArrayDelayed(name, graph if is_hooked else fused(graph, [name], settings))
 
 
 def as_users_array(array: Array) -> Array:

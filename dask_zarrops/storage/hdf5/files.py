@@ -78,6 +78,11 @@ def stored_name(file: Any, name: str) -> str:
     return name if linked(file, renamed) is None else renamed
 
 
+def netcdf_name(name: str) -> str:
+    """The reverse of ``stored_name``."""
+    return name.replace(_RENAMED, "")
+
+
 def filters_of(dataset: Any) -> list[Filter]:
     properties = dataset.id.get_create_plist()
     return [Filter(*properties.get_filter(i)) for i in range(properties.get_nfilters())]

@@ -1,7 +1,7 @@
 """What an OME-Zarr image's attributes say (versions 0.4 to 0.6)."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from dask_zarrops.errors import SourceError
 from dask_zarrops.storage.metadata.nodes import Document
@@ -62,3 +62,23 @@ def _axes_of(pyramid: Document) -> list[Any]:
     output = pyramid["datasets"][0]["coordinateTransformations"][0]["output"]
     systems = {system["name"]: system["axes"] for system in pyramid["coordinateSystems"]}
     return list(systems[output["name"] if isinstance(output, dict) else output])
+
+
+def listed_paths(
+    attributes: Document, kind: Literal["plate", "well"], label: str
+) -> list[str] | None:
+    """Return the paths of a plate's wells, or of a well's images. None if the group is of another kind."""
+    ome = ome_in(attributes)
+    if kind not in ome:
+        return None
+    try:
+        paths = [
+            str(entry["path"]) for entry in ome[kind]["wells" if kind == "plate" else "images"]
+        ]
+    except (LookupError, TypeError) as error:
+        raise SourceError(
+            f"{label} has incomplete OME-Zarr metadata for a {kind} ({error!r})"
+        ) from None
+    if outside := [path for path in paths if {"", ".", ".."} & set(path.split("/"))]:
+        raise SourceError(f"{label} lists {outside[0]!r}, which is not a path within the {kind}")
+    return list(dict.fromkeys(paths))

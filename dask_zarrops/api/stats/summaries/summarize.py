@@ -10,10 +10,12 @@ from dask.utils import format_bytes
 from dask_zarrops.api.stats.histograms import dimension_for
 from dask_zarrops.api.stats.lazy import LazyResult
 from dask_zarrops.api.stats.operands import Operands
+from dask_zarrops.api.stats.summaries.plates import Plate
 from dask_zarrops.api.stats.summaries.summarizing import MAX_DRAWN_BINS, CellSummaries, Summarizing
 from dask_zarrops.api.stats.summaries.summary import PlottableHistogram, Summary
 from dask_zarrops.config import current_settings
-from dask_zarrops.errors import LimitError
+from dask_zarrops.errors import IsPlateError, LimitError
+from dask_zarrops.frontends.graph.results import made_from
 from dask_zarrops.frontends.opening import Axis, Options, open_numbers
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.reducers.base import Result, Statistic
@@ -51,7 +53,7 @@ def summarize(
     Returns
     -------
     dask.delayed.Delayed
-        Of a :class:`Summary`.
+        Of a :class:`Summary`; or for an OME-Zarr plate, of a :class:`PlateSummary`.
 
     Examples
     --------
@@ -59,9 +61,23 @@ def summarize(
     >>> summary.count, summary.missing, summary.mean, summary.quantiles
     (3, 1, 4.0, array([2.]))
     """
-    source = open_numbers(x, current_settings(), storage_options, decode)
+    try:
+        source = open_numbers(x, current_settings(), storage_options, decode)
+    except IsPlateError:
+        if axis is not None or where is not None:
+            raise ValueError(
+                "a plate is summarised by field and channel; for axis or where, name one field"
+            ) from None
+        plate = Plate.at(x, current_settings(), region, decode, storage_options)
+        return lazy_plate_summary(plate, ignore, q, bins, range)
     operands = Operands.of([source], axis, region, ignore, storage_options, where=where)
     return lazy_summary(operands, q, bins, range)
+
+
+def lazy_plate_summary(plate: Plate, ignore: object, q: Any, bins: Any, limits: Any) -> Delayed:
+    each, overall = (plate.operands(kept, ignore) for kept in ((0, 1), (1,)))
+    summaries = [lazy_summary(operands, q, bins, limits) for operands in (each, overall)]
+    return made_from("plate", plate.finish(), summaries, each.first.settings)
 
 
 def lazy_summary(

@@ -193,9 +193,9 @@ class Summary:
         counts, edges = self.histogram.to_numpy()
         return {
             "version": FORMAT_VERSION,
-            **{name: _plain(getattr(self, name)) for name in names.split()},
-            "histogram": {"counts": _plain(counts), "edges": _plain(edges)},
-            "channels": _plain(self.channels),
+            **{name: as_json(getattr(self, name)) for name in names.split()},
+            "histogram": {"counts": as_json(counts), "edges": as_json(edges)},
+            "channels": as_json(self.channels),
         }
 
     def statistics(self) -> list[tuple[str, Any]]:
@@ -227,11 +227,11 @@ def drawn_histogram(summary: Summary) -> PlottableHistogram:
     return summary._whole_bins or summary.histogram
 
 
-def _plain(value: Any) -> Any:
+def as_json(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         value = (value.astype(float) if value.dtype.kind == "f" else value).tolist()
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [as_json(item) for item in value]
     if isinstance(value, float) and (isnan(value) or isinf(value)):
         return None if isnan(value) else "Infinity" if value > 0 else "-Infinity"
     return value
