@@ -1,21 +1,26 @@
 """``explain``: what the plugin would do with some results, without running anything."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from math import isnan, prod
 from typing import Any
 
+import numpy as np
 from dask.base import unpack_collections
 from dask.core import flatten
-from dask.highlevelgraph import HighLevelGraph
-from dask.utils import format_bytes
+from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph, Layer
 
 from dask_zarrops.api.plugin import bypassing_mode, is_enabled
+from dask_zarrops.api.reports import NO_REDUCTION, Explanation, ResultReport, ScanReport
 from dask_zarrops.config import current_settings
 from dask_zarrops.execute.scans.graph import OutputLayer
+from dask_zarrops.frontends.graph.choosing.decisions import Decisions
+from dask_zarrops.frontends.graph.inspecting.finished import ours_in, was_optimised
 from dask_zarrops.frontends.graph.layers.reads import may_read_zarr
 from dask_zarrops.frontends.graph.rewriting.draft import Change
 from dask_zarrops.frontends.graph.rewriting.rules import Rewrite, rewritten
-from dask_zarrops.frontends.graph.tasks import ancestors, layer_of
+from dask_zarrops.frontends.graph.tasks import ancestors, layer_of, unknown
 from dask_zarrops.frontends.graph.vocabulary import (
     advice_for,
     some_of,
@@ -25,114 +30,15 @@ from dask_zarrops.frontends.graph.vocabulary import (
 )
 from dask_zarrops.plan.aggregations import Aggregation
 from dask_zarrops.planner.costs.footprint import task_bytes
-from dask_zarrops.planner.requests import Request
+from dask_zarrops.planner.requests import Request, Scan
 from dask_zarrops.planner.sharing import SharedScan
-from dask_zarrops.tables import html_table, printable, text_table
 from dask_zarrops.write.graph import WriteLayer
 from dask_zarrops.write.relayout import RelayoutNote
 
-_LARGE_BYTES = 1 << 20
-_NO_REDUCTION = "it has no reduction"
-_AGAIN = "the source is read a second time afterwards, so that its blocks need not be kept"
-
-
-@dataclass(frozen=True)
-class ScanReport:
-    label: str
-    source: str
-    steps: tuple[str, ...]
-    passes: int
-    """The most that it may take."""
-    shared_with: int
-    """Other reductions answered by the same read."""
-    chunks: int
-    bytes_to_read: int
-    """Decoded, in one pass."""
-    bytes_per_task: int
-    """With the states of all the reductions that share the read."""
-    kept_shape: tuple[int, ...] = ()
-    scratch_bytes: int = 0
-    """What a change of layout saves and loads again."""
-
-    def rows(self) -> list[list[str]]:
-        passes = "one pass" if self.passes == 1 else f"up to {self.passes} passes"
-        shared = f", shared with {self.shared_with} more" if self.shared_with else ""
-        cells = f", for each of {' × '.join(f'{n:,}' for n in self.kept_shape)} positions"
-        return [
-            ["fused", f"{self.label} of {self.source}" + cells * bool(self.kept_shape)],
-            *([["steps", ", ".join(self.steps)]] if self.steps else []),
-            [
-                "reads",
-                f"{self.chunks:,} chunks, {format_bytes(self.bytes_to_read)}, in {passes}{shared}",
-            ],
-            *([["scratch", _scratch_text(self.scratch_bytes)]] if self.scratch_bytes else []),
-            ["memory", f"about {format_bytes(self.bytes_per_task)} per task"],
-        ]
-
-
-def _scratch_text(size: int) -> str:
-    return f"{format_bytes(size)}, written and read once to change the layout"
-
-
-@dataclass(frozen=True)
-class ResultReport:
-    name: str
-    scans: tuple[ScanReport, ...]
-    reasons: tuple[str, ...]
-    """Why parts of it are not fused."""
-    tasks_before: int
-    tasks_after: int
-    on_device: bool = False
-    """Whether CuPy blocks go to this package's kernels."""
-    result_bytes: int = 0
-    """Of the result itself, if that is known."""
-    coarsenings: tuple[str, ...] = ()
-    blocks_read: tuple[str, ...] = ()
-    """The arrays whose blocks come from this package's reader, with the steps that are folded in."""
-    reads_again: bool = False
-    """Whether a source is read a second time, where stock would keep its blocks."""
-    stores: tuple[str, ...] = ()
-    """The targets of ``da.store`` that this package's tasks write."""
-
-    @property
-    def fused(self) -> bool:
-        return bool(self.scans or self.coarsenings) or self.on_device
-
-    def rows(self) -> list[list[str]]:
-        size = f"{format_bytes(self.result_bytes)}, held twice while compute joins its blocks"
-        read, has_gained = some_of(self.blocks_read, "; "), self.blocks_read or self.stores
-        return [
-            ["result", self.name],
-            *(row for scan in self.scans for row in scan.rows()),
-            *([["fused", "CuPy blocks, each reduced on its device"]] if self.on_device else []),
-            *(["fused", text] for text in self.coarsenings),
-            *([["again", _AGAIN]] if self.reads_again else []),
-            *([["blocks", f"our reader gives {read}"]] if read else []),
-            *([["writes", some_of(self.stores, "; ")]] if self.stores else []),
-            *(
-                ["not fused", text]
-                for text in self.reasons
-                if text != _NO_REDUCTION or not has_gained
-            ),
-            *([["size", size]] if self.scans and self.result_bytes >= _LARGE_BYTES else []),
-            ["tasks", f"{self.tasks_before:,} before, {self.tasks_after:,} after"],
-        ]
-
-
-@dataclass(frozen=True, repr=False)
-class Explanation:
-    results: tuple[ResultReport, ...]
-    note: str = ""
-
-    def __repr__(self) -> str:
-        tables = [text_table(result.rows(), align="<") for result in self.results]
-        return "\n\n".join(filter(None, [*tables, printable(self.note)]))
-
-    def _repr_html_(self) -> str:
-        tables = [result.rows() for result in self.results]
-        if self.note:
-            tables.append([["note", self.note]])
-        return "".join(html_table(rows, align="left") for rows in tables)
+_TOO_LATE = (
+    "Dask fixed its graph when it was made, and nothing in that is ours; "
+    "the plugin has to be on before a call such as to_zarr(compute=False)"
+)
 
 
 def explain(*collections: Any) -> Explanation:
@@ -166,7 +72,11 @@ def explain(*collections: Any) -> Explanation:
     after, scans = rewrite.draft.finished(), rewrite.scans
     by_output = {name: report for scan in scans for name, report in _scan_reports(scan).items()}
     reports = (
-        replace(_report(own, k, after, rewrite, by_output), result_bytes=_size_of(collection))
+        replace(
+            _report(own, k, after, rewrite, by_output),
+            name=_name_of(collection),
+            result_bytes=_size_of(collection),
+        )
         for own, k, collection in zip(graphs, keys, found)
     )
     needs_hook = after is not graph
@@ -181,6 +91,20 @@ def _graph_of(collection: Any) -> HighLevelGraph:
     if isinstance(graph, HighLevelGraph):
         return graph
     return HighLevelGraph.from_collections(f"graph-{id(collection)}", graph)
+
+
+def _name_of(collection: Any) -> str:
+    """Return an xarray object's variables, or else say what kind of result it is."""
+    if isinstance(collection, Delayed):
+        return "a delayed result"
+    if hasattr(collection, "data_vars"):
+        return some_of(map(str, collection.data_vars))
+    if hasattr(collection, "dims") and getattr(collection, "name", None) is not None:
+        return str(collection.name)
+    if not hasattr(collection, "dtype"):
+        return type(collection).__name__
+    shape = " × ".join("?" if isnan(length) else f"{length:,}" for length in collection.shape)
+    return f"{shape or 'one'} {collection.dtype}"
 
 
 def _size_of(collection: Any) -> int:
@@ -222,16 +146,24 @@ def _report(
         for name in live
         if name in decisions.reasons
         and not noted[name]
+        and not _only_follows_a_refusal(name, decisions)
         and not _reduces_only_small_things(name, after, live, by_output)
     ]
     reasons += advice_for(
         name for name in live if not str(name).startswith("zarr-") and name not in by_output
     )
     on_device = any(name in decisions.fusions and name not in by_output for name in live)
+    finished = [before.layers[name] for name in live if was_optimised(name, before.layers[name])]
+    earlier_scans, earlier_views = ours_in(finished)
+    for scan, requests in earlier_scans:
+        reports |= {id(report): report for report in _reports_of(scan, requests)}
+    notes[Change.READ] += tuple(source_text(view.inputs) for view in earlier_views)
+    if finished and not (earlier_scans or earlier_views):
+        reasons.append(_TOO_LATE)
     if not (reports or writes or reasons or on_device or notes[Change.COARSENED]):
         reasons = [_reason_for_no_change({type(before.layers[name]) for name in own_before})]
     return ResultReport(
-        name=user_word(keys[0][0] if isinstance(keys[0], tuple) else keys[0]) if keys else "empty",
+        name="",
         scans=(*reports.values(), *map(_write_report, writes)),
         reasons=tuple(dict.fromkeys([*reasons, *notes[Change.DECLINED]])),
         tasks_before=sum(len(before.layers[name]) for name in own_before),
@@ -241,7 +173,21 @@ def _report(
         blocks_read=notes[Change.READ],
         reads_again=not decisions.rereads.keys().isdisjoint(live),
         stores=notes[Change.WRITTEN],
+        unfused_bytes=sum(_bytes_read_by(before.layers[name]) for name in live),
     )
+
+
+def _only_follows_a_refusal(name: str, decisions: Decisions) -> bool:
+    """Whether all that stops a reduction is an earlier one, which has a reason of its own."""
+    earlier = (ancestors(decisions.dependencies, [name]) - {name}) & decisions.reasons.keys()
+    return any(decisions.reasons[name].startswith(str(unknown(other))) for other in earlier)
+
+
+def _bytes_read_by(layer: Layer) -> int:
+    declared = layer.collection_annotations
+    if not (declared and may_read_zarr(layer)):
+        return 0
+    return prod(declared["shape"]) * np.dtype(declared["dtype"]).itemsize
 
 
 def _reason_for_no_change(layer_types: set[type]) -> str:
@@ -249,7 +195,7 @@ def _reason_for_no_change(layer_types: set[type]) -> str:
         return "its source is not made of Zarr arrays alone, so it is reduced block by block"
     if WriteLayer in layer_types:
         return "it is a write of this package's, which needs no change of layout"
-    return _NO_REDUCTION
+    return NO_REDUCTION
 
 
 def _write_report(write: RelayoutNote) -> ScanReport:
@@ -279,11 +225,16 @@ def _reduces_only_small_things(
 
 
 def _scan_reports(shared: SharedScan) -> dict[str, ScanReport]:
-    scan = shared.scan
+    tokens = (request.token for request in shared.requests)
+    reports = dict(zip(tokens, _reports_of(shared.scan, shared.requests)))
+    return {output.name: reports[output.request.token] for output in shared.outputs if reports}
+
+
+def _reports_of(scan: Scan, requests: Sequence[Request]) -> list[ScanReport]:
     if scan.plan.blocks and not scan.slabs:
-        return {}
+        return []
     chunks, _, decoded = scan.traffic
-    memory = task_bytes(scan, [request.statistic for request in shared.requests])
+    memory = task_bytes(scan, [request.statistic for request in requests])
 
     def report(request: Request) -> ScanReport:
         statistic, aggregation = request.statistic, request.aggregation
@@ -292,7 +243,7 @@ def _scan_reports(shared: SharedScan) -> dict[str, ScanReport]:
             source=source_text(aggregation.inputs),
             steps=_steps(aggregation),
             passes=statistic.passes,
-            shared_with=len(shared.requests) - 1,
+            shared_with=len(requests) - 1,
             chunks=chunks,
             bytes_to_read=decoded,
             bytes_per_task=memory,
@@ -300,8 +251,7 @@ def _scan_reports(shared: SharedScan) -> dict[str, ScanReport]:
             scratch_bytes=prod(aggregation.shape) * statistic.held_bytes if scan.slabs else 0,
         )
 
-    reports = {request.token: report(request) for request in shared.requests}
-    return {output.name: reports[output.request.token] for output in shared.outputs}
+    return list(map(report, requests))
 
 
 def _steps(aggregation: Aggregation) -> tuple[str, ...]:

@@ -86,7 +86,9 @@ def test_histograms(stored, loaded, limits):
     assert (found.dims, found.name) == (("lat", "lon", "t_bin"), "t")
     np.testing.assert_array_equal(
         found,
-        np.apply_along_axis(lambda v: np.histogram(v, edges)[0], 0, loaded.t.values).transpose(1, 2, 0),
+        np.apply_along_axis(lambda v: np.histogram(v, edges)[0], 0, loaded.t.values).transpose(
+            1, 2, 0
+        ),
     )
     np.testing.assert_array_equal([found.t_bin_left, found.t_bin_right], [edges[:-1], edges[1:]])
     np.testing.assert_allclose(found.t_bin, (edges[:-1] + edges[1:]) / 2)

@@ -114,7 +114,7 @@ def annotated(x):
     ("build", "reason"),
     [
         (lambda x: x.map_blocks(np.sort, meta=np.ma.empty(0)).sum(), "sort is not a step"),
-        (lambda x: x.topk(2).max(), "max: topk_aggregate is not a step that can be fused"),
+        (lambda x: x.topk(2).max(), "topk_aggregate: this reduction is not one that can be fused"),
         (lambda x: annotated(x).sum(), "annotated"),
         (lambda x: x.persist().sum(), "persisted"),
         (lambda x: x.mean() + x.cumsum(0, "f2").max(), "another consumer"),

@@ -8,7 +8,7 @@ from dask.utils import key_split
 
 from dask_zarrops.plan.expressions import Call, Expr, Input, within
 from dask_zarrops.plan.positions import Picks, Positions, covering
-from dask_zarrops.plan.sources import Node
+from dask_zarrops.plan.sources import Computed, Node
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.storage.array import StoredArray
 
@@ -34,6 +34,10 @@ _WORDS = {
     "push": "ffill",
     "trim": "map_overlap",
     "lambda": "a lambda",
+    "wrapper": "apply_ufunc or interp",
+    "sub": "subtract",
+    "mul": "multiply",
+    "truediv": "divide",
 }
 _BETTER = {
     "percentile": "da.percentile is approximate and stays so; dask_zarrops.percentile is exact",
@@ -55,6 +59,8 @@ def advice_for(layers: Iterable[object]) -> list[str]:
     """The functions of ours that do what the hook has to leave alone."""
     words = {user_word(name).removeprefix("nan").partition("-")[0] for name in layers}
     words |= {"groupby" for word in words if word.startswith("grouped ")}
+    if "sliding_window_view" in words:  # Ours have no windows.
+        words -= {"median", "quantile"}
     return [text for word, text in _BETTER.items() if word in words]
 
 
@@ -80,6 +86,8 @@ def _steps_in(expression: Expr) -> list[str]:
             names.append(step.operation.name)
         elif isinstance(step, Input) and isinstance(step.source, Node):
             names += [*steps_of(step.source.inputs[0]), step.source.name]
+        elif isinstance(step, Input) and isinstance(step.source, Computed) and step.has_picks:
+            names.append("look up each group's value")
     return names
 
 

@@ -1,0 +1,144 @@
+"""What ``explain`` returns, and how that is shown."""
+
+import html
+from dataclasses import dataclass
+
+from dask.utils import format_bytes
+
+from dask_zarrops.frontends.graph.vocabulary import some_of
+from dask_zarrops.tables import html_table, printable, text_table
+
+_BOX = "border: 1px solid; border-radius: 4px; padding: 2px 8px; overflow-wrap: anywhere"
+_MAX_DRAWN = 8
+_CHAIN = "display: flex; flex-wrap: wrap; align-items: center; gap: 6px; margin: 8px 0"
+_LARGE_BYTES = 1 << 20
+NO_REDUCTION = "it has no reduction"
+_AGAIN = "the source is read a second time afterwards, so that its blocks need not be kept"
+
+
+@dataclass(frozen=True)
+class ScanReport:
+    label: str
+    source: str
+    steps: tuple[str, ...]
+    passes: int
+    """The most that it may take."""
+    shared_with: int
+    """Other reductions answered by the same read."""
+    chunks: int
+    bytes_to_read: int
+    """Decoded, in one pass."""
+    bytes_per_task: int
+    """With the states of all the reductions that share the read."""
+    kept_shape: tuple[int, ...] = ()
+    scratch_bytes: int = 0
+    """What a change of layout saves and loads again."""
+
+    def rows(self) -> list[list[str]]:
+        passes = "one pass" if self.passes == 1 else f"up to {self.passes} passes"
+        shared = f", shared with {self.shared_with} more" if self.shared_with else ""
+        cells = f", for each of {' × '.join(f'{n:,}' for n in self.kept_shape)} positions"
+        return [
+            ["fused", f"{self.label} of {self.source}" + cells * bool(self.kept_shape)],
+            *([["steps", ", ".join(self.steps)]] if self.steps else []),
+            [
+                "reads",
+                f"{self.chunks:,} chunks, {format_bytes(self.bytes_to_read)}, in {passes}{shared}",
+            ],
+            *([["scratch", _scratch_text(self.scratch_bytes)]] if self.scratch_bytes else []),
+            ["memory", f"about {format_bytes(self.bytes_per_task)} per task"],
+        ]
+
+    def drawing(self) -> str:
+        """Return the way from the source to the statistic, as boxes in HTML."""
+        texts = self.source, *self.steps, self.label
+        boxes = (f'<span style="{_BOX}">{html.escape(printable(text))}</span>' for text in texts)
+        return f'<div style="{_CHAIN}">{"→".join(boxes)}</div>'
+
+
+def _scratch_text(size: int) -> str:
+    return f"{format_bytes(size)}, written and read once to change the layout"
+
+
+@dataclass(frozen=True)
+class ResultReport:
+    name: str
+    scans: tuple[ScanReport, ...]
+    reasons: tuple[str, ...]
+    """Why parts of it are not fused."""
+    tasks_before: int
+    tasks_after: int
+    on_device: bool = False
+    """Whether CuPy blocks go to this package's kernels."""
+    result_bytes: int = 0
+    """Of the result itself, if that is known."""
+    coarsenings: tuple[str, ...] = ()
+    blocks_read: tuple[str, ...] = ()
+    """The arrays whose blocks come from this package's reader, with the steps that are folded in."""
+    reads_again: bool = False
+    """Whether a source is read a second time, where stock would keep its blocks."""
+    stores: tuple[str, ...] = ()
+    """The targets of ``da.store`` that this package's tasks write."""
+    unfused_bytes: int = 0
+    """The size of the stored arrays that are still read as Dask's blocks."""
+
+    @property
+    def fused(self) -> bool:
+        return bool(self.scans or self.coarsenings) or self.on_device
+
+    def rows(self) -> list[list[str]]:
+        size = f"{format_bytes(self.result_bytes)}, held twice while compute joins its blocks"
+        read, has_gained = some_of(self.blocks_read, "; "), self.blocks_read or self.stores
+        return [
+            ["result", self.name],
+            ["ours", self._verdict()],
+            *(row for scan in self.scans for row in scan.rows()),
+            *([["fused", "CuPy blocks, each reduced on its device"]] if self.on_device else []),
+            *(["fused", text] for text in self.coarsenings),
+            *([["again", _AGAIN]] if self.reads_again else []),
+            *([["blocks", f"our reader gives {read}"]] if read else []),
+            *([["writes", some_of(self.stores, "; ")]] if self.stores else []),
+            *(
+                ["not fused", text]
+                for text in self.reasons
+                if text != NO_REDUCTION or not has_gained
+            ),
+            *([["size", size]] if self.scans and self.result_bytes >= _LARGE_BYTES else []),
+            ["tasks", f"{self.tasks_before:,} before, {self.tasks_after:,} after"],
+        ]
+
+    def _verdict(self) -> str:
+        """Say how much of the job the plugin does."""
+        fused_bytes = sum(scan.bytes_to_read // (1 + scan.shared_with) for scan in self.scans)
+        if self.scans and not self.unfused_bytes:
+            return "part of it" if self.reasons else "all of the reading and reducing"
+        if self.scans:
+            fused, unfused = map(format_bytes, (fused_bytes, self.unfused_bytes))
+            return f"reductions of {fused}; other steps take the blocks of {unfused}"
+        parts = {
+            "reading": self.blocks_read,
+            "coarsening": self.coarsenings,
+            "the kernels": self.on_device,
+            "writing": self.stores,
+        }
+        done = [name for name, is_done in parts.items() if is_done]
+        return f"only {' and '.join(done)}" if done else "nothing that the plugin adds"
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    results: tuple[ResultReport, ...]
+    note: str = ""
+
+    def __repr__(self) -> str:
+        tables = [text_table(result.rows(), align="<") for result in self.results]
+        return "\n\n".join(filter(None, [*tables, printable(self.note)]))
+
+    def _repr_html_(self) -> str:
+        parts: list[str] = []
+        for result in self.results:
+            parts += (scan.drawing() for scan in result.scans[:_MAX_DRAWN])
+            parts.append(html_table(result.rows(), align="left"))
+        if self.note:
+            parts.append(html_table([["note", self.note]], align="left"))
+        return "".join(parts)

@@ -1,0 +1,34 @@
+"""Finding our plans in a graph that Dask has optimised already, as it does an argument of ``delayed``."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from dask.highlevelgraph import Layer, MaterializedLayer
+from dask.task_spec import DataNode
+
+from dask_zarrops.execute.slicer import BlockSlicer
+from dask_zarrops.frontends.graph.tasks import is_finalize
+from dask_zarrops.plan.views import ArrayView
+from dask_zarrops.planner.requests import Request, Scan
+
+
+def was_optimised(name: object, layer: Layer) -> bool:
+    """Such a graph is one flat layer, with the name of the task that gathers its result."""
+    return type(layer) is MaterializedLayer and is_finalize(name) and len(layer) > 1
+
+
+def ours_in(layers: Iterable[Layer]) -> tuple[list[tuple[Scan, list[Request]]], list[ArrayView]]:
+    """Return each scan with its requests, and the views whose blocks our reader gives."""
+    held: dict[Any, Any] = {
+        key: task.value for layer in layers for key, task in layer.items() if type(task) is DataNode
+    }
+    scans = []
+    for key, scan in held.items():
+        if isinstance(scan, Scan):
+            name = key.replace("zarr-plan", "zarr-statistic", 1)
+            statistics = (held.get((name, number)) for number in range(len(scan.plan.aggregations)))
+            pairs = zip(scan.plan.aggregations, statistics)
+            scans.append(
+                (scan, [Request(one, other, scan.settings) for one, other in pairs if other])
+            )
+    return scans, [slicer.view for slicer in held.values() if isinstance(slicer, BlockSlicer)]

@@ -1,0 +1,71 @@
+"""What ``explain`` says, in its users' terms."""
+
+from contextlib import nullcontext
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+import dask_zarrops as zo
+
+
+@pytest.fixture
+def ds(tmp_path):
+    values = np.random.default_rng(0).random((90, 8, 8), "f4")
+    variables = dict.fromkeys(["t", "<b>"], (("time", "y", "x"), values))
+    data = xr.Dataset(variables, {"time": pd.date_range("2001", periods=90)})
+    data.chunk(time=30).to_zarr(tmp_path / "a", consolidated=False)
+    return xr.open_zarr(tmp_path / "a", consolidated=False)
+
+
+def report_of(result):
+    return zo.explain(result).results[0]
+
+
+def verdict_on(result):
+    return dict(report_of(result).rows())["ours"]
+
+
+def test_results_are_named_by_their_variables(ds):
+    ratio = ds.t.sum("time") / ds.t.max()
+    names = [
+        own.name
+        for own in zo.explain(ratio, ds[["t", "<b>"]].mean(), ratio.data, ds.t.data.max()).results
+    ]
+    assert names == ["t", "t, <b>", "8 × 8 float32", "one float32"]
+
+
+def test_it_says_how_much_is_ours(ds):
+    assert verdict_on(ds.t.rolling(time=5).mean().max("time")) == "all of the reading and reducing"
+    assert verdict_on(da.fft.fft(ds.t.data)) == "only reading"
+    assert verdict_on(ds.t.persist().max()) == "nothing that the plugin adds"
+    assert (
+        verdict_on(ds.t - ds.t.mean())
+        == "reductions of 22.50 kiB; other steps take the blocks of 22.50 kiB"
+    )
+
+
+def test_only_the_step_that_stopped_it_is_given(ds):
+    spectrum = da.fft.fft(ds.t.data).real.sum(axis=0).sum()
+    assert report_of(spectrum).reasons == ("sum: fft is not a step that can be fused",)
+
+
+@pytest.mark.parametrize("is_on", [True, False])
+def test_a_delayed_write_is_as_it_was_made(ds, tmp_path, is_on):
+    with zo.enable() if is_on else nullcontext():
+        write = ds.t.mean("time").to_zarr(tmp_path / "b", compute=False, consolidated=False)
+    report = report_of(write)
+    assert [(scan.label, scan.chunks) for scan in report.scans] == [("mean", 3)] * is_on
+    assert ("has to be on before" in str(report.reasons)) != is_on
+
+
+def test_the_drawing_keeps_names_as_text(ds):
+    drawn = zo.explain((ds["<b>"] - 1).max())._repr_html_()
+    assert "<b>" not in drawn
+    assert (
+        drawn.index("&lt;b&gt;</span>→")
+        < drawn.index(">subtract</span>→")
+        < drawn.index(">max</span>")
+    )
