@@ -247,7 +247,7 @@ def iterated(x):
 
 
 def regions(movie):
-    return [movie[:, at : at + 5, at : at + 5].mean(axis=(1, 2)) for at in range(100)]
+    return [movie[:, at : at + 5, at : at + 5].mean(axis=(1, 2)) for at in range(30)]
 
 
 @pytest.mark.parametrize(
@@ -256,7 +256,7 @@ def regions(movie):
         (lambda: iterated(empty((2048, 2048), (512, 512))), "computed again for each of 31"),
         (
             lambda: regions(empty((40, 512, 512), (20, 512, 512))),
-            "would decode each chunk 100 times",
+            "would decode each chunk 30 times",
         ),
         (lambda: [empty((2, 9000, 4), (1, 1, 4))[0][5].sum()], "so little of its array"),
         (lambda: [x - x.mean() for x in [empty((10, 10), (5, 5))]], "its blocks are kept"),

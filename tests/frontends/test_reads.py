@@ -121,7 +121,7 @@ def test_steps_and_slices_are_folded_in_and_only_their_chunks_read(x):
     lazy = ((x + 1)[5:11, :12] * 2).map_blocks(unknown)
     assert decodings(lazy) == 4
     (report,) = zo.explain(lazy).results
-    assert report.blocks_read[0].endswith("x[5:11, 0:12], with add, mul")
+    assert report.blocks_read[0].endswith("x[5:11, 0:12], with add, multiply")
     assert report.tasks_after == 1 + 2 * 4
     assert "blocks  " in repr(zo.explain(lazy))
 

@@ -112,11 +112,7 @@ def scan_blocks(
     if not reducers:
         return {}
     boxes = [scan.boxes_read.box(index) for index in indices]
-    share = sum(
-        np.size(block) * own.dtype.itemsize
-        for blocks in given
-        for block, own in zip(blocks, scan.plan.blocks)
-    )
+    share = sum(getattr(block, "nbytes", 0) for blocks in given for block in blocks)
     scan = _on_chosen_backend(scan, share, indices, reducers)
     with _scanning(scan, boxes[0], None, reducers) as (accumulator, meter):
         add_blocks(scan, boxes, given, accumulator, meter)
