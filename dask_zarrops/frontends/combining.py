@@ -8,10 +8,12 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from dask.base import tokenize
 
 from dask_zarrops.errors import SourceError, SourceNotFoundError
 from dask_zarrops.frontends.datasets import in_stored_chunks
 from dask_zarrops.frontends.graph.vocabulary import some_of
+from dask_zarrops.storage.backends.spans import FileStamp
 from dask_zarrops.storage.metadata.cf import packing_in
 
 NETCDF_3 = b"CDF\1", b"CDF\2", b"CDF\5"
@@ -91,8 +93,13 @@ def _decoded(path: str, dataset: Any, mask_and_scale: Mapping[str, bool]) -> Any
         )
     except ValueError as error:
         raise SourceError(f"xarray cannot decode {path}: {error}") from error
+    # Resuming goes by these names. Some releases of xarray would give each opening other ones.
+    stamp = FileStamp.of(path)
+    token = tokenize(os.path.abspath(path), stamp.size, stamp.modified_ns, dict(mask_and_scale))
     lazy = {
-        n: in_stored_chunks(v) for n, v in dataset.variables.items() if n not in dataset.indexes
+        name: in_stored_chunks(variable, f"zarr-file-{tokenize(token, name)}")
+        for name, variable in dataset.variables.items()
+        if name not in dataset.indexes
     }
     return dataset.assign(lazy).set_coords(list(dataset.coords))
 

@@ -79,7 +79,7 @@ def variable_hierarchy(name: str, variable: Any, settings: Settings) -> Hierarch
     return found
 
 
-def in_stored_chunks(variable: Any) -> Any:
+def in_stored_chunks(variable: Any, name: str | None = None) -> Any:
     """Return a variable that is still in its file with a block for each chunk, or for a few MiB."""
     if variable.chunks is not None or variable._in_memory:
         return variable
@@ -87,7 +87,7 @@ def in_stored_chunks(variable: Any) -> Any:
     chunks = tuple(preferred.get(dimension, 0) for dimension in variable.dims)
     if prod(chunks) * variable.dtype.itemsize < TINY_CHUNK_BYTES:
         chunks = slab_shape(variable.shape, variable.dtype)
-    return variable.chunk(dict(zip(variable.dims, chunks)))
+    return variable.chunk(dict(zip(variable.dims, chunks)), name=name)
 
 
 def _to_encode(variable: Any, settings: Settings) -> Any:

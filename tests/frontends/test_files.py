@@ -254,7 +254,7 @@ def test_the_corpus(corpus, engine):
         (lambda: [v3.GZip(level=1)], True),
         (lambda: [v3.Shuffle(elementsize=4), v3.Zlib(level=1)], False),
         (lambda: [v3.Shuffle(elementsize=2), v3.Zlib(level=1), v3.Fletcher32()], False),
-        (lambda: [v3.LZ4(), v3.CRC32C()], False),
+        (lambda: [v3.LZ4(), v3.CRC32()], False),
     ],
 )
 def test_numcodecs_in_format_3(codecs, is_compiled, plugin):

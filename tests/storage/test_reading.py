@@ -146,6 +146,12 @@ def test_filtered_values_are_zarrs(tmp_path, filters, layout):
         "3 lz4": {"compressors": zarr.codecs.numcodecs.LZ4()},
         "3 transposed": {"filters": [*chain, zarr.codecs.TransposeCodec(order=(1, 0))]},
     }.get(layout, {})
+    if (
+        layout == "3 transposed"
+        and filters in ("delta", "packed")
+        and zarr.__version__.startswith("3.1.")
+    ):
+        pytest.skip("this zarr cannot transpose what Delta has flattened")
     options = {"filters": chain, "zarr_format": int(layout[0]), **options}
     array = zarr.create_array(tmp_path, data=DATA / np.float32(7), chunks=(7, 9), **options)
     np.testing.assert_array_equal(zo.max(tmp_path, axis=0).compute(), array[:].max(axis=0))

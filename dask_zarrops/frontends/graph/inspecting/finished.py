@@ -19,12 +19,17 @@ def was_optimised(name: object, layer: Layer) -> bool:
 
 def ours_in(layers: Iterable[Layer]) -> tuple[list[tuple[Scan, list[Request]]], list[ArrayView]]:
     """Return each scan with its requests, and the views whose blocks our reader gives."""
+    # Dask 2025.4 puts each task of such a graph inside another, which only hands its value on.
     held: dict[Any, Any] = {
-        key: task.value for layer in layers for key, task in layer.items() if type(task) is DataNode
+        key: node.value
+        for layer in layers
+        for key, task in layer.items()
+        for node in (task, *getattr(task, "args", ())[:1])
+        if type(node) is DataNode
     }
     scans = []
     for key, scan in held.items():
-        if isinstance(scan, Scan):
+        if isinstance(scan, Scan) and isinstance(key, str):
             name = key.replace("zarr-plan", "zarr-statistic", 1)
             statistics = (held.get((name, number)) for number in range(len(scan.plan.aggregations)))
             pairs = zip(scan.plan.aggregations, statistics)
