@@ -19,7 +19,7 @@ def was_optimised(name: object, layer: Layer) -> bool:
 
 def ours_in(layers: Iterable[Layer]) -> tuple[list[tuple[Scan, list[Request]]], list[ArrayView]]:
     """Return each scan with its requests, and the views whose blocks our reader gives."""
-    # Dask 2025.4 puts each task of such a graph inside another, which only hands its value on.
+    # Dask copies each task into another that only hands its value on, and may keep the original too.
     held: dict[Any, Any] = {
         key: node.value
         for layer in layers
@@ -27,13 +27,12 @@ def ours_in(layers: Iterable[Layer]) -> tuple[list[tuple[Scan, list[Request]]], 
         for node in (task, *getattr(task, "args", ())[:1])
         if type(node) is DataNode
     }
+    keys = {scan: key for key, scan in held.items() if isinstance(scan, Scan) and type(key) is str}
     scans = []
-    for key, scan in held.items():
-        if isinstance(scan, Scan) and isinstance(key, str):
-            name = key.replace("zarr-plan", "zarr-statistic", 1)
-            statistics = (held.get((name, number)) for number in range(len(scan.plan.aggregations)))
-            pairs = zip(scan.plan.aggregations, statistics)
-            scans.append(
-                (scan, [Request(one, other, scan.settings) for one, other in pairs if other])
-            )
-    return scans, [slicer.view for slicer in held.values() if isinstance(slicer, BlockSlicer)]
+    for scan, key in keys.items():
+        name = key.replace("zarr-plan", "zarr-statistic", 1)
+        statistics = (held.get((name, number)) for number in range(len(scan.plan.aggregations)))
+        pairs = zip(scan.plan.aggregations, statistics)
+        scans.append((scan, [Request(one, other, scan.settings) for one, other in pairs if other]))
+    views = (slicer.view for slicer in held.values() if isinstance(slicer, BlockSlicer))
+    return scans, list(dict.fromkeys(views))
