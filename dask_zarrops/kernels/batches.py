@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cached_property
 from math import prod
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -163,6 +163,8 @@ class Batch:
     """With labels, in a task that has blocks on a device."""
     member_cells: Filtered | None = None
     """On a device, in place of ``groups``: the cell of each element that is in a group, flat."""
+    recorder: Any = None
+    """If its arrays are a program's registers: the kernels that add to that program."""
 
     @property
     def values(self) -> Block:
@@ -170,7 +172,7 @@ class Batch:
 
     @property
     def kernels(self) -> "Kernels":
-        return self.backend.kernels_for(self.values)
+        return self.recorder or self.backend.kernels_for(self.values)
 
     @property
     def is_grouped(self) -> bool:

@@ -1,6 +1,6 @@
 """What the compiled read loop is given, and what it says of each chunk."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dask_zarrops.kernels.blocks import HostArray
 
@@ -28,6 +28,8 @@ class Encoding(NamedTuple):
     """The stored bytes of a chunk that is all fill; empty if there are none to go by."""
     planes: int
     """If over 1, the decoder gives the first byte of every value, then the second, and so on."""
+    threads: int
+    """For Blosc to decode one chunk with."""
 
 
 class ChunkRun(NamedTuple):
@@ -51,3 +53,13 @@ class Window(NamedTuple):
     """With axes as in ``Encoding.shape``."""
     corners: HostArray
     """For each chunk of the run, where its crop begins in its own window."""
+
+
+class Consumer(NamedTuple):
+    """A program that is run on each chunk as soon as that is decoded, while it is in the cache."""
+
+    code: Any
+    operand: int
+    """The one whose values the chunks are."""
+    axes: tuple[int, ...]
+    """The array's axis behind each of the program's."""

@@ -7,7 +7,7 @@ from dask_zarrops.kernels.batches import Batch, Moments, NaNs, Outlines, SlotFin
 from dask_zarrops.kernels.blocks import Block, HostArray, Receiver
 from dask_zarrops.kernels.cuts import Cuts
 from dask_zarrops.kernels.keys import KeyCounts, KeyRanges, KeySpans
-from dask_zarrops.kernels.rolling import RollingStatistic
+from dask_zarrops.kernels.rolling import RollingStatistic, RunningTotals
 
 
 class PatternCounts(Protocol):
@@ -50,10 +50,8 @@ class Kernels(Protocol):
         ends in each row, with the same bits on every back end and however the rows are divided.
         """
 
-    def run_totals(
-        self, rows: Block, earlier: Block, recent: Block, is_product: bool, skipna: bool, out: Block
-    ) -> None:
-        """Add each row to ``recent``, and put ``earlier + recent`` in that row of ``out``."""
+    def run_totals(self, totals: RunningTotals, position: int, rows: HostArray) -> HostArray:
+        """Add each row to the ``recent`` totals, and return ``earlier + recent`` after each."""
 
     def fill_forward(self, rows: Block, latest: Block, ages: Block, limit: int) -> Block:
         """Return the rows with each NaN replaced by the last value, if that is within the limit.

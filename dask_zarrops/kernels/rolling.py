@@ -1,10 +1,10 @@
-"""What is taken of each rolling window."""
+"""What is taken of each rolling window, and the state of running totals."""
 
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from dask_zarrops.kernels.blocks import DType
+from dask_zarrops.kernels.blocks import DType, HostArray
 
 RollingKind: TypeAlias = Literal["sum", "mean", "var", "min", "max"]
 
@@ -44,3 +44,15 @@ class RollingStatistic(NamedTuple):
         """The size of the state for one line of values."""
         each = 24 if self.kind == "var" else self.dtype.itemsize + self.needs_counts
         return (self.length + 3) * each
+
+
+class RunningTotals(NamedTuple):
+    """Sums or products so far, for each line. They start afresh in each of stock's blocks."""
+
+    earlier: HostArray
+    """Of the blocks before this one."""
+    recent: HostArray
+    restarts: HostArray
+    """The positions at which blocks begin."""
+    is_product: bool
+    skipna: bool

@@ -28,6 +28,8 @@ class Reducer(ABC, Generic[State, Compact]):
     """Whether it must be told where each batch lies."""
     is_vectorised: ClassVar[bool] = False
     """Whether it takes in 8- and 16-bit integers many times faster than they can be counted."""
+    fits_a_program: ClassVar[bool] = False
+    """Whether it only calls the kernels that a program has: see ``kernels.cpu.programs``."""
 
     @property
     def depends_on_order(self) -> bool:

@@ -33,6 +33,7 @@ class Least(DenseReducer[HostArray]):
 
     is_greatest: ClassVar[bool] = False
     is_vectorised = True
+    fits_a_program = True
 
     def start(self, cells: int) -> HostArray:
         return np.full(

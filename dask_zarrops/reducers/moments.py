@@ -22,6 +22,7 @@ class Spread(DenseReducer[Moments]):
     skipna: bool
 
     prefers_tables = True
+    fits_a_program = True
 
     @property
     def depends_on_order(self) -> bool:

@@ -26,6 +26,7 @@ class Counter(DenseReducer[HostArray]):
     dtype: DType = np.dtype(np.int64)  # noqa: RUF009
 
     is_vectorised = True
+    fits_a_program = True
 
     @property
     def depends_on_order(self) -> bool:
@@ -59,6 +60,7 @@ class Adder(DenseReducer[Sums]):
     """If it adds up the weights too."""
 
     is_vectorised = True
+    fits_a_program = True
 
     @property
     def depends_on_order(self) -> bool:

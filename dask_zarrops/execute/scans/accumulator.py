@@ -59,17 +59,17 @@ class Accumulator:
         placement: Placement,
     ) -> None:
         self._backend, self._meter, self.placement = scan.backend, meter, placement
-        self._cells = {
-            number: Cells(scan.plan.aggregations[number], box, groups, own, scan.backend)
+        self.cells = [
+            Cells(number, scan.plan.aggregations[number], box, groups, own, scan.backend)
             for number, own in reducers.items()
             if own
-        }
+        ]
         self._segment: PlanSegment | None = None
         self._inputs: list[Input] = []
         self._only_input = ""
         self._uses: dict[str, int] = {}
-        self.needs_places = any(cells.needs_places for cells in self._cells.values())
-        self.needs_axes = self.needs_places or any(cells.kept for cells in self._cells.values())
+        self.needs_places = any(cells.needs_places for cells in self.cells)
+        self.needs_axes = self.needs_places or any(cells.kept for cells in self.cells)
         self._tabulated: list[tuple[ValueTables, list[Cells]]] = []
         """Tables of the only input, each with the aggregations that share it by keeping the same axes."""
         self._direct: list[Cells] = []
@@ -82,9 +82,9 @@ class Accumulator:
         if segment is self._segment:
             return self._inputs
         self._flush()
-        everything = list(self._cells.values())
-        for number, cells in self._cells.items():
-            cells.terms = segment.terms[number]
+        everything = self.cells
+        for cells in everything:
+            cells.terms = segment.terms[cells.number]
         inputs = inputs_of(term for cells in everything for term in cells.terms)
         self._segment, self._inputs = segment, inputs
         self._only_input = inputs[0].token if len(inputs) == 1 else ""
@@ -109,7 +109,7 @@ class Accumulator:
 
     def move_to(self, box: Region) -> None:
         """Go on with another of the task's boxes, which has the same cells."""
-        for cells in self._cells.values():
+        for cells in self.cells:
             cells.box = box
 
     def add(
@@ -130,6 +130,12 @@ class Accumulator:
             unmasked = None if unmasked is None else unmasked.reshape(1)
         self._add(box, values, unmasked, host_labels)
         self._meter["kernel"] += perf_counter() - started
+
+    @property
+    def fits_a_program(self) -> bool:
+        """Whether a compiled program could take the place of ``add`` in this segment, by its reducers."""
+        is_on_host = self._backend.is_compiled and not self.placement.uploads
+        return is_on_host and not self._tabulated and all(c.fits_a_program for c in self.cells)
 
     def table_for(self, dtype: DType) -> LanedCounts | None:
         """The table that the compiled read loop may count into, if counting is all there is to do."""
@@ -152,13 +158,13 @@ class Accumulator:
         self._flush()
         started = perf_counter()
         self._backend.settle()
-        found = {number: cells.partial() for number, cells in self._cells.items()}
+        found = {cells.number: cells.partial() for cells in self.cells}
         self._meter["kernel"] += perf_counter() - started
         return found
 
     @property
     def inputs_besides_labels(self) -> list[Input]:
-        terms = (replace(cells.terms, by=None) for cells in self._cells.values())
+        terms = (replace(cells.terms, by=None) for cells in self.cells)
         return inputs_of(term for own in terms for term in own)
 
     def _add(
@@ -190,7 +196,7 @@ class Accumulator:
         if prod(varying) <= self._strip_values:
             return iter([grid.whole(shape)])
         # A strip that is deep along the leading reduced axes seldom touches each cell's state.
-        leading = min((min(cells.kept, default=0) for cells in self._cells.values()), default=0)
+        leading = min((min(cells.kept, default=0) for cells in self.cells), default=0)
         rows = min(prod(varying[:leading]), _MANY_ROWS)
         run = min(prod(varying[leading:]), max(_MIN_RUN, self._strip_values // rows))
         outer = [*strips(shape[:leading], varying[:leading], max(1, self._strip_values // run))]

@@ -23,6 +23,7 @@ class Cells:
 
     def __init__(
         self,
+        number: int,
         aggregation: Aggregation,
         box: Region,
         groups: range | None,
@@ -30,6 +31,7 @@ class Cells:
         backend: Backend,
     ) -> None:
         self.kept, self.box, self.reducers = frozenset(aggregation.kept), box, reducers
+        self.number, self._codes = number, aggregation.codes_along
         self.is_wide = not is_narrow(aggregation.terms.columns[0].dtype)
         self.tile = tuple(len(span) if axis in self.kept else 1 for axis, span in enumerate(box))
         self.takes_weights = all(reducer.takes_weights for reducer in reducers)
@@ -37,6 +39,13 @@ class Cells:
         self.is_vectorised = all(reducer.is_vectorised for reducer in reducers)
         self.takes_tables = self.takes_weights and aggregation.terms.by is None
         self.prefers_tables = self.takes_tables and any(r.prefers_tables for r in reducers)
+        by, along = aggregation.terms.by, self._codes
+        has_plain_groups = by is None or (groups and along and along.axis < len(box) - 1)
+        self.fits_a_program = bool(
+            has_plain_groups
+            and not aggregation.terms.selection
+            and all(reducer.fits_a_program for reducer in reducers)
+        )
         self.terms: Terms[Expr] = Terms(())
         """In the segment that is being read."""
         self.seen = 0
@@ -67,7 +76,13 @@ class Cells:
         corner, origin = (tuple(span.start for span in own) for own in (box, self.box))
         return BatchPlace(corner, origin, grid.shape_of(self.box), tuple(sorted(self.kept)))
 
-    def _slots_of(self, codes: HostArray, backend: Backend) -> HostArray:
+    def slots_along(self, axis: int, span: range) -> HostArray | None:
+        """Return the group of each of some positions, or -1; None if groups do not vary along the axis."""
+        if self._groups is None or self._codes is None or self._codes.axis != axis:
+            return None
+        return self._slots_of(self._codes.codes[span.start : span.stop])
+
+    def _slots_of(self, codes: HostArray, _: Backend | None = None) -> HostArray:
         assert self._groups is not None
         first, stop = self._groups.start, self._groups.stop
         return np.where((codes >= first) & (codes < stop), codes.astype(np.intp) - first, -1)

@@ -22,17 +22,22 @@ from dask_zarrops.storage.loops.packs import chunks_in, packs
 
 
 def blocks_in(
-    box: Region, inputs: Sequence[Input], reader: Reader, windows: Windows
+    box: Region,
+    inputs: Sequence[Input],
+    reader: Reader,
+    windows: Windows,
+    is_in_order: bool = False,
 ) -> Iterator[tuple[Region, Values]]:
     """Yield windows that fill a box of the inputs, counted from its corner, with their values.
 
     Each window's values may overwrite those of the one before.
     """
     cropped = {given.token: given.indexed(box) for given in inputs}
-    small = {token: given for token, given in cropped.items() if _is_small_operand(given)}
+    small = {token: given for token, given in cropped.items() if is_small_operand(given)}
     (held,) = reader.windows([small])
     streamed = {token: given for token, given in cropped.items() if token not in small}
-    if len(streamed) == 1 and all(given.is_slice_of_stored for given in streamed.values()):
+    is_lone = len(streamed) == 1 and all(given.is_slice_of_stored for given in streamed.values())
+    if is_lone and not is_in_order:
         own = replace(windows, reads=reads_for(streamed.values()), shape=grid.shape_of(box))
         stream = _as_they_come(streamed, own, reader)
     else:
@@ -63,7 +68,7 @@ def can_be_packed(box: Region, inputs: Sequence[Input]) -> bool:
     return all(own is not None or len(span) == 1 for own, span in zip(inputs[0].axes, box))
 
 
-def _is_small_operand(given: Input) -> bool:
+def is_small_operand(given: Input) -> bool:
     """Whether it is in memory, and is best put together once for all of a task's windows."""
     size = prod(map(len, given.positions)) * given.dtype.itemsize
     return not isinstance(given.source, StoredArray | Node) and size <= WINDOW_BYTES

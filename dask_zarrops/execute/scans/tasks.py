@@ -22,6 +22,7 @@ from dask_zarrops.kernels.blocks import (
 from dask_zarrops.kernels.cuda.placement import Placement
 from dask_zarrops.kernels.workloads import Workload
 from dask_zarrops.metrics import Meter, metered
+from dask_zarrops.plan.aggregations import PlanSegment
 from dask_zarrops.plan.boxes import intersection, placed, relative
 from dask_zarrops.plan.positions import put, taken
 from dask_zarrops.planner.axes import chunk_reach
@@ -37,7 +38,10 @@ from dask_zarrops.reducers.base import (
     data_changed,
 )
 from dask_zarrops.reducers.extremes import all_joined
-from dask_zarrops.storage.grid import Region
+from dask_zarrops.storage.grid import Region, shape_of
+
+MIN_PROGRAM_VALUES = 1 << 20
+"""Fewer are reduced sooner than a program is listed."""
 
 Wanted: TypeAlias = dict[int, Reducers]
 """Each request's reducers for one pass."""
@@ -162,9 +166,19 @@ def _add_stored(scan: Scan, box: Region, reader: Reader, accumulator: Accumulato
             table = accumulator.table_for(inputs[0].dtype)
             for span, values in packs_in(own, inputs[0], reader, table):
                 accumulator.add_pack(span, values)
-        else:
+        elif not _added_by_programs(scan, segment, own, reader, accumulator):
             for window, values in blocks_in(own, inputs, reader, scan.windows_in(segment)):
                 accumulator.add(placed(window, both), values)
+
+
+def _added_by_programs(
+    scan: Scan, segment: PlanSegment, box: Region, reader: Reader, accumulator: Accumulator
+) -> bool:
+    if not accumulator.fits_a_program or prod(shape_of(box)) < MIN_PROGRAM_VALUES:
+        return False
+    from dask_zarrops.execute.scans import programs
+
+    return programs.add_by_programs(programs.Job(scan, segment, box, reader, accumulator))
 
 
 def merge(numbers: Sequence[int], wanted: list[Wanted], *parts: Found) -> Found:

@@ -1,14 +1,16 @@
 """Going along the rows of a NumPy array in order, by the loops of ``along_loops``."""
 
 from math import prod
+from typing import Any
 
 import numpy as np
 
-from dask_zarrops.kernels.blocks import HostArray, flattened
+from dask_zarrops.kernels.blocks import Block, HostArray, flattened
 from dask_zarrops.kernels.cpu import along_loops as loops
+from dask_zarrops.kernels.cpu.programs.registers import Lines, Register
 from dask_zarrops.kernels.generic import along as generic
 from dask_zarrops.kernels.generic.cells import SHORT_ROW
-from dask_zarrops.kernels.rolling import RollingStatistic
+from dask_zarrops.kernels.rolling import RollingStatistic, RunningTotals
 
 _FEW_LINES = 8
 """With fewer, starting a vector loop for each row takes longer than going down each line by itself."""
@@ -30,35 +32,39 @@ class Roller:
         if statistic.needs_counts:
             self._valid, self._counts = np.zeros(shape, np.uint8), np.zeros(lines, np.int32)
 
-    def __call__(self, position: int, rows: HostArray) -> HostArray:
-        statistic, out = self._statistic, np.empty_like(rows)
-        common = _read_only(rows), out, position, self._ring, self._heads, statistic.skipna
-        are_few = rows.shape[1] < _FEW_LINES
+    def __call__(self, position: int, rows: HostArray | Lines) -> Block:
+        statistic, are_few = self._statistic, self._heads.shape[-1] < _FEW_LINES
+        state = self._ring, self._heads, statistic.skipna
         if statistic.kind == "var":
             loop = loops.roll_each_variance if are_few else loops.roll_variances
-            loop(*common, statistic.min_count, float(statistic.ddof))
-        else:
-            counting = self._valid, self._counts, statistic.min_count, statistic.kind == "mean"
-            loop = loops.roll_each if are_few else loops.roll
-            loop(*common, _IS_GREATEST[statistic.kind], statistic.identity, *counting)
-        return out
+            return _stepped(
+                loop, position, rows, *state, statistic.min_count, float(statistic.ddof)
+            )
+        merging = _IS_GREATEST[statistic.kind], statistic.identity
+        counting = self._valid, self._counts, statistic.min_count, statistic.kind == "mean"
+        loop = loops.roll_each if are_few else loops.roll
+        return _stepped(loop, position, rows, *state, *merging, *counting)
 
 
-def run_totals(
-    rows: HostArray,
-    earlier: HostArray,
-    recent: HostArray,
-    is_product: bool,
-    skipna: bool,
-    out: HostArray,
-) -> None:
-    identity = rows.dtype.type(is_product)
-    loops.run_totals(_read_only(rows), earlier, recent, is_product, skipna, identity, out)
+def run_totals(totals: RunningTotals, position: int, rows: HostArray | Lines) -> Block:
+    identity = totals.recent.dtype.type(totals.is_product)
+    return _stepped(loops.run_totals, position, rows, *totals, identity)
 
 
-def fill_forward(rows: HostArray, latest: HostArray, ages: HostArray, limit: int) -> HostArray:
-    out = np.empty_like(rows)
-    loops.fill_forward(_read_only(rows), latest, ages, limit, out)
+def fill_forward(rows: HostArray | Lines, latest: HostArray, ages: HostArray, limit: int) -> Block:
+    return _stepped(loops.fill_forward, 0, rows, latest, ages, limit)
+
+
+def _stepped(loop: Any, position: int, rows: HostArray | Lines, *state: object) -> Block:
+    """Run a loop now, or for a program's registers, add it to that program."""
+    if isinstance(rows, Lines):
+        values, positions, firsts = rows
+        result = Register.empty(values.program, values.dtype)
+        arguments = values.rows(), result.rows(is_written=True), positions, firsts
+        values.program.call(loop, *arguments, *state)
+        return result
+    out, places = np.empty_like(rows), np.arange(position, position + len(rows), dtype=np.uint64)
+    loop(_read_only(rows), out, places, np.zeros_like(places), *state)
     return out
 
 

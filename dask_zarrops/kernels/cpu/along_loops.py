@@ -3,6 +3,8 @@
 They take a strip of columns at a time, so that its state stays in the cache. Each inner loop is over
 a few rows of one strip, and does not branch on the data, so LLVM vectorises it.
 
+Each row has its ``positions`` along the lines, which never fall, and ``firsts``, the number of its first line.
+
 Rolling windows use van Herk's method. The axis is cut at every multiple of the window's length, so each
 window is the *tail* of one stretch and the *head* of the next. The head is a running total. A ring
 holds the values of the stretch that is under way, and at its end they become its tails, from the last
@@ -34,7 +36,8 @@ def _merged(one: Any, other: Any, greatest: bool | None) -> Any:
 def roll(
     rows: HostArray,
     out: HostArray,
-    position: int,
+    positions: HostArray,
+    firsts: HostArray,
     ring: HostArray,
     heads: HostArray,
     skipna: bool,
@@ -45,32 +48,31 @@ def roll(
     min_count: int,
     is_mean: bool,
 ) -> None:
-    length = len(ring) - 1
+    length = _u(len(ring) - 1)
     for start in range(0, rows.shape[1], _STRIP):
         first, stop = _u(start), _u(min(start + _STRIP, rows.shape[1]))
-        slot = position % length
         for row in range(len(rows)):
+            slot, line = positions[row] % length, firsts[row]
+            tail = slot + _u(1)
             for i in range(first, stop):
                 value = rows[row, i]
                 value = identity if skipna & (value != value) else value
-                ring[slot, i] = value
-                heads[i] = _merged(heads[i], value, greatest)
+                ring[slot, line + i] = value
+                heads[line + i] = _merged(heads[line + i], value, greatest)
             if counts is None or valid is None:
                 for i in range(first, stop):
-                    out[row, i] = _merged(heads[i], ring[slot + 1, i], greatest)
+                    out[row, i] = _merged(heads[line + i], ring[tail, line + i], greatest)
             else:
                 for i in range(first, stop):
                     is_valid = np.uint8((rows[row, i] == rows[row, i]) | (not skipna))
-                    counts[i] += np.int32(is_valid) - np.int32(valid[slot, i])
-                    valid[slot, i] = is_valid
+                    counts[line + i] += np.int32(is_valid) - np.int32(valid[slot, line + i])
+                    valid[slot, line + i] = is_valid
                 for i in range(first, stop):
-                    total = out.dtype.type(_merged(heads[i], ring[slot + 1, i], greatest))
-                    total /= out.dtype.type(counts[i] if is_mean else 1)
-                    out[row, i] = out.dtype.type(np.nan) if counts[i] < min_count else total
-            slot += 1
-            if slot == length:
-                _make_tails(ring, heads, first, stop, greatest, identity)
-                slot = 0
+                    total = out.dtype.type(_merged(heads[line + i], ring[tail, line + i], greatest))
+                    total /= out.dtype.type(counts[line + i] if is_mean else 1)
+                    out[row, i] = out.dtype.type(np.nan) if counts[line + i] < min_count else total
+            if tail == length:
+                _make_tails(ring, heads, line + first, line + stop, greatest, identity)
 
 
 @compiled(inline="always")
@@ -99,7 +101,8 @@ def _make_tails(
 def roll_each(
     rows: HostArray,
     out: HostArray,
-    position: int,
+    positions: HostArray,
+    firsts: HostArray,
     ring: HostArray,
     heads: HostArray,
     skipna: bool,
@@ -113,7 +116,7 @@ def roll_each(
     """As ``roll``, down one column at a time with its head in a register, for when there are few."""
     length, empty = _u(len(ring) - 1), heads.dtype.type(identity)
     for i in range(_u(rows.shape[1])):
-        slot, head, count = _u(position) % length, heads[i], 0 if counts is None else counts[i]
+        slot, head, count = positions[0] % length, heads[i], 0 if counts is None else counts[i]
         for row in range(_u(len(rows))):
             is_valid = (rows[row, i] == rows[row, i]) | (not skipna)
             ring[slot, i] = value = rows[row, i] if is_valid else identity
@@ -149,7 +152,8 @@ def _pooled(one: Any, other: Any) -> tuple[float, float, float]:
 def roll_variances(
     rows: HostArray,
     out: HostArray,
-    position: int,
+    positions: HostArray,
+    firsts: HostArray,
     ring: HostArray,
     heads: HostArray,
     skipna: bool,
@@ -157,29 +161,28 @@ def roll_variances(
     ddof: float,
 ) -> None:
     """The first axis of the ring and of the heads has the three numbers that ``_pooled`` takes."""
-    length = ring.shape[1] - 1
+    length = _u(ring.shape[1] - 1)
     counts, means, squares = ring[0], ring[1], ring[2]
     for start in range(0, rows.shape[1], _STRIP):
-        first, stop = _u(start), _u(min(start + _STRIP, rows.shape[1]))
-        slot = position % length
         for row in range(len(rows)):
+            slot, line = positions[row] % length, firsts[row]
+            first, stop = line + _u(start), line + _u(min(start + _STRIP, rows.shape[1]))
+            after = slot + _u(1)
             for i in range(first, stop):
-                is_valid = (rows[row, i] == rows[row, i]) | (not skipna)
-                value = np.float64(rows[row, i]) if is_valid else 0.0
+                is_valid = (rows[row, i - line] == rows[row, i - line]) | (not skipna)
+                value = np.float64(rows[row, i - line]) if is_valid else 0.0
                 counts[slot, i], means[slot, i], squares[slot, i] = is_valid, value, value - value
             for i in range(first, stop):
                 head = heads[0, i], heads[1, i], heads[2, i]
                 lone = counts[slot, i], means[slot, i], squares[slot, i]
                 heads[0, i], heads[1, i], heads[2, i] = _pooled(head, lone)
             for i in range(first, stop):
-                tail = counts[slot + 1, i], means[slot + 1, i], squares[slot + 1, i]
+                tail = counts[after, i], means[after, i], squares[after, i]
                 count, _, spread = _pooled(tail, (heads[0, i], heads[1, i], heads[2, i]))
                 is_known = (count >= min_count) & (count >= ddof)
-                out[row, i] = spread / (count - ddof) if is_known else np.nan
-            slot += 1
-            if slot == length:
+                out[row, i - line] = spread / (count - ddof) if is_known else np.nan
+            if after == length:
                 _pool_tails(ring, heads, first, stop)
-                slot = 0
 
 
 @compiled(error_model="numpy")
@@ -199,7 +202,8 @@ def _pool_tails(ring: HostArray, heads: HostArray, first: Any, stop: Any) -> Non
 def roll_each_variance(
     rows: HostArray,
     out: HostArray,
-    position: int,
+    positions: HostArray,
+    firsts: HostArray,
     ring: HostArray,
     heads: HostArray,
     skipna: bool,
@@ -209,7 +213,7 @@ def roll_each_variance(
     """As ``roll_variances``, down one column at a time."""
     length, one = _u(ring.shape[1] - 1), _u(1)
     for i in range(_u(rows.shape[1])):
-        slot, head = _u(position) % length, (heads[0, i], heads[1, i], heads[2, i])
+        slot, head = positions[0] % length, (heads[0, i], heads[1, i], heads[2, i])
         for row in range(_u(len(rows))):
             is_valid = (rows[row, i] == rows[row, i]) | (not skipna)
             value = np.float64(rows[row, i]) if is_valid else 0.0
@@ -231,36 +235,54 @@ def roll_each_variance(
 @compiled()
 def run_totals(
     rows: HostArray,
+    out: HostArray,
+    positions: HostArray,
+    firsts: HostArray,
     earlier: HostArray,
     recent: HostArray,
+    restarts: HostArray,
     is_product: bool,
     skipna: bool,
     identity: Any,
-    out: HostArray,
 ) -> None:
     for start in range(0, rows.shape[1], _STRIP):
         first, stop = _u(start), _u(min(start + _STRIP, rows.shape[1]))
+        nth = np.searchsorted(restarts, np.int64(positions[0]))
         for row in range(len(rows)):
+            position, line = np.int64(positions[row]), firsts[row]
+            while nth < restarts.size and restarts[nth] < position:
+                nth += 1
+            if nth < restarts.size and restarts[nth] == position:
+                for i in range(line + first, line + stop):
+                    earlier[i] = earlier[i] * recent[i] if is_product else earlier[i] + recent[i]
+                    recent[i] = identity
             for i in range(first, stop):
-                value = rows[row, i]
+                value, so_far, before = rows[row, i], recent[line + i], earlier[line + i]
                 value = identity if skipna & (value != value) else value
-                total = recent[i] * value if is_product else recent[i] + value
-                recent[i] = total
-                out[row, i] = earlier[i] * total if is_product else earlier[i] + total
+                total = so_far * value if is_product else so_far + value
+                recent[line + i] = total
+                out[row, i] = before * total if is_product else before + total
 
 
 @compiled()
 def fill_forward(
-    rows: HostArray, latest: HostArray, ages: HostArray, limit: int, out: HostArray
+    rows: HostArray,
+    out: HostArray,
+    positions: HostArray,
+    firsts: HostArray,
+    latest: HostArray,
+    ages: HostArray,
+    limit: int,
 ) -> None:
     for start in range(0, rows.shape[1], _STRIP):
         first, stop = _u(start), _u(min(start + _STRIP, rows.shape[1]))
         for row in range(len(rows)):
+            line = firsts[row]
             for i in range(first, stop):
-                value, before, age = rows[row, i], latest[i], ages[i] + 1
+                value, before, age = rows[row, i], latest[line + i], ages[line + i] + 1
                 last = value if value == value else before
                 age = 0 if value == value else age
-                latest[i], ages[i] = last, age
+                latest[line + i], ages[line + i] = last, age
                 out[row, i] = last if age <= limit else value
 
 

@@ -16,7 +16,7 @@ _STRIP = 1024
 _u = np.uint64
 
 NO_CELL = _u(2**64 - 1)
-"""The offset of a row that a ``columns`` loop is to leave out."""
+"""The offset of a row that is to be left out."""
 
 
 @compiled(fastmath={"reassoc"})
@@ -32,6 +32,8 @@ def sum_rows(
     nan_is_zero: bool,
 ) -> None:
     for row in range(values.shape[0]):
+        if offsets[row] == NO_CELL:
+            continue
         total = count = zero
         if weights is not None:
             turn = _u(row % weights.shape[0])
@@ -162,7 +164,7 @@ def spread_rows(
     """
     for row in range(values.shape[0]):
         cell = offsets[row]
-        for start in range(0, values.shape[1], 4 * _STRIP):
+        for start in range(0, values.shape[1] * (cell != NO_CELL), 4 * _STRIP):
             place = row, start, min(4 * _STRIP, values.shape[1] - start)
             count, total = strip_sums(values, where, weights, place, skipna, zero)
             mean = total / count if count != 0 else total
@@ -249,6 +251,8 @@ def extreme_rows(
     found = np.empty(1, bits.dtype)
     as_value = found.view(cells.dtype)
     for row in range(bits.shape[0]):
+        if offsets[row] == NO_CELL:
+            continue
         best, nans = lowest, word(0)
         for i in range(bits.shape[1]):
             value = bits[row, i]

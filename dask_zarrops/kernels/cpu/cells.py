@@ -82,11 +82,11 @@ def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -
     if is_plain and layout.length >= _LONG_ROW:
         return generic.add_extremes(batch, state, greatest, skipna)
     values, where, _, offsets = _rows(batch, layout, None)
-    cells = _numeric(state)[batch.targets.first :]
+    cells = numeric(state)[batch.targets.first :]
     if batch.groups and layout.into_one:
         group_loops.extreme_runs(values, where, row_runs(batch, offsets), cells, greatest, skipna)
     elif layout.into_one:
-        constants = _key_constants(values.dtype, greatest)
+        constants = key_constants(values.dtype, greatest)
         bits = values.view(constants.dtype)
         loops.extreme_rows(bits, where, offsets, cells, constants, greatest, skipna)
     else:
@@ -94,7 +94,7 @@ def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -
 
 
 @cache
-def _key_constants(dtype: DType, greatest: bool) -> HostArray:
+def key_constants(dtype: DType, greatest: bool) -> HostArray:
     """The ``constants`` of ``cell_loops.extreme_rows``."""
     word = np.dtype(f"i{dtype.itemsize}") if dtype.kind == "f" else dtype
     limits = np.iinfo(word)
@@ -179,12 +179,13 @@ def _rows(
 
 def _as_rows(flat: HostArray, layout: _Layout) -> HostArray:
     """Always read-only, since Numba compiles a loop again for each kind of array."""
-    rows = _numeric(flat).reshape(-1, layout.length)
+    rows = numeric(flat).reshape(-1, layout.length)
     rows.flags.writeable = False
     return rows
 
 
-def _numeric(array: HostArray) -> HostArray:
+def numeric(array: HostArray) -> HostArray:
+    """Return an array in a dtype that Numba has arithmetic for."""
     if array.dtype.kind == "b":
         return array.view(np.uint8)
     return array.astype(np.float32) if array.dtype == np.float16 else array

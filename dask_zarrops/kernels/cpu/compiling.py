@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from threading import get_ident
 from time import perf_counter
 from typing import Any
@@ -32,10 +33,16 @@ entrypoints.init_all()  # Numba would do it in the first call, where it would lo
 
 
 def compiled(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    def decorate(function: Callable[..., Any]) -> Any:
-        try:
-            return numba.njit(nogil=True, cache=True, **options)(function)
-        except RuntimeError:  # No folder is writable, so compile in each process.
-            return numba.njit(nogil=True, **options)(function)
+    return partial(_cached_if_possible, partial(numba.njit, nogil=True, **options))
 
-    return decorate
+
+def compiled_for_c(signature: Any, function: Callable[..., Any]) -> Any:
+    """Compile a function now, so that it can be called by its ``address``."""
+    return _cached_if_possible(partial(numba.cfunc, signature), function)
+
+
+def _cached_if_possible(decorator: Callable[..., Any], function: Callable[..., Any]) -> Any:
+    try:
+        return decorator(cache=True)(function)
+    except RuntimeError:  # No folder is writable, so compile in each process.
+        return decorator()(function)

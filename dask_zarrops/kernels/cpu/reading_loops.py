@@ -7,9 +7,7 @@ import time
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numba import carray, types
-from numba.extending import intrinsic
 
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.kernels.chunks import (
@@ -21,12 +19,13 @@ from dask_zarrops.kernels.chunks import (
     MISSING,
     ZSTD,
     ChunkRun,
-    Decoder,
     Encoding,
     Window,
 )
+from dask_zarrops.kernels.cpu.addresses import address_of, call_at, memmove, pointer_to
 from dask_zarrops.kernels.cpu.compiling import compiled
 from dask_zarrops.kernels.cpu.counting_loops import count_values
+from dask_zarrops.kernels.cpu.programs import loops as programs
 
 _int, _word = types.int32, types.intp
 _open = types.ExternalFunction("open", _int(_word, _int))
@@ -34,7 +33,6 @@ _close = types.ExternalFunction("close", _int(_int))
 _pread = types.ExternalFunction("pread", _word(_int, _word, _word, _word))
 _readlink = types.ExternalFunction("readlink", _word(_word, _word, _word))
 _memcmp = types.ExternalFunction("memcmp", _int(_word, _word, _word))
-_memmove = types.ExternalFunction("memmove", _word(_word, _word, _word))
 _clock_gettime = types.ExternalFunction("clock_gettime", _int(_int, _word))
 _errno_at = types.ExternalFunction(
     "__error" if sys.platform == "darwin" else "__errno_location", types.CPointer(_int)()
@@ -48,38 +46,9 @@ FETCH, DECODE, KERNEL, FETCHED = range(4)
 """The places in ``totals``: three of nanoseconds, and one of bytes."""
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def _call(_: Any, address: Any, arguments: Any) -> Any:
-    """Call a C function of words. Its address is an argument, so the compiled loop can be cached."""
-
-    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        word, kinds = context.get_value_type(_word), signature.args[1]
-        values = [
-            context.cast(builder, builder.extract_value(given[1], place), kind, _word)
-            for place, kind in enumerate(kinds)
-        ]
-        kind = ir.FunctionType(word, [word] * len(values))
-        return builder.call(builder.inttoptr(given[0], kind.as_pointer()), values)
-
-    return _word(_word, arguments), generate
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _pointer(_: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
-        return builder.inttoptr(given[0], context.get_value_type(types.voidptr))
-
-    return types.voidptr(_word), generate
-
-
-@compiled(inline="always")
-def _address(array: HostArray) -> Any:
-    return np.intp(array.ctypes.data)
-
-
 @compiled()
 def _now(words: HostArray) -> int:
-    _clock_gettime(_CLOCK, _address(words))
+    _clock_gettime(_CLOCK, address_of(words))
     return words[0] * 1_000_000_000 + words[1]
 
 
@@ -88,7 +57,7 @@ def _fetch(descriptor: int, offset: int, length: int, stored: HostArray) -> int:
     """The number of bytes read, or -1 if that is not all that was wanted."""
     size, wanted = 0, stored.size if length < 0 else min(length, stored.size)
     while size < wanted:
-        more = _pread(descriptor, _address(stored) + size, wanted - size, offset + size)
+        more = _pread(descriptor, address_of(stored) + size, wanted - size, offset + size)
         if more <= 0:
             return size if more == 0 and length < 0 else -1
         size += more
@@ -105,7 +74,7 @@ def _little_endian(stored: HostArray, at: int) -> Any:
 
 @compiled()
 def _decode(
-    decoder: Decoder,
+    encoding: Encoding,
     context: int,
     stored: HostArray,
     size: int,
@@ -114,20 +83,21 @@ def _decode(
     words: HostArray,
 ) -> bool:
     """Whether exactly ``out_bytes`` came of it. Blosc trusts its header, so that is checked first."""
-    source = _address(stored)
+    decoder, source = encoding.decoder, address_of(stored)
     if decoder.kind == BLOSC:
         if size < _BLOSC_HEADER_BYTES or _little_endian(stored, 12) > size:
             return False
         if _little_endian(stored, 4) != out_bytes:
             return False
-        return np.int32(_call(decoder.decode, (source, out, out_bytes, 1))) == out_bytes
+        decoded = call_at(decoder.decode, (source, out, out_bytes, encoding.threads))
+        return np.int32(decoded) == out_bytes
     if decoder.kind == ZSTD:
-        return _call(decoder.decode, (context, out, out_bytes, source, size)) == out_bytes
+        return call_at(decoder.decode, (context, out, out_bytes, source, size)) == out_bytes
     if decoder.kind == DEFLATE:  # With no place for the decoded length, a shorter one fails.
-        arguments = context, source, size, out, out_bytes, _address(words), 0
-        return np.int32(_call(decoder.decode, arguments)) == 0 and words[0] == size
+        arguments = context, source, size, out, out_bytes, address_of(words), 0
+        return np.int32(call_at(decoder.decode, arguments)) == 0 and words[0] == size
     if size == out_bytes:
-        _memmove(out, source, size)
+        memmove(out, source, size)
     return size == out_bytes
 
 
@@ -142,7 +112,7 @@ def _interleave(shuffled: HostArray, out: HostArray, planes: int) -> None:
 @compiled()
 def _unshuffle(shuffled: HostArray, address: int, planes: int) -> None:
     """LLVM vectorises the loop only where the number of planes is a constant."""
-    out = carray(_pointer(address), shuffled.size, np.uint8)
+    out = carray(pointer_to(address), shuffled.size, np.uint8)
     if planes == 2:
         _interleave(shuffled, out, 2)
     elif planes == 4:
@@ -178,7 +148,7 @@ def _copy_box(chunk: int, shape: HostArray, crop: HostArray, out: int, room: Hos
             step, out_step = step * shape[outer], out_step * room[outer]
         for row in range(rows):
             if source + row * row_step != target + row * out_row_step:
-                _memmove(target + row * out_row_step, source + row * row_step, length)
+                memmove(target + row * out_row_step, source + row * row_step, length)
     return planes * rows * length
 
 
@@ -220,7 +190,7 @@ def read_chunks(
     With a ``window``, put each chunk in its place in ``out``, and give the bytes put there.
     """
     decoder, blank, words = encoding.decoder, encoding.blank, np.empty(2, np.int64)
-    context = _call(decoder.create_context, (0,)) if decoder.create_context else 0
+    context = call_at(decoder.create_context, (0,)) if decoder.create_context else 0
     if decoder.create_context and not context:
         return stop, 0
     shape, lengths = encoding.shape, np.empty_like(encoding.shape)
@@ -228,7 +198,7 @@ def read_chunks(
     descriptor, opened, before = np.int32(-1), -1, _now(words)
     while number < stop and used + chunk_bytes <= pack.nbytes:
         if run.outcomes[number] == DECLINED:
-            path, size = _address(run.paths) + run.path_starts[number], -1
+            path, size = address_of(run.paths) + run.path_starts[number], -1
             if path != opened:
                 if descriptor >= 0:
                     _close(descriptor)
@@ -236,21 +206,21 @@ def read_chunks(
                 is_missing = descriptor < 0 and _errno_at()[0] == _NO_SUCH_FILE
                 is_whole_file = run.spans[number, 1] < 0
                 # A link to nothing is missing too, but is not an absent chunk.
-                if is_missing and is_whole_file and _readlink(path, _address(words), 1) < 0:
+                if is_missing and is_whole_file and _readlink(path, address_of(words), 1) < 0:
                     run.outcomes[number] = MISSING
             if descriptor >= 0:
                 size = _fetch(descriptor, run.spans[number, 0], run.spans[number, 1], stored)
-            fetched, crop, chunk = _now(words), run.crops[number], _address(pack) + used
+            fetched, crop, chunk = _now(words), run.crops[number], address_of(pack) + used
             if window is not None:
                 offset, fits = _place_of(shape, crop, window.shape, window.corners[number])
-                target = _address(out) + offset
+                target = address_of(out) + offset
                 chunk = target if fits else chunk
             if size > 0:
                 totals[FETCHED] += size
-                decoded_to = _address(shuffled) if encoding.planes > 1 else chunk
-                if size == blank.size and not _memcmp(_address(stored), _address(blank), size):
+                decoded_to = address_of(shuffled) if encoding.planes > 1 else chunk
+                if size == blank.size and not _memcmp(address_of(stored), address_of(blank), size):
                     run.outcomes[number] = BLANK
-                elif _decode(decoder, context, stored, size, decoded_to, chunk_bytes, words):
+                elif _decode(encoding, context, stored, size, decoded_to, chunk_bytes, words):
                     run.outcomes[number] = DECODED
                     if encoding.planes > 1:
                         _unshuffle(shuffled, chunk, encoding.planes)
@@ -271,5 +241,38 @@ def read_chunks(
     if descriptor >= 0:
         _close(descriptor)
     if context:
-        _call(decoder.free_context, (context,))
+        call_at(decoder.free_context, (context,))
     return number, used + placed
+
+
+@compiled()
+def read_and_run(
+    run: ChunkRun,
+    encoding: Encoding,
+    first: int,
+    stop: int,
+    stored: HostArray,
+    shuffled: HostArray,
+    pack: HostArray,
+    totals: HostArray,
+    code: programs.Code,
+    operand: int,
+    places: HostArray,
+) -> int:
+    """Run a program on each chunk, and give the first that is not decoded, or ``stop``.
+
+    ``places`` has each chunk's corner, shape and strides, along the program's axes.
+    """
+    words = np.empty(2, np.int64)
+    code.operands[operand, programs.BASE] = address_of(pack)
+    for number in range(first, stop):
+        buffers = stored, shuffled, pack
+        read_chunks(run, encoding, number, number + 1, *buffers, None, None, None, pack, totals)
+        if run.outcomes[number] != DECODED:
+            return number
+        started = _now(words)
+        for axis in range(places.shape[2]):
+            code.strides[operand, axis] = places[number, 2, axis]
+        programs.run(code, places[number, 0], places[number, 1])
+        totals[KERNEL] += _now(words) - started
+    return stop

@@ -1,19 +1,29 @@
 """Going along the rows of a NumPy or CuPy array in order: totals, gaps and first extremes."""
 
+from itertools import pairwise
+
 import numpy as np
 
-from dask_zarrops.kernels.blocks import Block, namespace
+from dask_zarrops.kernels.blocks import Block, HostArray, namespace
+from dask_zarrops.kernels.rolling import RunningTotals
 
 
-def run_totals(
-    rows: Block, earlier: Block, recent: Block, is_product: bool, skipna: bool, out: Block
-) -> None:
-    merge, accumulate = (np.multiply, np.cumprod) if is_product else (np.add, np.cumsum)
-    out[...] = np.where(rows == rows, rows, rows.dtype.type(is_product)) if skipna else rows
-    merge(recent, out[0], out=out[0])
-    accumulate(out, axis=0, dtype=out.dtype, out=out)
-    recent[...] = out[-1]
-    merge(earlier, out, out=out)
+def run_totals(totals: RunningTotals, position: int, rows: HostArray) -> HostArray:
+    earlier, recent, restarts, is_product, skipna = totals
+    merge: np.ufunc = np.multiply if is_product else np.add
+    first, stop = restarts.searchsorted([position, position + len(rows)])
+    starts = set((restarts[first:stop] - position).tolist())
+    out = np.where(rows == rows, rows, rows.dtype.type(is_product)) if skipna else rows.copy()
+    for start, end in pairwise(sorted({0, len(rows), *starts})):
+        if start in starts:
+            merge(earlier, recent, out=earlier)
+            recent.fill(merge.identity)
+        run = out[start:end]
+        merge(recent, run[0], out=run[0])
+        merge.accumulate(run, dtype=run.dtype, out=run)
+        recent[...] = run[-1]
+        merge(earlier, run, out=run)
+    return out
 
 
 def fill_forward(rows: Block, latest: Block, ages: Block, limit: int) -> Block:

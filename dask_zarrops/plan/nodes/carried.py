@@ -10,13 +10,13 @@ from typing import TypeAlias
 import numpy as np
 
 from dask_zarrops.kernels.backends import Backend
-from dask_zarrops.kernels.blocks import HostArray, Shape
+from dask_zarrops.kernels.blocks import Block, HostArray, Shape
 from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.sources import Node, Spans
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.storage.grid import Region
 
-Stepper: TypeAlias = Callable[[int, HostArray], HostArray]
+Stepper: TypeAlias = Callable[[int, Block], Block]
 """Holds the state of some lines. It takes a position and the next rows, with a column for each line."""
 
 

@@ -1,13 +1,13 @@
 """Running sums and products, and filling gaps with the last value."""
 
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import pairwise
+from functools import cached_property, partial
 
 import numpy as np
 
 from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import DType, HostArray
+from dask_zarrops.kernels.rolling import RunningTotals
 from dask_zarrops.plan.nodes.carried import Carried, Stepper
 from dask_zarrops.plan.sources import digest
 
@@ -54,26 +54,12 @@ class Running(Carried):
 
     @cached_property
     def _restarts(self) -> HostArray:
-        return np.array(self.restarts)
+        return np.array(self.restarts, np.int64)
 
     def stepper(self, lines: int, backend: Backend) -> Stepper:
-        run_totals = backend.host_kernels.run_totals
-        merge = np.multiply if self.is_product else np.add
-        earlier, recent = np.full((2, lines), merge.identity, self.dtype)
-
-        def step(position: int, rows: HostArray) -> HostArray:
-            first, stop = self._restarts.searchsorted([position, position + len(rows)])
-            restarts = set((self._restarts[first:stop] - position).tolist())
-            out = np.empty_like(rows)
-            for start, end in pairwise(sorted({0, len(rows), *restarts})):
-                if start in restarts:
-                    merge(earlier, recent, out=earlier)
-                    recent.fill(merge.identity)
-                run = slice(start, end)
-                run_totals(rows[run], earlier, recent, self.is_product, self.skipna, out[run])
-            return out
-
-        return step
+        earlier, recent = np.full((2, lines), self.is_product, self.dtype)
+        totals = RunningTotals(earlier, recent, self._restarts, self.is_product, self.skipna)
+        return partial(backend.host_kernels.run_totals, totals)
 
 
 @dataclass(frozen=True, eq=False)

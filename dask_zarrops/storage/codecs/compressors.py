@@ -98,9 +98,13 @@ def _check_decoded(size: int, out: HostArray) -> None:
         raise ValueError(f"it decodes to {size} bytes, but a chunk has {out.size}")
 
 
+def blosc_threads(chunk_bytes: int) -> int:
+    return max(1, min(CPU_COUNT, chunk_bytes // _BYTES_PER_THREAD))
+
+
 def _blosc_into(data: Bytes, out: HostArray) -> None:
     _check_decoded(blosc_decoded_bytes(data), out)
-    threads = min(CPU_COUNT, out.size // _BYTES_PER_THREAD)
+    threads = blosc_threads(out.size)
     if not (
         threads > 1
         and (decoder := symbols.decoder_for("blosc"))

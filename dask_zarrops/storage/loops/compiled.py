@@ -12,8 +12,8 @@ import numpy as np
 
 from dask_zarrops.kernels import chunks
 from dask_zarrops.kernels.backends import read_loop
-from dask_zarrops.kernels.blocks import HostArray
-from dask_zarrops.kernels.chunks import ChunkRun, Encoding, Window
+from dask_zarrops.kernels.blocks import HostArray, Shape
+from dask_zarrops.kernels.chunks import ChunkRun, Consumer, Encoding, Window
 from dask_zarrops.kernels.protocol import LanedCounts
 from dask_zarrops.metrics import Meter
 from dask_zarrops.storage import grid
@@ -21,13 +21,14 @@ from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.local import LocalBackend
 from dask_zarrops.storage.backends.spans import FileSpans
 from dask_zarrops.storage.codecs.chunks import DirectCodec
+from dask_zarrops.storage.codecs.compressors import blosc_threads
 from dask_zarrops.storage.grid import Region
 from dask_zarrops.storage.loops.python import Pack, python_packs
-from dask_zarrops.storage.loops.runs import Listing, as_stored, listed, run_for
+from dask_zarrops.storage.loops.runs import Listing, as_stored, listed, places_of, run_for
 
 MAX_RUN = 4096
-_MAX_CHUNK_BYTES = 16 << 20
-"""With larger chunks, Python's share of the time is nothing anyway."""
+_MAX_CHUNK_BYTES = 1 << 30
+"""So that no count of one chunk's bytes or values overflows 32 bits."""
 _MAX_CALL_BYTES = 32 << 20
 """Python sees Ctrl-C only between calls."""
 
@@ -82,6 +83,34 @@ class CompiledLoop:
                 group.append(region)
                 counts.append(count)
         yield from self._assembled(group, counts)
+
+    def consumed(
+        self, region: Region, corner: Shape, consumer: Consumer
+    ) -> Iterator[tuple[Region, HostArray]]:
+        """Run a program on a region's chunks in turn. The region begins at this corner of its box.
+
+        Yield each chunk that is absent or declined instead, with its box, before going on.
+        """
+        layout, total = self._layout, grid.cell_total(region, self._layout.chunk_shape)
+        buffers = self._stored, self._shuffled, self._pack, self._totals
+        for start in range(0, total, MAX_RUN):
+            listing = listed(layout, [region], range(start, min(total, start + MAX_RUN)))
+            listing = listing._replace(corners=listing.corners + corner)
+            run, number = run_for(self._array, listing, self._meter), 0
+            program = consumer.code, consumer.operand, places_of(layout, listing, consumer.axes)
+            while number < len(run.outcomes):
+                stop = min(len(run.outcomes), number + self._chunks_per_call)
+                wanted = run, self._encoding, number, stop
+                if (number := read_loop().read_and_run(*wanted, *buffers, *program)) < stop:
+                    (own,) = self._regions_of(listing, [number])
+                    starts = listing.corners[number].tolist()
+                    box = tuple(range(at, at + len(span)) for at, span in zip(starts, own))
+                    if run.outcomes[number] == chunks.DECLINED:
+                        yield box, self._array.read(own, self._meter)
+                    else:
+                        yield box, layout.blank(grid.shape_of(box))
+                    number += 1
+            self._account_for(listing, run)
 
     def _packed(self, run: ChunkRun, table: LanedCounts | None) -> Iterator[Pack]:
         layout, pack, number, most = self._layout, self._pack, 0, self._chunks_per_call
@@ -148,7 +177,7 @@ class CompiledLoop:
         wanted = run, self._encoding, numbers.start, numbers.stop, self._stored, self._shuffled
         return read_loop().read_chunks(*wanted, pack, lanes, class_ends, window, out, self._totals)
 
-    def _regions_of(self, listing: Listing, chosen: HostArray) -> list[Region]:
+    def _regions_of(self, listing: Listing, chosen: HostArray | list[int]) -> list[Region]:
         starts = listing.numbers[chosen] * self._layout.chunk_shape
         ends = (listing.bounds[chosen] + starts[..., None]).tolist()
         return [tuple([range(*pair) for pair in own]) for own in ends]
@@ -192,4 +221,5 @@ def encoding_for(array: StoredArray, region: Region) -> Encoding | None:
     if not is_dense or layout.chunk_bytes > _MAX_CHUNK_BYTES or not (decoder := codec.decoder):
         return None
     (shape,) = as_stored(layout, np.array([layout.chunk_shape]))
-    return Encoding(decoder, shape, np.frombuffer(codec.blank, np.uint8), codec.shuffled_size)
+    blank, threads = np.frombuffer(codec.blank, np.uint8), blosc_threads(layout.chunk_bytes)
+    return Encoding(decoder, shape, blank, codec.shuffled_size, threads)

@@ -5,7 +5,8 @@ from itertools import chain, tee
 from math import prod
 
 from dask_zarrops.kernels.backends import Backend
-from dask_zarrops.kernels.blocks import HostArray, Shape
+from dask_zarrops.kernels.blocks import HostArray, Shape, native
+from dask_zarrops.kernels.chunks import Consumer
 from dask_zarrops.kernels.protocol import LanedCounts
 from dask_zarrops.metrics import Meter
 from dask_zarrops.storage import grid
@@ -18,6 +19,8 @@ from dask_zarrops.storage.loops.folders import stretches
 from dask_zarrops.storage.loops.python import Pack, python_packs
 
 _JOINED_BYTES = 2 << 20
+_MIN_CONSUMED_BYTES = 512 << 10
+"""Smaller chunks are joined first, so that a program meets each cell's state less often."""
 _PACKS_FOR_PYTHON = 4
 """Each return to Python takes the GIL, so it is handed more at a time than the loop itself counts."""
 
@@ -114,6 +117,39 @@ def chunks_in(
     for box in absent:
         meter["skipped-chunks"] += _chunk_count(array, region, box)
         yield box, array.layout.blank(grid.shape_of(box))
+
+
+def consumed(
+    array: StoredArray, region: Region, meter: Meter, consumer: Consumer
+) -> Iterator[tuple[Region, HostArray]] | None:
+    """Run a program on each chunk of a region, within the compiled loop; or return None if it cannot.
+
+    What is absent or unusual is yielded instead, with its box. All of it goes in rising order along
+    every axis.
+    """
+    wanted, array = native(array.dtype), array.opened()
+    is_suited = array.dtype == wanted and array.layout.chunk_bytes >= _MIN_CONSUMED_BYTES
+    if not is_suited or isinstance(array, ForeignArray):
+        return None
+    encoding = encoding_for(array, region)
+    return encoding and _consumed(
+        array, region, CompiledLoop(array, encoding, meter), meter, consumer
+    )
+
+
+def _consumed(
+    array: StoredArray, region: Region, loop: CompiledLoop, meter: Meter, consumer: Consumer
+) -> Iterator[tuple[Region, HostArray]]:
+    has_absent = False
+    for box, is_absent in stretches(array, region):
+        if is_absent:
+            has_absent = True
+            meter["skipped-chunks"] += _chunk_count(array, region, box)
+            yield box, array.layout.blank(grid.shape_of(box))
+        else:
+            corner = tuple(span.start for span in box)
+            yield from loop.consumed(grid.part_of(region, box), corner, consumer)
+    array.check_metadata(must_exist=has_absent or loop.met_absent)
 
 
 def may_be_compiled(array: StoredArray, region: Region) -> bool:

@@ -57,6 +57,20 @@ def as_stored(layout: Layout, along: HostArray) -> HostArray:
     return stored
 
 
+def places_of(layout: Layout, listing: Listing, axes: Sequence[int]) -> HostArray:
+    """Return each cropped chunk's corner, shape and strides, along an extra axis and then these."""
+    assert isinstance(layout.codec, DirectCodec)
+    lengths = listing.bounds[..., 1] - listing.bounds[..., 0]
+    strides, stride = np.empty_like(lengths), layout.dtype.itemsize
+    for axis in reversed(layout.codec.order):
+        strides[:, axis] = stride
+        stride = stride * lengths[:, axis]
+    places = np.zeros((len(lengths), 3, 1 + len(axes)), np.int64)
+    places[:, 1, 0] = 1
+    places[..., 1:] = np.stack([listing.corners, lengths, strides], axis=1)[..., list(axes)]
+    return places
+
+
 def run_for(array: StoredArray, listing: Listing, meter: Meter) -> ChunkRun:
     layout, count = array.layout, len(listing.numbers)
     crops = as_stored(layout, listing.bounds)

@@ -1,8 +1,10 @@
 """Recognising the layers that read a stored array, directly or through xarray's adapters."""
 
+import operator
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -190,5 +192,14 @@ def unpacked(view: ArrayView, variable: Any) -> ArrayView:
 
 def _decoded(view: ArrayView, function: Any, keywords: dict[str, Any]) -> ArrayView:
     name = _DECODERS.get(function.__name__, "astype")
+    function = with_gaps if function.__name__ == "_apply_mask" else function
     decoded = applied(Operation(function, name, keywords, is_costly=name != "astype"), view)
     return replace(decoded, dtype=native(decoded.dtype))
+
+
+def with_gaps(data: Any, encoded_fill_values: Any, decoded_fill_value: Any, dtype: Any) -> Any:
+    """Do what xarray's ``_apply_mask`` does, in steps that a compiled program has."""
+    data = data.astype(dtype or data.dtype)
+    gap = np.array(decoded_fill_value, data.dtype)
+    is_gap = (data == value for value in encoded_fill_values)
+    return np.where(reduce(operator.or_, is_gap), gap, data) if encoded_fill_values else data

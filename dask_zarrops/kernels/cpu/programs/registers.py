@@ -1,0 +1,173 @@
+"""Stand-ins for arrays, which add to a program the steps that are applied to them."""
+
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from dask_zarrops.kernels.blocks import DType, HostArray, flattened, native
+from dask_zarrops.kernels.cpu.programs import loops
+from dask_zarrops.kernels.cpu.programs.program import Argument, Offsets, Program, kind_of
+
+PLAIN_DTYPES = "?bBhHiIlLqQfd"
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _UfuncLoop(ctypes.Structure):
+    """As ``np.ufunc._get_strided_loop`` documents it. Another layout would have another name."""
+
+    NAME = b"numpy_1.24_ufunc_call_info"
+    _fields_ = (
+        ("address", ctypes.c_ssize_t),
+        ("context", ctypes.c_ssize_t),
+        ("auxiliary", ctypes.c_ssize_t),
+        ("needs_the_gil", ctypes.c_bool),
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Register(NDArrayOperatorsMixin):
+    """It takes operators, ufuncs, ``astype``, ``where`` and ``clip``. Anything else raises an error."""
+
+    program: Program
+    word: int
+    dtype: DType
+    is_constant: bool = False
+    ndim = 1
+
+    def __post_init__(self) -> None:
+        if self.dtype.char not in PLAIN_DTYPES or not self.dtype.isnative:
+            raise TypeError(f"a program has no {self.dtype} values")
+
+    @classmethod
+    def empty(cls, program: Program, dtype: DType) -> "Register":
+        return cls(program, program.word(program.hold(np.empty(loops.PATCH, dtype))), dtype)
+
+    @classmethod
+    def of(cls, program: Program, value: Any, dtype: DType | None = None) -> "Register":
+        """Return a register or a constant as a register, in a dtype if one is given."""
+        if isinstance(value, Register):
+            return value.astype(dtype or value.dtype)
+        values = np.full(loops.PATCH, np.array(value, dtype).reshape(()))
+        return cls(program, program.word(program.hold(values)), values.dtype, is_constant=True)
+
+    @classmethod
+    def of_windows(cls, program: Program, dtype: DType) -> "Register":
+        register = cls(program, program.window(native(dtype)), native(dtype))
+        # Other programs store True as 255, and the reducers' loops would add that.
+        return np.logical_or(register, register) if dtype.kind == "b" else register  # type: ignore[call-overload]
+
+    @classmethod
+    def of_array(
+        cls, program: Program, array: HostArray, picks: Mapping[int, HostArray]
+    ) -> "Register":
+        """Return one for an array that broadcasts to the box, once it is indexed by the picks."""
+        array = flattened(array).reshape(array.shape)
+        strides = [stride * (length > 1) for stride, length in zip(array.strides, array.shape)]
+        tables = {axis: strides[axis] * indices for axis, indices in picks.items()}
+        word = program.operand(array.itemsize, Offsets(program.hold(array), strides, tables))
+        return cls(program, word, array.dtype)
+
+    def rows(self, is_written: bool = False) -> Argument:
+        """Return the patch as the loops of reducers take it, with bytes for booleans."""
+        dtype = np.dtype(np.uint8) if self.dtype.kind == "b" else self.dtype
+        return Argument(kind_of(dtype, 2, not is_written), (self.word, loops.ROWS, loops.COLUMNS))
+
+    def astype(self, dtype: Any, copy: bool = True) -> "Register":
+        if (dtype := np.dtype(dtype)) == self.dtype:
+            return self
+        if dtype.kind == "b":
+            return self != 0
+        if self.dtype.kind == "f" and dtype.kind != "f":
+            raise TypeError("what a NaN becomes as an integer is up to NumPy")
+        out = Register.empty(self.program, dtype)
+        self.program.call(loops.convert, self._flat(), out._flat())
+        return out
+
+    def __pow__(self, exponent: Any) -> Any:
+        """NumPy's operator has shortcuts of its own, with other last bits than its ufunc's."""
+        return self * self if type(exponent) is int and exponent == 2 else NotImplemented
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a register has no values yet")
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError("a register has no values yet")
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        (target,) = options.pop("out", [None])
+        # A negative power of an integer raises an error, which a program could not pass on.
+        if method != "__call__" or options or ufunc.nout != 1 or ufunc is np.power:
+            return NotImplemented
+        dtypes, capsule = ufunc._resolve_dtypes_and_context((*map(_kind_of, inputs), None))
+        registers = [Register.of(self.program, *pair) for pair in zip(inputs, dtypes)]
+        out = Register.empty(self.program, dtypes[-1])
+        _call_ufunc(ufunc, capsule, [*registers, out])
+        return out if target is None else out.astype(target.dtype)
+
+    def __array_function__(
+        self, function: Callable[..., Any], _: object, arguments: Any, keywords: Any
+    ) -> Any:
+        if function is np.can_cast:
+            return np.can_cast(self.dtype, *arguments[1:], **keywords)
+        if function is np.where and len(arguments) == 3:
+            return _where(self.program, *arguments)
+        if function is np.clip and len(arguments) == 3 and not keywords:
+            return _clipped(*arguments)
+        return NotImplemented
+
+    def _flat(self, as_bits: bool = False) -> Argument:
+        dtype = f"u{self.dtype.itemsize}" if as_bits or self.dtype.kind == "b" else self.dtype
+        return Argument(kind_of(np.dtype(dtype), 1), (self.word, loops.SIZE))
+
+
+class Lines(NamedTuple):
+    """A register whose rows lie on the lines of a carried state."""
+
+    values: Register
+    positions: Argument
+    """Of each row, along its lines."""
+    firsts: Argument
+    """The number of each row's first line."""
+
+
+def _kind_of(value: Any) -> Any:
+    """Python's numbers take their dtype from the other arguments."""
+    if type(value) in (int, float):
+        return type(value)
+    return value.dtype if isinstance(value, Register) else np.asarray(value).dtype
+
+
+def _call_ufunc(ufunc: Any, capsule: object, registers: Sequence[Register]) -> None:
+    program = registers[0].program
+    strides = tuple(0 if own.is_constant else own.dtype.itemsize for own in registers)
+    ufunc._get_strided_loop(capsule, fixed_strides=strides)
+    loop = _UfuncLoop.from_address(_capsule_pointer(capsule, _UfuncLoop.NAME))
+    if loop.needs_the_gil:
+        raise TypeError(f"{ufunc.__name__} needs the GIL")
+    places = np.array(2 * [register.word for register in registers], np.int64)
+    arguments = program.words, places, program.hold(np.array(strides, np.intp))
+    program.call(
+        loops.call_ufunc, loop.address, loop.context, loop.auxiliary, *arguments, keeping=capsule
+    )
+
+
+def _where(program: Program, condition: Any, *choices: Any) -> Register:
+    samples = (np.empty(0, own.dtype) if isinstance(own, Register) else own for own in choices)
+    out = Register.empty(program, np.result_type(*samples))
+    registers = [Register.of(program, condition, np.dtype(bool))]
+    registers += [Register.of(program, choice, out.dtype) for choice in choices]
+    program.call(loops.choose, *(own._flat(as_bits=True) for own in (*registers, out)))
+    return out
+
+
+def _clipped(values: Any, low: Any, high: Any) -> Any:
+    """These are the ufuncs that ``np.clip`` calls."""
+    if low is None or high is None:
+        return np.minimum(values, high) if low is None else np.maximum(values, low)
+    return np._core.umath.clip(values, low, high)  # type: ignore[attr-defined]
