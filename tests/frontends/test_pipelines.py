@@ -1,5 +1,6 @@
 """Whole analyses: selections, anomalies and chains of reductions."""
 
+from contextlib import nullcontext
 from math import inf
 from uuid import uuid4
 
@@ -19,7 +20,7 @@ import dask_zarrops as zo
 from dask_zarrops.planner.costs import comparison as cost
 from tests.support.arrays import assert_same, noise, saved, stored_arrays
 from tests.support.chains import assert_fused_like_stock, pipelines
-from tests.support.fuzzing import fuzzed
+from tests.support.fuzzing import fuzzed, programs_for_all
 from tests.support.stores import Watched, watched
 
 pytestmark = pytest.mark.filterwarnings(
@@ -36,7 +37,8 @@ FAIR_REASONS = "steps along an axis in a row", "each block waits only for its ow
 def test_random_pipelines(stored, data):
     results = data.draw(pipelines(da.from_zarr(stored[1])))
     note(f"chunks {stored[1].chunks}; {[[*map(key_split, r.dask.layers)] for r in results]}")
-    with pytest.MonkeyPatch.context() as patch:
+    programs = programs_for_all if data.draw(st.booleans()) else nullcontext
+    with pytest.MonkeyPatch.context() as patch, programs():
         patch.setattr(cost, "_NEGLIGIBLE", inf)  # Fuse even what stock would do sooner.
         patch.setattr(cost, "_PLANNING", 0)
         # An unknown function is not fused if it would be called twice for a block.

@@ -10,11 +10,13 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from dask_zarrops.execute import reading
-from dask_zarrops.execute.scans import accumulator, tables
+from dask_zarrops.execute.scans import accumulator, tables, tasks
 from dask_zarrops.kernels import counter
 from dask_zarrops.kernels.cpu import cells, counting
+from dask_zarrops.kernels.cpu.programs import program
 from dask_zarrops.kernels.generic import counting as generic_counting
 from dask_zarrops.planner import windows
+from dask_zarrops.storage.loops import packs
 
 PLANS = st.fixed_dictionaries(
     {
@@ -44,6 +46,17 @@ def planned(plan):
             patch.setattr(counting, "_FEW_VALUES", 0)
             patch.setattr(cells, "_MIN_VALUES", 0)
             patch.setattr(tables, "_MIN_ROW", 3)
+        yield
+
+
+@contextmanager
+def programs_for_all():
+    """No box is too small for a compiled program, no row too short, and no chunk for the read loop."""
+    with dask.config.set({"zarrops.min-compile-size": 0}), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tasks, "MIN_PROGRAM_VALUES", 0)
+        patch.setattr(program, "_MIN_ROW", 0)
+        patch.setattr(program, "_MIN_PATCH", 0)
+        patch.setattr(packs, "_MIN_CONSUMED_BYTES", 0)
         yield
 
 

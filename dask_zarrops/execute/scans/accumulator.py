@@ -30,7 +30,7 @@ from dask_zarrops.metrics import Meter
 from dask_zarrops.plan.aggregations import PlanSegment
 from dask_zarrops.plan.boxes import cut, placed, strips
 from dask_zarrops.plan.expressions import Input, call_count, inputs_of, use_counts
-from dask_zarrops.planner.costs.footprint import PLAIN_VALUES, strip_scale
+from dask_zarrops.planner.costs.footprint import MAX_TABLES, PLAIN_VALUES, strip_scale
 from dask_zarrops.planner.requests import Scan
 from dask_zarrops.reducers.base import Partial, Reducers
 from dask_zarrops.storage import grid
@@ -274,7 +274,8 @@ def _is_worth_a_table(sharing: Sequence[Cells]) -> bool:
     is_costly = any(cells.prefers_tables or cells.is_wide for cells in sharing)
     operations = _calls_in(sharing) + sum(not cells.is_vectorised for cells in sharing)
     operations += sum(cells.is_vectorised for cells in sharing) // _VECTORISED_PER_OPERATION
-    return all(cells.takes_tables for cells in sharing) and (is_costly or operations > 3)
+    is_possible = prod(sharing[0].tile) <= MAX_TABLES and all(c.takes_tables for c in sharing)
+    return is_possible and (is_costly or operations > 3)
 
 
 def _class_ends(everything: Sequence[Cells]) -> HostArray | None:
