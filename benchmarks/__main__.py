@@ -12,6 +12,7 @@ from benchmarks.harness import THREADS, Bench, load_kernels
 SUITES = [
     "histogram",
     "loop",
+    "shortcuts",
     "first_answer",
     "rewrites",
     "axes",

@@ -96,6 +96,7 @@ def test_the_benchmarks_still_run(tmp_path):
         "experts",
         "never_slower",
         "loop",
+        "shortcuts",
         "first_answer",
     ]
     command = [sys.executable, "-m", "benchmarks", "--small", "--data", tmp_path, *suites]

@@ -16,11 +16,20 @@ from dask_zarrops.execute.fetching import Fetcher
 from dask_zarrops.execute.lookups import Lookups
 from dask_zarrops.execute.pieces import joined, pieces_of
 from dask_zarrops.kernels.backends import Backend
-from dask_zarrops.kernels.blocks import Block, DType, HostArray, Shape, native, to_host, unrepeated
+from dask_zarrops.kernels.blocks import (
+    Block,
+    DType,
+    HostArray,
+    Shape,
+    cut,
+    native,
+    to_host,
+    unrepeated,
+)
 from dask_zarrops.kernels.casts import as_declared
 from dask_zarrops.kernels.workloads import Workload
 from dask_zarrops.metrics import Meter
-from dask_zarrops.plan.boxes import cut, intersection, relative, slices_of, strips
+from dask_zarrops.plan.boxes import intersection, relative, slices_of, strips
 from dask_zarrops.plan.expressions import Evaluator, Input
 from dask_zarrops.plan.grids import grid_for, spans_in
 from dask_zarrops.plan.nodes.carried import Carried

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from enum import Enum
 from functools import cached_property
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
@@ -27,16 +26,6 @@ if TYPE_CHECKING:
 
 SlotFinder: TypeAlias = Callable[[HostArray, Backend], HostArray]
 """Gives each label's slot, or -1."""
-
-
-class NaNs(Enum):
-    """What a sum does with a value that is NaN."""
-
-    SPREAD = "spread"
-    """The total becomes NaN."""
-    SKIP = "skip"
-    AS_ZERO = "as zero"
-    """Unlike skipping, this multiplies its weight by zero, for the total and for the count."""
 
 
 def positions(shape: Shape, axis: int, like: Block) -> Block:

@@ -1,7 +1,7 @@
 """What kind of block this is, and where it lives."""
 
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -158,3 +158,16 @@ def differs_from(values: Block, unwanted: Any) -> Block:
     if unwanted == 0:
         return (bits_of(values) << 1) != 0
     return bits_of(values) != bits_of(cast)[0]
+
+
+def better_of(greatest: bool, skipna: bool) -> np.ufunc:
+    """Return the ufunc that gives the greater or the lesser of two values."""
+    if skipna:
+        return np.fmax if greatest else np.fmin
+    return np.maximum if greatest else np.minimum
+
+
+def cut(array: Block, box: Sequence[range]) -> Block:
+    """Return a box of the shape that the array broadcasts to."""
+    spans = [slice(s.start, s.stop) if n > 1 else slice(None) for s, n in zip(box, array.shape)]
+    return array[(*spans, ...)]

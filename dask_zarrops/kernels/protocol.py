@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from dask_zarrops.kernels.batches import Batch, Moments, NaNs, Outlines, SlotFinder
+from dask_zarrops.kernels.batches import Batch, Moments, Outlines, SlotFinder
 from dask_zarrops.kernels.blocks import Block, HostArray, Receiver
 from dask_zarrops.kernels.cuts import Cuts
 from dask_zarrops.kernels.keys import KeyCounts, KeyRanges, KeySpans
@@ -16,7 +16,7 @@ class PatternCounts(Protocol):
     def add(self, values: Block) -> None: ...
 
     def totals(self) -> HostArray:
-        """The count of each bit pattern. The table cannot be used afterwards."""
+        """Return the count of each bit pattern."""
 
 
 class LanedCounts(PatternCounts, Protocol):
@@ -66,7 +66,7 @@ class Kernels(Protocol):
         """
 
     def add_sums(
-        self, batch: Batch, totals: HostArray | None, counts: HostArray | None, nans: NaNs
+        self, batch: Batch, totals: HostArray | None, counts: HostArray | None, skipna: bool
     ) -> None:
         """Add each value times its weight to its cell's total, and the weight to its count."""
 

@@ -6,7 +6,7 @@ from itertools import product
 from math import prod
 from typing import Generic, Protocol, TypeVar
 
-from dask_zarrops.kernels.blocks import Block, Shape
+from dask_zarrops.kernels.blocks import Shape
 from dask_zarrops.storage.grid import Region
 
 
@@ -63,12 +63,6 @@ def placed(box: Region, outer: Region) -> Region:
 
 def slices_of(box: Region) -> tuple[slice, ...]:
     return tuple([slice(span.start, span.stop, span.step) for span in box])
-
-
-def cut(array: Block, box: Region) -> Block:
-    """A box of the shape that the array broadcasts to."""
-    spans = [slice(s.start, s.stop) if n > 1 else slice(None) for s, n in zip(box, array.shape)]
-    return array[(*spans, ...)]
 
 
 def strips(shape: Shape, varying: Shape, size: int) -> Iterator[Region]:

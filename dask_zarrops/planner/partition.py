@@ -64,9 +64,15 @@ def share(total: int, count: int, number: int) -> range:
 
 
 def partitioned(
-    plan: Plan, state_bytes: StateBytes, max_bytes: int, holds_values: bool, settings: Settings
+    plan: Plan,
+    state_bytes: StateBytes,
+    max_bytes: int,
+    holds_values: bool,
+    settings: Settings,
+    cuts_groups: bool = False,
 ) -> Partition:
-    """The boxes of a plan's tasks. A state that ``holds_values`` is cut only along the kept axes.
+    """The boxes of a plan's tasks. A state that ``holds_values`` is cut only along the kept axes,
+    and with ``cuts_groups`` between groups.
 
     A state has at most ``max_bytes``, unless that would mean cutting through chunks for a single result.
     """
@@ -87,7 +93,7 @@ def partitioned(
     max_bytes = max(max_bytes, min(one_result, settings.task_bytes))
     if holds_values:  # Sorting takes longer than decoding twice, so it is shared.
         max_bytes = min(max_bytes, max(settings.batch_bytes // 4, cutter.state() * 3 // 5))
-        groups = None
+        groups = groups if cuts_groups else None
     cutter.fit(kept, groups, max_bytes)
     for number in kept:
         cutter.share_out(number, target)

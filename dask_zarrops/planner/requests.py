@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from math import nan, prod
 from typing import Any
@@ -255,10 +255,13 @@ def _scan_with(requests: Sequence[Request], max_state_bytes: int) -> Scan:
             partition = halved_until(slabs, kept, state_bytes, settings.task_bytes)
     else:
         holds_values = all(request.statistic.held_bytes for request in requests)
-        partition = partitioned(plan, state_bytes, max_state_bytes, holds_values, settings)
+        cut = partial(partitioned, plan, state_bytes, max_state_bytes, holds_values, settings)
+        is_by_group = all(r.statistic.most_members and r.aggregation.codes_along for r in requests)
+        partition = cut(cuts_groups=is_by_group)
         if held and stored_traffic(visits_of_scan(plan, partition, settings)).is_excessive(
             2 * settings.task_bytes
         ):
+            partition = cut() if is_by_group else partition
             own = slabs_for(plan, partition.largest, held, settings)
             slabs = Partition(own.cuts + partition.cuts[len(own.cuts) :])
     size = nan if is_unknown else sum(map(_widest_bytes, plan.views))

@@ -169,6 +169,12 @@ class Statistic(ABC):
         """
         return 0
 
+    most_members: int = 0
+    """If it holds the values of numbered groups that are alike in size: the most that one has in a cell.
+
+    A task may then take only some of the groups.
+    """
+
     @abstractmethod
     def first(self) -> Reducers:
         """The reducers of the first pass."""

@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from dask_zarrops.kernels.batches import Batch
-from dask_zarrops.kernels.blocks import DType, HostArray
+from dask_zarrops.kernels.blocks import DType, HostArray, better_of
 from dask_zarrops.kernels.generic.cells import worst
 from dask_zarrops.kernels.generic.counting import extremes
 from dask_zarrops.reducers.base import (
@@ -44,10 +44,9 @@ class Least(DenseReducer[HostArray]):
         batch.kernels.add_extremes(batch, state, self.is_greatest, self._skips)
 
     def combine(self, states: Sequence[HostArray]) -> HostArray:
-        functions = (np.fmin, np.fmax) if self._skips else (np.minimum, np.maximum)
         best = states[0].copy()
         for state in states[1:]:
-            functions[self.is_greatest](best, state, out=best)
+            better_of(self.is_greatest, self._skips)(best, state, out=best)
         return best
 
     def nbytes(self, cells: int) -> int:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_zarrops.kernels.batches import Batch, NaNs
+from dask_zarrops.kernels.batches import Batch
 from dask_zarrops.kernels.blocks import DType, HostArray, accumulator_for, is_narrow
 from dask_zarrops.kernels.generic.cells import narrowest_for_sum
 from dask_zarrops.reducers.base import (
@@ -22,7 +22,7 @@ from dask_zarrops.reducers.base import (
 
 @dataclass(frozen=True)
 class Counter(DenseReducer[HostArray]):
-    nans: NaNs = NaNs.SPREAD
+    skipna: bool = False
     dtype: DType = np.dtype(np.int64)  # noqa: RUF009
 
     is_vectorised = True
@@ -36,7 +36,7 @@ class Counter(DenseReducer[HostArray]):
         return np.zeros(cells, self.dtype)
 
     def update(self, state: HostArray, batch: Batch) -> None:
-        batch.kernels.add_sums(batch, None, state, self.nans)
+        batch.kernels.add_sums(batch, None, state, self.skipna)
 
     def combine(self, states: Sequence[HostArray]) -> HostArray:
         return added(states)
@@ -55,7 +55,7 @@ class Adder(DenseReducer[Sums]):
     """Integers wrap round, as NumPy's do."""
 
     dtype: DType
-    nans: NaNs
+    skipna: bool
     weights_dtype: DType | None = None
     """If it adds up the weights too."""
 
@@ -71,7 +71,7 @@ class Adder(DenseReducer[Sums]):
         return Sums(np.zeros(cells, self.dtype), weights)
 
     def update(self, state: Sums, batch: Batch) -> None:
-        batch.kernels.add_sums(batch, state.totals, state.weights, self.nans)
+        batch.kernels.add_sums(batch, state.totals, state.weights, self.skipna)
 
     def combine(self, states: Sequence[Sums]) -> Sums:
         weights = [state.weights for state in states if state.weights is not None]
@@ -87,12 +87,11 @@ class Count(Statistic):
     """Of the values that are not NaN, or the sum of their weights."""
 
     dtype: DType = np.dtype(np.int64)  # noqa: RUF009
-    nans: NaNs = NaNs.SKIP
 
     label = "count"
 
     def first(self) -> Reducers:
-        return (Counter(self.nans, accumulator_for(self.dtype)),)
+        return (Counter(skipna=True, dtype=accumulator_for(self.dtype)),)
 
     def result(self, progress: Progress) -> Result:
         return Result({VALUES: progress.of(Counter).astype(self.dtype, copy=False)})
@@ -102,12 +101,12 @@ class Count(Statistic):
 class Sum(Statistic):
     dtype: DType
     """Of the result."""
-    nans: NaNs
+    skipna: bool
 
     label = "sum"
 
     def first(self) -> Reducers:
-        return (Adder(accumulator_for(self.dtype), self.nans),)
+        return (Adder(accumulator_for(self.dtype), self.skipna),)
 
     def result(self, progress: Progress) -> Result:
         return Result({VALUES: progress.of(Adder).totals.astype(self.dtype, copy=False)})
@@ -116,7 +115,7 @@ class Sum(Statistic):
 @dataclass(frozen=True)
 class Mean(Statistic):
     dtype: DType
-    nans: NaNs
+    skipna: bool
     of: DType
     """The dtype of the values times their weights."""
     is_weighted: bool = False
@@ -133,7 +132,7 @@ class Mean(Statistic):
         if self.most_values is not None and not self.is_weighted:
             weights = np.min_scalar_type(self.most_values)
             totals = (is_exact and narrowest_for_sum(self.of, self.most_values)) or totals
-        return (Adder(totals, self.nans, weights),)
+        return (Adder(totals, self.skipna, weights),)
 
     def result(self, progress: Progress) -> Result:
         totals, weights = progress.of(Adder)

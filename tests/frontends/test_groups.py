@@ -270,3 +270,22 @@ def test_weighted_quantiles_are_left_alone():
         pytest.skip("this Dask cannot take weights")
     result = da.quantile(x, 0.5, 1, method="inverted_cdf", weights=np.arange(4))
     assert "weights" in zo.explain(result).results[0].reasons[0]
+
+
+@pytest.mark.parametrize("by", ["time.month", "time.season", "time.dayofweek"])
+@pytest.mark.parametrize("task_memory", ["64 KiB", "1 MiB"])
+def test_grouped_quantiles_of_maps_take_some_groups_in_each_task(flox, by, task_memory):
+    values = noise((730, 9, 11), "f8")
+    values[5:50, 2] = np.nan
+    maps = da.from_zarr(saved(MemoryStore(), values, (4, 9, 11)))
+    array = xr.DataArray(maps, {"time": pd.date_range("2001", periods=730)}, ("time", "y", "x"))
+    groups = array.chunk(time=-1).groupby(by)
+    results = [groups.median().data, groups.quantile([0.1, 0.7], skipna=False)[:, 1:].data]
+    with dask.config.set({"zarrops.task-memory": task_memory, "zarrops.batch-size": "64 KiB"}):
+        for result in results:
+            assert_fused_like_stock([result], decodes_as_explained=True)
+        with zo.enable(), zo.profile() as measured:
+            results[0].compute()
+    if by == "time.month":
+        assert not measured.bytes.get("spilled")
+        assert measured.bytes["decoded"] < 1.5 * values.nbytes

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from dask_zarrops.kernels.batches import Batch, Moments, NaNs, Targets
+from dask_zarrops.kernels.batches import Batch, Moments, Targets
 from dask_zarrops.kernels.generic.cells import worst
 from tests.support.arrays import assert_same, noise
 
@@ -39,18 +39,18 @@ def batches_of(whole, xp, dtype, is_plain, wild):
         yield Batch((xp.asarray(values),), whole, targets, *extras), over, values, *full
 
 
-@pytest.mark.parametrize("nans", NaNs)
-def test_sums(xp, kernels, dtype, is_plain, nans):
+@pytest.mark.parametrize("skipna", [False, True])
+def test_sums(xp, kernels, dtype, is_plain, skipna):
     for batch, over, values, where, weights in batches(xp, dtype, is_plain):
         totals, counts = np.zeros((2, np.prod(batch.targets.tile)), "f8" if dtype == "f4" else "i8")
-        kernels.add_sums(batch, totals, counts, nans)
-        present = (values == values) | (nans is NaNs.SPREAD)
+        kernels.add_sums(batch, totals, counts, skipna)
+        present = (values == values) | (not skipna)
         terms = np.where(present, values, 0).astype(totals.dtype) * weights
         np.testing.assert_allclose(
             batch.targets.view_of(totals), terms.sum(where=where, **over), atol=1e-9
         )
         assert (batch.targets.view_of(counts) == weights.sum(where=where & present, **over)).all()
-        kernels.add_sums(batch, None, alone := np.zeros(counts.size, "i8"), nans)
+        kernels.add_sums(batch, None, alone := np.zeros(counts.size, "i8"), skipna)
         assert (alone == counts).all()
         assert counts.sum() == batch.targets.view_of(counts).sum()
 

@@ -6,7 +6,7 @@ import pytest
 import dask_zarrops as zo
 from dask_zarrops.kernels import cpu
 from dask_zarrops.kernels.backends import Backend
-from dask_zarrops.kernels.batches import Batch, NaNs, Targets
+from dask_zarrops.kernels.batches import Batch, Targets
 from dask_zarrops.kernels.blocks import Receiver, differs_from, flattened, to_host
 from dask_zarrops.kernels.counter import ValueCounter
 from dask_zarrops.kernels.cuda import launch
@@ -128,7 +128,7 @@ def test_extremes_of_nans_and_subnormals(xp, kernels):
     assert extremes(kernels, xp.asarray(tiny[1:2]))[0].size == 0
     assert_same(extremes(kernels, xp.asarray(tiny))[0], tiny[::2])
     batch, total = Batch((xp.asarray(tiny[None]),), (1, 3), Targets.one(0, 1)), np.zeros(1)
-    kernels.add_sums(batch, total, None, NaNs.SKIP)
+    kernels.add_sums(batch, total, None, skipna=True)
     assert total == tiny[::2].sum(dtype="f8")
     assert to_host(differs_from(xp.asarray(np.array([0, -0.0, 2e-45], "f4")), 0)).tolist() == [
         False,

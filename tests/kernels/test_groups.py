@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dask_zarrops.kernels.backends import Backend
-from dask_zarrops.kernels.batches import Batch, Moments, NaNs, Targets
+from dask_zarrops.kernels.batches import Batch, Moments, Targets
 from dask_zarrops.kernels.blocks import accumulator_for
 from dask_zarrops.kernels.generic.labels import by_run
 from dask_zarrops.kernels.keys import KeySpans
@@ -48,7 +48,7 @@ def test_rows_that_share_labels_and_runs_that_pass_strips(kernels, dtype, shape,
     batch = kernels.grouped(batch, lambda own, _: own)
     totals, counts = np.zeros((2, 4, shape[1]), accumulator_for(values.dtype))
     greatest, moments = np.full(totals.shape, values.min()), Moments(*np.zeros((3, totals.size)))
-    kernels.add_sums(batch, totals.reshape(-1), counts.reshape(-1), NaNs.SPREAD)
+    kernels.add_sums(batch, totals.reshape(-1), counts.reshape(-1), skipna=False)
     kernels.add_extremes(batch, greatest.reshape(-1), True, False)
     kernels.add_moments(batch, moments, False)
     for slot in np.unique(slots[slots >= 0]):
@@ -75,7 +75,7 @@ def test_maps_that_each_have_one_label(kernels, kept, slots):
     assert by_run(batch)
     totals, counts = np.zeros((2, 3, *cells))
     greatest, moments = np.full(totals.shape, np.nan, "f4"), Moments(*np.zeros((3, totals.size)))
-    kernels.add_sums(batch, totals.reshape(-1), counts.reshape(-1), NaNs.SKIP)
+    kernels.add_sums(batch, totals.reshape(-1), counts.reshape(-1), skipna=True)
     kernels.add_extremes(batch, greatest.reshape(-1), True, True)
     kernels.add_moments(batch, moments, True)
     for slot in range(3):

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from dask_zarrops.config import current_settings
 from dask_zarrops.execute.reading import Reader
 from dask_zarrops.kernels.backends import Backend
-from dask_zarrops.kernels.batches import NaNs
 from dask_zarrops.kernels.rolling import RollingStatistic
 from dask_zarrops.kernels.workloads import Workload
 from dask_zarrops.metrics import metered
@@ -98,7 +97,7 @@ def with_its_mirror_image(draw, view, values):
 def reduced(draw, view, values):
     kept = sorted(draw(st.sets(st.integers(0, values.ndim - 1), min_size=1)))
     axes = tuple(axis for axis in range(values.ndim) if axis not in kept)
-    statistic, expected = Sum(np.dtype("i8"), NaNs.SPREAD), values.sum(axes, "i8")
+    statistic, expected = Sum(np.dtype("i8"), skipna=False), values.sum(axes, "i8")
     if draw(st.booleans()):
         statistic, expected = Extreme(Greatest(view.dtype, False)), values.max(axes)
     node = Reduce(
@@ -302,7 +301,7 @@ def test_chunks_with_nothing_selected_are_not_read():
 def test_a_reduction_is_staged_if_its_axes_do_not_fit_a_task(kept, is_in_task):
     array = zarr.create_array({}, shape=(10**6, 2000, 2), chunks=(1000, 1000, 2), dtype="i1")
     aggregation = Aggregation(Terms((ArrayView.of(find_array(array).stored()),)), Grouping(kept))
-    request = Request(aggregation, Sum(np.dtype("i8"), NaNs.SPREAD), current_settings())
+    request = Request(aggregation, Sum(np.dtype("i8"), skipna=False), current_settings())
     assert (reduced_in_task(request, None) is not None) == is_in_task
 
 

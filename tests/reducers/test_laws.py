@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from dask_zarrops.api.stats.summaries.summarizing import DrawnHistogram
 from dask_zarrops.kernels.backends import Backend
-from dask_zarrops.kernels.batches import Batch, BatchPlace, NaNs, Targets
+from dask_zarrops.kernels.batches import Batch, BatchPlace, Targets
 from dask_zarrops.kernels.keys import KeyRanges, key_limits
 from dask_zarrops.reducers.base import Reducer
 from dask_zarrops.reducers.bins import bins_for
@@ -41,9 +41,9 @@ POSITIVE = Labelling(I4, None, 4, 10, 1 << 20, only_positive=True)
 SPANS = KeySpanList(np.arange(6), EVERY_KEY.lows.repeat(6), EVERY_KEY.highs.repeat(6), np.ones(6))
 GROUPED = (ByLabel, search._Pass)
 REDUCERS = [
-    (Counter(NaNs.SKIP), F4),
-    (Adder(I8, NaNs.SPREAD, I8), I4),
-    (Adder(np.dtype(float), NaNs.SKIP, I4), I4),
+    (Counter(skipna=True), F4),
+    (Adder(I8, False, I8), I4),
+    (Adder(np.dtype(float), True, I4), I4),
     (Least(F4, True), F4),
     (Greatest(F4, False), F4),
     (Ranges((F4,), finite=True), F4),
@@ -61,7 +61,7 @@ REDUCERS = [
     (Samples(F4, 400, True), F4),
     (
         ByLabel(
-            (Adder(I8, NaNs.SPREAD, I8), Spread(True), Histogram((bins_for(7, (-5, 30), I4),))),
+            (Adder(I8, False, I8), Spread(True), Histogram((bins_for(7, (-5, 30), I4),))),
             POSITIVE,
         ),
         I4,

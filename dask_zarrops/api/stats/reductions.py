@@ -12,7 +12,6 @@ from dask_zarrops.api.stats.lazy import LazyResult
 from dask_zarrops.api.stats.operands import Operands
 from dask_zarrops.config import current_settings
 from dask_zarrops.frontends.opening import Axis, Options, open_numbers
-from dask_zarrops.kernels.batches import NaNs
 from dask_zarrops.kernels.blocks import Block, DType
 from dask_zarrops.plan.aggregations import Aggregation
 from dask_zarrops.plan.expressions import Operation
@@ -265,10 +264,6 @@ def _check_unambiguous(operands: Operands, weights: object) -> None:
             )
 
 
-def _nans(skipna: bool) -> NaNs:
-    return NaNs.SKIP if skipna else NaNs.SPREAD
-
-
 def _product_dtype(operands: Operands) -> DType:
     weights = operands.sources.weights
     return np.result_type(operands.first.dtype, *([weights.dtype] if weights else []))
@@ -280,12 +275,12 @@ def _inexact_dtype(operands: Operands) -> DType:
 
 
 def sum_of(operands: Operands, skipna: bool) -> Sum:
-    return Sum(np.empty(0, _product_dtype(operands)).sum().dtype, _nans(skipna))
+    return Sum(np.empty(0, _product_dtype(operands)).sum().dtype, skipna)
 
 
 def mean_of(operands: Operands, skipna: bool) -> Mean:
     is_weighted = operands.sources.weights is not None
-    return Mean(_inexact_dtype(operands), _nans(skipna), _product_dtype(operands), is_weighted)
+    return Mean(_inexact_dtype(operands), skipna, _product_dtype(operands), is_weighted)
 
 
 def _spread(operands: Operands, ddof: float, skipna: bool, keepdims: bool, is_root: bool) -> Array:

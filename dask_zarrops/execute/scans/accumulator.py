@@ -21,14 +21,14 @@ from dask_zarrops.kernels.blocks import (
     HostArray,
     Shape,
     accumulator_for,
-    flattened,
+    cut,
     is_narrow,
 )
 from dask_zarrops.kernels.cuda.placement import Placement
 from dask_zarrops.kernels.protocol import LanedCounts
 from dask_zarrops.metrics import Meter
 from dask_zarrops.plan.aggregations import PlanSegment
-from dask_zarrops.plan.boxes import cut, placed, strips
+from dask_zarrops.plan.boxes import placed, strips
 from dask_zarrops.plan.expressions import Input, call_count, inputs_of, use_counts
 from dask_zarrops.planner.costs.footprint import MAX_TABLES, PLAIN_VALUES, strip_scale
 from dask_zarrops.planner.requests import Scan
@@ -132,6 +132,11 @@ class Accumulator:
         self._meter["kernel"] += perf_counter() - started
 
     @property
+    def has_steps(self) -> bool:
+        """Whether any expression of this segment is more than an input."""
+        return bool(self._uses)
+
+    @property
     def fits_a_program(self) -> bool:
         """Whether a compiled program could take the place of ``add`` in this segment, by its reducers."""
         is_on_host = self._backend.is_compiled and not self.placement.uploads
@@ -143,16 +148,6 @@ class Accumulator:
             return None
         ((tables, _),) = self._tabulated
         return cast(LanedCounts, tables.counter(0, dtype).table_for(np.empty(0, dtype)))
-
-    def add_pack(self, box: Region, values: Values) -> None:
-        """Flat values of the only input. Making a batch would add a tenth to a histogram's time."""
-        (pack,) = values.values()
-        stands_for_absent = pack.size != len(box[0])
-        if self._direct or self.placement.uploads or stands_for_absent:
-            return self.add(box, values)
-        started, ((tables, _),) = perf_counter(), self._tabulated
-        tables.counter(0, pack.dtype).add(flattened(pack))
-        self._meter["kernel"] += perf_counter() - started
 
     def partials(self) -> dict[int, Partial]:
         self._flush()

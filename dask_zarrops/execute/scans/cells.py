@@ -1,5 +1,6 @@
 """The states of one aggregation within a scan task."""
 
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -8,11 +9,14 @@ from dask_zarrops.execute.scans.tables import ValueTables
 from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.batches import Batch, BatchPlace, Targets
 from dask_zarrops.kernels.blocks import (
+    Block,
     HostArray,
+    Shape,
     is_narrow,
 )
 from dask_zarrops.plan.aggregations import Aggregation, Terms
 from dask_zarrops.plan.expressions import Expr
+from dask_zarrops.plan.positions import positions_of, taken
 from dask_zarrops.reducers.base import Partial, Reducers
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.grid import Region
@@ -49,7 +53,11 @@ class Cells:
         self.terms: Terms[Expr] = Terms(())
         """In the segment that is being read."""
         self.seen = 0
-        self._groups = None if self.needs_places else groups
+        self._groups = groups
+        self._members: HostArray | None = None
+        """If places matter and the task has only some of the groups: where their members are."""
+        if self.needs_places and along and groups and len(groups) != aggregation.groups:
+            self._members = np.flatnonzero(self._slots_of(along.codes) >= 0)
         cells = prod(self.tile) * (1 if groups is None else len(groups))
         self._states = [reducer.start(cells) for reducer in reducers]
         self._tables = ValueTables(prod(self.tile), backend)
@@ -65,10 +73,39 @@ class Cells:
     def add(self, batch: Batch) -> None:
         if self.prefers_tables and self._tables.accepts(batch):
             self._tables.add(batch)
-        elif self._groups is None:
+        elif self._members is not None:
+            self._add_members(batch, self._members)
+        elif self._groups is None or self.needs_places:
             self.update(batch)
         elif grouped := batch.kernels.grouped(batch, self._slots_of):
             self.update(grouped)
+
+    def _add_members(self, batch: Batch, members: HostArray) -> None:
+        """Reduce a batch as if the labelled axis had only the members, labelled by their slots."""
+        assert self._codes is not None
+        assert batch.place is not None
+        axis, place = self._codes.axis, batch.place
+        start = place.corner[axis]
+        first, stop = members.searchsorted([start, start + batch.shape[axis]]).tolist()
+        if first == stop:
+            return
+        index = *grid.whole(batch.shape[:axis]), positions_of(members[first:stop] - start)
+
+        def along(shape: Shape, length: int) -> Shape:
+            return *shape[:axis], length, *shape[axis + 1 :]
+
+        def of_members(array: Block) -> Block:
+            return taken(array, index) if array.shape[axis] > 1 else array
+
+        batch = batch.mapped(of_members)
+        place = place._replace(
+            corner=along(place.corner, first), extent=along(place.extent, members.size)
+        )
+        assert batch.labels is not None
+        slots = self._slots_of(batch.labels)
+        self.update(
+            replace(batch, shape=along(batch.shape, stop - first), place=place, labels=slots)
+        )
 
     def place(self, box: Region) -> BatchPlace | None:
         if not self.needs_places:

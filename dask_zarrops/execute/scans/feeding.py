@@ -9,9 +9,8 @@ import numpy as np
 
 from dask_zarrops.execute.reading import Reader, Values
 from dask_zarrops.kernels.backends import Backend
-from dask_zarrops.kernels.blocks import unrepeated
+from dask_zarrops.kernels.blocks import cut, unrepeated
 from dask_zarrops.kernels.protocol import LanedCounts
-from dask_zarrops.plan.boxes import cut
 from dask_zarrops.plan.expressions import Input
 from dask_zarrops.plan.sources import Node
 from dask_zarrops.planner.windows import WINDOW_BYTES, Windows, reads_for

@@ -100,8 +100,10 @@ class _Stretch:
 
         evaluator = Evaluator(read, 1)
         for cells in self._job.accumulator.cells:
-            terms = replace(self._job.segment.terms[cells.number], by=None)
-            terms = terms.mapped(lambda term: Register.of(self.program, evaluator.array(term)))
+            expressions = replace(self._job.segment.terms[cells.number], by=None)
+            terms = expressions.mapped(
+                lambda term: Register.of(self.program, evaluator.array(term))
+            )
             targets = cells.targets(placed(self._reduced, self._job.segment.box))
             offsets = self._offsets_of(cells, targets)
             recorder = Recorder(

@@ -146,8 +146,10 @@ def _together(wanted: Sequence[Wanted]) -> Wanted:
 def _boxes_with(groups: range | None, box: Region, scan: Scan, reducers: Wanted) -> list[Region]:
     """The box, less the chunks in which these groups have no member."""
     along = scan.plan.aggregations[0].codes_along
-    needs_all = any(reducer.needs_places for own in reducers.values() for reducer in own)
-    if groups is None or along is None or needs_all or not all(box):
+    if groups is None or along is None or not all(box):
+        return [box]
+    needs_places = any(reducer.needs_places for own in reducers.values() for reducer in own)
+    if needs_places and len(groups) == scan.plan.aggregations[0].groups:
         return [box]
     axis, span = along.axis, box[along.axis]
     codes = along.codes[span.start : span.stop]
@@ -162,11 +164,15 @@ def _add_stored(scan: Scan, box: Region, reader: Reader, accumulator: Accumulato
     for segment in scan.plan.tree.meeting(box):
         both, inputs = intersection(box, segment.box), accumulator.begin(segment)
         own = relative(both, segment.box)
-        if not accumulator.needs_axes and can_be_packed(own, inputs):
+        is_packed = not accumulator.needs_axes and can_be_packed(own, inputs)
+        is_plain = is_packed and not accumulator.has_steps
+        if not is_plain and _added_by_programs(scan, segment, own, reader, accumulator):
+            continue
+        if is_packed:
             table = accumulator.table_for(inputs[0].dtype)
             for span, values in packs_in(own, inputs[0], reader, table):
-                accumulator.add_pack(span, values)
-        elif not _added_by_programs(scan, segment, own, reader, accumulator):
+                accumulator.add(span, values)
+        else:
             for window, values in blocks_in(own, inputs, reader, scan.windows_in(segment)):
                 accumulator.add(placed(window, both), values)
 

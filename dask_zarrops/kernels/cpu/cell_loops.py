@@ -29,7 +29,6 @@ def sum_rows(
     counts: HostArray | None,
     zero: Any,
     skipna: bool,
-    nan_is_zero: bool,
 ) -> None:
     for row in range(values.shape[0]):
         if offsets[row] == NO_CELL:
@@ -38,15 +37,14 @@ def sum_rows(
         if weights is not None:
             turn = _u(row % weights.shape[0])
         for i in range(values.shape[1]):
-            is_nan, weight = values[row, i] != values[row, i], type(zero)(1)
-            valid, is_zeroed = not (is_nan & skipna), is_nan & nan_is_zero
-            value = zero if is_zeroed else type(zero)(values[row, i])
+            value, weight = type(zero)(values[row, i]), type(zero)(1)
+            valid = (values[row, i] == values[row, i]) | (not skipna)
             if where is not None:
                 valid &= where[row, i] != 0
             if weights is not None:
                 weight = weights[turn, i]
             total += value * weight if valid else zero
-            count += (weight * zero if is_zeroed else weight) if valid else zero
+            count += weight if valid else zero
         if totals is not None:
             totals[offsets[row]] += total
         if counts is not None:
@@ -63,7 +61,6 @@ def sum_columns(
     counts: HostArray | None,
     zero: Any,
     skipna: bool,
-    nan_is_zero: bool,
 ) -> None:
     for start in range(0, values.shape[1], _STRIP):
         for row in range(values.shape[0]):
@@ -72,9 +69,8 @@ def sum_columns(
                 turn = _u(row % weights.shape[0])
             for step in range(min(_STRIP, values.shape[1] - start) * (offset != NO_CELL)):
                 i = _u(start + step)
-                is_nan, weight = values[row, i] != values[row, i], type(zero)(1)
-                valid, is_zeroed = not (is_nan & skipna), is_nan & nan_is_zero
-                value = zero if is_zeroed else type(zero)(values[row, i])
+                value, weight = type(zero)(values[row, i]), type(zero)(1)
+                valid = (values[row, i] == values[row, i]) | (not skipna)
                 if where is not None:
                     valid &= where[row, i] != 0
                 if weights is not None:
@@ -82,11 +78,9 @@ def sum_columns(
                 if totals is not None:
                     totals[offset + i] += value * weight if valid else zero
                 if counts is not None and weights is None:
-                    counts[offset + i] += counts.dtype.type(valid & (not is_zeroed))
+                    counts[offset + i] += counts.dtype.type(valid)
                 elif counts is not None:
-                    counts[offset + i] += (
-                        (weight * zero if is_zeroed else weight) if valid else zero
-                    )
+                    counts[offset + i] += weight if valid else zero
 
 
 @compiled(fastmath={"reassoc"})
@@ -210,12 +204,6 @@ def spread_columns(
 
 
 @compiled(inline="always")
-def beats(value: Any, best: Any, greatest: bool, skipna: bool) -> bool:
-    ahead = (greatest & (value > best)) | ((not greatest) & (value < best))
-    return ahead | ((value == value) & (best != best) if skipna else value != value)
-
-
-@compiled(inline="always")
 def better(value: Any, best: Any, greatest: bool, skipna: bool) -> Any:
     """Return the greater or the lesser of two values.
 
@@ -264,12 +252,11 @@ def extreme_rows(
             best, nans = max(best, key), word(nans | word(is_nan))
         best = word(best ^ flip)
         found[0] = best ^ (word(best >> sign) & magnitude)
-        value, cell = as_value[0], offsets[row]
-        takes = (nans != 0) & (not skipna)
-        if takes:
+        has_nan = (nans != 0) & (not skipna)
+        if has_nan:
             found[0] = magnitude
-        if takes | ((value == value) & beats(value, cells[cell], greatest, skipna)):
-            cells[cell] = as_value[0]
+        if has_nan | (as_value[0] == as_value[0]):
+            cells[offsets[row]] = better(as_value[0], cells[offsets[row]], greatest, skipna)
 
 
 @compiled()

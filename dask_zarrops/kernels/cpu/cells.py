@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_zarrops.kernels.batches import Batch, Moments, NaNs, Targets
+from dask_zarrops.kernels.batches import Batch, Moments, Targets
 from dask_zarrops.kernels.blocks import DType, HostArray, Shape, broadcast
 from dask_zarrops.kernels.cpu import cell_loops as loops
 from dask_zarrops.kernels.cpu import group_loops
@@ -16,8 +16,6 @@ from dask_zarrops.kernels.generic import cells as generic
 from dask_zarrops.kernels.generic.cells import SHORT_ROW
 
 _MIN_VALUES = 256
-_SHORT_RUN = 128
-"""Below this mean length, leaving each run's loop costs more than vectors gain in it."""
 _LONG_ROW = 1024
 """From here on NumPy's own minimum and maximum are as fast as a loop of ours."""
 
@@ -31,33 +29,29 @@ class _Layout(NamedTuple):
     """Each row's first cell, counted from the batch's."""
 
 
-def add_sums(batch: Batch, totals: HostArray | None, counts: HostArray | None, nans: NaNs) -> None:
-    skipna = nans is NaNs.SKIP and batch.values.dtype.kind == "f"
-    counts_all = nans is NaNs.SPREAD or batch.values.dtype.kind != "f"
+def add_sums(
+    batch: Batch, totals: HostArray | None, counts: HostArray | None, skipna: bool
+) -> None:
+    skipna = skipna and batch.values.dtype.kind == "f"
     is_whole = batch.where is None and batch.weights is None and not batch.groups
-    if counts is not None and counts_all and is_whole:
-        generic.add_sums(batch, None, counts, nans)
+    if counts is not None and not skipna and is_whole:
+        generic.add_sums(batch, None, counts, skipna)
         counts = None
     state = totals if totals is not None else counts
     if state is None:
         return
     batch = _with_long_rows(batch)
     if (layout := _layout_of(batch)) is None or state.itemsize > 8:
-        return generic.add_sums(batch, totals, counts, nans)
+        return generic.add_sums(batch, totals, counts, skipna)
     first = batch.targets.first
     rows = _rows(batch, layout, state.dtype)
     sums = [None if array is None else array[first:] for array in (totals, counts)]
     if batch.groups and layout.into_one:
         runs = row_runs(batch, layout.offsets)
-        is_exact = state.dtype.kind in "iu" and batch.values.dtype.kind != "f"
-        is_short = prod(batch.groups.shape) < _SHORT_RUN * runs.cells.size
-        if is_exact and is_short and totals is not None and batch.where is None:
-            group_loops.sum_integer_runs(rows[0], runs, *sums)
-        else:
-            group_loops.sum_runs(*rows[:2], runs, *sums, state.dtype.type(0), skipna)
+        group_loops.sum_runs(*rows[:2], runs, *sums, state.dtype.type(0), skipna)
     else:
         loop = loops.sum_rows if layout.into_one else loops.sum_columns
-        loop(*rows, *sums, state.dtype.type(0), skipna, nans is NaNs.AS_ZERO)
+        loop(*rows, *sums, state.dtype.type(0), skipna)
 
 
 def add_moments(batch: Batch, state: Moments, skipna: bool) -> None:

@@ -1,6 +1,5 @@
 """Counting, binning and selecting flat NumPy blocks with compiled loops."""
 
-from collections import deque
 from typing import Any
 
 import numpy as np
@@ -17,20 +16,13 @@ _MAX_SLOTS_IN_LANES = 4096
 _FEW_VALUES = 256
 _ALL_DIFFERENT = np.arange(1 << 16, dtype=np.uint16)
 
-_spare_lanes: dict[int, deque[HostArray]] = {1: deque(maxlen=8), 2: deque(maxlen=8)}
-"""Zeroed lanes to use again: faulting in fresh pages takes as long as counting a chunk."""
-
 
 class ValueTable:
     def __init__(self, itemsize: int, class_ends: HostArray | None = None) -> None:
         size = 1 << 8 * itemsize
         self._totals = np.zeros(size, np.int64)
         self._class_ends = _ALL_DIFFERENT if class_ends is None else class_ends
-        self._spares = _spare_lanes[itemsize]
-        try:
-            self._lanes = self._spares.pop()
-        except IndexError:
-            self._lanes = np.zeros((8 // itemsize, size + loops.LANE_PAD), np.uint32)
+        self._lanes = np.zeros((8 // itemsize, size + loops.LANE_PAD), np.uint32)
         self._room = _LANE_CAPACITY
 
     def add(self, values: HostArray) -> None:
@@ -47,8 +39,6 @@ class ValueTable:
 
     def totals(self) -> HostArray:
         self._flush()
-        self._spares.append(self._lanes)
-        del self._lanes
         return self._totals
 
     def _flush(self) -> None:

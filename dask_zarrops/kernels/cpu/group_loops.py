@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dask_zarrops.kernels.blocks import HostArray
-from dask_zarrops.kernels.cpu.cell_loops import beats, strip_squares, strip_sums
+from dask_zarrops.kernels.cpu.cell_loops import better, strip_squares, strip_sums
 from dask_zarrops.kernels.cpu.compiling import compiled
 
 _STRIP = 4096
@@ -108,35 +108,6 @@ def sum_runs(
                     counts[_u(cell + offsets[_u(row)])] += count
 
 
-@compiled()
-def sum_integer_runs(
-    values: HostArray, runs: RowRuns, totals: HostArray, counts: HostArray | None
-) -> None:
-    """A run's sum is the difference of two running sums, so no loop has the length of a run.
-
-    Integers wrap round, so that is exact even where the running sum overflows.
-    """
-    offsets, turns, firsts, starts, cells = runs
-    running, word = np.empty(_STRIP // 4, totals.dtype), totals.dtype.type
-    for row in range(values.shape[0]):
-        run, last = _u(firsts[turns[row]]), _u(firsts[turns[row] + 1])
-        total = taken = word(0)
-        for start in range(0, values.shape[1], running.size):
-            length = min(running.size, values.shape[1] - start)
-            for step in range(length):
-                total += word(values[row, _u(start + step)])
-                running[step] = total
-            before = turns[row] * values.shape[1] + start
-            while run < last and starts[run + _u(1)] <= before + length:
-                stop = starts[run + _u(1)]
-                reached = running[_u(stop - before - 1)]
-                if cells[run] >= 0:
-                    totals[_u(cells[run] + offsets[row])] += reached - taken
-                    if counts is not None:
-                        counts[_u(cells[run] + offsets[row])] += word(stop - starts[run])
-                taken, run = reached, run + _u(1)
-
-
 @compiled(error_model="numpy")
 def spread_runs(
     values: HostArray,
@@ -186,10 +157,9 @@ def extreme_runs(
                 best = state[_u(cell + offsets[_u(row)])]
                 for step in range(length):
                     value = values[_u(row), _u(start + step)]
-                    takes = beats(value, best, greatest, skipna)
                     if where is not None:
-                        takes &= where[_u(row), _u(start + step)] != 0
-                    best = value if takes else best
+                        value = value if where[_u(row), _u(start + step)] else best
+                    best = better(value, best, greatest, skipna)
                 state[_u(cell + offsets[_u(row)])] = best
 
 

@@ -4,7 +4,7 @@ from functools import reduce
 
 import numpy as np
 
-from dask_zarrops.kernels.batches import Batch, Moments, NaNs
+from dask_zarrops.kernels.batches import Batch, Moments
 from dask_zarrops.kernels.blocks import Block, HostArray, flattened
 from dask_zarrops.kernels.cuda import groups
 from dask_zarrops.kernels.cuda.counting import with_extremes
@@ -15,21 +15,23 @@ from dask_zarrops.kernels.generic import cells as generic
 _NO_VALUES = np.zeros(2)
 
 
-def add_sums(batch: Batch, totals: HostArray | None, counts: HostArray | None, nans: NaNs) -> None:
+def add_sums(
+    batch: Batch, totals: HostArray | None, counts: HostArray | None, skipna: bool
+) -> None:
     size, cell = batch.size, batch.targets.first
 
     def add(sums: HostArray) -> None:
         assert totals is not None
         count, total = int(sums[0]), sums[1]
-        totals[cell] += np.nan if nans is NaNs.SPREAD and count < size else total
+        totals[cell] += np.nan if not skipna and count < size else total
         if counts is not None:
-            counts[cell] += size if nans is NaNs.SPREAD else count
+            counts[cell] += size if not skipna else count
 
     with beside(batch.values):
         if batch.member_cells:
-            return groups.add_sums(batch, totals, counts, nans is NaNs.SKIP)
+            return groups.add_sums(batch, totals, counts, skipna)
         if not _has_kernel(batch) or totals is None or totals.dtype.kind != "f":
-            return generic.add_sums(batch, totals, counts, nans)
+            return generic.add_sums(batch, totals, counts, skipna)
         when_copied(add, deviations(flattened(batch.values)))
 
 

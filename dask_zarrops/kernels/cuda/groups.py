@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from dask_zarrops.kernels.batches import Batch, Moments, Outlines, positions
-from dask_zarrops.kernels.blocks import Block, Filtered, HostArray, Receiver, namespace
+from dask_zarrops.kernels.blocks import Block, Filtered, HostArray, Receiver, better_of, namespace
 from dask_zarrops.kernels.cuda.counting import add_at, add_on_device, widened
 from dask_zarrops.kernels.cuda.launch import device_of
 from dask_zarrops.kernels.cuda.listing import collect_pairs
@@ -57,7 +57,7 @@ def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -
     narrow, word = keys.dtype, np.promote_types(keys.dtype, np.uint32)
     if values.dtype.kind == "f":
         keys = np.where(values == values, keys, ~narrow.type(0))
-    better = ((np.fmin, np.fmax) if skipna else (np.minimum, np.maximum))[greatest]
+    better = better_of(greatest, skipna)
 
     def merge(found: HostArray) -> None:
         met = np.flatnonzero(found)

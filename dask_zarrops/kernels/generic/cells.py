@@ -1,12 +1,14 @@
 """Reducing a NumPy or CuPy batch along its axes. Only the reduced values reach the host."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from math import prod
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from dask_zarrops.kernels.batches import Batch, Moments, NaNs
-from dask_zarrops.kernels.blocks import Block, DType, HostArray, namespace, on_device
+from dask_zarrops.kernels.batches import Batch, Moments
+from dask_zarrops.kernels.blocks import Block, DType, HostArray, better_of, namespace, on_device
 from dask_zarrops.kernels.cuda.residency import accumulating, key_of, total_for, when_copied
 from dask_zarrops.kernels.generic import groups
 from dask_zarrops.kernels.generic.labels import by_run
@@ -14,33 +16,30 @@ from dask_zarrops.kernels.generic.labels import by_run
 SHORT_ROW = 16
 """With fewer values along the last axis, starting a loop for each row costs more than the row."""
 
-_BETTER: dict[tuple[bool, bool], np.ufunc] = {
-    (False, False): np.minimum,
-    (False, True): np.fmin,
-    (True, False): np.maximum,
-    (True, True): np.fmax,
-}
-"""By whether the greatest is sought, and whether NaN is skipped."""
+_Adds = TypeVar("_Adds", bound=Callable[..., None])
 
 
-def add_sums(batch: Batch, totals: HostArray | None, counts: HostArray | None, nans: NaNs) -> None:
-    if batch.groups and (parts := by_run(batch)):
-        for part in parts:
-            add_sums(part, totals, counts, nans)
-        return
-    valid = valid_in(batch, nans is NaNs.SKIP)
+def _run_by_run(add: _Adds) -> _Adds:
+    """Make a kernel take each long run of a grouped batch as a batch of its own."""
+
+    def add_each(batch: Batch, *arguments: Any, **keywords: Any) -> None:
+        for part in (batch.groups and by_run(batch)) or [batch]:
+            add(part, *arguments, **keywords)
+
+    return cast(_Adds, add_each)
+
+
+@_run_by_run
+def add_sums(
+    batch: Batch, totals: HostArray | None, counts: HostArray | None, skipna: bool
+) -> None:
+    valid = valid_in(batch, skipna)
     if batch.groups:
         return groups.add_sums(groups.members(batch, valid), totals, counts)
-    if counts is not None and nans is NaNs.AS_ZERO:
-        numbers = _summed(batch, batch.values == batch.values, valid, counts.dtype)
-        _merge(counts, batch, numbers)
-    elif counts is not None:
+    if counts is not None:
         _merge(counts, batch, _counted(batch, valid, counts.dtype))
     if totals is not None:
-        values = batch.values
-        if nans is NaNs.AS_ZERO:
-            values = np.where(values == values, values, values.dtype.type(0))
-        _merge(totals, batch, _summed(batch, values, valid, totals.dtype))
+        _merge(totals, batch, _summed(batch, batch.values, valid, totals.dtype))
 
 
 def _merge(state: HostArray, batch: Batch, found: Block, merge: np.ufunc = np.add) -> None:
@@ -63,11 +62,8 @@ def moments_for(state: Moments, like: Block) -> AbstractContextManager[Moments]:
     return accumulating(key_of(state.means), like, make, close)
 
 
+@_run_by_run
 def add_moments(batch: Batch, state: Moments, skipna: bool) -> None:
-    if batch.groups and (parts := by_run(batch)):
-        for part in parts:
-            add_moments(part, state, skipna)
-        return
     valid, dtype = valid_in(batch, skipna), state.means.dtype
     if batch.groups:
         return groups.add_moments(groups.members(batch, valid), state)
@@ -81,17 +77,14 @@ def add_moments(batch: Batch, state: Moments, skipna: bool) -> None:
         own.within(batch.targets).absorb(Moments(weights, means, squares))
 
 
+@_run_by_run
 def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -> None:
-    if batch.groups and (parts := by_run(batch)):
-        for part in parts:
-            add_extremes(part, state, greatest, skipna)
-        return
     if batch.groups:
         members = groups.members(batch, valid_in(batch, skipna))
         return groups.add_extremes(members, state, greatest, skipna)
     values, axes = batch.values, tuple(a for a in batch.reduced if batch.values.shape[a] > 1)
     skipna &= values.dtype.kind == "f"
-    better = _BETTER[greatest, skipna]
+    better = better_of(greatest, skipna)
     if batch.where is None and _has_short_rows(values, axes):
         # Multiplying makes a signalling NaN quiet, which fmin would otherwise let win.
         found = _by_layers(values * 1 if skipna else values, axes, better, values.dtype)

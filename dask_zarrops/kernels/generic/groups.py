@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_zarrops.kernels.batches import Batch, Moments, Outlines
-from dask_zarrops.kernels.blocks import HostArray, Receiver
+from dask_zarrops.kernels.blocks import HostArray, Receiver, better_of
 from dask_zarrops.kernels.keys import KeySpans, to_keys
 
 
@@ -50,8 +50,7 @@ def add_moments(found: Members, state: Moments) -> None:
 
 
 def add_extremes(found: Members, state: HostArray, greatest: bool, skipna: bool) -> None:
-    functions = (np.fmin, np.fmax) if skipna else (np.minimum, np.maximum)
-    functions[greatest].at(state, found.cells, found.values)
+    better_of(greatest, skipna).at(state, found.cells, found.values)
 
 
 def find_runs(labels: HostArray, row_length: int) -> tuple[HostArray, HostArray]:

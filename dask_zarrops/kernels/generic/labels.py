@@ -8,7 +8,7 @@ from math import prod
 import numpy as np
 
 from dask_zarrops.kernels.batches import Batch, Runs, SlotFinder, Targets
-from dask_zarrops.kernels.blocks import HostArray, broadcast, flattened
+from dask_zarrops.kernels.blocks import HostArray, broadcast, cut, flattened
 
 _MIN_GAIN = 16
 _LONG_RUN = 8192
@@ -71,15 +71,10 @@ def by_run(batch: Batch) -> list[Batch] | None:
         box = [*map(range, batch.shape)]
         if labelled_axes:
             box[axis] = range(*span)
-        slab = replace(batch.mapped(partial(_within, box)), shape=tuple(map(len, box)), groups=None)
+        slab = replace(batch.mapped(partial(cut, box=box)), shape=tuple(map(len, box)), groups=None)
         if slot >= 0:
             slabs.append(_in_one_group(slab, slot))
     return slabs
-
-
-def _within(box: list[range], array: HostArray) -> HostArray:
-    spans = (slice(s.start, s.stop) if n > 1 else slice(None) for s, n in zip(box, array.shape))
-    return array[tuple(spans)]
 
 
 def runs_of(labels: HostArray, batch: Batch, slots_of: SlotFinder, by_line: bool) -> Runs:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dask_zarrops.kernels.batches import Batch, NaNs, Outlines
+from dask_zarrops.kernels.batches import Batch, Outlines
 from dask_zarrops.kernels.blocks import DType
 from dask_zarrops.reducers.base import (
     DenseReducer,
@@ -57,7 +57,7 @@ class ObjectProperties(Statistic):
     def first(self) -> Reducers:
         if (dtype := self.intensity) is None:
             return (Outliner(self.ndim),)
-        adder = Adder(np.dtype(float), NaNs.SPREAD)
+        adder = Adder(np.dtype(float), skipna=False)
         return (
             Outliner(self.ndim),
             adder,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_zarrops.kernels.backends import Backend
-from dask_zarrops.kernels.batches import Batch, NaNs
+from dask_zarrops.kernels.batches import Batch
 from dask_zarrops.kernels.blocks import DType, HostArray, Receiver
 from dask_zarrops.kernels.keys import KeySpans, to_keys
 from dask_zarrops.reducers.base import (
@@ -185,7 +185,7 @@ class SearchedGroups(Statistic):
     def _basics(self) -> ByLabel:
         dtype, skipna = self.dtype, self.skipna
         return ByLabel(
-            (Counter(NaNs.SKIP), Least(dtype, skipna), Greatest(dtype, skipna)), self.labelling
+            (Counter(skipna=True), Least(dtype, skipna), Greatest(dtype, skipna)), self.labelling
         )
 
     def _advanced(self, progress: Progress) -> tuple[HostArray, Advance]:

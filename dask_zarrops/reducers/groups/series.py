@@ -1,6 +1,7 @@
 """Quantiles by group where each cell's series is short: by sorting each group's share of it."""
 
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 
@@ -20,6 +21,7 @@ class SortedGroups(Statistic):
     samples: Samples
     labelling: Labelling
     skipna: bool
+    most_members: int = 0
 
     label = "quantile"
     finds_labels = True
@@ -29,9 +31,12 @@ class SortedGroups(Statistic):
         return self.samples.element_bytes
 
     def nbytes(self, cells: int) -> int:
+        answers = 16 * self.quantiles.q.size
+        if self.most_members:
+            return (self.samples.element_bytes * self.most_members + answers) * cells
         groups = max(1, self.labelling.expected)
         cells //= groups if self.labelling.is_numbered else 1
-        return self.samples.nbytes(cells) + 16 * self.quantiles.q.size * groups * cells
+        return self.samples.nbytes(cells) + answers * groups * cells
 
     def first(self) -> Reducers:
         return (self.samples,)
@@ -42,7 +47,10 @@ class SortedGroups(Statistic):
         given = sample.flat_labels() if sample else np.empty(0, self.labelling.dtype)
         labels = distinct_labels(given) if labels is None else labels
         check_label_count(labels.size, self.labelling.max_labels)
-        cells = progress.cells // labels.size if self.labelling.is_numbered else progress.cells
+        cells = progress.cells
+        if self.labelling.is_numbered:  # The tile may have only some groups, numbered from 0.
+            cells = prod(sample.values.shape[axis] for axis in sample.kept) if sample else cells
+            labels = labels[: progress.cells // max(1, cells)]
         dtype = quantiles.dtype_for(self.samples.dtype)
         found = np.empty((labels.size, cells, quantiles.q.size), dtype)
         by_size, start = _by_size(given, labels), 0

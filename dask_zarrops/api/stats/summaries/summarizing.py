@@ -8,7 +8,7 @@ import numpy as np
 
 from dask_zarrops.api.stats.summaries.otsu import otsu_thresholds
 from dask_zarrops.kernels.backends import Backend
-from dask_zarrops.kernels.batches import Batch, NaNs, Targets
+from dask_zarrops.kernels.batches import Batch, Targets
 from dask_zarrops.kernels.blocks import HostArray, accumulator_for
 from dask_zarrops.reducers.base import (
     Extents,
@@ -154,7 +154,7 @@ class Summarizing(Statistic):
     @property
     def _basics(self) -> Reducers:
         dtype = self.dimension.dtype
-        adder = Adder(accumulator_for(dtype, np.dtype(float)), NaNs.SKIP)
+        adder = Adder(accumulator_for(dtype, np.dtype(float)), skipna=True)
         return adder, Spread(True), Least(dtype, True), Greatest(dtype, True)
 
     def _histograms(self, extents: Extents) -> tuple[Histogram, ...]:

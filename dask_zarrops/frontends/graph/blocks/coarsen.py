@@ -9,19 +9,18 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-from dask.array import chunk, reductions
+from dask.array import chunk
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task, TaskRef
 
 from dask_zarrops.allocator import reusing_memory
 from dask_zarrops.frontends.graph.layers.coarsening import (
-    Kind,
     WindowReduction,
     coarsening_in,
     is_coarsening,
 )
-from dask_zarrops.frontends.graph.layers.trees import MERGES, check_options, tree_at
+from dask_zarrops.frontends.graph.layers.trees import KINDS, MERGES, check_options, tree_at
 from dask_zarrops.frontends.graph.match.reductions import is_reduction
 from dask_zarrops.frontends.graph.rewriting.draft import Change, Draft
 from dask_zarrops.frontends.graph.tasks import Unfusable, call_of, outcome_of, plain_layer, unknown
@@ -30,15 +29,6 @@ from dask_zarrops.plan.aggregations import Terms
 from dask_zarrops.plan.nodes.reduce import reduced
 from dask_zarrops.reducers.groups.grouping import Grouping
 
-_OF_DASK: dict[object, tuple[Kind, bool]] = {
-    reductions.mean_chunk: ("mean", False),
-    chunk.sum: ("sum", False),
-    chunk.nansum: ("sum", True),
-    reductions.chunk_min: ("min", False),
-    reductions._nanmin_skip: ("min", True),
-    reductions.chunk_max: ("max", False),
-    reductions._nanmax_skip: ("max", True),
-}
 _MAX_STEPS_AFTER_RESHAPE = 4
 
 
@@ -122,10 +112,12 @@ def _of_xarray(graph: HighLevelGraph, name: str) -> tuple[_Coarsener, str, dict[
     first, bottom = tree.first, plain_layer(graph, tree.bottom)
     counts = tuple(bottom.numblocks[tree.source])
     is_within_blocks = len(tree.levels) == 1 and all(counts[axis] == 1 for axis in tree.axes)
-    if first.function not in _OF_DASK or not is_within_blocks or tree.keepdims or not tree.kept:
+    if first.function not in KINDS or not is_within_blocks or tree.keepdims or not tree.kept:
         raise unknown(name)
     tree.check(MERGES[first.function], counts)
-    kind, skipna = _OF_DASK[first.function]
+    kind, skipna = KINDS[first.function]
+    if kind == "var" or first.function in (chunk.any, chunk.all):
+        raise unknown(name)
     dtype = None if "dtype" not in first.keywords else np.dtype(first.keywords["dtype"])
     reduction = WindowReduction(kind, skipna or "sum" in first.keywords, dtype)
     merge = call_of(next(iter(tree.levels[0].values())))[0]

@@ -10,7 +10,6 @@ from dask.highlevelgraph import Layer
 from dask.utils import apply
 
 from dask_zarrops.frontends.graph.tasks import Unfusable, call_of, is_lazy, reference, unknown
-from dask_zarrops.kernels.batches import NaNs
 from dask_zarrops.kernels.blocks import DType, Shape
 from dask_zarrops.reducers.base import Statistic
 from dask_zarrops.reducers.extremes import Extreme, Greatest, Least
@@ -47,12 +46,13 @@ class WindowReduction(NamedTuple):
         if self.kind in ("min", "max"):
             return Extreme((Least if self.kind == "min" else Greatest)(values, self.skipna))
         dtype = self.dtype or getattr(np, self.kind)(np.zeros(1, values)).dtype
-        nans = NaNs.SKIP if self.skipna else NaNs.SPREAD
         adds_integers = self.kind == "sum" and dtype.kind in "iu" and values.kind != "f"
         if not (_is_plain(dtype) and (dtype.kind == "f" or adds_integers)):
             return None
         return (
-            Sum(dtype, nans) if self.kind == "sum" else Mean(dtype, nans, values, most_values=size)
+            Sum(dtype, self.skipna)
+            if self.kind == "sum"
+            else Mean(dtype, self.skipna, values, most_values=size)
         )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 from math import prod
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from dask.array import chunk, reductions
@@ -42,6 +42,21 @@ MERGES: dict[object, tuple[object, ...]] = {
     reductions.moment_chunk: (reductions.moment_combine, reductions.moment_agg),
 }
 """By the function that runs on each block, those that may merge its results. The last one ends the tree."""
+
+
+KINDS: dict[object, tuple[Literal["sum", "mean", "var", "min", "max"], bool]] = {
+    chunk.sum: ("sum", False),
+    chunk.nansum: ("sum", True),
+    reductions.mean_chunk: ("mean", False),
+    reductions.moment_chunk: ("var", False),
+    reductions.chunk_min: ("min", False),
+    reductions.chunk_max: ("max", False),
+    reductions._nanmin_skip: ("min", True),
+    reductions._nanmax_skip: ("max", True),
+    chunk.all: ("min", False),
+    chunk.any: ("max", False),
+}
+"""By the function that runs on each block: the statistic, and whether that function itself skips NaN."""
 
 
 def unrecognised() -> Unfusable:

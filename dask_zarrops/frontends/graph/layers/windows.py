@@ -4,11 +4,10 @@ import inspect
 from typing import Any
 
 import numpy as np
-from dask.array import chunk, reductions
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph
 
-from dask_zarrops.frontends.graph.layers.trees import Tree, unrecognised
+from dask_zarrops.frontends.graph.layers.trees import KINDS, Tree, unrecognised
 from dask_zarrops.frontends.graph.tasks import (
     Invocation,
     Unfusable,
@@ -19,19 +18,6 @@ from dask_zarrops.frontends.graph.tasks import (
 from dask_zarrops.kernels.blocks import DType
 from dask_zarrops.kernels.rolling import RollingKind, RollingStatistic
 
-_KINDS: dict[object, tuple[RollingKind, bool]] = {
-    chunk.sum: ("sum", False),
-    chunk.nansum: ("sum", True),
-    reductions.mean_chunk: ("mean", False),
-    reductions.moment_chunk: ("var", False),
-    reductions.chunk_min: ("min", False),
-    reductions.chunk_max: ("max", False),
-    reductions._nanmin_skip: ("min", True),
-    reductions._nanmax_skip: ("max", True),
-    chunk.all: ("min", False),
-    chunk.any: ("max", False),
-}
-"""By the function that runs on each block, with whether it skips NaN."""
 _MOVING: dict[str, RollingKind] = {
     "move_sum": "sum",
     "move_mean": "mean",
@@ -55,9 +41,9 @@ def rolling_layers(graph: HighLevelGraph) -> set[str]:
 
 
 def statistic_of_tree(tree: Tree, length: int, values: DType) -> RollingStatistic:
-    if tree.first.function not in _KINDS:
+    if tree.first.function not in KINDS:
         raise unrecognised()
-    (kind, skipna), options = _KINDS[tree.first.function], tree.first.keywords
+    (kind, skipna), options = KINDS[tree.first.function], tree.first.keywords
     dtype = values if kind in ("min", "max") else np.dtype(options["dtype"])
     is_exact = kind not in ("mean", "var") and dtype.kind in "iu" and values.kind in "biu"
     if not (is_exact or dtype in (np.float32, np.float64)) or values.kind not in "biuf":

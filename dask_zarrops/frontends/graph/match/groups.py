@@ -1,6 +1,6 @@
 """Recognising flox's reductions, which are xarray's ``groupby`` and ``resample``."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 from numbers import Real
@@ -20,8 +20,7 @@ from dask_zarrops.frontends.graph.layers.trees import unrecognised
 from dask_zarrops.frontends.graph.match.matches import Fusion, Match, Sources, aggregation_of
 from dask_zarrops.frontends.graph.match.quantiles import series_of
 from dask_zarrops.frontends.graph.tasks import Unfusable
-from dask_zarrops.kernels.batches import NaNs
-from dask_zarrops.kernels.blocks import DType
+from dask_zarrops.kernels.blocks import DType, HostArray
 from dask_zarrops.plan.aggregations import Terms
 from dask_zarrops.plan.sources import Codes
 from dask_zarrops.plan.views import ArrayView
@@ -73,6 +72,8 @@ def _fused(found: FloxGraph, settings: Settings, sources: Sources) -> Fusion:
     labelling = Labelling.numbered(groups, settings.max_state_bytes)
     statistic = _statistic(found, view, dtype, labelling, settings)
     leading = statistic.quantiles.q.shape if isinstance(statistic, SortedGroups) else ()
+    if isinstance(statistic, SortedGroups) and numbering.codes is not None:
+        statistic = replace(statistic, most_members=_most_members(numbering.codes, groups))
     statistic = _with_fills(statistic, found.aggregation, view.dtype, numbering)
     request = Request(aggregation_of(Terms((view,), by=by), kept, labelling), statistic, settings)
     chunks = (*values.chunks[: len(kept)], numbering.sizes)
@@ -82,12 +83,19 @@ def _fused(found: FloxGraph, settings: Settings, sources: Sources) -> Fusion:
     return Fusion(output, values.reads)
 
 
+def _most_members(codes: HostArray, groups: int) -> int:
+    """Return the size of the largest group, or 0 if that would be a poor measure of them all."""
+    most = int(np.bincount(codes[codes >= 0], minlength=1).max())
+    is_along_one_axis = sum(length > 1 for length in codes.shape) == 1
+    return most if is_along_one_axis and most * groups <= 1.5 * codes.size else 0
+
+
 def _statistic(
     found: FloxGraph, view: ArrayView, dtype: DType, labelling: Labelling, settings: Settings
 ) -> Statistic:
     aggregation, options = found.aggregation, dict(found.aggregation.finalize_kwargs or {})
     name, skipna = aggregation.name.removeprefix("nan"), aggregation.name.startswith("nan")
-    nans, given = NaNs.SKIP if skipna else NaNs.SPREAD, aggregation.dtype["user"]
+    given = aggregation.dtype["user"]
     if (
         view.dtype == np.float16
         or dtype.kind not in "biuf"
@@ -99,9 +107,9 @@ def _statistic(
     if name == "count":
         return Count()
     if name == "sum":
-        return Sum(dtype, nans)
+        return Sum(dtype, skipna)
     if name == "mean":
-        return Mean(dtype, nans, view.dtype, most_values=prod(view.shape[len(found.kept) :]))
+        return Mean(dtype, skipna, view.dtype, most_values=prod(view.shape[len(found.kept) :]))
     if name in ("var", "std"):
         return Variance(dtype, skipna, options.get("ddof", 0), 0, name == "std")
     if name in ("any", "all") and view.dtype != bool:
@@ -161,7 +169,7 @@ class _Filled(Statistic):
 
     def first(self) -> Reducers:
         own = self.inner.first()
-        return own if isinstance(self.inner, Count) else (*own, Counter(NaNs.SKIP))
+        return own if isinstance(self.inner, Count) else (*own, Counter(skipna=True))
 
     def result(self, progress: Progress) -> Result:
         values = self.inner.result(progress).fields[VALUES]

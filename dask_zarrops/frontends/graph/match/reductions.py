@@ -22,7 +22,6 @@ from dask_zarrops.frontends.graph.match.matches import (
 )
 from dask_zarrops.frontends.graph.tasks import Unfusable, blockwise_call, call_of, plain_layer
 from dask_zarrops.frontends.graph.tracing.lineage import Lineage
-from dask_zarrops.kernels.batches import NaNs
 from dask_zarrops.kernels.blocks import DType
 from dask_zarrops.plan.aggregations import Terms
 from dask_zarrops.plan.views import ArrayView, cast
@@ -125,7 +124,7 @@ def _statistic(tree: Tree, terms: Terms[ArrayView]) -> tuple[Terms[ArrayView], S
     )
     terms = simplify.with_where(terms) if skipna else terms
     if function is reductions.mean_chunk:
-        return terms, Mean(_float_dtype(tree), NaNs.SKIP if skipna else NaNs.SPREAD, view.dtype)
+        return terms, Mean(_float_dtype(tree), skipna, view.dtype)
     if function is reductions.moment_chunk:
         return terms, Variance(_float_dtype(tree), skipna, tree.last.keywords.get("ddof", 0), 0)
     is_greatest = function in (reductions.chunk_max, reductions._nanmax_skip)
@@ -137,24 +136,16 @@ def _statistic(tree: Tree, terms: Terms[ArrayView]) -> tuple[Terms[ArrayView], S
 
 def _sum(terms: Terms[ArrayView], dtype: DType, skipna: bool) -> tuple[Terms[ArrayView], Statistic]:
     (view,) = terms.columns
-    if dtype in (np.int64, np.float32, np.float64) and (tested := simplify.tested_for_nan(view)):
-        terms = replace(terms, columns=(tested,))
-        if terms.weights is None:
-            return simplify.with_where(terms), Count(dtype)
-        if dtype.kind == "f":
-            return terms, Count(dtype, NaNs.AS_ZERO)
-        terms = replace(terms, columns=(view,))
+    is_plain = terms.weights is None and dtype in (np.int64, np.float32, np.float64)
+    if is_plain and (tested := simplify.tested_for_nan(view)):
+        return simplify.with_where(replace(terms, columns=(tested,))), Count(dtype)
     if dtype.kind in "iu" and view.dtype.kind in "biu":
-        return replace(terms, columns=(simplify.without_widening(view),)), Sum(dtype, NaNs.SPREAD)
+        return replace(terms, columns=(simplify.without_widening(view),)), Sum(dtype, skipna=False)
     if dtype not in (np.float32, np.float64):
         raise Unfusable(f"it accumulates in {dtype}")
-    if zeroed := simplify.without_zeroed_nans(view):
+    if is_plain and (zeroed := simplify.without_zeroed_nans(view)):
         terms, skipna = replace(terms, columns=(zeroed,)), True
-    if terms.weights is not None:
-        return terms, Sum(dtype, NaNs.AS_ZERO if skipna else NaNs.SPREAD)
-    if skipna:
-        return simplify.with_where(terms), Sum(dtype, NaNs.SKIP)
-    return terms, Sum(dtype, NaNs.SPREAD)
+    return simplify.with_where(terms) if skipna else terms, Sum(dtype, skipna)
 
 
 def _float_dtype(tree: Tree) -> DType:

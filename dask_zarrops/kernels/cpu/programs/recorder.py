@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from dask_zarrops.kernels.batches import Batch, Moments, NaNs
+from dask_zarrops.kernels.batches import Batch, Moments
 from dask_zarrops.kernels.blocks import DType, HostArray
 from dask_zarrops.kernels.cpu import cell_loops as loops
 from dask_zarrops.kernels.cpu.cells import key_constants, numeric
@@ -22,13 +22,12 @@ class Recorder:
     """Whether the last axis is reduced, so that all of a row goes to that cell."""
 
     def add_sums(
-        self, batch: Batch, totals: HostArray | None, counts: HostArray | None, nans: NaNs
+        self, batch: Batch, totals: HostArray | None, counts: HostArray | None, skipna: bool
     ) -> None:
         state = counts if totals is None else totals
         assert state is not None
         loop = loops.sum_rows if self.into_one else loops.sum_columns
-        skipna = nans is NaNs.SKIP and batch.values.dtype.kind == "f"
-        options = state.dtype.type(0), skipna, nans is NaNs.AS_ZERO
+        options = state.dtype.type(0), skipna and batch.values.dtype.kind == "f"
         self.program.call(loop, *self._rows(batch, state.dtype), totals, counts, *options)
 
     def add_moments(self, batch: Batch, state: Moments, skipna: bool) -> None:

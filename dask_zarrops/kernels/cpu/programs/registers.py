@@ -59,8 +59,8 @@ class Register(NDArrayOperatorsMixin):
     @classmethod
     def of_windows(cls, program: Program, dtype: DType) -> "Register":
         register = cls(program, program.window(native(dtype)), native(dtype))
-        # Other programs store True as 255, and the reducers' loops would add that.
-        return np.logical_or(register, register) if dtype.kind == "b" else register  # type: ignore[call-overload]
+        # Some writers store True as 255, which the reducers would add. This makes it 1.
+        return register | register if dtype.kind == "b" else register
 
     @classmethod
     def of_array(

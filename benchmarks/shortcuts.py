@@ -1,0 +1,211 @@
+"""What each shortcut gains: a job that it is for, timed with it and without."""
+
+import sys
+from functools import partial
+from importlib import import_module
+from typing import NamedTuple
+from unittest import mock
+
+import dask.array as da
+import numpy as np
+import xarray as xr
+
+import dask_zarrops as zo
+from benchmarks import datasets
+from benchmarks.harness import ratio, row, seconds, table
+from benchmarks.jobs import anomaly
+from benchmarks.volumes import stored
+from dask_zarrops.kernels import generic
+
+NEVER = sys.maxsize
+
+
+class Shortcut(NamedTuple):
+    title: str
+    job: str
+    name: str
+    """Of what is replaced to turn it off, within the package."""
+    replacement: object
+
+
+def _jobs(bench):
+    ds, x = xr.open_zarr(datasets.climate(bench)), da.from_zarr(stored(bench, "half"))
+    gt = da.from_zarr(f"{datasets.genotypes(bench)}/gt")
+    packed = xr.open_mfdataset(datasets.yearly_files(bench), chunks={"time": 30}).t2m
+    large = xr.open_zarr(datasets.variant(bench, "large chunks")).sst
+    labels, small = da.from_zarr(stored(bench, "labels")), da.from_zarr(stored(bench, "small"))
+    scl = xr.open_zarr(datasets.satellite(bench)).scl
+    return {
+        "an anomaly's spread": anomaly(ds.t2m, "time.month").std("time"),
+        "a mean over time": ds.sst.mean("time"),
+        "a rolling mean": ds.t2m.rolling(time=30).mean().max("time"),
+        "`idxmax`": ds.t2m.idxmax("time").astype(np.int64),
+        "`argmax` of packed values": packed.argmax("time"),
+        "a masked array's `argmax`": ds.t2m.where(ds.t2m > 0).argmax("time"),
+        "a mean of one large chunk": large[: large.chunks[0][0]].mean("time"),
+        "a histogram": da.histogram(x, 255, (0, 65535))[0],
+        "a histogram of floats": da.histogram(ds.t2m.data, 255, (200, 330))[0],
+        "a histogram of small chunks": da.histogram(small, 255, (0, 65535))[0],
+        "distinct labels": da.unique(labels[:64], return_counts=True)[1],
+        "`any` over ploidy": (gt < 0).any(axis=2).sum(axis=1),
+        "sums by allele": gt.sum(axis=(0, 1)),
+        "`isin`": scl.isin([3, 8, 9]).sum("time"),
+        "a projection": x.max(axis=0),
+        "loading": ds.t2m,
+        "loading, with longitudes wrapped": ds.t2m.isel(lon=np.roll(np.arange(ds.lon.size), 9)),
+        "a total": ds.sst.sum(),
+        "`count_nonzero`": da.count_nonzero(x > 300, axis=0),
+        "every second row of small chunks": small[:128, ::2].max(axis=0),
+        "a maximum": x.max(),
+    }
+
+
+SHORTCUTS = [
+    Shortcut("programs", "an anomaly's spread", "execute.scans.tasks.MIN_PROGRAM_VALUES", NEVER),
+    Shortcut(
+        "a program in the read loop",
+        "a mean over time",
+        "storage.loops.packs._MIN_CONSUMED_BYTES",
+        NEVER,
+    ),
+    Shortcut(
+        "the compiled read loop",
+        "a histogram of small chunks",
+        "storage.loops.compiled._MAX_CHUNK_BYTES",
+        0,
+    ),
+    Shortcut(
+        "threads for one Blosc chunk",
+        "a mean of one large chunk",
+        "storage.codecs.compressors._BYTES_PER_THREAD",
+        NEVER,
+    ),
+    Shortcut(
+        "tables of 16-bit values",
+        "a histogram",
+        "execute.scans.accumulator._is_worth_a_table",
+        lambda _: False,
+    ),
+    Shortcut(
+        "counting a run at once",
+        "a histogram",
+        "execute.scans.accumulator._class_ends",
+        lambda _: None,
+    ),
+    Shortcut(
+        "edges by arithmetic",
+        "a histogram of floats",
+        "kernels.cuts._linspace_parameters",
+        lambda *_: None,
+    ),
+    Shortcut(
+        "looking up unpacked values",
+        "`argmax` of packed values",
+        "execute.lookups._looked_up",
+        lambda _: None,
+    ),
+    Shortcut(
+        "`where` with nothing to mask",
+        "a masked array's `argmax`",
+        "plan.expressions._where",
+        np.where,
+    ),
+    Shortcut(
+        "pairs of bytes",
+        "`any` over ploidy",
+        "kernels.generic.cells._layers",
+        lambda block, axis: np.split(block, block.shape[axis], axis),
+    ),
+    Shortcut(
+        "short rows by layers",
+        "`any` over ploidy",
+        "kernels.generic.cells._has_short_rows",
+        lambda *_: False,
+    ),
+    Shortcut(
+        "short rows moved",
+        "sums by allele",
+        "kernels.cpu.cells._with_long_rows",
+        lambda batch: batch,
+    ),
+    Shortcut("NumPy's extremes", "a maximum", "kernels.cpu.cells._LONG_ROW", NEVER),
+    Shortcut(
+        "`isin` by comparing", "`isin`", "frontends.graph.layers.elementwise._FEW_ELEMENTS", 0
+    ),
+    Shortcut(
+        "xarray's rolling as one node",
+        "a rolling mean",
+        "frontends.graph.tracing.steps.with_counts_folded",
+        lambda view: view,
+    ),
+    Shortcut(
+        "`idxmax` in one pass",
+        "`idxmax`",
+        "frontends.graph.match.places._without_guard",
+        lambda *_: None,
+    ),
+    Shortcut(
+        "a small result in one task",
+        "a projection",
+        "frontends.graph.rewriting.wholes.Wholes.suits",
+        lambda *_: False,
+    ),
+    Shortcut(
+        "reading into the result", "loading", "frontends.graph.blocks.reads._MAX_TASKS_IN_ONE", 0
+    ),
+    Shortcut("a hash table", "distinct labels", "kernels.cpu.distinct", generic.distinct),
+    Shortcut(
+        "picked runs as slices",
+        "loading, with longitudes wrapped",
+        "plan.positions._LONG_RUN",
+        NEVER,
+    ),
+    Shortcut(
+        "NaN skipped by the sum",
+        "a total",
+        "frontends.graph.match.simplify.without_zeroed_nans",
+        lambda _: None,
+    ),
+    Shortcut(
+        "no cast before a sum",
+        "`count_nonzero`",
+        "frontends.graph.match.simplify.without_widening",
+        lambda view: view,
+    ),
+    Shortcut(
+        "small files in one call",
+        "every second row of small chunks",
+        "storage.backends.local._SMALL_BYTES",
+        0,
+    ),
+]
+
+
+def _computed(lazy):
+    result = lazy.compute()
+    return np.asarray(getattr(result, "values", result))
+
+
+def _without(shortcut, lazy):
+    with mock.patch(f"dask_zarrops.{shortcut.name}", shortcut.replacement):
+        return _computed(lazy)
+
+
+def run(bench):
+    import_module("flox")
+    table("Shortcuts", "shortcut", "job", "with it", "without, over that")
+    jobs = _jobs(bench)
+    for shortcut in SHORTCUTS:
+        lazy = jobs[shortcut.job]
+        contenders = {
+            "with": partial(_computed, lazy),
+            "without": partial(_without, shortcut, lazy),
+        }
+        with zo.enable():
+            took = bench.race(contenders, rounding=1e-3, patience=1)
+        row(
+            shortcut.title,
+            shortcut.job,
+            seconds(took["with"]),
+            ratio(took["without"] / took["with"]),
+        )
