@@ -1,9 +1,10 @@
 """``explain``: what the plugin would do with some results, without running anything."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from graphlib import TopologicalSorter
 from math import isnan, prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from dask.base import unpack_collections
@@ -15,12 +16,14 @@ from dask_zarrops.api.plugin import bypassing_mode, is_enabled
 from dask_zarrops.api.reports import NO_REDUCTION, Explanation, ResultReport, ScanReport
 from dask_zarrops.config import current_settings
 from dask_zarrops.execute.scans.graph import OutputLayer
+from dask_zarrops.frontends import dask_array
 from dask_zarrops.frontends.graph.choosing.decisions import Decisions
 from dask_zarrops.frontends.graph.inspecting.finished import ours_in, was_optimised
+from dask_zarrops.frontends.graph.inspecting.lists import indexing_in
 from dask_zarrops.frontends.graph.layers.reads import may_read_zarr
 from dask_zarrops.frontends.graph.rewriting.draft import Change
 from dask_zarrops.frontends.graph.rewriting.rules import Rewrite, rewritten
-from dask_zarrops.frontends.graph.tasks import ancestors, layer_of, unknown
+from dask_zarrops.frontends.graph.tasks import ancestors, depths_in, layer_of, unknown
 from dask_zarrops.frontends.graph.vocabulary import (
     advice_for,
     some_of,
@@ -35,6 +38,7 @@ from dask_zarrops.planner.sharing import SharedScan
 from dask_zarrops.write.graph import WriteLayer
 from dask_zarrops.write.relayout import RelayoutNote
 
+_OFF = "The plugin is off: this is what happens after dask_zarrops.enable()."
 _TOO_LATE = (
     "Dask fixed its graph when it was made, and nothing in that is ours; "
     "the plugin has to be on before a call such as to_zarr(compute=False)"
@@ -51,7 +55,7 @@ def explain(*collections: Any) -> Explanation:
     Explanation
         Prints as text and displays as HTML. ``results`` holds a report for each collection, with
         ``fused``, ``scans``, ``reasons``, ``coarsenings``, ``blocks_read``, ``reads_again``,
-        ``stores``, ``result_bytes``, ``tasks_before`` and ``tasks_after``.
+        ``stores``, ``remedies``, ``result_bytes``, ``tasks_before`` and ``tasks_after``.
 
     Examples
     --------
@@ -62,35 +66,54 @@ def explain(*collections: Any) -> Explanation:
     >>> explain(x.persist().max()).results[0].reasons
     ('max: its blocks are persisted or held in memory',)
     """
-    found, _ = unpack_collections(*collections)
-    if not found:
+    results, _ = unpack_collections(*collections)
+    if not results:
         raise TypeError("explain needs lazy Dask results, such as x.sum() before .compute()")
-    graphs = [_graph_of(collection) for collection in found]
-    graph = HighLevelGraph.merge(*graphs)
-    keys = [list(flatten([collection.__dask_keys__()])) for collection in found]
+    subjects = list(map(_subject_for, results))
+    graph = HighLevelGraph.merge(*(subject.graph for subject in subjects))
+    keys = [subject.keys for subject in subjects]
     rewrite = rewritten(graph, keys, current_settings(), explains=True)
-    after, scans = rewrite.draft.finished(), rewrite.scans
-    by_output = {name: report for scan in scans for name, report in _scan_reports(scan).items()}
+    after = rewrite.draft.finished()
+    by_output = {
+        n: report for scan in rewrite.scans for n, report in _scan_reports(scan, rewrite).items()
+    }
     reports = (
         replace(
-            _report(own, k, after, rewrite, by_output),
-            name=_name_of(collection),
-            result_bytes=_size_of(collection),
+            _report(subject, after, rewrite, by_output),
+            name=_name_of(result),
+            result_bytes=_size_of(result),
         )
-        for own, k, collection in zip(graphs, keys, found)
+        for subject, result in zip(subjects, results)
     )
-    needs_hook = after is not graph
-    off = "The plugin is off: this is what happens after dask_zarrops.enable()."
-    return Explanation(
-        tuple(reports), bypassing_mode() or (off if needs_hook and not is_enabled() else "")
-    )
+    is_off = after is not graph and not is_enabled()
+    return Explanation(tuple(reports), bypassing_mode() or (_OFF if is_off else ""))
 
 
-def _graph_of(collection: Any) -> HighLevelGraph:
+class _Subject(NamedTuple):
+    """What the plugin sees of one result."""
+
+    graph: HighLevelGraph
+    keys: list[Any]
+    reasons: tuple[str, ...] = ()
+    """Why it does not see the rest."""
+
+
+def _subject_for(collection: Any) -> _Subject:
+    if expressions := dask_array.expressions_of(collection):
+        translator = dask_array.Translator()
+        arrays = [array for root in expressions for _, array in translator.largest_parts(root)]
+        return _Subject(
+            HighLevelGraph.merge(*(array.dask for array in arrays)),
+            list(flatten([array.__dask_keys__() for array in arrays])),
+            tuple(
+                f"dask-array's {kind} is not a step that can be fused"
+                for kind in translator.unknown
+            ),
+        )
     graph = collection.__dask_graph__()
-    if isinstance(graph, HighLevelGraph):
-        return graph
-    return HighLevelGraph.from_collections(f"graph-{id(collection)}", graph)
+    if not isinstance(graph, HighLevelGraph):
+        graph = HighLevelGraph.from_collections(f"graph-{id(collection)}", graph)
+    return _Subject(graph, list(flatten([collection.__dask_keys__()])))
 
 
 def _name_of(collection: Any) -> str:
@@ -113,68 +136,74 @@ def _size_of(collection: Any) -> int:
 
 
 def _report(
-    before: HighLevelGraph,
-    keys: list[Any],
-    after: HighLevelGraph,
-    rewrite: Rewrite,
-    by_output: dict[str, ScanReport],
+    subject: _Subject, after: HighLevelGraph, rewrite: Rewrite, by_output: dict[str, ScanReport]
 ) -> ResultReport:
-    decisions = rewrite.decisions
-    outputs = {layer_of(before, key) for key in keys}
+    before, decisions = subject.graph, rewrite.decisions
+    outputs = {layer_of(before, key) for key in subject.keys}
     names = before.layers.keys() if None in outputs else set(filter(None, outputs))
-    own_before = ancestors(decisions.dependencies, names) & before.layers.keys()
-    own_after = ancestors(after.dependencies, names) & after.layers.keys()
+    layers_before = ancestors(decisions.dependencies, names) & before.layers.keys()
+    layers_after = ancestors(after.dependencies, names) & after.layers.keys()
     # Layers that only fed a fused reduction no longer run, so they are not reported.
     cut = {name: set(fusion.output.request.needs) for name, fusion in decisions.fusions.items()}
-    live = sorted(own_before & ancestors(decisions.dependencies | cut, names), key=str)
-    reports = {id(by_output[name]): by_output[name] for name in live if name in by_output}
-    writes = [
-        r
-        for name in live
-        if type(layer := before.layers[name]) is WriteLayer
-        for r in layer.relayouts
-    ]
-    noted = {name: rewrite.draft.notes.get(name, []) for name in live}
-    notes = {
-        change: tuple(
-            dict.fromkeys(n.text for own in noted.values() for n in own if n.change is change)
-        )
-        for change in Change
-    }
+    live = _in_order(layers_before & ancestors(decisions.dependencies | cut, names), decisions)
+    reports = list(
+        {id(by_output[name]): by_output[name] for name in live if name in by_output}.values()
+    )
+    writes = (layer for name in live if type(layer := before.layers[name]) is WriteLayer)
+    reports += (_write_report(relayout) for write in writes for relayout in write.relayouts)
+    notes = [note for name in live for note in rewrite.draft.notes.get(name, [])]
+
+    def texts_of(change: Change) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(note.text for note in notes if note.change is change))
+
+    reasons = [*_refusals(live, after, rewrite, by_output), *subject.reasons]
+    on_device = any(name in decisions.fusions and name not in by_output for name in live)
+    finished = [before.layers[name] for name in live if was_optimised(name, before.layers[name])]
+    earlier_scans, earlier_views = ours_in(finished)
+    reports += (
+        report for scan, requests in earlier_scans for report in _reports_of(scan, requests)
+    )
+    if finished and not (earlier_scans or earlier_views):
+        reasons.append(_TOO_LATE)
+    if not (reports or reasons or on_device or texts_of(Change.COARSENED)):
+        reasons = [_reason_for_no_change({type(before.layers[name]) for name in layers_before})]
+    return ResultReport(
+        name="",
+        scans=tuple(reports),
+        reasons=tuple(dict.fromkeys([*reasons, *texts_of(Change.DECLINED)])),
+        tasks_before=sum(len(before.layers[name]) for name in layers_before),
+        tasks_after=sum(len(after.layers[name]) for name in layers_after),
+        on_device=on_device,
+        coarsenings=texts_of(Change.COARSENED),
+        blocks_read=(*texts_of(Change.READ), *(source_text(view.inputs) for view in earlier_views)),
+        reads_again=not decisions.rereads.keys().isdisjoint(live),
+        stores=texts_of(Change.WRITTEN),
+        unfused_bytes=sum(_bytes_read_by(before.layers[name]) for name in live),
+    )
+
+
+def _in_order(names: Iterable[str], decisions: Decisions) -> list[str]:
+    """Return layers in the order in which they run, and else by name."""
+    needs = decisions.dependencies
+    depths = depths_in(needs, TopologicalSorter(needs).static_order(), needs)
+    return sorted(names, key=lambda name: (depths.get(name, 0), str(name)))
+
+
+def _refusals(
+    live: list[str], after: HighLevelGraph, rewrite: Rewrite, by_output: dict[str, ScanReport]
+) -> list[str]:
+    """Return why each reduction is not fused, and then which of our functions would do instead."""
+    decisions = rewrite.decisions
     reasons = [
         f"{user_word(name)}: {decisions.reasons[name]}"
         for name in live
         if name in decisions.reasons
-        and not noted[name]
+        and not rewrite.draft.notes.get(name)
         and not _only_follows_a_refusal(name, decisions)
         and not _reduces_only_small_things(name, after, live, by_output)
     ]
-    reasons += advice_for(
-        name for name in live if not str(name).startswith("zarr-") and name not in by_output
-    )
-    on_device = any(name in decisions.fusions and name not in by_output for name in live)
-    finished = [before.layers[name] for name in live if was_optimised(name, before.layers[name])]
-    earlier_scans, earlier_views = ours_in(finished)
-    for scan, requests in earlier_scans:
-        reports |= {id(report): report for report in _reports_of(scan, requests)}
-    notes[Change.READ] += tuple(source_text(view.inputs) for view in earlier_views)
-    if finished and not (earlier_scans or earlier_views):
-        reasons.append(_TOO_LATE)
-    if not (reports or writes or reasons or on_device or notes[Change.COARSENED]):
-        reasons = [_reason_for_no_change({type(before.layers[name]) for name in own_before})]
-    return ResultReport(
-        name="",
-        scans=(*reports.values(), *map(_write_report, writes)),
-        reasons=tuple(dict.fromkeys([*reasons, *notes[Change.DECLINED]])),
-        tasks_before=sum(len(before.layers[name]) for name in own_before),
-        tasks_after=sum(len(after.layers[name]) for name in own_after),
-        on_device=on_device,
-        coarsenings=notes[Change.COARSENED],
-        blocks_read=notes[Change.READ],
-        reads_again=not decisions.rereads.keys().isdisjoint(live),
-        stores=notes[Change.WRITTEN],
-        unfused_bytes=sum(_bytes_read_by(before.layers[name]) for name in live),
-    )
+    stocks = (name for name in live if not str(name).startswith("zarr-") and name not in by_output)
+    return reasons + advice_for(stocks)
 
 
 def _only_follows_a_refusal(name: str, decisions: Decisions) -> bool:
@@ -213,7 +242,7 @@ def _write_report(write: RelayoutNote) -> ScanReport:
 
 
 def _reduces_only_small_things(
-    name: str, after: HighLevelGraph, own: list[str], by_output: dict[str, ScanReport]
+    name: str, after: HighLevelGraph, live: list[str], by_output: dict[str, ScanReport]
 ) -> bool:
     """Whether a reduction that is not fused reads no Zarr array, beside another that is fused.
 
@@ -221,12 +250,22 @@ def _reduces_only_small_things(
     """
     upstream = ancestors(after.dependencies, [name]) & after.layers.keys()
     reads = any(may_read_zarr(after.layers[other]) for other in upstream)
-    return not reads and any(other in by_output for other in own)
+    return not reads and any(other in by_output for other in live)
 
 
-def _scan_reports(shared: SharedScan) -> dict[str, ScanReport]:
+def _scan_reports(shared: SharedScan, rewrite: Rewrite) -> dict[str, ScanReport]:
+    """Return a report for each of a scan's outputs, by name."""
     tokens = (request.token for request in shared.requests)
     reports = dict(zip(tokens, _reports_of(shared.scan, shared.requests)))
+    decisions, names = (
+        rewrite.decisions,
+        {output.request.token: output.name for output in shared.outputs},
+    )
+    for token, request in zip(reports, shared.requests):
+        operands: dict[str, set[str]] = {name: set() for name in request.needs}
+        layers = ancestors(decisions.dependencies | operands, [names[token]]) - request.needs
+        indexing = indexing_in(decisions.graph, _in_order(layers, decisions))
+        reports[token] = replace(reports[token], steps=(*indexing, *reports[token].steps))
     return {output.name: reports[output.request.token] for output in shared.outputs if reports}
 
 
@@ -266,4 +305,5 @@ def _steps(aggregation: Aggregation) -> tuple[str, ...]:
         for role, names in roles
         if names is not None
     )
-    return *others, *(name for names in terms.columns for name in names)
+    grouping = ["groupby"] if aggregation.terms.by else []
+    return *others, *(name for names in terms.columns for name in names), *grouping

@@ -11,6 +11,7 @@ from dask.base import dont_optimize
 
 from dask_zarrops.api.writing import patch
 from dask_zarrops.execute.relayout.scratch import stop_watching_for_scratch
+from dask_zarrops.frontends import dask_array
 from dask_zarrops.frontends.graph.hook import Hook
 
 optimize = Hook()
@@ -55,7 +56,8 @@ def enable() -> Enabled:
 
     Sets Dask's ``array_optimize`` hook, chained to any that is there, and wraps
     ``dask.array.to_zarr`` for the calls that it would refuse or corrupt. Works as a context
-    manager too. Warns if Dask is in a mode that never calls the hook.
+    manager too. Arrays of the ``dask-array`` package are fused as well. Warns if Dask is in a
+    mode that never calls the hook.
 
     Examples
     --------
@@ -85,6 +87,7 @@ def _turn_on() -> bool:
     elif not was_on:
         _replaced[:] = before, before
     patch.install()
+    dask_array.install()
     return was_on
 
 
@@ -98,6 +101,7 @@ def disable() -> None:
     """
     with _lock:
         patch.uninstall()
+        dask_array.uninstall()
         stop_watching_for_scratch()
         if not _replaced:
             return
@@ -121,6 +125,7 @@ def bypassing_mode() -> str | None:
     # xarray imports the package wherever it is installed, and uses it only once it is registered.
     adapter = sys.modules.get("dask_array.xarray")
     unused = "xarray" in sys.modules and not (adapter and adapter.isactive())
-    if "dask_array" in sys.modules and not unused:
-        return "The dask-array package never calls the array_optimize hook"
+    if "dask_array" in sys.modules and not unused and not dask_array.is_tested():
+        versions = ", ".join(dask_array.TESTED_VERSIONS)
+        return f"This version of dask-array is not one that has been tested ({versions})"
     return None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from dask.utils import format_bytes
 
-from dask_zarrops.frontends.graph.vocabulary import some_of
+from dask_zarrops.frontends.graph.vocabulary import remedies_for, some_of
 from dask_zarrops.tables import html_table, printable, text_table
 
 _BOX = "border: 1px solid; border-radius: 4px; padding: 2px 8px; overflow-wrap: anywhere"
@@ -35,29 +35,25 @@ class ScanReport:
     """What a change of layout saves and loads again."""
 
     def rows(self) -> list[list[str]]:
+        title = f"{self.label} of {self.source}"
+        if self.kept_shape:
+            title += f", for each of {' × '.join(f'{n:,}' for n in self.kept_shape)} positions"
         passes = "one pass" if self.passes == 1 else f"up to {self.passes} passes"
-        shared = f", shared with {self.shared_with} more" if self.shared_with else ""
-        cells = f", for each of {' × '.join(f'{n:,}' for n in self.kept_shape)} positions"
-        return [
-            ["fused", f"{self.label} of {self.source}" + cells * bool(self.kept_shape)],
-            *([["steps", ", ".join(self.steps)]] if self.steps else []),
-            [
-                "reads",
-                f"{self.chunks:,} chunks, {format_bytes(self.bytes_to_read)}, in {passes}{shared}",
-            ],
-            *([["scratch", _scratch_text(self.scratch_bytes)]] if self.scratch_bytes else []),
-            ["memory", f"about {format_bytes(self.bytes_per_task)} per task"],
-        ]
+        reads = f"{self.chunks:,} chunks, {format_bytes(self.bytes_to_read)}, in {passes}"
+        if self.shared_with:
+            reads += f", shared with {self.shared_with} more"
+        rows = [["fused", title], ["steps", ", ".join(self.steps)], ["reads", reads]]
+        if self.scratch_bytes:
+            size = format_bytes(self.scratch_bytes)
+            rows.append(["scratch", f"{size}, written and read once to change the layout"])
+        rows.append(["memory", f"about {format_bytes(self.bytes_per_task)} per task"])
+        return [row for row in rows if row[1]]
 
     def drawing(self) -> str:
         """Return the way from the source to the statistic, as boxes in HTML."""
         texts = self.source, *self.steps, self.label
         boxes = (f'<span style="{_BOX}">{html.escape(printable(text))}</span>' for text in texts)
         return f'<div style="{_CHAIN}">{"→".join(boxes)}</div>'
-
-
-def _scratch_text(size: int) -> str:
-    return f"{format_bytes(size)}, written and read once to change the layout"
 
 
 @dataclass(frozen=True)
@@ -86,26 +82,32 @@ class ResultReport:
     def fused(self) -> bool:
         return bool(self.scans or self.coarsenings) or self.on_device
 
+    @property
+    def remedies(self) -> tuple[str, ...]:
+        """What could be changed so that more is fused. It is empty where nothing would help."""
+        return tuple(remedies_for(self.reasons))
+
     def rows(self) -> list[list[str]]:
-        size = f"{format_bytes(self.result_bytes)}, held twice while compute joins its blocks"
-        read, has_gained = some_of(self.blocks_read, "; "), self.blocks_read or self.stores
-        return [
-            ["result", self.name],
-            ["ours", self._verdict()],
-            *(row for scan in self.scans for row in scan.rows()),
-            *([["fused", "CuPy blocks, each reduced on its device"]] if self.on_device else []),
-            *(["fused", text] for text in self.coarsenings),
-            *([["again", _AGAIN]] if self.reads_again else []),
-            *([["blocks", f"our reader gives {read}"]] if read else []),
-            *([["writes", some_of(self.stores, "; ")]] if self.stores else []),
-            *(
-                ["not fused", text]
-                for text in self.reasons
-                if text != NO_REDUCTION or not has_gained
-            ),
-            *([["size", size]] if self.scans and self.result_bytes >= _LARGE_BYTES else []),
-            ["tasks", f"{self.tasks_before:,} before, {self.tasks_after:,} after"],
-        ]
+        rows = [["result", self.name], ["ours", self._verdict()]]
+        rows += (row for scan in self.scans for row in scan.rows())
+        if self.on_device:
+            rows.append(["fused", "CuPy blocks, each reduced on its device"])
+        rows += (["fused", text] for text in self.coarsenings)
+        if self.reads_again:
+            rows.append(["again", _AGAIN])
+        if self.blocks_read:
+            rows.append(["blocks", f"our reader gives {some_of(self.blocks_read, '; ')}"])
+        if self.stores:
+            rows.append(["writes", some_of(self.stores, "; ")])
+        has_gained = self.blocks_read or self.stores
+        rows += (
+            ["not fused", text] for text in self.reasons if text != NO_REDUCTION or not has_gained
+        )
+        rows += (["try", text] for text in self.remedies)
+        if self.scans and self.result_bytes >= _LARGE_BYTES:
+            size = format_bytes(self.result_bytes)
+            rows.append(["size", f"{size}, held twice while compute joins its blocks"])
+        return [*rows, ["tasks", f"{self.tasks_before:,} before, {self.tasks_after:,} after"]]
 
     def _verdict(self) -> str:
         """Say how much of the job the plugin does."""

@@ -69,3 +69,25 @@ def test_the_drawing_keeps_names_as_text(ds):
         < drawn.index(">subtract</span>→")
         < drawn.index(">max</span>")
     )
+
+
+def test_steps_and_stages_are_listed_as_they_were_written(ds):
+    pytest.importorskip("flox")
+    array = ds.t.assign_coords(x=[4, 5, 6, 7, 0, 1, 2, 3]).sortby("x")
+    monthly = array.rolling(time=3).mean().groupby("time.month").max()
+    assert report_of(monthly).scans[0].steps == ("sortby", "rolling mean", "groupby")
+    assert report_of(ds.t.isel(time=[5, 70, 31]).mean("time")).scans[0].steps == (
+        "sel or isel by a list",
+    )
+    spread = (ds.t.groupby("time.month") - ds.t.groupby("time.month").mean()).std("time")
+    first, second = report_of(spread).scans
+    assert (first.label, second.label) == ("grouped mean", "var")
+    assert second.steps == ("groupby lookup", "subtract")
+
+
+def test_a_remedy_is_given_only_where_one_helps(ds):
+    assert "leave out persist()" in dict(report_of(ds.t.persist().mean()).rows())["try"]
+    assert "reduce before reshaping" in report_of(ds.t.data.reshape(90, 64).sum(axis=0)).remedies[0]
+    report = report_of(da.fft.fft(ds.t.data).mean())
+    assert report.reasons
+    assert not any("task-memory" in remedy for remedy in report.remedies)

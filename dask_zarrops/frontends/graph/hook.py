@@ -31,9 +31,7 @@ class Hook:
 
     def __call__(self, dsk: Any, keys: Any, **kwargs: Any) -> Any:
         if isinstance(dsk, HighLevelGraph) and worth_a_look(dsk):
-            settings = _for_this_computation(self.settings or current_settings())
-            steps = sorted(str(name).partition("-")[0] for name in dsk.layers)
-            dsk = fused(dsk, keys, replace(settings, job=digest(steps)))
+            dsk = fused(dsk, keys, for_this_computation(self.settings or current_settings(), dsk))
         return (self.previous or optimize_keeping_annotations)(dsk, keys, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -52,8 +50,13 @@ def fused(graph: HighLevelGraph, keys: Any, settings: Settings) -> HighLevelGrap
         return graph
 
 
-def _for_this_computation(settings: Settings) -> Settings:
-    """With whether it runs on a cluster, which after ``scheduler=`` only the call stack says."""
+def for_this_computation(settings: Settings, graph: HighLevelGraph) -> Settings:
+    """Return the settings with the job's name, and with whether it runs on a cluster.
+
+    After ``compute(scheduler=...)`` only the call stack says that: Dask tells an optimiser nothing.
+    """
+    steps = sorted(str(name).partition("-")[0] for name in graph.layers)
+    settings = replace(settings, job=digest(steps))
     callers = [function.__code__ for function in (compute, compute_as_if_collection, persist)]
     for frame, _ in traceback.walk_stack(None):
         if frame.f_globals.get("__name__") in ("distributed.client", "distributed.scheduler"):

@@ -19,6 +19,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.utils import key_split
 
 from dask_zarrops.config import Settings
+from dask_zarrops.frontends.dask_array import Translator, is_tested
 from dask_zarrops.frontends.graph.hook import Hook, fused, optimize_keeping_annotations
 from dask_zarrops.frontends.graph.rewriting.rules import worth_a_look
 from dask_zarrops.kernels.blocks import DType
@@ -170,6 +171,8 @@ def as_graph_array(value: Any) -> Array | None:
         return value
     if not (is_dask_collection(value) and all(hasattr(value, n) for n in ("expr", "numblocks"))):
         return None
+    if is_tested() and (array := Translator().array_for(value.expr)) is not None:
+        return array
     name, tasks = f"array-{tokenize(value)}", dict(value.__dask_graph__())
     for key in flatten(value.__dask_keys__()):
         tasks[name, *key[1:]] = Alias((name, *key[1:]), key)

@@ -48,6 +48,23 @@ _BETTER = {
 }
 
 
+_REMEDIES = {
+    "persisted or held|already computed": "leave out persist() or load(), and reduce the array as it was opened",
+    "another consumer needs": "if the array need not be read only once, compute this result by itself",
+    "(read|writes) under a lock": "open it with lock=False",
+    "is annotated": "leave dask.annotate out around that step",
+    "open for writing": "open the file read-only",
+    "after a (reshape|mask)": "reduce before reshaping; for a mask, use where() in place of indexing",
+    "read or write files|writes? to its array": "do the reading or the writing in a compute of its own",
+    "(within|is over) zarrops.task-memory": "raise zarrops.task-memory, if each thread can have more",
+    "accumulates in|its values are (float16|complex)": "convert it to float32 or float64 first",
+    "labels are lazy": "load the labels first",
+    "steps in a row|computed again for each of": "save an intermediate result, and go on from that",
+    "windows roll along more than one axis": "roll along one axis at a time",
+}
+"""By a pattern for the reasons that it helps with."""
+
+
 def user_word(name: object) -> str:
     """For the name of a layer or of a function."""
     word = re.sub(r"-[0-9a-f]{32}.*", "", name) if isinstance(name, str) else key_split(name)
@@ -64,10 +81,16 @@ def advice_for(layers: Iterable[object]) -> list[str]:
     return [text for word, text in _BETTER.items() if word in words]
 
 
+def remedies_for(reasons: Iterable[str]) -> list[str]:
+    """Return what a user could change, where anything would help."""
+    text = "\n".join(reasons)
+    return [remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, text)]
+
+
 def some_of(texts: Iterable[str], separator: str = ", ") -> str:
     distinct = list(dict.fromkeys(texts))
     more = len(distinct) - _MAX_NAMED
-    return separator.join(distinct[:_MAX_NAMED]) + f" and {more} more" * (more > 0)
+    return separator.join(distinct[:_MAX_NAMED]) + (f" and {more} more" if more > 0 else "")
 
 
 def source_text(inputs: Iterable[Input]) -> str:
@@ -87,7 +110,7 @@ def _steps_in(expression: Expr) -> list[str]:
         elif isinstance(step, Input) and isinstance(step.source, Node):
             names += [*steps_of(step.source.inputs[0]), step.source.name]
         elif isinstance(step, Input) and isinstance(step.source, Computed) and step.has_picks:
-            names.append("look up each group's value")
+            names.append("groupby lookup")
     return names
 
 
