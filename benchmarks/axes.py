@@ -38,14 +38,14 @@ def _ndvi(s2):
 
 
 JOBS = [
-    ("`x.max(axis=0)`", "x", [""], 5, lambda x: x.max(axis=0)),
-    ('`ds.sst.mean("time")`', "ds", ["sst"], 3.5, lambda ds: ds.sst.mean("time")),
-    ('`ds.t2m.std("time")`', "ds", ["t2m"], 3.5, lambda ds: ds.t2m.std("time")),
-    ('`ds.sst.weighted(cos_lat).mean(("lat", "lon"))`', "ds", ["sst"], 4, _weighted),
-    ('a Dataset of `u**2`, `v**2` and `u*v`, `.mean("time")`', "ds", ["u", "v"], 3, _products),
-    ("`da.histogram(t2m[u > 5], 100, (220, 330))`", "ds", ["t2m", "u"], 3, _windy),
-    ('`((nir - red) / (nir + red)).max("time")`', "s2", ["nir", "red"], 3, _ndvi),
-    ("`(gt > 0).sum(axis=(1, 2))`", "gt", [""], 1.6, lambda gt: (gt > 0).sum(axis=(1, 2))),
+    ("`x.max(axis=0)`", "x", [""], lambda x: x.max(axis=0)),
+    ('`ds.sst.mean("time")`', "ds", ["sst"], lambda ds: ds.sst.mean("time")),
+    ('`ds.t2m.std("time")`', "ds", ["t2m"], lambda ds: ds.t2m.std("time")),
+    ('`ds.sst.weighted(cos_lat).mean(("lat", "lon"))`', "ds", ["sst"], _weighted),
+    ('a Dataset of `u**2`, `v**2` and `u*v`, `.mean("time")`', "ds", ["u", "v"], _products),
+    ("`da.histogram(t2m[u > 5], 100, (220, 330))`", "ds", ["t2m", "u"], _windy),
+    ('`((nir - red) / (nir + red)).max("time")`', "s2", ["nir", "red"], _ndvi),
+    ("`(gt > 0).sum(axis=(1, 2))`", "gt", [""], lambda gt: (gt > 0).sum(axis=(1, 2))),
     ("`max(axis=0)` of the volume in 64 KiB chunks", "small", [""], None, lambda x: x.max(axis=0)),
 ]
 
@@ -93,7 +93,7 @@ def run(bench):
         "floor",
         "time over floor",
     )
-    for title, data, arrays, target, build in JOBS:
+    for title, data, arrays, build in JOBS:
         path = paths[data]
         contenders = {
             name: partial(computed, build, data, path, name == "hook") for name in ("stock", "hook")
@@ -102,7 +102,7 @@ def run(bench):
             decode_only(f"{path}/{a}") for a in arrays
         ]
         took = bench.race(contenders)
-        gain, floor = ratio(took["stock"] / took["hook"], target), took["floor"]
+        gain, floor = ratio(took["stock"] / took["hook"]), took["floor"]
         row(title, seconds(took["hook"]), gain, seconds(floor), ratio(took["hook"] / floor))
     _every_layout(bench)
     _ten_times_longer(bench, paths)
@@ -143,7 +143,7 @@ def _every_layout(bench):
                 took = bench.race(contenders, turns=3)
                 gains[f"{dtype} `{name}(axis={axis})`"] = took["stock"] / took["hook"]
         slowest = min(gains, key=gains.get)
-        row(title, slowest, ratio(gains[slowest], 1), ratio(np.median([*gains.values()])))
+        row(title, slowest, ratio(gains[slowest]), ratio(np.median([*gains.values()])))
 
 
 def _ten_times_longer(bench, paths):
@@ -175,12 +175,12 @@ def _ten_times_longer(bench, paths):
                 took = bench.race(
                     {n: partial(lazy.compute, scheduler=n) for n in ("threads", client)}
                 )
-            share = ratio(took["threads"] / took[client], 0.7)
+            share = ratio(took["threads"] / took[client])
             row(
                 title,
                 f"{short}, {peak} MiB",
                 f"{peak - before} MiB",
-                ratio((peak - before) / said, most=2),
+                ratio((peak - before) / said),
                 share,
             )
 

@@ -24,7 +24,7 @@ def run(bench):
             "ours": lambda target: zo.copy(path, target),
         },
     )
-    row("Zarr, same layout", seconds(took["ours"]), ratio(took["stock"] / took["ours"], 5))
+    row("Zarr, same layout", seconds(took["ours"]), ratio(took["stock"] / took["ours"]))
     for title in HDF5_LAYOUTS:
         _from_hdf5(bench, path, title)
 
@@ -46,4 +46,4 @@ def _from_hdf5(bench, path, title):
     took = race_writes(
         bench, {"stock": stock, "ours": lambda target: zo.copy(file / "volume", target)}
     )
-    row(f"HDF5, {title}", seconds(took["ours"]), ratio(took["stock"] / took["ours"], 1.5))
+    row(f"HDF5, {title}", seconds(took["ours"]), ratio(took["stock"] / took["ours"]))

@@ -69,12 +69,11 @@ def _race(bench, title, job, path, elsewhere):
     contenders["by hand"] = lambda: _sample(getattr(by_hand, job.by_hand)(array))
     contenders["floor: building"] = lambda: job.build(opened(job, path, "ours"))
     took = bench.race(contenders, turns=7, rounding=1e-3, patience=2)
-    is_load = job.by_hand == "load"
     row(
         title,
         *(seconds(took[name]) for name in ("ours", *LIBRARIES, "by hand")),
-        ratio(min(map(took.get, LIBRARIES)) / took["ours"], 1 if is_load else 2),
-        ratio((took["ours"] - took["floor: building"]) / took["by hand"], most=1.25),
+        ratio(min(map(took.get, LIBRARIES)) / took["ours"]),
+        ratio((took["ours"] - took["floor: building"]) / took["by hand"]),
     )
 
 

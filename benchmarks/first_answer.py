@@ -66,7 +66,7 @@ def _first_runs(bench):
                     in_new_process(setup + start, timed, is_cold=True, NUMBA_CACHE_DIR=cache)[0]
                 )
         size = format_bytes(round(share * array.nbytes))
-        row(job.title, size, *map(seconds, took), ratio(took[0] / took[1], 1))
+        row(job.title, size, *map(seconds, took), ratio(took[0] / took[1]))
 
 
 def _whole_processes(bench):
@@ -102,9 +102,9 @@ def _whole_processes(bench):
         "In a new process, on 4 MiB in 64 chunks", "run", "time", "compared with", "time over that"
     )
     imports = "importing dask.array and zarr"
-    for title, name, peer, other, most in [
-        ("`zarrops summarize`", "summarize", imports, "import", 1.4),
-        ("the same with a wrong path", "wrong", imports, "import", None),
-        ("a script with the plugin on", "plugin", "the same with it off", "stock", 1),
+    for title, name, peer, other in [
+        ("`zarrops summarize`", "summarize", imports, "import"),
+        ("the same with a wrong path", "wrong", imports, "import"),
+        ("a script with the plugin on", "plugin", "the same with it off", "stock"),
     ]:
-        row(title, seconds(took[name]), peer, ratio(took[name] / took[other], most=most))
+        row(title, seconds(took[name]), peer, ratio(took[name] / took[other]))

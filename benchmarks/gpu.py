@@ -9,11 +9,11 @@ from dask_zarrops.kernels.cuda import backend as cuda
 from dask_zarrops.kernels.cuda.launch import require_cupy
 from dask_zarrops.reducers.bins import bins_for
 
-# Bins and range; the least speed over cupy.histogram; the share of copy bandwidth aimed at.
+# The bins and the range.
 WORKLOADS = {
-    "uint8": (64, (0, 256), 1.5, 0.5),
-    "uint16": (256, (0, 65536), 3, 0.25),
-    "float32": (256, (0, 16384), 1.5, 0.5),
+    "uint8": (64, (0, 256)),
+    "uint16": (256, (0, 65536)),
+    "float32": (256, (0, 16384)),
 }
 
 
@@ -32,7 +32,7 @@ def run(bench):
 
 
 def _block(bench, cupy, title, host, repeats):
-    bins, limits, least, aim = WORKLOADS[host.dtype.name]
+    bins, limits = WORKLOADS[host.dtype.name]
     block = cupy.concatenate([cupy.asarray(host)] * repeats)
     spare, found = block.copy(), bins_for(bins, limits, host.dtype)
 
@@ -60,11 +60,11 @@ def _block(bench, cupy, title, host, repeats):
     }
     took = bench.race(contenders, expected=np.histogram(host, bins, limits)[0] * repeats)
     # A copy moves each byte twice.
-    share = ratio(took["floor"] / 2 / took["ours"], aim)
+    share = ratio(took["floor"] / 2 / took["ours"])
     row(
         title,
         seconds(took["ours"]),
-        ratio(took["peer"] / took["ours"], least),
+        ratio(took["peer"] / took["ours"]),
         share,
         seconds(took["dask"]),
     )

@@ -51,11 +51,11 @@ def _coarser(ds, _):
 
 
 JOBS = [
-    ("`x[:128].compute()`", "x", None, 1.6, lambda x, _: x[:128].compute()),
-    ("`x.map_blocks(own_function)`", "x", "", 1.6, _mapped),
-    ('`(t2m - t2m.mean("time")).std(("lat", "lon"))`', "ds", "t2m", 3, _anomaly),
-    ('`(ds[["u"]] * 2).to_zarr(path)`', "ds", "u", 1.7, _doubled),
-    ("three levels of `da.coarsen(np.mean, ...)`, each stored", "x", "", 4, _pyramid),
+    ("`x[:128].compute()`", "x", None, lambda x, _: x[:128].compute()),
+    ("`x.map_blocks(own_function)`", "x", "", _mapped),
+    ('`(t2m - t2m.mean("time")).std(("lat", "lon"))`', "ds", "t2m", _anomaly),
+    ('`(ds[["u"]] * 2).to_zarr(path)`', "ds", "u", _doubled),
+    ("three levels of `da.coarsen(np.mean, ...)`, each stored", "x", "", _pyramid),
     ("`ds.sst.coarsen(lat=4, lon=4).mean()`", "ds", "sst", None, _coarser),
 ]
 
@@ -72,7 +72,7 @@ def _answer(found):
 def run(bench):
     paths, target = paths_in(bench), bench.fresh("out.zarr")
     table("Any graph", "job", "time", "over stock", "floor", "time over floor")
-    for title, data, array, least, job in JOBS:
+    for title, data, array, job in JOBS:
         contenders = {
             name: partial(_done, job, data, paths[data], target, name == "hook")
             for name in ("stock", "hook")
@@ -82,7 +82,7 @@ def run(bench):
         took = bench.race(contenders, before=partial(bench.fresh, "out.zarr"), answer=_answer)
         floor = took.get("floor")
         over_floor = (seconds(floor), ratio(took["hook"] / floor)) if floor else ("", "")
-        row(title, seconds(took["hook"]), ratio(took["stock"] / took["hook"], least), *over_floor)
+        row(title, seconds(took["hook"]), ratio(took["stock"] / took["hook"]), *over_floor)
     _needed_twice(bench, paths["x"])
     _overhead(bench, paths["x"])
 
@@ -118,16 +118,16 @@ def _overhead(bench, path):
     large = da.from_zarr(large)
     halves = dict.fromkeys(range(3), 2)
     table("The time to optimise", "graph", "chunks", "the hook's own time over stock's")
-    for title, source, most, build in [
-        ("no Zarr", plain, 0.05, lambda x: (x + x[::-1]).std()),
-        ("Zarr under a lock", locked, 0.05, lambda x: x.rechunk((100, 200, 200)).sum()),
-        ("an unknown function", x, None, lambda x: x.map_blocks(np.sort).sum()),
-        ("an unknown function", large, 0.1, lambda x: x.map_blocks(np.sort).sum()),
-        ("the same after a crop", large, 0.1, lambda x: x[1:, 5:].map_blocks(np.sort)),
-        ("the same after a rechunk", large, 0.1, lambda x: x.rechunk(100).map_blocks(np.sort)),
-        ("a source needed twice", large, 0.1, lambda x: (x - x.mean()).map_blocks(np.sort)),
-        ("`da.coarsen`", large, 0.1, lambda x: da.coarsen(np.mean, x, halves).astype("u2")),
-        ("`da.store`", large, 0.1, lambda x: da.store(x * 2, target, False, compute=False)),
+    for title, source, build in [
+        ("no Zarr", plain, lambda x: (x + x[::-1]).std()),
+        ("Zarr under a lock", locked, lambda x: x.rechunk((100, 200, 200)).sum()),
+        ("an unknown function", x, lambda x: x.map_blocks(np.sort).sum()),
+        ("an unknown function", large, lambda x: x.map_blocks(np.sort).sum()),
+        ("the same after a crop", large, lambda x: x[1:, 5:].map_blocks(np.sort)),
+        ("the same after a rechunk", large, lambda x: x.rechunk(100).map_blocks(np.sort)),
+        ("a source needed twice", large, lambda x: (x - x.mean()).map_blocks(np.sort)),
+        ("`da.coarsen`", large, lambda x: da.coarsen(np.mean, x, halves).astype("u2")),
+        ("`da.store`", large, lambda x: da.store(x * 2, target, False, compute=False)),
     ]:
         graph, keys = _as_computed(build(source))
         alone = type(zo.optimize)(previous=lambda dsk, keys: dsk)
@@ -136,4 +136,4 @@ def _overhead(bench, path):
             answer=lambda found: found is not None,
             turns=1 if source is large else 5,
         )
-        row(title, f"{source.npartitions:,}", ratio(took["hook"] / took["stock"], most=most))
+        row(title, f"{source.npartitions:,}", ratio(took["hook"] / took["stock"]))

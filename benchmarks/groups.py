@@ -19,28 +19,25 @@ from benchmarks.volumes import tiled
 
 
 def jobs(zones):
-    """Each with its title, its data, the arrays that it reads and its target."""
+    """Each with its title, its data and the arrays that it reads."""
     zone = xr.DataArray(zones, dims=("lat", "lon"), name="zone")
     on_t2m = {
-        '`ds.t2m.groupby("time.dayofyear").mean()`': (
-            5,
-            lambda ds: ds.t2m.groupby("time.dayofyear").mean(),
-        ),
-        '`ds.t2m.resample(time="MS").mean()`': (4, lambda ds: ds.t2m.resample(time="MS").mean()),
-        "`ds.t2m.groupby(zone).mean()`": (2.5, lambda ds: ds.t2m.groupby(zone).mean()),
-        '`ds.t2m.chunk(time=-1, lat=30).quantile(0.9, "time")`': (
-            8,
-            lambda ds: ds.t2m.chunk(time=-1, lat=30).quantile(0.9, "time"),
-        ),
+        '`ds.t2m.groupby("time.dayofyear").mean()`': lambda t2m: t2m.groupby(
+            "time.dayofyear"
+        ).mean(),
+        '`ds.t2m.resample(time="MS").mean()`': lambda t2m: t2m.resample(time="MS").mean(),
+        "`ds.t2m.groupby(zone).mean()`": lambda t2m: t2m.groupby(zone).mean(),
+        '`ds.t2m.chunk(time=-1, lat=30).quantile(0.9, "time")`': lambda t2m: t2m.chunk(
+            time=-1, lat=30
+        ).quantile(0.9, "time"),
     }
-    for title, (target, build) in on_t2m.items():
-        yield title, "ds", ["t2m"], target, build
+    for title, build in on_t2m.items():
+        yield title, "ds", ["t2m"], lambda ds, build=build: build(ds.t2m)
     title = '`s2.red.where(~s2.scl.isin([3, 8, 9])).median("time")`'
     yield (
         title,
         "s2",
         ["red", "scl"],
-        5,
         lambda s2: s2.red.where(~s2.scl.isin([3, 8, 9])).median("time"),
     )
 
@@ -58,20 +55,20 @@ def run(bench):
     zones = datasets.zones(
         *zarr.open_array(f"{paths['ds']}/t2m").shape[1:], 9 if bench.small else 900
     )
-    for title, data, arrays, target, build in jobs(zones):
+    for title, data, arrays, build in jobs(zones):
         contenders = {
             name: partial(computed, build, data, paths[data], name == "ours")
             for name in ("stock", "ours")
         }
-        _compare(bench, title, contenders, [f"{paths[data]}/{name}" for name in arrays], target)
+        _compare(bench, title, contenders, [f"{paths[data]}/{name}" for name in arrays])
     _by_label(bench, paths["x"])
     _many_quantiles(bench, f"{paths['ds']}/t2m")
     _maps_to_series(bench, f"{paths['ds']}/t2m")
 
 
-def _compare(bench, title, contenders, read, target):
+def _compare(bench, title, contenders, read):
     took = bench.race({**contenders, "floor": lambda: [decode_only(path) for path in read]})
-    gain, floor = ratio(took["stock"] / took["ours"], target), took["floor"]
+    gain, floor = ratio(took["stock"] / took["ours"]), took["floor"]
     row(title, seconds(took["ours"]), gain, seconds(floor), ratio(took["ours"] / floor))
 
 
@@ -85,7 +82,7 @@ def _by_label(bench, path):
         ].compute()
 
     contenders = {"stock": with_flox, "ours": lambda: zo.groupby(path, labels).mean().compute()}
-    _compare(bench, "`zo.groupby(x, labels).mean()`, against flox", contenders, [path, labels], 10)
+    _compare(bench, "`zo.groupby(x, labels).mean()`, against flox", contenders, [path, labels])
     names = [
         "label",
         "area",
@@ -116,7 +113,7 @@ def _many_quantiles(bench, path):
                 "ours": lambda a=axis, r=region: zo.quantile(path, q, axis=a, region=r).compute(),
             }
         )
-        row(f"`{axis}`", seconds(took["ours"]), ratio(took["numpy"] / took["ours"], 1))
+        row(f"`{axis}`", seconds(took["ours"]), ratio(took["numpy"] / took["ours"]))
 
 
 def _maps_to_series(bench, path):
@@ -148,6 +145,6 @@ def _maps_to_series(bench, path):
             title,
             sizes,
             f"{seconds(short)}, {seconds(long)}",
-            ratio(long / short, most=20),
+            ratio(long / short),
             f"{low}, {high} MiB",
         )

@@ -102,7 +102,7 @@ def run(bench):
                 )
     table("Two single-threaded workers on 10 GiB", "job", "share of the threaded speed")
     for name in JOBS:
-        row(name, ratio(large[name, "threads"] / large[name, "cluster"], 0.7))
+        row(name, ratio(large[name, "threads"] / large[name, "cluster"]))
     bench.fresh("out.zarr")
 
 

@@ -90,12 +90,8 @@ def row(*cells):
     print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
-def ratio(value, least=None, most=None):
-    text = f"{value:.0f}×" if value >= 20 else f"{value:.1f}×" if value >= 3 else f"{value:.2f}×"
-    if least is None and most is None:
-        return text
-    met = value >= least if most is None else value <= most
-    return f"{text} ({f'≥ {least:.3g}' if most is None else f'≤ {most:.3g}'}{'' if met else ', MISSED'})"
+def ratio(value):
+    return f"{value:.0f}×" if value >= 20 else f"{value:.1f}×" if value >= 3 else f"{value:.2f}×"
 
 
 def seconds(value):

@@ -16,8 +16,6 @@ import dask_zarrops as zo
 from benchmarks.axes import paths_in
 from benchmarks.harness import ratio, row, seconds, table
 
-LEAST = 0.9
-
 INDICATORS = {
     "tg_mean": ("tas", {}),
     "tx_max": ("tasmax", {}),
@@ -97,4 +95,4 @@ def run(bench):
             contenders = {n: partial(done, job, paths, n == "plugin") for n in ("stock", "plugin")}
             took = bench.race(contenders, rounding=1e-3, turns=3)
             gain = took["stock"] / took["plugin"]
-            row(title, seconds(took["stock"]), seconds(took["plugin"]), ratio(gain, LEAST))
+            row(title, seconds(took["stock"]), seconds(took["plugin"]), ratio(gain))

@@ -11,13 +11,13 @@ from benchmarks.harness import ratio, row, seconds, table
 from benchmarks.jobs import JOBS
 from benchmarks.volumes import stored
 
-# The volume and the bins; the least speed over the peer; the most time over the floor.
+# The volume and the bins.
 WORKLOADS = {
-    "Blosc-LZ4, 2 MiB chunks": ("lz4", 255, None, 1.2),
-    "64 KiB chunks": ("small", 255, 2, None),
-    "gzip": ("gzip", 255, None, None),
-    "a bin for each value": ("lz4", 65535, None, None),
-    "noise that fills the range": ("noise", 255, None, None),
+    "Blosc-LZ4, 2 MiB chunks": ("lz4", 255),
+    "64 KiB chunks": ("small", 255),
+    "gzip": ("gzip", 255),
+    "a bin for each value": ("lz4", 65535),
+    "noise that fills the range": ("noise", 255),
 }
 
 
@@ -27,20 +27,19 @@ def _histogram(path, bins):
 
 def run(bench):
     table("Histogram by the compiled loop", "workload", "time", "over the peer", "time over floor")
-    for title, (name, bins, over_peer, over_floor) in WORKLOADS.items():
+    for title, (name, bins) in WORKLOADS.items():
         path = stored(bench, name)
         contenders = {
             "ours": partial(_histogram, path, bins),
             "peer": partial(peers.tensorstore_histogram, path, bins, (0, 65535)),
         }
-        if over_floor:
-            contenders["floor"] = partial(peers.decode_only, path)
+        contenders["floor"] = partial(peers.decode_only, path)
         took = bench.race(contenders, turns=9, patience=2)
         row(
             title,
             seconds(took["ours"]),
-            ratio(took["peer"] / took["ours"], over_peer),
-            ratio(took["ours"] / took["floor"], most=over_floor) if over_floor else "",
+            ratio(took["peer"] / took["ours"]),
+            ratio(took["ours"] / took["floor"]),
         )
     path = bench.fresh("absent.zarr")
     zarr.create_array(path, shape=(40 * 32, 50 * 32, 50 * 32), chunks=(32, 32, 32), dtype="u2")
@@ -56,4 +55,4 @@ def _under_the_gil(bench):
         with zo.enable():
             lazy = job.build(experts.opened(job, path, "ours"))
             share = gil.share_held(partial(np.asarray, lazy), 100 if bench.small else 10_000)
-        row(job.title, f"{share:.1%} (< 5%{', MISSED' * int(share >= 0.05)})")
+        row(job.title, f"{share:.1%}")

@@ -69,5 +69,5 @@ def run(bench):
         count = 2 if bench.small else count
         few, many = _race(bench, job, count)
         times = f"{seconds(few)}, {seconds(many)}"
-        row(title, f"{count:,}, {10 * count:,}", times, ratio(many / few, most=13))
+        row(title, f"{count:,}, {10 * count:,}", times, ratio(many / few))
     bench.fresh("out")

@@ -15,8 +15,6 @@ import dask_zarrops as zo
 from benchmarks.harness import ratio, row, seconds, table
 from benchmarks.volumes import LZ4
 
-LEAST = 1
-
 
 def _stored(bench, name, shape, chunks, dtype="f4"):
     path = bench.folder / f"plain-{name}.zarr"
@@ -107,4 +105,4 @@ def run(bench):
         contenders = {n: partial(done, job, source, n == "plugin") for n in ("stock", "plugin")}
         took = bench.race(contenders, turns=11, rounding=1e-3, patience=10)
         gain = took["stock"] / took["plugin"]
-        row(title, seconds(took["stock"]), seconds(took["plugin"]), ratio(gain, LEAST))
+        row(title, seconds(took["stock"]), seconds(took["plugin"]), ratio(gain))

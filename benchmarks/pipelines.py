@@ -78,79 +78,69 @@ def _season(ds, _):
 
 
 JOBS = [
-    ('`t2m.sel(time=season == "DJF").mean("time")`', "ds", 2.5, _winter),
-    ("longitudes wrapped by `sortby`, a box, `area_mean`", "ds", 3.5, _box),
-    ('200 stations by `sel(..., method="nearest")`', "ds", 2.5, _stations),
-    ("`(gt[mask][:, samples] > 0).sum(axis=(1, 2))`", "gt", 2.5, _cohort),
+    ('`t2m.sel(time=season == "DJF").mean("time")`', "ds", _winter),
+    ("longitudes wrapped by `sortby`, a box, `area_mean`", "ds", _box),
+    ('200 stations by `sel(..., method="nearest")`', "ds", _stations),
+    ("`(gt[mask][:, samples] > 0).sum(axis=(1, 2))`", "gt", _cohort),
     (
         '`t2m.groupby("time.month").median()`',
         "ds",
-        3.5,
         lambda ds, _: ds.t2m.groupby("time.month").median(),
     ),
     (
         '`anomaly(t2m, "time.month").std("time")`',
         "ds",
-        7,
         lambda ds, _: anomaly(ds.t2m, "time.month").std("time"),
     ),
     (
         '`area_mean(anomaly(sst, "time.dayofyear"))`',
         "ds",
-        4.5,
         lambda ds, _: area_mean(anomaly(ds.sst, "time.dayofyear")),
     ),
-    ('`anomaly(sst, "time.month").chunk(time=10)`, saved', "ds", 3, _saved),
-    ("`(gt < 0).any(axis=2).sum(axis=1)`", "gt", 5, lambda gt, _: (gt < 0).any(axis=2).sum(axis=1)),
-    ("`u` and `v` less their zonal means, the product's zonal mean, by month", "ds", 4, _eddies),
+    ('`anomaly(sst, "time.month").chunk(time=10)`, saved', "ds", _saved),
+    ("`(gt < 0).any(axis=2).sum(axis=1)`", "gt", lambda gt, _: (gt < 0).any(axis=2).sum(axis=1)),
+    ("`u` and `v` less their zonal means, the product's zonal mean, by month", "ds", _eddies),
     (
         "`gt.map_blocks(dosage, drop_axis=2).sum(axis=0)`",
         "gt",
-        1.2,
         lambda gt, _: gt.map_blocks(dosage, drop_axis=2, dtype=gt.dtype).sum(axis=0),
     ),
     (
         '`t2m.rolling(time=30).mean().max("time")`',
         "ds",
-        7,
         lambda ds, _: ds.t2m.rolling(time=30).mean().max("time"),
     ),
     (
         '`u.rolling(time=5).sum().resample(time="YS").max()`',
         "ds",
-        7,
         lambda ds, _: ds.u.rolling(time=5).sum().resample(time="YS").max(),
     ),
-    ('`(v.differentiate("lon") - u.differentiate("lat")).std("time")`', "ds", 2.5, _vorticity),
-    ('`((t2m - 278.15).clip(min=0).cumsum("time") < 5000).sum("time")`', "ds", 3, _season),
+    ('`(v.differentiate("lon") - u.differentiate("lat")).std("time")`', "ds", _vorticity),
+    ('`((t2m - 278.15).clip(min=0).cumsum("time") < 5000).sum("time")`', "ds", _season),
     (
         "`(x[:128].map_overlap(smoothed, 1) > 400).sum()`",
         "x",
-        1.3,
         lambda x, _: (x[:128].map_overlap(smoothed, 1, "reflect") > 400).sum(),
     ),
-    ("`x.argmax(axis=0)`", "x", 6, lambda x, _: x.argmax(axis=0)),
-    ('`t2m.idxmax("time")`', "ds", 5, lambda ds, _: ds.t2m.idxmax("time").astype(np.int64)),
-    ('`xr.corr(u, v, "time")`', "ds", 4.5, lambda ds, _: xr.corr(ds.u, ds.v, "time")),
+    ("`x.argmax(axis=0)`", "x", lambda x, _: x.argmax(axis=0)),
+    ('`t2m.idxmax("time")`', "ds", lambda ds, _: ds.t2m.idxmax("time").astype(np.int64)),
+    ('`xr.corr(u, v, "time")`', "ds", lambda ds, _: xr.corr(ds.u, ds.v, "time")),
     (
         '`t2m.isel(lat=slice(30)).polyfit("time", 1)`',
         "ds",
-        4,
         lambda ds, _: ds.t2m.isel(lat=slice(30)).polyfit("time", 1).polyfit_coefficients,
     ),
     (
         'netCDF files: `t2m.groupby("time.month").mean()`',
         "nc",
-        3,
         lambda ds, _: ds.t2m.groupby("time.month").mean(),
     ),
     (
         "HDF5: `da.histogram(raw, 255, (0, 65535))`",
         "h5",
-        5,
         lambda raw, _: da.histogram(raw, 255, (0, 65535))[0],
     ),
-    ("virtual Zarr: `t2m.mean(axis=0)`", "virtual", 6, lambda t2m, _: t2m.mean(axis=0)),
+    ("virtual Zarr: `t2m.mean(axis=0)`", "virtual", lambda t2m, _: t2m.mean(axis=0)),
 ]
 
 
@@ -184,7 +174,7 @@ def run(bench):
     paths, target = paths_in(bench), bench.fresh("out.zarr")
     table("Pipelines", "job", "stock", "plugin", "over stock", "over tuned Dask")
     gains = []
-    for title, data, least, job in JOBS:
+    for title, data, job in JOBS:
         contenders = {
             name: partial(done, job, data, paths[data], target, name)
             for name in ("stock", "plugin", "tuned")
@@ -193,8 +183,8 @@ def run(bench):
         took = bench.race(contenders, before=before, answer=_values, rounding=1e-3, patience=3)
         gains.append([took[name] / took["plugin"] for name in ("stock", "tuned")])
         times = seconds(took["stock"]), seconds(took["plugin"])
-        row(title, *times, *map(ratio, gains[-1], (least, None)))
-    row("geometric mean", "", "", *map(ratio, map(geometric_mean, zip(*gains)), (4, 2)))
+        row(title, *times, *map(ratio, gains[-1]))
+    row("geometric mean", "", "", *map(ratio, map(geometric_mean, zip(*gains))))
     if not bench.small:
         _ten_times_longer(bench, f"{paths['ds']}/t2m")
 

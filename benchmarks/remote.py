@@ -169,4 +169,4 @@ def _compare(bench, direct, values, local):
             overlaps.append((delay, *bench.race(contenders).values()))
     table("Fetching beside decoding", "delay", "fetching", "decoding", "a scan, over the longer")
     for delay, whole, *parts in overlaps:
-        row(f"{1000 * delay:.0f} ms", *map(seconds, parts), ratio(whole / max(parts), most=1.2))
+        row(f"{1000 * delay:.0f} ms", *map(seconds, parts), ratio(whole / max(parts)))

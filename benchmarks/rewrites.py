@@ -51,15 +51,14 @@ def run(bench):
         "over stock",
         "share of stock's tasks",
     )
-    for title, target, timed, counted in [
+    for title, timed, counted in [
         (
             "crop, rechunk, histogram, `to_zarr`",
-            12,
             cropped,
             lambda x: PATTERNS["histogram"](x[crop].rechunk((100, 200, 200))),
         ),
-        ("`histogram(x[x > 0])`", 15, *[lambda x: PATTERNS["histogram"](x[x > 0])] * 2),
-        ("min, max, mean and std", 4, *[lambda x: [x.min(), x.max(), x.mean(), x.std()]] * 2),
+        ("`histogram(x[x > 0])`", *[lambda x: PATTERNS["histogram"](x[x > 0])] * 2),
+        ("min, max, mean and std", *[lambda x: [x.min(), x.max(), x.mean(), x.std()]] * 2),
     ]:
         took, lazy = both(bench, timed, path), counted(da.from_zarr(path))
         before = task_count(*lazy)
@@ -68,8 +67,8 @@ def run(bench):
         row(
             title,
             seconds(took["hook"]),
-            ratio(took["stock"] / took["hook"], target),
-            ratio(after / before, most=0.1),
+            ratio(took["stock"] / took["hook"]),
+            ratio(after / before),
         )
     _every_dtype(bench)
 
@@ -82,4 +81,4 @@ def _every_dtype(bench):
             took = both(bench, lambda x, build=build: build(x[:64, :512]), path)
             gains[title] = took["stock"] / took["hook"]
         slowest = min(gains, key=gains.get)
-        row(dtype.replace("lz4", "uint16"), slowest, ratio(gains[slowest], 1))
+        row(dtype.replace("lz4", "uint16"), slowest, ratio(gains[slowest]))

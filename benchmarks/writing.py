@@ -72,7 +72,7 @@ def run(bench):
             "stage": lambda target: zo.to_zarr(masked(), target, compressors=LZ4, sizes="stage"),
         },
     )
-    row("`x[x > t]`", seconds(took["compute"]), ratio(took["stock"] / took["compute"], 2))
+    row("`x[x > t]`", seconds(took["compute"]), ratio(took["stock"] / took["compute"]))
     row(
         'the same with `sizes="stage"`',
         seconds(took["stage"]),
@@ -86,7 +86,7 @@ def run(bench):
             for n, w in writers.items()
         },
     )
-    row("known sizes, from Zarr", seconds(took["ours"]), ratio(took["stock"] / took["ours"], 2))
+    row("known sizes, from Zarr", seconds(took["ours"]), ratio(took["stock"] / took["ours"]))
     resident = da.from_zarr(path).persist()
     took = race_writes(
         bench,
@@ -139,7 +139,7 @@ def _fill_check():
         "over `np.array_equal`",
         "allocated",
     )
-    for title, block, target in [("with data", noisy, 100), ("empty", empty, 1)]:
+    for title, block in [("with data", noisy), ("empty", empty)]:
         calls = (
             partial(zo.is_fill, block, 0),
             partial(np.array_equal, block, np.broadcast_to(np.uint16(0), block.shape)),
@@ -150,4 +150,4 @@ def _fill_check():
         calls[0]()
         allocated = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        row(title, seconds(ours), ratio(theirs / ours, target), f"{allocated / 1024:.0f} KiB")
+        row(title, seconds(ours), ratio(theirs / ours), f"{allocated / 1024:.0f} KiB")

@@ -109,10 +109,10 @@ class Translator:
 
 
 def _read(read: Any) -> Array | None:
-    getter = read.operand("getitem")
-    if read.operand("_region") or not (
-        getter is None or is_from(getter, "dask_array._core_utils", "getter")
-    ):
+    is_sliced = read.operand("getitem") is None or is_from(
+        read.operand("getitem"), "dask_array._core_utils", "getter_inline"
+    )
+    if read.operand("_region") or not is_sliced:
         return None
     options = {name: read.operand(name) for name in ("lock", "asarray", "fancy")}
     name = f"array-{tokenize(read._name)}"
