@@ -26,9 +26,9 @@ def run_copy(
     storage_options = parsing.storage_options(storage)
     masks = {name: _mask(path, storage_options) for name, path in where}
     source = sources[0] if len(sources) == 1 else sources
-    given = {name: value for name, value in options.items() if value is not None}
+    arguments = {name: value for name, value in options.items() if value is not None}
     with scheduled(scheduler), watched("copying", 0, profile) as measured:
-        copy(source, target, where=masks or None, storage_options=storage_options, **given)
+        copy(source, target, where=masks or None, storage_options=storage_options, **arguments)
     click.echo(
         f"Copied{' and verified' * options['verify']}: {measured.chunks['written']:,} chunks, "
         f"{format_bytes(measured.bytes['written'])} stored, in {measured.wall_seconds:.1f} s"

@@ -17,7 +17,7 @@ _EIGHTHS = " ▏▎▍▌▋▊▉"
 
 
 def bars(counts: HostArray, edges: HostArray, of_integers: bool = False) -> str:
-    """Neighbouring bins share a row. Empty bins at the ends are left out.
+    """Draw a histogram as text. Neighbouring bins share a row, and empty ends are left out.
 
     Edges ``of_integers`` lie halfway between them, and a row shows the first and last that it holds.
     """
@@ -33,7 +33,9 @@ def bars(counts: HostArray, edges: HostArray, of_integers: bool = False) -> str:
     ends = [(edges[a], edges[b]) for a, b in spans]
     ends = [(int(a + 0.5), int(b - 0.5)) for a, b in ends] if of_integers else ends
     titles = ["value"] if of_integers and all(a == b for a, b in ends) else ["from", "to"]
-    rows = [["", *map(number_text, own[: len(titles)]), f"{n:,}"] for own, n in zip(ends, totals)]
+    rows = [
+        ["", *map(number_text, limits[: len(titles)]), f"{n:,}"] for limits, n in zip(ends, totals)
+    ]
     header, *lines = text_table([["", *titles, "count"], *rows]).splitlines()
     width = max(10, min(60, shutil.get_terminal_size().columns - len(header) - 3))
     logarithmic = max(totals) > 100 * np.median([total for total in totals if total])
@@ -59,13 +61,15 @@ def histograms_of(summary: Summary, histogram: PlottableHistogram) -> list[tuple
 
 def all_bars(summary: Summary) -> str:
     drawn = drawn_histogram(summary)
-    found, titled = histograms_of(summary, drawn), np.ndim(summary.count) > 0
+    histograms, titled = histograms_of(summary, drawn), np.ndim(summary.count) > 0
     parts = [
         f"{printable(label)}\n" * titled + bars(counts, drawn.edges, drawn is not summary.histogram)
-        for label, counts in found[:MAX_DRAWN]
+        for label, counts in histograms[:MAX_DRAWN]
     ]
-    if len(found) > MAX_DRAWN:
-        parts.append(f"... and {len(found) - MAX_DRAWN:,} more; --json and --output have them all")
+    if len(histograms) > MAX_DRAWN:
+        parts.append(
+            f"... and {len(histograms) - MAX_DRAWN:,} more; --json and --output have them all"
+        )
     return "\n\n".join(parts)
 
 

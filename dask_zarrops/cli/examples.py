@@ -22,7 +22,7 @@ _VARIANTS, _SAMPLES, _VARIANT_CHUNK = 2000, 100, 250
 
 
 def make_examples(folder: str, names: Iterable[str] = ()) -> None:
-    """Those named, or else all. Nothing that is there already is touched."""
+    """Make the named data sets, or else all. Nothing that is there already is touched."""
     folder = os.path.expanduser(folder)
     os.makedirs(folder, exist_ok=True)
     rows = []
@@ -91,7 +91,7 @@ def _image(path: str, planes: slice = slice(None)) -> None:
 
 
 def _plate(path: str) -> None:
-    """Each field is two planes of the image."""
+    """Write a plate in which each field is two planes of the image."""
     rows, columns = "AB", "12"
     wells = [
         {"path": f"{row}/{column}", "rowIndex": i, "columnIndex": j}
@@ -144,7 +144,7 @@ def _calls(path: str) -> None:
     quality = random.uniform(0, 60, _VARIANTS).astype(np.float32)
     bases = random.permuted(np.tile(list("ACGT"), (_VARIANTS, 1)), axis=1)[:, :2]
     spans = enumerate(position.reshape(-1, _VARIANT_CHUNK))
-    index = np.array([[n, 0, own[0], own[-1], own[-1], own.size] for n, own in spans], np.int32)
+    index = np.array([[n, 0, run[0], run[-1], run[-1], run.size] for n, run in spans], np.int32)
     genotype = (random.random((_VARIANTS, _SAMPLES, 2)) < frequency).astype(np.int8)
     arrays: dict[str, tuple[Any, str]] = {
         "call_genotype": (genotype, "variants samples ploidy"),

@@ -63,7 +63,7 @@ def _write_csv(table: dict[str, HostArray], file: TextIO) -> None:
 
 
 def _write_json(table: dict[str, HostArray], file: TextIO) -> None:
-    """JSON has no NaN or infinity, so those are null."""
+    """Write the columns, with null for NaN and the infinities, which JSON lacks."""
     columns = {
         name: np.ma.masked_array(column, ~np.isfinite(column)).tolist()
         for name, column in table.items()

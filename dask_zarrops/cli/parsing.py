@@ -16,7 +16,7 @@ WHERE_TAKES = (
 
 
 def check_source(text: str) -> None:
-    """A mistyped local path is reported now, not after a second of imports."""
+    """Raise for a mistyped local path now, not after a second of imports."""
     path = Path(os.path.expanduser(text))
     is_for_the_opener = (
         "://" in text or "*" in text or ".." in path.parts or path.name.startswith((".z", "zarr."))
@@ -43,8 +43,8 @@ def numbers(text: str) -> list[int | float]:
 
 
 def bins(text: str) -> Any:
-    found = numbers(text)
-    return found[0] if len(found) == 1 else found
+    values = numbers(text)
+    return values[0] if len(values) == 1 else values
 
 
 def shape(text: str) -> tuple[int, ...] | dict[str, int]:
@@ -90,7 +90,10 @@ def mask(text: str) -> tuple[str, str]:
 
 
 def storage_options(pairs: tuple[tuple[str, str], ...]) -> dict[str, Any] | None:
-    """Values stay text, as keys made of digits must, unless they are JSON booleans or objects."""
+    """Parse ``--storage-option``.
+
+    Values stay text, as keys made of digits must, unless they are JSON booleans or objects.
+    """
     structured = ("true", "false", "{")
     return {
         k: json.loads(v) if v.startswith(structured) and (v[0] == "{" or v in structured) else v

@@ -35,7 +35,7 @@ def scheduled(scheduler: str | None) -> Iterator[None]:
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """After Ctrl-C, asyncio logs distributed's AllExit for each result that was being waited for."""
+    """Whether to log a record. After Ctrl-C, asyncio logs an AllExit for each awaited result."""
     return not record.exc_info or type(record.exc_info[1]).__name__ != "AllExit"
 
 

@@ -32,7 +32,7 @@ def check_output(path: str, overwrite: bool, storage_options: Any) -> None:
 def save(
     summary: Summary, fields: dict[str, Any], path: str, overwrite: bool, storage_options: Any
 ) -> None:
-    """``fields`` is what ``--json`` prints. In Zarr, the counts are the array and it is the attributes."""
+    """Save a summary as CSV, or as a Zarr array of the counts with ``fields`` for attributes."""
     if not is_csv(path):
         from dask_zarrops.api.writing.to_zarr import to_zarr
 
@@ -54,7 +54,7 @@ def save(
 
 
 def save_plate(summary: PlateSummary, path: str) -> None:
-    """Each row ends with its channel's window for the whole plate."""
+    """Save a plate's table as CSV. Each row ends with its channel's window for the whole plate."""
     table, windows = summary.table, summary.windows
     columns = (
         map(_as_text, c.tolist()) if c.dtype.kind == "U" else c.tolist() for c in table.values()
@@ -79,9 +79,9 @@ def _as_text(label: str) -> str:
 
 
 def _bin_rows(summary: Summary) -> list[list[Any]]:
-    found, edges = histograms_of(summary, summary.histogram), summary.histogram.edges.tolist()
-    names = [_as_text(label) for label, _ in found] if np.ndim(summary.count) else ["count"]
-    columns = (counts.tolist() for _, counts in found)
+    histograms, edges = histograms_of(summary, summary.histogram), summary.histogram.edges.tolist()
+    names = [_as_text(label) for label, _ in histograms] if np.ndim(summary.count) else ["count"]
+    columns = (counts.tolist() for _, counts in histograms)
     return [["from", "to", *names], *map(list, zip(edges, edges[1:], *columns))]
 
 

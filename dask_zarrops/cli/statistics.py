@@ -54,7 +54,7 @@ def report(
     profile: bool,
     storage: tuple[tuple[str, str], ...],
 ) -> None:
-    """With no ``q``, only the histogram is reported."""
+    """Compute a summary, and print, plot or save it. With no ``q``, only the histogram is reported."""
     options = parsing.storage_options(storage)
     axes = [name for names in axis for name in names] if axis else None
     try:
@@ -70,8 +70,8 @@ def report(
     else:
         operands = Operands.of([opened], axes, region, ignore)
         source = operands.first
-        wanted = q if q is not None else _WINDOW_QUANTILES if source.channels else ()
-        lazy = lazy_summary(operands, wanted, bins, limits, exact_otsu=q is not None)
+        quantiles = q if q is not None else _WINDOW_QUANTILES if source.channels else ()
+        lazy = lazy_summary(operands, quantiles, bins, limits, exact_otsu=q is not None)
     arrays = source.view.stored if source.view else []
     output, plot = (name and os.path.expanduser(name) for name in (output, plot))
     if output:

@@ -34,7 +34,7 @@ def opened_raw(path: str) -> Any:
 
 
 def _check_whole(path: str, dataset: Any) -> None:
-    """netCDF's own library reads zeros past the end of a netCDF-3 file. SciPy refuses it."""
+    """Raise if a netCDF-3 file is cut short. netCDF's own library would read zeros past its end."""
     with open(path, "rb") as file:
         signature = file.read(4)
     if signature in NETCDF_3 and os.path.getsize(path) < dataset.nbytes:
@@ -51,11 +51,11 @@ def groups_in(path: str) -> list[str]:
     return [name for name in groups if name != "/"]
 
 
-def combined(paths: Sequence[str], opened: ExitStack) -> Any:
+def combined(paths: Sequence[str], open_files: ExitStack) -> Any:
     """Return the files as one Dataset. A variable stays packed if every file packs it alike."""
     if len(set(paths)) < len(paths):
         raise SourceError(f"{next(p for p in paths if paths.count(p) > 1)} is listed twice")
-    raw = {path: opened.enter_context(opened_raw(path)) for path in paths}
+    raw = {path: open_files.enter_context(opened_raw(path)) for path in paths}
     mask_and_scale = dict.fromkeys(_packed_alike(raw), False)
     parts = {path: _decoded(path, dataset, mask_and_scale) for path, dataset in raw.items()}
     _check_same_units(parts)
@@ -118,7 +118,11 @@ def _check_same_units(parts: Mapping[str, Any]) -> None:
 
 def _units_in(dataset: Any) -> dict[str, str]:
     variables = dataset.variables.items()
-    units = {name: str(own.attrs["units"]) for name, own in variables if "units" in own.attrs}
+    units = {
+        name: str(variable.attrs["units"])
+        for name, variable in variables
+        if "units" in variable.attrs
+    }
     for name, index in dataset.indexes.items():
         if index.dtype.kind == "M" or hasattr(index, "calendar"):
             units[name] = f"{getattr(index, 'calendar', 'NumPy')} dates"

@@ -51,32 +51,32 @@ class _Computed:
 def dataset_hierarchy(dataset: Any, settings: Settings) -> Hierarchy:
     conventions = import_module("xarray.conventions")
     variables, attributes = conventions.encode_dataset_coordinates(dataset)
-    found = Hierarchy(Container.NETCDF, is_consolidated=True)
+    hierarchy = Hierarchy(Container.NETCDF, is_consolidated=True)
     for name, variable in variables.items():
         if not isinstance(variable.dtype, np.dtype):
             raise SourceError(f"{name} has {variable.dtype} values, which Zarr cannot hold")
         if variable.encoding.keys() & {"scale_factor", "add_offset"}:
             for limit in filter(variable.attrs.__contains__, _LIMITS):
-                found.not_carried.append(f"{name}: its {limit}, which is of the packed values")
+                hierarchy.not_carried.append(f"{name}: its {limit}, which is of the packed values")
                 variable.attrs = dissoc(variable.attrs, limit)
     variables = {name: _to_encode(variable, settings) for name, variable in variables.items()}
     # Zarr has booleans, so those need no encoding.
     others = {name: variable for name, variable in variables.items() if variable.dtype != bool}
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # Of bounds' units.
         variables |= conventions.cf_encoder(others, attributes)[0]
-    found.nodes[""] = netcdf_group(found, "the Dataset", attributes)
+    hierarchy.nodes[""] = netcdf_group(hierarchy, "the Dataset", attributes)
     for name, variable in variables.items():
         if not (isinstance(name, str) and is_zarr_name(name)) or not name or "/" in name:
             raise SourceError(f"Zarr does not allow the name {name!r}; rename that variable")
-        _add(found, name, name, variable)
-    return found
+        _add(hierarchy, name, name, variable)
+    return hierarchy
 
 
 def variable_hierarchy(name: str, variable: Any, settings: Settings) -> Hierarchy:
-    """For one variable that xarray has not decoded."""
-    found = Hierarchy(Container.NETCDF)
-    _add(found, "", name, _to_encode(variable, settings))
-    return found
+    """Return the hierarchy of one variable that xarray has not decoded."""
+    hierarchy = Hierarchy(Container.NETCDF)
+    _add(hierarchy, "", name, _to_encode(variable, settings))
+    return hierarchy
 
 
 def in_stored_chunks(variable: Any, name: str | None = None) -> Any:
@@ -91,7 +91,10 @@ def in_stored_chunks(variable: Any, name: str | None = None) -> Any:
 
 
 def _to_encode(variable: Any, settings: Settings) -> Any:
-    """Text and dates are encoded by their values, so they are loaded unless they are large dates."""
+    """Return a copy for xarray to encode, without the packing that it was read with.
+
+    Text and dates are encoded by their values, so they are loaded unless they are large dates.
+    """
     kind = variable.dtype.kind
     if kind == "O" or (kind in "mM" and variable.nbytes <= settings.task_bytes):
         variable = variable.compute()
@@ -100,7 +103,7 @@ def _to_encode(variable: Any, settings: Settings) -> Any:
     return variable
 
 
-def _add(found: Hierarchy, path: str, name: Hashable, variable: Any) -> None:
+def _add(hierarchy: Hierarchy, path: str, name: Hashable, variable: Any) -> None:
     if (array := as_graph_array(variable.data)) is None:
         values = _without_objects(name, variable.values)
         chunks = slab_shape(values.shape, values.dtype)
@@ -114,10 +117,10 @@ def _add(found: Hierarchy, path: str, name: Hashable, variable: Any) -> None:
     dtype = str if array.dtype.kind == "T" else np.lib.format.drop_metadata(array.dtype)
     document = new_array_node(shape=array.shape, dtype=dtype, chunks=chunks, zarr_format=2).document
     layout = layout_of(Node(document, True))
-    found.arrays[path] = StoredArray(locate(MemoryStore()), layout, None)
-    found.lazy[path], found.references[path] = array, _Computed(array)
+    hierarchy.arrays[path] = StoredArray(locate(MemoryStore()), layout, None)
+    hierarchy.lazy[path], hierarchy.references[path] = array, _Computed(array)
     dimensions = map(str, variable.dims)
-    describe_variable(found, path, document, Variable(str(name), dimensions, variable.attrs))
+    describe_variable(hierarchy, path, document, Variable(str(name), dimensions, variable.attrs))
 
 
 def _without_objects(name: Hashable, values: Any) -> Any:

@@ -105,7 +105,9 @@ def _zarr_dtype(document: Mapping[str, Any]) -> str:
 
 
 def _codec_words(chain: Chain) -> tuple[str, ...]:
-    words = ("-".join(filter(None, (plain_name(name), own.get("cname")))) for name, own in chain)
+    words = (
+        "-".join(filter(None, (plain_name(name), config.get("cname")))) for name, config in chain
+    )
     return tuple(word for word in words if word != "bytes")
 
 
@@ -131,7 +133,7 @@ def _of_hdf5(path: str) -> Inventory:
                 item.shape or (),
                 str(item.dtype),
                 item.chunks,
-                tuple(own.label for own in files.filters_of(item)),
+                tuple(step.label for step in files.filters_of(item)),
                 ("netCDF",) * is_netcdf + _packing(item.attrs),
             )
             for name, item in datasets.items()
@@ -148,14 +150,21 @@ def _is_bare_dimension(dataset: Any) -> bool:
 def _of_netcdf_3(path: str) -> Inventory:
     with opened_raw(path) as dataset:
         entries = [
-            Entry(name, own.shape, str(own.dtype), None, (), ("netCDF", *_packing(own.attrs)))
-            for name, own in dataset.variables.items()
+            Entry(
+                name,
+                variable.shape,
+                str(variable.dtype),
+                None,
+                (),
+                ("netCDF", *_packing(variable.attrs)),
+            )
+            for name, variable in dataset.variables.items()
         ]
     return Inventory("netCDF-3", entries)
 
 
 def _of_tiff(path: str) -> Inventory:
-    """An entry for each image, by its number. Only the first can be a source."""
+    """List each image by its number. Only the first can be a source."""
     with opened_tiff(path) as file:
         conventions = (
             ("OME-TIFF",) * file.is_ome

@@ -44,7 +44,7 @@ _MAX_CHANNELS = 1 << 20
 
 @dataclass(frozen=True, eq=False)
 class Opened:
-    """It has a view, a dask array, or both."""
+    """A function's input: a view of stored arrays, a dask array, or both, with its metadata."""
 
     settings: Settings
     view: ArrayView | None = None
@@ -52,7 +52,7 @@ class Opened:
     scattered: Terms[ArrayView] | None = None
     """For an array that was reshaped or masked: views that have its values, in other places."""
     stored: StoredArray | None = None
-    """If it was given as a path or a zarr array."""
+    """The stored array, if the input was a path or a zarr array."""
     is_resident: bool = False
     """Whether its blocks are slices of an array in memory."""
     names: tuple[Hashable, ...] | None = None
@@ -61,7 +61,7 @@ class Opened:
     channels: tuple[str, ...] | None = None
     channel_axis: int | None = None
     packing: Packed | None = None
-    """If its own metadata says that the stored values are not the real ones."""
+    """How to unpack it, if its metadata says that the stored values are not the real ones."""
     is_decoded: bool = False
     """Whether it was packed, so that NaN stands for its missing values."""
     attributes: Mapping[str, Any] = field(default_factory=dict)
@@ -84,7 +84,7 @@ class Opened:
     @property
     def direct_view(self) -> ArrayView | None:
         """The view, if it is made of slices of stored arrays alone."""
-        is_direct = self.view and all(given.is_slice_of_stored for given in self.view.inputs)
+        is_direct = self.view and all(part.is_slice_of_stored for part in self.view.inputs)
         return self.view if is_direct else None
 
     @property
@@ -112,7 +112,7 @@ class Opened:
         return replace(cropped, channels=channels, channel_axis=stays.index(self.channel_axis))
 
     def with_axes(self, order: Sequence[int | None]) -> "Opened":
-        """All its axes in a new order, with None for a new one of length 1."""
+        """Return it with all its axes in a new order, where None adds one of length 1."""
         if list(order) == list(range(len(self.shape))):
             return self
         view, array = self.view, self.array
@@ -147,8 +147,8 @@ class Opened:
 
     def axis_numbers(self, axis: Axis) -> tuple[int, ...]:
         is_several = isinstance(axis, Sequence | np.ndarray) and not isinstance(axis, str)
-        given: Any = axis if is_several else [axis]
-        numbers = [self._number(one) for one in given]
+        axes: Any = axis if is_several else [axis]
+        numbers = [self._number(one) for one in axes]
         return np.lib.array_utils.normalize_axis_tuple(numbers, len(self.shape), "axis")
 
     def axes_within(self, region: object) -> list[int]:
@@ -190,6 +190,7 @@ def open_numbers(
     decode: bool | None = False,
     kinds: str = "biuf",
 ) -> Opened:
+    """Open a source whose dtype must be of one of these kinds, and unpack it as ``decode`` says."""
     source = open_source(x, settings, storage_options)
     if source.dtype.kind not in kinds:
         raise NotNumericError(
@@ -225,7 +226,10 @@ def _zeroed(values: HostArray, missing_values: list[Any]) -> HostArray:
 
 
 def _to_decode(source: Opened, decode: bool | None) -> Packed | None:
-    """By default a fill value that may be only the format's is data, and with True it is missing."""
+    """Return the packing to undo, if any.
+
+    By default a fill value that may be only the format's is data, and with True it is missing.
+    """
     if decode not in (None, True, False):
         raise TypeError(f"decode must be True, False or None, not {decode!r}")
     packed = source.packing
@@ -241,14 +245,17 @@ class NotNumericError(SourceError, TypeError):
 def open_source(
     x: Any, settings: Settings, storage_options: Options = None, to_write: bool = False
 ) -> Opened:
-    """What is opened ``to_write`` is never an image, of which only one level would be written."""
+    """Open anything that stands for an array, without reading a chunk.
+
+    With ``to_write``, an OME-Zarr image is refused, since only one level would be written.
+    """
     if isinstance(x, Found):
         return _in_zarr(x.location.label, x, settings, storage_options)
     if in_file := file_hierarchy(x, settings, must_be_array=True):
         return _in_file(in_file, settings)
     if isinstance(x, zarr.Array | zarr.Group) or is_place(x):
-        found = (find_node if to_write else find_array)(x, storage_options)
-        return _in_zarr(x, found, settings, storage_options)
+        located = (find_node if to_write else find_array)(x, storage_options)
+        return _in_zarr(x, located, settings, storage_options)
     if xarray := sys.modules.get("xarray"):
         if isinstance(x, xarray.DataArray | xarray.Variable):
             # An array that xarray has not loaded would be read whole by asking for its data.
@@ -281,29 +288,29 @@ def open_source(
     return Opened(settings, array=resident_array(x, block_bytes), is_resident=True)
 
 
-def _in_zarr(x: Any, found: Found, settings: Settings, storage_options: Options) -> Opened:
+def _in_zarr(x: Any, located: Found, settings: Settings, storage_options: Options) -> Opened:
     source, packing = (
-        _stored(x, found, settings, storage_options),
-        Packed.at(found.location, found.node),
+        _stored(x, located, settings, storage_options),
+        Packed.at(located.location, located.node),
     )
     return replace(
-        source, attributes=found.node.attributes, packing=packing if packing.attributes else None
+        source, attributes=located.node.attributes, packing=packing if packing.attributes else None
     )
 
 
-def _in_file(found: Hierarchy, settings: Settings) -> Opened:
-    for gap in found.gaps:
+def _in_file(hierarchy: Hierarchy, settings: Settings) -> Opened:
+    for gap in hierarchy.gaps:
         warnings.warn(gap, NotCarriedWarning, stacklevel=2)
-    stored, names = found.arrays[""], found.nodes[""].dimension_names
-    packing = found.packings[""] if found.packings[""].attributes else None
+    stored, names = hierarchy.arrays[""], hierarchy.nodes[""].dimension_names
+    packing = hierarchy.packings[""] if hierarchy.packings[""].attributes else None
     source = Opened(settings, ArrayView.of(stored), stored=stored)
-    if found.lazy:
-        source = _traced(found.lazy[""], settings)
-    return replace(source, names=names, packing=packing, attributes=found.nodes[""].attributes)
+    if hierarchy.lazy:
+        source = _traced(hierarchy.lazy[""], settings)
+    return replace(source, names=names, packing=packing, attributes=hierarchy.nodes[""].attributes)
 
 
 def _sliced(x: Any, settings: Settings) -> Opened:
-    """An h5py dataset, or anything else that reads when it is sliced."""
+    """Open an h5py dataset, or anything else that reads when it is sliced."""
     source = _traced(from_array(x, name=False, asarray=False), settings)
     if not is_h5py_object(x):
         return source
@@ -323,10 +330,12 @@ def _traced(array: Array, settings: Settings) -> Opened:
     return Opened(settings, lineage.view, array)
 
 
-def _stored(x: Any, found: Found, settings: Settings, storage_options: Options) -> Opened:
+def _stored(x: Any, located: Found, settings: Settings, storage_options: Options) -> Opened:
     try:
-        stored = found.stored()
-        source = Opened(settings, ArrayView.of(stored), stored=stored, names=found.dimension_names)
+        stored = located.stored()
+        source = Opened(
+            settings, ArrayView.of(stored), stored=stored, names=located.dimension_names
+        )
     except IrregularGridError:
         array: Any = (  # Only zarr 3.2 and later have such grids, and read_chunk_sizes.
             x
@@ -336,13 +345,13 @@ def _stored(x: Any, found: Found, settings: Settings, storage_options: Options) 
         blocks = sliced_array(
             array, f"zarr-read-{tokenize(array)}", array.read_chunk_sizes, array.dtype
         )
-        return Opened(settings, array=blocks, names=found.dimension_names)
-    image: Image | None = found.image
+        return Opened(settings, array=blocks, names=located.dimension_names)
+    image: Image | None = located.image
     if image is None or image.channel_axis is None or image.channel_axis >= len(source.shape):
         return source
     if source.shape[image.channel_axis] > _MAX_CHANNELS:
         raise SourceError(
-            f"{found.location.label} claims {source.shape[image.channel_axis]:,} channels"
+            f"{located.location.label} claims {source.shape[image.channel_axis]:,} channels"
         )
     channels = tuple(map(image.channel_name, range(source.shape[image.channel_axis])))
     return replace(source, channels=channels, channel_axis=image.channel_axis)

@@ -95,7 +95,7 @@ class StoredArray:
             )
 
     def tile_shape(self, max_bytes: int) -> tuple[int, ...]:
-        """A *tile* is read as one: an object, or an even division of a shard that is too large."""
+        """Return the shape that is read as one: an object, or an even division of a large shard."""
         tile, chunk = list(self.layout.object_shape), self.layout.chunk_shape
         for axis in range(len(tile)):
             slots, parts = tile[axis] // chunk[axis], 1
@@ -186,13 +186,13 @@ class StoredArray:
         next(pieces, None)  # The metadata is checked after the last chunk.
 
     def buffer(self) -> HostArray:
-        """Flat, for one chunk. The array that owns it has a chunk's shape, so it can be a block."""
+        """Return a flat buffer for one chunk. Its base has a chunk's shape, so it can be a block."""
         return np.empty(self.layout.codec.shape, self.layout.dtype).reshape(-1)
 
     def values_of(
         self, key: str, cells: Cells, data: Bytes | None, decoded: HostArray, meter: Meter
     ) -> HostArray:
-        """Padding beyond the array's edge need not be fill, so it is always cropped."""
+        """Decode a chunk and crop it to the cells. Padding beyond the array's edge need not be fill."""
         if data is None:
             return self.layout.blank(tuple([cell.size for cell in cells]))
         self.decode_into(key, data, decoded, meter)
@@ -269,7 +269,7 @@ class StoredArray:
         return layout.shape if same else None
 
     def _check_unchanged(self, metadata: bytes) -> None:
-        """An array may have grown, since that leaves the old values where they were."""
+        """Raise unless the metadata still fits. Growth is allowed, since old values stay in place."""
         if not metadata:  # An HDF5 dataset has none, and checks itself as it is opened.
             return
         is_known = hash(metadata) in self._checked
@@ -284,7 +284,7 @@ class StoredArray:
     def _fetch_checked(
         self, requests: Iterable[tuple[Request, Tag]], meter: Meter, timed: bool = True
     ) -> Iterator[tuple[Bytes | None, Tag]]:
-        """The metadata is fetched with the last objects, so that checking it adds no round trip."""
+        """Fetch objects, and check the metadata with the last of them, which adds no round trip."""
         key = None if self._is_trusted else self.metadata_key
         last: list[Any] = [(Request(key), None)] if key else []
         for data, tag in self.fetch(chain(requests, last), meter, timed):
@@ -342,7 +342,7 @@ class StoredArray:
                 yield key, cells, data[start:stop]
 
     def _first_request(self, region: Region, tile: Cells) -> tuple[Request, tuple[Any, ...]]:
-        """For the entire shard if it is small and all its chunks are wanted, else for its index."""
+        """Ask for the entire shard if it is small and all its chunks are needed, else for its index."""
         layout, share = self.layout, grid.within(region, tile)
         assert layout.sharding
         numbers = tuple(p[0] // length for p, length in zip(share, layout.object_shape))

@@ -31,7 +31,7 @@ class ObjectWriter:
         may_exist: bool,
         mapped: Callable[..., Iterator[Any]] = map,
     ) -> None:
-        """``mapped`` may encode chunks in other threads.
+        """``mapped`` is a ``map`` that may encode chunks in other threads.
 
         With ``may_exist``, an object that is all fill is deleted, in case an old one is there.
         """

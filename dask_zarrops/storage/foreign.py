@@ -30,7 +30,7 @@ _MAX_DECODINGS = 2
 
 
 class Storage(NamedTuple):
-    """What a task has found out about an array."""
+    """How a foreign array is stored, as far as a task has found out."""
 
     chunk_shape: Shape | None = None
     """What the library decodes as one, if that is known."""
@@ -41,7 +41,7 @@ class Storage(NamedTuple):
 
 @dataclass(eq=False, kw_only=True)
 class Foreign(Readable):
-    """The library's object. As a ``Readable`` it has an uncompressed chunk for each block."""
+    """Another library's array object. As a ``Readable`` it has an uncompressed chunk for each block."""
 
     holder: Any
     """Gives the values for a tuple of slices."""
@@ -115,7 +115,7 @@ class ForeignArray(StoredArray):
         return direct if decodings <= _MAX_DECODINGS else self
 
     def check_size(self, region: Region, max_chunk_bytes: int) -> None:
-        """Stock holds a block too, however large."""
+        """Allow any size, since stock Dask holds a whole block too."""
 
     def read_into(self, region: Region, out: HostArray, meter: Meter) -> None:
         out[...] = self.read(region, meter)

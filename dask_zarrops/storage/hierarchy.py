@@ -44,29 +44,31 @@ class Hierarchy:
 
 
 def zarr_hierarchy(root: Found) -> Hierarchy:
-    found = Hierarchy(Container.ZARR, root.node.zarr_format)
+    hierarchy = Hierarchy(Container.ZARR, root.node.zarr_format)
     nodes, bare = {"": root.node}, {}
     if not root.node.is_array:
         nodes |= members(root.location)
         bare = listed_only(root.location, nodes)
         nodes = dict(sorted((nodes | bare).items())) if bare else nodes
-        found.is_consolidated = is_consolidated(root.location, root.node)
+        hierarchy.is_consolidated = is_consolidated(root.location, root.node)
         if len(nodes) == 1 and root.node.marker not in root.location.names():
             raise SourceError(f"{root.location.label} cannot be listed; copy its arrays one by one")
     for path, node in nodes.items():
         if node.is_array:
             location = root.location.child(path) if path else root.location
-            found.arrays[path] = replace(root, location=location, node=node).stored()
-            found.references[path] = ZarrReference(location, node, path not in bare)
-            found.packings[path] = (
+            hierarchy.arrays[path] = replace(root, location=location, node=node).stored()
+            hierarchy.references[path] = ZarrReference(location, node, path not in bare)
+            hierarchy.packings[path] = (
                 Packed(location.label, packing_of(node)) if path else Packed.at(location, node)
             )
         else:
             inner = (f"{path}/{name}".lstrip("/") for name in root.location.child(path).names())
             others = (name for name in inner if name not in nodes and not _is_bookkeeping(name))
-            found.not_carried += [f"{name}: it is not an array or a group" for name in others]
-        found.nodes[path] = node if node.is_array else group_node(node.zarr_format, node.attributes)
-    return found
+            hierarchy.not_carried += [f"{name}: it is not an array or a group" for name in others]
+        hierarchy.nodes[path] = (
+            node if node.is_array else group_node(node.zarr_format, node.attributes)
+        )
+    return hierarchy
 
 
 def _is_bookkeeping(key: str) -> bool:

@@ -19,30 +19,34 @@ class Variable(NamedTuple):
     attributes: Mapping[str, Any]
 
 
-def netcdf_group(found: Hierarchy, name: str, attributes: Mapping[str, Any]) -> Node:
-    return group_node(2, _attributes(found, name, attributes, ()))
+def netcdf_group(hierarchy: Hierarchy, name: str, attributes: Mapping[str, Any]) -> Node:
+    return group_node(2, _attributes(hierarchy, name, attributes, ()))
 
 
-def describe_variable(found: Hierarchy, path: str, document: Document, variable: Variable) -> None:
+def describe_variable(
+    hierarchy: Hierarchy, path: str, document: Document, variable: Variable
+) -> None:
     """Add the node and the packing of an array, given its format 2 metadata without attributes."""
     packing = packing_in(variable.attributes)
-    found.packings[path] = Packed(found.arrays[path].location.label, packing)
-    attributes = _attributes(found, variable.name, variable.attributes, (FILL, "missing_value"))
+    hierarchy.packings[path] = Packed(hierarchy.arrays[path].location.label, packing)
+    attributes = _attributes(hierarchy, variable.name, variable.attributes, (FILL, "missing_value"))
     if markers := _finite_markers(packing.get("missing_value", [])):
         attributes |= as_json({"missing_value": markers if len(markers) > 1 else markers[0]})[0]
     if np.asarray(markers := packing.get("missing_value", 0)).dtype.kind == "f":
         lost = [f"{variable.name}: its missing_value of infinity, which JSON cannot hold"]
-        found.not_carried += lost if np.isinf(markers).any() else []
+        hierarchy.not_carried += lost if np.isinf(markers).any() else []
     attributes["_ARRAY_DIMENSIONS"] = list(variable.dimensions)
-    found.nodes[path] = Node({**document, "attributes": attributes}, True)
+    hierarchy.nodes[path] = Node({**document, "attributes": attributes}, True)
 
 
 def _finite_markers(markers: Any) -> list[Any]:
-    """JSON has no NaN, and a NaN is missing whether or not it is listed."""
+    """Return the missing values that JSON can hold. A NaN is missing even if it is not listed."""
     return [one for one in np.ravel(markers) if one.dtype.kind != "f" or np.isfinite(one)]
 
 
-def _attributes(found: Hierarchy, name: str, given: Any, hidden: tuple[str, ...]) -> Document:
-    attributes, lost = as_json(given, hidden, strict=True)
-    found.not_carried += [f"{name}: {what}" for what in lost]
+def _attributes(
+    hierarchy: Hierarchy, name: str, originals: Any, hidden: tuple[str, ...]
+) -> Document:
+    attributes, lost = as_json(originals, hidden, strict=True)
+    hierarchy.not_carried += [f"{name}: {what}" for what in lost]
     return attributes

@@ -21,6 +21,8 @@ _ABSENT_IS_FILL = "array.read_missing_chunks"
 
 @dataclass(frozen=True)
 class Found:
+    """An array or a group of a Zarr store: where it is, and its metadata."""
+
     location: Location
     node: Node
     image: Image | None = None
@@ -44,7 +46,7 @@ class Found:
 
 
 def find_node(place: Any, storage_options: dict[str, Any] | None = None, pin: bool = True) -> Found:
-    """An array or a group. An open zarr array is described without touching its store."""
+    """Find an array or a group. An open zarr array is described without touching its store."""
     if isinstance(place, zarr.Array):
         absent_is_fill = getattr(place.config, "read_missing_chunks", True)
         return Found(locate(place.store_path, pin=pin), node_of(place), None, absent_is_fill)
@@ -53,20 +55,20 @@ def find_node(place: Any, storage_options: dict[str, Any] | None = None, pin: bo
 
 
 def find_array(place: Any, storage_options: dict[str, Any] | None = None) -> Found:
-    """An array, or the full-resolution level of an OME-Zarr image."""
+    """Find an array, or the full-resolution level of an OME-Zarr image."""
     return array_at(find_node(place, storage_options))
 
 
-def array_at(found: Found) -> Found:
-    if found.node.is_array:
-        return found
-    _refuse_plates_and_wells(found)
-    group = _first_image(found) or found
+def array_at(root: Found) -> Found:
+    if root.node.is_array:
+        return root
+    _refuse_plates_and_wells(root)
+    group = _first_image(root) or root
     if image := image_in(group.node.attributes, group.location.label):
         level = node_at(group.location.child(image.levels[0]))
         if level.node.is_array:
             return Found(level.location, level.node, image)
-    raise not_an_array(found.location.label, _arrays_in(found.location))
+    raise not_an_array(root.location.label, _arrays_in(root.location))
 
 
 def not_an_array(label: str, arrays: list[str]) -> SourceError:
@@ -93,7 +95,7 @@ def _refuse_plates_and_wells(group: Found) -> None:
 
 
 def _first_image(root: Found) -> Found | None:
-    """If the group is what bioformats2raw makes of a file, which may have held several images."""
+    """Return the first image, if the group is what bioformats2raw makes of a file."""
     ome = ome_in(root.node.attributes)
     if COLLECTION not in ome or "multiscales" in ome:
         return None

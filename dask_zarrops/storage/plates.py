@@ -21,10 +21,12 @@ class Field(NamedTuple):
 
 
 def fields_in(plate: Found) -> list[Field]:
-    """Return them in the order of the metadata."""
+    """Return a plate's fields of view, in the order of its metadata."""
     wells = listed_paths(plate.node.attributes, "plate", plate.location.label) or []
     with ThreadPoolExecutor(_LOOKUPS_AT_ONCE) as pool:
-        fields = [field for own in pool.map(partial(_in_well, plate), wells) for field in own]
+        fields = [
+            field for in_well in pool.map(partial(_in_well, plate), wells) for field in in_well
+        ]
     if not fields:
         raise SourceError(f"the plate {plate.location.label} lists no images")
     return fields

@@ -79,7 +79,7 @@ class _Padded:
 
 
 def values_in(array: Indexable, box: tuple[range, ...], dtype: np.dtype[Any]) -> HostArray:
-    """In the dtype's byte order, and an array even if it has no dimensions."""
+    """Read a box in the dtype's byte order, as an array even if it has no dimensions."""
     values = np.empty([len(positions) for positions in box], dtype)
     values[...] = array[tuple(slice(positions.start, positions.stop) for positions in box)]
     return values

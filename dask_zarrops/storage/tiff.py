@@ -28,7 +28,7 @@ _DESCRIBED = ("ome", "imagej", "geotiff")
 
 
 class _WithRanges(WrapperStore[Any]):
-    """zarr asks for parts of uncompressed chunks, which tifffile's store refuses."""
+    """Serves the parts of uncompressed chunks that zarr asks for and tifffile's store refuses."""
 
     async def get(
         self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
@@ -38,7 +38,7 @@ class _WithRanges(WrapperStore[Any]):
 
 
 class _Image:
-    """Each process opens the file for itself, when it first reads."""
+    """A TIFF file's first image. Each process opens the file for itself, when it first reads."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -80,7 +80,7 @@ def opened_tiff(path: str) -> Any:
 
 
 def tiff_hierarchy(path: str) -> Hierarchy:
-    image, found = _Image(path), Hierarchy(Container.TIFF)
+    image, hierarchy = _Image(path), Hierarchy(Container.TIFF)
     with _naming_errors(path):
         array, file = image.array, image.file
     shape, dtype, series = array.shape, native(array.dtype), file.series[0]
@@ -92,15 +92,15 @@ def tiff_hierarchy(path: str) -> Hierarchy:
     axes = series.axes.lower()
     names = list(axes) if len(set(axes)) == len(shape) else None
     arguments = {"shape": shape, "dtype": dtype, "chunks": chunks, "dimension_names": names}
-    found.nodes[""] = node_for({**arguments, "zarr_format": 2})
-    found.arrays[""], found.references[""] = ForeignArray.of(location), image
-    found.packings[""] = Packed(path, {})
+    hierarchy.nodes[""] = node_for({**arguments, "zarr_format": 2})
+    hierarchy.arrays[""], hierarchy.references[""] = ForeignArray.of(location), image
+    hierarchy.packings[""] = Packed(path, {})
     if len(file.series) > 1:
-        found.gaps.append(f"{path} holds {len(file.series)} images, and this is only the first")
-    found.not_carried += found.gaps
+        hierarchy.gaps.append(f"{path} holds {len(file.series)} images, and this is only the first")
+    hierarchy.not_carried += hierarchy.gaps
     if len(series.levels) > 1:
-        found.not_carried.append(f"{path}: the coarser levels of its pyramid")
-    found.not_carried += [
+        hierarchy.not_carried.append(f"{path}: the coarser levels of its pyramid")
+    hierarchy.not_carried += [
         f"{path}: its {kind} metadata" for kind in _DESCRIBED if kind in file.flags
     ]
-    return found
+    return hierarchy

@@ -42,16 +42,16 @@ def test_a_histogram_as_json_with_values_outside_reported():
     result = run(
         "histogram image/0 --bins 4 --range 0 20 --region 1,2:,::2 --ignore 9 --json --explain --profile"
     )
-    found, values = json.loads(result.stdout), DATA[1, 2:, ::2]
-    assert found["counts"] == np.histogram(values[values != 9], 4, (0, 20))[0].tolist()
-    assert found["outside"] == (values > 20).sum()
+    printed, values = json.loads(result.stdout), DATA[1, 2:, ::2]
+    assert printed["counts"] == np.histogram(values[values != 9], 4, (0, 20))[0].tolist()
+    assert printed["outside"] == (values > 20).sum()
     assert all(word in result.stderr for word in ("fused", "decode", "outside"))
 
 
 def test_a_summary_as_json_by_axis():
-    found = json.loads(run("summarize image/0 --axis y,x -q 0.5 --json").stdout)
-    assert (found["version"], found["max"]) == (1, DATA.max(axis=(1, 2)).tolist())
-    assert found["quantiles"] == [np.median(DATA, axis=(1, 2)).tolist()]
+    printed = json.loads(run("summarize image/0 --axis y,x -q 0.5 --json").stdout)
+    assert (printed["version"], printed["max"]) == (1, DATA.max(axis=(1, 2)).tolist())
+    assert printed["quantiles"] == [np.median(DATA, axis=(1, 2)).tolist()]
 
 
 @pytest.mark.parametrize("command", ["histogram", "summarize"])
@@ -130,10 +130,10 @@ def test_the_demo_and_the_dask_entry_point():
 @pytest.mark.slow
 def test_on_a_cluster(tmp_path_factory):
     with cluster(tmp_path_factory.mktemp("cluster"), workers=1) as client:
-        found = json.loads(
+        printed = json.loads(
             run(f"summarize image/0 --json --scheduler {client.scheduler.address}").stdout
         )
-        assert found["count"] == DATA.size
+        assert printed["count"] == DATA.size
         assert client.run_on_scheduler(
             lambda dask_scheduler: "zarr-summary" in dask_scheduler.task_prefixes
         )
@@ -180,11 +180,11 @@ def test_labels_as_csv_and_json_with_a_column_for_each_channel():
         columns = json.load(document)
     assert columns == json.loads(run("labels labels image --json").stdout)
     assert columns.pop("version") == 1
-    found = {name: np.array(column) for name, column in columns.items()}
-    assert_like_skimage(found, labels, np.moveaxis(DATA, 0, -1))
+    measures = {name: np.array(column) for name, column in columns.items()}
+    assert_like_skimage(measures, labels, np.moveaxis(DATA, 0, -1))
     header, *rows = csv.reader(printed.splitlines())
     assert header == list(columns)
-    assert_same(np.array(rows, float).T, np.array([*found.values()]))
+    assert_same(np.array(rows, float).T, np.array([*measures.values()]))
 
 
 def test_labels_with_nan_and_bad_input():

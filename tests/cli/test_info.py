@@ -67,9 +67,9 @@ def test_every_kind_of_source(folder, name, kind, row):
 
 
 def test_json(folder):
-    found = json.loads(info(folder / "sharded", "--json").output)
-    (array,) = found["arrays"]
-    assert (found["version"], array["chunks"], array["shards"]) == (1, [2, 2], [4, 8])
+    printed = json.loads(info(folder / "sharded", "--json").output)
+    (array,) = printed["arrays"]
+    assert (printed["version"], array["chunks"], array["shards"]) == (1, [2, 2], [4, 8])
 
 
 def test_an_array_that_cannot_be_read_is_listed_and_its_name_stays_text(tmp_path):
@@ -91,4 +91,4 @@ def test_every_store_of_the_corpus(corpus):
         for path in corpus.glob(f"*/*/{name}")
     ]
     assert roots
-    assert [(root, own.output) for root in roots if (own := info(root)).exit_code] == []
+    assert [(root, result.output) for root in roots if (result := info(root)).exit_code] == []

@@ -154,11 +154,11 @@ def test_verify_does_not_trust_our_reader(monkeypatch, source, where):
 
 def test_a_dataset_that_changes_before_its_tasks_run(monkeypatch):
     def then_replaced(*arguments):
-        found = dataset_array(*arguments)
+        actual = dataset_array(*arguments)
         with h5py.File("b.h5", "w") as file:
             file.create_dataset("x", data=VALUES.view("f4"), chunks=(2, 3))
         os.replace("b.h5", "a.h5")
-        return found
+        return actual
 
     with h5py.File("a.h5", "w") as file:
         file.create_dataset("x", data=VALUES, chunks=(2, 3))
@@ -226,6 +226,6 @@ def test_text_that_is_not_utf8_is_reported_and_the_rest_is_copied():
     with pytest.warns(
         zo.NotCarriedWarning, match="(?s)many: bytes.*unit: bytes.*'unit'.*that name"
     ):
-        found = copied("a.h5", verify=True)
-    assert (found["unit"][()], found["many"][:].tolist()) == ("\\xb5m", ["ok", "\\xff"])
-    assert_same(found["x"][:], VALUES)
+        actual = copied("a.h5", verify=True)
+    assert (actual["unit"][()], actual["many"][:].tolist()) == ("\\xb5m", ["ok", "\\xff"])
+    assert_same(actual["x"][:], VALUES)

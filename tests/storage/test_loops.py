@@ -59,7 +59,7 @@ def read_by(loop, path, region):
         if loop == "counting"
         else None
     )
-    found = packs(
+    actual = packs(
         array,
         region,
         array.layout.object_shape,
@@ -67,7 +67,7 @@ def read_by(loop, path, region):
         Backend.GENERIC if loop == "Python" else Backend.COMPILED,
         table,
     )
-    parts = [np.empty(0, dtype), *(np.resize(values, count) for count, values in found)]
+    parts = [np.empty(0, dtype), *(np.resize(values, count) for count, values in actual)]
     if table:
         totals = table.totals()
         parts.append(np.arange(totals.size).astype(f"u{dtype.itemsize}").repeat(totals).view(dtype))
@@ -82,7 +82,7 @@ def test_any_region_gives_zarrs_values(loop, data):
     values = noise(shape, data.draw(st.sampled_from(dtypes)), wild=True)
     values[data.draw(regions(shape, steps=(1,)))] = 1
     index = data.draw(regions(shape, steps=(1, 1, 1, 2)))
-    region = tuple(range(length)[own] for length, own in zip(shape, index))
+    region = tuple(range(length)[part] for length, part in zip(shape, index))
     options = {"fill_value": 1, "config": {"write_empty_chunks": data.draw(st.booleans())}}
     with tempfile.TemporaryDirectory(prefix="100%d") as path, pytest.MonkeyPatch.context() as patch:
         patch.setattr(python, "PACK_BYTES", data.draw(st.sampled_from([1, 100, 1 << 20])))
@@ -91,9 +91,9 @@ def test_any_region_gives_zarrs_values(loop, data):
         layout = data.draw(st.sampled_from(COMPILED))
         saved(path, values, data.draw(chunk_shapes(len(shape))), layout, **options)
         if all(region):
-            found, meter = read_by(loop, path, region)
-            assert_same(found, np.sort(bits_of(values[index]), None))
-            is_dense = all(len(own) == 1 or own.step == 1 for own in region)
+            actual, meter = read_by(loop, path, region)
+            assert_same(actual, np.sort(bits_of(values[index]), None))
+            is_dense = all(len(part) == 1 or part.step == 1 for part in region)
             if sys.platform == "linux":
                 assert meter["compiled-chunks"] == meter["decoded-chunks"] * (
                     loop != "Python" and is_dense
@@ -133,9 +133,9 @@ def test_windows_of_several_arrays_keep_each_value_in_its_place(data):
 def test_the_profile_says_which_loop_ran(tmp_path, layout, loop):
     saved(tmp_path, DATA, (4, 6), layout)
     with zo.profile() as measured:
-        found = dask.compute(zo.histogram(tmp_path, 5, (0, 50))[0]), zo.max(tmp_path).compute()
-    assert_same(found[0][0], np.histogram(DATA, 5, (0, 50))[0])
-    assert (found[1], measured.loop) == (DATA.max(), loop)
+        actual = dask.compute(zo.histogram(tmp_path, 5, (0, 50))[0]), zo.max(tmp_path).compute()
+    assert_same(actual[0][0], np.histogram(DATA, 5, (0, 50))[0])
+    assert (actual[1], measured.loop) == (DATA.max(), loop)
     assert f"{loop} loop" in repr(measured)
     assert measured.bytes["covered"] == 2 * DATA.nbytes
 
@@ -147,11 +147,11 @@ def test_a_decoder_that_fails_its_probe_is_not_used(tmp_path, monkeypatch, layou
     for name, library in symbols._LIBRARIES.items():
         spoilt = library._replace(symbols=("no_such_symbol",))
         if fault == "different":
-            spoilt = library._replace(encode=lambda data, own=library: own.encode(data[::-1]))
+            spoilt = library._replace(encode=lambda data, part=library: part.encode(data[::-1]))
         monkeypatch.setitem(symbols._LIBRARIES, name, spoilt)
     monkeypatch.setattr(symbols, "decoder_for", symbols.decoder_for.__wrapped__)
-    found, meter = read_by("compiled", tmp_path, (range(16), range(20)))
-    assert_same(found, np.sort(DATA, None))
+    actual, meter = read_by("compiled", tmp_path, (range(16), range(20)))
+    assert_same(actual, np.sort(DATA, None))
     assert not meter["compiled-chunks"]
 
 
@@ -205,9 +205,9 @@ def test_damage_gives_the_same_named_error_or_value_in_both_loops(tmp_path, layo
 
     for _ in range(150):
         (tmp_path / key).write_bytes(damaged(whole, random))
-        found = {outcome(loop) for loop in ("Python", "compiled", "counting", "windows")}
-        assert found in ({True}, {values.size})
-        errors += found == {True}
+        actual = {outcome(loop) for loop in ("Python", "compiled", "counting", "windows")}
+        assert actual in ({True}, {values.size})
+        errors += actual == {True}
     assert errors > 20
 
 
@@ -274,8 +274,8 @@ def test_histograms_that_share_a_read_keep_their_own_bins(tmp_path, loop, plugin
         [lambda xp, x: x.sum()],
         [lambda xp, x: xp.histogram(x[x != 4], 2, (0, 50))[0]],
     ):
-        found = dask.compute(*(job(da, x) for job in jobs + more))
-        for ours, job in zip(found, jobs + more):
+        actual = dask.compute(*(job(da, x) for job in jobs + more))
+        for ours, job in zip(actual, jobs + more):
             assert_same(ours, job(np, values))
 
 

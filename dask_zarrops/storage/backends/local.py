@@ -55,7 +55,7 @@ class LocalBackend(Location):
         return (LocalBackend(above), name) if name else None
 
     def store_path(self) -> StorePath:
-        """A LocalStore's root has to exist, and an array without objects may have no folder yet."""
+        """Return a path under the nearest folder that exists, as a LocalStore's root has to."""
         root = path = absolute(self.path)
         while not os.path.isdir(root) and os.path.dirname(root) != root:
             root = os.path.dirname(root)
@@ -84,7 +84,7 @@ class LocalBackend(Location):
                 yield data, tag
 
     def lacks(self, folder: str) -> bool:
-        """Whether it is certainly not there. Raises if it is behind a broken link."""
+        """Whether a folder is certainly not there. Raises if it is behind a broken link."""
         path = os.path.join(self.path, folder)
         try:
             try:
@@ -167,6 +167,7 @@ class LocalBackend(Location):
 
 
 def _is_small(request: Request | None) -> bool:
+    """Whether it asks for a whole object that is small enough to be read in a group."""
     return (
         request is not None and request.start is None and 0 < request.expected_bytes <= _SMALL_BYTES
     )
@@ -216,7 +217,7 @@ def _refuse_dangling(path: str, sound_folder: str) -> str:
 
 
 class _Files:
-    """Each object is written to ``partial`` and then renamed, so none is seen half done."""
+    """Uploads to a folder. Each is written to ``partial`` and renamed, so none is seen half done."""
 
     def __init__(self, folder: LocalBackend, partial: str) -> None:
         self._folder, self._partial = folder, partial

@@ -34,12 +34,12 @@ _LITTER = re.compile(
 
 
 def is_work_file(key: str) -> bool:
-    """Whether an unfinished write of this package left it."""
+    """Whether an unfinished write of this package left this key."""
     return (WORK_AREA in key or key.endswith(".partial")) and bool(_WORK_FILE.fullmatch(key))
 
 
 def is_litter(key: str) -> bool:
-    """Whether a file manager or zarr's own writer left it. It is neither in the way nor deleted."""
+    """Whether a file manager or zarr's writer left this key. It is neither in the way nor deleted."""
     return bool(_LITTER.fullmatch(key))
 
 

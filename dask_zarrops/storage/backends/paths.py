@@ -29,7 +29,7 @@ def is_place(place: object) -> bool:
 
 
 def locate(place: Any, storage_options: dict[str, Any] | None = None, pin: bool = True) -> Location:
-    """Nothing is created.
+    """Return the location of a path, a URL or a store, without creating anything.
 
     With ``pin``, a store means what it means to this process, now: one in its memory is never copied
     to another, and a relative path starts here. Without, it means what it does to each task, as in Dask.
@@ -64,7 +64,7 @@ def locate_target(place: Any, storage_options: dict[str, Any] | None) -> Locatio
 
 
 def for_writing(location: Location) -> Location:
-    """A forked Icechunk session can be copied to be read, but a copy's writes would be lost."""
+    """Pin an Icechunk session to this process, since writes to a copy of it would be lost."""
     if isinstance(location, IcechunkBackend):
         return IcechunkBackend(location.store, location.store_path().path, pinned=True)
     return location

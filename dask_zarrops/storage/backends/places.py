@@ -46,7 +46,7 @@ class Place:
         return cls(Kind.FILES, "", os.path.realpath(path).replace(os.sep, "/").rstrip("/"))
 
     def overlap(self, other: "Place", looks_inside: bool = True) -> Overlap:
-        """With ``looks_inside``, folders are listed to find links that lead out of them."""
+        """Whether two places share objects. ``looks_inside`` lists folders for links that lead out."""
         kinds = {self.kind, other.kind}
         if len(kinds) == 1 and self.root == other.root:
             if _nested(self.path, other.path) or self._is_nested_on_disk(other):
@@ -60,12 +60,14 @@ class Place:
                 self._may_be_mount_of(other) or other._may_be_mount_of(self)
             )
             return Overlap.POSSIBLE if is_mounted else Overlap.NONE
-        ours, theirs = (own._prefixes if looks_inside else {own._prefix} for own in (self, other))
+        ours, theirs = (
+            place._prefixes if looks_inside else {place._prefix} for place in (self, other)
+        )
         shared = any(_nested(one, two) for one in ours for two in theirs)
         return Overlap.POSSIBLE if shared else Overlap.NONE
 
     def _is_nested_on_disk(self, other: "Place") -> bool:
-        """A bind mount, or a file system that ignores case, gives one folder two real paths."""
+        """Whether one holds the other under another real path, as through a bind mount or by case."""
         if self.kind is not Kind.FILES:
             return False
         outer, inner = sorted((self.path, other.path), key=lambda path: path.count("/"))
@@ -75,7 +77,7 @@ class Place:
         return False
 
     def _may_be_mount_of(self, bucket: "Place") -> bool:
-        """s3fs-fuse, gcsfuse and their kin show a bucket as a folder, with the same last name."""
+        """Whether this folder may be the bucket, as s3fs-fuse and gcsfuse show one under its last name."""
         if (self.kind, bucket.kind) != (Kind.FILES, Kind.BUCKETS):
             return False
         names, theirs = self.path.split("/"), bucket.path.split("/")
@@ -95,14 +97,14 @@ class Place:
     @cached_property
     def _prefixes(self) -> set[str]:
         """All that it may touch, with wherever a sample of a folder's links lead."""
-        found = {self._prefix}
+        prefixes = {self._prefix}
         if self.kind is Kind.FILES:
-            found |= {Place.of_file(link).path for link in _some_links(self.path)}
-        return found
+            prefixes |= {Place.of_file(link).path for link in _some_links(self.path)}
+        return prefixes
 
 
 def absolute(path: str) -> str:
-    """Links are kept, except before a ``..``, which the system applies to where they lead."""
+    """Make a path absolute. Links are kept, except before a ``..``, which applies to where they lead."""
     above, dots, rest = f"{os.sep}{path}{os.sep}".rpartition(f"{os.sep}..{os.sep}")
     if dots:
         path = os.path.join(os.path.realpath(f"{above}{dots}"[1:]), rest.lstrip(os.sep))
@@ -110,7 +112,7 @@ def absolute(path: str) -> str:
 
 
 def _some_links(folder: str) -> Iterator[str]:
-    """Among the first entries of a folder, of one folder in it, and so on down."""
+    """Yield the links among the first entries of a folder, of one folder in it, and so on down."""
     with suppress(OSError):
         with os.scandir(folder) as listing:
             entries = list(islice(listing, _MAX_ENTRIES))

@@ -21,11 +21,11 @@ def redacted(text: str, secrets: tuple[str, ...] = ()) -> str:
 
 def secrets_in(url: str, options: object) -> tuple[str, ...]:
     """Strings from a URL and its storage options that must not be shown."""
-    found = list(_secret_values(options, secret=False))
+    secrets = list(_secret_values(options, secret=False))
     for user_info in _USER_INFO.findall(url):
         password = user_info.split(":", 1)[-1]
-        found += [password, unquote(password)]
-    return tuple(secret for secret in found if len(secret) > 3)
+        secrets += [password, unquote(password)]
+    return tuple(secret for secret in secrets if len(secret) > 3)
 
 
 def _secret_values(value: object, secret: bool) -> Iterator[str]:

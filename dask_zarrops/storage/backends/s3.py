@@ -81,7 +81,7 @@ class S3Client:
         return answer
 
     async def _obstore_for(self, bucket: str) -> Store:
-        """botocore renews credentials that expire, and the store is then made again."""
+        """Return a bucket's obstore store, which is made again when botocore renews the credentials."""
         client = await self._files.set_session()
         keys = (
             None if self._files.anon else await client._get_credentials().get_frozen_credentials()
@@ -115,13 +115,13 @@ async def _obstore_like(client: Any, bucket: str, keys: Any) -> Store:
 
 
 def _is_plain(options: dict[str, Any]) -> bool:
-    given = {
+    names = {
         name
         for name, value in {**options, **(options.get("client_kwargs") or {})}.items()
         if value is not None
     }
     variables = (name for name in os.environ if name.startswith("AWS_"))
-    return given <= _PLAIN_OPTIONS and all(map(_PLAIN_VARIABLES.fullmatch, variables))
+    return names <= _PLAIN_OPTIONS and all(map(_PLAIN_VARIABLES.fullmatch, variables))
 
 
 def client_for(store: Store) -> S3Client | None:

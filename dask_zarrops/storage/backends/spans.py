@@ -14,7 +14,7 @@ from dask_zarrops.storage.backends.location import Bytes, Readable, Request, Tag
 from dask_zarrops.storage.backends.places import Place
 
 STAMP_KEY = "stamp"
-"""It has no bytes. To fetch it checks that the file is still the one that was indexed."""
+"""The key of an empty object. Fetching it checks that the file is still the one that was indexed."""
 
 
 class FileStamp(NamedTuple):
@@ -34,13 +34,13 @@ class FileStamp(NamedTuple):
 
 @dataclass(eq=False)
 class FileSpans(Readable):
-    """Its keys are those of Zarr's format 2. It keeps no file open."""
+    """A file's chunks under the keys of Zarr's format 2. It keeps no file open."""
 
     label: str
     path: str
     indexed_stamp: FileStamp
     counts: Shape
-    """Of chunks, along each axis."""
+    """The number of chunks along each axis."""
     numbers: HostArray
     """The sorted C-order numbers of the chunks that exist."""
     spans: HostArray
@@ -57,9 +57,9 @@ class FileSpans(Readable):
         """Return the span for each row of positions in the grid. An absent chunk's has no length."""
         if not self.numbers.size:
             return np.zeros((len(places), 2), np.int64)
-        wanted = np.ravel_multi_index(tuple(places.T), self.counts)
-        rows = np.minimum(self.numbers.searchsorted(wanted), self.numbers.size - 1)
-        return self.spans[rows] * (self.numbers[rows] == wanted)[:, None]
+        numbers = np.ravel_multi_index(tuple(places.T), self.counts)
+        rows = np.minimum(self.numbers.searchsorted(numbers), self.numbers.size - 1)
+        return self.spans[rows] * (self.numbers[rows] == numbers)[:, None]
 
     def fetch(
         self, requests: Iterable[tuple[Request | None, Tag]]

@@ -37,7 +37,7 @@ _lock = threading.Lock()
 
 
 class StoreBackend(Location):
-    """A ``pinned`` store is pickled by reference, since writes to a copy of it would be lost."""
+    """A prefix in a zarr store. A ``pinned`` one is pickled by reference, or writes would be lost."""
 
     def __init__(self, store: Store, path: str = "", pinned: bool = False) -> None:
         self._store: Store | None = store
@@ -152,10 +152,10 @@ class StoreBackend(Location):
     def keys(self) -> Iterator[str]:
         stores.forget_listings(self.store)
         listing = self._start(_listed, self.store.list_prefix, self._full(""))
-        found = self._wait(listing, "", self.unreadable)
+        listed = self._wait(listing, "", self.unreadable)
         # An fsspec listing of a prefix that is an object gives that object.
         # Consoles and mounts of object stores mark a folder by an empty object with a final slash.
-        keys = (key.lstrip("/") for key in found if not key.endswith("/"))
+        keys = (key.lstrip("/") for key in listed if not key.endswith("/"))
         return (key.removeprefix(self._full("")) for key in keys if key.startswith(self._full("")))
 
     @contextmanager
@@ -189,13 +189,13 @@ class StoreBackend(Location):
             self.child(name)._remove_folder()
 
     def _remove_folder(self) -> None:
-        """A store with real folders keeps them when empty, and a new key may have a folder's name."""
+        """Delete the empty folder that some stores keep, since a new key may have its name."""
         stores.forget_listings(self.store)
         if self.place.kind is not Kind.BUCKETS and not self.is_pattern:
             self._wait(self._start(self.store.delete_dir, self._path), "", self.unwritable)
 
     async def _delete(self, key: str) -> None:
-        """zarr deletes with fsspec's ``rm``, which expands patterns, and on S3 ignores a refusal."""
+        """Delete one key. zarr would use fsspec's ``rm``, which expands patterns and on S3 ignores a refusal."""
         store = self.store
         is_pattern = stores.has_glob(store, key)
         if isinstance(store, FsspecStore) and (is_pattern or self._is_s3):
@@ -305,7 +305,7 @@ async def _listed(listing: Callable[[str], AsyncIterator[str]], prefix: str) -> 
 
 
 def _is_transient(error: Exception) -> bool:
-    """Throttling, a server's passing fault or a dropped connection."""
+    """Whether it is throttling, a server's passing fault or a dropped connection."""
     if isinstance(status := getattr(error, "status", None), int):
         return status in _TRANSIENT_STATUSES
     http = sys.modules.get("aiohttp")
@@ -315,6 +315,6 @@ def _is_transient(error: Exception) -> bool:
 
 
 def this_worker() -> Any:
-    """None outside a cluster's worker."""
+    """Return the cluster's worker that runs this code, or None."""
     with suppress(KeyError, ValueError):
         return sys.modules["distributed"].get_worker()

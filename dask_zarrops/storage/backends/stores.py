@@ -54,7 +54,7 @@ def is_icechunk(store: Store) -> bool:
 
 
 def protocols_of(store: Store) -> tuple[str, ...]:
-    """Of the file system that holds the objects, beneath any caches."""
+    """Return the protocols of the file system that holds the objects, beneath any caches."""
     if not isinstance(store := innermost(store), FsspecStore):
         return ()
     return _protocols(_file_system(store)[0])
@@ -100,7 +100,7 @@ def retries_itself(store: Store) -> bool:
 
 
 def forget_listings(store: Store) -> None:
-    """fsspec caches listings, and other processes may have changed the store since."""
+    """Drop fsspec's cached listings, since other processes may have changed the store."""
     if isinstance(store := innermost(store), FsspecStore):
         store.fs.invalidate_cache()
         _file_system(store)[0].invalidate_cache()
@@ -119,7 +119,7 @@ def secrets_of(store: Store) -> tuple[str, ...]:
 
 
 def address_of(store: Store) -> str:
-    """For people to read. Different stores can have the same one."""
+    """Return a name for people to read. Different stores can have the same one."""
     store = innermost(store)
     root = local_root(store)
     return Place.of_file(root).path if root else redacted(_url_of(store)).rstrip("/")
@@ -169,7 +169,7 @@ def _root_of(store: Store) -> Place:
 
 
 def _session_identity(store: Store) -> str:
-    """``session.store`` makes a new object each time. The oldest one alive names them all."""
+    """Name an Icechunk session by its oldest live store, as ``session.store`` is new each time."""
     identity_of(store)
     with _lock:
         known = list(_by_identity.items())

@@ -34,7 +34,7 @@ COMPRESSORS = frozenset({*_STREAMS, *_STATED_AT, "zlib"})
 
 
 def decompressed(name: str, config: dict[str, Any], data: Bytes, max_bytes: int) -> Bytes:
-    """Raises ValueError rather than make much more than ``max_bytes``."""
+    """Undo one compressor. Raises ValueError rather than make much more than ``max_bytes``."""
     too_large = ValueError(f"it decodes to more than {max_bytes} bytes, which no chunk here can")
     if name in _STATED_AT:
         if int.from_bytes(data[_STATED_AT[name] :][:4], "little") > max_bytes:
@@ -59,7 +59,7 @@ def decompressed(name: str, config: dict[str, Any], data: Bytes, max_bytes: int)
 
 
 def _zstd_stream(file: io.BytesIO) -> Any:
-    """A streaming decoder refuses a window of over 128 MiB by default, which zarr's does not."""
+    """Open a Zstd stream with any window, as zarr does. The default refuses one over 128 MiB."""
     zstd = import_module(_ZSTD_MODULE)
     window = zstd.DecompressionParameter.window_log_max
     return zstd.ZstdFile(file, options={window: window.bounds()[1]})

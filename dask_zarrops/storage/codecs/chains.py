@@ -49,7 +49,7 @@ def codec_names(chain: Chain) -> Iterator[str]:
 
 
 def max_encoded_bytes(chain: Chain, shape: tuple[int, ...], itemsize: int) -> int:
-    """More than a chunk can take up at any point in its chain."""
+    """Return a bound on the bytes that a chunk takes up at any point in its chain."""
     names = {plain_name(name) for name in codec_names(chain)}
     if any(name.startswith("vlen-") for name in names):
         return _MAX_STRING_BYTES
@@ -92,5 +92,5 @@ def unwrapped(chain: Chain, data: Bytes, elements: int, max_bytes: int) -> Bytes
 
 
 def plain_name(name: str) -> str:
-    """Format 3 has each of numcodecs' codecs under a prefix."""
+    """Return a codec's name without the prefix that format 3 gives to numcodecs' codecs."""
     return name.removeprefix("numcodecs.")

@@ -203,7 +203,7 @@ def _unwrapped(chain: Chain, data: Bytes, shape: tuple[int, ...], max_bytes: int
     data = chains.unwrapped(chain, data, prod(shape), max_bytes)
     name, config = chain[chains.inner_length(chain) - 1] if chain else ("", {})
     if name == "sharding_indexed":
-        for transpose in (found for name, found in chain if name == "transpose"):
+        for transpose in (options for name, options in chain if name == "transpose"):
             shape = tuple(shape[axis] for axis in transpose["order"])
         inner = [named(codec) for codec in config["codecs"]]
         if sharding := sharding_of(config, shape):

@@ -153,7 +153,10 @@ def _zstd_header(data: Bytes) -> tuple[int | None, int]:
 
 
 def _inflate_into(name: str, data: Bytes, out: HostArray) -> None:
-    """libdeflate is twice as fast, but cannot say what is wrong or take several gzip members."""
+    """Inflate by libdeflate, which is twice as fast, or else by zlib.
+
+    Only zlib can say what is wrong, or take several gzip members.
+    """
     if (decoder := symbols.decoder_for(name)) and symbols.decodes(decoder, data, out):
         return
     wbits = _WBITS[name]

@@ -19,7 +19,7 @@ _DTYPE_KEYS = {
 
 
 def split_filters(document: Document, dtype: np.dtype) -> tuple[list[Any], Document, np.dtype]:
-    """Those filters, an array's metadata without them, and the type that the last one gives."""
+    """Return the leading filters, the metadata without them, and the type that the last one gives."""
     filters = []
     for name, config in chain_of(document):
         if (name := plain_name(name)) not in _DTYPE_KEYS:

@@ -65,7 +65,7 @@ class Sharding:
 
 
 def sharding_of(config: Document, shard_shape: tuple[int, ...]) -> Sharding | None:
-    """None if the index has codecs that only zarr knows."""
+    """Return how a shard is indexed, or None if the index has codecs that only zarr knows."""
     chain = [named(codec) for codec in config["index_codecs"]]
     if [name for name, _ in chain] not in (["bytes"], ["bytes", "crc32c"]):
         return None

@@ -110,7 +110,7 @@ class _DirectDataset(StoredArray):
     is_opened_by_tasks = True
 
     def opened(self) -> StoredArray:
-        """The file may have been opened for writing since the last task, so each asks afresh."""
+        """Look up the chunks afresh, as the file may have been opened for writing since the last task."""
         chunks = self.location
         direct = Lookups().storage(chunks.path, chunks.name, "h5py").direct
         is_same = direct is not None and direct.layout.document == self.layout.document
@@ -118,7 +118,7 @@ class _DirectDataset(StoredArray):
 
 
 def _facts(dataset: Any) -> tuple[object, ...]:
-    filters = [own[:3] for own in files.filters_of(dataset)]
+    filters = [step[:3] for step in files.filters_of(dataset)]
     return files.address_of(dataset), dataset.shape, dataset.chunks, dataset.dtype.str, filters
 
 

@@ -11,18 +11,22 @@ def dimension_names(datasets: Mapping[str, Any], names_all: bool) -> dict[str, l
     xarray opens a group only if every axis has a name, and each name one length. So with
     ``names_all``, an axis without a name of its own gets one for its length, as in netCDF.
     """
-    lengths = {_last_name(own): own.shape[0] for own in datasets.values() if _is_coordinate(own)}
+    lengths = {
+        _last_name(dataset): dataset.shape[0]
+        for dataset in datasets.values()
+        if _is_coordinate(dataset)
+    }
     # No axis may have the name of a scalar, and none has this length.
     lengths |= {
         path.rpartition("/")[2]: -1 for path, dataset in datasets.items() if not dataset.ndim
     }
     names = {}
     for path, dataset in datasets.items():
-        given = [_given_name(dataset, axis) for axis in range(dataset.ndim)]
+        labels = [_label_of(dataset, axis) for axis in range(dataset.ndim)]
         if names_all:
-            names[path] = _completed(given, dataset.shape, lengths)
-        elif any(given):
-            names[path] = [name or f"dim_{axis}" for axis, name in enumerate(given)]
+            names[path] = _completed(labels, dataset.shape, lengths)
+        elif any(labels):
+            names[path] = [name or f"dim_{axis}" for axis, name in enumerate(labels)]
     return names
 
 
@@ -30,11 +34,11 @@ def has_scales(dataset: Any) -> bool:
     return dataset.is_scale or "DIMENSION_LIST" in dataset.attrs
 
 
-def _completed(given: list[str], shape: tuple[int, ...], lengths: dict[str, int]) -> list[str]:
-    """``lengths`` has the names that are taken, and gets those that this dataset takes."""
+def _completed(labels: list[str], shape: tuple[int, ...], lengths: dict[str, int]) -> list[str]:
+    """Give every axis a name. ``lengths`` has those that are taken, and gets the new ones."""
     names: list[str] = []
     uses = Counter[int]()
-    for name, length in zip(given, shape):
+    for name, length in zip(labels, shape):
         if not name or name in names or lengths.setdefault(name, length) != length:
             name = f"phony_dim_{length}" + (f"_{uses[length]}" if uses[length] else "")
             uses[length] += 1
@@ -42,8 +46,8 @@ def _completed(given: list[str], shape: tuple[int, ...], lengths: dict[str, int]
     return names
 
 
-def _given_name(dataset: Any, axis: int) -> str:
-    """Its label, or as in netCDF the name of its scale."""
+def _label_of(dataset: Any, axis: int) -> str:
+    """Return an axis's label, or as in netCDF the name of its scale."""
     dimension = dataset.dims[axis]
     if dimension.label:
         return str(dimension.label)

@@ -23,12 +23,12 @@ class Filter(NamedTuple):
 
     @property
     def label(self) -> str:
-        """Plugins append a web address to their names."""
+        """Its name, without the web address that plugins append."""
         return self.name.decode(errors=UNDECODABLE).partition(";")[0] or str(self.code)
 
 
 def is_hdf5(path: str) -> bool:
-    """The signature is at 0, or after a user block of 512 bytes times a power of two."""
+    """Whether a file has HDF5's signature: at 0, or after a user block of 512 bytes times 2**n."""
     with open(path, "rb") as file:
         for offset in (0, *(512 << power for power in range(20))):
             file.seek(offset)
@@ -59,13 +59,13 @@ def open_file(path: str) -> Any:
 
 @cache
 def load_filters() -> None:
-    """Blosc, Bitshuffle, Zstd and the like exist only in a process that has imported hdf5plugin."""
+    """Import hdf5plugin if it is there, which gives this process Blosc, Bitshuffle, Zstd and more."""
     with suppress(ImportError):
         import_module("hdf5plugin")
 
 
 def linked(group: Any, name: str) -> Any:
-    """None if the link is broken or leads round in a loop."""
+    """Return a group's member, or None if the link is absent, broken or leads round in a loop."""
     with suppress(RuntimeError, OSError):
         return group.get(name)
     return None
@@ -73,8 +73,8 @@ def linked(group: Any, name: str) -> Any:
 
 def stored_name(file: Any, name: str) -> str:
     """The HDF5 name of what netCDF calls ``name``."""
-    group, _, own = name.rpartition("/")
-    renamed = f"{group}/{_RENAMED}{own}"
+    group, _, last = name.rpartition("/")
+    renamed = f"{group}/{_RENAMED}{last}"
     return name if linked(file, renamed) is None else renamed
 
 
@@ -91,7 +91,7 @@ def filters_of(dataset: Any) -> list[Filter]:
 def missing_filters(dataset: Any) -> str:
     """A sentence about the filters that this process cannot run; empty if it can run them all."""
     is_there = import_module("h5py").h5z.filter_avail
-    names = [own.label for own in filters_of(dataset) if not is_there(own.code)]
+    names = [step.label for step in filters_of(dataset) if not is_there(step.code)]
     advice = "install hdf5plugin wherever tasks run, which has the common ones"
     return f"HDF5 lacks its filter {', '.join(names)}; {advice}" if names else ""
 
@@ -140,7 +140,7 @@ def missing_sources(dataset: Any, seen: frozenset[tuple[str, str]] = frozenset()
     """The sources of a virtual dataset that HDF5 cannot find, and silently reads as fill."""
     if not dataset.is_virtual:
         return
-    own = os.path.abspath(dataset.file.filename)
+    virtual_file = os.path.abspath(dataset.file.filename)
     properties = dataset.id.get_create_plist()
     sources = dict.fromkeys(
         (properties.get_virtual_filename(i), properties.get_virtual_dsetname(i))
@@ -149,7 +149,11 @@ def missing_sources(dataset: Any, seen: frozenset[tuple[str, str]] = frozenset()
     for file_name, name in sources:
         if "%b" in file_name + name:  # A pattern, which stands for as many as there are.
             continue
-        path = own if file_name == "." else _source_file(file_name.replace("%%", "%"), own)
+        path = (
+            virtual_file
+            if file_name == "."
+            else _source_file(file_name.replace("%%", "%"), virtual_file)
+        )
         if path is None:
             yield f"{name} in {file_name}"
         elif (path, name) in seen:
@@ -162,11 +166,16 @@ def missing_sources(dataset: Any, seen: frozenset[tuple[str, str]] = frozenset()
                     yield f"{name} in {file_name}"
 
 
-def _source_file(name: str, own: str) -> str | None:
+def _source_file(name: str, virtual_file: str) -> str | None:
     """Look where HDF5 does: as it is if absolute, under each prefix, beside the file, and here."""
-    beside = os.path.dirname(own)
+    beside = os.path.dirname(virtual_file)
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", beside).split(os.pathsep)
-    folders = *filter(None, prefixes), beside, os.getcwd(), os.path.dirname(os.path.realpath(own))
+    folders = (
+        *filter(None, prefixes),
+        beside,
+        os.getcwd(),
+        os.path.dirname(os.path.realpath(virtual_file)),
+    )
     relative = os.path.basename(name) if os.path.isabs(name) else name
     tried = [name] * os.path.isabs(name) + [os.path.join(folder, relative) for folder in folders]
     return next((path for path in tried if os.path.isfile(path) and is_hdf5(path)), None)

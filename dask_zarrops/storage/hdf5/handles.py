@@ -30,7 +30,9 @@ def is_open_otherwise(path: str, stamp: FileStamp, library: str) -> bool:
     if library not in sys.modules:
         return False
     handles = _of_h5py(path) if library == "h5py" else _of_netcdf4(path)
-    return any(own.intent != _READ_ONLY or not own.stamp.is_same_file(stamp) for own in handles)
+    return any(
+        handle.intent != _READ_ONLY or not handle.stamp.is_same_file(stamp) for handle in handles
+    )
 
 
 def _of_h5py(path: str) -> Iterator[_Handle]:
@@ -46,7 +48,7 @@ def _of_h5py(path: str) -> Iterator[_Handle]:
 
 
 def _of_netcdf4(path: str) -> Iterator[_Handle]:
-    """netCDF4 does not show its handles, so the HDF5 that it links to is asked.
+    """Yield netCDF4's handles of a file. It hides them, so the HDF5 that it links to is asked.
 
     Windows would not find those functions, but there an open file cannot be replaced.
     """

@@ -40,7 +40,7 @@ class ChunkIndex(NamedTuple):
 
 
 def twin_of(dataset: Any, shape: Shape | None = None) -> Twin:
-    """``shape`` may be larger than the dataset's own, and the rest is then its fill value."""
+    """Describe a dataset as a Zarr array. Beyond its own shape, a larger ``shape`` holds fill."""
     h5py, is_text = import_module("h5py"), texts.is_text(dataset.dtype)
     dtype = None if dataset.shape is None else texts.zarr_dtype(dataset)
     if dtype is None:
@@ -58,7 +58,7 @@ def twin_of(dataset: Any, shape: Shape | None = None) -> Twin:
         "zarr_format": 2,
     }
     shuffles = _SHUFFLE in codes and dtype.kind in "biufc"
-    foreign = [own.label for own in filters if own.code > _SHUFFLE]
+    foreign = [step.label for step in filters if step.code > _SHUFFLE]
     compresses = any(word != "fletcher32" for word in foreign)
     node = new_array_node(
         **common,
@@ -102,7 +102,7 @@ def chunk_counts(layout: Layout) -> Shape:
 
 
 def index_of(dataset: Any, layout: Layout) -> ChunkIndex:
-    """For a dataset that has a true index."""
+    """List the stored chunks of a dataset that has a true index."""
     rows: list[tuple[int, ...]] = []
     dataset.id.chunk_iter(
         lambda chunk: rows.append(

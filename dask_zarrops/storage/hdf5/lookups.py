@@ -27,30 +27,30 @@ class Lookups:
     """What one plan has looked up in this process. It keeps no file open."""
 
     def __init__(self) -> None:
-        self._found: dict[FileStamp, Storage] = {}
+        self._by_stamp: dict[FileStamp, Storage] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Lookups, ()
 
     def storage(self, path: str, name: str, library: str) -> Storage:
-        """``library`` is h5py or netCDF4, which may have the file open in this process."""
+        """Return how a dataset is stored. ``library``, h5py or netCDF4, may have the file open here."""
         try:
             stamp = FileStamp.of(path)
             with _lock:
-                if stamp not in self._found:
+                if stamp not in self._by_stamp:
                     if is_open_otherwise(path, stamp, library):
                         return Storage()
                     is_settled = time.time_ns() - stamp.modified_ns > _CLOCK_STEP_NS
                     look_up = _remembered if is_settled else _looked_up
-                    self._found = {stamp: look_up(path, name, stamp)}
-                return self._found[stamp]
+                    self._by_stamp = {stamp: look_up(path, name, stamp)}
+                return self._by_stamp[stamp]
         except Exception:  # The library can still read it, or will say what is wrong.
             logger.debug("the chunks of %s in %s were not looked up", name, path, exc_info=True)
             return Storage()
 
 
 def _looked_up(path: str, name: str, stamp: FileStamp) -> Storage:
-    """Through a file object, so that HDF5 shares nothing with a handle that has other options."""
+    """Read a dataset's chunk index through a file object, so that HDF5 shares no other handle."""
     h5py = import_module("h5py")
     if not files.is_hdf5(path):
         return Storage(is_contiguous=True)

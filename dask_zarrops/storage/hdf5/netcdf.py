@@ -16,7 +16,7 @@ _SUFFIXES = (".nc", ".nc4", ".cdf")
 
 
 def is_netcdf(file: Any, path: str) -> bool:
-    """Only files written since 2016 say so themselves."""
+    """Whether an HDF5 file is netCDF-4. Only those written since 2016 say so themselves."""
     return (
         any(name in file.attrs for name in ("_NCProperties", "_nc3_strict"))
         or path.lower().endswith(_SUFFIXES)
@@ -25,8 +25,8 @@ def is_netcdf(file: Any, path: str) -> bool:
 
 
 def netcdf_hierarchy(file: Any, path: str, name: str) -> Hierarchy:
-    """``file`` is h5py's, and ``name`` is absolute."""
-    found = Hierarchy(Container.NETCDF, is_consolidated=True)
+    """Return the variable or group at an absolute ``name`` in a file that h5py has open."""
+    hierarchy = Hierarchy(Container.NETCDF, is_consolidated=True)
     with (
         warnings.catch_warnings(action="ignore"),  # Of types that are reported here too.
         import_module("h5netcdf").File(file, "r", phony_dims="sort") as root,
@@ -35,36 +35,40 @@ def netcdf_hierarchy(file: Any, path: str, name: str) -> Hierarchy:
             item = root[name] if name.strip("/") else root
         except KeyError:
             raise SourceNotFoundError(f"{path} has no variable or group {name!r}") from None
-        _visit(found, file, HDF5Reference(path, name), "", item)
-    found.is_consolidated = not found.nodes[""].is_array
-    return found
+        _visit(hierarchy, file, HDF5Reference(path, name), "", item)
+    hierarchy.is_consolidated = not hierarchy.nodes[""].is_array
+    return hierarchy
 
 
-def _visit(found: Hierarchy, file: Any, route: HDF5Reference, path: str, item: Any) -> None:
+def _visit(hierarchy: Hierarchy, file: Any, route: HDF5Reference, path: str, item: Any) -> None:
     if not hasattr(item, "groups"):
-        return _add_variable(found, file, route, path, item)
-    found.nodes[path] = netcdf_group(found, route.name, item.attrs)
+        return _add_variable(hierarchy, file, route, path, item)
+    hierarchy.nodes[path] = netcdf_group(hierarchy, route.name, item.attrs)
     for name, member in (*item.variables.items(), *item.groups.items()):
         inner = f"{path}/{name}".lstrip("/")
         try:
             if not is_zarr_name(name):
                 raise SourceError(f"{inner}: Zarr does not allow that name")
             further = HDF5Reference(route.path, f"{route.name.rstrip('/')}/{name}")
-            _visit(found, file, further, inner, member)
+            _visit(hierarchy, file, further, inner, member)
         except SourceError as error:
-            found.not_carried.append(str(error))
+            hierarchy.not_carried.append(str(error))
 
 
-def _add_variable(found: Hierarchy, file: Any, at: HDF5Reference, path: str, variable: Any) -> None:
-    dataset = file[name := stored_name(file, at.name)]
+def _add_variable(
+    hierarchy: Hierarchy, file: Any, route: HDF5Reference, path: str, variable: Any
+) -> None:
+    dataset = file[name := stored_name(file, route.name)]
     # One that has fewer records than its unlimited dimension is fill in the rest.
     shape = None if variable.shape == dataset.shape else variable.shape
-    document = add_values(found, HDF5Reference(at.path, name, shape), path, dataset)
+    document = add_values(hierarchy, HDF5Reference(route.path, name, shape), path, dataset)
     if shape and dataset.dtype.kind in "iuf" and not has_own_fill(dataset):
         gap = (
-            f"{at.name}: it has no fill value, so the records that were never written are zeros, as "
+            f"{route.name}: it has no fill value, so the records that were never written are zeros, as "
             "with h5netcdf; the netCDF4 library gives its default fill value there"
         )
-        found.gaps.append(gap)
-        found.not_carried.append(gap)
-    describe_variable(found, path, document, Variable(at.name, variable.dimensions, variable.attrs))
+        hierarchy.gaps.append(gap)
+        hierarchy.not_carried.append(gap)
+    describe_variable(
+        hierarchy, path, document, Variable(route.name, variable.dimensions, variable.attrs)
+    )

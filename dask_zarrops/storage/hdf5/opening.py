@@ -20,7 +20,7 @@ def hdf5_hierarchy(path: str, name: str, must_be_array: bool = False) -> Hierarc
             raise SourceNotFoundError(f"{path} has no {name[1:]!r}; it holds {held}")
         if must_be_array and not isinstance(root, import_module("h5py").Dataset):
             raise not_an_array(path + name.rstrip("/"), _datasets_in(root))
-        found = Hierarchy(Container.HDF5)
+        hierarchy = Hierarchy(Container.HDF5)
         if is_netcdf:
             try:
                 return netcdf.netcdf_hierarchy(file, path, name)
@@ -30,13 +30,13 @@ def hdf5_hierarchy(path: str, name: str, must_be_array: bool = False) -> Hierarc
                 cause = (
                     "install the netcdf extra" if isinstance(error, ImportError) else repr(error)
                 )
-                found.not_carried.append(
+                hierarchy.not_carried.append(
                     f"what netCDF makes of {path}: it is taken as plain HDF5, so xarray may read "
                     f"the copy differently ({cause})"
                 )
-        members.visit(found, HDF5Reference(path, name), "", root, set())
-        members.name_dimensions(found, file)
-    return found
+        members.visit(hierarchy, HDF5Reference(path, name), "", root, set())
+        members.name_dimensions(hierarchy, file)
+    return hierarchy
 
 
 def _datasets_in(group: Any) -> list[str]:

@@ -58,7 +58,7 @@ def decoded_dataset(dataset: Any) -> Any:
 
 
 def has_undecodable_text(dataset: Any) -> bool:
-    """Only reading it all can tell."""
+    """Whether any of its strings is not UTF-8, which takes reading them all."""
     columns = [...] if is_text(dataset.dtype) else text_columns(dataset.dtype)
     try:
         for values in _slabs_of(dataset) if columns else ():
@@ -86,7 +86,7 @@ def _decoded(strings: HostArray, errors: str = UNDECODABLE) -> HostArray:
 
 
 def _slabs_of(dataset: Any) -> Iterator[HostArray]:
-    """A chunk that cannot be read is left for its task to name."""
+    """Yield a dataset's values in parts. A chunk that cannot be read is left for its task to name."""
     unit = (1,) * dataset.ndim
     slab = dataset.chunks or grid.grown(unit, dataset.shape, np.dtype("u1"), _VALUES_AT_ONCE)
     for cells in grid.walk(grid.whole(dataset.shape), slab):

@@ -53,7 +53,7 @@ class CompiledLoop:
         self.met_absent = False
 
     def packs(self, region: Region, table: LanedCounts | None) -> Iterator[Pack]:
-        """With a table, the values are counted in that, and come here only if they were declined."""
+        """Yield a region's values. With a table, count them in that, and yield only those declined."""
         layout, total = self._layout, grid.cell_total(region, self._layout.chunk_shape)
         for start in range(0, total, MAX_RUN):
             listing = listed(layout, [region], range(start, min(total, start + MAX_RUN)))
@@ -100,13 +100,13 @@ class CompiledLoop:
             program = consumer.code, consumer.operand, places_of(layout, listing, consumer.axes)
             while number < len(run.outcomes):
                 stop = min(len(run.outcomes), number + self._chunks_per_call)
-                wanted = run, self._encoding, number, stop
-                if (number := read_loop().read_and_run(*wanted, *buffers, *program)) < stop:
-                    (own,) = self._regions_of(listing, [number])
+                arguments = run, self._encoding, number, stop
+                if (number := read_loop().read_and_run(*arguments, *buffers, *program)) < stop:
+                    (in_array,) = self._regions_of(listing, [number])
                     starts = listing.corners[number].tolist()
-                    box = tuple(range(at, at + len(span)) for at, span in zip(starts, own))
+                    box = tuple(range(at, at + len(span)) for at, span in zip(starts, in_array))
                     if run.outcomes[number] == chunks.DECLINED:
-                        yield box, self._array.read(own, self._meter)
+                        yield box, self._array.read(in_array, self._meter)
                     else:
                         yield box, layout.blank(grid.shape_of(box))
                     number += 1
@@ -143,8 +143,8 @@ class CompiledLoop:
             flat = buffer[: prod(shape) * layout.dtype.itemsize].view(layout.dtype)
             block = layout.codec.shaped_as(flat, shape)
             if placed < block.nbytes:
-                own = Listing(*(rows[first:stop] for rows in listing))
-                block = self._completed(block, own, run.outcomes[first:stop])
+                part = Listing(*(rows[first:stop] for rows in listing))
+                block = self._completed(block, part, run.outcomes[first:stop])
             yield block
         self._account_for(listing, run)
 
@@ -155,7 +155,7 @@ class CompiledLoop:
         rest = outcomes != chunks.DECODED
         regions, corners = self._regions_of(listing, rest), listing.corners[rest].tolist()
         for region, corner, outcome in zip(regions, corners, outcomes[rest].tolist()):
-            block[tuple([slice(at, at + len(own)) for at, own in zip(corner, region)])] = (
+            block[tuple([slice(at, at + len(span)) for at, span in zip(corner, region)])] = (
                 self._array.read(region, self._meter)
                 if outcome == chunks.DECLINED
                 else self._layout.fill.reshape(())
@@ -173,14 +173,16 @@ class CompiledLoop:
         class_ends: HostArray | None = None,
         window: Window | None = None,
     ) -> tuple[int, int]:
-        """The next chunk's number, and the bytes that were decoded."""
-        wanted = run, self._encoding, numbers.start, numbers.stop, self._stored, self._shuffled
-        return read_loop().read_chunks(*wanted, pack, lanes, class_ends, window, out, self._totals)
+        """Read these chunks, and return the next one's number and the bytes that were decoded."""
+        arguments = run, self._encoding, numbers.start, numbers.stop, self._stored, self._shuffled
+        return read_loop().read_chunks(
+            *arguments, pack, lanes, class_ends, window, out, self._totals
+        )
 
     def _regions_of(self, listing: Listing, chosen: HostArray | list[int]) -> list[Region]:
         starts = listing.numbers[chosen] * self._layout.chunk_shape
         ends = (listing.bounds[chosen] + starts[..., None]).tolist()
-        return [tuple([range(*pair) for pair in own]) for own in ends]
+        return [tuple([range(*pair) for pair in pairs]) for pairs in ends]
 
     def _account_for(self, listing: Listing, run: ChunkRun) -> None:
         loop, meter, totals = read_loop(), self._meter, self._totals.tolist()
@@ -198,7 +200,7 @@ class CompiledLoop:
             self._refuse_broken_links(listing.numbers[run.outcomes == chunks.MISSING])
 
     def _refuse_broken_links(self, missing: HostArray) -> None:
-        """Asking about a folder raises if it is behind one."""
+        """Raise if the folder of any missing chunk is behind a broken link."""
         for above in {*map(tuple, missing[:, :-1].tolist())}:
             assert isinstance(self._array.location, LocalBackend)
             self._array.location.lacks(self._layout.key_of((*above, 0)).rpartition("/")[0])
@@ -209,7 +211,7 @@ def _is_absent(outcomes: HostArray) -> HostArray:
 
 
 def encoding_for(array: StoredArray, region: Region) -> Encoding | None:
-    """None unless the loop can read this region."""
+    """Return what the loop needs to decode the chunks, or None if it cannot read this region."""
     layout, codec = array.layout, array.layout.codec
     has_the_calls = sys.platform in ("linux", "darwin") and sys.maxsize > 1 << 32
     is_local = isinstance(array.location, LocalBackend | FileSpans)

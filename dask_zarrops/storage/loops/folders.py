@@ -31,7 +31,7 @@ def stretches(array: StoredArray, region: Region) -> Iterator[Stretch]:
 def _within(
     array: StoredArray, location: LocalBackend, region: Region, box: Region, above: tuple[int, ...]
 ) -> Iterator[Stretch]:
-    """For the box in the folder of these leading numbers. Neighbours that are alike are joined."""
+    """Yield the stretches of the box in the folder of these leading numbers, joining like neighbours."""
     layout, axis = array.layout, len(above)
     folder = "/".join(str(layout.key_template).split("/")[: axis - len(region)]) % above
     if location.lacks(folder):
@@ -52,11 +52,13 @@ def _within(
         for cells in grid.walk(region[axis : axis + 1], layout.object_shape[axis : axis + 1])
     )
     for is_absent, alike in groupby(
-        children, lambda own: own[0].is_absent if len(own) == 1 else None
+        children, lambda child: child[0].is_absent if len(child) == 1 else None
     ):
-        found = [stretch for own in alike for stretch in own]
+        joined = [stretch for child in alike for stretch in child]
         if is_absent is not None:
-            found = [
-                Stretch(along(range(found[0].box[axis].start, found[-1].box[axis].stop)), is_absent)
+            joined = [
+                Stretch(
+                    along(range(joined[0].box[axis].start, joined[-1].box[axis].stop)), is_absent
+                )
             ]
-        yield from found
+        yield from joined

@@ -33,7 +33,7 @@ def packs(
     backend: Backend,
     table: LanedCounts | None = None,
 ) -> Iterator[tuple[int, HostArray]]:
-    """How many values, and those values flat. All the absent ones come last, as one value.
+    """Yield counts, each with that many values, flat. The absent ones come last, as one value.
 
     The compiled loop counts what it decodes straight into ``table``, and leaves that out here.
     """
@@ -42,16 +42,18 @@ def packs(
         yield from ((slab.size, slab.reshape(-1)) for _, slab in array.slabs(region, meter))
         return
     stored, absent = _stored_boxes(array, region, meter)
-    found: Iterator[Pack]
+    all_packs: Iterator[Pack]
     if encoding := encoding_for(array, region) if backend.is_compiled else None:
         pack_bytes = python.PACK_BYTES * (1 if table else _PACKS_FOR_PYTHON)
         loop = CompiledLoop(array, encoding, meter, pack_bytes)
-        found = chain.from_iterable(loop.packs(grid.part_of(region, box), table) for box in stored)
+        all_packs = chain.from_iterable(
+            loop.packs(grid.part_of(region, box), table) for box in stored
+        )
     else:
-        found = python_packs(array, region, stored, tile_shape, meter)
+        all_packs = python_packs(array, region, stored, tile_shape, meter)
     # Python's loop checks the metadata itself, but knows nothing of missing folders.
     needs_check = bool(encoding or absent)
-    for size, values in found:
+    for size, values in all_packs:
         if values is None:
             absent += size
         else:
@@ -101,18 +103,18 @@ def chunks_in(
     is_compiled = backend.is_compiled and encoding_for(array, region)
     if array is not planned and is_compiled:
         tile_shape = grid.grown(array.layout.chunk_shape, array.shape, array.dtype, _JOINED_BYTES)
-    found = list(stretches(array, region))
-    boxes = (box for box, is_absent in found if not is_absent)
+    all_stretches = list(stretches(array, region))
+    boxes = (box for box, is_absent in all_stretches if not is_absent)
     tiles = (tile for box in boxes for tile in grid.walk_box(region, box, tile_shape))
     if is_compiled:
-        given, wanted = tee(map(grid.box_of, tiles))
-        regions = (grid.part_of(region, box) for box in wanted)
-        yield from zip(given, _compiled_blocks(array, regions, meter), strict=True)
+        to_yield, to_read = tee(map(grid.box_of, tiles))
+        regions = (grid.part_of(region, box) for box in to_read)
+        yield from zip(to_yield, _compiled_blocks(array, regions, meter), strict=True)
     else:
         decoded = array.buffer()
         for key, cells, data in array.pieces(region, tiles, meter, reuses=True):
             yield grid.box_of(cells), array.values_of(key, cells, data, decoded, meter)
-    if absent := [box for box, is_absent in found if is_absent]:
+    if absent := [box for box, is_absent in all_stretches if is_absent]:
         array.check_present()
     for box in absent:
         meter["skipped-chunks"] += _chunk_count(array, region, box)
@@ -127,8 +129,8 @@ def consumed(
     What is absent or unusual is yielded instead, with its box. All of it goes in rising order along
     every axis.
     """
-    wanted, array = native(array.dtype), array.opened()
-    is_suited = array.dtype == wanted and array.layout.chunk_bytes >= _MIN_CONSUMED_BYTES
+    native_dtype, array = native(array.dtype), array.opened()
+    is_suited = array.dtype == native_dtype and array.layout.chunk_bytes >= _MIN_CONSUMED_BYTES
     if not is_suited or isinstance(array, ForeignArray):
         return None
     encoding = encoding_for(array, region)
@@ -158,7 +160,7 @@ def may_be_compiled(array: StoredArray, region: Region) -> bool:
 
 
 def _opened(array: StoredArray, tile_shape: Shape) -> tuple[StoredArray, Shape]:
-    """An array whose layout the plan did not know has other tiles than the plan's."""
+    """Return the array as a task reads it, with new tiles if the plan did not know its layout."""
     opened = array.opened()
     return opened, tile_shape if opened is array else opened.tile_shape(WHOLE_SHARD_BYTES)
 
@@ -176,5 +178,5 @@ def _stored_boxes(array: StoredArray, region: Region, meter: Meter) -> tuple[lis
 
 
 def _chunk_count(array: StoredArray, region: Region, box: Region) -> int:
-    """An absent shard counts once, as where it is asked for."""
+    """Count the objects in a box. An absent shard counts once, as where it is asked for."""
     return grid.cell_total(grid.part_of(region, box), array.layout.object_shape)

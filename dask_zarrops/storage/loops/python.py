@@ -25,7 +25,7 @@ class Pack(NamedTuple):
 def python_packs(
     array: StoredArray, region: Region, boxes: Iterable[Region], tile_shape: Shape, meter: Meter
 ) -> Iterator[Pack]:
-    """Small chunks are decoded side by side."""
+    """Yield the values in some boxes of a region, with small chunks decoded side by side."""
     layout, size = array.layout, array.layout.codec.size
     pack = np.empty(max(1, PACK_BYTES // layout.chunk_bytes) * size, layout.dtype)
     decoded = np.empty(size, layout.dtype)
@@ -45,4 +45,4 @@ def python_packs(
         if used + size > pack.size:
             yield Pack(used, pack[:used])
             used = 0
-    yield from (own for own in (Pack(used, pack[:used]), Pack(absent, None)) if own.size)
+    yield from (last for last in (Pack(used, pack[:used]), Pack(absent, None)) if last.size)

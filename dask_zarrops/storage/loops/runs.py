@@ -30,9 +30,12 @@ class Listing(NamedTuple):
 
 
 def listed(layout: Layout, regions: Sequence[Region], which: range) -> Listing:
-    """Of the chunks of each region in turn, those numbered ``which``. A shard's come together."""
+    """List the chunks of each region in turn, and keep those numbered ``which``.
+
+    A shard's come together.
+    """
     lengths = np.array(layout.chunk_shape)
-    ends = np.array([[(own[0], own[-1] + 1) for own in region] for region in regions])
+    ends = np.array([[(span[0], span[-1] + 1) for span in region] for region in regions])
     firsts = ends[..., 0] // lengths
     counts = (ends[..., 1] - 1) // lengths + 1 - firsts
     totals, rest = counts.prod(axis=1), np.arange(which.start, which.stop)
@@ -101,13 +104,15 @@ def run_for(array: StoredArray, listing: Listing, meter: Meter) -> ChunkRun:
 def _index_entries(
     array: StoredArray, shards: HostArray, rows: list[HostArray], slots: HostArray, meter: Meter
 ) -> HostArray:
-    """The entries of a damaged index get no length, and so the loop declines them."""
+    """Return each chunk's offset and length. A damaged index gives no length, so the loop declines."""
     sharding, entries = array.layout.sharding, np.zeros((len(slots), 2), np.uint64)
     assert sharding
     keys = (array.layout.key_of(tuple(shard)) for shard in shards.tolist())
-    for data, own in array.fetch(zip(map(sharding.index_request, keys), rows), meter):
+    for data, in_shard in array.fetch(zip(map(sharding.index_request, keys), rows), meter):
         try:
-            entries[own] = EMPTY if data is None else sharding.read_index(data)[*slots[own].T]
+            entries[in_shard] = (
+                EMPTY if data is None else sharding.read_index(data)[*slots[in_shard].T]
+            )
         except ValueError:
-            entries[own] = 0
+            entries[in_shard] = 0
     return entries

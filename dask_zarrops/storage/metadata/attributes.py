@@ -12,7 +12,10 @@ from dask_zarrops.storage.metadata.nodes import Document
 def as_json(
     attributes: Mapping[Any, Any], hidden: Collection[str] = (), strict: bool = False
 ) -> tuple[Document, list[str]]:
-    """And what could not be kept. With ``strict``, NaN and the infinities become text."""
+    """Return the attributes that JSON can hold, and a message for each of the others.
+
+    With ``strict``, NaN and the infinities become text.
+    """
     kept, lost = {}, []
     for name in attributes:
         if name in hidden:
@@ -29,7 +32,7 @@ def as_json(
 
 
 def _text(value: Any) -> str:
-    """Raises if it is not UTF-8, which h5py hands over as bytes or as surrogates."""
+    """Return a string as text. Raises if it is not UTF-8, which h5py gives as bytes or surrogates."""
     if not isinstance(value, bytes | str):
         raise TypeError(type(value))
     return (value if isinstance(value, bytes) else value.encode(errors="surrogateescape")).decode()

@@ -26,7 +26,7 @@ _NAMES = (FILL, "missing_value", "scale_factor", "add_offset", "_Unsigned")
 
 
 def packing_in(attributes: Mapping[str, Any]) -> Packing:
-    """netCDF stores a single number as an array of one, and h5py gives its text as bytes."""
+    """Return the packing among some attributes, with arrays of one as numbers and bytes as text."""
     packing = {}
     for name in _NAMES:
         value = attributes.get(name)
@@ -76,11 +76,11 @@ def scaling_in(packing: Packing) -> Packing:
 
 def lost_precisions(packing: Packing) -> list[str]:
     """A message if xarray unpacks in a narrow type, which it learns from the attributes' own."""
-    given = (np.asarray(packing.get(name, 0.0)).dtype for name in ("scale_factor", "add_offset"))
+    dtypes = (np.asarray(packing.get(name, 0.0)).dtype for name in ("scale_factor", "add_offset"))
     return [
         f"the {dtype} type of its scale and offset, which JSON cannot hold; xarray unpacks the "
         "copy in 64 bits, so values may differ by rounding"
-        for dtype in {dtype for dtype in given if dtype.kind in "iuf" and dtype.itemsize < 8}
+        for dtype in {dtype for dtype in dtypes if dtype.kind in "iuf" and dtype.itemsize < 8}
     ]
 
 

@@ -46,9 +46,9 @@ def refresh_above(changed: Location) -> None:
 
     between: dict[str, Node] = {}
     for group, node, path, name in _groups_above(changed):
-        between = {_joined(name, inner): found for inner, found in between.items()}
+        between = {_joined(name, inner): member for inner, member in between.items()}
         if is_consolidated(group, node):
-            nodes = {_joined(path, inner): found for inner, found in own_nodes().items()}
+            nodes = {_joined(path, inner): member for inner, member in own_nodes().items()}
             _replace_entries(group, node.zarr_format, path, nodes, between)
         between[""] = node
 
@@ -60,7 +60,7 @@ def group_above(location: Location) -> tuple[Location, Node] | None:
 
 
 def _groups_above(location: Location) -> Iterator[tuple[Location, Node, str, str]]:
-    """Nearest first, each with its metadata, the location's path in it, and its first step."""
+    """Yield each group above, nearest first, with its metadata, the path from it and its first step."""
     path = ""
     while above := location.parent():
         location, name = above
@@ -110,7 +110,7 @@ def _entries(nodes: dict[str, Node], zarr_format: int) -> dict[str, Document]:
 
 
 def _by_group(entries: dict[str, Document]) -> dict[str, Document]:
-    """zarr 3.1 opens a group only if the members of each group within it are listed together."""
+    """Sort the entries so that each group's members are together, which zarr 3.1 needs."""
     paths = sorted(entries, key=lambda path: (path.count("/"), path.rpartition("/")[0]))
     return {path: entries[path] for path in paths}
 

@@ -14,7 +14,7 @@ _IMPLIED = {"bytes", "vlen-utf8", "vlen-bytes", "transpose"}
 
 
 def array_like(node: Node, changes: dict[str, Any]) -> tuple[Node, list[str]]:
-    """``changes`` are arguments of ``zarr.create_array``. Also gives what could not be kept."""
+    """Return the metadata with ``changes``, as for ``zarr.create_array``, and what it could not keep."""
     zarr_format = changes.get("zarr_format", node.zarr_format)
     if zarr_format == node.zarr_format and changes.keys() <= {"zarr_format"}:
         return node, []

@@ -40,6 +40,8 @@ class NodeKeys(NamedTuple):
 
 
 class KeySpace:
+    """The keys that some arrays and groups can have."""
+
     def __init__(self, nodes: Iterable[NodeKeys] = (), any_chunk: bool = False) -> None:
         """With ``any_chunk``, whatever is named like a chunk or like metadata belongs too."""
         self.nodes, self.any_chunk = list(dict.fromkeys(nodes)), any_chunk
@@ -53,7 +55,7 @@ class KeySpace:
 
     @classmethod
     def stored_at(cls, location: Location) -> "KeySpace":
-        """Where some metadata is damaged, only the root's metadata keys belong."""
+        """Return the keys of what is stored here; only the root's metadata keys if any is damaged."""
         with suppress(SourceError):
             if (root := read_node(location)) is None:
                 return cls()
@@ -67,7 +69,7 @@ class KeySpace:
         return KeySpace([*self.nodes, *other.nodes], self.any_chunk or other.any_chunk)
 
     def owns(self, key: str) -> bool:
-        """A key that ends in a slash is a link to a folder."""
+        """Whether a key is one of these. One that ends in a slash is a link to a folder."""
         is_link, steps = key.endswith("/"), key.rstrip("/").split("/")
         if is_link and key[:-1] in self._by_path:
             return True

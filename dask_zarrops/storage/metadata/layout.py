@@ -24,7 +24,10 @@ class IrregularGridError(SourceError):
 
 
 class Layout:
-    """An *object* is what one key holds: a shard, or a chunk of an array without shards."""
+    """An array's grid, codecs and fill value.
+
+    An *object* is what one key holds: a shard, or a chunk of an array without shards.
+    """
 
     def __init__(self, text: str) -> None:
         self._text = text

@@ -28,10 +28,10 @@ def listed_node(location: Location) -> Node | None:
     return None
 
 
-def listed_only(group: Location, found: Mapping[str, Node]) -> dict[str, Node]:
+def listed_only(group: Location, known: Mapping[str, Node]) -> dict[str, Node]:
     """Return the members that a group lists, besides those that were found by their own metadata."""
     listed = listed_in(group)
-    others = (path for path in listed if path not in found)
+    others = (path for path in listed if path not in known)
     return {path: listed[path] for path in others if not _is_deleted(group, path, listed)}
 
 

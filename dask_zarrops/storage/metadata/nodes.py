@@ -15,7 +15,7 @@ from dask_zarrops.storage.backends.location import Location, Readable, Request, 
 Document: TypeAlias = dict[str, Any]
 
 MAX_DEPTH = 64
-"""Of groups within groups."""
+"""How deep groups may lie within groups."""
 _MAX_AXES = 64
 
 
@@ -71,11 +71,13 @@ def with_attributes(node: Node, attributes: Document) -> Node:
 def read_node(location: Location) -> Node | None:
     for keys in (["zarr.json"], [".zarray", ".zgroup", ".zattrs"]):
         answers = location.fetch((Request(key), key) for key in keys)
-        found = {k: _metadata(location, k, bytes(data)) for data, k in answers if data is not None}
-        if "zarr.json" in found:
-            return Node(found["zarr.json"], found["zarr.json"].get("node_type") != "group")
-        for marker in found.keys() & {".zarray"} or found.keys() & {".zgroup"}:
-            document = {**found[marker], "attributes": found.get(".zattrs", {})}
+        documents = {
+            k: _metadata(location, k, bytes(data)) for data, k in answers if data is not None
+        }
+        if "zarr.json" in documents:
+            return Node(documents["zarr.json"], documents["zarr.json"].get("node_type") != "group")
+        for marker in documents.keys() & {".zarray"} or documents.keys() & {".zgroup"}:
+            document = {**documents[marker], "attributes": documents.get(".zattrs", {})}
             return Node(document, marker == ".zarray")
     return None
 

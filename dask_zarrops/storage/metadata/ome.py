@@ -24,13 +24,13 @@ class Image:
 
 
 def ome_in(attributes: Document) -> Document:
-    """From version 0.5 everything is under one key."""
+    """Return a group's OME-Zarr attributes, which from version 0.5 are under one key."""
     ome = attributes.get("ome", attributes)
     return ome if isinstance(ome, dict) else {}
 
 
 def image_in(attributes: Document, label: str, number: int = 0) -> Image | None:
-    """A group may list several pyramids, of which readers take the first."""
+    """Return the image that a group holds, if any. Of several pyramids, readers take the first."""
     ome = ome_in(attributes)
     if "multiscales" not in ome:
         return None
@@ -56,7 +56,7 @@ def image_in(attributes: Document, label: str, number: int = 0) -> Image | None:
 
 
 def _axes_of(pyramid: Document) -> list[Any]:
-    """Version 0.6 has them in the coordinate system that the levels are mapped to."""
+    """Return a pyramid's axes. Version 0.6 has them in the system that the levels are mapped to."""
     if "coordinateSystems" not in pyramid:
         return list(pyramid.get("axes", []))
     output = pyramid["datasets"][0]["coordinateTransformations"][0]["output"]
