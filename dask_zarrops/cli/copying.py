@@ -29,8 +29,9 @@ def run_copy(
     arguments = {name: value for name, value in options.items() if value is not None}
     with scheduled(scheduler), watched("copying", 0, profile) as measured:
         copy(source, target, where=masks or None, storage_options=storage_options, **arguments)
+    done = "Copied and verified" if options["verify"] else "Copied"
     click.echo(
-        f"Copied{' and verified' * options['verify']}: {measured.chunks['written']:,} chunks, "
+        f"{done}: {measured.chunks['written']:,} chunks, "
         f"{format_bytes(measured.bytes['written'])} stored, in {measured.wall_seconds:.1f} s"
     )
 

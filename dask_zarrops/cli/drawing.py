@@ -44,7 +44,7 @@ def bars(counts: HostArray, edges: HostArray, of_integers: bool = False) -> str:
         f"{line}  {_bar(width * length / lengths.max())}".rstrip()
         for line, length in zip(lines, lengths)
     )
-    return "\n".join([header + "  (log scale)" * bool(logarithmic), *drawn])
+    return "\n".join([f"{header}  (log scale)" if logarithmic else header, *drawn])
 
 
 def _bar(cells: float) -> str:
@@ -61,11 +61,10 @@ def histograms_of(summary: Summary, histogram: PlottableHistogram) -> list[tuple
 
 def all_bars(summary: Summary) -> str:
     drawn = drawn_histogram(summary)
-    histograms, titled = histograms_of(summary, drawn), np.ndim(summary.count) > 0
-    parts = [
-        f"{printable(label)}\n" * titled + bars(counts, drawn.edges, drawn is not summary.histogram)
-        for label, counts in histograms[:MAX_DRAWN]
-    ]
+    histograms, parts = histograms_of(summary, drawn), []
+    for label, counts in histograms[:MAX_DRAWN]:
+        title = f"{printable(label)}\n" if np.ndim(summary.count) else ""
+        parts.append(title + bars(counts, drawn.edges, of_integers=drawn is not summary.histogram))
     if len(histograms) > MAX_DRAWN:
         parts.append(
             f"... and {len(histograms) - MAX_DRAWN:,} more; --json and --output have them all"

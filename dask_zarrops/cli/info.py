@@ -18,7 +18,7 @@ def describe(path: str, as_json: bool, storage: tuple[tuple[str, str], ...]) -> 
         arrays = [entry._asdict() for entry in entries]
         click.echo(json.dumps({"version": _JSON_VERSION, "kind": kind, "arrays": arrays}))
         return
-    count = f"{len(entries):,} array{'s' * (len(entries) != 1)}"
+    count = "1 array" if len(entries) == 1 else f"{len(entries):,} arrays"
     click.echo(f"{printable(path)}: {kind}, {count}")
     if entries:
         header = ["array", "shape", "dtype", "chunks", "codecs", "convention"]
@@ -26,9 +26,9 @@ def describe(path: str, as_json: bool, storage: tuple[tuple[str, str], ...]) -> 
 
 
 def _row(entry: Entry) -> list[str]:
-    chunks = _sizes(entry.chunks) + (
-        f" in shards of {_sizes(entry.shards)}" if entry.shards else ""
-    )
+    chunks = _sizes(entry.chunks)
+    if entry.shards:
+        chunks += f" in shards of {_sizes(entry.shards)}"
     lists = (", ".join(words) or "-" for words in (entry.codecs, entry.conventions))
     return [entry.path or ".", _sizes(entry.shape), entry.dtype, chunks, *lists]
 

@@ -94,8 +94,8 @@ def storage_options(pairs: tuple[tuple[str, str], ...]) -> dict[str, Any] | None
 
     Values stay text, as keys made of digits must, unless they are JSON booleans or objects.
     """
-    structured = ("true", "false", "{")
-    return {
-        k: json.loads(v) if v.startswith(structured) and (v[0] == "{" or v in structured) else v
-        for k, v in pairs
-    } or None
+    options = {}
+    for name, value in pairs:
+        is_json = value in ("true", "false") or value.startswith("{")
+        options[name] = json.loads(value) if is_json else value
+    return options or None

@@ -1,27 +1,25 @@
 """Listing the arrays of any source, from its metadata alone."""
 
 from collections.abc import Iterable, Mapping
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_zarrops.errors import SourceError, SourceNotFoundError
+from dask_zarrops.errors import SourceNotFoundError
 from dask_zarrops.frontends.combining import opened_raw
 from dask_zarrops.frontends.files import FileKind, file_at
 from dask_zarrops.frontends.opening import Options
 from dask_zarrops.kernels.blocks import Shape
 from dask_zarrops.storage.codecs.chains import Chain, chain_of, named, plain_name
 from dask_zarrops.storage.hdf5 import files, netcdf
+from dask_zarrops.storage.hierarchy import nodes_under
 from dask_zarrops.storage.metadata.cf import GDAL_MARK
-from dask_zarrops.storage.metadata.listed import listed_only
-from dask_zarrops.storage.metadata.nodes import Node, members
+from dask_zarrops.storage.metadata.nodes import Node
 from dask_zarrops.storage.metadata.ome import ome_in
 from dask_zarrops.storage.opening import find_node
 from dask_zarrops.storage.tiff import opened_tiff
 
 _OME_KINDS = {"image-label": "labels", "multiscales": "image", "well": "well", "plate": "plate"}
-_NOT_A_VARIABLE = b"This is a netCDF dimension but not a netCDF variable"
 
 
 class Entry(NamedTuple):
@@ -58,12 +56,7 @@ def inventory_of(source: str, storage_options: Options = None) -> Inventory:
 
 def _of_zarr(source: str, storage_options: Options) -> Inventory:
     root = find_node(source, storage_options)
-    nodes = {"": root.node}
-    if not root.node.is_array:
-        nodes |= members(root.location)
-        nodes |= listed_only(root.location, nodes)
-        if len(nodes) == 1 and root.node.marker not in root.location.names():
-            raise SourceError(f"{root.location.label} cannot be listed; name one of its arrays")
+    nodes, _ = nodes_under(root)
     entries = [
         _zarr_entry(path, node, nodes.get(path.rpartition("/")[0], node))
         for path, node in sorted(nodes.items())
@@ -123,28 +116,21 @@ def _packing(attributes: Iterable[str]) -> tuple[str, ...]:
 
 
 def _of_hdf5(path: str) -> Inventory:
-    datasets: dict[str, Any] = {}
     with files.open_file(path) as file:
-        is_netcdf, dataset_type = netcdf.is_netcdf(file, path), import_module("h5py").Dataset
-        file.visititems(datasets.__setitem__)
+        is_netcdf = netcdf.is_netcdf(file, path)
+        conventions = ("netCDF",) if is_netcdf else ()
         entries = [
             Entry(
-                files.netcdf_name(str(name)),
-                item.shape or (),
-                str(item.dtype),
-                item.chunks,
-                tuple(step.label for step in files.filters_of(item)),
-                ("netCDF",) * is_netcdf + _packing(item.attrs),
+                name,
+                dataset.shape or (),
+                str(dataset.dtype),
+                dataset.chunks,
+                tuple(step.label for step in files.filters_of(dataset)),
+                conventions + _packing(dataset.attrs),
             )
-            for name, item in datasets.items()
-            if isinstance(item, dataset_type) and not _is_bare_dimension(item)
+            for name, dataset in files.datasets_in(file).items()
         ]
     return Inventory("netCDF-4" if is_netcdf else "HDF5", entries)
-
-
-def _is_bare_dimension(dataset: Any) -> bool:
-    name = dataset.attrs.get("NAME")
-    return isinstance(name, bytes) and name.startswith(_NOT_A_VARIABLE)
 
 
 def _of_netcdf_3(path: str) -> Inventory:
@@ -166,11 +152,8 @@ def _of_netcdf_3(path: str) -> Inventory:
 def _of_tiff(path: str) -> Inventory:
     """List each image by its number. Only the first can be a source."""
     with opened_tiff(path) as file:
-        conventions = (
-            ("OME-TIFF",) * file.is_ome
-            + ("ImageJ",) * file.is_imagej
-            + ("GeoTIFF",) * file.is_geotiff
-        )
+        kinds = {"OME-TIFF": file.is_ome, "ImageJ": file.is_imagej, "GeoTIFF": file.is_geotiff}
+        conventions = tuple(kind for kind, applies in kinds.items() if applies)
         entries = []
         for number, series in enumerate(file.series):
             page = series.keyframe

@@ -32,7 +32,7 @@ from dask_zarrops.storage.hdf5.files import check_sources, is_h5py_object, load_
 from dask_zarrops.storage.hierarchy import Hierarchy
 from dask_zarrops.storage.metadata.cf import missing_values_in, packing_in
 from dask_zarrops.storage.metadata.layout import IrregularGridError
-from dask_zarrops.storage.metadata.ome import Image
+from dask_zarrops.storage.metadata.nodes import array_over
 from dask_zarrops.storage.metadata.packed import Packed
 from dask_zarrops.storage.opening import Found, find_array, find_node
 
@@ -250,22 +250,19 @@ def open_source(
     With ``to_write``, an OME-Zarr image is refused, since only one level would be written.
     """
     if isinstance(x, Found):
-        return _in_zarr(x.location.label, x, settings, storage_options)
+        return _in_zarr(x, x, settings)
     if in_file := file_hierarchy(x, settings, must_be_array=True):
         return _in_file(in_file, settings)
     if isinstance(x, zarr.Array | zarr.Group) or is_place(x):
         located = (find_node if to_write else find_array)(x, storage_options)
-        return _in_zarr(x, located, settings, storage_options)
+        return _in_zarr(x, located, settings)
     if xarray := sys.modules.get("xarray"):
         if isinstance(x, xarray.DataArray | xarray.Variable):
             # An array that xarray has not loaded would be read whole by asking for its data.
             lazy = x.chunks is None and not getattr(x, "variable", x)._in_memory
             data = (x.chunk("auto") if lazy else x).data
-            source, labels = (
-                open_source(data, settings, None, to_write),
-                dict(getattr(x, "indexes", {})),
-            )
-            return replace(source, names=tuple(x.dims), labels=labels)
+            source = open_source(data, settings, to_write=to_write)
+            return replace(source, names=tuple(x.dims), labels=dict(getattr(x, "indexes", {})))
         if isinstance(x, xarray.Dataset):
             one = f"pass one variable of the Dataset: {', '.join(map(str, x.data_vars))}"
             whole = "to write a Dataset, use zo.copy(ds, path); or "
@@ -280,19 +277,16 @@ def open_source(
         if hasattr(x, "todense"):
             return Opened(settings, array=asanyarray(x))
         x = np.asanyarray(x)  # A netCDF4 variable gives a masked array.
-    block_bytes = (
-        settings.batch_bytes // 8
-        if to_write
-        else settings.batch_bytes * (32 if on_device(x) else 1)
-    )
+    block_bytes = settings.batch_bytes
+    if to_write:
+        block_bytes //= 8
+    elif on_device(x):
+        block_bytes *= 32
     return Opened(settings, array=resident_array(x, block_bytes), is_resident=True)
 
 
-def _in_zarr(x: Any, located: Found, settings: Settings, storage_options: Options) -> Opened:
-    source, packing = (
-        _stored(x, located, settings, storage_options),
-        Packed.at(located.location, located.node),
-    )
+def _in_zarr(x: Any, located: Found, settings: Settings) -> Opened:
+    source, packing = _stored(x, located, settings), Packed.at(located.location, located.node)
     return replace(
         source, attributes=located.node.attributes, packing=packing if packing.attributes else None
     )
@@ -330,23 +324,21 @@ def _traced(array: Array, settings: Settings) -> Opened:
     return Opened(settings, lineage.view, array)
 
 
-def _stored(x: Any, located: Found, settings: Settings, storage_options: Options) -> Opened:
+def _stored(x: Any, located: Found, settings: Settings) -> Opened:
     try:
         stored = located.stored()
         source = Opened(
             settings, ArrayView.of(stored), stored=stored, names=located.dimension_names
         )
     except IrregularGridError:
-        array: Any = (  # Only zarr 3.2 and later have such grids, and read_chunk_sizes.
-            x
-            if isinstance(x, zarr.Array)
-            else zarr.open_array(x, mode="r", storage_options=storage_options)
-        )
+        array: Any = x  # Only zarr 3.2 and later have such grids, and read_chunk_sizes.
+        if not isinstance(array, zarr.Array):
+            array = array_over(located.node.document, located.location.store_path())
         blocks = sliced_array(
             array, f"zarr-read-{tokenize(array)}", array.read_chunk_sizes, array.dtype
         )
         return Opened(settings, array=blocks, names=located.dimension_names)
-    image: Image | None = located.image
+    image = located.image
     if image is None or image.channel_axis is None or image.channel_axis >= len(source.shape):
         return source
     if source.shape[image.channel_axis] > _MAX_CHANNELS:
@@ -360,8 +352,6 @@ def _stored(x: Any, located: Found, settings: Settings, storage_options: Options
 def _as_slice(entry: range | int) -> Any:
     if not isinstance(entry, range):
         return entry
-    return (
-        slice(entry.start, entry.stop if entry.stop >= 0 else None, entry.step)
-        if entry
-        else slice(0)
-    )
+    if not entry:
+        return slice(0)
+    return slice(entry.start, entry.stop if entry.stop >= 0 else None, entry.step)

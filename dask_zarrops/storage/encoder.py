@@ -5,9 +5,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-
-from dask_zarrops.kernels.blocks import Block, HostArray, namespace, to_host
+from dask_zarrops.kernels.blocks import Block, namespace, to_host
 from dask_zarrops.kernels.cuda.residency import beside
 from dask_zarrops.kernels.fill import is_fill
 from dask_zarrops.metrics import Meter
@@ -91,15 +89,10 @@ class ObjectWriter:
         if empty:
             self._meter["skipped-chunks"] += 1
             return None
-        data = self._layout.codec.encode(self._padded(values))
+        chunk = to_host(values)
+        if chunk.shape != self._layout.chunk_shape:
+            chunk = self._layout.padded(chunk)
+        data = self._layout.codec.encode(chunk)
         self._meter["encode"] += perf_counter() - checked
         self._meter["written-chunks"] += 1
         return data
-
-    def _padded(self, values: Block) -> HostArray:
-        values = to_host(values)
-        if values.shape == self._layout.chunk_shape:
-            return values
-        chunk = np.array(self._layout.blank(self._layout.chunk_shape), order="C")
-        chunk[tuple(slice(length) for length in values.shape)] = values
-        return chunk

@@ -88,12 +88,9 @@ class Foreign(Readable):
             yield None if request is None else self._chunk(request.key), tag
 
     def _chunk(self, key: str) -> Bytes:
-        region = self.layout.object_region(
-            tuple(map(int, key.split(".")))[: len(self.layout.shape)]
-        )
-        chunk = np.zeros(self.layout.chunk_shape, self.layout.dtype)
-        chunk[tuple(slice(len(span)) for span in region)] = self.values_in(region)
-        return self.layout.codec.encode(chunk)
+        numbers = tuple(map(int, key.split(".")))[: len(self.layout.shape)]
+        values = self.values_in(self.layout.object_region(numbers))
+        return self.layout.codec.encode(self.layout.padded(values))
 
 
 @dataclass(frozen=True, eq=False)

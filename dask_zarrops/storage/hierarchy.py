@@ -43,16 +43,23 @@ class Hierarchy:
     """The dask arrays that have the values of a Dataset. Its ``arrays`` give only their layouts."""
 
 
+def nodes_under(root: Found) -> tuple[dict[str, Node], set[str]]:
+    """Return the root and all beneath it by path, and the paths that are only in consolidated metadata."""
+    nodes = {"": root.node}
+    if root.node.is_array:
+        return nodes, set()
+    nodes |= members(root.location)
+    if bare := listed_only(root.location, nodes):
+        nodes = dict(sorted((nodes | bare).items()))
+    if len(nodes) == 1 and root.node.marker not in root.location.names():
+        raise SourceError(f"{root.location.label} cannot be listed; name its arrays one by one")
+    return nodes, set(bare)
+
+
 def zarr_hierarchy(root: Found) -> Hierarchy:
     hierarchy = Hierarchy(Container.ZARR, root.node.zarr_format)
-    nodes, bare = {"": root.node}, {}
-    if not root.node.is_array:
-        nodes |= members(root.location)
-        bare = listed_only(root.location, nodes)
-        nodes = dict(sorted((nodes | bare).items())) if bare else nodes
-        hierarchy.is_consolidated = is_consolidated(root.location, root.node)
-        if len(nodes) == 1 and root.node.marker not in root.location.names():
-            raise SourceError(f"{root.location.label} cannot be listed; copy its arrays one by one")
+    nodes, bare = nodes_under(root)
+    hierarchy.is_consolidated = not root.node.is_array and is_consolidated(root.location, root.node)
     for path, node in nodes.items():
         if node.is_array:
             location = root.location.child(path) if path else root.location

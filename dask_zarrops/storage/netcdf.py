@@ -32,9 +32,11 @@ def describe_variable(
     attributes = _attributes(hierarchy, variable.name, variable.attributes, (FILL, "missing_value"))
     if markers := _finite_markers(packing.get("missing_value", [])):
         attributes |= as_json({"missing_value": markers if len(markers) > 1 else markers[0]})[0]
-    if np.asarray(markers := packing.get("missing_value", 0)).dtype.kind == "f":
-        lost = [f"{variable.name}: its missing_value of infinity, which JSON cannot hold"]
-        hierarchy.not_carried += lost if np.isinf(markers).any() else []
+    missing = np.asarray(packing.get("missing_value", 0))
+    if missing.dtype.kind == "f" and np.isinf(missing).any():
+        hierarchy.not_carried.append(
+            f"{variable.name}: its missing_value of infinity, which JSON cannot hold"
+        )
     attributes["_ARRAY_DIMENSIONS"] = list(variable.dimensions)
     hierarchy.nodes[path] = Node({**document, "attributes": attributes}, True)
 

@@ -133,6 +133,13 @@ class Location(Readable):
     def parent(self) -> "tuple[Location, str] | None":
         """The location above, along the path as it was given, and this one's name in it."""
 
+    def ancestors(self) -> "Iterator[tuple[Location, str]]":
+        """Yield each location above, nearest first, with this one's path in it."""
+        location, path = self, ""
+        while above := location.parent():
+            location, path = above[0], f"{above[1]}/{path}".strip("/")
+            yield location, path
+
     @abstractmethod
     def locked(self) -> AbstractContextManager[object]:
         """Keep out others who ask for the same, as far as there is a lock that they share."""

@@ -54,7 +54,8 @@ def max_encoded_bytes(chain: Chain, shape: tuple[int, ...], itemsize: int) -> in
     if any(name.startswith("vlen-") for name in names):
         return _MAX_STRING_BYTES
     widens = names - COMPRESSORS - _CHECKS_AND_SHUFFLES - {"bytes", "transpose"}
-    return _SLACK_BYTES + prod(shape) * (2 * itemsize + _MAX_BYTES_ADDED_TO_ELEMENT * bool(widens))
+    added_bytes = _MAX_BYTES_ADDED_TO_ELEMENT if widens else 0
+    return _SLACK_BYTES + prod(shape) * (2 * itemsize + added_bytes)
 
 
 def inner_length(chain: Chain) -> int:

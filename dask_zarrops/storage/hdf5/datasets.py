@@ -98,9 +98,7 @@ class DatasetChunks(Readable):
                 return data
         box = tuple(slice(at, at + size) for at, size in zip(corner, layout.chunk_shape))
         values = np.asarray(texts.decoded_dataset(dataset)[box])
-        chunk = np.array(layout.blank(layout.chunk_shape), order="C")
-        chunk[tuple(slice(length) for length in values.shape)] = values
-        return layout.codec.encode(chunk)
+        return layout.codec.encode(layout.padded(values))
 
 
 @dataclass(frozen=True, eq=False)

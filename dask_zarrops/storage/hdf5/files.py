@@ -12,6 +12,7 @@ from dask_zarrops.storage.hdf5.texts import UNDECODABLE
 
 _RENAMED = "_nc4_non_coord_"
 """Before the name of a netCDF variable that shares it with a dimension, but is not its coordinate."""
+_NOT_A_VARIABLE = b"This is a netCDF dimension but not a netCDF variable"
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
@@ -78,9 +79,20 @@ def stored_name(file: Any, name: str) -> str:
     return name if linked(file, renamed) is None else renamed
 
 
-def netcdf_name(name: str) -> str:
-    """The reverse of ``stored_name``."""
-    return name.replace(_RENAMED, "")
+def datasets_in(group: Any) -> dict[str, Any]:
+    """Return the datasets at any depth, under netCDF's names and without its bare dimensions."""
+    items: dict[str, Any] = {}
+    group.visititems(items.__setitem__)
+    return {
+        str(name).replace(_RENAMED, ""): item
+        for name, item in items.items()
+        if isinstance(item, import_module("h5py").Dataset) and not _is_bare_dimension(item)
+    }
+
+
+def _is_bare_dimension(dataset: Any) -> bool:
+    name = dataset.attrs.get("NAME")
+    return isinstance(name, bytes) and name.startswith(_NOT_A_VARIABLE)
 
 
 def filters_of(dataset: Any) -> list[Filter]:
@@ -177,5 +189,7 @@ def _source_file(name: str, virtual_file: str) -> str | None:
         os.path.dirname(os.path.realpath(virtual_file)),
     )
     relative = os.path.basename(name) if os.path.isabs(name) else name
-    tried = [name] * os.path.isabs(name) + [os.path.join(folder, relative) for folder in folders]
+    tried = [os.path.join(folder, relative) for folder in folders]
+    if os.path.isabs(name):
+        tried.insert(0, name)
     return next((path for path in tried if os.path.isfile(path) and is_hdf5(path)), None)

@@ -1,7 +1,6 @@
 """Finding what a path into an HDF5 or netCDF-4 file stands for."""
 
 from importlib import import_module
-from typing import Any
 
 from dask_zarrops.errors import SourceNotFoundError, ZarropsError
 from dask_zarrops.storage.hdf5 import files, members, netcdf
@@ -19,7 +18,7 @@ def hdf5_hierarchy(path: str, name: str, must_be_array: bool = False) -> Hierarc
             held = ", ".join(map(str, file))
             raise SourceNotFoundError(f"{path} has no {name[1:]!r}; it holds {held}")
         if must_be_array and not isinstance(root, import_module("h5py").Dataset):
-            raise not_an_array(path + name.rstrip("/"), _datasets_in(root))
+            raise not_an_array(path + name.rstrip("/"), list(files.datasets_in(root)))
         hierarchy = Hierarchy(Container.HDF5)
         if is_netcdf:
             try:
@@ -37,10 +36,3 @@ def hdf5_hierarchy(path: str, name: str, must_be_array: bool = False) -> Hierarc
         members.visit(hierarchy, HDF5Reference(path, name), "", root, set())
         members.name_dimensions(hierarchy, file)
     return hierarchy
-
-
-def _datasets_in(group: Any) -> list[str]:
-    names: list[str] = []
-    kind = import_module("h5py").Dataset
-    group.visititems(lambda name, item: names.append(str(name)) if isinstance(item, kind) else None)
-    return names

@@ -1,7 +1,7 @@
 """A missing folder proves that every chunk below it is absent."""
 
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import chain, groupby
 from typing import NamedTuple
 
 from dask_zarrops.storage import grid
@@ -45,20 +45,19 @@ def _within(
     def along(span: range) -> Region:
         return *box[:axis], span, *box[axis + 1 :]
 
-    children = (
-        list(
-            _within(array, location, region, along(*grid.box_of(cells)), (*above, cells[0].number))
-        )
-        for cells in grid.walk(region[axis : axis + 1], layout.object_shape[axis : axis + 1])
-    )
-    for is_absent, alike in groupby(
-        children, lambda child: child[0].is_absent if len(child) == 1 else None
-    ):
-        joined = [stretch for child in alike for stretch in child]
-        if is_absent is not None:
-            joined = [
-                Stretch(
-                    along(range(joined[0].box[axis].start, joined[-1].box[axis].stop)), is_absent
-                )
-            ]
-        yield from joined
+    def below_one(cells: grid.Cells) -> list[Stretch]:
+        inner_box = along(*grid.box_of(cells))
+        return list(_within(array, location, region, inner_box, (*above, cells[0].number)))
+
+    folders = grid.walk(region[axis : axis + 1], layout.object_shape[axis : axis + 1])
+    for is_absent, alike in groupby(map(below_one, folders), _is_absent_throughout):
+        run = list(chain.from_iterable(alike))
+        if is_absent is None:
+            yield from run
+        else:
+            yield Stretch(along(range(run[0].box[axis].start, run[-1].box[axis].stop)), is_absent)
+
+
+def _is_absent_throughout(parts: list[Stretch]) -> bool | None:
+    """Whether a folder's one stretch is absent, or None if it has several."""
+    return parts[0].is_absent if len(parts) == 1 else None

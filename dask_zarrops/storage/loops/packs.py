@@ -134,9 +134,9 @@ def consumed(
     if not is_suited or isinstance(array, ForeignArray):
         return None
     encoding = encoding_for(array, region)
-    return encoding and _consumed(
-        array, region, CompiledLoop(array, encoding, meter), meter, consumer
-    )
+    if encoding is None:
+        return None
+    return _consumed(array, region, CompiledLoop(array, encoding, meter), meter, consumer)
 
 
 def _consumed(

@@ -45,4 +45,7 @@ def python_packs(
         if used + size > pack.size:
             yield Pack(used, pack[:used])
             used = 0
-    yield from (last for last in (Pack(used, pack[:used]), Pack(absent, None)) if last.size)
+    if used:
+        yield Pack(used, pack[:used])
+    if absent:
+        yield Pack(absent, None)

@@ -40,35 +40,33 @@ def refresh_above(changed: Location) -> None:
     """Update one member's entries in the groups above it, since readers trust those over its own."""
 
     @cache
-    def own_nodes() -> dict[str, Node]:
+    def changed_nodes() -> dict[str, Node]:
         root = read_node(changed)
         return {"": root, **({} if root.is_array else members(changed))} if root else {}
 
     between: dict[str, Node] = {}
-    for group, node, path, name in _groups_above(changed):
+    for group, node, path in _groups_above(changed):
+        name = path.partition("/")[0]
         between = {_joined(name, inner): member for inner, member in between.items()}
         if is_consolidated(group, node):
-            nodes = {_joined(path, inner): member for inner, member in own_nodes().items()}
+            nodes = {_joined(path, inner): member for inner, member in changed_nodes().items()}
             _replace_entries(group, node.zarr_format, path, nodes, between)
         between[""] = node
 
 
 def group_above(location: Location) -> tuple[Location, Node] | None:
     """Return the group that holds a location. Raises unless all the groups above can be read."""
-    groups = [(group, node) for group, node, _, _ in _groups_above(location)]
+    groups = [(group, node) for group, node, _ in _groups_above(location)]
     return groups[0] if groups else None
 
 
-def _groups_above(location: Location) -> Iterator[tuple[Location, Node, str, str]]:
-    """Yield each group above, nearest first, with its metadata, the path from it and its first step."""
-    path = ""
-    while above := location.parent():
-        location, name = above
-        path = _joined(name, path)
-        node = _node_unless_absent(location)
+def _groups_above(location: Location) -> Iterator[tuple[Location, Node, str]]:
+    """Yield each group above, nearest first, with its metadata and the location's path in it."""
+    for group, path in location.ancestors():
+        node = _node_unless_absent(group)
         if node is None or node.is_array:
             return
-        yield location, node, path, name
+        yield group, node, path
 
 
 def _node_unless_absent(location: Location) -> Node | None:

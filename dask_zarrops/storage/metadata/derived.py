@@ -44,7 +44,7 @@ def array_like(node: Node, changes: dict[str, Any]) -> tuple[Node, list[str]]:
         if "compressors" not in changes:
             kept |= _translated(node.document, layout.dtype.itemsize, zarr_format, lost)
     else:
-        kept |= _own_codecs(array, node.document, keep_filters="dtype" not in changes)
+        kept |= _same_codecs(array, node.document, keep_filters="dtype" not in changes)
     return node_for({**kept, **changes, "attributes": attributes, "zarr_format": zarr_format}), lost
 
 
@@ -57,7 +57,7 @@ def node_for(arguments: dict[str, Any]) -> Node:
     return new_array_node(**arguments)
 
 
-def _own_codecs(array: Any, document: Document, keep_filters: bool) -> dict[str, Any]:
+def _same_codecs(array: Any, document: Document, keep_filters: bool) -> dict[str, Any]:
     codecs = {"compressors": array.compressors or None}
     if keep_filters:
         codecs["filters"] = array.filters or None

@@ -7,9 +7,10 @@ from math import prod
 from typing import Any
 
 import numpy as np
+from tlz import dissoc
 
 from dask_zarrops.errors import SourceError
-from dask_zarrops.kernels.blocks import native
+from dask_zarrops.kernels.blocks import HostArray, native
 from dask_zarrops.storage.codecs.chains import chain_of, codec_names, max_encoded_bytes, named
 from dask_zarrops.storage.codecs.chunks import codec_for
 from dask_zarrops.storage.codecs.shards import sharding_of
@@ -69,12 +70,7 @@ class Layout:
         """Equal for layouts whose keys and bytes mean the same, however they are spelled."""
         document = node_of(self._array).document
         return json.dumps(
-            {
-                k: v
-                for k, v in document.items()
-                if k not in ("shape", "attributes", "dimension_names")
-            },
-            sort_keys=True,
+            dissoc(document, "shape", "attributes", "dimension_names"), sort_keys=True
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -93,6 +89,12 @@ class Layout:
     def blank(self, shape: tuple[int, ...]) -> Any:
         """A block of fill that takes no memory."""
         return np.broadcast_to(self.fill.reshape(()), shape)
+
+    def padded(self, values: HostArray) -> HostArray:
+        """Return a new chunk that begins with these values and is fill in the rest."""
+        chunk = np.array(self.blank(self.chunk_shape), order="C")
+        chunk[tuple(map(slice, values.shape))] = values
+        return chunk
 
 
 def layout_of(node: Node) -> Layout:

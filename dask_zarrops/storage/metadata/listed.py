@@ -5,6 +5,7 @@ zarr and xarray open such a store, which is what is left when hidden files are n
 
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import islice
 
 from dask_zarrops.errors import ChunkError, SourceError
 from dask_zarrops.storage.backends.local import LocalBackend
@@ -17,11 +18,7 @@ _MAX_LEVELS = 4
 
 def listed_node(location: Location) -> Node | None:
     """Return what the nearest consolidated group above says is here, unless it has been deleted."""
-    group, path = location, ""
-    for _ in range(_MAX_LEVELS):
-        if (above := group.parent()) is None:
-            return None
-        group, path = above[0], f"{above[1]}/{path}".strip("/")
+    for group, path in islice(location.ancestors(), _MAX_LEVELS):
         with suppress(ChunkError, SourceError):
             if listed := listed_in(group):
                 return None if _is_deleted(group, path, listed) else listed.get(path)

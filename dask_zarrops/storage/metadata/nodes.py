@@ -76,9 +76,10 @@ def read_node(location: Location) -> Node | None:
         }
         if "zarr.json" in documents:
             return Node(documents["zarr.json"], documents["zarr.json"].get("node_type") != "group")
-        for marker in documents.keys() & {".zarray"} or documents.keys() & {".zgroup"}:
-            document = {**documents[marker], "attributes": documents.get(".zattrs", {})}
-            return Node(document, marker == ".zarray")
+        for marker in (".zarray", ".zgroup"):
+            if marker in documents:
+                document = {**documents[marker], "attributes": documents.get(".zattrs", {})}
+                return Node(document, marker == ".zarray")
     return None
 
 

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
+from itertools import islice
 from typing import Any
 
 from dask_zarrops.errors import ChunkError, SourceError
@@ -75,15 +76,12 @@ class Packed:
 
 def _is_ome_or_vcf(location: Location, node: Node) -> bool:
     """Whether the array is an image's level or a field of variants, although it names its dimensions."""
-    path, is_in_a_group = "", False
-    for _ in range(_MAX_LEVEL_DEPTH):
-        if (above := location.parent()) is None:
-            break
-        location, path = above[0], f"{above[1]}/{path}".strip("/")
+    is_in_a_group = False
+    for above, path in islice(location.ancestors(), _MAX_LEVEL_DEPTH):
         with suppress(ChunkError, SourceError):
-            if group := read_node(location):
+            if group := read_node(above):
                 is_in_a_group = True
-                image = image_in(group.attributes, location.label)
+                image = image_in(group.attributes, above.label)
                 if "vcf_zarr_version" in group.attributes or (image and path in image.levels):
                     return True
     return not is_in_a_group and (node.dimension_names or [""])[0] == "variants"
