@@ -10,7 +10,7 @@ import click
 
 from dask_zarrops import __version__
 from dask_zarrops.cli import parsing
-from dask_zarrops.cli.messages import one_line, warn
+from dask_zarrops.cli.messages import one_line, warning_printer
 
 _Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -21,7 +21,7 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             with warnings.catch_warnings():
-                warnings.showwarning = lambda message, *_, **__: warn(str(message))
+                warnings.showwarning = warning_printer()
                 return super().invoke(ctx)
         except (click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise
@@ -31,7 +31,10 @@ class _Commands(click.Group):
             click.echo(f"Stopped.{advice}", err=True)
             ctx.exit(130)
         except click.UsageError as error:
-            click.echo(f"Error: {one_line(error.format_message())}", err=True)
+            message = one_line(error.format_message())
+            if message.startswith("Got unexpected extra argument"):
+                message += "; an array's name goes in the path, as in weather.nc/t2m"
+            click.echo(f"Error: {message}", err=True)
             ctx.exit(error.exit_code)
         except Exception as error:
             click.echo(f"Error: {one_line(str(error) or type(error).__name__)}", err=True)

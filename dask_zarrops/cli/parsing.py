@@ -13,6 +13,7 @@ WHERE_TAKES = (
     "--where takes DIMENSION=MASK, in which MASK is the path of a 1-D array of booleans or indices, "
     "in Zarr, HDF5 or a .npy file, and not an expression"
 )
+_METADATA_FILES = "zarr.json", ".zarray", ".zgroup", ".zmetadata"
 
 
 def check_source(text: str) -> None:
@@ -21,8 +22,12 @@ def check_source(text: str) -> None:
     is_for_the_opener = (
         "://" in text or "*" in text or ".." in path.parts or path.name.startswith((".z", "zarr."))
     )
-    if not (is_for_the_opener or os.path.lexists(path) or any(map(os.path.isfile, path.parents))):
-        raise SourceNotFoundError(f"there is no Zarr array at {os.path.abspath(path)}")
+    if is_for_the_opener or os.path.lexists(path):
+        return
+    nearest = next(filter(os.path.exists, path.parents), path)
+    is_in_zarr = any(os.path.exists(nearest / name) for name in _METADATA_FILES)
+    if not (os.path.isfile(nearest) or is_in_zarr):  # There, the opener lists the members.
+        raise SourceNotFoundError(f"there is no file or folder at {os.path.abspath(path)}")
 
 
 def number(text: str) -> int | float:

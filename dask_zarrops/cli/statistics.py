@@ -60,17 +60,23 @@ def report(
     try:
         opened = open_numbers(path, current_settings(), options, decode)
     except IsPlateError:
-        if q is None or axes:
+        if q is None:
             raise
+        if axes:
+            raise click.UsageError(
+                "a plate is summarised by field and channel; for --axis, add one well and field "
+                "to the path"
+            ) from None
+        if output and not saving.is_csv(output):
+            raise click.UsageError("for a plate, --output must end in .csv") from None
         plate = Plate.at(path, current_settings(), region, decode, options)
         (source,) = plate.sources.columns
         lazy = lazy_plate_summary(plate, ignore, q, bins, limits)
-        if output and not saving.is_csv(output):
-            raise click.UsageError("for a plate, --output must end in .csv") from None
     else:
         operands = Operands.of([opened], axes, region, ignore)
         source = operands.first
-        quantiles = q if q is not None else _WINDOW_QUANTILES if source.channels else ()
+        window = _WINDOW_QUANTILES if source.channels else ()
+        quantiles = window if q is None else q
         lazy = lazy_summary(operands, quantiles, bins, limits, exact_otsu=q is not None)
     arrays = source.view.stored if source.view else []
     output, plot = (name and os.path.expanduser(name) for name in (output, plot))
@@ -109,11 +115,8 @@ def report(
             f"{outside:,} values ({share:.1%}) fall outside the histogram's range", err=as_json
         )
     if plot:
-        drawing.save_plot(
-            summary,
-            "/".join(name.split("/")[-2:]) if source.channels else os.path.basename(name),
-            plot,
-        )
+        title = "/".join(name.split("/")[-2:]) if source.channels else os.path.basename(name)
+        drawing.save_plot(summary, title, plot)
     if output:
         saving.save(summary, fields, output, overwrite, options)
 

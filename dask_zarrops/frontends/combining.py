@@ -55,6 +55,11 @@ def combined(paths: Sequence[str], open_files: ExitStack) -> Any:
     """Return the files as one Dataset. A variable stays packed if every file packs it alike."""
     if len(set(paths)) < len(paths):
         raise SourceError(f"{next(p for p in paths if paths.count(p) > 1)} is listed twice")
+    if folders := list(filter(os.path.isdir, paths)):
+        raise SourceError(
+            f"{folders[0]} is a folder, and only netCDF files are combined; copy Zarr stores one "
+            "at a time, or combine them with xarray and pass the Dataset to zo.copy"
+        )
     raw = {path: open_files.enter_context(opened_raw(path)) for path in paths}
     mask_and_scale = dict.fromkeys(_packed_alike(raw), False)
     parts = {path: _decoded(path, dataset, mask_and_scale) for path, dataset in raw.items()}

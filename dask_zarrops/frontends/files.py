@@ -12,7 +12,7 @@ from dask_zarrops.storage.backends.paths import local_path, split_at_file
 from dask_zarrops.storage.hdf5.files import is_hdf5
 from dask_zarrops.storage.hdf5.opening import hdf5_hierarchy
 from dask_zarrops.storage.hierarchy import Hierarchy
-from dask_zarrops.storage.opening import not_an_array
+from dask_zarrops.storage.opening import listing, not_an_array
 from dask_zarrops.storage.tiff import tiff_hierarchy
 
 _TIFF = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
@@ -68,9 +68,7 @@ def _in_netcdf_3(
     if name in dataset.variables:
         return variable_hierarchy(name, dataset.variables[name], settings)
     if name:
-        raise SourceNotFoundError(
-            f"{path} has no {name!r}; it holds {', '.join(dataset.variables)}"
-        )
+        raise SourceNotFoundError(f"{path} has no {name!r}; it holds {listing(dataset.variables)}")
     if must_be_array:
         raise not_an_array(path, list(dataset.variables))
     return dataset_hierarchy(dataset, settings)

@@ -16,7 +16,7 @@ from dask_zarrops.storage.hierarchy import nodes_under
 from dask_zarrops.storage.metadata.cf import GDAL_MARK
 from dask_zarrops.storage.metadata.nodes import Node
 from dask_zarrops.storage.metadata.ome import ome_in
-from dask_zarrops.storage.opening import find_node
+from dask_zarrops.storage.opening import find_node, listing
 from dask_zarrops.storage.tiff import opened_tiff
 
 _OME_KINDS = {"image-label": "labels", "multiscales": "image", "well": "well", "plate": "plate"}
@@ -48,9 +48,12 @@ def inventory_of(source: str, storage_options: Options = None) -> Inventory:
     read = {FileKind.TIFF: _of_tiff, FileKind.NETCDF_3: _of_netcdf_3, FileKind.HDF5: _of_hdf5}
     kind, entries = read[file.kind](file.path)
     if name := file.name.strip("/"):
+        paths = [entry.path for entry in entries]
         entries = [entry for entry in entries if f"{entry.path}/".startswith(f"{name}/")]
         if not entries:
-            raise SourceNotFoundError(f"{file.path} has no array at or under {name!r}")
+            raise SourceNotFoundError(
+                f"{file.path} has no array at or under {name!r}; it holds {listing(paths)}"
+            )
     return Inventory(kind, entries)
 
 

@@ -1,14 +1,17 @@
 """Finding the array that a path, a store or a zarr object stands for."""
 
 import warnings
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import zarr
 
 from dask_zarrops.errors import ChunkError, IsPlateError, SourceError, SourceNotFoundError
 from dask_zarrops.storage.array import StoredArray
-from dask_zarrops.storage.backends.location import RECORD, WORK_AREA, Location
+from dask_zarrops.storage.backends.location import RECORD, WORK_AREA, Location, is_work_file
 from dask_zarrops.storage.backends.paths import locate
 from dask_zarrops.storage.metadata.layout import IrregularGridError, layout_of
 from dask_zarrops.storage.metadata.listed import listed_node
@@ -16,6 +19,8 @@ from dask_zarrops.storage.metadata.nodes import Node, members, node_of, read_nod
 from dask_zarrops.storage.metadata.ome import COLLECTION, Image, image_in, listed_paths, ome_in
 
 _MAX_LISTED = 20
+_MAX_LEVELS = 4
+"""How far above a mistyped path its group is looked for."""
 _ABSENT_IS_FILL = "array.read_missing_chunks"
 
 
@@ -72,13 +77,20 @@ def array_at(root: Found) -> Found:
 
 
 def not_an_array(label: str, arrays: list[str]) -> SourceError:
-    more = (
-        f" and {len(arrays) - _MAX_LISTED} more, which `zarrops info` lists"
-        if len(arrays) > _MAX_LISTED
-        else ""
+    if not arrays:
+        return SourceError(f"{label} is a group, not an array, and no array in it could be listed")
+    return SourceError(
+        f"{label} is a group, not an array; add one of its arrays to the path: {listing(arrays)}"
     )
-    hint = f"; add one of its arrays to the path: {', '.join(arrays[:_MAX_LISTED])}{more}"
-    return SourceError(f"{label} is a group, not an array{hint if arrays else ''}")
+
+
+def listing(names: Iterable[str]) -> str:
+    """Return the names of a source's members for a message, cut short if they are many."""
+    names = list(names)
+    text = ", ".join(names[:_MAX_LISTED]) or "nothing"
+    if len(names) > _MAX_LISTED:
+        text += f" and {len(names) - _MAX_LISTED} more, which `zarrops info` lists"
+    return text
 
 
 def _refuse_plates_and_wells(group: Found) -> None:
@@ -120,7 +132,25 @@ def node_at(location: Location) -> Found:
         raise SourceNotFoundError(f"the write to {location.label} has not finished")
     if node := listed_node(location):
         return Found(location, node)
-    raise SourceNotFoundError(f"there is no Zarr array at {location.label}")
+    raise SourceNotFoundError(f"there is no Zarr array at {location.label}{_advice(location)}")
+
+
+def _advice(location: Location) -> str:
+    """Return the end of the message for a path without metadata: what lies in or around it."""
+    with suppress(OSError, SourceError):  # Not every store can be listed, or read further up.
+        folders = sorted(location.folders())[:_MAX_LISTED]
+        if inside := [name for name in folders if read_node(location.child(name))]:
+            return f"; add one of its members to the path: {listing(inside)}"
+        for above, _ in islice(location.ancestors(), _MAX_LEVELS):
+            if (node := read_node(above)) is None:
+                continue
+            if node.is_array:
+                return f"; end the path at the array {above.label}"
+            names = [name for name in sorted(above.folders()) if not is_work_file(name)]
+            return f"; {above.label} holds {listing(names)}" if names else ""
+    if "*" in location.label:
+        return "; only copy takes a pattern, which must match some local files"
+    return ""
 
 
 def _arrays_in(group: Location) -> list[str]:

@@ -77,6 +77,24 @@ def test_output_to_zarr_and_explain_alone():
     assert "mean" not in plan
 
 
+@pytest.mark.filterwarnings("always")
+def test_a_warning_of_zarr_is_shown_once_for_many_arrays():
+    group = zarr.create_group("texts", zarr_format=2)
+    for length in (1, 2, 3):
+        group.create_array(f"s{length}", data=np.array([b"a" * length]))
+    result = run("copy texts b --zarr-format 3")
+    assert (result.exit_code, result.stderr.count("Warning:")) == (0, 1)
+
+
+@pytest.mark.parametrize("name", ["zlib", "lz4", "blosc"])
+def test_a_compressor_of_numcodecs_is_carried_to_format_2(name):
+    codec = {"name": f"numcodecs.{name}", "configuration": {}}
+    zarr.create_array("a", data=DATA, compressors=[codec])
+    assert "not carried" not in run("copy a b --zarr-format 2 --verify").stderr
+    assert zarr.open_array("b").compressors[0].codec_id == name
+    assert_same(zarr.open_array("b")[:], DATA)
+
+
 def test_copy():
     np.save("keep.npy", np.arange(20) < 5)
     assert (
@@ -90,7 +108,11 @@ def test_copy():
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("histogram typo", "no Zarr array"),
+        ("histogram typo.nc", "no file or folder"),
+        ("histogram image/1", "image holds 0"),
+        ("histogram image 0", "goes in the path"),
+        ("histogram *.nc", "only copy takes a pattern"),
+        ("copy image image/0 b", "only netCDF files are combined"),
         ("histogram image --bins many", "not a number"),
         ("histogram image --bins 0", "positive"),
         ("histogram image --range 5 1", "range"),

@@ -17,7 +17,9 @@ from dask_zarrops.cli.examples import make_examples
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     make_examples(str(folder := tmp_path_factory.mktemp("info")))
-    xr.Dataset({"rain": ("time", np.zeros(5, "f4"))}).to_netcdf(folder / "old.nc", engine="scipy")
+    rain = xr.Dataset({"rain": ("time", np.zeros(5, "f4"))})
+    rain.to_netcdf(folder / "old.nc", engine="scipy")
+    rain.to_netcdf(folder / "new.nc", engine="h5netcdf")
     planes = np.zeros((5, 32, 48), "u1")
     tifffile.imwrite(folder / "a.ome.tif", planes, tile=(16, 16), compression="zlib")
     zarr.create_array(folder / "sharded", shape=(9, 8), chunks=(2, 2), shards=(4, 8), dtype="f2")
@@ -79,9 +81,21 @@ def test_an_array_that_cannot_be_read_is_listed_and_its_name_stays_text(tmp_path
     assert " ".join(info(tmp_path).output.split()).endswith("a\\x1b[31m 3 uint8 3 unheard-of -")
 
 
-def test_a_member_that_is_not_there(folder):
-    result = info(folder / "scan.h5/other")
-    assert (result.exit_code, "has no array at or under 'other'" in result.output) == (1, True)
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("info scan.h5/other", "has no array at or under 'other'; it holds raw/volume"),
+        ("summarize scan.h5/raw/vol", "it holds raw/volume"),
+        ("summarize new.nc", "add one of its arrays to the path: rain"),
+        ("summarize new.nc/time", "it holds rain"),
+        ("summarize plate.ome.zarr --axis z", "for --axis, add one well and field to the path"),
+    ],
+)
+def test_a_wrong_member_is_answered_with_the_right_ones(folder, monkeypatch, line, advice):
+    monkeypatch.chdir(folder)
+    result = CliRunner().invoke(main, line.split())
+    assert result.exit_code != 0
+    assert result.stderr.endswith(f"{advice}\n")
 
 
 def test_every_store_of_the_corpus(corpus):

@@ -242,6 +242,7 @@ def test_what_is_not_an_array_is_refused_at_the_call_and_nothing_is_created(tmp_
     group.create_array("raw/volume", shape=(2,), dtype="u1")
     group.create_array("names", shape=(2,), dtype=str)
     group.create_array("waves", shape=(2,), dtype="c8")
+    zarr.create_array(tmp_path / "plain/a", shape=(2,), dtype="u1")
     (tmp_path / "notes.txt").write_text("hello")
     (tmp_path / "bad").mkdir()
     (tmp_path / "bad/zarr.json").write_text("{")
@@ -251,6 +252,9 @@ def test_what_is_not_an_array_is_refused_at_the_call_and_nothing_is_created(tmp_
         (tmp_path / "typo", "no Zarr array at .*typo"),
         (tmp_path / "g", "is a group.*names, raw/volume, waves"),
         (group, "is a group"),
+        (tmp_path / "g/raw/volum/0", "no Zarr array at .*raw holds volume$"),
+        (tmp_path / "g/names/c", "end the path at the array .*names$"),
+        (tmp_path / "plain", "add one of its members to the path: a$"),
         (tmp_path / "g/names", "real numbers"),
         (tmp_path / "g/waves", "complex64"),
         (tmp_path / "notes.txt", "is a file"),

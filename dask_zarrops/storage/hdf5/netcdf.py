@@ -5,11 +5,12 @@ from importlib import import_module
 from typing import Any
 
 from dask_zarrops.errors import SourceError, SourceNotFoundError
-from dask_zarrops.storage.hdf5.files import linked, stored_name
+from dask_zarrops.storage.hdf5.files import datasets_in, linked, stored_name
 from dask_zarrops.storage.hdf5.layouts import has_own_fill
 from dask_zarrops.storage.hdf5.members import add_values, is_zarr_name
 from dask_zarrops.storage.hierarchy import Container, Hierarchy
 from dask_zarrops.storage.netcdf import Variable, describe_variable, netcdf_group
+from dask_zarrops.storage.opening import listing
 from dask_zarrops.storage.reference import HDF5Reference
 
 _SUFFIXES = (".nc", ".nc4", ".cdf")
@@ -34,7 +35,10 @@ def netcdf_hierarchy(file: Any, path: str, name: str) -> Hierarchy:
         try:
             item = root[name] if name.strip("/") else root
         except KeyError:
-            raise SourceNotFoundError(f"{path} has no variable or group {name!r}") from None
+            held = listing(datasets_in(file))
+            raise SourceNotFoundError(
+                f"{path} has no variable or group {name[1:]!r}; it holds {held}"
+            ) from None
         _visit(hierarchy, file, HDF5Reference(path, name), "", item)
     hierarchy.is_consolidated = not hierarchy.nodes[""].is_array
     return hierarchy

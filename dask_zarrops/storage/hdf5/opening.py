@@ -5,7 +5,7 @@ from importlib import import_module
 from dask_zarrops.errors import SourceNotFoundError, ZarropsError
 from dask_zarrops.storage.hdf5 import files, members, netcdf
 from dask_zarrops.storage.hierarchy import Container, Hierarchy
-from dask_zarrops.storage.opening import not_an_array
+from dask_zarrops.storage.opening import listing, not_an_array
 from dask_zarrops.storage.reference import HDF5Reference
 
 
@@ -15,7 +15,7 @@ def hdf5_hierarchy(path: str, name: str, must_be_array: bool = False) -> Hierarc
         is_netcdf = netcdf.is_netcdf(file, path)
         root = files.linked(file, files.stored_name(file, name) if is_netcdf else name)
         if root is None:
-            held = ", ".join(map(str, file))
+            held = listing(files.datasets_in(file) or map(str, file))
             raise SourceNotFoundError(f"{path} has no {name[1:]!r}; it holds {held}")
         if must_be_array and not isinstance(root, import_module("h5py").Dataset):
             raise not_an_array(path + name.rstrip("/"), list(files.datasets_in(root)))

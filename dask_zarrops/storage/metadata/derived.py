@@ -5,7 +5,8 @@ from typing import Any
 import numcodecs
 from zarr.codecs import BloscCodec, GzipCodec, ZstdCodec
 
-from dask_zarrops.storage.codecs.chains import chain_of, named
+from dask_zarrops.storage.codecs.bounded import COMPRESSORS
+from dask_zarrops.storage.codecs.chains import chain_of, named, plain_name
 from dask_zarrops.storage.metadata.layout import layout_of
 from dask_zarrops.storage.metadata.nodes import Document, Node, array_in_memory, new_array_node
 
@@ -95,5 +96,7 @@ def _translated(
         compressor = (numcodecs.Zstd if zarr_format == 2 else ZstdCodec)(**config)
     elif config := codecs.pop("gzip", None) or codecs.pop("zlib", None):
         compressor = (numcodecs.GZip if zarr_format == 2 else GzipCodec)(level=config["level"])
+    elif zarr_format == 2 and plain_name(last := chain[-1][0]) in COMPRESSORS and last in codecs:
+        compressor = numcodecs.get_codec({**codecs.pop(last), "id": plain_name(last)})
     lost += [f"its {name} codec, which format {zarr_format} does not have" for name in codecs]
     return {"compressors": compressor or ("auto" if codecs else None)}
