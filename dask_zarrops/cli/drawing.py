@@ -65,10 +65,8 @@ def all_bars(summary: Summary) -> str:
     for label, counts in histograms[:MAX_DRAWN]:
         title = f"{printable(label)}\n" if np.ndim(summary.count) else ""
         parts.append(title + bars(counts, drawn.edges, of_integers=drawn is not summary.histogram))
-    if len(histograms) > MAX_DRAWN:
-        parts.append(
-            f"... and {len(histograms) - MAX_DRAWN:,} more; --json and --output have them all"
-        )
+    if (more := len(histograms) - MAX_DRAWN) > 0:
+        parts.append(f"... and {more:,} more; --json and --output have them all")
     return "\n\n".join(parts)
 
 

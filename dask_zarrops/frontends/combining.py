@@ -122,12 +122,10 @@ def _check_same_units(parts: Mapping[str, Any]) -> None:
 
 
 def _units_in(dataset: Any) -> dict[str, str]:
-    variables = dataset.variables.items()
-    units = {
-        name: str(variable.attrs["units"])
-        for name, variable in variables
-        if "units" in variable.attrs
-    }
+    units = {}
+    for name, variable in dataset.variables.items():
+        if "units" in variable.attrs:
+            units[name] = str(variable.attrs["units"])
     for name, index in dataset.indexes.items():
         if index.dtype.kind == "M" or hasattr(index, "calendar"):
             units[name] = f"{getattr(index, 'calendar', 'NumPy')} dates"

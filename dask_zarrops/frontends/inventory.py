@@ -137,18 +137,11 @@ def _of_hdf5(path: str) -> Inventory:
 
 
 def _of_netcdf_3(path: str) -> Inventory:
+    entries = []
     with opened_raw(path) as dataset:
-        entries = [
-            Entry(
-                name,
-                variable.shape,
-                str(variable.dtype),
-                None,
-                (),
-                ("netCDF", *_packing(variable.attrs)),
-            )
-            for name, variable in dataset.variables.items()
-        ]
+        for name, variable in dataset.variables.items():
+            conventions = "netCDF", *_packing(variable.attrs)
+            entries.append(Entry(name, variable.shape, str(variable.dtype), None, (), conventions))
     return Inventory("netCDF-3", entries)
 
 

@@ -325,11 +325,9 @@ def _traced(array: Array, settings: Settings) -> Opened:
 
 
 def _stored(x: Any, located: Found, settings: Settings) -> Opened:
+    names = located.dimension_names
     try:
         stored = located.stored()
-        source = Opened(
-            settings, ArrayView.of(stored), stored=stored, names=located.dimension_names
-        )
     except IrregularGridError:
         array: Any = x  # Only zarr 3.2 and later have such grids, and read_chunk_sizes.
         if not isinstance(array, zarr.Array):
@@ -337,7 +335,8 @@ def _stored(x: Any, located: Found, settings: Settings) -> Opened:
         blocks = sliced_array(
             array, f"zarr-read-{tokenize(array)}", array.read_chunk_sizes, array.dtype
         )
-        return Opened(settings, array=blocks, names=located.dimension_names)
+        return Opened(settings, array=blocks, names=names)
+    source = Opened(settings, ArrayView.of(stored), stored=stored, names=names)
     image = located.image
     if image is None or image.channel_axis is None or image.channel_axis >= len(source.shape):
         return source

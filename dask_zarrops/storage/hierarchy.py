@@ -63,6 +63,7 @@ def zarr_hierarchy(root: Found) -> Hierarchy:
     for path, node in nodes.items():
         if node.is_array:
             location = root.location.child(path) if path else root.location
+            hierarchy.nodes[path] = node
             hierarchy.arrays[path] = replace(root, location=location, node=node).stored()
             hierarchy.references[path] = ZarrReference(location, node, path not in bare)
             hierarchy.packings[path] = (
@@ -72,9 +73,7 @@ def zarr_hierarchy(root: Found) -> Hierarchy:
             inner = (f"{path}/{name}".lstrip("/") for name in root.location.child(path).names())
             others = (name for name in inner if name not in nodes and not _is_bookkeeping(name))
             hierarchy.not_carried += [f"{name}: it is not an array or a group" for name in others]
-        hierarchy.nodes[path] = (
-            node if node.is_array else group_node(node.zarr_format, node.attributes)
-        )
+            hierarchy.nodes[path] = group_node(node.zarr_format, node.attributes)
     return hierarchy
 
 

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 from dask_zarrops.errors import SourceError, SourceNotFoundError
@@ -24,9 +25,7 @@ def fields_in(plate: Found) -> list[Field]:
     """Return a plate's fields of view, in the order of its metadata."""
     wells = listed_paths(plate.node.attributes, "plate", plate.location.label) or []
     with ThreadPoolExecutor(_LOOKUPS_AT_ONCE) as pool:
-        fields = [
-            field for in_well in pool.map(partial(_in_well, plate), wells) for field in in_well
-        ]
+        fields = list(chain.from_iterable(pool.map(partial(_in_well, plate), wells)))
     if not fields:
         raise SourceError(f"the plate {plate.location.label} lists no images")
     return fields

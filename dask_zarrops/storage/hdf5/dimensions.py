@@ -11,11 +11,8 @@ def dimension_names(datasets: Mapping[str, Any], names_all: bool) -> dict[str, l
     xarray opens a group only if every axis has a name, and each name one length. So with
     ``names_all``, an axis without a name of its own gets one for its length, as in netCDF.
     """
-    lengths = {
-        _last_name(dataset): dataset.shape[0]
-        for dataset in datasets.values()
-        if _is_coordinate(dataset)
-    }
+    coordinates = filter(_is_coordinate, datasets.values())
+    lengths = {_last_name(coordinate): coordinate.shape[0] for coordinate in coordinates}
     # No axis may have the name of a scalar, and none has this length.
     lengths |= {
         path.rpartition("/")[2]: -1 for path, dataset in datasets.items() if not dataset.ndim

@@ -161,11 +161,7 @@ def missing_sources(dataset: Any, seen: frozenset[tuple[str, str]] = frozenset()
     for file_name, name in sources:
         if "%b" in file_name + name:  # A pattern, which stands for as many as there are.
             continue
-        path = (
-            virtual_file
-            if file_name == "."
-            else _source_file(file_name.replace("%%", "%"), virtual_file)
-        )
+        path = _source_file(file_name.replace("%%", "%"), virtual_file)
         if path is None:
             yield f"{name} in {file_name}"
         elif (path, name) in seen:
@@ -180,14 +176,11 @@ def missing_sources(dataset: Any, seen: frozenset[tuple[str, str]] = frozenset()
 
 def _source_file(name: str, virtual_file: str) -> str | None:
     """Look where HDF5 does: as it is if absolute, under each prefix, beside the file, and here."""
-    beside = os.path.dirname(virtual_file)
+    if name == ".":
+        return virtual_file
+    beside, really_beside = map(os.path.dirname, (virtual_file, os.path.realpath(virtual_file)))
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", beside).split(os.pathsep)
-    folders = (
-        *filter(None, prefixes),
-        beside,
-        os.getcwd(),
-        os.path.dirname(os.path.realpath(virtual_file)),
-    )
+    folders = *filter(None, prefixes), beside, os.getcwd(), really_beside
     relative = os.path.basename(name) if os.path.isabs(name) else name
     tried = [os.path.join(folder, relative) for folder in folders]
     if os.path.isabs(name):

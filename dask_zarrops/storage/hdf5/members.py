@@ -81,9 +81,8 @@ def add_values(hierarchy: Hierarchy, route: HDF5Reference, path: str, dataset: A
 def _add_plain(hierarchy: Hierarchy, route: HDF5Reference, path: str, dataset: Any) -> None:
     document = add_values(hierarchy, route, path, dataset)
     attributes = _attributes(hierarchy, dataset)
-    hierarchy.packings[path] = Packed(
-        hierarchy.arrays[path].location.label, packing_in(dataset.attrs)
-    )
+    label = hierarchy.arrays[path].location.label
+    hierarchy.packings[path] = Packed(label, packing_in(dataset.attrs))
     hierarchy.nodes[path] = Node({**document, "attributes": attributes}, True)
 
 

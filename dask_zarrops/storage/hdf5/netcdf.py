@@ -73,6 +73,5 @@ def _add_variable(
         )
         hierarchy.gaps.append(gap)
         hierarchy.not_carried.append(gap)
-    describe_variable(
-        hierarchy, path, document, Variable(route.name, variable.dimensions, variable.attrs)
-    )
+    described = Variable(route.name, variable.dimensions, variable.attrs)
+    describe_variable(hierarchy, path, document, described)

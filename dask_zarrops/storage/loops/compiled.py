@@ -174,10 +174,8 @@ class CompiledLoop:
         window: Window | None = None,
     ) -> tuple[int, int]:
         """Read these chunks, and return the next one's number and the bytes that were decoded."""
-        arguments = run, self._encoding, numbers.start, numbers.stop, self._stored, self._shuffled
-        return read_loop().read_chunks(
-            *arguments, pack, lanes, class_ends, window, out, self._totals
-        )
+        inputs = run, self._encoding, numbers.start, numbers.stop, self._stored, self._shuffled
+        return read_loop().read_chunks(*inputs, pack, lanes, class_ends, window, out, self._totals)
 
     def _regions_of(self, listing: Listing, chosen: HostArray | list[int]) -> list[Region]:
         starts = listing.numbers[chosen] * self._layout.chunk_shape

@@ -46,9 +46,8 @@ def packs(
     if encoding := encoding_for(array, region) if backend.is_compiled else None:
         pack_bytes = python.PACK_BYTES * (1 if table else _PACKS_FOR_PYTHON)
         loop = CompiledLoop(array, encoding, meter, pack_bytes)
-        all_packs = chain.from_iterable(
-            loop.packs(grid.part_of(region, box), table) for box in stored
-        )
+        parts = (grid.part_of(region, box) for box in stored)
+        all_packs = chain.from_iterable(loop.packs(part, table) for part in parts)
     else:
         all_packs = python_packs(array, region, stored, tile_shape, meter)
     # Python's loop checks the metadata itself, but knows nothing of missing folders.
