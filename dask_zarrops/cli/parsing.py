@@ -13,16 +13,21 @@ WHERE_TAKES = (
     "--where takes DIMENSION=MASK, in which MASK is the path of a 1-D array of booleans or indices, "
     "in Zarr, HDF5 or a .npy file, and not an expression"
 )
+_METADATA_FILES = "zarr.json", ".zarray", ".zgroup", ".zmetadata"
 
 
 def check_source(text: str) -> None:
-    """A mistyped local path is reported now, not after a second of imports."""
+    """Raise for a mistyped local path now, not after a second of imports."""
     path = Path(os.path.expanduser(text))
     is_for_the_opener = (
         "://" in text or "*" in text or ".." in path.parts or path.name.startswith((".z", "zarr."))
     )
-    if not (is_for_the_opener or os.path.lexists(path) or any(map(os.path.isfile, path.parents))):
-        raise SourceNotFoundError(f"there is no Zarr array at {os.path.abspath(path)}")
+    if is_for_the_opener or os.path.lexists(path):
+        return
+    nearest = next(filter(os.path.exists, path.parents), path)
+    is_in_zarr = any(os.path.exists(nearest / name) for name in _METADATA_FILES)
+    if not (os.path.isfile(nearest) or is_in_zarr):  # There, the opener lists the members.
+        raise SourceNotFoundError(f"there is no file or folder at {os.path.abspath(path)}")
 
 
 def number(text: str) -> int | float:
@@ -43,8 +48,8 @@ def numbers(text: str) -> list[int | float]:
 
 
 def bins(text: str) -> Any:
-    found = numbers(text)
-    return found[0] if len(found) == 1 else found
+    values = numbers(text)
+    return values[0] if len(values) == 1 else values
 
 
 def shape(text: str) -> tuple[int, ...] | dict[str, int]:
@@ -90,9 +95,12 @@ def mask(text: str) -> tuple[str, str]:
 
 
 def storage_options(pairs: tuple[tuple[str, str], ...]) -> dict[str, Any] | None:
-    """Values stay text, as keys made of digits must, unless they are JSON booleans or objects."""
-    structured = ("true", "false", "{")
-    return {
-        k: json.loads(v) if v.startswith(structured) and (v[0] == "{" or v in structured) else v
-        for k, v in pairs
-    } or None
+    """Parse ``--storage-option``.
+
+    Values stay text, as keys made of digits must, unless they are JSON booleans or objects.
+    """
+    options = {}
+    for name, value in pairs:
+        is_json = value in ("true", "false") or value.startswith("{")
+        options[name] = json.loads(value) if is_json else value
+    return options or None

@@ -32,7 +32,7 @@ from dask_zarrops.storage.hdf5.files import check_sources, is_h5py_object, load_
 from dask_zarrops.storage.hierarchy import Hierarchy
 from dask_zarrops.storage.metadata.cf import missing_values_in, packing_in
 from dask_zarrops.storage.metadata.layout import IrregularGridError
-from dask_zarrops.storage.metadata.ome import Image
+from dask_zarrops.storage.metadata.nodes import array_over
 from dask_zarrops.storage.metadata.packed import Packed
 from dask_zarrops.storage.opening import Found, find_array, find_node
 
@@ -44,7 +44,7 @@ _MAX_CHANNELS = 1 << 20
 
 @dataclass(frozen=True, eq=False)
 class Opened:
-    """It has a view, a dask array, or both."""
+    """A function's input: a view of stored arrays, a dask array, or both, with its metadata."""
 
     settings: Settings
     view: ArrayView | None = None
@@ -52,7 +52,7 @@ class Opened:
     scattered: Terms[ArrayView] | None = None
     """For an array that was reshaped or masked: views that have its values, in other places."""
     stored: StoredArray | None = None
-    """If it was given as a path or a zarr array."""
+    """The stored array, if the input was a path or a zarr array."""
     is_resident: bool = False
     """Whether its blocks are slices of an array in memory."""
     names: tuple[Hashable, ...] | None = None
@@ -61,7 +61,7 @@ class Opened:
     channels: tuple[str, ...] | None = None
     channel_axis: int | None = None
     packing: Packed | None = None
-    """If its own metadata says that the stored values are not the real ones."""
+    """How to unpack it, if its metadata says that the stored values are not the real ones."""
     is_decoded: bool = False
     """Whether it was packed, so that NaN stands for its missing values."""
     attributes: Mapping[str, Any] = field(default_factory=dict)
@@ -84,7 +84,7 @@ class Opened:
     @property
     def direct_view(self) -> ArrayView | None:
         """The view, if it is made of slices of stored arrays alone."""
-        is_direct = self.view and all(given.is_slice_of_stored for given in self.view.inputs)
+        is_direct = self.view and all(part.is_slice_of_stored for part in self.view.inputs)
         return self.view if is_direct else None
 
     @property
@@ -112,7 +112,7 @@ class Opened:
         return replace(cropped, channels=channels, channel_axis=stays.index(self.channel_axis))
 
     def with_axes(self, order: Sequence[int | None]) -> "Opened":
-        """All its axes in a new order, with None for a new one of length 1."""
+        """Return it with all its axes in a new order, where None adds one of length 1."""
         if list(order) == list(range(len(self.shape))):
             return self
         view, array = self.view, self.array
@@ -147,8 +147,8 @@ class Opened:
 
     def axis_numbers(self, axis: Axis) -> tuple[int, ...]:
         is_several = isinstance(axis, Sequence | np.ndarray) and not isinstance(axis, str)
-        given: Any = axis if is_several else [axis]
-        numbers = [self._number(one) for one in given]
+        axes: Any = axis if is_several else [axis]
+        numbers = [self._number(one) for one in axes]
         return np.lib.array_utils.normalize_axis_tuple(numbers, len(self.shape), "axis")
 
     def axes_within(self, region: object) -> list[int]:
@@ -190,6 +190,7 @@ def open_numbers(
     decode: bool | None = False,
     kinds: str = "biuf",
 ) -> Opened:
+    """Open a source whose dtype must be of one of these kinds, and unpack it as ``decode`` says."""
     source = open_source(x, settings, storage_options)
     if source.dtype.kind not in kinds:
         raise NotNumericError(
@@ -225,7 +226,10 @@ def _zeroed(values: HostArray, missing_values: list[Any]) -> HostArray:
 
 
 def _to_decode(source: Opened, decode: bool | None) -> Packed | None:
-    """By default a fill value that may be only the format's is data, and with True it is missing."""
+    """Return the packing to undo, if any.
+
+    By default a fill value that may be only the format's is data, and with True it is missing.
+    """
     if decode not in (None, True, False):
         raise TypeError(f"decode must be True, False or None, not {decode!r}")
     packed = source.packing
@@ -241,24 +245,24 @@ class NotNumericError(SourceError, TypeError):
 def open_source(
     x: Any, settings: Settings, storage_options: Options = None, to_write: bool = False
 ) -> Opened:
-    """What is opened ``to_write`` is never an image, of which only one level would be written."""
+    """Open anything that stands for an array, without reading a chunk.
+
+    With ``to_write``, an OME-Zarr image is refused, since only one level would be written.
+    """
     if isinstance(x, Found):
-        return _in_zarr(x.location.label, x, settings, storage_options)
+        return _in_zarr(x, x, settings)
     if in_file := file_hierarchy(x, settings, must_be_array=True):
         return _in_file(in_file, settings)
     if isinstance(x, zarr.Array | zarr.Group) or is_place(x):
-        found = (find_node if to_write else find_array)(x, storage_options)
-        return _in_zarr(x, found, settings, storage_options)
+        located = (find_node if to_write else find_array)(x, storage_options)
+        return _in_zarr(x, located, settings)
     if xarray := sys.modules.get("xarray"):
         if isinstance(x, xarray.DataArray | xarray.Variable):
             # An array that xarray has not loaded would be read whole by asking for its data.
             lazy = x.chunks is None and not getattr(x, "variable", x)._in_memory
             data = (x.chunk("auto") if lazy else x).data
-            source, labels = (
-                open_source(data, settings, None, to_write),
-                dict(getattr(x, "indexes", {})),
-            )
-            return replace(source, names=tuple(x.dims), labels=labels)
+            source = open_source(data, settings, to_write=to_write)
+            return replace(source, names=tuple(x.dims), labels=dict(getattr(x, "indexes", {})))
         if isinstance(x, xarray.Dataset):
             one = f"pass one variable of the Dataset: {', '.join(map(str, x.data_vars))}"
             whole = "to write a Dataset, use zo.copy(ds, path); or "
@@ -273,37 +277,34 @@ def open_source(
         if hasattr(x, "todense"):
             return Opened(settings, array=asanyarray(x))
         x = np.asanyarray(x)  # A netCDF4 variable gives a masked array.
-    block_bytes = (
-        settings.batch_bytes // 8
-        if to_write
-        else settings.batch_bytes * (32 if on_device(x) else 1)
-    )
+    block_bytes = settings.batch_bytes
+    if to_write:
+        block_bytes //= 8
+    elif on_device(x):
+        block_bytes *= 32
     return Opened(settings, array=resident_array(x, block_bytes), is_resident=True)
 
 
-def _in_zarr(x: Any, found: Found, settings: Settings, storage_options: Options) -> Opened:
-    source, packing = (
-        _stored(x, found, settings, storage_options),
-        Packed.at(found.location, found.node),
-    )
+def _in_zarr(x: Any, located: Found, settings: Settings) -> Opened:
+    source, packing = _stored(x, located, settings), Packed.at(located.location, located.node)
     return replace(
-        source, attributes=found.node.attributes, packing=packing if packing.attributes else None
+        source, attributes=located.node.attributes, packing=packing if packing.attributes else None
     )
 
 
-def _in_file(found: Hierarchy, settings: Settings) -> Opened:
-    for gap in found.gaps:
+def _in_file(hierarchy: Hierarchy, settings: Settings) -> Opened:
+    for gap in hierarchy.gaps:
         warnings.warn(gap, NotCarriedWarning, stacklevel=2)
-    stored, names = found.arrays[""], found.nodes[""].dimension_names
-    packing = found.packings[""] if found.packings[""].attributes else None
+    stored, names = hierarchy.arrays[""], hierarchy.nodes[""].dimension_names
+    packing = hierarchy.packings[""] if hierarchy.packings[""].attributes else None
     source = Opened(settings, ArrayView.of(stored), stored=stored)
-    if found.lazy:
-        source = _traced(found.lazy[""], settings)
-    return replace(source, names=names, packing=packing, attributes=found.nodes[""].attributes)
+    if hierarchy.lazy:
+        source = _traced(hierarchy.lazy[""], settings)
+    return replace(source, names=names, packing=packing, attributes=hierarchy.nodes[""].attributes)
 
 
 def _sliced(x: Any, settings: Settings) -> Opened:
-    """An h5py dataset, or anything else that reads when it is sliced."""
+    """Open an h5py dataset, or anything else that reads when it is sliced."""
     source = _traced(from_array(x, name=False, asarray=False), settings)
     if not is_h5py_object(x):
         return source
@@ -323,26 +324,25 @@ def _traced(array: Array, settings: Settings) -> Opened:
     return Opened(settings, lineage.view, array)
 
 
-def _stored(x: Any, found: Found, settings: Settings, storage_options: Options) -> Opened:
+def _stored(x: Any, located: Found, settings: Settings) -> Opened:
+    names = located.dimension_names
     try:
-        stored = found.stored()
-        source = Opened(settings, ArrayView.of(stored), stored=stored, names=found.dimension_names)
+        stored = located.stored()
     except IrregularGridError:
-        array: Any = (  # Only zarr 3.2 and later have such grids, and read_chunk_sizes.
-            x
-            if isinstance(x, zarr.Array)
-            else zarr.open_array(x, mode="r", storage_options=storage_options)
-        )
+        array: Any = x  # Only zarr 3.2 and later have such grids, and read_chunk_sizes.
+        if not isinstance(array, zarr.Array):
+            array = array_over(located.node.document, located.location.store_path())
         blocks = sliced_array(
             array, f"zarr-read-{tokenize(array)}", array.read_chunk_sizes, array.dtype
         )
-        return Opened(settings, array=blocks, names=found.dimension_names)
-    image: Image | None = found.image
+        return Opened(settings, array=blocks, names=names)
+    source = Opened(settings, ArrayView.of(stored), stored=stored, names=names)
+    image = located.image
     if image is None or image.channel_axis is None or image.channel_axis >= len(source.shape):
         return source
     if source.shape[image.channel_axis] > _MAX_CHANNELS:
         raise SourceError(
-            f"{found.location.label} claims {source.shape[image.channel_axis]:,} channels"
+            f"{located.location.label} claims {source.shape[image.channel_axis]:,} channels"
         )
     channels = tuple(map(image.channel_name, range(source.shape[image.channel_axis])))
     return replace(source, channels=channels, channel_axis=image.channel_axis)
@@ -351,8 +351,6 @@ def _stored(x: Any, found: Found, settings: Settings, storage_options: Options) 
 def _as_slice(entry: range | int) -> Any:
     if not isinstance(entry, range):
         return entry
-    return (
-        slice(entry.start, entry.stop if entry.stop >= 0 else None, entry.step)
-        if entry
-        else slice(0)
-    )
+    if not entry:
+        return slice(0)
+    return slice(entry.start, entry.stop if entry.stop >= 0 else None, entry.step)

@@ -1,14 +1,17 @@
 """Finding the array that a path, a store or a zarr object stands for."""
 
 import warnings
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import zarr
 
 from dask_zarrops.errors import ChunkError, IsPlateError, SourceError, SourceNotFoundError
 from dask_zarrops.storage.array import StoredArray
-from dask_zarrops.storage.backends.location import RECORD, WORK_AREA, Location
+from dask_zarrops.storage.backends.location import RECORD, WORK_AREA, Location, is_work_file
 from dask_zarrops.storage.backends.paths import locate
 from dask_zarrops.storage.metadata.layout import IrregularGridError, layout_of
 from dask_zarrops.storage.metadata.listed import listed_node
@@ -16,11 +19,15 @@ from dask_zarrops.storage.metadata.nodes import Node, members, node_of, read_nod
 from dask_zarrops.storage.metadata.ome import COLLECTION, Image, image_in, listed_paths, ome_in
 
 _MAX_LISTED = 20
+_MAX_LEVELS = 4
+"""How far above a mistyped path its group is looked for."""
 _ABSENT_IS_FILL = "array.read_missing_chunks"
 
 
 @dataclass(frozen=True)
 class Found:
+    """An array or a group of a Zarr store: where it is, and its metadata."""
+
     location: Location
     node: Node
     image: Image | None = None
@@ -44,7 +51,7 @@ class Found:
 
 
 def find_node(place: Any, storage_options: dict[str, Any] | None = None, pin: bool = True) -> Found:
-    """An array or a group. An open zarr array is described without touching its store."""
+    """Find an array or a group. An open zarr array is described without touching its store."""
     if isinstance(place, zarr.Array):
         absent_is_fill = getattr(place.config, "read_missing_chunks", True)
         return Found(locate(place.store_path, pin=pin), node_of(place), None, absent_is_fill)
@@ -53,30 +60,37 @@ def find_node(place: Any, storage_options: dict[str, Any] | None = None, pin: bo
 
 
 def find_array(place: Any, storage_options: dict[str, Any] | None = None) -> Found:
-    """An array, or the full-resolution level of an OME-Zarr image."""
+    """Find an array, or the full-resolution level of an OME-Zarr image."""
     return array_at(find_node(place, storage_options))
 
 
-def array_at(found: Found) -> Found:
-    if found.node.is_array:
-        return found
-    _refuse_plates_and_wells(found)
-    group = _first_image(found) or found
+def array_at(root: Found) -> Found:
+    if root.node.is_array:
+        return root
+    _refuse_plates_and_wells(root)
+    group = _first_image(root) or root
     if image := image_in(group.node.attributes, group.location.label):
         level = node_at(group.location.child(image.levels[0]))
         if level.node.is_array:
             return Found(level.location, level.node, image)
-    raise not_an_array(found.location.label, _arrays_in(found.location))
+    raise not_an_array(root.location.label, _arrays_in(root.location))
 
 
 def not_an_array(label: str, arrays: list[str]) -> SourceError:
-    more = (
-        f" and {len(arrays) - _MAX_LISTED} more, which `zarrops info` lists"
-        if len(arrays) > _MAX_LISTED
-        else ""
+    if not arrays:
+        return SourceError(f"{label} is a group, not an array, and no array in it could be listed")
+    return SourceError(
+        f"{label} is a group, not an array; add one of its arrays to the path: {listing(arrays)}"
     )
-    hint = f"; add one of its arrays to the path: {', '.join(arrays[:_MAX_LISTED])}{more}"
-    return SourceError(f"{label} is a group, not an array{hint if arrays else ''}")
+
+
+def listing(names: Iterable[str]) -> str:
+    """Return the names of a source's members for a message, cut short if they are many."""
+    names = list(names)
+    text = ", ".join(names[:_MAX_LISTED]) or "nothing"
+    if len(names) > _MAX_LISTED:
+        text += f" and {len(names) - _MAX_LISTED} more, which `zarrops info` lists"
+    return text
 
 
 def _refuse_plates_and_wells(group: Found) -> None:
@@ -93,7 +107,7 @@ def _refuse_plates_and_wells(group: Found) -> None:
 
 
 def _first_image(root: Found) -> Found | None:
-    """If the group is what bioformats2raw makes of a file, which may have held several images."""
+    """Return the first image, if the group is what bioformats2raw makes of a file."""
     ome = ome_in(root.node.attributes)
     if COLLECTION not in ome or "multiscales" in ome:
         return None
@@ -118,7 +132,25 @@ def node_at(location: Location) -> Found:
         raise SourceNotFoundError(f"the write to {location.label} has not finished")
     if node := listed_node(location):
         return Found(location, node)
-    raise SourceNotFoundError(f"there is no Zarr array at {location.label}")
+    raise SourceNotFoundError(f"there is no Zarr array at {location.label}{_advice(location)}")
+
+
+def _advice(location: Location) -> str:
+    """Return the end of the message for a path without metadata: what lies in or around it."""
+    with suppress(OSError, SourceError):  # Not every store can be listed, or read further up.
+        folders = sorted(location.folders())[:_MAX_LISTED]
+        if inside := [name for name in folders if read_node(location.child(name))]:
+            return f"; add one of its members to the path: {listing(inside)}"
+        for above, _ in islice(location.ancestors(), _MAX_LEVELS):
+            if (node := read_node(above)) is None:
+                continue
+            if node.is_array:
+                return f"; end the path at the array {above.label}"
+            names = [name for name in sorted(above.folders()) if not is_work_file(name)]
+            return f"; {above.label} holds {listing(names)}" if names else ""
+    if "*" in location.label:
+        return "; only copy takes a pattern, which must match some local files"
+    return ""
 
 
 def _arrays_in(group: Location) -> list[str]:

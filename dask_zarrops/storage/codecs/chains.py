@@ -49,12 +49,13 @@ def codec_names(chain: Chain) -> Iterator[str]:
 
 
 def max_encoded_bytes(chain: Chain, shape: tuple[int, ...], itemsize: int) -> int:
-    """More than a chunk can take up at any point in its chain."""
+    """Return a bound on the bytes that a chunk takes up at any point in its chain."""
     names = {plain_name(name) for name in codec_names(chain)}
     if any(name.startswith("vlen-") for name in names):
         return _MAX_STRING_BYTES
     widens = names - COMPRESSORS - _CHECKS_AND_SHUFFLES - {"bytes", "transpose"}
-    return _SLACK_BYTES + prod(shape) * (2 * itemsize + _MAX_BYTES_ADDED_TO_ELEMENT * bool(widens))
+    added_bytes = _MAX_BYTES_ADDED_TO_ELEMENT if widens else 0
+    return _SLACK_BYTES + prod(shape) * (2 * itemsize + added_bytes)
 
 
 def inner_length(chain: Chain) -> int:
@@ -92,5 +93,5 @@ def unwrapped(chain: Chain, data: Bytes, elements: int, max_bytes: int) -> Bytes
 
 
 def plain_name(name: str) -> str:
-    """Format 3 has each of numcodecs' codecs under a prefix."""
+    """Return a codec's name without the prefix that format 3 gives to numcodecs' codecs."""
     return name.removeprefix("numcodecs.")

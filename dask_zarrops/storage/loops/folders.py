@@ -1,7 +1,7 @@
 """A missing folder proves that every chunk below it is absent."""
 
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import chain, groupby
 from typing import NamedTuple
 
 from dask_zarrops.storage import grid
@@ -31,7 +31,7 @@ def stretches(array: StoredArray, region: Region) -> Iterator[Stretch]:
 def _within(
     array: StoredArray, location: LocalBackend, region: Region, box: Region, above: tuple[int, ...]
 ) -> Iterator[Stretch]:
-    """For the box in the folder of these leading numbers. Neighbours that are alike are joined."""
+    """Yield the stretches of the box in the folder of these leading numbers, joining like neighbours."""
     layout, axis = array.layout, len(above)
     folder = "/".join(str(layout.key_template).split("/")[: axis - len(region)]) % above
     if location.lacks(folder):
@@ -45,18 +45,19 @@ def _within(
     def along(span: range) -> Region:
         return *box[:axis], span, *box[axis + 1 :]
 
-    children = (
-        list(
-            _within(array, location, region, along(*grid.box_of(cells)), (*above, cells[0].number))
-        )
-        for cells in grid.walk(region[axis : axis + 1], layout.object_shape[axis : axis + 1])
-    )
-    for is_absent, alike in groupby(
-        children, lambda own: own[0].is_absent if len(own) == 1 else None
-    ):
-        found = [stretch for own in alike for stretch in own]
-        if is_absent is not None:
-            found = [
-                Stretch(along(range(found[0].box[axis].start, found[-1].box[axis].stop)), is_absent)
-            ]
-        yield from found
+    def below_one(cells: grid.Cells) -> list[Stretch]:
+        inner_box = along(*grid.box_of(cells))
+        return list(_within(array, location, region, inner_box, (*above, cells[0].number)))
+
+    folders = grid.walk(region[axis : axis + 1], layout.object_shape[axis : axis + 1])
+    for is_absent, alike in groupby(map(below_one, folders), _is_absent_throughout):
+        run = list(chain.from_iterable(alike))
+        if is_absent is None:
+            yield from run
+        else:
+            yield Stretch(along(range(run[0].box[axis].start, run[-1].box[axis].stop)), is_absent)
+
+
+def _is_absent_throughout(parts: list[Stretch]) -> bool | None:
+    """Whether a folder's one stretch is absent, or None if it has several."""
+    return parts[0].is_absent if len(parts) == 1 else None

@@ -5,7 +5,8 @@ from typing import Any
 import numcodecs
 from zarr.codecs import BloscCodec, GzipCodec, ZstdCodec
 
-from dask_zarrops.storage.codecs.chains import chain_of, named
+from dask_zarrops.storage.codecs.bounded import COMPRESSORS
+from dask_zarrops.storage.codecs.chains import chain_of, named, plain_name
 from dask_zarrops.storage.metadata.layout import layout_of
 from dask_zarrops.storage.metadata.nodes import Document, Node, array_in_memory, new_array_node
 
@@ -14,7 +15,7 @@ _IMPLIED = {"bytes", "vlen-utf8", "vlen-bytes", "transpose"}
 
 
 def array_like(node: Node, changes: dict[str, Any]) -> tuple[Node, list[str]]:
-    """``changes`` are arguments of ``zarr.create_array``. Also gives what could not be kept."""
+    """Return the metadata with ``changes``, as for ``zarr.create_array``, and what it could not keep."""
     zarr_format = changes.get("zarr_format", node.zarr_format)
     if zarr_format == node.zarr_format and changes.keys() <= {"zarr_format"}:
         return node, []
@@ -44,7 +45,7 @@ def array_like(node: Node, changes: dict[str, Any]) -> tuple[Node, list[str]]:
         if "compressors" not in changes:
             kept |= _translated(node.document, layout.dtype.itemsize, zarr_format, lost)
     else:
-        kept |= _own_codecs(array, node.document, keep_filters="dtype" not in changes)
+        kept |= _same_codecs(array, node.document, keep_filters="dtype" not in changes)
     return node_for({**kept, **changes, "attributes": attributes, "zarr_format": zarr_format}), lost
 
 
@@ -57,7 +58,7 @@ def node_for(arguments: dict[str, Any]) -> Node:
     return new_array_node(**arguments)
 
 
-def _own_codecs(array: Any, document: Document, keep_filters: bool) -> dict[str, Any]:
+def _same_codecs(array: Any, document: Document, keep_filters: bool) -> dict[str, Any]:
     codecs = {"compressors": array.compressors or None}
     if keep_filters:
         codecs["filters"] = array.filters or None
@@ -95,5 +96,7 @@ def _translated(
         compressor = (numcodecs.Zstd if zarr_format == 2 else ZstdCodec)(**config)
     elif config := codecs.pop("gzip", None) or codecs.pop("zlib", None):
         compressor = (numcodecs.GZip if zarr_format == 2 else GzipCodec)(level=config["level"])
+    elif zarr_format == 2 and plain_name(last := chain[-1][0]) in COMPRESSORS and last in codecs:
+        compressor = numcodecs.get_codec({**codecs.pop(last), "id": plain_name(last)})
     lost += [f"its {name} codec, which format {zarr_format} does not have" for name in codecs]
     return {"compressors": compressor or ("auto" if codecs else None)}
