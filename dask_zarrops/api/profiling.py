@@ -35,7 +35,7 @@ _LOOPS = {
 
 
 class Profile:
-    """See :func:`profile`."""
+    """The times and counts that :func:`profile` has measured."""
 
     def __init__(self) -> None:
         self._totals: dict[str, float] = {}
@@ -86,7 +86,7 @@ class Profile:
 
     @property
     def chunks(self) -> dict[str, int]:
-        """Decoded, written, and skipped because they were absent or all fill."""
+        """Chunks decoded, written, and skipped because they were absent or all fill."""
         return self._counted("chunks", "decoded", "written", "skipped")
 
     @property
@@ -170,12 +170,12 @@ def _start_process(spool: str, initializer: Callable[[], Any] | None) -> None:
 
 
 def _totals_by_process() -> dict[str, dict[str, float]]:
-    found = [process_totals()]
+    totals = [process_totals()]
     # Another thread may be halfway through importing it.
     if get_client := getattr(sys.modules.get("distributed"), "get_client", None):
         with suppress(ValueError, OSError):  # No client, or its cluster has gone.
             chosen = dask.config.get("scheduler", None)
             client = chosen if hasattr(chosen, "run_on_scheduler") else get_client()
             if not client.asynchronous:
-                found += client.run(process_totals, on_error="ignore").values()
-    return dict(found)
+                totals += client.run(process_totals, on_error="ignore").values()
+    return dict(totals)

@@ -21,7 +21,7 @@ TINY_CHUNK_BYTES = 1 << 10
 
 
 def is_by_name(sizes: Any) -> bool:
-    """zarr takes a dict for ``shards`` too, in which ``shape`` is a tuple."""
+    """Whether sizes are by dimension name. zarr's own dict for ``shards`` has a tuple in ``shape``."""
     return isinstance(sizes, Mapping) and not isinstance(sizes.get("shape"), tuple | list)
 
 
@@ -41,9 +41,9 @@ def check_names(argument: str, sizes: Mapping[str, Any], names: Iterable[str | N
 
 
 def spelled_out(sizes: Any, names: Names, shape: Shape, default: Shape) -> Any:
-    """A tuple, with ``default`` along the axes that are not named. Anything else is left to zarr."""
+    """Return sizes as a tuple, with ``default`` along unnamed axes. Other forms are left to zarr."""
     if is_by_name(sizes):
-        sizes = [int(sizes.get(name, own)) for name, own in zip(names, default)]
+        sizes = [int(sizes.get(name, length)) for name, length in zip(names, default)]
     sizes = (sizes,) * len(shape) if isinstance(sizes, int) else sizes
     if isinstance(sizes, tuple | list) and len(sizes) == len(shape):
         return tuple(max(1, n) if size == WHOLE else size for size, n in zip(sizes, shape))

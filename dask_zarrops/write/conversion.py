@@ -15,7 +15,7 @@ from dask_zarrops.write.sizes.tiling import Runs
 
 @dataclass(frozen=True, eq=False)
 class Conversion:
-    """From a block as Dask computes it to plain values of the target's dtype."""
+    """Turns a block as Dask computes it into plain values of the target's dtype."""
 
     declared: DType
     dtype: DType
@@ -24,7 +24,7 @@ class Conversion:
     """What masked elements are stored as. With None, they are an error."""
 
     def __call__(self, block: Any, expected: Sequence[Any] | None) -> Runs:
-        """The values and their extent, which is checked. A lazy array-like is read here, once."""
+        """Return a block's values and its checked extent. A lazy array-like is read here, once."""
         values = as_declared(block.values if isinstance(block, Runs) else block, self.declared)
         extent = block.lengths if isinstance(block, Runs) else tuple(values.shape)
         if expected is not None and (

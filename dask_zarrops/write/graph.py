@@ -25,13 +25,13 @@ from dask_zarrops.storage.grid import box_of
 from dask_zarrops.storage.metadata.nodes import Node
 from dask_zarrops.write import relayout
 from dask_zarrops.write.commit.destination import Destination
-from dask_zarrops.write.commit.progress import Progress
+from dask_zarrops.write.commit.progress import WriteProgress
 from dask_zarrops.write.conversion import Conversion
 from dask_zarrops.write.plan import Gathered, Reader, WritePlan, write_regions
 from dask_zarrops.write.relayout import RelayoutNote
 from dask_zarrops.write.sizes import staging
 from dask_zarrops.write.sizes.pieces import Pieces
-from dask_zarrops.write.sizes.tiling import Extent, GridTiling, Tiling
+from dask_zarrops.write.sizes.tiling import GridTiling, PieceExtent, Tiling
 
 Nodes = dict[str, Node]
 PlanFor = Callable[[Tiling], WritePlan]
@@ -46,7 +46,7 @@ class _LatePlan(NamedTuple):
 
     plan: WritePlan
     reader: Reader
-    progress: Progress
+    progress: WriteProgress
 
 
 class WriteLayer(MaterializedLayer):
@@ -70,7 +70,7 @@ class WriteGraph:
         """``nodes`` is empty if the shape will be known only after staging."""
         self._destination, self._settings = destination, settings
         self._nodes, self._lazy = nodes, lazy
-        self.progress = Progress(destination)
+        self.progress = WriteProgress(destination)
         self._tasks: dict[Any, Any] = {}
         self._sources: dict[str, HighLevelGraph] = {}
         self._results: list[Any] = []
@@ -83,11 +83,11 @@ class WriteGraph:
         self._begun = self._name("begin")
 
     def add_reader(self, plan: WritePlan, reader: Reader) -> None:
-        """Tasks that each read a run of regions for themselves."""
+        """Add tasks that each read a run of regions for themselves."""
         self._results += self._in_batches("write", write_regions, plan, reader, self.progress)
 
     def add_view(self, plan: WritePlan, view: ArrayView) -> None:
-        """Tasks that read a view, by a change of layout if chunks would be decoded many times."""
+        """Add tasks that read a view, by a change of layout if chunks would be decoded many times."""
         reader = ViewReader(view, workload_of_blocks(view, self._settings))
         if slabs := slabs_of_view(plan.sink, view, self._settings):
             layout = Relayout(slabs, plan.sink.tiles, view.dtype)
@@ -101,18 +101,18 @@ class WriteGraph:
         self.add_reader(plan, reader)
 
     def add_check(self, plan: WritePlan, check: Callable[..., None], reference: object) -> None:
-        """Tasks that call ``check`` on every run of regions, after the write and before the commit."""
-        self._checks += self._in_batches("verify", check, plan, reference, Progress())
+        """Add tasks that call ``check`` on every run of regions, between the write and the commit."""
+        self._checks += self._in_batches("verify", check, plan, reference, WriteProgress())
 
     def add_blocks(
         self,
         plan: WritePlan,
         pieces: Pieces,
-        extents: Sequence[Extent],
+        extents: Sequence[PieceExtent],
         tiling: Tiling,
         conversion: Conversion,
     ) -> None:
-        """A task for each region, which takes the blocks that reach into it."""
+        """Add a task for each region, which takes the blocks that reach into it."""
         checked = self._name("check")
         self._sources[pieces.array.name] = pieces.array.__dask_graph__()
         for piece, (key, extent) in enumerate(zip(pieces.keys, extents)):
@@ -163,7 +163,7 @@ class WriteGraph:
     def run(
         self, compute: Compute, keep_progress: bool, checks: Sequence[Callable[[], None]] = ()
     ) -> None:
-        """Begin, compute, run the checks, those that were added and these, and commit."""
+        """Begin the write, compute it, verify it by ``add_check``'s tasks and ``checks``, and commit."""
         destination = self._destination
         written, checked = self._written(self._results), self._written(self._checks)
         keep_progress &= not destination.target.is_transactional
@@ -203,7 +203,7 @@ class WriteGraph:
     def _stage(
         self, pieces: Pieces, extents: Sequence[Any], conversion: Conversion
     ) -> list[TaskRef]:
-        """Tasks that each give a list of what they staged."""
+        """Add the tasks that stage the pieces. Each gives a list of what it staged."""
         workspace, name = self._destination.workspace, self._name("stage")
         if masked := pieces.masked:
             shared = self._shared(workspace, conversion, masked)
@@ -239,7 +239,7 @@ class WriteGraph:
     def _add_relayout(
         self, plan: WritePlan, layout: Relayout, scratch: Scratch, slabs: Slabs, takes_blocks: bool
     ) -> None:
-        """Tasks that save the source's slabs, write each region from those, and remove them.
+        """Add tasks that save the source's slabs, write each region from those, and remove them.
 
         A resumed write saves again the slabs that it still needs. One array spills at a time.
         """
@@ -268,7 +268,7 @@ class WriteGraph:
         action: Callable[..., None],
         plan: WritePlan,
         source: object,
-        done: Progress,
+        done: WriteProgress,
     ) -> list[Any]:
         shared, name, keys = self._shared(plan, source), self._name(verb), []
         for number, batch in enumerate(
@@ -283,7 +283,7 @@ class WriteGraph:
         return keys
 
     def _written(self, results: list[Any]) -> str:
-        """The key of a task that waits for these, and gives the metadata to commit."""
+        """Add a task that waits for these results and gives the metadata to commit; return its key."""
         late = TaskRef(self._late_plan) if self._late_plan else None
         return self._single(
             "written", _nodes, DataNode(None, self._nodes), late, *map(TaskRef, results)
@@ -298,9 +298,9 @@ class WriteGraph:
         if len(sources) > _MAX_LAYERED:
             flat = MaterializedLayer({k: v for layer in layers.values() for k, v in layer.items()})
             layers, needs, sources = {f"{key}-blocks": flat}, {f"{key}-blocks": set()}, {}
-        own = WriteLayer(self._tasks, [note for _, note in self._scratches])
+        write_layer = WriteLayer(self._tasks, [note for _, note in self._scratches])
         after = set(sources or layers)
-        return HighLevelGraph({**layers, key: own}, {**needs, key: after})
+        return HighLevelGraph({**layers, key: write_layer}, {**needs, key: after})
 
     def _name(self, word: str) -> str:
         return f"zarr-{word}-{self._token()}"
@@ -342,7 +342,7 @@ def _if_begun(contents: Any, begun: bool, *_: object) -> Any:
 
 
 def _opened(scratch: Scratch, key: str, lazy: bool) -> Scratch:
-    """Nothing of ours sees a lazy write fail, so its scratch goes when Dask drops this result."""
+    """Make the scratch folder. We never see a lazy write fail, so there it goes with this result."""
     return scratch.made().removed_when_dropped(key) if lazy else scratch.made()
 
 
@@ -369,9 +369,9 @@ def _from_blocks(
 def _lay_out(
     destination: Destination,
     plan_for: PlanFor,
-    tiler: Callable[[Sequence[Extent]], Tiling],
+    tiler: Callable[[Sequence[PieceExtent]], Tiling],
     conversion: Conversion,
-    progress: Progress,
+    progress: WriteProgress,
     *batches: list[staging.Staged],
 ) -> _LatePlan:
     """Plan a staged write from its pieces' extents. The old data may go now that all is read."""
@@ -384,7 +384,7 @@ def _lay_out(
 
 
 def _from_stage(
-    plan: WritePlan, reader: Reader, progress: Progress, count: int, number: int
+    plan: WritePlan, reader: Reader, progress: WriteProgress, count: int, number: int
 ) -> None:
     write_regions(
         plan, reader, progress.missing(plan, share(plan.sink.region_count, count, number))

@@ -19,6 +19,8 @@ _LOCAL_SCHEME = re.compile(r"^(.*::)?(file|local)://|^.*::(?!.*://)")
 
 @dataclass(frozen=True)
 class Origins:
+    """Everything that a write's graph may read."""
+
     arrays: tuple[Readable, ...] = ()
     """Read for certain."""
     stores: tuple[Readable, ...] = ()

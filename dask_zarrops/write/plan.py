@@ -64,6 +64,8 @@ class Gathered:
 
 @dataclass(frozen=True, eq=False)
 class WritePlan:
+    """One array of a write: its metadata, its regions, and how its tasks treat what is there."""
+
     workspace: Workspace
     path: str
     """The array's path within the workspace's location."""
@@ -107,7 +109,10 @@ class WritePlan:
 
 
 def write_regions(plan: WritePlan, reader: Reader, numbers: Sequence[int]) -> None:
-    """Safe to run twice: objects are put whole, and their content does not depend on the run."""
+    """Write some regions of a plan.
+
+    It is safe to run twice: objects are put whole, and their content does not depend on the run.
+    """
     if not numbers:
         return
     workspace, layout = plan.workspace, plan.layout
@@ -132,9 +137,9 @@ def write_regions(plan: WritePlan, reader: Reader, numbers: Sequence[int]) -> No
             else:
                 for region in plan.sink.regions(numbers):
                     block = cast(reader.read(box_of(region), meter), layout.dtype)
-                    own = grid.within(plan.sink.selection, region)
-                    if not (plan.compares and _holds(plan.array, own, block, meter)):
-                        writer.write(own, block)
+                    target_region = grid.within(plan.sink.selection, region)
+                    if not (plan.compares and _holds(plan.array, target_region, block, meter)):
+                        writer.write(target_region, block)
             started = perf_counter()
         # In a new array an object that exists is done, so only what leaves none needs a mark.
         if (plan.existing or writer.left_any_out) and workspace.home.can_delete:

@@ -24,7 +24,7 @@ from dask_zarrops.write.sizes.tiling import Runs
 
 
 class RelayoutNote(NamedTuple):
-    """For ``explain``."""
+    """What ``explain`` reports of a write's change of layout."""
 
     source: str
     chunks: int
@@ -43,7 +43,10 @@ def note_of(layout: Relayout, view: ArrayView | None = None) -> RelayoutNote:
 def scratch_for(
     workspace: Workspace, layout: Relayout, settings: Settings, number: int
 ) -> Scratch | None:
-    """In the work area, which every worker can reach, unless ``zarrops.scratch`` says otherwise."""
+    """Return the place for a change of layout's files, or None if there is none with room.
+
+    That is the work area, which every worker can reach, unless ``zarrops.scratch`` says otherwise.
+    """
     if settings.scratch or not workspace.home.can_delete:
         if settings.is_on_cluster and not settings.scratch:
             return None
@@ -61,7 +64,9 @@ def scratch_for(
 def slabs_meeting(layout: Relayout, sink: ZarrSink, numbers: Sequence[int]) -> list[Shape]:
     """Return the slabs that meet the smallest box around these regions."""
     boxes = [grid.box_of(region) for region in sink.regions(numbers)]
-    bounds = (range(min(s.start for s in own), max(s.stop for s in own)) for own in zip(*boxes))
+    bounds = (
+        range(min(s.start for s in spans), max(s.stop for s in spans)) for spans in zip(*boxes)
+    )
     return list(layout.slabs.meeting(tuple(bounds))) if boxes else []
 
 

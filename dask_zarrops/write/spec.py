@@ -29,17 +29,19 @@ from dask_zarrops.write.sizes.tiling import Tiling
 
 
 def writes_empty_chunks(arguments: dict[str, Any]) -> bool:
-    """Take the setting out of ``create_array``'s arguments, in whichever way it was given."""
+    """Whether to write chunks that are all fill. Takes that and ``config`` out of the arguments."""
     config = arguments.pop("config", None) or {}
-    given = config if isinstance(config, dict) else vars(config)
-    if "order" in given and arguments.get("zarr_format") == 2:
-        arguments.setdefault("order", given["order"])
-    default = given.get("write_empty_chunks", zarr.config.get("array.write_empty_chunks"))
+    options = config if isinstance(config, dict) else vars(config)
+    if "order" in options and arguments.get("zarr_format") == 2:
+        arguments.setdefault("order", options["order"])
+    default = options.get("write_empty_chunks", zarr.config.get("array.write_empty_chunks"))
     return bool(arguments.pop("write_empty_chunks", default))
 
 
 @dataclass(frozen=True, eq=False)
 class ArraySpec:
+    """What is known of ``to_zarr``'s target before the shape is, and makes its plan from that."""
+
     workspace: Workspace
     settings: Settings
     dtype: DType
@@ -59,12 +61,12 @@ class ArraySpec:
         return self.existing[0] if self.existing else self.new_node(shape)[0]
 
     def conversion(self, shape: Sequence[Any]) -> Conversion:
-        node, given = self.node(shape), self.arguments.get("fill_value")
+        node, fill_value = self.node(shape), self.arguments.get("fill_value")
         layout, missing_value = layout_of(node), self.missing_value
         if not self.existing:
             missing_value = next(iter(missing_values_in(packing_of(node))), None)
-            given = None if given is None else layout.fill[0]
-        masked_as = value_for_masked(node, missing_value, given)
+            fill_value = None if fill_value is None else layout.fill[0]
+        masked_as = value_for_masked(node, missing_value, fill_value)
         return Conversion(self.dtype, layout.dtype, layout.fill[0], masked_as)
 
     def new_node(self, shape: Sequence[Any]) -> tuple[Node, list[str]]:

@@ -45,10 +45,10 @@ def as_the_accessor_does():
         yield
 
 
-def assert_alike(found, expected):
-    found = found.compute()
-    xr.testing.assert_allclose(found, expected.transpose(*found.dims), rtol=1e-12)
-    assert (found.attrs, getattr(found, "name", 0)) == (
+def assert_alike(result, expected):
+    result = result.compute()
+    xr.testing.assert_allclose(result, expected.transpose(*result.dims), rtol=1e-12)
+    assert (result.attrs, getattr(result, "name", 0)) == (
         expected.attrs,
         getattr(expected, "name", 0),
     )
@@ -57,11 +57,11 @@ def assert_alike(found, expected):
 @pytest.mark.parametrize("dim", [None, ..., "time", ("lon", "lat")])
 @pytest.mark.parametrize("q", [0.3, [0.1, 1]])
 def test_quantiles_across_chunks(stored, loaded, q, dim):
-    found, expected = stored.t.zarrops.quantile(q, dim), loaded.t.quantile(q, dim)
-    assert found.dims == expected.dims
-    assert found.level == 850  # xarray's own drops it, though its other reductions do not.
+    result, expected = stored.t.zarrops.quantile(q, dim), loaded.t.quantile(q, dim)
+    assert result.dims == expected.dims
+    assert result.level == 850  # xarray's own drops it, though its other reductions do not.
     assert_alike(
-        found.drop_vars(["level", "zone"], errors="ignore"),
+        result.drop_vars(["level", "zone"], errors="ignore"),
         expected.drop_vars(["level", "zone"], errors="ignore"),
     )
     assert_alike(stored.t.zarrops.median(dim), loaded.t.median(dim))
@@ -69,8 +69,8 @@ def test_quantiles_across_chunks(stored, loaded, q, dim):
 
 def test_nan_can_be_kept_and_any_method_chosen(stored, loaded):
     assert_alike(stored.t.zarrops.median("lon", skipna=False), loaded.t.median("lon", skipna=False))
-    found = stored.t.zarrops.quantile(0.4, "time", method="lower")
-    np.testing.assert_array_equal(found, np.nanquantile(loaded.t, 0.4, 0, method="lower"))
+    result = stored.t.zarrops.quantile(0.4, "time", method="lower")
+    np.testing.assert_array_equal(result, np.nanquantile(loaded.t, 0.4, 0, method="lower"))
 
 
 def test_a_dataset_keeps_what_lacks_the_dimension_and_drops_text(stored, loaded):
@@ -81,18 +81,18 @@ def test_a_dataset_keeps_what_lacks_the_dimension_and_drops_text(stored, loaded)
 
 @pytest.mark.parametrize("limits", [None, (270, 290)])
 def test_histograms(stored, loaded, limits):
-    found = stored.t.zarrops.histogram(5, limits, "time").compute()
+    result = stored.t.zarrops.histogram(5, limits, "time").compute()
     _, edges = np.histogram(loaded.t.values[loaded.t.notnull()], 5, limits)
-    assert (found.dims, found.name) == (("lat", "lon", "t_bin"), "t")
+    assert (result.dims, result.name) == (("lat", "lon", "t_bin"), "t")
     np.testing.assert_array_equal(
-        found,
+        result,
         np.apply_along_axis(lambda v: np.histogram(v, edges)[0], 0, loaded.t.values).transpose(
             1, 2, 0
         ),
     )
-    np.testing.assert_array_equal([found.t_bin_left, found.t_bin_right], [edges[:-1], edges[1:]])
-    np.testing.assert_allclose(found.t_bin, (edges[:-1] + edges[1:]) / 2)
-    assert (found.t_bin.units, found.lat.units, found.attrs) == (
+    np.testing.assert_array_equal([result.t_bin_left, result.t_bin_right], [edges[:-1], edges[1:]])
+    np.testing.assert_allclose(result.t_bin, (edges[:-1] + edges[1:]) / 2)
+    assert (result.t_bin.units, result.lat.units, result.attrs) == (
         "K",
         "degrees_north",
         {"long_name": "count"},
@@ -100,21 +100,21 @@ def test_histograms(stored, loaded, limits):
 
 
 def test_weights_line_up_by_name(stored, loaded):
-    found = stored.t.zarrops.histogram(4, (260, 300), weights=stored.lat)
+    result = stored.t.zarrops.histogram(4, (260, 300), weights=stored.lat)
     weights = loaded.lat.broadcast_like(loaded.t)
     np.testing.assert_allclose(
-        found, np.histogram(loaded.t, 4, (260, 300), weights=weights.values)[0]
+        result, np.histogram(loaded.t, 4, (260, 300), weights=weights.values)[0]
     )
 
 
 def test_summaries(stored, loaded):
-    found = stored.t.zarrops.summarize("time", q=[0.25, 0.5]).compute()
+    result = stored.t.zarrops.summarize("time", q=[0.25, 0.5]).compute()
     for name in ("min", "max", "mean", "std"):
-        assert_alike(found[name], getattr(loaded.t, name)("time").rename(name))
+        assert_alike(result[name], getattr(loaded.t, name)("time").rename(name))
     np.testing.assert_array_equal(
-        [found["count"], found.missing], [loaded.t.count("time"), loaded.t.isnull().sum("time")]
+        [result["count"], result.missing], [loaded.t.count("time"), loaded.t.isnull().sum("time")]
     )
-    np.testing.assert_allclose(found.quantiles, loaded.t.quantile([0.25, 0.5], "time"))
+    np.testing.assert_allclose(result.quantiles, loaded.t.quantile([0.25, 0.5], "time"))
     everything = stored.zarrops.summarize().compute()
     assert (everything.visits_max, everything.visits_max.dtype) == (loaded.visits.max(), "i2")
     assert (everything.height_count, everything.attrs) == (24, loaded.attrs)
@@ -127,20 +127,20 @@ def test_summaries(stored, loaded):
 def test_groups(stored, loaded, group, dim):
     ours, theirs = stored.t.zarrops.groupby(group), loaded.t.groupby(group)
     reduced = dim if dim in (None, ...) else ["time", dim]
-    found, expected = ours.median(dim), theirs.median(reduced)
-    assert found.dims == expected.dims
-    assert_alike(found, expected)
-    found = ours.quantile([0.1, 0.9], dim)
-    np.testing.assert_allclose(found, theirs.quantile([0.1, 0.9], reduced).transpose(*found.dims))
+    result, expected = ours.median(dim), theirs.median(reduced)
+    assert result.dims == expected.dims
+    assert_alike(result, expected)
+    result = ours.quantile([0.1, 0.9], dim)
+    np.testing.assert_allclose(result, theirs.quantile([0.1, 0.9], reduced).transpose(*result.dims))
     np.testing.assert_array_equal(ours.histogram(7, dim=dim).sum("t_bin"), theirs.count(reduced))
 
 
 def test_groups_of_a_dataset_and_labels_that_do_not_occur(stored, loaded):
-    found = stored.zarrops.groupby("time.month", labels=[2, 12]).median().compute()
+    result = stored.zarrops.groupby("time.month", labels=[2, 12]).median().compute()
     expected = loaded[["t", "visits"]].groupby("time.month").median().reindex(month=[2, 12])
     for name in ("t", "visits"):
-        assert_alike(found[name], expected[name])
-    xr.testing.assert_identical(found.height, loaded.height)
+        assert_alike(result[name], expected[name])
+    xr.testing.assert_identical(result.height, loaded.height)
 
 
 def test_nothing_is_read_until_it_is_computed_and_then_only_once(stored):

@@ -136,5 +136,5 @@ def test_unsigned_as_hdf5_spells_it(tmp_path):
 
 def test_a_histogram_finds_its_range_among_the_values_that_are_not_missing(paths):
     expected = np.histogram(VALUES[~np.isnan(VALUES)], 4)
-    for found, right in zip(dask.compute(*zo.histogram(paths[1], 4)), expected):
-        assert_same(found, right)
+    for result, right in zip(dask.compute(*zo.histogram(paths[1], 4)), expected):
+        assert_same(result, right)

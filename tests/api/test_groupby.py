@@ -36,7 +36,7 @@ def groupings(draw, dtypes=DTYPES, wild=False):
     form = draw(st.sampled_from(["stored", "memory", "memory", "blocks", "masked"]))
     if form == "masked":
         by, form = np.ma.masked_array(by, codes == 4), draw(st.sampled_from(["memory", "blocks"]))
-    given = FORMS[form](by, draw(chunk_shapes(len(axes))))
+    label_source = FORMS[form](by, draw(chunk_shapes(len(axes))))
     x = draw(st.sampled_from([stored, stored, stored, data, da.from_array(data, 4)]))
     options, valid = {}, np.ones(data.shape, bool)
     if draw(st.booleans()):
@@ -53,7 +53,7 @@ def groupings(draw, dtypes=DTYPES, wild=False):
     labels = np.unique(present[present == present])
     if labels.size > 1 and not draw(st.integers(0, 3)):
         options["labels"] = (labels := labels[1:])[::-1]
-    groups = zo.groupby(x, given, axes, **options)
+    groups = zo.groupby(x, label_source, axes, **options)
     assert_same(np.asarray(groups.labels), labels)
     return groups, data.dtype, lambda function: by_group(function, data, by, axes, labels, valid)
 
@@ -65,18 +65,18 @@ def assert_like(lazy, expected, dtype, exact=False):
         with pytest.raises(ValueError, match="no values"):
             lazy.compute()
         return
-    found = lazy.compute()
-    assert found.dtype == dtype
-    assert all(n != n or n == m for n, m in zip(lazy.shape, found.shape, strict=True))
+    result = lazy.compute()
+    assert result.dtype == dtype
+    assert all(n != n or n == m for n, m in zip(lazy.shape, result.shape, strict=True))
     if not expected.size:
-        assert not found.size
+        assert not result.size
     elif exact or dtype.kind != "f":
-        assert_same(found, expected.astype(dtype))
+        assert_same(result, expected.astype(dtype))
     else:
         np.testing.assert_allclose(
-            found, expected, rtol=20 * np.finfo(dtype).eps, atol=1e-11, strict=False
+            result, expected, rtol=20 * np.finfo(dtype).eps, atol=1e-11, strict=False
         )
-        assert found.shape == expected.shape
+        assert result.shape == expected.shape
 
 
 @fuzzed(
@@ -90,8 +90,8 @@ def test_reductions_equal_numpys(drawn, name, skipna):
     function = getattr(np, "nan" * skipna + name)
     options = {"dtype": float} if dtype.kind == "f" and name not in ("min", "max") else {}
     exact = lambda values: function(values, **options)  # noqa: E731
-    wanted = expected(exact if name == "sum" else or_nan(exact))
-    assert_like(getattr(groups, name)(skipna=skipna), wanted, function(np.ones(1, dtype)).dtype)
+    reference = expected(exact if name == "sum" else or_nan(exact))
+    assert_like(getattr(groups, name)(skipna=skipna), reference, function(np.ones(1, dtype)).dtype)
     assert_like(groups.count(), expected(lambda values: (values == values).sum()), np.dtype(int))
 
 
@@ -99,8 +99,8 @@ def test_reductions_equal_numpys(drawn, name, skipna):
 def test_histograms_equal_numpys(drawn, density):
     groups, _, expected = drawn
     counts, edges = groups.histogram(4, (-5, 30), density)
-    wanted = expected(lambda values: np.histogram(values, 4, (-5, 30), density)[0])
-    assert_like(counts, wanted, np.dtype(float if density else int))
+    reference = expected(lambda values: np.histogram(values, 4, (-5, 30), density)[0])
+    assert_like(counts, reference, np.dtype(float if density else int))
     assert_same(edges.astype(float), np.linspace(-5, 30, 5))
 
 
@@ -125,9 +125,9 @@ def test_quantiles_equal_numpys(drawn, q, method, skipna):
         if q is None
         else groups.quantile(q, method=method, skipna=skipna)
     )
-    wanted = expected(quantiles)
-    wanted = np.moveaxis(wanted, -1, 0) if np.ndim(q) else wanted
-    assert_like(lazy, wanted, np.asarray(quantiles(np.ones(2, dtype))).dtype, exact=True)
+    reference = expected(quantiles)
+    reference = np.moveaxis(reference, -1, 0) if np.ndim(q) else reference
+    assert_like(lazy, reference, np.asarray(quantiles(np.ones(2, dtype))).dtype, exact=True)
 
 
 @pytest.mark.parametrize("dtype", ["u2", "i4", "f4", "f8"])
@@ -137,13 +137,13 @@ def test_large_groups_are_searched_in_bounded_memory(dtype):
     by = codes_for(data.shape, 1, 40)
     x, store = watched(data, (20, 250))
     with dask.config.set({"zarrops.task-memory": "8 KiB"}), np.errstate(all="ignore"):
-        found = (
+        result = (
             zo.groupby(x, saved({}, by, (20, 250)))
             .quantile([0.1, 0.5, 0.93], skipna=True)
             .compute()
         )
         expected = np.array([np.nanquantile(data[by == n], [0.1, 0.5, 0.93]) for n in range(6)])
-    assert_same(found, expected.T)
+    assert_same(result, expected.T)
     assert 2 < store.passes <= 1 + 2 * data.itemsize
 
 
@@ -267,8 +267,10 @@ def test_chosen_labels_need_not_occur_or_have_the_dtype(form, by, labels, sums):
 
 def test_a_histogram_finds_one_range_for_all_groups():
     data, by = noise((5, 40), "f4"), np.arange(40) // 3 % 6
-    for given in (by, saved({}, by, (7,))):
-        counts, edges = dask.compute(*zo.groupby(saved({}, data, (2, 9)), given).histogram(5))
+    for label_source in (by, saved({}, by, (7,))):
+        counts, edges = dask.compute(
+            *zo.groupby(saved({}, data, (2, 9)), label_source).histogram(5)
+        )
         assert_same(edges, np.histogram_bin_edges(data, 5))
         assert_same(
             counts, by_group(lambda v, e=edges: np.histogram(v, e)[0], data, by, (1,), range(6))
@@ -338,8 +340,8 @@ WITH_GAPS = ["b", np.nan, "a", "b"]
 )
 def test_missing_labels_change_none_of_the_others(by, labels):
     groups = zo.groupby([1, 2, 4, 8], by)
-    found = dask.compute(groups.labels, groups.sum(), groups.median())
-    assert [own.tolist() for own in found] == [labels, [4, 9], [4, 4.5]]
+    result = dask.compute(groups.labels, groups.sum(), groups.median())
+    assert [part.tolist() for part in result] == [labels, [4, 9], [4, 4.5]]
 
 
 def test_a_date_is_not_cut_to_the_unit_of_the_labels():

@@ -46,32 +46,36 @@ def test_a_summary_for_each_position(stored, has_samples, is_limited):
             patch.setattr(quantiles, "_MAX_SAMPLED", 0)
             patch.setattr(quantiles, "_MAX_SAMPLED_BYTES", 0)
         limits = (0, 30) if is_limited else None
-        found = zo.summarize(
+        summary = zo.summarize(
             array, q=[0.25, 0.5], bins=5, range=limits, axis=0, where=where
         ).compute()
         kept = np.where(where, values.astype(float), np.nan)
         for name in ("min", "max", "mean", "std"):
             np.testing.assert_allclose(
-                getattr(found, name), getattr(np, f"nan{name}")(kept, 0), atol=1e-12
+                getattr(summary, name), getattr(np, f"nan{name}")(kept, 0), atol=1e-12
             )
-        np.testing.assert_allclose(found.quantiles, np.nanquantile(kept, [0.25, 0.5], 0), atol=1e-5)
-    assert_same(found.count, where.sum(0))
-    assert_same(found.missing, (~where).sum(0))
+        np.testing.assert_allclose(
+            summary.quantiles, np.nanquantile(kept, [0.25, 0.5], 0), atol=1e-5
+        )
+    assert_same(summary.count, where.sum(0))
+    assert_same(summary.missing, (~where).sum(0))
     for at in np.ndindex(values.shape[1:]):
-        own = values[:, *at][where[:, *at]]
-        assert_same(found.histogram.values()[at], np.histogram(own, found.histogram.edges)[0])
-        if own.size and own.dtype.kind != "f":
-            assert found.otsu[at] == threshold_otsu(own.astype(int))
+        series = values[:, *at][where[:, *at]]
+        assert_same(
+            summary.histogram.values()[at], np.histogram(series, summary.histogram.edges)[0]
+        )
+        if series.size and series.dtype.kind != "f":
+            assert summary.otsu[at] == threshold_otsu(series.astype(int))
 
 
 def test_a_summary_too_large_to_wait_for_its_range_takes_a_pass_for_it():
     values = noise((400, 30, 30), "f4")
     array, store = watched(values, (400, 10, 10))
     with dask.config.set({"zarrops.max-state-size": "1 MiB"}):
-        found = zo.summarize(array, bins=4, axis=0).compute()
+        summary = zo.summarize(array, bins=4, axis=0).compute()
     assert store.passes == 2
-    assert_same(found.histogram.edges, np.histogram_bin_edges(values, 4))
-    np.testing.assert_allclose(found.quantiles[1], np.median(values, 0), atol=1e-5)
+    assert_same(summary.histogram.edges, np.histogram_bin_edges(values, 4))
+    np.testing.assert_allclose(summary.quantiles[1], np.median(values, 0), atol=1e-5)
 
 
 def test_a_summary_that_would_not_fit_is_refused():

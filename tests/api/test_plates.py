@@ -29,7 +29,7 @@ def plate_of(path, fields, dtype="u2", zarr_format=3):
         attributes = {"ome": ome} if zarr_format == 3 else ome
         return zarr.create_group(path / name, zarr_format=zarr_format, attributes=attributes)
 
-    wells = {name[:3]: [own[4:] for own in fields if own[:3] == name[:3]] for name in fields}
+    wells = {name[:3]: [field[4:] for field in fields if field[:3] == name[:3]] for name in fields}
     group("", {"plate": {"wells": [{"path": well} for well in wells]}})
     for well, names in wells.items():
         group(well, {"well": {"images": [{"path": name} for name in names]}})
@@ -44,7 +44,7 @@ def plate_of(path, fields, dtype="u2", zarr_format=3):
         data = noise(shape, dtype, seed)
         image.create_array("0", data=data, chunks=(1, *shape[1:-1], 8))
         names = [f"{n} (2)" if n in channels[:at] else n for at, n in enumerate(channels)]
-        values |= {(name[:3], name[4:], channel): own for channel, own in zip(names, data)}
+        values |= {(name[:3], name[4:], channel): pixels for channel, pixels in zip(names, data)}
     return values
 
 
@@ -56,22 +56,26 @@ def test_each_field_and_the_whole_plate(tmp_path, fields, dtype, zarr_format):
     table = summary.table
     assert list(zip(table["well"], table["field"], table["channel"])) == list(values)
     for row, ((well, field, channel), everything) in enumerate(values.items()):
-        own = everything[everything != 0].astype(float)
-        found = [table[name][row] for name in ("count", "missing", "min", "max", "mean", "q 0.99")]
+        pixels = everything[everything != 0].astype(float)
+        reported = [
+            table[name][row] for name in ("count", "missing", "min", "max", "mean", "q 0.99")
+        ]
         expected = (
-            own.size,
-            everything.size - own.size,
-            own.min(),
-            own.max(),
-            own.mean(),
-            np.quantile(own, 0.99),
+            pixels.size,
+            everything.size - pixels.size,
+            pixels.min(),
+            pixels.max(),
+            pixels.mean(),
+            np.quantile(pixels, 0.99),
         )
-        np.testing.assert_allclose(found, expected, rtol=1e-6)
-        assert summary[f"{well}/{field}"][channel].count == own.size
+        np.testing.assert_allclose(reported, expected, rtol=1e-6)
+        assert summary[f"{well}/{field}"][channel].count == pixels.size
     for channel, window in summary.windows.items():
-        own = np.concatenate([v.ravel() for key, v in values.items() if key[2] == channel])
-        np.testing.assert_allclose(window, np.quantile(own[own != 0], [0.01, 0.99]), rtol=1e-6)
-        assert summary.plate[channel].missing == (own == 0).sum()
+        pixels = np.concatenate([v.ravel() for key, v in values.items() if key[2] == channel])
+        np.testing.assert_allclose(
+            window, np.quantile(pixels[pixels != 0], [0.01, 0.99]), rtol=1e-6
+        )
+        assert summary.plate[channel].missing == (pixels == 0).sum()
 
 
 def test_each_chunk_is_read_once_with_the_plugin_on_or_off(tmp_path):
@@ -87,7 +91,7 @@ def test_a_region_is_of_each_field(tmp_path):
     values = plate_of(tmp_path, ALIKE)
     table = zo.summarize(tmp_path, region=np.s_[1:, 0, :5]).compute().table
     assert table["max"].tolist() == [
-        own[0, :5].max() for key, own in values.items() if key[2] == "GFP"
+        pixels[0, :5].max() for key, pixels in values.items() if key[2] == "GFP"
     ]
 
 
@@ -97,13 +101,16 @@ def test_the_command_prints_it_and_saves_it(tmp_path):
     assert printed.count("B/2") == 3
     assert "the whole plate" in printed
     rows = list(csv.DictReader(out.read_text().splitlines()))
-    assert [float(row["max"]) for row in rows] == [own.max() for own in values.values()]
+    assert [float(row["max"]) for row in rows] == [pixels.max() for pixels in values.values()]
     assert rows[4]["channel"] == "'=RFP"
     assert float(rows[4]["plate window high"]) == pytest.approx(
         np.quantile(values["B/2", "0", "=RFP"], 0.999)
     )
-    found = json.loads(CliRunner().invoke(main, ["summarize", f"{tmp_path}/p", "--json"]).stdout)
-    assert (found["version"], found["table"]["count"]) == (1, [own.size for own in values.values()])
+    reported = json.loads(CliRunner().invoke(main, ["summarize", f"{tmp_path}/p", "--json"]).stdout)
+    assert (reported["version"], reported["table"]["count"]) == (
+        1,
+        [pixels.size for pixels in values.values()],
+    )
 
 
 def test_what_is_refused_names_the_way_out(tmp_path):

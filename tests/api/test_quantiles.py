@@ -55,12 +55,12 @@ def test_every_method_gives_numpys_answer(stored, q, method, data):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(search, "MAX_COUNTERS", data.draw(st.sampled_from([4, 1 << 21])))
         lazy = zo.quantile(source, q, method=method, skipna=skipna)
-        found = lazy.compute()
+        result = lazy.compute()
     assert_same(
-        found,
+        result,
         quietly(np.quantile, values[values == values] if skipna else values, q, method=method),
     )
-    assert (lazy.shape, lazy.dtype) == (found.shape, found.dtype)
+    assert (lazy.shape, lazy.dtype) == (result.shape, result.dtype)
 
 
 @fuzzed(stored_arrays(layouts=["zstd", "v2 fortran"]), st.data())
@@ -81,8 +81,8 @@ def test_a_skewed_volume_in_many_chunks():
 
 def test_scalar_and_nested_q_keep_their_shape_and_dtype():
     data = noise(101, "f4")
-    found = zo.quantile(data, 0.333).compute()
-    assert (found.dtype, found) == (np.float32, pytest.approx(np.quantile(data, 0.333)))
+    result = zo.quantile(data, 0.333).compute()
+    assert (result.dtype, result) == (np.float32, pytest.approx(np.quantile(data, 0.333)))
     assert_same(zo.quantile(data, [[0.1], [0.9]]).compute(), np.quantile(data, [[0.1], [0.9]]))
     assert zo.quantile(data.astype("g"), 0.5).compute() == np.median(data)
 
@@ -141,10 +141,10 @@ def test_no_block_is_kept_between_passes():
         return values
 
     x = da.empty(40 * 100, chunks=100).map_blocks(block, meta=np.empty(0))
-    found = zo.median(x).compute(scheduler="sync")
+    result = zo.median(x).compute(scheduler="sync")
     assert len(alive) == 80
     assert max(most) <= 3
-    assert found == np.median(x.compute())
+    assert result == np.median(x.compute())
 
 
 @pytest.mark.parametrize("statistic", [zo.median, zo.summarize, lambda x: zo.histogram(x)[0]])

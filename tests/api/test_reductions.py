@@ -33,8 +33,8 @@ def numpys(name, values, axis, keepdims, valid, weights, skipna, ddof):
                 values.max(initial=0, where=values == values),
             ]
         )
-        found = getattr(np, name)(values, where=valid, initial=ends[int(name == "min")], **over)
-        return found if valid.any(**over).all() else np.where(valid.any(**over), found, np.nan)
+        result = getattr(np, name)(values, where=valid, initial=ends[int(name == "min")], **over)
+        return result if valid.any(**over).all() else np.where(valid.any(**over), result, np.nan)
     weights = np.broadcast_to(True if weights is None else weights, values.shape)
     if name == "sum" and np.result_type(values, weights).kind != "f":
         dtype = (values * weights).sum().dtype
@@ -110,20 +110,22 @@ def check_against_numpy(stored, data, place=lambda values, array, data: array):
         expected = np.asarray(numpys(name, values, axis, keepdims, valid, weights, skipna, ddof))
     try:
         lazy = getattr(zo, name)(source, axis, keepdims=keepdims, **options)
-        found = np.asarray(lazy.compute())
+        result = np.asarray(lazy.compute())
     except ValueError as error:
         assert name in ("min", "max")
         assert "no values" in str(error)
         assert not values.size or (values.dtype.kind != "f" and not valid.any(axis).all())
         return
-    assert (found.shape, found.dtype) == (lazy.shape, lazy.dtype) == (expected.shape, found.dtype)
-    if found.dtype.kind != "f" or name in ("min", "max"):
-        return np.testing.assert_array_equal(found, expected)
+    assert (
+        (result.shape, result.dtype) == (lazy.shape, lazy.dtype) == (expected.shape, result.dtype)
+    )
+    if result.dtype.kind != "f" or name in ("min", "max"):
+        return np.testing.assert_array_equal(result, expected)
     with np.errstate(all="ignore"):
-        rounding = max(4 * float(np.finfo(found.dtype).eps), 1e-12)
+        rounding = max(4 * float(np.finfo(result.dtype).eps), 1e-12)
         size = np.abs(values.astype(float)).max(initial=1, where=np.isfinite(values))
         slack = 1e-12 * size ** (1 + (name == "var"))
-        np.testing.assert_allclose(found, expected.astype(found.dtype), rtol=rounding, atol=slack)
+        np.testing.assert_allclose(result, expected.astype(result.dtype), rtol=rounding, atol=slack)
 
 
 @st.composite
@@ -151,8 +153,8 @@ def test_any_other_kind_of_source(stored, data):
 def test_an_operand_that_runs_the_other_way(chunks, other_chunks, axis):
     values, weights = noise((13, 11), "i4"), noise((13, 11), "u1", 1)
     backwards = da.from_zarr(saved({}, weights[::-1, ::-1], other_chunks))[::-1, ::-1]
-    found = zo.sum(saved({}, values, chunks), axis, weights=backwards).compute()
-    np.testing.assert_array_equal(found, (values * weights).sum(axis))
+    result = zo.sum(saved({}, values, chunks), axis, weights=backwards).compute()
+    np.testing.assert_array_equal(result, (values * weights).sum(axis))
 
 
 @pytest.mark.parametrize("dtype", ["?", "u1", "i2", "u8", "f2", "f4", "f8"])
@@ -160,7 +162,7 @@ def test_numpys_dtypes(dtype):
     values = noise((4, 3), dtype)
     for name in NAMES[:6]:
         assert getattr(zo, name)(values, 0).dtype == getattr(np, name)(values, 0).dtype
-    for weights in (np.ones((4, 3), own) for own in ("u1", "f4", "f8")):
+    for weights in (np.ones((4, 3), weight_dtype) for weight_dtype in ("u1", "f4", "f8")):
         assert zo.sum(values, weights=weights).dtype == (values * weights).sum().dtype
         assert zo.mean(values, weights=weights).dtype == np.average(values, weights=weights).dtype
 
@@ -170,8 +172,8 @@ def test_numpys_dtypes(dtype):
 def test_a_small_spread_far_from_zero(compiled, axis):
     values = 1e9 + np.random.default_rng(0).normal(size=(600, 500))
     with dask.config.set({"zarrops.min-compile-size": compiled}):
-        found = zo.var(saved({}, values, (64, 128)), axis).compute()
-    np.testing.assert_allclose(found, values.var(axis), rtol=1e-6)
+        result = zo.var(saved({}, values, (64, 128)), axis).compute()
+    np.testing.assert_allclose(result, values.var(axis), rtol=1e-6)
 
 
 @pytest.mark.parametrize(("skipna", "oracle"), [(False, np.var), (True, np.nanvar)])
@@ -290,9 +292,9 @@ def test_memory_is_flat_and_near_what_explain_says(tmp_path, job):
         lazy = job(da.from_zarr(saved(tmp_path / str(length), values, (2, 512, 512), "raw")))
         tracemalloc.start()
         lazy.compute(scheduler="sync")
-        found = tracemalloc.get_traced_memory()[1]
+        peak_bytes = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        return found, zo.explain(lazy).results[0].scans[0].bytes_per_task
+        return peak_bytes, zo.explain(lazy).results[0].scans[0].bytes_per_task
 
     with dask.config.set({"zarrops.min-compile-size": 0}):
         peak(2)
@@ -315,11 +317,14 @@ def test_the_compiled_kernels_agree_with_the_generic_ones(dtype):
             return dask.compute(
                 *(
                     getattr(zo, name)(
-                        array, axis, where=own, **({} if name == "count" else {"skipna": True})
+                        array,
+                        axis,
+                        where=condition,
+                        **({} if name == "count" else {"skipna": True}),
                     )
                     for name in NAMES
                     for axis in (0, 1)
-                    for own in (None, where)
+                    for condition in (None, where)
                 )
             )
 

@@ -21,7 +21,7 @@ from tests.support.stores import watched
     st.data(),
 )
 def test_random_objects(shape, count, dtype, channels, data):
-    def given(values):
+    def as_source(values):
         chunks = (*data.draw(chunk_shapes(len(shape))), 2)[: values.ndim]
         stored = saved({}, values, chunks, fill_value=values.flat[0])
         flipped = da.from_zarr(saved({}, values.T[::-1], chunks[::-1]))[::-1].T
@@ -32,8 +32,8 @@ def test_random_objects(shape, count, dtype, channels, data):
     labels = blobs(shape, count, count)
     labels[0, 0] = 1
     image = dtype and noise(shape + channels, dtype)
-    found = zo.regionprops(given(labels), dtype and given(image)).compute()
-    assert_like_skimage(found, labels, image)
+    table = zo.regionprops(as_source(labels), dtype and as_source(image)).compute()
+    assert_like_skimage(table, labels, image)
 
 
 def test_one_pass(small_batches):
@@ -44,17 +44,17 @@ def test_one_pass(small_batches):
 
 
 def test_no_objects_give_empty_columns():
-    found = zo.regionprops(np.full((3, 4), -1), np.ones((3, 4))).compute()
+    table = zo.regionprops(np.full((3, 4), -1), np.ones((3, 4))).compute()
     expected = regionprops_table(np.zeros((3, 4), int), properties=("label", "area", "bbox"))
-    assert set(expected) < set(found)
-    assert not any(column.size for column in found.values())
+    assert set(expected) < set(table)
+    assert not any(column.size for column in table.values())
 
 
 def test_labels_beyond_int64_stay_as_they_are():
     labels = np.array([[0, 2**64 - 1], [5, 2**64 - 1]], "u8")
-    found = zo.regionprops(labels).compute()
-    assert_same(found["label"], np.array([5, 2**64 - 1], "u8"))
-    assert_same(found["area"], np.array([1.0, 2.0]))
+    table = zo.regionprops(labels).compute()
+    assert_same(table["label"], np.array([5, 2**64 - 1], "u8"))
+    assert_same(table["area"], np.array([1.0, 2.0]))
 
 
 def test_axes_are_lined_up_by_name():
@@ -76,14 +76,14 @@ def ome_image(path, values):
 @pytest.mark.parametrize("is_ome", [False, True])
 def test_labels_may_keep_an_axis_for_the_channels(tmp_path, channels, is_ome):
     labels, image = blobs((9, 9), 6), noise((9, 9, channels), "f8")
-    given = ome_image(tmp_path / "labels", labels[None]) if is_ome else labels[None]
+    label_source = ome_image(tmp_path / "labels", labels[None]) if is_ome else labels[None]
     stored = ome_image(tmp_path / "image", image.transpose(2, 0, 1))
-    assert_like_skimage(zo.regionprops(given, stored).compute(), labels, image)
+    assert_like_skimage(zo.regionprops(label_source, stored).compute(), labels, image)
     if is_ome:
-        plain = zo.regionprops(given, image.transpose(2, 0, 1))
+        plain = zo.regionprops(label_source, image.transpose(2, 0, 1))
         assert_like_skimage(plain.compute(), labels, image)
         expected = [image[labels == label].mean(axis=0) for label in np.unique(labels)]
-        np.testing.assert_allclose(zo.groupby(stored, given).mean().compute().T, expected)
+        np.testing.assert_allclose(zo.groupby(stored, label_source).mean().compute().T, expected)
 
 
 @pytest.mark.parametrize(

@@ -158,9 +158,9 @@ def test_value_counts(stored):
     ],
 )
 def test_labels_that_dask_cannot_count(data, values, counts):
-    found = dask.compute(*zo.value_counts(da.from_array(data, 2)))
-    assert_same(found[0], np.array(values, data.dtype))
-    assert found[1].tolist() == counts
+    result = dask.compute(*zo.value_counts(da.from_array(data, 2)))
+    assert_same(result[0], np.array(values, data.dtype))
+    assert result[1].tolist() == counts
 
 
 def test_300_labels_take_one_scan_and_too_many_are_refused():

@@ -96,7 +96,7 @@ def test_staged_blocks_are_private_and_can_finish_an_update(repository, tmp_path
     z = zarr.create_array(repository.writable_session("main").store, name="a", data=A, chunks=(4,))
     put, puts = stores._Uploads.put, itertools.count()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(stores._Uploads, "put", lambda *given: put(*given) or 1 / (next(puts) != 5))
+        patch.setattr(stores._Uploads, "put", lambda *args: put(*args) or 1 / (next(puts) != 5))
         zo.to_zarr(da.from_zarr(z) + 100, z)
     assert [folder.stat().st_mode & 0o777 for folder in tmp_path.glob("zarrops-*")] == [0o700]
     zo.to_zarr(None, z, resume=True)

@@ -95,13 +95,13 @@ class Writes(RuleBasedStateMachine):
                     self.check_interrupted(self.read(name), old, expected, in_place)
         self.model[name] = expected
 
-    def check_interrupted(self, found, old, new, in_place):
+    def check_interrupted(self, stored, old, new, in_place):
         if in_place:
-            assert ((found == old) | (found == new)).all()
-        elif found is None:
+            assert ((stored == old) | (stored == new)).all()
+        elif stored is None:
             assert old is None or not self.is_folder
         else:
-            assert np.array_equal(found, new) or np.array_equal(found, old)
+            assert np.array_equal(stored, new) or np.array_equal(stored, old)
 
     @rule(name=NAMES, shape=SHAPES, chunks=CHUNKS, layout=LAYOUTS, data=st.data())
     def write(self, name, shape, chunks, layout, data):
@@ -125,13 +125,13 @@ class Writes(RuleBasedStateMachine):
         self.attempt(name, expected, call, data.draw(st.lists(STOPS, max_size=2)))
 
     @precondition(lambda self: self.model)
-    @rule(data=st.data(), own=st.booleans(), stops=st.lists(STOPS, max_size=2))
-    def write_a_region(self, data, own, stops):
+    @rule(data=st.data(), reads_target=st.booleans(), stops=st.lists(STOPS, max_size=2))
+    def write_a_region(self, data, reads_target, stops):
         name = data.draw(st.sampled_from(sorted(self.model)))
         expected = self.model[name].copy()
         region = data.draw(regions(expected.shape, steps=(1, 1, 2)))
         array = zarr.open_array(self.place(name))
-        if own:
+        if reads_target:
             source, expected[region] = (
                 (da.from_zarr(array) + 1)[region][::-1],
                 expected[region][::-1] + 1,

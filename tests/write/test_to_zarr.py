@@ -172,9 +172,9 @@ def test_a_mask_drawn_afresh(tmp_path, first_share):
     drawn = [
         np.flatnonzero(np.random.default_rng(before + n).random(100) < 0.5) for n in range(1, 11)
     ]
-    found = read(tmp_path / "a")
-    assert np.all(np.diff(found) > 0)
-    assert sorted((found[found // 100 == n] % 100).tolist() for n in range(10)) == sorted(
+    stored = read(tmp_path / "a")
+    assert np.all(np.diff(stored) > 0)
+    assert sorted((stored[stored // 100 == n] % 100).tolist() for n in range(10)) == sorted(
         d.tolist() for d in drawn
     )
 

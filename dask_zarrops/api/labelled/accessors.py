@@ -17,7 +17,7 @@ Labelled: TypeAlias = xr.DataArray | xr.Dataset
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _Statistics:
-    """Those that can be taken of groups too."""
+    """The statistics that both whole arrays and their groups have."""
 
     _data: Labelled
 
@@ -37,28 +37,35 @@ class _Statistics:
         skipna : bool
             Leave NaN out.
         """
-        return self._each(dim, lambda own: own.quantile(q, method, skipna), keeps_others=True)
+        return self._each(
+            dim, lambda reduction: reduction.quantile(q, method, skipna), keeps_others=True
+        )
 
     def median(self, dim: Dims = None, *, skipna: bool = True) -> Any:
         """The exact median, whatever the chunks. The arguments are those of ``quantile``."""
-        return self._each(dim, lambda own: own.median(skipna), keeps_others=True)
+        return self._each(dim, lambda reduction: reduction.median(skipna), keeps_others=True)
 
     def _each(
         self, dim: Dims, statistic: Callable[[Reduction], xr.DataArray], keeps_others: bool = False
     ) -> Labelled:
-        """With ``keeps_others``, a Dataset's variables without those dimensions stay, as in xarray."""
+        """Return a statistic of the DataArray, or of each variable of the Dataset.
+
+        With ``keeps_others``, the variables without those dimensions stay, as in xarray.
+        """
         data, reduced = self._data, self._dimensions(dim)
         if isinstance(data, xr.DataArray):
             return statistic(self._reduction(data, reduced))
-        results = {name: statistic(own) for name, own in self._reductions(reduced).items()}
+        results = {
+            name: statistic(reduction) for name, reduction in self._reductions(reduced).items()
+        }
         others = data.drop_dims(reduced)
         return (others if keeps_others else others.drop_vars(others.data_vars)).assign(results)
 
     def _reductions(self, reduced: tuple[Hashable, ...]) -> dict[Hashable, Reduction]:
-        """Return one for each variable of a Dataset that has numbers along any of these dimensions."""
+        """Return a reduction for each variable of the Dataset that has numbers to reduce."""
         assert isinstance(self._data, xr.Dataset)
         return {
-            name: self._reduction(array, tuple(own for own in reduced if own in array.dims))
+            name: self._reduction(array, tuple(dim for dim in reduced if dim in array.dims))
             for name, array in self._data.data_vars.items()
             if array.dtype.kind in "biuf" and self._applies_to(array, reduced)
         }
@@ -70,12 +77,14 @@ class _Statistics:
         return Reduction(array, reduced)
 
     def _dimensions(self, dim: Dims) -> tuple[Hashable, ...]:
-        known = tuple(self._data.sizes)
+        dimensions = tuple(self._data.sizes)
         if dim is None or dim is ...:
-            return known
+            return dimensions
         names = (dim,) if isinstance(dim, str) or not isinstance(dim, Iterable) else tuple(dim)
-        if unknown := [name for name in names if name not in known]:
-            raise ValueError(f"there is no dimension {unknown[0]!r}; the dimensions are {known}")
+        if unknown := [name for name in names if name not in dimensions]:
+            raise ValueError(
+                f"there is no dimension {unknown[0]!r}; the dimensions are {dimensions}"
+            )
         return tuple(dict.fromkeys(names))
 
 
@@ -110,7 +119,7 @@ class Accessor(_Statistics):
         ``NAME_bin_left`` and ``NAME_bin_right``. The other arguments are as in
         :func:`dask_zarrops.histogram`.
         """
-        return self._each(dim, lambda own: own.histogram(bins, range, density, weights))
+        return self._each(dim, lambda reduction: reduction.histogram(bins, range, density, weights))
 
     def summarize(self, dim: Dims = None, *, q: Any = (0.001, 0.5, 0.999)) -> xr.Dataset:
         """A Dataset of ``count``, ``missing``, ``min``, ``max``, ``mean``, ``std`` and ``quantiles``.
@@ -161,7 +170,7 @@ class GroupedAccessor(_Statistics):
         self, bins: Any = 10, range: Any = None, dim: Dims = None, *, density: bool = False
     ) -> Any:
         """The histogram of each group, as :meth:`Accessor.histogram` labels it."""
-        return self._each(dim, lambda own: own.histogram(bins, range, density, None))
+        return self._each(dim, lambda reduction: reduction.histogram(bins, range, density, None))
 
     def _applies_to(self, array: xr.DataArray, reduced: tuple[Hashable, ...]) -> bool:
         return array.name != self._by.name and all(name in array.dims for name in self._by.dims)
@@ -170,6 +179,6 @@ class GroupedAccessor(_Statistics):
         return GroupedReduction(array, reduced, self._by, self._labels)
 
     def _dimensions(self, dim: Dims) -> tuple[Hashable, ...]:
-        """Those of the labels are always reduced."""
+        """Return the dimensions to reduce, which always include those of the labels."""
         further = () if dim is None else super()._dimensions(dim)
         return tuple(dict.fromkeys((*self._by.dims, *further)))

@@ -38,12 +38,14 @@ class Reduction:
     def histogram(self, bins: Any, limits: Any, density: bool, weights: Any) -> xr.DataArray:
         counts, edges = self._histogram(bins, limits, density, weights)
         dimension = f"{self.array.name or 'value'}_bin"
-        places = {
+        positions = {
             dimension: edges[:-1] / 2 + edges[1:] / 2,
             f"{dimension}_left": edges[:-1],
             f"{dimension}_right": edges[1:],
         }
-        variables = {name: (dimension, own, self.array.attrs) for name, own in places.items()}
+        variables = {
+            name: (dimension, values, self.array.attrs) for name, values in positions.items()
+        }
         # An index would compute the edges now.
         indexes: Any = None if isinstance(edges, np.ndarray) else {}
         result = self._labelled(counts, after=[dimension])
@@ -69,7 +71,7 @@ class Reduction:
         values = {name: field(name, dtype) for name, dtype in dtypes.items()}
         values["quantiles"] = field("quantiles", floats, ["quantile"]).assign_coords(quantile=q)
         return {name: field(name, integers) for name in ("count", "missing")} | {
-            name: own.assign_attrs(self.array.attrs) for name, own in values.items()
+            name: variable.assign_attrs(self.array.attrs) for name, variable in values.items()
         }
 
     @property
@@ -100,14 +102,16 @@ class Reduction:
     @property
     def _kept_coordinates(self) -> Any:
         gone = [
-            name for name, own in self.array.coords.items() if set(own.dims) & set(self.reduced)
+            name
+            for name, coordinate in self.array.coords.items()
+            if set(coordinate.dims) & set(self.reduced)
         ]
         return self.array.drop_vars(gone).coords
 
 
 @dataclass(frozen=True, eq=False)
 class GroupedReduction(Reduction):
-    """The groups take the place of the first dimension that is reduced, as in xarray."""
+    """A reduction by groups, which take the place of the first reduced dimension, as in xarray."""
 
     by: xr.DataArray
     labels: HostArray

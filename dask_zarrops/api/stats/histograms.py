@@ -260,7 +260,7 @@ def _lazy(
 
 
 def _has_small_tables(operands: Operands, binning: Binning) -> bool:
-    """Every cell's table is held until the range is known."""
+    """Whether every cell's table of values can be held until the range is known."""
     first, cells = operands.first, operands.cells
     few = first.has_few_values if binning.weights is None else is_narrow(first.dtype)
     fits = replace(binning, tabulated=True).nbytes(cells) <= first.settings.max_state_bytes

@@ -22,6 +22,8 @@ from dask_zarrops.reducers.groups.labelled import by_group
 
 
 class LazyResult:
+    """One statistic of some operands, from which lazy arrays and Delayeds are taken."""
+
     def __init__(
         self,
         operands: Operands,
@@ -61,7 +63,7 @@ class LazyResult:
         after: Sequence[float] = (),
         keepdims: bool = False,
     ) -> Array:
-        """A field, whose own axes go ``before`` or ``after`` the kept ones.
+        """Return a field of the result, whose own axes go ``before`` or ``after`` the kept ones.
 
         It is one block if that is small, and otherwise has one for each tile of cells.
         """
@@ -79,8 +81,8 @@ class LazyResult:
         finish = Field(field, len(before), tuple(axis for axis in axes if axis not in kept))
         key_axes = (*[None] * len(before), *middle, *[None] * len(after))
         output = Output(self._name(word, keepdims), self._request, finish, chunks, key_axes)
-        own = [(1,) if axis is None else chunks[axis] for axis in middle]
-        sizes = [*((n,) for n in before), *own, *((n,) for n in after)]
+        kept_sizes = [(1,) if axis is None else chunks[axis] for axis in middle]
+        sizes = [*((n,) for n in before), *kept_sizes, *((n,) for n in after)]
         return lazy_array(self._graph(output), output.name, sizes, dtype)
 
     def edges(self, dimension: int, size: int, dtype: DType) -> Array:
@@ -94,7 +96,7 @@ class LazyResult:
         return lazy_array(self._graph(output), output.name, [(nan,)], dtype)
 
     def delayed(self, word: str, finish: Callable[[Result], object]) -> Delayed:
-        """``finish`` gets all the cells at once."""
+        """Return a Delayed of what ``finish`` makes of the result for all the cells at once."""
         chunks = tuple((length,) for length in self._operands.kept_shape)
         output = Output(self._name(word, finish), self._request, finish, chunks, None)
         return ArrayDelayed(output.name, self._graph(output))

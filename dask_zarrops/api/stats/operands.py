@@ -36,7 +36,10 @@ _NONZERO = Operation(np.not_equal, "where")
 
 @dataclass(frozen=True, eq=False)
 class Operands:
-    """Cropped to the region. The weights and the condition have length 1 where they are broadcast."""
+    """A statistic's arrays, cropped to its region, and which of their values go together.
+
+    The weights and the condition have length 1 where they are broadcast.
+    """
 
     sources: Terms[Opened]
     ignore: tuple[object, ...]
@@ -55,22 +58,23 @@ class Operands:
         decode: bool | None = False,
         of_histogram: bool = False,
     ) -> "Operands":
-        """``decode`` is for the weights and ``where``.
+        """Open the weights and ``where``, line them up with the arrays, and crop them all.
 
-        A histogram's weights may be complex, with dimension names of their own.
+        ``decode`` is for the weights and ``where``. A histogram's weights may be complex, with
+        dimension names of their own.
         """
         first = columns[0]
         if len({str(source.shape) for source in columns}) > 1:
             raise ValueError(f"the arrays must have one shape, not {[s.shape for s in columns]}")
 
-        def operand(name: str, given: object, kinds: str) -> Opened | None:
-            if given is None:
+        def operand(name: str, argument: object, kinds: str) -> Opened | None:
+            if argument is None:
                 return None
             try:
                 source = open_numbers(
-                    given,
+                    argument,
                     first.settings,
-                    options_for(given, storage_options),
+                    options_for(argument, storage_options),
                     decode if name == "weights" else False,
                     kinds,
                 )
@@ -120,7 +124,7 @@ class Operands:
 
     @property
     def cells_of_a_chunk(self) -> int:
-        """Fewer than these cannot be finished without reading or computing something twice."""
+        """How many cells one chunk reaches. To finish fewer would read something twice."""
         first = self.first
         if first.is_resident:
             return 1
@@ -141,7 +145,7 @@ class Operands:
         return Series(first.dtype, first.has_few_values, *sizes, may_be_missing)
 
     def aggregation(self, statistic: Statistic) -> tuple[Aggregation, list[Array]]:
-        """And the dask arrays that it takes values from."""
+        """Return the aggregation of the operands, and the dask arrays that it takes values from."""
         sources, first = list(self.sources), self.first
         if first.scattered and len(sources) == 1 and not self.kept:
             terms, arrays = first.scattered, [first.as_array()]
@@ -162,7 +166,7 @@ class Operands:
         return Aggregation(replace(terms, where=where), self.grouping), arrays
 
     def _with_the_same_blocks(self, statistic: Statistic) -> list[Array]:
-        """Those read from Zarr can take any. Blocks are cut up if their cells would not fit a task."""
+        """Return the operands as dask arrays with the same blocks, cut up to fit a task."""
         shape, sources = self.first.shape, list(self.sources)
         whole = [source for source in sources if str(source.shape) == str(shape)]
         if any(map(isnan, shape)) and len({source.as_array().numblocks for source in whole}) > 1:
@@ -182,20 +186,23 @@ class Operands:
                 )
         arrays = []
         for source in sources:
-            own = tuple(
+            source_chunks = tuple(
                 (1,) if length == 1 else sizes for length, sizes in zip(source.shape, chunks)
             )
             array = source.as_array()
-            arrays.append(array if str(array.chunks) == str(own) else source.as_array(own))
+            arrays.append(
+                array if str(array.chunks) == str(source_chunks) else source.as_array(source_chunks)
+            )
         return arrays
 
 
 def options_for(operand: object, storage_options: Options) -> Options:
+    """Return the storage options if the operand is a URL, since nothing else takes any."""
     return storage_options if isinstance(operand, str) and "://" in operand else None
 
 
 def lined_up(name: str, source: Opened, like: Opened) -> Opened:
-    """By dimension name where both have names, and otherwise as NumPy does."""
+    """Return a source with another's axes: by name where both have names, and else as in NumPy."""
     ours, theirs = source.names or (), like.names or ()
     extra = len(like.shape) - len(source.shape)
     order: list[int | None] = [None] * extra + [*range(len(source.shape))]
@@ -232,21 +239,22 @@ def check_coordinates(name: str, source: Opened, like: Opened) -> None:
 
 
 def cropped_like(source: Opened, like: Opened, region: object) -> Opened:
+    """Crop a source to a region of ``like``, except along the axes where it is broadcast."""
     if region is None or str(source.shape) == str(like.shape):
         return source.cropped(region)
     entries = list(region) if isinstance(region, tuple | list) else [region]
     at = next((i for i, entry in enumerate(entries) if entry is ...), len(entries))
     entries[at : at + 1] = [slice(None)] * (len(like.shape) - len(entries) + (at < len(entries)))
     index_for(region, tuple(0 if isnan(n) else n for n in like.shape))
-    own = (
+    source_region = (
         entry if n == m else slice(None) if isinstance(entry, slice) else 0
         for entry, n, m in zip(entries, source.shape, like.shape)
     )
-    return source.cropped(tuple(own))
+    return source.cropped(tuple(source_region))
 
 
 def _view_of_blocks(array: Array, shape: Shape) -> ArrayView:
-    """Tasks are handed the blocks as they are, so the view has the whole shape even if they are broadcast."""
+    """Return a view of a dask array's blocks, with the whole shape even if they are broadcast."""
     blocks = DaskBlocks(array.name, array.chunks, native(array.dtype), _has_device_blocks(array))
     return ArrayView.filled(
         Input(blocks, grid.whole(shape), tuple(range(len(shape)))), shape, blocks.dtype
@@ -254,7 +262,10 @@ def _view_of_blocks(array: Array, shape: Shape) -> ArrayView:
 
 
 def _has_device_blocks(array: Array) -> bool:
-    """Dask gives ``x[mask]`` NumPy's meta, so this looks back through layers of unknown size."""
+    """Whether an array's blocks are on a GPU.
+
+    Dask gives ``x[mask]`` NumPy's meta, so this looks back through layers of unknown size.
+    """
     if on_device(array._meta):
         return True
     graph, names, seen = array.dask, [array.name], set()

@@ -252,7 +252,7 @@ def _lazy(
 
 
 def _check_unambiguous(operands: Operands, weights: object) -> None:
-    """``np.average`` lays 1-D weights along the axis that it reduces, and broadcasting along the last."""
+    """Raise if 1-D weights fit two axes: ``np.average`` takes the reduced one, and we the last."""
     shape = operands.first.shape
     reduced = [axis for axis in range(len(shape) - 1) if axis not in operands.kept]
     if isinstance(weights, list | tuple | np.ndarray | Array) and np.ndim(weights) == 1:
@@ -297,7 +297,7 @@ def variance_of(operands: Operands, ddof: float, skipna: bool, is_root: bool) ->
 
 
 def _without_negative_weights(aggregation: Aggregation) -> Aggregation:
-    """Running means divide by the weights so far, which those could bring to zero."""
+    """Turn negative weights into NaN: running means divide by their sum, which could reach zero."""
     terms = aggregation.terms
     if terms.weights is None or terms.weights.dtype.kind in "bu":
         return aggregation

@@ -41,7 +41,7 @@ from dask_zarrops.write.commit.new import new_destination
 from dask_zarrops.write.conversion import Conversion
 from dask_zarrops.write.copy.conventions import ome, vcf
 from dask_zarrops.write.copy.conventions.missing_values import keep_missing_values
-from dask_zarrops.write.copy.draft import Draft, drafted
+from dask_zarrops.write.copy.draft import CopyDraft, drafted
 from dask_zarrops.write.copy.filtering import Masks, filtered_array, filtered_blocks, masks_for
 from dask_zarrops.write.copy.verification import Original, verify_blocks, verify_regions
 from dask_zarrops.write.graph import WriteGraph
@@ -114,15 +114,15 @@ def copy(
     """
     create_array_kwargs = {name: host_values(value) for name, value in create_array_kwargs.items()}
     settings = current_settings()
-    with ExitStack() as opened:
-        found = hierarchy_of(source, settings, storage_options, opened)
+    with ExitStack() as open_files:
+        hierarchy = hierarchy_of(source, settings, storage_options, open_files)
         root = locate_target(target, storage_options)
         flags = {"overwrite": overwrite, "resume": resume, "verify": verify}
-        _copy(found, root, where, create_array_kwargs, settings, **flags)
+        _copy(hierarchy, root, where, create_array_kwargs, settings, **flags)
 
 
 def _copy(
-    found: Hierarchy,
+    hierarchy: Hierarchy,
     root: Location,
     where: Mapping[str, Any] | None,
     create_array_kwargs: dict[str, Any],
@@ -132,14 +132,16 @@ def _copy(
     resume: bool,
     verify: bool,
 ) -> None:
-    changes = {"zarr_format": found.zarr_format, **create_array_kwargs}
+    changes = {"zarr_format": hierarchy.zarr_format, **create_array_kwargs}
     write_empty = writes_empty_chunks(changes)
     if refused := changes.keys() & {"shape", "name", "data", "store"}:
         raise TypeError(f"copy does not take {', '.join(sorted(refused))}")
-    origins = origins_in(found)
-    in_place = _is_in_place(root, found)
-    if in_place and found.not_carried:
-        raise TargetError(f"replacing {root.label} by its copy would lose {found.not_carried[0]}")
+    origins = origins_in(hierarchy)
+    in_place = _is_in_place(root, hierarchy)
+    if in_place and hierarchy.not_carried:
+        raise TargetError(
+            f"replacing {root.label} by its copy would lose {hierarchy.not_carried[0]}"
+        )
     destination = new_destination(root, "", overwrite, resume, origins)
     if destination.must_stage:
         raise TargetError(
@@ -147,19 +149,21 @@ def _copy(
             "write to another path, or delete the target first"
         )
     if root.is_transactional:
-        found.is_consolidated = False
+        hierarchy.is_consolidated = False
         changes["zarr_format"] = create_array_kwargs.get("zarr_format", 3)
     elif "zarr_format" not in create_array_kwargs:
-        changes["zarr_format"] = destination.group_format or found.zarr_format
+        changes["zarr_format"] = destination.group_format or hierarchy.zarr_format
     destination.check_format(changes["zarr_format"])
-    levels = ome.levels_in(found)
-    names = {path: _names(found, path, levels.get(path)) for path in found.arrays}
-    by_name = {} if where is None else masks_for(where, found, names, ome.coarser_levels(found))
-    masks = {path: tuple(by_name.get(name or "") for name in own) for path, own in names.items()}
-    masks |= ome.masks_of_levels(found, masks)
-    draft = drafted(found, masks, changes, names)
+    levels = ome.levels_in(hierarchy)
+    names = {path: _names(hierarchy, path, levels.get(path)) for path in hierarchy.arrays}
+    by_name = (
+        {} if where is None else masks_for(where, hierarchy, names, ome.coarser_levels(hierarchy))
+    )
+    masks = {path: tuple(by_name.get(name or "") for name in dims) for path, dims in names.items()}
+    masks |= ome.masks_of_levels(hierarchy, masks)
+    draft = drafted(hierarchy, masks, changes, names)
     if (root_node := draft.nodes[""]).is_array:
-        group_rules = GroupRules.of(destination.group, destination.given)
+        group_rules = GroupRules.of(destination.group, destination.unresolved)
         draft.nodes[""] = group_rules.applied_to(root_node, tuple(root_node.document["shape"]))
     _keep_conventions(draft, levels)
     nodes = draft.nodes
@@ -167,9 +171,9 @@ def _copy(
     options = settings.batch_bytes, write_empty
     destination = destination.identified(
         (
-            [lasting_name(found, path) for path in found.arrays],
+            [lasting_name(hierarchy, path) for path in hierarchy.arrays],
             origins.stamps(root),
-            [array.layout for array in found.arrays.values()],
+            [array.layout for array in hierarchy.arrays.values()],
             {path: node.objects() for path, node in nodes.items()},
             bits,
             options,
@@ -178,7 +182,7 @@ def _copy(
     )
     graph, compares = WriteGraph(destination, settings, nodes), destination.source_may_have_changed
     checks = []
-    for path, array in found.arrays.items():
+    for path, array in hierarchy.arrays.items():
         if path not in nodes:
             continue
         sink = ZarrSink.of(layout_of(nodes[path]))
@@ -189,29 +193,29 @@ def _copy(
             values = _Rebuilt(draft.rebuilt[path])
             graph.add_reader(plan, values)
             original = Original(values, plan.layout, ())
-        elif path in found.lazy:
-            blocks = filtered_blocks(found.lazy[path], masks[path])
+        elif path in hierarchy.lazy:
+            blocks = filtered_blocks(hierarchy.lazy[path], masks[path])
             _add_lazy(graph, plan, blocks, settings)
             checks.append(partial(verify_blocks, plan, blocks))
             continue
         else:
             plan = _add_stored(graph, plan, array, masks[path], settings)
-            original = Original(found.references[path], array.layout, masks[path])
+            original = Original(hierarchy.references[path], array.layout, masks[path])
         if verify:
             graph.add_check(plan, verify_regions, original)
-    if found.not_carried:
+    if hierarchy.not_carried:
         warnings.warn(
-            "not carried over:\n  " + "\n  ".join(found.not_carried),
+            "not carried over:\n  " + "\n  ".join(hierarchy.not_carried),
             NotCarriedWarning,
             stacklevel=3,
         )
     graph.run(compute_fused, keep_progress=True, checks=checks if verify else ())
 
 
-def _is_in_place(target: Readable, found: Hierarchy) -> bool:
-    """A target may be the source itself, to be replaced, but not a part or a parent of it."""
+def _is_in_place(target: Readable, hierarchy: Hierarchy) -> bool:
+    """Whether the target is the source itself. Raises if it is a part or a parent of the source."""
     in_place = False
-    for path, array in found.arrays.items():
+    for path, array in hierarchy.arrays.items():
         source = array.location
         if target.place.overlap(source.place) is Overlap.CERTAIN:
             if source.place.path.strip("/") != f"{target.place.path}/{path}".strip("/"):
@@ -222,7 +226,7 @@ def _is_in_place(target: Readable, found: Hierarchy) -> bool:
     return in_place
 
 
-def _keep_conventions(draft: Draft, levels: Mapping[str, Image]) -> None:
+def _keep_conventions(draft: CopyDraft, levels: Mapping[str, Image]) -> None:
     keep_missing_values(draft, exempt={*levels, *vcf.arrays_in(draft.source)})
     ome.keep_images(draft)
     vcf.keep_region_indexes(draft)
@@ -230,34 +234,34 @@ def _keep_conventions(draft: Draft, levels: Mapping[str, Image]) -> None:
         draft.nodes[""] = consolidated(draft.nodes)
 
 
-def _names(found: Hierarchy, path: str, image: Image | None) -> Names:
-    ndim = len(found.arrays[path].layout.shape)
+def _names(hierarchy: Hierarchy, path: str, image: Image | None) -> Names:
+    ndim = len(hierarchy.arrays[path].layout.shape)
     of_image = image.axis_names if image and len(image.axis_names) == ndim else None
-    return found.nodes[path].dimension_names or of_image or (None,) * ndim
+    return hierarchy.nodes[path].dimension_names or of_image or (None,) * ndim
 
 
 def _add_stored(
     graph: WriteGraph,
     plan: WritePlan,
-    source: StoredArray,
+    array: StoredArray,
     masks: Masks,
     settings: Settings,
 ) -> WritePlan:
     """Add the tasks that copy one array, and return the plan with the regions that they write."""
-    source.check_size(grid.whole(source.layout.shape), settings.max_chunk_bytes)
+    array.check_size(grid.whole(array.layout.shape), settings.max_chunk_bytes)
     if any(masks):
-        return _add_blocks(graph, plan, filtered_array(source, masks), settings)
-    if can_move_bytes(source.layout, plan.layout) and not plan.write_empty:
-        graph.add_reader(plan, Verbatim(source))
+        return _add_blocks(graph, plan, filtered_array(array, masks), settings)
+    if can_move_bytes(array.layout, plan.layout) and not plan.write_empty:
+        graph.add_reader(plan, Verbatim(array))
         return plan
-    view = ArrayView.of(source)
+    view = ArrayView.of(array)
     plan = replace(plan, sink=for_view(plan.sink, view, settings))
     graph.add_view(plan, view)
     return plan
 
 
 def _add_lazy(graph: WriteGraph, plan: WritePlan, array: Array, settings: Settings) -> None:
-    """Where the array is a view of stored ones, the tasks that write read it for themselves."""
+    """Add the tasks that copy a dask array, which read for themselves if it is a view of Zarr."""
     view = open_source(array, settings).view
     sink = view and not view.computed and for_view(plan.sink, view, settings)
     if view and sink and can_read_by_region(sink, view):

@@ -29,7 +29,9 @@ from dask_zarrops.write.spec import ArraySpec, writes_empty_chunks
 
 @dataclass(frozen=True, eq=False)
 class ExistingTarget:
-    found: Found
+    """An array that exists, and the region of it that is written."""
+
+    opened: Found
     index: tuple[range | int, ...]
     write_empty: bool
     arguments: dict[str, Any]
@@ -45,33 +47,33 @@ class ExistingTarget:
         arguments: dict[str, Any],
     ) -> "ExistingTarget":
         if isinstance(url, zarr.Array):
-            found = find_node(url)
+            opened = find_node(url)
             arguments.setdefault("config", url.config)
         else:
-            found = find_node(locate_target(url, storage_options).child(component.strip("/")))
+            opened = find_node(locate_target(url, storage_options).child(component.strip("/")))
         write_empty = writes_empty_chunks(arguments)
-        if not found.node.is_array:
-            raise TargetError(f"{found.location.label} is a group")
+        if not opened.node.is_array:
+            raise TargetError(f"{opened.location.label} is a group")
         if refused := [name for name in arguments if name != "fill_value"]:
             raise TargetError(
-                f"{found.location.label} has its layout already, so {', '.join(refused)} cannot be given"
+                f"{opened.location.label} has its layout already, so {', '.join(refused)} cannot be given"
             )
-        found = replace(found, location=for_writing(found.location), absent_is_fill=True)
-        index = index_for(() if region is None else region, found.stored().layout.shape)
+        opened = replace(opened, location=for_writing(opened.location), absent_is_fill=True)
+        index = index_for(() if region is None else region, opened.stored().layout.shape)
         if any(isinstance(entry, range) and entry.step < 0 for entry in index):
             raise ValueError("region must not have a negative step; reverse the array instead")
         # The region is counted in the shape that the handle remembers, but chunks keep what was appended.
-        shape = list(found.stored().with_stored_shape().layout.shape)
-        found = replace(found, node=Node({**found.node.document, "shape": shape}, True))
-        return cls(found, index, write_empty, arguments)
+        shape = list(opened.stored().with_stored_shape().layout.shape)
+        opened = replace(opened, node=Node({**opened.node.document, "shape": shape}, True))
+        return cls(opened, index, write_empty, arguments)
 
     @cached_property
     def _stored(self) -> StoredArray:
-        return self.found.stored()
+        return self.opened.stored()
 
     @cached_property
     def _packed(self) -> Packed:
-        return Packed.at(self.found.location, self.found.node)
+        return Packed.at(self.opened.location, self.opened.node)
 
     @property
     def _box(self) -> Region:
@@ -79,14 +81,16 @@ class ExistingTarget:
 
     def fitted(self, written: WriteInput, decode: bool | None) -> WriteInput:
         """Return the source with the target's axes, and as the values that the target stores."""
-        source, node, dtype = written.source, self.found.node, self._stored.layout.dtype
+        source, node, dtype = written.source, self.opened.node, self._stored.layout.dtype
         axes = list(range(len(self.index)))
         if drops_axes := len(source.shape) < len(axes):
             axes = [axis for axis in axes if isinstance(self.index[axis], range)]
         names = node.dimension_names and tuple(node.dimension_names[axis] for axis in axes)
         source = in_order_of(source, written.metadata.names, names)
         if decode is not False:
-            check_times(source, written.metadata, dtype, node.attributes, self.found.location.label)
+            check_times(
+                source, written.metadata, dtype, node.attributes, self.opened.location.label
+            )
         source = as_stored_by(self._packed, dtype, source, written.metadata, decode)
         if drops_axes and len(source.shape) == len(axes):
             order = [axes.index(axis) if axis in axes else None for axis in range(len(self.index))]
@@ -94,19 +98,19 @@ class ExistingTarget:
         return written.changed(source)
 
     def destination(self, resume: bool, origins: Origins) -> Destination:
-        location = self.found.location
+        location = self.opened.location
         reads_target = bool(origins.overlap(location))
         return existing_destination(location, self._stored, self._box, resume, reads_target)
 
     def where_half_applied(self) -> "ExistingTarget":
         """Return the region of the array that an interrupted update has recorded, or else this one."""
-        region = half_applied_region(self.found.location)
+        region = half_applied_region(self.opened.location)
         return self if region is None else replace(self, index=region)
 
     def staged_update(self, settings: Settings) -> tuple[WriteInput, Destination]:
         """Return a stand-in for the source of a half-applied update, and the write that finishes it."""
         destination, shape = self.destination(True, Origins()), grid.shape_of(self._box)
-        record, label = destination.workspace.record(), self.found.location.label
+        record, label = destination.workspace.record(), self.opened.location.label
         if record is None or not record.is_half_applied:
             raise TargetError(
                 f"no update of {label} is half done there; for one that release 0.1 began, pass the "
@@ -130,6 +134,6 @@ class ExistingTarget:
             blocks=written.array.chunks,
             write_empty=self.write_empty,
             arguments=self.arguments,
-            existing=(self.found.node, self._box),
+            existing=(self.opened.node, self._box),
             missing_value=next(iter(missing_values), None),
         )

@@ -48,9 +48,11 @@ def check_times(
     source: Opened, metadata: SourceMetadata, dtype: DType, attributes: dict[str, Any], label: str
 ) -> None:
     """Raise if the target counts time in other units or from another date than the source does."""
-    units, theirs = attributes.get("units"), metadata.attributes.get("units")
+    units, source_units = attributes.get("units"), metadata.attributes.get("units")
     is_dates = source.dtype.kind in "mM" and dtype.kind not in "mM" and units is not None
-    counts_otherwise = theirs is not None and " since " in str(units) and theirs != units
+    counts_otherwise = (
+        source_units is not None and " since " in str(units) and source_units != units
+    )
     if is_dates or counts_otherwise:
         raise TargetError(
             f"{label} stores times as numbers of {units!r}, and the source does not; let xarray "
@@ -59,7 +61,7 @@ def check_times(
 
 
 def _bare_values(target: Packed, dtype: DType, source: Opened) -> Opened:
-    """An array without metadata is taken as stored values only where it cannot be real ones."""
+    """Return a source without metadata as stored values, or raise if it could hold real ones."""
     if scaling_in(target.attributes) and not (source.dtype == dtype and dtype.kind in "iu"):
         raise TargetError(
             f"{target.label} is packed ({target.changes}), and a bare {source.dtype} array does not "

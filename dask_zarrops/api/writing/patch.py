@@ -114,7 +114,7 @@ def _as_stock(stock: Callable[..., Any], call: Call, may_create: bool) -> Any:
 
 
 def _created_by(stock: Callable[..., Any], call: Call) -> Call | None:
-    """Have stock create the array and write nothing; the call that then fills it."""
+    """Have stock create the array and write nothing. Return the call that then fills it."""
     with suppress(TypeError, ValueError), warnings.catch_warnings(action="ignore"):
         stock(**(call | {"compute": False, "return_stored": False}))
         kept: tuple[str, ...] = (
@@ -150,7 +150,7 @@ def _target_of(call: Call) -> Location:
 
 
 def _is_among_other_files(call: Call) -> bool:
-    """Stock makes an array in a folder that holds other things, as we never do."""
+    """Whether the target is a folder that holds other things, where only stock makes an array."""
     try:
         holds_zarr(_target_of(call), overwrite=True)
     except TargetExistsError:

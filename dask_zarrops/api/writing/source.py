@@ -24,12 +24,14 @@ from dask_zarrops.write.meaning.metadata import SourceMetadata
 from dask_zarrops.write.origins import Origins
 from dask_zarrops.write.sizes.pieces import Pieces, pieces_of
 
-_TELLING = ("units", "calendar", GDAL_MARK)
+_MEANINGFUL = ("units", "calendar", GDAL_MARK)
 """The attributes of a stored array, besides its packing, without which its numbers mean something else."""
 
 
 @dataclass(frozen=True, eq=False)
 class WriteInput:
+    """The array that ``to_zarr`` writes, what its values mean, and where they come from."""
+
     source: Opened
     metadata: SourceMetadata
     origins: Origins
@@ -37,10 +39,10 @@ class WriteInput:
     """Whether it has only the chunks of an array whose blocks are all staged already."""
 
     @classmethod
-    def of(cls, given: object, settings: Settings, decode: bool | None) -> "WriteInput":
-        """A packed array stays packed, and its metadata say so, unless ``decode`` is True."""
-        source = open_source(given, settings, to_write=True)
-        metadata = _metadata_of(given, source)
+    def of(cls, argument: object, settings: Settings, decode: bool | None) -> "WriteInput":
+        """Open an array to write. A packed one stays packed unless ``decode`` is True."""
+        source = open_source(argument, settings, to_write=True)
+        metadata = _metadata_of(argument, source)
         if source.stored:
             origins = Origins((source.stored.location,))
         elif source.is_resident or source.array is None:
@@ -67,7 +69,7 @@ class WriteInput:
 
     @property
     def view(self) -> ArrayView | None:
-        """Its view, unless that takes something from the dask array's graph."""
+        """The source's view, unless that takes something from the dask array's graph."""
         view = self.source.view
         return None if view is None or view.computed else view
 
@@ -97,17 +99,21 @@ class WriteInput:
 
     @property
     def lasting_name(self) -> object:
-        """Hashing an array in memory would slow every write, so resuming compares it instead."""
+        """What identifies the source to a later call.
+
+        An array in memory has only its dtype: a hash would slow every write, so resuming compares
+        the values instead.
+        """
         if stored := self.source.stored:
             return stored.location.lasting_name(), stored.layout
         return self.array.dtype.str if self.is_in_memory else self.array.name
 
     @property
     def outline(self) -> object:
-        """Equal for two runs of one program, even where their names are not."""
+        """A description of the source that two runs of one program share, even if their keys differ."""
         inputs = self.source.view.inputs if self.source.view else []
         places = {array.place.path for array in self.origins.arrays}
-        selections = sorted(repr((given.positions, given.axes)) for given in inputs)
+        selections = sorted(repr((view_input.positions, view_input.axes)) for view_input in inputs)
         return outline_of(self.array), selections, sorted(places)
 
 
@@ -116,18 +122,18 @@ def _view_of_slices(array: Array, settings: Settings) -> ArrayView | None:
     return view if view and all(len(segment.inputs) == 1 for segment in view.segments) else None
 
 
-def _metadata_of(given: Any, source: Opened) -> SourceMetadata:
-    """``source`` is what ``given`` was opened as. Only xarray's arrays keep all their attributes."""
+def _metadata_of(argument: Any, source: Opened) -> SourceMetadata:
+    """Return the metadata of ``argument``, opened as ``source``. Only xarray's keep all attributes."""
     xarray = sys.modules.get("xarray")
     names: Any = source.names
-    if xarray and isinstance(given, xarray.DataArray | xarray.Variable):
-        names, attributes = tuple(map(str, names)), dict(given.attrs)
-        if GDAL_MARK in attributes and given.dtype == given.encoding.get("dtype"):
+    if xarray and isinstance(argument, xarray.DataArray | xarray.Variable):
+        names, attributes = tuple(map(str, names)), dict(argument.attrs)
+        if GDAL_MARK in attributes and argument.dtype == argument.encoding.get("dtype"):
             # In format 3, xarray leaves GDAL's missing value in the data.
-            attributes = {FILL: given.encoding.get("fill_value"), **attributes}
+            attributes = {FILL: argument.encoding.get("fill_value"), **attributes}
     else:
         attributes = {
-            name: source.attributes[name] for name in _TELLING if name in source.attributes
+            name: source.attributes[name] for name in _MEANINGFUL if name in source.attributes
         }
         if not (source.packing and source.packing.is_deliberate):
             return SourceMetadata(names, None, as_json(attributes)[0], is_masked=_is_masked(source))

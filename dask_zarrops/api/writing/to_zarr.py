@@ -175,7 +175,7 @@ def _new_array(
         write_empty=writes_empty_chunks(arguments),
         arguments=arguments,
         metadata=source.metadata,
-        group_rules=GroupRules.of(destination.group, destination.given),
+        group_rules=GroupRules.of(destination.group, destination.unresolved),
     )
     if lost := spec.new_node(array.shape)[1]:
         warnings.warn("not carried over:\n  " + "\n  ".join(lost), NotCarriedWarning, stacklevel=3)
@@ -238,7 +238,7 @@ def _planned(
 def _check_same_values(
     array: Array, target: Location, plan: WritePlan, conversion: Conversion
 ) -> None:
-    """A finished write's record cannot vouch for an array in memory, which has no name."""
+    """Raise unless the target has these values. A record cannot vouch for an array in memory."""
     layout = plan.layout
     stored = StoredArray(target, layout, plan.node.marker)
     with metered() as meter:

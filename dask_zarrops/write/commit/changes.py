@@ -15,7 +15,7 @@ _WHOLE_SECONDS_TICK_NS = 2_000_000_000
 
 
 def may_have_changed(paths: tuple[str, ...] | None, since_ns: int | None, target: str) -> bool:
-    """With no paths or no time there is nothing to tell by, so anything may have."""
+    """Whether any of these files may have changed since then. True without paths or a time."""
     if paths is None or since_ns is None:
         return True
     with suppress(OSError, RecursionError):
@@ -29,7 +29,7 @@ def may_have_changed(paths: tuple[str, ...] | None, since_ns: int | None, target
 
 
 def _statuses(path: str) -> Iterator[os.stat_result]:
-    """Of a file, or of a folder and all in it. A folder's time shows that a chunk was deleted."""
+    """Yield the status of a file, or of a folder and all in it, whose own time shows deletions."""
     yield os.stat(path)
     if os.path.isdir(path):
         for name in os.listdir(path):
@@ -38,7 +38,7 @@ def _statuses(path: str) -> Iterator[os.stat_result]:
 
 
 def _is_newer(status: os.stat_result, since_ns: int) -> bool:
-    """A tool that keeps a file's modification time still changes its ``ctime``."""
+    """Whether a file has changed since then. Its ``ctime`` shows that even if its ``mtime`` is kept."""
     changed_ns = max(status.st_mtime_ns, status.st_ctime_ns)
     tick_ns = _TICK_NS if changed_ns % 1_000_000_000 else _WHOLE_SECONDS_TICK_NS
     return changed_ns >= since_ns - tick_ns

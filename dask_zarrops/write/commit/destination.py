@@ -139,13 +139,13 @@ class Destination(ABC):
     def begin(self) -> bool:
         """Claim the work area. False if the write turns out to be complete already."""
         workspace = self.workspace
-        if (own := workspace.own_record()) and own.phase is not Phase.COMMITTED:
+        if (own_record := workspace.own_record()) and own_record.phase is not Phase.COMMITTED:
             return True
         if self.has_ticket and workspace.home.get(self._ticket) is None:
             if self.is_read_back and self._has_committed_here:
                 return False
             raise self.changed_since_call()
-        resumed = own or self.resumed_record()
+        resumed = own_record or self.resumed_record()
         if self._tidy_if_committed() and resumed:
             return False
         if not self._check_target(resumed):
@@ -164,7 +164,7 @@ class Destination(ABC):
         return True
 
     def prepare(self, nodes: dict[str, Node]) -> None:
-        """Called once no more reads can be of the old data, and before any object is written."""
+        """Make room for the new data, once no more reads can be of the old."""
         record = self.workspace.check_ours()
         if record is None or record.phase is Phase.STAGING:
             if self.must_stage:  # The staged blocks are about to be the only copy.

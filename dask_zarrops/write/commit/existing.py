@@ -30,6 +30,8 @@ _committed: set[str] = set()
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ExistingDestination(Destination):
+    """A region of an array that exists, whose objects are replaced one by one."""
+
     array: StoredArray
     region: Region
 
@@ -55,7 +57,7 @@ class ExistingDestination(Destination):
 
     @property
     def _needs_old_values(self) -> bool:
-        """They stay wherever this write fails to replace them."""
+        """Always true: the old values stay wherever this write fails to replace them."""
         return True
 
     @property
@@ -69,9 +71,10 @@ class ExistingDestination(Destination):
             return super().begin()
 
     def _start_writing(self) -> None:
-        """Programs may share no lock, so each announces itself and then looks for the other.
+        """Enter the writing phase, unless a rival has begun since this update read the array.
 
-        Then either the later one sees that this update is half applied, or this one stops in time.
+        Programs may share no lock, so each announces itself and then looks for the other. Then
+        either the later one sees that this update is half applied, or this one stops in time.
         """
         with self.target.locked():
             super()._start_writing()
@@ -126,7 +129,7 @@ class ExistingDestination(Destination):
             )
 
     def _make_room(self, nodes: dict[str, Node]) -> None:
-        """Each object is replaced in its turn."""
+        """Do nothing, since each object is replaced in its turn."""
 
     def _discard(self, record: Record) -> None:
         self.workspace.remove()
@@ -135,7 +138,10 @@ class ExistingDestination(Destination):
 def existing_destination(
     target: Location, array: StoredArray, region: Region, resume: bool, reads_target: bool
 ) -> ExistingDestination:
-    """Each region has an area of its own, so that writes to different regions can run together."""
+    """Return the destination for a region of an array.
+
+    Each region has a work area of its own, so that writes to different regions can run together.
+    """
     check_layout(array, region, TargetError)
     sizes = array.layout.object_shape
     spans = (f"{p[0] // size}-{p[-1] // size}" for p, size in zip(region, sizes))
@@ -193,5 +199,5 @@ def check_layout(array: StoredArray, region: Region, error: type[Exception]) -> 
 
 def _objects_named(area: str) -> list[list[int]] | None:
     """The first and last object along each axis, from the name of a region's work area."""
-    found = _REGION_AREA.fullmatch(area)
-    return found and [[int(end) for end in span.split("-")] for span in found[1].split("_") if span]
+    match = _REGION_AREA.fullmatch(area)
+    return match and [[int(end) for end in span.split("-")] for span in match[1].split("_") if span]

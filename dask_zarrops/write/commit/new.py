@@ -43,14 +43,14 @@ _committed: dict[str, str | None] = {}
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class NewDestination(Destination):
-    """To replace a local folder, everything happens in a folder beside it."""
+    """The place for a new array or group. A local folder is replaced by one built beside it."""
 
-    given: Location
+    unresolved: Location
     """The target, by the path that the caller gave, which may run through links."""
     parents: tuple[Location, ...]
     """Groups to create above it."""
     overwrite: bool
-    found: str | None
+    first_occupant: str | None
     """The target's ``_occupant`` at the time of the call."""
     existed: bool
     """Whether the target's folder was there before, so that giving up must not remove it."""
@@ -62,7 +62,7 @@ class NewDestination(Destination):
     @cached_property
     def group(self) -> tuple[Location, Node] | None:
         """The group that the target is a member of, if that exists already."""
-        return group_above(self.given)
+        return group_above(self.unresolved)
 
     @cached_property
     def group_format(self) -> int | None:
@@ -72,8 +72,8 @@ class NewDestination(Destination):
 
     @property
     def _needs_ticket(self) -> bool:
-        """Without a stamp, another array of the same layout looks like the one that the call saw."""
-        unstamped = self.found is not None and self.target.stamp() is None
+        """Whether a lazy write needs a ticket: also if no stamp tells the old array from a like one."""
+        unstamped = self.first_occupant is not None and self.target.stamp() is None
         return self.must_stage or (unstamped and not self.target.is_transactional)
 
     @property
@@ -97,7 +97,7 @@ class NewDestination(Destination):
             raise TargetError("Icechunk holds only Zarr format 3")
         if self.group_format not in (None, zarr_format):
             warnings.warn(
-                f"{self.given.label} is in a format {self.group_format} group, which will not list "
+                f"{self.unresolved.label} is in a format {self.group_format} group, which will not list "
                 f"a member of format {zarr_format}; pass zarr_format={self.group_format} if it should",
                 stacklevel=3,
             )
@@ -120,11 +120,11 @@ class NewDestination(Destination):
 
     @property
     def _replaces(self) -> str | None:
-        return self.found if self.reads_target else None
+        return self.first_occupant if self.reads_target else None
 
     def _is_as_it_was(self, record: Record) -> bool:
         untouched = self._is_aside or record.phase is Phase.STAGING
-        return not untouched or record.replaces in (None, self.found)
+        return not untouched or record.replaces in (None, self.first_occupant)
 
     def _claim(self, record: Record) -> None:
         if self._is_aside:
@@ -147,7 +147,7 @@ class NewDestination(Destination):
         if resumed and resumed.phase is not Phase.STAGING and not self._is_aside:
             return True
         now = _occupant(self.target)
-        if now is not None and (now != self.found or self.workspace.attempt in _committed):
+        if now is not None and (now != self.first_occupant or self.workspace.attempt in _committed):
             is_harmless = self.is_read_back or not self.reads_target
             if is_harmless and _committed.get(self.workspace.attempt) == now:
                 return False
@@ -184,21 +184,21 @@ class NewDestination(Destination):
                     os.rmdir(os.path.dirname(location.path))
 
     def _clear(self, keys: KeySpace) -> None:
-        own = (f"{WORK_AREA}/", self._ticket)
+        work_keys = (f"{WORK_AREA}/", self._ticket)
         self.workspace.location.clear(
-            lambda key: not key.startswith(own) and (keys.owns(key) or is_work_file(key))
+            lambda key: not key.startswith(work_keys) and (keys.owns(key) or is_work_file(key))
         )
 
     def _shows(self, node: Node) -> bool:
         """Whether the target has this write's metadata, from an earlier run of the commit."""
         if not self.workspace.home.can_delete:
             return False
-        replaced = not self._is_aside or _occupant(self.target) != self.found
+        replaced = not self._is_aside or _occupant(self.target) != self.first_occupant
         stored = read_node(self.target) if replaced else None
         return stored is not None and _text(stored) == _text(node)
 
     def _publish(self, nodes: dict[str, Node]) -> None:
-        """Members before their groups, so that nothing opens before all beneath it does."""
+        """Write the metadata, members before groups, so that nothing opens before all beneath it."""
         depths: dict[int, list[str]] = {}
         for path in nodes:
             depths.setdefault(path.count("/") + bool(path), []).append(path)
@@ -206,8 +206,8 @@ class NewDestination(Destination):
             objects = {path: list(nodes[path].objects().items()) for path in depths[depth]}
             for turn in range(max(map(len, objects.values()))):
                 with self.workspace.uploads() as uploads:
-                    for path, own in objects.items():
-                        for key, data in own[turn : turn + 1]:
+                    for path, node_objects in objects.items():
+                        for key, data in node_objects[turn : turn + 1]:
                             uploads.put(f"{path}/{key}".lstrip("/"), data)
 
     @property
@@ -218,7 +218,7 @@ class NewDestination(Destination):
         return new, old
 
     def _swap(self) -> None:
-        if self.reads_target and _occupant(self.target) != self.found:
+        if self.reads_target and _occupant(self.target) != self.first_occupant:
             raise self.changed_since_call()
         self.workspace.note_keys(_REPLACED, _deletable_keys(self.target))
         self._mark_committed()
@@ -242,7 +242,10 @@ class NewDestination(Destination):
             return
         if root is not None:
             self._create_parents(root)
-        for path in {self.given.label: self.given, self.target.label: self.target}.values():
+        for path in {
+            self.unresolved.label: self.unresolved,
+            self.target.label: self.target,
+        }.values():
             refresh_above(path)
         if isinstance(self.target, LocalBackend) and (keys := workspace.noted_keys(_REPLACED)):
             swap.dispose_of_old(self.target, keys)
@@ -252,18 +255,21 @@ class NewDestination(Destination):
 def new_destination(
     root: Location, component: str, overwrite: bool, resume: bool, origins: Origins
 ) -> NewDestination:
-    """Check everything that can be checked without changing anything."""
+    """Return the place for a new array or group, after every check that changes no data."""
     check_writable(root, resume)
     steps = [step for step in component.replace("\\", "/").split("/") if step]
     if {".", ".."}.intersection(steps):
         raise TargetError(f"component {component!r} must not contain '.' or '..'")
-    *parents, given = [root, *(root.child("/".join(steps[: n + 1])) for n in range(len(steps)))]
+    *parents, unresolved = [
+        root,
+        *(root.child("/".join(steps[: n + 1])) for n in range(len(steps))),
+    ]
     for parent in parents:
         if (node := read_node(parent)) and node.is_array:
             raise TargetError(f"{parent.label} is an array, so it cannot hold {component!r}")
-    target = given
-    if isinstance(given, LocalBackend):
-        target = LocalBackend(os.path.realpath(given.path))
+    target = unresolved
+    if isinstance(unresolved, LocalBackend):
+        target = LocalBackend(os.path.realpath(unresolved.path))
         swap.migrate(target)
         swap.restore(target)
     workspace = Workspace(target, WORK_AREA, uuid.uuid4().hex)
@@ -271,9 +277,9 @@ def new_destination(
     under_way = resume and record and record.fingerprint and record.phase is not Phase.STAGING
     occupied = not under_way and holds_zarr(target, overwrite)
     at_risk = occupied or (record and record.reads_target)
-    overlap = origins.overlap(given) if at_risk else Overlap.NONE
+    overlap = origins.overlap(unresolved) if at_risk else Overlap.NONE
     if occupied:
-        check_is_not_a_twin(given)
+        check_is_not_a_twin(unresolved)
     if occupied and overlap:
         check_nothing_half_applied(target)
     if occupied and isinstance(target, LocalBackend):
@@ -289,10 +295,10 @@ def new_destination(
         workspace=workspace,
         resume=resume,
         reads_target=bool(overlap),
-        given=given,
+        unresolved=unresolved,
         parents=tuple(parents),
         overwrite=overwrite,
-        found=_occupant(target),
+        first_occupant=_occupant(target),
         existed=isinstance(target, LocalBackend) and os.path.isdir(target.path),
     )
 

@@ -8,8 +8,11 @@ from dask_zarrops.write.commit.record import Phase
 from dask_zarrops.write.plan import WritePlan
 
 
-class Progress:
-    """A listing may omit objects; that only makes some work be done again."""
+class WriteProgress:
+    """The regions and staged blocks that an interrupted write has done.
+
+    A listing may omit objects; that only makes some work be done again.
+    """
 
     def __init__(self, destination: Destination | None = None) -> None:
         record = destination.resumed_record() if destination else None
@@ -27,7 +30,7 @@ class Progress:
             self._marked.setdefault(mark[1], set()).update(range(int(mark[2]), int(mark[3]) + 1))
 
     def missing(self, plan: WritePlan, numbers: range) -> Sequence[int]:
-        """Those of these write regions that are not known to be done."""
+        """Return those of these write regions that are not known to be done."""
         if not self.is_resumed or plan.compares:
             return numbers
         marked = self._marked.get(plan.prefix, set())

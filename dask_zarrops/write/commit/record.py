@@ -36,7 +36,7 @@ class Record:
 
     @classmethod
     def parse(cls, data: bytes) -> "Record":
-        """A damaged record has no version."""
+        """Read a stored record. A damaged one has no version."""
         try:
             fields = json.loads(data)
             return cls(

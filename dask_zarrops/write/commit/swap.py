@@ -64,7 +64,10 @@ def _copy_access(old: LocalBackend, path: str) -> None:
 
 
 def swap_in(new: LocalBackend, target: LocalBackend) -> None:
-    """The old folder is left beside the target: as "new" after an exchange, and else as "old"."""
+    """Put the new folder in the target's place.
+
+    The old folder is left beside the target: as "new" after an exchange, and else as "old".
+    """
     new.flush()  # The old array is about to go, so the new one must not be only in the cache.
     if not new.exchange(target):
         old, folder = beside(target, "old"), _work_folder(target, "old")

@@ -26,6 +26,8 @@ _stopped: set[str] = set()
 
 @dataclass(frozen=True, eq=False)
 class Workspace:
+    """Where one attempt at a write puts its objects, and the work area that keeps its record."""
+
     location: Location
     """Where the objects are written."""
     area: str
@@ -151,7 +153,7 @@ class Workspace:
             _changed.wait_for(lambda: not _running[self.attempt])
 
     def remove(self) -> None:
-        """The record goes last, so that it always says what the rest is."""
+        """Delete the work area. The record goes last, so that it always says what the rest is."""
         if not self.home.can_delete:
             return
         self.forget_progress()

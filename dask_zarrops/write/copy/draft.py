@@ -19,7 +19,9 @@ _SHAPED = ("chunks", "shards", "dimension_names")
 
 
 @dataclass(frozen=True)
-class Draft:
+class CopyDraft:
+    """The metadata of every node of a copy, which the conventions edit before it is written."""
+
     source: Hierarchy
     masks: Mapping[str, Masks]
     changes: Mapping[str, Any]
@@ -39,31 +41,38 @@ class Draft:
 
 def drafted(
     source: Hierarchy, masks: dict[str, Masks], changes: dict[str, Any], names: Mapping[str, Names]
-) -> Draft:
-    """``names`` are each array's dimensions."""
-    draft = Draft(source, masks, changes)
+) -> CopyDraft:
+    """Return the source's metadata with the caller's changes. ``names`` are each array's dimensions."""
+    draft = CopyDraft(source, masks, changes)
     for argument in changes.keys() & _SHAPED:
         _check_fit(draft, argument, names)
     for path, node in source.nodes.items():
-        own = {name: v for name, v in changes.items() if not (path and name == "attributes")}
+        node_changes = {
+            name: v for name, v in changes.items() if not (path and name == "attributes")
+        }
         if node.is_array:
-            draft.nodes[path], lost = array_like(node, _for_array(draft, path, own, names[path]))
+            draft.nodes[path], lost = array_like(
+                node, _for_array(draft, path, node_changes, names[path])
+            )
             for what in lost:
                 draft.report(path, what)
         else:
-            attributes = {**node.attributes, **own.get("attributes", {})}
+            attributes = {**node.attributes, **node_changes.get("attributes", {})}
             draft.nodes[path] = group_node(draft.zarr_format, attributes)
     return draft
 
 
-def _for_array(draft: Draft, path: str, changes: dict[str, Any], names: Names) -> dict[str, Any]:
+def _for_array(
+    draft: CopyDraft, path: str, changes: dict[str, Any], names: Names
+) -> dict[str, Any]:
+    """Return the arguments of ``create_array`` in which one array's copy differs from it."""
     layout, masks = draft.source.arrays[path].layout, draft.masks[path]
     shape, chunks = layout.shape, layout.chunk_shape
-    own = {name: value for name, value in changes.items() if _fits(name, value, names)}
-    if own.get("chunks", ()) is None:
-        del own["chunks"]
+    arguments = {name: value for name, value in changes.items() if _fits(name, value, names)}
+    if arguments.get("chunks", ()) is None:
+        del arguments["chunks"]
     if any(masks):
-        own["shape"] = shape = tuple(m.size if m else n for m, n in zip(masks, shape))
+        arguments["shape"] = shape = tuple(m.size if m else n for m, n in zip(masks, shape))
         chunks = tuple(m.chunk_length if m else n for m, n in zip(masks, chunks))
     is_from_a_file = draft.source.container is not Container.ZARR
     are_many = cell_total(whole(layout.shape), layout.chunk_shape) > _FEW_CHUNKS
@@ -72,22 +81,26 @@ def _for_array(draft: Draft, path: str, changes: dict[str, Any], names: Names) -
     if names == (
         path.rpartition("/")[2],
     ):  # xarray loads an index whole whenever it opens the group.
-        by_name = [name for name in ("chunks", "shards") if chunking.is_by_name(own.get(name))]
+        by_name = [
+            name for name in ("chunks", "shards") if chunking.is_by_name(arguments.get(name))
+        ]
         stays_whole = any(masks) and layout.chunk_shape >= layout.shape
         if by_name or is_from_a_file or stays_whole:
             chunks = grown((1,), shape, layout.dtype, chunking.MAX_CHUNK_BYTES)
-        own = {name: value for name, value in own.items() if name not in by_name}
-    if "chunks" in own:
-        own["chunks"] = chunks = chunking.spelled_out(own["chunks"], names, shape, chunks)
-    elif any(masks) or chunks != layout.chunk_shape:
-        own["chunks"] = chunks
-    if "shards" in own:
-        own["shards"] = chunking.shards_for(
-            own["shards"], names, shape, chunks, layout.object_shape
+        arguments = {name: value for name, value in arguments.items() if name not in by_name}
+    if "chunks" in arguments:
+        arguments["chunks"] = chunks = chunking.spelled_out(
+            arguments["chunks"], names, shape, chunks
         )
-        if "chunks" not in changes and isinstance(own["shards"], tuple):
-            own["chunks"] = chunking.dividing(chunks, own["shards"])
-    return own
+    elif any(masks) or chunks != layout.chunk_shape:
+        arguments["chunks"] = chunks
+    if "shards" in arguments:
+        arguments["shards"] = chunking.shards_for(
+            arguments["shards"], names, shape, chunks, layout.object_shape
+        )
+        if "chunks" not in changes and isinstance(arguments["shards"], tuple):
+            arguments["chunks"] = chunking.dividing(chunks, arguments["shards"])
+    return arguments
 
 
 def _fits(argument: str, value: Any, names: Names) -> bool:
@@ -98,11 +111,11 @@ def _fits(argument: str, value: Any, names: Names) -> bool:
     )
 
 
-def _check_fit(draft: Draft, argument: str, names: Mapping[str, Names]) -> None:
+def _check_fit(draft: CopyDraft, argument: str, names: Mapping[str, Names]) -> None:
     value = draft.changes[argument]
     if chunking.is_by_name(value):
-        return chunking.check_names(argument, value, [n for own in names.values() for n in own])
-    unfit = [path for path, own in names.items() if not _fits(argument, value, own)]
+        return chunking.check_names(argument, value, [n for dims in names.values() for n in dims])
+    unfit = [path for path, dims in names.items() if not _fits(argument, value, dims)]
     if unfit and len(unfit) == len(names):
         raise ValueError(
             f"{argument}={value} has {len(value)} dimensions, and no array has that many"

@@ -19,6 +19,8 @@ from dask_zarrops.write.chunking import Names
 
 @dataclass(frozen=True, eq=False)
 class Mask(PackedMask):
+    """The positions that a copy keeps along one dimension, and their order."""
+
     chunk_length: int
     """What every output has along this dimension."""
     order: HostArray | None = None

@@ -25,6 +25,8 @@ from dask_zarrops.write.plan import WritePlan
 
 @dataclass(frozen=True, eq=False)
 class Original:
+    """The source of one copied array as its own library reads it, and the masks on it."""
+
     reference: Reference
     layout: Layout
     masks: Masks
@@ -33,17 +35,17 @@ class Original:
         """What a box of the copy should hold."""
         if not any(self.masks):
             return values_in(array, box, self.layout.dtype)
-        wanted = [m.sources_of(p) if m else np.asarray(p) for m, p in zip(self.masks, box)]
+        positions = [m.sources_of(p) if m else np.asarray(p) for m, p in zip(self.masks, box)]
         # A chunk at a time along the filtered axes, where survivors may lie far apart.
         runs = []
-        for at, size, mask in zip(wanted, self.layout.chunk_shape, self.masks):
+        for at, size, mask in zip(positions, self.layout.chunk_shape, self.masks):
             rising = np.argsort(at, kind="stable")
             runs.append(
                 np.split(rising, np.flatnonzero(np.diff(at[rising] // size)) + 1 if mask else [])
             )
         values = np.empty(grid.shape_of(box), self.layout.dtype)
         for places in product(*runs):
-            picked = [at[place] for at, place in zip(wanted, places)]
+            picked = [at[place] for at, place in zip(positions, places)]
             span = tuple(range(at[0], at[-1] + 1) for at in picked)
             read = values_in(array, span, self.layout.dtype)
             values[np.ix_(*places)] = read[np.ix_(*(at - at[0] for at in picked))]
@@ -89,10 +91,10 @@ def _compare(
     key = plan.prefix + plan.layout.key_of(place)
     failed = f"verification failed: the values at {key!r} in {plan.workspace.location.label}"
     try:
-        wanted = cast(expected(), plan.layout.dtype)
-        found = values_in(target, box, plan.layout.dtype)
+        source_values = cast(expected(), plan.layout.dtype)
+        written = values_in(target, box, plan.layout.dtype)
     except Exception as error:  # Each library and codec has exceptions of its own.
         cause = plan.array.location.describe(error)
         raise WriteError(f"{failed}, or their source, cannot be read: {cause}") from None
-    if not same_bits(found, wanted):
+    if not same_bits(written, source_values):
         raise WriteError(f"{failed} differ from the source's")

@@ -89,7 +89,7 @@ class GroupRules:
         return node
 
     def _names_for(self, node: Node, shape: tuple[float, ...]) -> Names:
-        """Those of the array that it replaces, if that has its shape, and else names of its own."""
+        """Return names for the axes: those of a replaced array of this shape, or else made-up ones."""
         names = node.dimension_names
         if names is None and self.replaced and tuple(self.replaced.document["shape"]) == shape:
             names = self.replaced.dimension_names
@@ -98,7 +98,7 @@ class GroupRules:
 
 
 def _members_of(group: Location) -> Iterator[tuple[str, Node]]:
-    """Yield those that are consolidated, and then any others."""
+    """Yield a group's members: those that are consolidated, and then any others."""
     yield from (listed := listed_in(group)).items()
     for name in sorted(set(group.folders()) - listed.keys()):
         try:

@@ -21,6 +21,8 @@ from dask_zarrops.write.meaning.missing import with_missing_value
 
 @dataclass(frozen=True)
 class SourceMetadata:
+    """What a source says of its values: dimension names, packing and other attributes."""
+
     names: Names | None = None
     packing: Packing | None = None
     """Empty for real values. None for a bare array, which does not say whether it is packed."""
@@ -43,8 +45,8 @@ class SourceMetadata:
 
         ``shape`` has NaN where the one among the arguments is only a stand-in.
         """
-        given = dict(arguments.get("attributes") or {})
-        node = node_for(arguments | {"attributes": self.attributes | given})
+        extra_attributes = dict(arguments.get("attributes") or {})
+        node = node_for(arguments | {"attributes": self.attributes | extra_attributes})
         if self.names == () and node.zarr_format == 2:
             node = with_attributes(node, {"_ARRAY_DIMENSIONS": [], **node.attributes})
         node = group_rules.applied_to(node, shape)

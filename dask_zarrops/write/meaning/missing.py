@@ -74,14 +74,14 @@ def _with_fill(node: Node, missing_value: Any) -> Node:
     return array_like(node, {"fill_value": missing_value})[0]
 
 
-def value_for_masked(node: Node, missing_value: Any, given: Any) -> Any:
+def value_for_masked(node: Node, missing_value: Any, fill_value: Any) -> Any:
     """Return what masked elements are stored as, or None if nothing would mark them as missing.
 
-    ``given`` is the caller's ``fill_value``. A fill value of zero is every writer's default.
+    ``fill_value`` is the caller's, if any. A fill value of zero is every writer's default.
     """
     layout = layout_of(node)
-    if given is not None or missing_value is not None:
-        return missing_value if given is None else given
+    if fill_value is not None or missing_value is not None:
+        return missing_value if fill_value is None else fill_value
     if layout.has_fill and layout.fill[0] != np.zeros(1, layout.dtype)[0]:
         return layout.fill[0] if layout.dtype.kind != "O" else None
     if layout.dtype.kind in "fc":

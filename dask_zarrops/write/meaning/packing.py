@@ -19,7 +19,7 @@ class Packer:
     """Whether a number that would be read back as missing is an error."""
 
     def __call__(self, block: Block) -> HostArray:
-        """Masked elements stay masked."""
+        """Return the block's stored values. Masked elements stay masked."""
         block = to_host(block)
         values, masked = np.asarray(np.ma.getdata(block)), np.ma.getmaskarray(block)
         is_nan, missing_values = np.isnan(values) & ~masked, missing_values_in(self.packing)

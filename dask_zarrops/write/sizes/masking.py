@@ -17,7 +17,7 @@ from dask_zarrops.plan.expressions import Evaluator, Expr, Input
 from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.planner.partition import batch_count, share
-from dask_zarrops.write.sizes.tiling import Extent, Runs
+from dask_zarrops.write.sizes.tiling import PieceExtent, Runs
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,14 +35,16 @@ class MaskedView:
         count = batch_count(prod(self.data.shape) * self.data.dtype.itemsize, total, batch_bytes)
         return [share(total, count, number) for number in range(count)]
 
-    def lengths(self, numbers: Sequence[int]) -> list[Extent]:
+    def lengths(self, numbers: Sequence[int]) -> list[PieceExtent]:
         with reusing_memory():
             return [run_lengths(self._read(self.mask, number), self.split) for number in numbers]
 
     def runs(self, number: int) -> Runs:
         views = self.data, self.mask
-        if given := shared_input(*views):
-            stored = self._read(ArrayView.filled(given, self.data.shape, given.dtype), number)
+        if common_input := shared_input(*views):
+            stored = self._read(
+                ArrayView.filled(common_input, self.data.shape, common_input.dtype), number
+            )
             data, mask = (evaluated(view.segments[0].expression, stored) for view in views)
         else:
             data, mask = (self._read(view, number) for view in views)

@@ -32,7 +32,7 @@ from dask_zarrops.write.sizes.masking import (
     runs_of,
     shared_input,
 )
-from dask_zarrops.write.sizes.tiling import Extent, GridTiling, RunTiling, Tiling
+from dask_zarrops.write.sizes.tiling import GridTiling, PieceExtent, RunTiling, Tiling
 
 _MIN_RUN = 1 << 16
 """The fewest source elements that a run should stand for, to keep the table of runs small."""
@@ -52,6 +52,8 @@ class Masking(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Pieces:
+    """The pieces of a dask array, and the mask that tells their sizes if there is one."""
+
     array: Array
     """Its blocks are arrays, or Runs if ``split`` is set."""
     mask: Array | None = None
@@ -67,15 +69,15 @@ class Pieces:
         return list(flatten(self.array.__dask_keys__()))
 
     def declared_extents(self) -> list[tuple[Any, ...] | None]:
-        """With NaN for unknown sizes, and None for runs."""
+        """Return each piece's shape as Dask declares it: NaN for unknown sizes, and None for runs."""
         return [None if self.split is not None else sizes for sizes in product(*self.array.chunks)]
 
-    def tiler(self) -> Callable[[Sequence[Extent]], Tiling]:
+    def tiler(self) -> Callable[[Sequence[PieceExtent]], Tiling]:
         if self.split is None or self.mask is None:
             return partial(GridTiling.of, self.array.numblocks)
         return partial(RunTiling, self.mask.chunks, self.split)
 
-    def resolved_extents(self, settings: Settings, compute: Compute) -> list[Extent]:
+    def resolved_extents(self, settings: Settings, compute: Compute) -> list[PieceExtent]:
         """Find the unknown sizes. This computes the mask if there is one, and else the array."""
         chunks: list[Any] = list(self.array.chunks)
         if self.masked:
@@ -105,7 +107,10 @@ def pieces_of(array: Array, masking: Masking | None, settings: Settings, can_sta
 
 
 def _element_pieces(masking: Masking, settings: Settings) -> Pieces:
-    """Blocks that are long in C order, in place of the all-to-all rechunk behind ``ravel``."""
+    """Return the pieces of ``x[mask]``, from blocks that are long in C order.
+
+    That avoids the all-to-all rechunk behind Dask's ``ravel``.
+    """
     view = masking.data_view
     shape, dtype = masking.data.shape, masking.data.dtype
     chunk = view.chunk_shape() if view else masking.data.chunksize
@@ -145,8 +150,10 @@ def _read_directly(masking: Masking, data_chunks: Any, mask_chunks: Any) -> list
     arrays, chunks = (masking.data, masking.mask), (data_chunks, mask_chunks)
     views = masking.data_view, masking.mask_view
     first, second = views
-    if first and second and (given := shared_input(first, second)):
-        stored = view_array(ArrayView.filled(given, first.shape, given.dtype), data_chunks)
+    if first and second and (common_input := shared_input(first, second)):
+        stored = view_array(
+            ArrayView.filled(common_input, first.shape, common_input.dtype), data_chunks
+        )
         return [
             stored.map_blocks(
                 partial(evaluated, v.segments[0].expression), dtype=v.dtype, meta=a._meta
@@ -162,7 +169,7 @@ def _in_chunks(array: Array, view: ArrayView | None, chunks: Any) -> Array:
     return array if chunks is array.chunks else array.rechunk(chunks, method="tasks")
 
 
-def _run_lengths(array: Array, split: int, compute: Compute) -> list[Extent]:
+def _run_lengths(array: Array, split: int, compute: Compute) -> list[PieceExtent]:
     name = f"zarr-size-{dask.base.tokenize(array.name, split)}"
     keys = flatten(array.__dask_keys__())
     tasks: dict[Any, Task] = {
@@ -174,7 +181,7 @@ def _run_lengths(array: Array, split: int, compute: Compute) -> list[Extent]:
     return compute(name, graph)
 
 
-def _in_batches(masked: MaskedView, settings: Settings, compute: Compute) -> list[Extent]:
+def _in_batches(masked: MaskedView, settings: Settings, compute: Compute) -> list[PieceExtent]:
     """Every block's run lengths, computed by tasks that each read several blocks of the mask."""
     token = uuid.uuid4().hex
     name, plan = f"zarr-size-{token}", TaskRef(f"zarr-plan-{token}")
@@ -183,8 +190,8 @@ def _in_batches(masked: MaskedView, settings: Settings, compute: Compute) -> lis
         for n, numbers in enumerate(masked.batches(settings.batch_bytes))
     }
     tasks |= {name: Task(name, _listed, *map(TaskRef, tasks)), plan.key: DataNode(plan.key, masked)}
-    found = compute(name, HighLevelGraph.from_collections(name, tasks))
-    return [extent for own in found for extent in own]
+    batches = compute(name, HighLevelGraph.from_collections(name, tasks))
+    return [extent for batch in batches for extent in batch]
 
 
 def _listed(*items: Any) -> list[Any]:

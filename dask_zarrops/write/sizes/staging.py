@@ -26,13 +26,15 @@ from dask_zarrops.storage.grid import Region
 from dask_zarrops.write.commit.workspace import Workspace
 from dask_zarrops.write.conversion import Conversion
 from dask_zarrops.write.sizes.masking import MaskedView
-from dask_zarrops.write.sizes.tiling import Extent, Portion, Tiling, assembled
+from dask_zarrops.write.sizes.tiling import PieceExtent, Portion, Tiling, assembled
 
 _STRING_CODECS = {"T": numcodecs.VLenUTF8(), "O": numcodecs.VLenBytes()}
 
 
 class Staged(NamedTuple):
-    extent: Extent
+    """The note that says that a piece is staged."""
+
+    extent: PieceExtent
     shape: tuple[int, ...]
     blank: bool
     """All fill, so that no values were stored."""
@@ -63,8 +65,8 @@ def staged_chunks(workspace: Workspace, shape: Shape) -> Chunks | None:
     return _grid_of(extents, shape)
 
 
-def _grid_of(extents: Sequence[Extent], shape: Shape) -> Chunks | None:
-    """Try each number of blocks along the first axis, since empty blocks leave that open."""
+def _grid_of(extents: Sequence[PieceExtent], shape: Shape) -> Chunks | None:
+    """Return the chunks that give these extents, trying each count of blocks as some may be empty."""
     if not shape:
         return () if len(extents) == 1 else None
     for stride in (n for n in range(1, len(extents) + 1) if len(extents) % n == 0):
@@ -79,7 +81,7 @@ def _grid_of(extents: Sequence[Extent], shape: Shape) -> Chunks | None:
 def stage_block(
     workspace: Workspace, conversion: Conversion, piece: int, expected: Any, *block: Any
 ) -> list[Staged]:
-    """The first version of a piece stands, since a task that is run again may draw other values.
+    """Stage one block, unless it is staged already: a task that is run again may draw other values.
 
     No block is given, so that none is computed, for a piece that a resumed write has found staged.
     """
@@ -129,6 +131,8 @@ def _lost(workspace: Workspace, piece: int) -> WriteError:
 
 @dataclass(frozen=True, eq=False)
 class StagedReader:
+    """Reads boxes of the result from the staged pieces."""
+
     workspace: Workspace
     tiling: Tiling
     pieces: Sequence[Staged]
@@ -146,7 +150,7 @@ class StagedReader:
         return (self._decoded(*answer) for answer in self.workspace.home.fetch(requests))
 
     def _request(self, portion: Portion) -> Request | None:
-        """Only the rows that are needed, where rows have a fixed size."""
+        """Return the request for a portion: only its rows where they have a fixed size, None if blank."""
         piece = self.pieces[portion.piece]
         key = _values_key(self.workspace, portion.piece)
         if piece.blank:

@@ -14,7 +14,7 @@ from dask_zarrops.kernels.blocks import Block, DType, HostArray
 from dask_zarrops.kernels.moving import joined
 from dask_zarrops.storage.grid import Region, shape_of
 
-Extent = tuple[int, ...]
+PieceExtent = tuple[int, ...]
 """A piece's shape; or, for one that is made of runs, their lengths."""
 
 
@@ -25,7 +25,7 @@ class Runs(NamedTuple):
     """
 
     values: Block
-    lengths: Extent
+    lengths: PieceExtent
 
 
 class Portion(NamedTuple):
@@ -51,7 +51,7 @@ class GridTiling:
         self.shape = tuple(map(sum, chunks))
 
     @classmethod
-    def of(cls, counts: tuple[int, ...], extents: Sequence[Extent]) -> "GridTiling":
+    def of(cls, counts: tuple[int, ...], extents: Sequence[PieceExtent]) -> "GridTiling":
         if any(len(extent) != len(counts) for extent in extents):
             raise DataChangedError(f"the array has {len(counts)} dimensions, but a block has not")
         chunks = [
@@ -81,7 +81,7 @@ class RunTiling:
     """
 
     def __init__(
-        self, blocks: Sequence[Sequence[int]], split: int, extents: Sequence[Extent]
+        self, blocks: Sequence[Sequence[int]], split: int, extents: Sequence[PieceExtent]
     ) -> None:
         shape = (*map(sum, blocks[:split]), len(blocks[split]))
         lengths, pieces, offsets = (np.empty(shape, np.int64) for _ in range(3))
@@ -107,19 +107,19 @@ class RunTiling:
 
 def _overlaps(edges: Sequence[int] | HostArray, span: range) -> list[tuple[int, slice, slice]]:
     """Each interval that meets a span, and the part they share, within the one and the other."""
-    found = []
+    overlaps = []
     for number in range(bisect_right(edges, span.start) - 1, bisect_left(edges, span.stop)):
         low = int(edges[number])
         start, stop = max(low, span.start), min(int(edges[number + 1]), span.stop)
         if start < stop:
-            found.append(
+            overlaps.append(
                 (
                     number,
                     slice(start - low, stop - low),
                     slice(start - span.start, stop - span.start),
                 )
             )
-    return found
+    return overlaps
 
 
 def assembled(

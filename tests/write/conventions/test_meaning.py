@@ -145,7 +145,7 @@ def test_dimensions_go_by_name_and_times_are_not_stored_as_ticks():
         ("M8[s]", {}, "NaT"),
     ],
 )
-@pytest.mark.parametrize("write", [zo.to_zarr, lambda x, *given, **more: x.to_zarr(*given, **more)])
+@pytest.mark.parametrize("write", [zo.to_zarr, lambda x, *args, **more: x.to_zarr(*args, **more)])
 def test_masked_elements(write, dtype, options, expected, plugin):
     masked = np.ma.masked_array(np.array([5, 6, 0]).astype(dtype), [0, 1, 0])
     write(da.from_array(masked, 2, asarray=False), "a", **options)

@@ -38,8 +38,10 @@ def index_of(group):
     contig, position, length = (group[f"variant_{n}"][:] for n in ("contig", "position", "length"))
     chunk, rows = np.arange(contig.size) // group["call_genotype"].chunks[0], []
     for pair in sorted({*zip(chunk, contig)}):
-        own = (chunk == pair[0]) & (contig == pair[1])
-        rows.append([*pair, *position[own][[0, -1]], (position + length - 1)[own].max(), own.sum()])
+        in_row = (chunk == pair[0]) & (contig == pair[1])
+        rows.append(
+            [*pair, *position[in_row][[0, -1]], (position + length - 1)[in_row].max(), in_row.sum()]
+        )
     return np.array(rows, np.int32).reshape(-1, 6)
 
 
@@ -56,10 +58,10 @@ def test_vcztools_finds_every_variant_of_a_region(calls, changes):
     zo.copy(calls, "b", **changes)
     copied = zarr.open_group("b")
     query = ["view", "--no-header", "--regions", "chr2:60000-90000", "b"]
-    found = subprocess.check_output([sys.executable, "-m", "vcztools", *query], text=True)
+    output = subprocess.check_output([sys.executable, "-m", "vcztools", *query], text=True)
     contig, position, length = (copied[f"variant_{n}"][:] for n in ("contig", "position", "length"))
     expected = position[(contig == 1) & (position + length > 60000) & (position <= 90000)]
-    assert [int(line.split("\t")[1]) for line in found.splitlines()] == expected.tolist() != []
+    assert [int(line.split("\t")[1]) for line in output.splitlines()] == expected.tolist() != []
 
 
 def test_an_index_counts_the_chunks_of_the_calls(corpus):

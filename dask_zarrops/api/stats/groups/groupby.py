@@ -77,7 +77,7 @@ def groupby(
     opened, values, reduced = open_labels(by, source, axis, decode, storage_options)
     operands = Operands.of([source], None, region, ignore, storage_options, where=where)
     staying = source.axes_within(region)
-    kept = tuple(number for number, own in enumerate(staying) if own not in reduced)
+    kept = tuple(number for number, source_axis in enumerate(staying) if source_axis not in reduced)
     if len(kept) == len(staying):
         raise ValueError("region picks one position on every labelled axis; use a slice there")
     operands = replace(operands, grouping=Grouping(kept))
@@ -106,7 +106,10 @@ class Groups:
 
     @property
     def labels(self) -> HostArray | Array:
-        """Sorted. A dask array of unknown size if ``by`` is stored or lazy and ``labels`` is None."""
+        """The label of each group, sorted.
+
+        It is a dask array of unknown size if ``by`` is stored or lazy and ``labels`` is None.
+        """
         if self._labels.shown is not None:
             return self._labels.shown.copy()
         by = self._labels.source
@@ -114,45 +117,45 @@ class Groups:
         return LazyResult(operands, OnlyLabels()).labels(by.dtype)
 
     def sum(self, *, skipna: bool = False) -> Array:
-        """Zero for a group without values."""
+        """The sum of each group, or zero if it has no values."""
         statistic = sum_of(self._operands, skipna)
         return self._array(statistic, statistic.dtype)
 
     def mean(self, *, skipna: bool = False) -> Array:
-        """NaN for a group without values."""
+        """The mean of each group, or NaN if it has no values."""
         statistic = mean_of(self._operands, skipna)
         return self._array(statistic, statistic.dtype)
 
     def var(self, *, ddof: float = 0, skipna: bool = False) -> Array:
-        """NaN for a group without values."""
+        """The variance of each group, or NaN if it has no values."""
         statistic = variance_of(self._operands, ddof, skipna, is_root=False)
         return self._array(statistic, statistic.dtype)
 
     def std(self, *, ddof: float = 0, skipna: bool = False) -> Array:
-        """NaN for a group without values."""
+        """The standard deviation of each group, or NaN if it has no values."""
         statistic = variance_of(self._operands, ddof, skipna, is_root=True)
         return self._array(statistic, statistic.dtype)
 
     def min(self, *, skipna: bool = False) -> Array:
-        """NaN for a group without values, or a ValueError if the dtype has none."""
+        """The least value of each group. Without values it is NaN, or a ValueError for integers."""
         dtype = self._operands.first.dtype
         return self._array(extreme_of(self._operands, Least(dtype, bool(skipna))), dtype)
 
     def max(self, *, skipna: bool = False) -> Array:
-        """NaN for a group without values, or a ValueError if the dtype has none."""
+        """The greatest value of each group. Without values it is NaN, or a ValueError for integers."""
         dtype = self._operands.first.dtype
         return self._array(extreme_of(self._operands, Greatest(dtype, bool(skipna))), dtype)
 
     def count(self) -> Array:
-        """The elements that are not NaN, masked or left out."""
+        """How many elements of each group are not NaN, masked or left out."""
         return self._array(Count(), np.dtype(np.int64))
 
     def median(self, *, method: str = "linear", skipna: bool = False) -> Array:
-        """Exact, as ``np.median`` gives it for each group."""
+        """The exact median of each group, as ``np.median`` gives it."""
         return self._quantiles(Quantiles.middle(method), bool(skipna))
 
     def quantile(self, q: Any, *, method: str = "linear", skipna: bool = False) -> Array:
-        """Exact, by any of NumPy's methods. The shape of ``q`` comes first."""
+        """Exact quantiles of each group, by any of NumPy's methods. The shape of ``q`` comes first."""
         return self._quantiles(Quantiles.checked(q, method), bool(skipna))
 
     def histogram(
@@ -176,7 +179,7 @@ class Groups:
         return lazy.array("values", dtype, after=groups)
 
     def _lazy(self, statistic: Statistic) -> tuple[LazyResult, Sequence[float]]:
-        """And the length of the groups' axis, unless the plan has that axis itself."""
+        """Return a statistic's result, and the length of the groups' axis unless the plan has it."""
         operands, codes, sought = self._operands, self._labels.codes, self._labels.sought
         if codes is None or sought is None or not self._suits_numbering(codes, sought):
             return LazyResult(operands, statistic), [self._count]
@@ -185,7 +188,7 @@ class Groups:
         return LazyResult(_labelled(operands, by, numbered), statistic), []
 
     def _suits_numbering(self, codes: HostArray, sought: HostArray) -> bool:
-        """Labels along one axis, with many cells each: then a task can take only some groups."""
+        """Whether the labels lie along one axis, with many cells each, so tasks can split them."""
         is_along = codes.size == max(codes.shape) and sought.size > 0
         return is_along and self._operands.cells > 1 and self._operands.reads_views
 
@@ -219,9 +222,11 @@ def _labelled(operands: Operands, by: Opened, labelling: Labelling) -> Operands:
     return replace(operands, sources=sources, grouping=Grouping(operands.kept, labelling))
 
 
-def labelling_for(by: Opened, known: HostArray | None) -> Labelling:
-    """Labels that are not known yet are taken to be a few, for sizing tasks."""
+def labelling_for(by: Opened, known_labels: HostArray | None) -> Labelling:
+    """Return how to group by these labels. For sizing tasks, unknown ones are taken to be few."""
     size, settings = prod(by.shape), by.settings
     guess = _GUESSED_LABELS if isnan(size) else min(size, _GUESSED_LABELS)
-    expected = guess if known is None else known.size
-    return Labelling(by.dtype, known, expected, settings.max_labels, settings.max_state_bytes)
+    expected = guess if known_labels is None else known_labels.size
+    return Labelling(
+        by.dtype, known_labels, expected, settings.max_labels, settings.max_state_bytes
+    )

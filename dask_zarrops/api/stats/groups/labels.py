@@ -22,6 +22,8 @@ _LABEL_KINDS = "biufmMSUTO"
 
 @dataclass(frozen=True, eq=False)
 class Labels:
+    """The array that labels the elements, and the labels of the groups to report."""
+
     source: Opened
     """With the array's axes, of length 1 along the kept ones."""
     shown: HostArray | None
@@ -66,8 +68,8 @@ def open_labels(
         raise ValueError("the array has unknown chunk sizes; call compute_chunk_sizes() first")
     order = [reduced.index(a) if a in reduced else None for a in range(len(x.shape))]
     if values is not None:
-        values = values.transpose([own for own in order if own is not None])
-        values = values[tuple(None if own is None else slice(None) for own in order)]
+        values = values.transpose([by_axis for by_axis in order if by_axis is not None])
+        values = values[tuple(None if by_axis is None else slice(None) for by_axis in order)]
     return (
         lined_up("by", replace(source.with_axes(order), labels=source.labels), x),
         values,
@@ -76,7 +78,7 @@ def open_labels(
 
 
 def without_lone_channel(labels: Opened, image: Opened | None) -> Opened:
-    """OME-Zarr labels keep the image's axis of channels, with length 1, and may not name it."""
+    """Drop the axis of channels that OME-Zarr labels keep, with length 1 and perhaps no name."""
     channel = labels.channel_axis
     if channel is None and image is not None and len(labels.shape) == len(image.shape):
         channel = image.channel_axis
@@ -87,18 +89,20 @@ def without_lone_channel(labels: Opened, image: Opened | None) -> Opened:
 
 def _reduced_axes(by: Opened, x: Opened, axis: Axis) -> tuple[int, ...]:
     """The array's axis for each of the labels'."""
-    names, ndim, given = by.names or (), len(by.shape), None
+    names, ndim, requested = by.names or (), len(by.shape), None
     if axis is not None:
-        given = x.axis_numbers(axis)
+        requested = x.axis_numbers(axis)
     if names and x.names and None not in names and set(names) <= set(x.names):
         reduced = x.axis_numbers([str(name) for name in names])
-        if given is not None and set(given) != set(reduced):
+        if requested is not None and set(requested) != set(reduced):
             raise ValueError(f"by has the dimensions {names}, which are not those of axis={axis!r}")
-    elif names and x.names and given is None and None not in (*names, *x.names):
+    elif names and x.names and requested is None and None not in (*names, *x.names):
         raise ValueError(f"the dimensions of by, {names}, are not all among {x.names}; pass axis=")
     else:
         reduced = (
-            tuple(range(len(x.shape))[max(0, len(x.shape) - ndim) :]) if given is None else given
+            tuple(range(len(x.shape))[max(0, len(x.shape) - ndim) :])
+            if requested is None
+            else requested
         )
     expected = tuple(x.shape[a] for a in reduced)
     if not ndim or str(expected) != str(by.shape):
@@ -110,6 +114,7 @@ def _reduced_axes(by: Opened, x: Opened, axis: Axis) -> tuple[int, ...]:
 
 
 def _in_memory(by: Any) -> HostArray | None:
+    """Return the labels as a NumPy array, or None if they are stored or lazy."""
     xarray, pandas = sys.modules.get("xarray"), sys.modules.get("pandas")
     if xarray and isinstance(by, xarray.DataArray | xarray.Variable):
         return (
@@ -128,9 +133,9 @@ def _in_memory(by: Any) -> HostArray | None:
         if len(distinct):
             return np.ma.masked_array(np.asarray(distinct)[codes], codes < 0)
     if isinstance(by, list | tuple) and values.dtype.kind in "fSU":
-        given = np.array(by, object)  # NumPy rounds large integers, and spells NaN among strings.
-        is_same = (values.astype(object) == given) | (values != values)
-        values = values if is_same.all() else given
+        objects = np.array(by, object)  # NumPy rounds large integers, and spells NaN among strings.
+        is_same = (values.astype(object) == objects) | (values != values)
+        values = values if is_same.all() else objects
     if _has_objects(values.dtype):
         return _masked_objects(values)
     return values.astype(native(values.dtype), copy=False)
@@ -141,7 +146,7 @@ def _has_objects(dtype: DType) -> bool:
 
 
 def _masked_objects(values: HostArray) -> HostArray:
-    """None and NaN cannot be sorted among strings."""
+    """Return objects with None and NaN masked, since those cannot be sorted among strings."""
     data, pandas = np.ma.getdata(values).astype(object, copy=False), sys.modules.get("pandas")
     missing = pandas.isna(data) if pandas else np.equal(data, np.array(None)) | (data != data)
     return np.ma.masked_array(data, missing | np.ma.getmaskarray(values))
@@ -152,11 +157,14 @@ def _resident(values: Block, settings: Settings) -> Opened:
 
 
 def labels_in(
-    source: Opened, values: HostArray | None, wanted: object, x: Opened, region: Any
+    source: Opened, values: HostArray | None, requested: object, x: Opened, region: Any
 ) -> Labels:
-    """Labels in memory become codes, unless they are plain numbers and as many as a volume's."""
+    """Return the labels within a region.
+
+    Those in memory become codes, unless they are plain numbers and as many as a volume's.
+    """
     settings, source = x.settings, cropped_like(source, x, region)
-    shown = None if wanted is None else _checked(wanted, source.dtype)
+    shown = None if requested is None else _checked(requested, source.dtype)
     if values is None:
         if shown is not None:
             check_label_count(shown.size, settings.max_labels)
@@ -166,8 +174,8 @@ def labels_in(
         values = cropped.as_array().compute(scheduler="sync")
     assert values is not None
     try:
-        given, repeats = _without_repeats(values)
-        shown = distinct_labels(given) if shown is None else shown
+        unmasked, repeats = _without_repeats(values)
+        shown = distinct_labels(unmasked) if shown is None else shown
     except TypeError as error:
         raise TypeError(f"the labels cannot be sorted: {error}") from None
     check_label_count(shown.size, settings.max_labels)
@@ -176,12 +184,15 @@ def labels_in(
     if is_plain and prod(values.shape) * 4 > settings.batch_bytes:
         return Labels(source, shown, sought)
     codes = np.full(values.shape, -1, np.int32)
-    codes[~np.ma.getmaskarray(values)] = places_in(sought, given)[repeats]
+    codes[~np.ma.getmaskarray(values)] = places_in(sought, unmasked)[repeats]
     return Labels(_resident(codes, settings), shown, np.arange(shown.size, dtype=np.int32), codes)
 
 
 def _without_repeats(values: HostArray) -> tuple[HostArray, HostArray | slice]:
-    """The labels that are not masked, and an index that lists them all. Objects sort slowly."""
+    """Return the unmasked labels, and an index that puts back any repeats that were dropped.
+
+    Only objects have their repeats dropped, because they sort slowly.
+    """
     flat = np.ma.compressed(values)
     if flat.dtype.kind != "O":
         return flat, slice(None)
@@ -189,27 +200,34 @@ def _without_repeats(values: HostArray) -> tuple[HostArray, HostArray | slice]:
     return np.fromiter(places, object), np.fromiter(map(places.get, flat), np.intp)
 
 
-def _checked(wanted: Any, dtype: DType) -> HostArray:
-    is_integers = isinstance(wanted, list | tuple | set) and all(type(n) is int for n in wanted)
-    given = np.array(
-        list(wanted) if isinstance(wanted, set) else to_host(wanted),
-        np.uint64 if is_integers and wanted and min(wanted) >= 0 and dtype == np.uint64 else None,
+def _checked(requested: Any, dtype: DType) -> HostArray:
+    is_integers = isinstance(requested, list | tuple | set) and all(
+        type(n) is int for n in requested
     )
-    if given.ndim != 1:
-        raise ValueError(f"labels must be a 1-D sequence, not of shape {given.shape}")
+    labels = np.array(
+        list(requested) if isinstance(requested, set) else to_host(requested),
+        np.uint64
+        if is_integers and requested and min(requested) >= 0 and dtype == np.uint64
+        else None,
+    )
+    if labels.ndim != 1:
+        raise ValueError(f"labels must be a 1-D sequence, not of shape {labels.shape}")
     if (
-        given.size
-        and (given.dtype.kind in "biuf") != (dtype.kind in "biuf")
-        and "O" not in (dtype.kind, given.dtype.kind)
+        labels.size
+        and (labels.dtype.kind in "biuf") != (dtype.kind in "biuf")
+        and "O" not in (dtype.kind, labels.dtype.kind)
     ):
-        raise TypeError(f"labels are {given.dtype}, but by holds {dtype}")
-    if dtype.kind in "mM" and given.dtype.kind not in "mM":
-        given = given.astype(dtype.kind + "8" if given.size else dtype)
-    return distinct_labels(given)
+        raise TypeError(f"labels are {labels.dtype}, but by holds {dtype}")
+    if dtype.kind in "mM" and labels.dtype.kind not in "mM":
+        labels = labels.astype(dtype.kind + "8" if labels.size else dtype)
+    return distinct_labels(labels)
 
 
 def _as_stored(shown: HostArray, dtype: DType) -> HostArray:
-    """In a dtype in which they compare exactly with the source's. For floats, they are rounded first."""
+    """Return labels in a dtype in which they compare exactly with the source's.
+
+    For a source of floats, they are rounded first.
+    """
     with np.errstate(all="ignore"):
         stored = shown.astype(dtype)
         is_same = dtype.kind == "f" or np.array_equal(stored.astype(shown.dtype), shown)

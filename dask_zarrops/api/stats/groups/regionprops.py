@@ -81,19 +81,28 @@ def regionprops(
 
 
 def _channels_first(image: Opened, labels: Opened) -> tuple[Opened, Opened, tuple[int, ...]]:
-    """The two with the same axes, and the axis of channels if there is one."""
-    names, own, ndim = image.names or (), labels.names or (), len(image.shape)
+    """Return the image and the labels with the same axes, and ``(0,)`` if that has the channels."""
+    names, label_names, ndim = image.names or (), labels.names or (), len(image.shape)
     shapes = f"the image has shape {image.shape} and the labels {labels.shape}"
     channel = None if len(labels.shape) == ndim else image.channel_axis
     is_named = (
-        bool(own) and None not in own and len(set(own)) == len(own) and set(own) <= set(names)
+        bool(label_names)
+        and None not in label_names
+        and len(set(label_names)) == len(label_names)
+        and set(label_names) <= set(names)
     )
     if len(labels.shape) == ndim - 1 and channel is None:
         channel = (
-            next((a for a, name in enumerate(names) if name not in own), -1) if is_named else -1
+            next((a for a, name in enumerate(names) if name not in label_names), -1)
+            if is_named
+            else -1
         )
         channel %= ndim
-    order = [names.index(n) for n in own] if is_named else [a for a in range(ndim) if a != channel]
+    order = (
+        [names.index(n) for n in label_names]
+        if is_named
+        else [a for a in range(ndim) if a != channel]
+    )
     if tuple(image.shape[a] for a in order) != labels.shape or ndim != len(order) + (
         channel is not None
     ):
@@ -115,5 +124,5 @@ def _columns(result: Result) -> dict[str, HostArray]:
         if values.ndim == 1:
             columns[name] = values
         else:
-            columns |= {f"{name}-{number}": own.copy() for number, own in enumerate(values.T)}
+            columns |= {f"{name}-{number}": column.copy() for number, column in enumerate(values.T)}
     return columns

@@ -59,7 +59,7 @@ class PlateSummary:
         }
 
     def to_dict(self) -> dict[str, Any]:
-        """Strict JSON: ``plate`` as :meth:`Summary.to_dict` has it, and ``table`` with a list for each column."""
+        """The summary as strict JSON: ``plate`` as in :meth:`Summary.to_dict`, and ``table`` as lists."""
         table = {name: as_json(column) for name, column in self.table.items()}
         return {"version": FORMAT_VERSION, "plate": self.plate.to_dict(), "table": table}
 

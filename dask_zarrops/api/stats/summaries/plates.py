@@ -34,9 +34,10 @@ class _Image:
 
 @dataclass(frozen=True, eq=False)
 class Plate:
-    """Its array has the fields along the first axis, and all the plate's channels along the second.
+    """An OME-Zarr plate as one array, with the fields and then all the channels as its first axes.
 
-    Where fields differ in shape or in channels, the gaps are filled in and left out again by ``where``.
+    Where fields differ in shape or in channels, the gaps are filled in and left out again by
+    ``where``.
     """
 
     images: list[_Image]
@@ -95,9 +96,9 @@ def _image_of(field: Field, source: Opened) -> _Image:
         raise SourceError(
             f"{field.array.location.label} has chunks of several sizes; summarize it alone"
         )
-    others = [own for own in range(len(view.shape)) if own != axis]
+    others = [other for other in range(len(view.shape)) if other != axis]
     names = source.channels or ("value",)
-    view = view.spread([axis, *others], (len(names), *(view.shape[own] for own in others)))
+    view = view.spread([axis, *others], (len(names), *(view.shape[other] for other in others)))
     seen, channels = Counter[str](), []
     for name in names:
         seen[name] += 1
@@ -121,10 +122,10 @@ def _laid_out(view: ArrayView, image: _Image, channels: list[str], shape: Shape)
         lacking = (*view.shape[:axis], length - view.shape[axis], *view.shape[axis + 1 :])
         view = concatenated([view, _constant(zero, lacking)], axis)
     if image.channels != channels:
-        own = {
+        by_channel = {
             c: view.indexed((range(n, n + 1), *whole(shape))) for n, c in enumerate(image.channels)
         }
-        view = concatenated([own.get(c, _constant(zero, (1, *shape))) for c in channels], 0)
+        view = concatenated([by_channel.get(c, _constant(zero, (1, *shape))) for c in channels], 0)
     return view.indexed((None, *whole(view.shape)))
 
 
@@ -135,7 +136,7 @@ def _finished(
     each: Summary,
     overall: Summary,
 ) -> PlateSummary:
-    """What was only filled in is not missing."""
+    """Return the plate's summary, in which the gaps that were filled in do not count as missing."""
     each = replace(each, missing=sizes - each.count)
     overall = replace(overall, missing=sizes.sum(axis=0) - overall.count)
     return PlateSummary(overall, each, tuple(names), tuple(rows))

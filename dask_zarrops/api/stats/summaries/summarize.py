@@ -83,7 +83,10 @@ def lazy_plate_summary(plate: Plate, ignore: object, q: Any, bins: Any, limits: 
 def lazy_summary(
     operands: Operands, q: Any, bins: Any, limits: Any, exact_otsu: bool = True
 ) -> Delayed:
-    """Without ``exact_otsu``, wide integers are spared the pass that it may take."""
+    """Return a Delayed of the operands' Summary.
+
+    Without ``exact_otsu``, wide integers are spared the pass that an exact threshold may take.
+    """
     source, limit = operands.first, operands.first.settings.max_state_bytes
     quantiles = Quantiles(Quantiles.checked(q, "linear").q.astype(float).reshape(-1), "linear")
     dimension = dimension_for(bins, limits, source.dtype, source.settings)
@@ -128,34 +131,34 @@ class _Finish:
     channels: tuple[str, ...] | None
 
     def __call__(self, result: Result) -> Summary:
-        found = CellSummaries(**result.fields)
-        is_empty, nan = found.size == 0, np.array(np.nan)
+        cells = CellSummaries(**result.fields)
+        is_empty, nan = cells.size == 0, np.array(np.nan)
         numbers = {
-            "count": found.size,
-            "missing": found.missing,
-            "min": _either(found.least, nan, is_empty),
-            "max": _either(found.greatest, nan, is_empty),
-            "mean": found.mean,
-            "std": found.std,
-            "below": found.slots[..., 0],
-            "above": found.slots[..., -1],
-            "otsu": _either(found.exact_otsu, found.binned_otsu, ~found.is_otsu_exact),
+            "count": cells.size,
+            "missing": cells.missing,
+            "min": _either(cells.least, nan, is_empty),
+            "max": _either(cells.greatest, nan, is_empty),
+            "mean": cells.mean,
+            "std": cells.std,
+            "below": cells.slots[..., 0],
+            "above": cells.slots[..., -1],
+            "otsu": _either(cells.exact_otsu, cells.binned_otsu, ~cells.is_otsu_exact),
         }
         return Summary(
             **{name: array if array.ndim else array.item() for name, array in numbers.items()},
             q=self.q,
-            quantiles=np.moveaxis(found.quantiles, -1, 0),
-            histogram=PlottableHistogram(found.slots[..., 1:-1].copy(), result.edges[0]),
+            quantiles=np.moveaxis(cells.quantiles, -1, 0),
+            histogram=PlottableHistogram(cells.slots[..., 1:-1].copy(), result.edges[0]),
             dtype=self.dtype,
             channels=self.channels,
-            _whole_bins=PlottableHistogram(found.drawn, result.edges[1])
+            _whole_bins=PlottableHistogram(cells.drawn, result.edges[1])
             if result.edges[1:]
             else None,
         )
 
 
 def _either(values: HostArray, floats: HostArray, takes_float: HostArray) -> HostArray:
-    """As Python numbers where a float dtype would round large integers."""
+    """Choose between values and floats, as Python numbers if a float would round large integers."""
     if not takes_float.any():
         return values
     if values.dtype.kind != "f" and (np.abs(values[~takes_float].astype(float)) >= 2**53).any():

@@ -41,11 +41,11 @@ _MAX_EXACT = 1 << 51
 
 @dataclass(frozen=True, eq=False)
 class DrawnHistogram(Histogram):
-    """A second one, whose bins each hold as many integers. Others would draw as a comb."""
+    """A histogram for plots, whose bins each hold as many integers. Others would draw as a comb."""
 
 
 class CellSummaries(NamedTuple):
-    """Each with the cells first."""
+    """The figures of a summary, each as an array with the cells first."""
 
     size: HostArray
     missing: HostArray
@@ -65,7 +65,9 @@ class CellSummaries(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Summarizing(Statistic):
-    """With a holder, everything follows from each cell's sorted values. Otherwise:
+    """The statistic behind ``summarize``.
+
+    With a holder, everything follows from each cell's sorted values. Otherwise:
 
     pass 1: the basics, the search, and the histogram if its range is known;
     pass 2: the search, the histogram otherwise, and the table for Otsu's threshold;
@@ -126,8 +128,8 @@ class Summarizing(Statistic):
         reducers = self.search.advanced(progress, _sizes(progress) > 0).reducers
         if len(progress.passes) == 1 and self.needs_extents:
             reducers += self._histograms(progress.extents)
-        if len(progress.passes) == 1 and (wanted := self._has_few_levels(progress)).any():
-            reducers += (Distinct(self.dimension.dtype, wanted=wanted),)
+        if len(progress.passes) == 1 and (few_levels := self._has_few_levels(progress)).any():
+            reducers += (Distinct(self.dimension.dtype, wanted=few_levels),)
         return reducers
 
     def result(self, progress: Progress) -> Result:
@@ -138,18 +140,18 @@ class Summarizing(Statistic):
                 self._of_rows(rows, histograms, seen, progress.backend)
                 for rows in sorted_rows(self.holder, progress)
             ]
-            found = CellSummaries(*map(np.concatenate, zip(*groups)))
+            cells = CellSummaries(*map(np.concatenate, zip(*groups)))
         else:
-            found = self._of_search(progress, bins, seen)
-        is_finite = np.isfinite(found.least) & np.isfinite(found.greatest)
-        strayed = self.needs_extents and found.slots[is_finite][:, [0, -1]].any()
+            cells = self._of_search(progress, bins, seen)
+        is_finite = np.isfinite(cells.least) & np.isfinite(cells.greatest)
+        strayed = self.needs_extents and cells.slots[is_finite][:, [0, -1]].any()
         if (
             strayed
-            or (found.slots[:, 0] < 0).any()
-            or (found.slots.sum(axis=1) != found.size).any()
+            or (cells.slots[:, 0] < 0).any()
+            or (cells.slots.sum(axis=1) != cells.size).any()
         ):
             raise data_changed()
-        return Result(found._asdict(), tuple(own.bins[0].edges for own in histograms))
+        return Result(cells._asdict(), tuple(histogram.bins[0].edges for histogram in histograms))
 
     @property
     def _basics(self) -> Reducers:
@@ -193,7 +195,7 @@ class Summarizing(Statistic):
     def _of_rows(
         self, rows: SortedRows, histograms: tuple[Histogram, ...], seen: int, backend: Backend
     ) -> CellSummaries:
-        """By handing the sorted values to the reducers that a scan would have used."""
+        """Summarise sorted values by handing them to the reducers that a scan would have used."""
         cells, counts = len(rows.values), rows.counts
         targets = Targets((cells, 1), (0, 0), (cells, 1))
         where = None if counts.all() else counts > 0
@@ -232,8 +234,11 @@ class Summarizing(Statistic):
         exact, is_exact = least, (least == greatest) & (sizes > 0)
         if ordered and dtype.kind != "f":
             has_rows = np.concatenate([rows.sizes > 0 for rows in ordered])
-            found = [otsu_thresholds(rows.values.view(dtype), rows.counts) for rows in ordered]
-            exact, is_exact = np.where(has_rows, np.concatenate(found), least), is_exact | has_rows
+            by_rows = [otsu_thresholds(rows.values.view(dtype), rows.counts) for rows in ordered]
+            exact, is_exact = (
+                np.where(has_rows, np.concatenate(by_rows), least),
+                is_exact | has_rows,
+            )
         centres, counts = bins.edges[:-1] / 2 + bins.edges[1:] / 2, slots[~is_exact, 1:-1]
         binned = np.full(sizes.size, np.nan, centres.dtype)
         thresholds = otsu_thresholds(np.broadcast_to(centres, counts.shape), counts)

@@ -188,7 +188,7 @@ class Summary:
         return list(self.channels or (",".join(map(str, at)) or "value" for at in places))
 
     def to_dict(self) -> dict[str, Any]:
-        """Strict JSON: NaN becomes null, and the infinities "Infinity" and "-Infinity"."""
+        """The summary as strict JSON: NaN becomes null, and infinities "Infinity" and "-Infinity"."""
         names = "dtype count missing min max mean std q quantiles otsu below above outside window"
         counts, edges = self.histogram.to_numpy()
         return {
@@ -223,7 +223,7 @@ class Summary:
 
 
 def drawn_histogram(summary: Summary) -> PlottableHistogram:
-    """For integers in the default bins, one whose edges lie halfway between them."""
+    """Return the histogram to plot. For integers in the default bins, its edges lie between them."""
     return summary._whole_bins or summary.histogram
 
 

@@ -1,1 +1,1 @@
-"""What other tools make of a store, kept true in a copy. Each module edits a ``Draft``."""
+"""What other tools make of a store, kept true in a copy. Each module edits a ``CopyDraft``."""

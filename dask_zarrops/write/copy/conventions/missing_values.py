@@ -14,12 +14,15 @@ from dask_zarrops.storage.metadata.cf import (
     packing_of,
 )
 from dask_zarrops.storage.metadata.nodes import Node, with_attributes
-from dask_zarrops.write.copy.draft import Draft
+from dask_zarrops.write.copy.draft import CopyDraft
 from dask_zarrops.write.meaning.missing import with_missing_value
 
 
-def keep_missing_values(draft: Draft, exempt: Collection[str]) -> None:
-    """``exempt`` are arrays of other conventions, whose fill value is an ordinary value."""
+def keep_missing_values(draft: CopyDraft, exempt: Collection[str]) -> None:
+    """Edit each array's metadata so that readers take the same values for missing.
+
+    ``exempt`` are arrays of other conventions, whose fill value is an ordinary value.
+    """
     source = draft.source
     is_same_format = source.container is Container.ZARR and draft.zarr_format == source.zarr_format
     names_scalars = not is_same_format and _scalars_are_variables(draft)
@@ -39,7 +42,7 @@ def keep_missing_values(draft: Draft, exempt: Collection[str]) -> None:
             draft.report(path, what)
 
 
-def _missing_value_for(draft: Draft, path: str, is_same_format: bool) -> Any:
+def _missing_value_for(draft: CopyDraft, path: str, is_same_format: bool) -> Any:
     packed = draft.source.packings[path]
     missing_value = packed.attributes.get(FILL)
     if path:
@@ -51,12 +54,12 @@ def _missing_value_for(draft: Draft, path: str, is_same_format: bool) -> Any:
 
 
 def _is_marked_by(node: Node, missing_value: Any) -> bool:
-    own: Any = packing_of(node).get(FILL)
-    return (is_nan(own) and is_nan(missing_value)) or np.array_equal(own, missing_value)
+    marked: Any = packing_of(node).get(FILL)
+    return (is_nan(marked) and is_nan(missing_value)) or np.array_equal(marked, missing_value)
 
 
-def _scalars_are_variables(draft: Draft) -> bool:
-    """A scalar has no names to show that xarray reads it, so its neighbours have to."""
+def _scalars_are_variables(draft: CopyDraft) -> bool:
+    """Whether xarray reads the source's scalars. They have no names, so their neighbours tell."""
     source = draft.source
     if source.container is Container.NETCDF:
         return True

@@ -11,7 +11,7 @@ from dask_zarrops.storage.hierarchy import Container, Hierarchy
 from dask_zarrops.storage.metadata.nodes import Document, with_attributes
 from dask_zarrops.storage.metadata.ome import COLLECTION, Image, image_in, ome_in
 from dask_zarrops.write.copy.conventions import placement
-from dask_zarrops.write.copy.draft import Draft
+from dask_zarrops.write.copy.draft import CopyDraft
 from dask_zarrops.write.copy.filtering import Masks
 
 _VERSIONS = {2: "0.4", 3: "0.5"}
@@ -37,7 +37,7 @@ def coarser_levels(source: Hierarchy) -> set[str]:
 
 def masks_of_levels(source: Hierarchy, masks: Mapping[str, Masks]) -> dict[str, Masks]:
     """Return the masks that keep, at each coarser level, what the first level's masks keep there."""
-    coarser, found = coarser_levels(source), {}
+    coarser, coarse_masks = coarser_levels(source), {}
     for path, number, image in _images(source):
         paths = _level_paths(path, image)
         if not (set(paths) <= masks.keys() and any(masks[paths[0]])):
@@ -46,13 +46,14 @@ def masks_of_levels(source: Hierarchy, masks: Mapping[str, Masks]) -> dict[str, 
         for level, dataset in zip(paths, pyramid["datasets"]):
             if level in coarser:
                 levels = pyramid["datasets"][0], dataset
-                found[level] = placement.masks_at(
+                coarse_masks[level] = placement.masks_at(
                     levels, source.arrays[level].layout, masks[paths[0]]
                 )
-    return found
+    return coarse_masks
 
 
-def keep_images(draft: Draft) -> None:
+def keep_images(draft: CopyDraft) -> None:
+    """Edit the images' metadata to follow the masks and a change of format."""
     source = draft.source
     for path, number, image in _images(source):
         _move_levels(draft, path, number, image)
@@ -106,7 +107,8 @@ def _is_ome(source: Hierarchy, path: str) -> bool:
     return (
         COLLECTION in ome
         or any(
-            {"axes", "version", "coordinateSystems"} & {*own} for own in _parts(ome, "multiscales")
+            {"axes", "version", "coordinateSystems"} & {*pyramid}
+            for pyramid in _parts(ome, "multiscales")
         )
         or any("wells" in plate for plate in _parts(ome, "plate"))
         or any("images" in well for well in _parts(ome, "well"))
@@ -121,7 +123,7 @@ def _parts(ome: Document, key: str) -> list[Document]:
 
 
 def _versions(attributes: Document) -> set[str]:
-    """Version 0.4 may go unsaid."""
+    """Return the OME-Zarr versions in a group's attributes. Version 0.4 may go unsaid."""
     if isinstance(attributes.get("ome"), dict):
         return {str(attributes["ome"].get("version", "0.5"))}
     return {
@@ -135,6 +137,7 @@ def _has_typed_axes(pyramid: Document) -> bool:
 
 
 def _nested(attributes: Document) -> Document:
+    """Return version 0.4 attributes as 0.5, which has them under "ome"."""
     if "ome" in attributes:
         return attributes
     others = deepcopy(attributes)
@@ -146,6 +149,7 @@ def _nested(attributes: Document) -> Document:
 
 
 def _flattened(attributes: Document) -> Document:
+    """Return version 0.5 attributes as 0.4, which has them at the top."""
     others = deepcopy(attributes)
     ome = others.pop("ome", {})
     ome.pop("version", None)
@@ -155,18 +159,21 @@ def _flattened(attributes: Document) -> Document:
     return others | ome
 
 
-def _move_levels(draft: Draft, path: str, number: int, image: Image) -> None:
+def _move_levels(draft: CopyDraft, path: str, number: int, image: Image) -> None:
     """Change each level's scale and translation, so that what is kept stays where it was."""
     masks = [draft.masks.get(level, ()) for level in _level_paths(path, image)]
     if any(map(any, masks)):
         attributes = deepcopy(draft.nodes[path].attributes)
         datasets = ome_in(attributes)["multiscales"][number]["datasets"]
-        datasets[:] = [placement.moved(level, own, image) for level, own in zip(datasets, masks)]
+        datasets[:] = [
+            placement.moved(level, level_masks, image)
+            for level, level_masks in zip(datasets, masks)
+        ]
         draft.nodes[path] = with_attributes(draft.nodes[path], attributes)
 
 
-def _filter_channels(draft: Draft, path: str, image: Image) -> None:
-    """The names and colours of channels go by position."""
+def _filter_channels(draft: CopyDraft, path: str, image: Image) -> None:
+    """Filter the names and colours of an image's channels, which go by position."""
     masks = draft.masks.get(f"{path}/{image.levels[0]}".strip("/"), ())
     mask = dict(enumerate(masks)).get(-1 if image.channel_axis is None else image.channel_axis)
     if mask and image.channel_labels:

@@ -15,7 +15,7 @@ from dask_zarrops.storage.hierarchy import Hierarchy
 from dask_zarrops.storage.metadata.derived import array_like
 from dask_zarrops.storage.metadata.layout import layout_of
 from dask_zarrops.storage.metadata.nodes import Node
-from dask_zarrops.write.copy.draft import Draft
+from dask_zarrops.write.copy.draft import CopyDraft
 from dask_zarrops.write.copy.verification import Original
 
 _INDEX = "region_index"
@@ -29,12 +29,13 @@ _ONE_LENGTH = (
 
 
 def arrays_in(source: Hierarchy) -> set[str]:
-    """Those of every VCF-Zarr group."""
+    """Return the paths of the arrays in every VCF-Zarr group."""
     groups = set(_prefixes(source))
     return {path for path in source.arrays if _prefix_of(path) in groups}
 
 
-def keep_region_indexes(draft: Draft) -> None:
+def keep_region_indexes(draft: CopyDraft) -> None:
+    """Rebuild each region index that a filter or new chunks have made wrong, or else drop it."""
     source = draft.source
     for prefix in _prefixes(source):
         old, new = (_chunk_lengths(nodes, prefix) for nodes in (source.nodes, draft.nodes))
@@ -75,7 +76,7 @@ def _is_call(path: str, prefix: str) -> bool:
 
 
 def _chunk_lengths(nodes: Mapping[str, Node], prefix: str) -> dict[str, int]:
-    """Along the variants, for each array that has them first."""
+    """Return the chunk length along the variants, for each array that has them first."""
     return {
         path: layout_of(node).chunk_shape[0]
         for path, node in nodes.items()
@@ -84,9 +85,10 @@ def _chunk_lengths(nodes: Mapping[str, Node], prefix: str) -> dict[str, int]:
 
 
 def _irregularity(nodes: Mapping[str, Node], prefix: str) -> int:
-    """0 for one length, 1 for the multiples that the specification allows, and 2 for the rest.
+    """Rank how unevenly a group is chunked along the variants.
 
-    vcztools 0.1 reads only the first, and both it and 0.2 take a shard for a chunk.
+    0 is one length, 1 the multiples that the specification allows, and 2 the rest. vcztools 0.1
+    reads only the first, and both it and 0.2 take a shard for a chunk.
     """
     lengths = _chunk_lengths(nodes, prefix)
     length = _index_length(lengths, prefix)
@@ -101,11 +103,11 @@ def _irregularity(nodes: Mapping[str, Node], prefix: str) -> int:
 
 
 def _index_length(lengths: Mapping[str, int], prefix: str) -> int:
-    """The index counts the chunks of the ``call_`` arrays; the others' may be multiples of those."""
+    """Return the chunk length that the index counts in: that of the ``call_`` arrays, if any."""
     return gcd(*([n for path, n in lengths.items() if _is_call(path, prefix)] or lengths.values()))
 
 
-def _index(draft: Draft, prefix: str, length: int) -> HostArray:
+def _index(draft: CopyDraft, prefix: str, length: int) -> HostArray:
     source, paths = draft.source, [prefix + name for name in _COLUMNS]
     columns = [
         Original(source.references[p], source.arrays[p].layout, draft.masks[p]) for p in paths
