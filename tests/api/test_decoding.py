@@ -121,6 +121,23 @@ def test_a_missing_label_is_background_and_a_missing_condition_fails(tmp_path):
     assert zo.sum(np.arange(4), where=marked, decode=False).compute() == 3
 
 
+@pytest.mark.parametrize(
+    "selected",
+    [
+        lambda x, **options: zo.histogram(x, 1, **options)[0].sum(),
+        lambda x, **options: zo.value_counts(x, **options)[1].sum(),
+        lambda x, **options: zo.groupby(x, [0] * 4, **options).count().sum(),
+        lambda x, **options: zo.summarize(x, **options).count,
+        lambda x, **options: zo.quantile(x, 1, **options),
+    ],
+)
+def test_every_statistic_leaves_out_a_missing_condition(selected):
+    marked = zarr.create_array({}, data=np.uint8([1, 255, 2, 0]), attributes={"_FillValue": 255})
+    x = np.array([1, 3, 2, 4])
+    assert selected(x, where=marked).compute() == 2
+    assert selected(x, where=marked, decode=False).compute() == 3
+
+
 @pytest.mark.parametrize(("dimension", "missing"), [("variants", -9), ("x", 0)])
 def test_what_xarray_masks_in_its_own_format_2_store_is_missing(tmp_path, dimension, missing):
     dataset = xr.Dataset({"v": (dimension, [1, np.nan, 3])})

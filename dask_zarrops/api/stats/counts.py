@@ -46,7 +46,9 @@ def value_counts(
     """
     settings = current_settings()
     source = replace(open_numbers(x, settings, storage_options, decode), channel_axis=None)
-    operands = Operands.of([source], None, region, ignore, storage_options, where=where)
+    operands = Operands.of(
+        [source], None, region, ignore, storage_options, where=where, decode=decode
+    )
     lazy = LazyResult(operands, ValueCounts(Distinct(source.dtype, settings.max_distinct)))
     return (
         lazy.array("values", source.dtype, after=[np.nan]),

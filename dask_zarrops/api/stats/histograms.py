@@ -77,8 +77,10 @@ def histogram(
     (array([2, 1]), array([ 0.,  5., 10.]))
     """
     source = open_numbers(x, current_settings(), storage_options, decode)
-    options = axis, where, region, ignore, decode, storage_options
-    counts, edges = _lazy([source], [bins], [range], density, weights, False, *options)
+    operands = Operands.of(
+        [source], axis, region, ignore, storage_options, weights, where, decode, of_histogram=True
+    )
+    counts, edges = _lazy(operands, [bins], [range], density, joint=False)
     return counts, edges[0]
 
 
@@ -174,20 +176,20 @@ def histogramdd(
     range = [None] * count if range is None else range
     if _length(bins) != count or _length(range) != count:
         raise ValueError(f"bins and range must have one entry for each of the {count} dimensions")
-    return _lazy(
-        sources,
-        bins,
-        range,
-        density,
-        weights,
-        True,
-        axis,
-        where,
-        region,
-        ignore,
-        decode,
-        storage_options,
+    operands = Operands.of(
+        sources, axis, region, ignore, storage_options, weights, where, decode, of_histogram=True
     )
+    return _lazy(operands, bins, range, density, joint=True)
+
+
+def edges_of(lazy: LazyResult, binning: Binning) -> list[Any]:
+    """Return each dimension's edges, which are lazy only if they depend on the data."""
+    return [
+        binning.bins_of(dimension).edges.copy()
+        if dimension.is_known
+        else lazy.edges(number, dimension.size + 1, binning.edges_dtype(dimension))
+        for number, dimension in enumerate(binning.dimensions)
+    ]
 
 
 def dimension_for(bins: Any, limits: Any, dtype: DType, settings: Settings) -> Dimension:
@@ -225,37 +227,19 @@ def _columns(table: Opened) -> list[Opened]:
 
 
 def _lazy(
-    sources: list[Opened],
-    bins: Sequence[Any],
-    ranges: Sequence[Any],
-    density: bool,
-    weights: object,
-    joint: bool,
-    axis: Axis,
-    where: object,
-    region: object,
-    ignore: object,
-    decode: bool | None,
-    storage_options: Options,
+    operands: Operands, bins: Sequence[Any], ranges: Sequence[Any], density: bool, joint: bool
 ) -> tuple[Array, list[Any]]:
-    settings = sources[0].settings
+    sources, settings = operands.sources.columns, operands.first.settings
     dimensions = tuple(
         dimension_for(b, r, s.dtype, settings) for b, r, s in zip(bins, ranges, sources)
     )
     check_bin_count(prod(dimension.size for dimension in dimensions), settings.max_bins)
-    operands = Operands.of(
-        sources, axis, region, ignore, storage_options, weights, where, decode, of_histogram=True
-    )
-    given = operands.sources.weights
-    binning = Binning(dimensions, given.dtype if given else None, bool(density), joint)
+    weights = operands.sources.weights
+    binning = Binning(dimensions, weights.dtype if weights else None, bool(density), joint)
     if binning.needs_extents and not joint and _has_small_tables(operands, binning):
         binning = replace(binning, tabulated=True)
-    known = [binning.bins_of(d).edges.copy() if d.is_known else None for d in dimensions]
     lazy = LazyResult(operands, binning)
-    edges = [
-        lazy.edges(number, d.size + 1, binning.edges_dtype(d)) if found is None else found
-        for number, (d, found) in enumerate(zip(dimensions, known))
-    ]
+    edges = edges_of(lazy, binning)
     return lazy.array("counts", binning.dtype, after=binning.shape), edges
 
 

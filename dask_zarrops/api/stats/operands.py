@@ -8,6 +8,7 @@ from math import isnan, prod
 import numpy as np
 from dask.array.core import Array
 
+from dask_zarrops.config import Settings, current_settings
 from dask_zarrops.frontends.graph.match.devices import holds_cupy
 from dask_zarrops.frontends.graph.tracing.declarations import Declarations
 from dask_zarrops.frontends.opening import (
@@ -23,7 +24,7 @@ from dask_zarrops.plan.aggregations import Aggregation, Terms
 from dask_zarrops.plan.expressions import Constant, Input, Operation
 from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.sources import Computed, DaskBlocks
-from dask_zarrops.plan.views import ArrayView, applied, index_for
+from dask_zarrops.plan.views import ArrayView, applied
 from dask_zarrops.reducers.base import Statistic
 from dask_zarrops.reducers.groups.grouping import Grouping
 from dask_zarrops.reducers.quantiles.choosing import Series
@@ -67,36 +68,25 @@ class Operands:
         if len({str(source.shape) for source in columns}) > 1:
             raise ValueError(f"the arrays must have one shape, not {[s.shape for s in columns]}")
 
-        def operand(name: str, argument: object, kinds: str) -> Opened | None:
-            if argument is None:
-                return None
-            try:
-                source = open_numbers(
-                    argument,
-                    first.settings,
-                    options_for(argument, storage_options),
-                    decode if name == "weights" else False,
-                    kinds,
-                )
-            except NotNumericError as error:
-                raise NotNumericError(f"{name}: {error}") from None
-            if name == "where":
-                source = zero_where_missing(source, decode)
-            if (
-                of_histogram
-                and name == "weights"
-                and set(source.names or ()).isdisjoint(first.names or ())
-            ):
-                source = replace(source, names=None)
+        def fitted(name: str, source: Opened) -> Opened:
             return cropped_like(lined_up(name, source, first), first, region)
 
-        condition = operand("where", where, "biuf")
-        if condition and condition.dtype.kind == "f":
-            raise NotNumericError(f"where must be booleans or integers, not {condition.dtype}")
+        condition = weighting = None
+        if where is not None:
+            condition = _open_operand("where", where, first.settings, storage_options)
+            condition = fitted("where", zero_where_missing(condition, decode))
+            if condition.dtype.kind == "f":
+                raise NotNumericError(f"where must be booleans or integers, not {condition.dtype}")
         cropped = tuple(source.cropped(region) for source in columns)
-        sources = Terms(
-            cropped, operand("weights", weights, "biufc" if of_histogram else "biuf"), condition
-        )
+        if weights is not None:
+            kinds = "biufc" if of_histogram else "biuf"
+            weighting = _open_operand(
+                "weights", weights, first.settings, storage_options, decode, kinds
+            )
+            if of_histogram and set(weighting.names or ()).isdisjoint(first.names or ()):
+                weighting = replace(weighting, names=None)
+            weighting = fitted("weights", weighting)
+        sources = Terms(cropped, weighting, condition)
         ignored = _checked_ignore(ignore)
         if of_histogram and any(source.is_decoded for source in columns):
             ignored += (np.nan,)  # Or a missing value would leave it without a range.
@@ -139,10 +129,15 @@ class Operands:
 
     @property
     def series(self) -> Series:
-        first, is_masked = self.first, not self.reads_views
-        may_be_missing = bool(is_masked or self.ignore or self.sources.where)
-        sizes = self.cell_size, self.cells, self.cells_of_a_chunk
-        return Series(first.dtype, first.has_few_values, *sizes, may_be_missing)
+        may_be_masked = not self.reads_views
+        return Series(
+            self.first.dtype,
+            self.first.has_few_values,
+            length=self.cell_size,
+            cells=self.cells,
+            cells_of_a_chunk=self.cells_of_a_chunk,
+            may_be_missing=bool(may_be_masked or self.ignore or self.sources.where),
+        )
 
     def aggregation(self, statistic: Statistic) -> tuple[Aggregation, list[Array]]:
         """Return the aggregation of the operands, and the dask arrays that it takes values from."""
@@ -176,14 +171,13 @@ class Operands:
         chunks = list(lead.chunks)
         is_cut = any(len(sizes) > 1 for axis, sizes in enumerate(chunks) if axis not in self.kept)
         changes_layout = statistic.held_bytes and is_cut and not self.first.is_resident
-        for axis in () if changes_layout else self.kept:
-            while max(chunks[axis]) > 1 and (
-                statistic.nbytes(prod(max(chunks[a]) for a in self.kept))
-                > self.first.settings.task_bytes
-            ):
-                chunks[axis] = tuple(
-                    half for n in chunks[axis] for half in (n - n // 2, n // 2) if half
-                )
+        if not changes_layout:
+            task_bytes = self.first.settings.task_bytes
+            for axis in self.kept:
+                while max(chunks[axis]) > 1:
+                    if statistic.nbytes(prod(max(chunks[a]) for a in self.kept)) <= task_bytes:
+                        break
+                    chunks[axis] = _halved(chunks[axis])
         arrays = []
         for source in sources:
             source_chunks = tuple(
@@ -196,6 +190,36 @@ class Operands:
         return arrays
 
 
+def open_operands(
+    x: object,
+    axis: Axis,
+    where: object,
+    region: object,
+    ignore: object,
+    decode: bool | None,
+    storage_options: Options,
+    weights: object = None,
+) -> Operands:
+    """Return the operands of a statistic of one array, from the public functions' arguments."""
+    source = open_numbers(x, current_settings(), storage_options, decode)
+    return Operands.of([source], axis, region, ignore, storage_options, weights, where, decode)
+
+
+def _open_operand(
+    name: str,
+    argument: object,
+    settings: Settings,
+    storage_options: Options,
+    decode: bool | None = False,
+    kinds: str = "biuf",
+) -> Opened:
+    options = options_for(argument, storage_options)
+    try:
+        return open_numbers(argument, settings, options, decode, kinds)
+    except NotNumericError as error:
+        raise NotNumericError(f"{name}: {error}") from None
+
+
 def options_for(operand: object, storage_options: Options) -> Options:
     """Return the storage options if the operand is a URL, since nothing else takes any."""
     return storage_options if isinstance(operand, str) and "://" in operand else None
@@ -206,12 +230,8 @@ def lined_up(name: str, source: Opened, like: Opened) -> Opened:
     ours, theirs = source.names or (), like.names or ()
     extra = len(like.shape) - len(source.shape)
     order: list[int | None] = [None] * extra + [*range(len(source.shape))]
-    if (
-        ours
-        and ours != theirs
-        and len(set(ours)) == len(ours)
-        and set(ours) <= set(theirs) - {None}
-    ):
+    is_named = bool(ours) and len(set(ours)) == len(ours) and set(ours) <= set(theirs) - {None}
+    if is_named and ours != theirs:
         order = [
             ours.index(n) if n in ours and theirs.index(n) == at else None
             for at, n in enumerate(theirs)
@@ -221,10 +241,10 @@ def lined_up(name: str, source: Opened, like: Opened) -> Opened:
     check_coordinates(name, source, like)
     lengths = zip((1 if axis is None else source.shape[axis] for axis in order), like.shape)
     if extra < 0 or not all(n in (1, m) or (isnan(n) and isnan(m)) for n, m in lengths):
+        verb = "do" if name == "weights" else "does"
         raise ValueError(
-            f"{name} of shape {source.shape} {'do' if name == 'weights' else 'does'} not broadcast to "
-            f"{like.shape}; axes line up from "
-            "the last, so insert any that are missing, as in [:, None]"
+            f"{name} of shape {source.shape} {verb} not broadcast to {like.shape}; axes line up "
+            "from the last, so insert any that are missing, as in [:, None]"
         )
     return source.with_axes(order)
 
@@ -244,13 +264,18 @@ def cropped_like(source: Opened, like: Opened, region: object) -> Opened:
         return source.cropped(region)
     entries = list(region) if isinstance(region, tuple | list) else [region]
     at = next((i for i, entry in enumerate(entries) if entry is ...), len(entries))
-    entries[at : at + 1] = [slice(None)] * (len(like.shape) - len(entries) + (at < len(entries)))
-    index_for(region, tuple(0 if isnan(n) else n for n in like.shape))
+    named_axes = len(entries) - 1 if at < len(entries) else len(entries)
+    entries[at : at + 1] = [slice(None)] * (len(like.shape) - named_axes)
+    like.axes_within(region)  # Raises if the region does not fit.
     source_region = (
         entry if n == m else slice(None) if isinstance(entry, slice) else 0
         for entry, n, m in zip(entries, source.shape, like.shape)
     )
     return source.cropped(tuple(source_region))
+
+
+def _halved(sizes: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(half for size in sizes for half in (size - size // 2, size // 2) if half)
 
 
 def _view_of_blocks(array: Array, shape: Shape) -> ArrayView:
@@ -297,7 +322,9 @@ def _broadcast_view(source: Opened, shape: Shape) -> ArrayView:
 
 def _checked_ignore(ignore: object) -> tuple[object, ...]:
     ignore = host_values(ignore)
-    values = () if ignore is None else tuple(ignore) if isinstance(ignore, tuple) else (ignore,)
+    if ignore is None:
+        return ()
+    values = tuple(ignore) if isinstance(ignore, tuple) else (ignore,)
     if not all(isinstance(v, int | float | np.bool_ | np.integer | np.floating) for v in values):
         raise TypeError(f"ignore must be one real number or a tuple of them, not {ignore!r}")
     return values

@@ -5,29 +5,16 @@ from typing import Any
 from dask.array.core import Array
 
 from dask_zarrops.api.stats.lazy import LazyResult
-from dask_zarrops.api.stats.operands import Operands
-from dask_zarrops.config import current_settings
-from dask_zarrops.frontends.opening import Axis, Options, open_numbers
+from dask_zarrops.api.stats.operands import Operands, open_operands
+from dask_zarrops.frontends.opening import Axis, Options
 from dask_zarrops.reducers.quantiles.choosing import Quantile
 from dask_zarrops.reducers.quantiles.methods import Quantiles
 
 
-def _lazy_quantiles(
-    x: object,
-    quantiles: Quantiles,
-    skipna: bool,
-    axis: Axis,
-    where: object,
-    region: object,
-    ignore: object,
-    decode: bool | None,
-    options: Options,
-) -> Array:
-    source = open_numbers(x, current_settings(), options, decode)
-    operands = Operands.of([source], axis, region, ignore, options, where=where)
-    statistic = Quantile(
-        *operands.series.finders(quantiles, bool(skipna), source.settings), bool(skipna)
-    )
+def _lazy_quantiles(operands: Operands, quantiles: Quantiles, skipna: bool) -> Array:
+    source, skipna = operands.first, bool(skipna)
+    search, holder = operands.series.finders(quantiles, skipna, source.settings)
+    statistic = Quantile(search, holder, skipna)
     dtype = quantiles.dtype_for(source.dtype)
     return LazyResult(operands, statistic).array("quantiles", dtype, before=quantiles.q.shape)
 
@@ -73,9 +60,8 @@ def quantile(
     array([ 2.5, 10. ])
     """
     quantiles = Quantiles.checked(q, method)
-    return _lazy_quantiles(
-        x, quantiles, skipna, axis, where, region, ignore, decode, storage_options
-    )
+    operands = open_operands(x, axis, where, region, ignore, decode, storage_options)
+    return _lazy_quantiles(operands, quantiles, skipna)
 
 
 def percentile(
@@ -99,9 +85,8 @@ def percentile(
     array([5., 7.])
     """
     quantiles = Quantiles.checked(q, method, scale=100)
-    return _lazy_quantiles(
-        x, quantiles, skipna, axis, where, region, ignore, decode, storage_options
-    )
+    operands = open_operands(x, axis, where, region, ignore, decode, storage_options)
+    return _lazy_quantiles(operands, quantiles, skipna)
 
 
 def median(
@@ -124,4 +109,5 @@ def median(
     array([2., 4.])
     """
     middle = Quantiles.middle(method)
-    return _lazy_quantiles(x, middle, skipna, axis, where, region, ignore, decode, storage_options)
+    operands = open_operands(x, axis, where, region, ignore, decode, storage_options)
+    return _lazy_quantiles(operands, middle, skipna)

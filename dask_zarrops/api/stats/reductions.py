@@ -9,9 +9,8 @@ import numpy as np
 from dask.array.core import Array
 
 from dask_zarrops.api.stats.lazy import LazyResult
-from dask_zarrops.api.stats.operands import Operands
-from dask_zarrops.config import current_settings
-from dask_zarrops.frontends.opening import Axis, Options, open_numbers
+from dask_zarrops.api.stats.operands import Operands, open_operands
+from dask_zarrops.frontends.opening import Axis, Options
 from dask_zarrops.kernels.blocks import Block, DType
 from dask_zarrops.plan.aggregations import Aggregation
 from dask_zarrops.plan.expressions import Operation
@@ -71,7 +70,7 @@ def sum(
     >>> sum([[1, 2], [3, 4]], axis=0, weights=[[10], [1]]).compute()
     array([13, 24])
     """
-    operands = _operands(x, axis, region, ignore, decode, storage_options, weights, where)
+    operands = open_operands(x, axis, where, region, ignore, decode, storage_options, weights)
     statistic = sum_of(operands, skipna)
     return _lazy(operands, statistic, statistic.dtype, keepdims)
 
@@ -98,7 +97,7 @@ def mean(
     >>> mean([[1, 2], [3, float("nan")]], axis=0, skipna=True).compute()
     array([2., 2.])
     """
-    operands = _operands(x, axis, region, ignore, decode, storage_options, weights, where)
+    operands = open_operands(x, axis, where, region, ignore, decode, storage_options, weights)
     _check_unambiguous(operands, weights)
     statistic = mean_of(operands, skipna)
     return _lazy(operands, statistic, statistic.dtype, keepdims)
@@ -128,7 +127,7 @@ def var(
     >>> var([[1, 2], [3, 6]], axis=0).compute()
     array([1., 4.])
     """
-    operands = _operands(x, axis, region, ignore, decode, storage_options, weights, where)
+    operands = open_operands(x, axis, where, region, ignore, decode, storage_options, weights)
     return _spread(operands, ddof, skipna, keepdims, is_root=False)
 
 
@@ -153,7 +152,7 @@ def std(
     >>> std([[1, 2], [3, 6]], axis=0).compute()
     array([1., 2.])
     """
-    operands = _operands(x, axis, region, ignore, decode, storage_options, weights, where)
+    operands = open_operands(x, axis, where, region, ignore, decode, storage_options, weights)
     return _spread(operands, ddof, skipna, keepdims, is_root=True)
 
 
@@ -178,7 +177,7 @@ def min(
     >>> min([[0, 2], [3, 1]], axis=1, ignore=0).compute()
     array([2, 1])
     """
-    operands = _operands(x, axis, region, ignore, decode, storage_options, None, where)
+    operands = open_operands(x, axis, where, region, ignore, decode, storage_options)
     return _extreme(operands, Least(operands.first.dtype, bool(skipna)), keepdims)
 
 
@@ -201,7 +200,7 @@ def max(
     >>> max([[0, 2], [3, 1]], axis=0, keepdims=True).compute()
     array([[3, 2]])
     """
-    operands = _operands(x, axis, region, ignore, decode, storage_options, None, where)
+    operands = open_operands(x, axis, where, region, ignore, decode, storage_options)
     return _extreme(operands, Greatest(operands.first.dtype, bool(skipna)), keepdims)
 
 
@@ -223,22 +222,8 @@ def count(
     >>> count([[1, float("nan")], [0, 4]], axis=1, where=[False, True]).compute()
     array([0, 1])
     """
-    operands = _operands(x, axis, region, ignore, decode, storage_options, None, where)
+    operands = open_operands(x, axis, where, region, ignore, decode, storage_options)
     return _lazy(operands, Count(), np.dtype(np.int64), keepdims)
-
-
-def _operands(
-    x: object,
-    axis: Axis,
-    region: object,
-    ignore: object,
-    decode: bool | None,
-    options: Options,
-    weights: object,
-    where: object,
-) -> Operands:
-    source = open_numbers(x, current_settings(), options, decode)
-    return Operands.of([source], axis, region, ignore, options, weights, where, decode)
 
 
 def _lazy(
@@ -265,8 +250,8 @@ def _check_unambiguous(operands: Operands, weights: object) -> None:
 
 
 def _product_dtype(operands: Operands) -> DType:
-    weights = operands.sources.weights
-    return np.result_type(operands.first.dtype, *([weights.dtype] if weights else []))
+    dtype, weights = operands.first.dtype, operands.sources.weights
+    return np.result_type(dtype, weights.dtype) if weights else dtype
 
 
 def _inexact_dtype(operands: Operands) -> DType:

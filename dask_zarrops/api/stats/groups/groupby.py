@@ -9,7 +9,7 @@ import numpy as np
 from dask.array.core import Array
 
 from dask_zarrops.api.stats.groups.labels import Labels, labels_in, open_labels
-from dask_zarrops.api.stats.histograms import dimension_for
+from dask_zarrops.api.stats.histograms import dimension_for, edges_of
 from dask_zarrops.api.stats.lazy import LazyResult
 from dask_zarrops.api.stats.operands import Operands
 from dask_zarrops.api.stats.reductions import extreme_of, mean_of, sum_of, variance_of
@@ -75,7 +75,9 @@ def groupby(
     """
     source = open_numbers(x, current_settings(), storage_options, decode)
     opened, values, reduced = open_labels(by, source, axis, decode, storage_options)
-    operands = Operands.of([source], None, region, ignore, storage_options, where=where)
+    operands = Operands.of(
+        [source], None, region, ignore, storage_options, where=where, decode=decode
+    )
     staying = source.axes_within(region)
     kept = tuple(number for number, source_axis in enumerate(staying) if source_axis not in reduced)
     if len(kept) == len(staying):
@@ -168,10 +170,8 @@ class Groups:
         dimension = dimension_for(bins, range, self._operands.first.dtype, self._settings)
         check_bin_count(dimension.size, self._settings.max_bins)
         binning = Binning((dimension,), density=bool(density))
-        edges = binning.bins_of(dimension).edges.copy() if dimension.is_known else None
         lazy, groups = self._lazy(binning)
-        if edges is None:
-            edges = lazy.edges(0, dimension.size + 1, binning.edges_dtype(dimension))
+        (edges,) = edges_of(lazy, binning)
         return lazy.array("counts", binning.dtype, after=(*groups, *binning.shape)), edges
 
     def _array(self, statistic: Statistic, dtype: DType) -> Array:
@@ -199,7 +199,7 @@ class Groups:
     def _quantiles(self, quantiles: Quantiles, skipna: bool) -> Array:
         operands, series = self._operands, self._operands.series
         statistic: Statistic
-        if (samples := series.samples(skipna)) and is_short(samples, False):
+        if (samples := series.samples(skipna)) and is_short(samples, has_few_values=False):
             statistic = SortedGroups(quantiles, samples, self._labelling, skipna)
         elif series.dtype.itemsize > 8:
             raise TypeError(
@@ -207,12 +207,15 @@ class Groups:
                 f"64 bits, not {series.dtype}; convert them with astype(float)"
             )
         else:
-            sizes = (
-                series.length * max(1, series.cells),
-                series.cells,
-                self._settings.task_bytes // 32,
+            statistic = SearchedGroups(
+                series.dtype,
+                quantiles,
+                self._labelling,
+                skipna,
+                elements=series.length * max(1, series.cells),
+                cells=series.cells,
+                counters=self._settings.task_bytes // 32,
             )
-            statistic = SearchedGroups(series.dtype, quantiles, self._labelling, skipna, *sizes)
         dtype, lazy = quantiles.dtype_for(series.dtype), LazyResult(operands, statistic)
         return lazy.array("quantiles", dtype, before=quantiles.q.shape, after=[self._count])
 

@@ -70,7 +70,9 @@ def summarize(
             ) from None
         plate = Plate.at(x, current_settings(), region, decode, storage_options)
         return lazy_plate_summary(plate, ignore, q, bins, range)
-    operands = Operands.of([source], axis, region, ignore, storage_options, where=where)
+    operands = Operands.of(
+        [source], axis, region, ignore, storage_options, where=where, decode=decode
+    )
     return lazy_summary(operands, q, bins, range)
 
 
@@ -93,11 +95,14 @@ def lazy_summary(
     if dimension.is_known:  # Bad edges are refused now, not in a task.
         bins_for(dimension.bins, dimension.limits, source.dtype)
     is_default = isinstance(dimension.bins, int) and dimension.bins == MAX_DRAWN_BINS
+    is_integer = source.dtype.kind != "f"
+    search, holder = operands.series.finders(quantiles, skipna=True, settings=source.settings)
     statistic = Summarizing(
-        *operands.series.finders(quantiles, True, source.settings),
+        search,
+        holder,
         dimension,
-        exact_otsu and source.dtype.kind != "f",
-        is_drawn=source.dtype.kind != "f" and is_default and operands.cells <= _MAX_DRAWN_CELLS,
+        exact_otsu=exact_otsu and is_integer,
+        is_drawn=is_integer and is_default and operands.cells <= _MAX_DRAWN_CELLS,
     )
     if operands.kept and (size := statistic.result_bytes(operands.cells)) > limit:
         raise LimitError(
@@ -144,6 +149,7 @@ class _Finish:
             "above": cells.slots[..., -1],
             "otsu": _either(cells.exact_otsu, cells.binned_otsu, ~cells.is_otsu_exact),
         }
+        drawn = PlottableHistogram(cells.drawn, result.edges[1]) if len(result.edges) > 1 else None
         return Summary(
             **{name: array if array.ndim else array.item() for name, array in numbers.items()},
             q=self.q,
@@ -151,9 +157,7 @@ class _Finish:
             histogram=PlottableHistogram(cells.slots[..., 1:-1].copy(), result.edges[0]),
             dtype=self.dtype,
             channels=self.channels,
-            _whole_bins=PlottableHistogram(cells.drawn, result.edges[1])
-            if result.edges[1:]
-            else None,
+            _whole_bins=drawn,
         )
 
 
