@@ -43,10 +43,8 @@ class Conversion:
             )
         masked = np.ma.getmask(values) if np.ma.isMaskedArray(values) else np.ma.nomask
         if masked is np.ma.nomask or not masked.any():
-            return Runs(
-                cast(values.data if np.ma.isMaskedArray(values) else values, self.dtype),
-                extent,
-            )
+            data = values.data if np.ma.isMaskedArray(values) else values
+            return Runs(cast(data, self.dtype), extent)
         if self.masked_as is None:
             raise ValueError(
                 f"some elements are masked, and nothing marks them as missing in {self.dtype}; pass "

@@ -1,6 +1,6 @@
 """The tasks of a write, and running them between its beginning and its commit."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -205,35 +205,26 @@ class WriteGraph:
     ) -> list[TaskRef]:
         """Add the tasks that stage the pieces. Each gives a list of what it staged."""
         workspace, name = self._destination.workspace, self._name("stage")
+        tasks: list[Task] = []
         if masked := pieces.masked:
             shared = self._shared(workspace, conversion, masked)
-            batches = masked.batches(self._settings.batch_bytes)
-            tasks: Iterable[Task] = (
-                NamedTask(
-                    (name, n),
-                    _unless_done,
-                    staging.stage_runs,
-                    shared,
-                    DataNode(None, {piece: extents[piece] for piece in numbers}),
-                    _data_producer=True,
-                )
-                for n, numbers in enumerate(batches)
-            )
+            for n, numbers in enumerate(masked.batches(self._settings.batch_bytes)):
+                expected = DataNode(None, {piece: extents[piece] for piece in numbers})
+                call = staging.stage_runs, shared, expected
+                tasks.append(NamedTask((name, n), _unless_done, *call, _data_producer=True))
         else:
             self._sources[pieces.array.name] = pieces.array.__dask_graph__()
             shared, done = self._shared(workspace, conversion), self.progress.keys
-            tasks = (
-                Task(
-                    (name, piece), _unless_done, staging.stage_block, shared, piece, extent, *block
-                )
-                for piece, (key, extent) in enumerate(zip(pieces.keys, extents))
-                for block in [[] if staging.note_key(workspace, piece) in done else [TaskRef(key)]]
-            )
+            for piece, (key, extent) in enumerate(zip(pieces.keys, extents)):
+                block = [] if staging.note_key(workspace, piece) in done else [TaskRef(key)]
+                arguments = staging.stage_block, shared, piece, extent, *block
+                tasks.append(Task((name, piece), _unless_done, *arguments))
         return [TaskRef(self._add(task)) for task in tasks]
 
     def _scratch_for(self, plan: WritePlan, layout: Relayout, note: RelayoutNote) -> Scratch | None:
         scratch = relayout.scratch_for(plan.workspace, layout, self._settings, len(self._scratches))
-        self._scratches += [(scratch, note)] if scratch else []
+        if scratch:
+            self._scratches.append((scratch, note))
         return scratch
 
     def _add_relayout(
@@ -271,9 +262,8 @@ class WriteGraph:
         done: WriteProgress,
     ) -> list[Any]:
         shared, name, keys = self._shared(plan, source), self._name(verb), []
-        for number, batch in enumerate(
-            batches_of(plan.sink, self._settings, plan.workspace.location.is_remote)
-        ):
+        batches = batches_of(plan.sink, self._settings, plan.workspace.location.is_remote)
+        for number, batch in enumerate(batches):
             if regions := done.missing(plan, batch):
                 self._planned_bytes += plan.sink.bytes_in(regions)
                 task = NamedTask(

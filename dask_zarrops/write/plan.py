@@ -26,7 +26,7 @@ from dask_zarrops.storage.metadata.nodes import Node
 from dask_zarrops.storage.verbatim import moved_objects
 from dask_zarrops.write.commit.existing import check_layout
 from dask_zarrops.write.commit.workspace import Workspace
-from dask_zarrops.write.sizes.tiling import Runs, Tiling, assembled
+from dask_zarrops.write.sizes.tiling import Portion, Runs, Tiling, assembled
 
 
 class Reader(Protocol):
@@ -54,12 +54,10 @@ class Gathered:
     def read(self, box: Region, meter: Meter) -> Block:
         portions = list(self.tiling.portions(box))
         dtype = self.pieces[portions[0].piece].values.dtype
-        return assembled(
-            box,
-            dtype,
-            portions,
-            lambda ps: (self.pieces[p.piece].values[(*p.source, ...)] for p in ps),
-        )
+        return assembled(box, dtype, portions, self._values_of)
+
+    def _values_of(self, portions: Sequence[Portion]) -> Iterator[Block]:
+        return (self.pieces[portion.piece].values[(*portion.source, ...)] for portion in portions)
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,9 +127,8 @@ def write_regions(plan: WritePlan, reader: Reader, numbers: Sequence[int]) -> No
                 may_exist=plan.existing or plan.resumed,
             )
             if isinstance(reader, Verbatim):
-                for place, data in moved_objects(
-                    reader.array, layout, plan.sink.regions(numbers), meter
-                ):
+                regions = plan.sink.regions(numbers)
+                for place, data in moved_objects(reader.array, layout, regions, meter):
                     if not (plan.compares and _has_object(plan.array, place, data)):
                         writer.put(place, data)
             else:

@@ -95,11 +95,9 @@ class ArraySpec:
             shards = arguments.get("shards")
             shards = shards.get("shape") if isinstance(shards, dict) else shards
             shards = (shards,) * len(shape) if isinstance(shards, int) else shards
-            arguments["chunks"] = (
-                chunking.dividing(chunks, tuple(shards))
-                if isinstance(shards, tuple | list)
-                else chunks
-            )
+            if isinstance(shards, tuple | list):
+                chunks = chunking.dividing(chunks, tuple(shards))
+            arguments["chunks"] = chunks
         return self.metadata.new_node(arguments, self.group_rules, declared)
 
     def plan(self, shape: tuple[int, ...]) -> WritePlan:

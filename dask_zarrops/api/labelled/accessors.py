@@ -36,6 +36,12 @@ class _Statistics:
             Any of NumPy's.
         skipna : bool
             Leave NaN out.
+
+        Examples
+        --------
+        >>> import dask_zarrops.xarray
+        >>> xr.DataArray([1.0, 2, 9], dims="time").zarrops.quantile([0.25, 1]).values
+        array([1.5, 9. ])
         """
         return self._each(
             dim, lambda reduction: reduction.quantile(q, method, skipna), keeps_others=True
@@ -126,6 +132,13 @@ class Accessor(_Statistics):
 
         They are found together, as by :func:`dask_zarrops.summarize`. For a Dataset each name follows
         its variable's, as in ``t2m_mean``.
+
+        Examples
+        --------
+        >>> import dask_zarrops.xarray
+        >>> summary = xr.DataArray([1.0, np.nan, 9], dims="time").zarrops.summarize()
+        >>> int(summary["missing"]), float(summary["mean"])
+        (1, 5.0)
         """
         data, reduced = self._data, self._dimensions(dim)
         if isinstance(data, xr.DataArray):
@@ -146,6 +159,13 @@ class Accessor(_Statistics):
             The labels, or their name, such as ``"zone"`` or ``"time.month"``.
         labels : array_like, optional
             The groups to report. By default all that occur, and to find those, lazy labels are read now.
+
+        Examples
+        --------
+        >>> import dask_zarrops.xarray
+        >>> x = xr.DataArray([1.0, 2, 9], {"zone": ("site", ["b", "a", "b"])}, "site")
+        >>> x.zarrops.groupby("zone").median().values
+        array([2., 5.])
         """
         by = group if isinstance(group, xr.DataArray) else self._data[group]
         if not by.dims or not set(by.dims) <= self._data.sizes.keys():

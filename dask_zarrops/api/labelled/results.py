@@ -101,11 +101,8 @@ class Reduction:
 
     @property
     def _kept_coordinates(self) -> Any:
-        gone = [
-            name
-            for name, coordinate in self.array.coords.items()
-            if set(coordinate.dims) & set(self.reduced)
-        ]
+        coordinates, reduced = self.array.coords, set(self.reduced)
+        gone = [name for name in coordinates if reduced.intersection(coordinates[name].dims)]
         return self.array.drop_vars(gone).coords
 
 

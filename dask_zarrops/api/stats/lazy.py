@@ -68,10 +68,8 @@ class LazyResult:
         It is one block if that is small, and otherwise has one for each tile of cells.
         """
         aggregation = self._request.aggregation
-        kept, shape = (
-            (*self._operands.kept, *aggregation.result_axes[len(aggregation.kept) :]),
-            aggregation.result_shape,
-        )
+        kept = (*self._operands.kept, *aggregation.result_axes[len(aggregation.kept) :])
+        shape = aggregation.result_shape
         size = prod((*before, *shape, *after)) * dtype.itemsize
         tiles = self._scan.scan.partition.along(aggregation.result_axes).chunks
         is_large = isnan(size) or size > self._settings.batch_bytes // 4
@@ -102,7 +100,9 @@ class LazyResult:
         return ArrayDelayed(output.name, self._graph(output))
 
     def _name(self, word: str, detail: object) -> str:
-        return f"zarr-{word}-{tokenize(self._request.token, self._operands.first.shape, self._operands.kept, detail)}"
+        operands = self._operands
+        token = tokenize(self._request.token, operands.first.shape, operands.kept, detail)
+        return f"zarr-{word}-{token}"
 
     def _graph(self, output: Output) -> HighLevelGraph:
         self._scan.add_output(output, is_a_function=True)

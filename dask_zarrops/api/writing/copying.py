@@ -10,17 +10,14 @@ from typing import Any
 
 from dask.array.core import Array
 
-from dask_zarrops.api.writing.hierarchies import (
-    hierarchy_of,
-    lasting_name,
-    origins_in,
-)
+from dask_zarrops.api.writing.hierarchies import hierarchy_of, lasting_name, origins_in
 from dask_zarrops.config import Settings, current_settings
 from dask_zarrops.errors import NotCarriedWarning, TargetError
 from dask_zarrops.frontends.graph.results import compute_fused
 from dask_zarrops.frontends.opening import open_source
 from dask_zarrops.kernels.blocks import HostArray, host_values
 from dask_zarrops.metrics import Meter
+from dask_zarrops.plan.boxes import slices_of
 from dask_zarrops.plan.sinks import ZarrSink
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.planner.writing import can_read_by_region, for_blocks, for_view, within_memory
@@ -59,7 +56,7 @@ class _Rebuilt:
     values: HostArray
 
     def read(self, box: Region, meter: Meter) -> HostArray:
-        return self.values[tuple(slice(span.start, span.stop) for span in box)]
+        return self.values[slices_of(box)]
 
     def opened(self) -> AbstractContextManager[Indexable]:
         return nullcontext(self.values)
@@ -117,8 +114,7 @@ def copy(
     with ExitStack() as open_files:
         hierarchy = hierarchy_of(source, settings, storage_options, open_files)
         root = locate_target(target, storage_options)
-        flags = {"overwrite": overwrite, "resume": resume, "verify": verify}
-        _copy(hierarchy, root, where, create_array_kwargs, settings, **flags)
+        _copy(hierarchy, root, where, create_array_kwargs, settings, overwrite, resume, verify)
 
 
 def _copy(
@@ -127,7 +123,6 @@ def _copy(
     where: Mapping[str, Any] | None,
     create_array_kwargs: dict[str, Any],
     settings: Settings,
-    *,
     overwrite: bool,
     resume: bool,
     verify: bool,
@@ -263,11 +258,12 @@ def _add_stored(
 def _add_lazy(graph: WriteGraph, plan: WritePlan, array: Array, settings: Settings) -> None:
     """Add the tasks that copy a dask array, which read for themselves if it is a view of Zarr."""
     view = open_source(array, settings).view
-    sink = view and not view.computed and for_view(plan.sink, view, settings)
-    if view and sink and can_read_by_region(sink, view):
-        graph.add_view(replace(plan, sink=sink), view)
-    else:
-        _add_blocks(graph, plan, array, settings)
+    if view and not view.computed:
+        sink = for_view(plan.sink, view, settings)
+        if can_read_by_region(sink, view):
+            graph.add_view(replace(plan, sink=sink), view)
+            return
+    _add_blocks(graph, plan, array, settings)
 
 
 def _add_blocks(graph: WriteGraph, plan: WritePlan, array: Array, settings: Settings) -> WritePlan:

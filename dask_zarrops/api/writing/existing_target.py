@@ -64,7 +64,7 @@ class ExistingTarget:
             raise ValueError("region must not have a negative step; reverse the array instead")
         # The region is counted in the shape that the handle remembers, but chunks keep what was appended.
         shape = list(opened.stored().with_stored_shape().layout.shape)
-        opened = replace(opened, node=Node({**opened.node.document, "shape": shape}, True))
+        opened = replace(opened, node=Node({**opened.node.document, "shape": shape}, is_array=True))
         return cls(opened, index, write_empty, arguments)
 
     @cached_property
@@ -95,7 +95,7 @@ class ExistingTarget:
         if drops_axes and len(source.shape) == len(axes):
             order = [axes.index(axis) if axis in axes else None for axis in range(len(self.index))]
             source = source.with_axes(order)
-        return written.changed(source)
+        return replace(written, source=source)
 
     def destination(self, resume: bool, origins: Origins) -> Destination:
         location = self.opened.location
@@ -109,7 +109,8 @@ class ExistingTarget:
 
     def staged_update(self, settings: Settings) -> tuple[WriteInput, Destination]:
         """Return a stand-in for the source of a half-applied update, and the write that finishes it."""
-        destination, shape = self.destination(True, Origins()), grid.shape_of(self._box)
+        destination = self.destination(resume=True, origins=Origins())
+        shape = grid.shape_of(self._box)
         record, label = destination.workspace.record(), self.opened.location.label
         if record is None or not record.is_half_applied:
             raise TargetError(

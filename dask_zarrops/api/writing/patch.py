@@ -40,6 +40,17 @@ Call = dict[str, Any]
 _HOMES = (da, dask.array.core)
 _INTO_AN_ARRAY = "arr", "url", "region", "compute", "return_stored"
 """Stock ignores the other arguments when it is given an array."""
+_FOR_FILLING = (
+    "arr",
+    "url",
+    "storage_options",
+    "compute",
+    "return_stored",
+    "config",
+    "write_empty_chunks",
+    "fill_value",
+)
+"""The arguments that still matter once stock has created the array."""
 _installed: list[Any] = []
 """The wrapper, and what each home held before."""
 
@@ -117,17 +128,8 @@ def _created_by(stock: Callable[..., Any], call: Call) -> Call | None:
     """Have stock create the array and write nothing. Return the call that then fills it."""
     with suppress(TypeError, ValueError), warnings.catch_warnings(action="ignore"):
         stock(**(call | {"compute": False, "return_stored": False}))
-        kept: tuple[str, ...] = (
-            "arr",
-            "url",
-            "storage_options",
-            "compute",
-            "return_stored",
-            "config",
-        )
-        kept += "write_empty_chunks", "fill_value"
         inside = {"mode": "r+", "component": call.get("component") or call.get("name")}
-        return {name: call[name] for name in kept if name in call} | inside
+        return {name: call[name] for name in _FOR_FILLING if name in call} | inside
     return None  # Stock would refuse it.
 
 
@@ -160,9 +162,8 @@ def _is_among_other_files(call: Call) -> bool:
 
 def _overwrites_badly(call: Call) -> bool:
     """Whether stock would delete its own source, or what is not the old array."""
-    if isinstance(call["url"], zarr.Array) or not (
-        call.get("overwrite") or call.get("mode") == "w"
-    ):
+    overwrites = call.get("overwrite") or call.get("mode") == "w"
+    if isinstance(call["url"], zarr.Array) or not overwrites:
         return False
     try:
         target = _target_of(call)
@@ -181,9 +182,9 @@ def _writes_badly(call: Call) -> bool:
     if on_device(array._meta) or np.ma.isMaskedArray(array._meta):
         return True
     with suppress(TypeError, ValueError):
-        return (
-            _risks_existing(array, url) if isinstance(url, zarr.Array) else _risks_new(array, call)
-        )
+        if isinstance(url, zarr.Array):
+            return _risks_existing(array, url)
+        return _risks_new(array, call)
     return False
 
 

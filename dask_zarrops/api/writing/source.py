@@ -53,11 +53,8 @@ class WriteInput:
             warnings.warn(gap, NotCarriedWarning, stacklevel=3)
         if not (decode and metadata.packing):
             return cls(source, metadata, origins)
-        real = decoded(replace(source, packing=Packed("the source", metadata.packing)), True)
+        real = decoded(replace(source, packing=Packed("the source", metadata.packing)), decode)
         return cls(real, metadata.decoded(), origins)
-
-    def changed(self, source: Opened) -> "WriteInput":
-        return replace(self, source=source)
 
     @property
     def is_in_memory(self) -> bool:

@@ -98,10 +98,8 @@ def to_zarr(
     >>> zarr.open_array(store)[:]
     array([6, 7, 8, 9])
     """
-    settings, arguments = (
-        current_settings(),
-        {name: host_values(value) for name, value in create_array_kwargs.items()},
-    )
+    settings = current_settings()
+    arguments = {name: host_values(value) for name, value in create_array_kwargs.items()}
     if sizes not in ("compute", "stage"):
         raise ValueError(f'sizes must be "compute" or "stage", not {sizes!r}')
     if mode not in ("a", "w", "w-", "r+"):
@@ -141,12 +139,12 @@ def to_zarr(
     was_complete = record is not None and record.phase is Phase.COMMITTED
     if was_complete and not compute:
         raise _completed_otherwise(destination.target, "cannot be compared with it lazily")
-    graph, plan = _planned(source, destination, spec, lazy_shape, not compute)
+    graph, plan = _planned(source, destination, spec, lazy_shape, lazy=not compute)
     if not compute:
         done = ArrayDelayed(*graph.whole())
-        return (
-            _stored(destination.target, plan.node, spec, done) if return_stored and plan else done
-        )
+        if return_stored and plan:
+            return _stored(destination.target, plan.node, spec, done)
+        return done
     graph.run(compute_fused, keep_progress=resume or not (lazy_shape or destination.must_stage))
     if was_complete and plan:
         _check_same_values(
@@ -162,9 +160,8 @@ def _new_array(
     if "compressor" in arguments:  # The spelling of zarr.create, which older Dask calls.
         arguments["compressors"] = arguments.pop("compressor")
     if arguments.get("zarr_format") is None:
-        arguments["zarr_format"] = destination.group_format or zarr.config.get(
-            "default_zarr_format"
-        )
+        default_format = zarr.config.get("default_zarr_format")
+        arguments["zarr_format"] = destination.group_format or default_format
     destination.check_format(arguments["zarr_format"])
     array = source.array
     spec = ArraySpec(
@@ -198,14 +195,16 @@ def _planned(
     if view:
         plan = spec.plan(array.shape)
         plan = replace(plan, sink=for_view(plan.sink, view, settings))
-        view, plan = (view, plan) if can_read_by_region(plan.sink, view) else (None, None)
+        if not can_read_by_region(plan.sink, view):
+            view, plan = None, None
     extents: list[Any] = []
     tiling = None
     if lazy_shape:
         extents = pieces.declared_extents()
     elif not view:
         extents = pieces.resolved_extents(settings, compute_fused)
-        plan = spec.plan_for_blocks(tiling := pieces.tiler()(extents))
+        tiling = pieces.tiler()(extents)
+        plan = spec.plan_for_blocks(tiling)
         if isinstance(tiling, GridTiling) and not (staged or in_memory):
             plan = replace(plan, sink=within_memory(plan.sink, tiling.chunks, settings))
     shaped = (
@@ -217,9 +216,8 @@ def _planned(
         outline = source.outline if destination.must_stage else None
         destination = destination.identified(facts, source.origins, outline)
     may_have_changed = destination.source_may_have_changed
-    if may_have_changed and (
-        staged or pieces.split
-    ):  # What was staged may be of the source as it was.
+    if may_have_changed and (staged or pieces.split):
+        # What was staged may be of the source as it was.
         destination = replace(destination, resume=False)
     destination = destination.for_later() if lazy else destination
     graph = WriteGraph(destination, settings, {"": plan.node} if plan else {}, lazy)

@@ -98,14 +98,12 @@ class Destination(ABC):
                 )
             return None
         if record.version != VERSION:
+            advice = (
+                "finish it with the release that began it" if record.is_half_applied else _AFRESH
+            )
             raise TargetError(
                 f"cannot resume {label}: its progress record is damaged or has "
-                f"version {record.version}, not {VERSION}; "
-                + (
-                    "finish it with the release that began it"
-                    if record.is_half_applied
-                    else _AFRESH
-                )
+                f"version {record.version}, not {VERSION}; {advice}"
             )
         if record.phase is Phase.COMMITTED and record.fingerprint != self.fingerprint:
             raise TargetError(

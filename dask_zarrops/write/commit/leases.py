@@ -60,9 +60,8 @@ def _is_live(area: Location, key: str) -> bool:
     if host != socket.gethostname():
         return age < 60 * LEASE_MINUTES
     psutil = import_module("psutil")
-    with suppress(
-        psutil.NoSuchProcess
-    ):  # One that is younger than the lease has only the same number.
+    with suppress(psutil.NoSuchProcess):
+        # A process that is younger than the lease has only the same number.
         process = psutil.Process(pid)
         return process.create_time() <= lease["time"] + 1 and process.status() != "zombie"
     return False

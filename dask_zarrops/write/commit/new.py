@@ -201,7 +201,8 @@ class NewDestination(Destination):
         """Write the metadata, members before groups, so that nothing opens before all beneath it."""
         depths: dict[int, list[str]] = {}
         for path in nodes:
-            depths.setdefault(path.count("/") + bool(path), []).append(path)
+            depth = path.count("/") + 1 if path else 0
+            depths.setdefault(depth, []).append(path)
         for depth in sorted(depths, reverse=not self.target.is_transactional):
             objects = {path: list(nodes[path].objects().items()) for path in depths[depth]}
             for turn in range(max(map(len, objects.values()))):

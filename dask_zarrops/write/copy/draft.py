@@ -78,9 +78,8 @@ def _for_array(
     are_many = cell_total(whole(layout.shape), layout.chunk_shape) > _FEW_CHUNKS
     if is_from_a_file and are_many and layout.chunk_bytes < chunking.TINY_CHUNK_BYTES:
         chunks = grown(chunks, shape, layout.dtype, _JOINED_BYTES)
-    if names == (
-        path.rpartition("/")[2],
-    ):  # xarray loads an index whole whenever it opens the group.
+    is_index = names == (path.rpartition("/")[2],)
+    if is_index:  # xarray loads an index whole whenever it opens the group.
         by_name = [
             name for name in ("chunks", "shards") if chunking.is_by_name(arguments.get(name))
         ]
@@ -104,11 +103,12 @@ def _for_array(
 
 
 def _fits(argument: str, value: Any, names: Names) -> bool:
-    if argument in _SHAPED and isinstance(value, tuple | list):
-        return len(value) == len(names)
-    return not (argument in _SHAPED and chunking.is_by_name(value)) or not set(value).isdisjoint(
-        names
-    )
+    """Whether an argument of ``create_array`` applies to an array with these dimensions."""
+    if argument not in _SHAPED:
+        return True
+    if chunking.is_by_name(value):
+        return not set(value).isdisjoint(names)
+    return len(value) == len(names) if isinstance(value, tuple | list) else True
 
 
 def _check_fit(draft: CopyDraft, argument: str, names: Mapping[str, Names]) -> None:

@@ -51,9 +51,8 @@ class Mask(PackedMask):
         if self.order is None:
             return self.positions(span)
         survivors = self.order[span.start : span.stop]
-        return self.positions(range(survivors.min(), survivors.max() + 1))[
-            survivors - survivors.min()
-        ]
+        first, last = survivors.min(), survivors.max()
+        return self.positions(range(first, last + 1))[survivors - first]
 
 
 Masks: TypeAlias = tuple[Mask | None, ...]
@@ -126,5 +125,6 @@ def filtered_blocks(array: Array, masks: Masks) -> Array:
 
 def _taken(array: Array, indices: list[HostArray | None]) -> Array:
     for axis, along in enumerate(indices):
-        array = array if along is None else array[(slice(None),) * axis + (along,)]
+        if along is not None:
+            array = array[(slice(None),) * axis + (along,)]
     return array

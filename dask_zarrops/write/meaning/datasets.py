@@ -68,11 +68,10 @@ class GroupRules:
             return node
         if not _is_named(node):
             node = _with_names(node, self._names_for(node, shape))
-        clashes = (
-            self.scalars & {*node.dimension_names}
-            if node.dimension_names
-            else {self.name} & self.lengths.keys()
-        )
+        if node.dimension_names:
+            clashes = self.scalars.intersection(node.dimension_names)
+        else:
+            clashes = frozenset({self.name} & self.lengths.keys())
         if clashes:
             raise TargetError(
                 f"{min(clashes)!r} would name both a scalar and a dimension in {self.label}, so "
@@ -117,9 +116,8 @@ def _is_named(node: Node) -> bool:
 
 def _is_a_variable(name: str, node: Node) -> bool:
     """Whether it is a coordinate, or has a packing or a missing value, as xarray gives all floats."""
-    return Packed(name, packing_of(node, by_fill=False)).is_deliberate or node.dimension_names == (
-        name,
-    )
+    is_coordinate = node.dimension_names == (name,)
+    return Packed(name, packing_of(node, by_fill=False)).is_deliberate or is_coordinate
 
 
 def _lengths_in(arrays: list[Node]) -> dict[str, int]:

@@ -5,12 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_zarrops.storage.metadata.cf import (
-    FILL,
-    Packing,
-    fill_marks_missing,
-    packing_of,
-)
+from dask_zarrops.storage.metadata.cf import FILL, Packing, fill_marks_missing, packing_of
 from dask_zarrops.storage.metadata.derived import node_for
 from dask_zarrops.storage.metadata.layout import layout_of
 from dask_zarrops.storage.metadata.nodes import Document, Node, with_attributes

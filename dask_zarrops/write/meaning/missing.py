@@ -80,8 +80,10 @@ def value_for_masked(node: Node, missing_value: Any, fill_value: Any) -> Any:
     ``fill_value`` is the caller's, if any. A fill value of zero is every writer's default.
     """
     layout = layout_of(node)
-    if fill_value is not None or missing_value is not None:
-        return missing_value if fill_value is None else fill_value
+    if fill_value is not None:
+        return fill_value
+    if missing_value is not None:
+        return missing_value
     if layout.has_fill and layout.fill[0] != np.zeros(1, layout.dtype)[0]:
         return layout.fill[0] if layout.dtype.kind != "O" else None
     if layout.dtype.kind in "fc":

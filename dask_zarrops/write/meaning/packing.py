@@ -45,11 +45,9 @@ class Packer:
             numbers = (numbers.astype(float) - offset) / scale
             numbers = numbers if self.dtype.kind == "f" else np.rint(numbers)
         kind = {"true": "u", "false": "i"}.get(str(self.packing.get("_Unsigned")))
-        meant = (
-            np.dtype(f"{kind}{self.dtype.itemsize}")
-            if kind and self.dtype.kind in "iu"
-            else self.dtype
-        )
+        meant = self.dtype
+        if kind and self.dtype.kind in "iu":
+            meant = np.dtype(f"{kind}{self.dtype.itemsize}")
         try:
             return cast(numbers, meant).view(self.dtype)
         except LossyCastError:

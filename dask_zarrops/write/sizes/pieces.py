@@ -26,12 +26,7 @@ from dask_zarrops.kernels.workloads import Workload
 from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.storage.grid import grown
-from dask_zarrops.write.sizes.masking import (
-    MaskedView,
-    evaluated,
-    runs_of,
-    shared_input,
-)
+from dask_zarrops.write.sizes.masking import MaskedView, evaluated, runs_of, shared_input
 from dask_zarrops.write.sizes.tiling import GridTiling, PieceExtent, RunTiling, Tiling
 
 _MIN_RUN = 1 << 16
@@ -139,10 +134,11 @@ def _element_pieces(masking: Masking, settings: Settings) -> Pieces:
         meta=data._meta,
         token="zarr-filter",
     )
-    if view and (mask_view := masking.mask_view):
-        masked = MaskedView(view, mask_view, Partition.of_blocks(data.chunks), split, workload)
-        return Pieces(runs, mask, split=split, masked=masked)
-    return Pieces(runs, mask, split=split)
+    masked = None
+    if view and masking.mask_view:
+        blocks = Partition.of_blocks(data.chunks)
+        masked = MaskedView(view, masking.mask_view, blocks, split, workload)
+    return Pieces(runs, mask, split=split, masked=masked)
 
 
 def _read_directly(masking: Masking, data_chunks: Any, mask_chunks: Any) -> list[Array]:

@@ -89,8 +89,9 @@ class RunTiling:
             [slice(end - n, end) for n, end in zip(s, accumulate(s))] for s in blocks[:split]
         ]
         for piece, (at, extent) in enumerate(zip(product(*spans, range(shape[-1])), extents)):
-            own = np.array(extent).reshape(lengths[at].shape)
-            lengths[at], pieces[at], offsets[at] = own, piece, own.cumsum().reshape(own.shape) - own
+            runs = np.array(extent).reshape(lengths[at].shape)
+            lengths[at], pieces[at] = runs, piece
+            offsets[at] = runs.cumsum().reshape(runs.shape) - runs
         used = lengths.ravel() > 0
         self._edges = np.concatenate([[0], lengths.ravel()[used].cumsum()])
         self._pieces, self._offsets = pieces.ravel()[used], offsets.ravel()[used]
@@ -112,13 +113,9 @@ def _overlaps(edges: Sequence[int] | HostArray, span: range) -> list[tuple[int, 
         low = int(edges[number])
         start, stop = max(low, span.start), min(int(edges[number + 1]), span.stop)
         if start < stop:
-            overlaps.append(
-                (
-                    number,
-                    slice(start - low, stop - low),
-                    slice(start - span.start, stop - span.start),
-                )
-            )
+            in_interval = slice(start - low, stop - low)
+            in_span = slice(start - span.start, stop - span.start)
+            overlaps.append((number, in_interval, in_span))
     return overlaps
 
 

@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import dataclass, replace
-from math import prod
+from math import isnan, prod
 from numbers import Number
 from typing import Any
 
@@ -62,19 +62,15 @@ def open_labels(
             f"labels must be real numbers, booleans, strings or dates, not {source.dtype}"
         )
     reduced = _reduced_axes(source, x, axis)
-    if any(length != length for length in (*x.shape, *source.shape)) and len(reduced) < len(
-        x.shape
-    ):
+    keeps_axes = len(reduced) < len(x.shape)
+    if keeps_axes and any(map(isnan, (*x.shape, *source.shape))):
         raise ValueError("the array has unknown chunk sizes; call compute_chunk_sizes() first")
     order = [reduced.index(a) if a in reduced else None for a in range(len(x.shape))]
     if values is not None:
         values = values.transpose([by_axis for by_axis in order if by_axis is not None])
         values = values[tuple(None if by_axis is None else slice(None) for by_axis in order)]
-    return (
-        lined_up("by", replace(source.with_axes(order), labels=source.labels), x),
-        values,
-        reduced,
-    )
+    source = replace(source.with_axes(order), labels=source.labels)
+    return lined_up("by", source, x), values, reduced
 
 
 def without_lone_channel(labels: Opened, image: Opened | None) -> Opened:
@@ -89,21 +85,18 @@ def without_lone_channel(labels: Opened, image: Opened | None) -> Opened:
 
 def _reduced_axes(by: Opened, x: Opened, axis: Axis) -> tuple[int, ...]:
     """The array's axis for each of the labels'."""
-    names, ndim, requested = by.names or (), len(by.shape), None
-    if axis is not None:
-        requested = x.axis_numbers(axis)
+    names, ndim = by.names or (), len(by.shape)
+    requested = None if axis is None else x.axis_numbers(axis)
     if names and x.names and None not in names and set(names) <= set(x.names):
         reduced = x.axis_numbers([str(name) for name in names])
         if requested is not None and set(requested) != set(reduced):
             raise ValueError(f"by has the dimensions {names}, which are not those of axis={axis!r}")
     elif names and x.names and requested is None and None not in (*names, *x.names):
         raise ValueError(f"the dimensions of by, {names}, are not all among {x.names}; pass axis=")
+    elif requested is not None:
+        reduced = requested
     else:
-        reduced = (
-            tuple(range(len(x.shape))[max(0, len(x.shape) - ndim) :])
-            if requested is None
-            else requested
-        )
+        reduced = tuple(range(max(0, len(x.shape) - ndim), len(x.shape)))
     expected = tuple(x.shape[a] for a in reduced)
     if not ndim or str(expected) != str(by.shape):
         raise ValueError(
@@ -117,11 +110,8 @@ def _in_memory(by: Any) -> HostArray | None:
     """Return the labels as a NumPy array, or None if they are stored or lazy."""
     xarray, pandas = sys.modules.get("xarray"), sys.modules.get("pandas")
     if xarray and isinstance(by, xarray.DataArray | xarray.Variable):
-        return (
-            _in_memory(by.data)
-            if getattr(by, "variable", by)._in_memory and by.chunks is None
-            else None
-        )
+        is_loaded = getattr(by, "variable", by)._in_memory and by.chunks is None
+        return _in_memory(by.data) if is_loaded else None
     is_pandas = pandas and isinstance(
         by, pandas.Series | pandas.Index | pandas.api.extensions.ExtensionArray
     )
@@ -201,22 +191,15 @@ def _without_repeats(values: HostArray) -> tuple[HostArray, HostArray | slice]:
 
 
 def _checked(requested: Any, dtype: DType) -> HostArray:
-    is_integers = isinstance(requested, list | tuple | set) and all(
-        type(n) is int for n in requested
-    )
-    labels = np.array(
-        list(requested) if isinstance(requested, set) else to_host(requested),
-        np.uint64
-        if is_integers and requested and min(requested) >= 0 and dtype == np.uint64
-        else None,
-    )
+    is_integers = isinstance(requested, list | tuple | set) and set(map(type, requested)) == {int}
+    # NumPy would round a list with both small integers and ones above int64.
+    is_unsigned = dtype == np.uint64 and is_integers and min(requested) >= 0
+    listed = list(requested) if isinstance(requested, set) else to_host(requested)
+    labels = np.array(listed, np.uint64 if is_unsigned else None)
     if labels.ndim != 1:
         raise ValueError(f"labels must be a 1-D sequence, not of shape {labels.shape}")
-    if (
-        labels.size
-        and (labels.dtype.kind in "biuf") != (dtype.kind in "biuf")
-        and "O" not in (dtype.kind, labels.dtype.kind)
-    ):
+    is_other_kind = (labels.dtype.kind in "biuf") != (dtype.kind in "biuf")
+    if labels.size and is_other_kind and "O" not in (dtype.kind, labels.dtype.kind):
         raise TypeError(f"labels are {labels.dtype}, but by holds {dtype}")
     if dtype.kind in "mM" and labels.dtype.kind not in "mM":
         labels = labels.astype(dtype.kind + "8" if labels.size else dtype)

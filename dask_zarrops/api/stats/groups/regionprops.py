@@ -53,12 +53,13 @@ def regionprops(
     (array([2, 7]), array([1., 3.]), array([5., 3.]))
     """
     settings = current_settings()
-    by, values = (
-        None
-        if given is None
-        else open_numbers(given, settings, options_for(given, storage_options), decodes)
-        for given, decodes in [(labels, False), (image, decode)]
-    )
+
+    def opened(argument: object, decode: bool | None) -> Opened | None:
+        if argument is None:
+            return None
+        return open_numbers(argument, settings, options_for(argument, storage_options), decode)
+
+    by, values = opened(labels, decode=False), opened(image, decode)
     if by is None or by.dtype.kind not in "iu":
         raise TypeError(
             f"labels must be integers, not {by and by.dtype}; a mask has to be labelled first"
@@ -83,30 +84,22 @@ def regionprops(
 def _channels_first(image: Opened, labels: Opened) -> tuple[Opened, Opened, tuple[int, ...]]:
     """Return the image and the labels with the same axes, and ``(0,)`` if that has the channels."""
     names, label_names, ndim = image.names or (), labels.names or (), len(image.shape)
-    shapes = f"the image has shape {image.shape} and the labels {labels.shape}"
     channel = None if len(labels.shape) == ndim else image.channel_axis
-    is_named = (
-        bool(label_names)
-        and None not in label_names
-        and len(set(label_names)) == len(label_names)
-        and set(label_names) <= set(names)
-    )
+    are_distinct = None not in label_names and len(set(label_names)) == len(label_names)
+    is_named = bool(label_names) and are_distinct and set(label_names) <= set(names)
     if len(labels.shape) == ndim - 1 and channel is None:
-        channel = (
-            next((a for a, name in enumerate(names) if name not in label_names), -1)
-            if is_named
-            else -1
+        unmatched = [axis for axis, name in enumerate(names) if name not in label_names]
+        channel = unmatched[0] if is_named and unmatched else ndim - 1
+    if is_named:
+        order = [names.index(name) for name in label_names]
+    else:
+        order = [axis for axis in range(ndim) if axis != channel]
+    spatial_ndim = ndim if channel is None else ndim - 1
+    if len(order) != spatial_ndim or tuple(image.shape[axis] for axis in order) != labels.shape:
+        raise ValueError(
+            f"the image has shape {image.shape} and the labels {labels.shape}; they must be the "
+            "same, but for an axis of channels"
         )
-        channel %= ndim
-    order = (
-        [names.index(n) for n in label_names]
-        if is_named
-        else [a for a in range(ndim) if a != channel]
-    )
-    if tuple(image.shape[a] for a in order) != labels.shape or ndim != len(order) + (
-        channel is not None
-    ):
-        raise ValueError(f"{shapes}; they must be the same, but for an axis of channels")
     if channel is None:
         return image.with_axes(order), labels, ()
     return image.with_axes([channel, *order]), labels.with_axes([None, *range(ndim - 1)]), (0,)

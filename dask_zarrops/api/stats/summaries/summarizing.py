@@ -88,8 +88,8 @@ class Summarizing(Statistic):
     @property
     def passes(self) -> int:
         if self.holder:
-            return 1 + self.finds_range_first
-        return max(self.search.passes, 1 + (self.exact_otsu or self.needs_extents))
+            return 2 if self.finds_range_first else 1
+        return max(self.search.passes, 2 if self.exact_otsu or self.needs_extents else 1)
 
     @property
     def needs_extents(self) -> bool:
@@ -97,30 +97,28 @@ class Summarizing(Statistic):
 
     def nbytes(self, cells: int) -> int:
         order = self.holder.nbytes(cells) if self.holder else self.search.state_bytes * cells
-        order *= 1 + isinstance(self.holder, Samples)  # Those of several tasks are joined.
+        if isinstance(self.holder, Samples):
+            order *= 2  # Those of several tasks are joined.
         return order + self.result_bytes(cells)
 
     def result_bytes(self, cells: int) -> int:
-        return (
-            8
-            * (self.dimension.size * (1 + self.is_drawn) + self.search.quantiles.q.size + 12)
-            * cells
-        )
+        bins = self.dimension.size * (2 if self.is_drawn else 1)
+        return 8 * (bins + self.search.quantiles.q.size + 12) * cells
 
     def first(self) -> Reducers:
-        ranges = (Ranges((self.dimension.dtype,), finite=True),) * self.needs_extents
+        ranges = (Ranges((self.dimension.dtype,), finite=True),) if self.needs_extents else ()
         if self.finds_range_first:
             return ranges
         if self.holder:
-            return self.holder, *ranges * isinstance(self.holder, Samples)
+            return (self.holder, *ranges) if isinstance(self.holder, Samples) else (self.holder,)
         histogram = () if self.needs_extents else self._histograms(())
-        search = (self.search.first(),) * bool(self.search.quantiles.q.size)
+        search = (self.search.first(),) if self.search.quantiles.q.size else ()
         return *search, *histogram, *ranges, *self._basics, Counter()
 
     def extents_in(self, first: Partial) -> Extents:
-        return (
-            first.of(Ranges) if first.has(Ranges) else (extent_of(first.of(Distinct).values, True),)
-        )
+        if first.has(Ranges):
+            return first.of(Ranges)
+        return (extent_of(first.of(Distinct).values, finite=True),)
 
     def following(self, progress: Progress) -> Reducers:
         if self.holder:
@@ -145,11 +143,8 @@ class Summarizing(Statistic):
             cells = self._of_search(progress, bins, seen)
         is_finite = np.isfinite(cells.least) & np.isfinite(cells.greatest)
         strayed = self.needs_extents and cells.slots[is_finite][:, [0, -1]].any()
-        if (
-            strayed
-            or (cells.slots[:, 0] < 0).any()
-            or (cells.slots.sum(axis=1) != cells.size).any()
-        ):
+        adds_up = (cells.slots[:, 0] >= 0).all() and (cells.slots.sum(axis=1) == cells.size).all()
+        if strayed or not adds_up:
             raise data_changed()
         return Result(cells._asdict(), tuple(histogram.bins[0].edges for histogram in histograms))
 
@@ -157,7 +152,7 @@ class Summarizing(Statistic):
     def _basics(self) -> Reducers:
         dtype = self.dimension.dtype
         adder = Adder(accumulator_for(dtype, np.dtype(float)), skipna=True)
-        return adder, Spread(True), Least(dtype, True), Greatest(dtype, True)
+        return adder, Spread(skipna=True), Least(dtype, skipna=True), Greatest(dtype, skipna=True)
 
     def _histograms(self, extents: Extents) -> tuple[Histogram, ...]:
         bins = self._bins(extents)
@@ -166,7 +161,8 @@ class Summarizing(Statistic):
             return (Histogram((bins,)),)
         width = np.ceil((high + 1 - low) / MAX_DRAWN_BINS)
         edges = np.append(np.arange(low, high + 1, width), high + 1) - 0.5
-        edges[-1] = edges[-2] + width if self.needs_extents else edges[-1]
+        if self.needs_extents:
+            edges[-1] = edges[-2] + width
         return Histogram((bins,)), DrawnHistogram((Bins(edges, bins.dtype),))
 
     def _bins(self, extents: Extents) -> Bins:
@@ -213,11 +209,9 @@ class Summarizing(Statistic):
         sizes, slots = _sizes(progress), progress.of(Histogram).copy()
         slots[:, 0] -= progress.of(Counter) - sizes  # NaNs are counted there too.
         quantiles = self.search.advanced(progress, sizes > 0).quantiles
-        tables = (
-            [*SortedRows.of_table(progress.of(Distinct), progress.cells)]
-            if progress.has(Distinct)
-            else []
-        )
+        tables: list[SortedRows] = []
+        if progress.has(Distinct):
+            tables += SortedRows.of_table(progress.of(Distinct), progress.cells)
         return self._summaries(progress, bins, seen, slots, quantiles, tables)
 
     def _summaries(
@@ -244,6 +238,7 @@ class Summarizing(Statistic):
         thresholds = otsu_thresholds(np.broadcast_to(centres, counts.shape), counts)
         binned[~is_exact] = np.where(counts.any(axis=1), thresholds, np.nan)
         quantiles[sizes == 0] = np.nan
+        is_drawn = progress.has(DrawnHistogram)
         return CellSummaries(
             size=sizes,
             missing=seen - sizes,
@@ -253,9 +248,7 @@ class Summarizing(Statistic):
             std=np.sqrt(progress.of(Spread).squares / sizes),
             quantiles=quantiles,
             slots=slots,
-            drawn=progress.of(DrawnHistogram)[:, 1:-1]
-            if progress.has(DrawnHistogram)
-            else slots[:, :0],
+            drawn=progress.of(DrawnHistogram)[:, 1:-1] if is_drawn else slots[:, :0],
             exact_otsu=exact,
             binned_otsu=binned,
             is_otsu_exact=is_exact,

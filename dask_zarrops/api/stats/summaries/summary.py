@@ -232,6 +232,8 @@ def as_json(value: Any) -> Any:
         value = (value.astype(float) if value.dtype.kind == "f" else value).tolist()
     if isinstance(value, list | tuple):
         return [as_json(item) for item in value]
-    if isinstance(value, float) and (isnan(value) or isinf(value)):
-        return None if isnan(value) else "Infinity" if value > 0 else "-Infinity"
+    if isinstance(value, float) and isnan(value):
+        return None
+    if isinstance(value, float) and isinf(value):
+        return "Infinity" if value > 0 else "-Infinity"
     return value

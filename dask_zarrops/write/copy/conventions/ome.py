@@ -175,7 +175,8 @@ def _move_levels(draft: CopyDraft, path: str, number: int, image: Image) -> None
 def _filter_channels(draft: CopyDraft, path: str, image: Image) -> None:
     """Filter the names and colours of an image's channels, which go by position."""
     masks = draft.masks.get(f"{path}/{image.levels[0]}".strip("/"), ())
-    mask = dict(enumerate(masks)).get(-1 if image.channel_axis is None else image.channel_axis)
+    axis = image.channel_axis
+    mask = masks[axis] if axis is not None and axis < len(masks) else None
     if mask and image.channel_labels:
         attributes = deepcopy(draft.nodes[path].attributes)
         omero = ome_in(attributes)["omero"]

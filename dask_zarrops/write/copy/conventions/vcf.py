@@ -58,13 +58,13 @@ def keep_region_indexes(draft: CopyDraft) -> None:
 
 
 def _prefixes(source: Hierarchy) -> list[str]:
-    return [
-        prefix
-        for path, node in source.nodes.items()
-        for prefix in [f"{path}/".lstrip("/")]
-        if "vcf_zarr_version" in node.attributes
-        or {prefix + _INDEX, prefix + "variant_position"} <= source.arrays.keys()
-    ]
+    prefixes = []
+    for path, node in source.nodes.items():
+        prefix = f"{path}/".lstrip("/")
+        is_indexed = {prefix + _INDEX, prefix + "variant_position"} <= source.arrays.keys()
+        if is_indexed or "vcf_zarr_version" in node.attributes:
+            prefixes.append(prefix)
+    return prefixes
 
 
 def _prefix_of(path: str) -> str:
@@ -99,7 +99,7 @@ def _irregularity(nodes: Mapping[str, Node], prefix: str) -> int:
         for p, n in lengths.items()
     ):
         return 2
-    return int(len({*lengths.values()}) > 1)
+    return 1 if len(set(lengths.values())) > 1 else 0
 
 
 def _index_length(lengths: Mapping[str, int], prefix: str) -> int:
