@@ -26,7 +26,7 @@ from dask_zarrops.storage.metadata.nodes import Node
 from dask_zarrops.storage.verbatim import moved_objects
 from dask_zarrops.write.commit.existing import check_layout
 from dask_zarrops.write.commit.workspace import Workspace
-from dask_zarrops.write.sizes.tiling import Runs, Tiling, assembled
+from dask_zarrops.write.sizes.tiling import Portion, Runs, Tiling, assembled
 
 
 class Reader(Protocol):
@@ -54,16 +54,16 @@ class Gathered:
     def read(self, box: Region, meter: Meter) -> Block:
         portions = list(self.tiling.portions(box))
         dtype = self.pieces[portions[0].piece].values.dtype
-        return assembled(
-            box,
-            dtype,
-            portions,
-            lambda ps: (self.pieces[p.piece].values[(*p.source, ...)] for p in ps),
-        )
+        return assembled(box, dtype, portions, self._values_of)
+
+    def _values_of(self, portions: Sequence[Portion]) -> Iterator[Block]:
+        return (self.pieces[portion.piece].values[(*portion.source, ...)] for portion in portions)
 
 
 @dataclass(frozen=True, eq=False)
 class WritePlan:
+    """One array of a write: its metadata, its regions, and how its tasks treat what is there."""
+
     workspace: Workspace
     path: str
     """The array's path within the workspace's location."""
@@ -107,7 +107,10 @@ class WritePlan:
 
 
 def write_regions(plan: WritePlan, reader: Reader, numbers: Sequence[int]) -> None:
-    """Safe to run twice: objects are put whole, and their content does not depend on the run."""
+    """Write some regions of a plan.
+
+    It is safe to run twice: objects are put whole, and their content does not depend on the run.
+    """
     if not numbers:
         return
     workspace, layout = plan.workspace, plan.layout
@@ -124,17 +127,16 @@ def write_regions(plan: WritePlan, reader: Reader, numbers: Sequence[int]) -> No
                 may_exist=plan.existing or plan.resumed,
             )
             if isinstance(reader, Verbatim):
-                for place, data in moved_objects(
-                    reader.array, layout, plan.sink.regions(numbers), meter
-                ):
+                regions = plan.sink.regions(numbers)
+                for place, data in moved_objects(reader.array, layout, regions, meter):
                     if not (plan.compares and _has_object(plan.array, place, data)):
                         writer.put(place, data)
             else:
                 for region in plan.sink.regions(numbers):
                     block = cast(reader.read(box_of(region), meter), layout.dtype)
-                    own = grid.within(plan.sink.selection, region)
-                    if not (plan.compares and _holds(plan.array, own, block, meter)):
-                        writer.write(own, block)
+                    target_region = grid.within(plan.sink.selection, region)
+                    if not (plan.compares and _holds(plan.array, target_region, block, meter)):
+                        writer.write(target_region, block)
             started = perf_counter()
         # In a new array an object that exists is done, so only what leaves none needs a mark.
         if (plan.existing or writer.left_any_out) and workspace.home.can_delete:

@@ -22,6 +22,8 @@ from dask_zarrops.reducers.groups.labelled import by_group
 
 
 class LazyResult:
+    """One statistic of some operands, from which lazy arrays and Delayeds are taken."""
+
     def __init__(
         self,
         operands: Operands,
@@ -61,15 +63,13 @@ class LazyResult:
         after: Sequence[float] = (),
         keepdims: bool = False,
     ) -> Array:
-        """A field, whose own axes go ``before`` or ``after`` the kept ones.
+        """Return a field of the result, whose own axes go ``before`` or ``after`` the kept ones.
 
         It is one block if that is small, and otherwise has one for each tile of cells.
         """
         aggregation = self._request.aggregation
-        kept, shape = (
-            (*self._operands.kept, *aggregation.result_axes[len(aggregation.kept) :]),
-            aggregation.result_shape,
-        )
+        kept = (*self._operands.kept, *aggregation.result_axes[len(aggregation.kept) :])
+        shape = aggregation.result_shape
         size = prod((*before, *shape, *after)) * dtype.itemsize
         tiles = self._scan.scan.partition.along(aggregation.result_axes).chunks
         is_large = isnan(size) or size > self._settings.batch_bytes // 4
@@ -79,8 +79,8 @@ class LazyResult:
         finish = Field(field, len(before), tuple(axis for axis in axes if axis not in kept))
         key_axes = (*[None] * len(before), *middle, *[None] * len(after))
         output = Output(self._name(word, keepdims), self._request, finish, chunks, key_axes)
-        own = [(1,) if axis is None else chunks[axis] for axis in middle]
-        sizes = [*((n,) for n in before), *own, *((n,) for n in after)]
+        kept_sizes = [(1,) if axis is None else chunks[axis] for axis in middle]
+        sizes = [*((n,) for n in before), *kept_sizes, *((n,) for n in after)]
         return lazy_array(self._graph(output), output.name, sizes, dtype)
 
     def edges(self, dimension: int, size: int, dtype: DType) -> Array:
@@ -94,13 +94,15 @@ class LazyResult:
         return lazy_array(self._graph(output), output.name, [(nan,)], dtype)
 
     def delayed(self, word: str, finish: Callable[[Result], object]) -> Delayed:
-        """``finish`` gets all the cells at once."""
+        """Return a Delayed of what ``finish`` makes of the result for all the cells at once."""
         chunks = tuple((length,) for length in self._operands.kept_shape)
         output = Output(self._name(word, finish), self._request, finish, chunks, None)
         return ArrayDelayed(output.name, self._graph(output))
 
     def _name(self, word: str, detail: object) -> str:
-        return f"zarr-{word}-{tokenize(self._request.token, self._operands.first.shape, self._operands.kept, detail)}"
+        operands = self._operands
+        token = tokenize(self._request.token, operands.first.shape, operands.kept, detail)
+        return f"zarr-{word}-{token}"
 
     def _graph(self, output: Output) -> HighLevelGraph:
         self._scan.add_output(output, is_a_function=True)

@@ -68,11 +68,10 @@ class GroupRules:
             return node
         if not _is_named(node):
             node = _with_names(node, self._names_for(node, shape))
-        clashes = (
-            self.scalars & {*node.dimension_names}
-            if node.dimension_names
-            else {self.name} & self.lengths.keys()
-        )
+        if node.dimension_names:
+            clashes = self.scalars.intersection(node.dimension_names)
+        else:
+            clashes = frozenset({self.name} & self.lengths.keys())
         if clashes:
             raise TargetError(
                 f"{min(clashes)!r} would name both a scalar and a dimension in {self.label}, so "
@@ -89,7 +88,7 @@ class GroupRules:
         return node
 
     def _names_for(self, node: Node, shape: tuple[float, ...]) -> Names:
-        """Those of the array that it replaces, if that has its shape, and else names of its own."""
+        """Return names for the axes: those of a replaced array of this shape, or else made-up ones."""
         names = node.dimension_names
         if names is None and self.replaced and tuple(self.replaced.document["shape"]) == shape:
             names = self.replaced.dimension_names
@@ -98,7 +97,7 @@ class GroupRules:
 
 
 def _members_of(group: Location) -> Iterator[tuple[str, Node]]:
-    """Yield those that are consolidated, and then any others."""
+    """Yield a group's members: those that are consolidated, and then any others."""
     yield from (listed := listed_in(group)).items()
     for name in sorted(set(group.folders()) - listed.keys()):
         try:
@@ -117,9 +116,8 @@ def _is_named(node: Node) -> bool:
 
 def _is_a_variable(name: str, node: Node) -> bool:
     """Whether it is a coordinate, or has a packing or a missing value, as xarray gives all floats."""
-    return Packed(name, packing_of(node, by_fill=False)).is_deliberate or node.dimension_names == (
-        name,
-    )
+    is_coordinate = node.dimension_names == (name,)
+    return Packed(name, packing_of(node, by_fill=False)).is_deliberate or is_coordinate
 
 
 def _lengths_in(arrays: list[Node]) -> dict[str, int]:

@@ -5,12 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_zarrops.storage.metadata.cf import (
-    FILL,
-    Packing,
-    fill_marks_missing,
-    packing_of,
-)
+from dask_zarrops.storage.metadata.cf import FILL, Packing, fill_marks_missing, packing_of
 from dask_zarrops.storage.metadata.derived import node_for
 from dask_zarrops.storage.metadata.layout import layout_of
 from dask_zarrops.storage.metadata.nodes import Document, Node, with_attributes
@@ -21,6 +16,8 @@ from dask_zarrops.write.meaning.missing import with_missing_value
 
 @dataclass(frozen=True)
 class SourceMetadata:
+    """What a source says of its values: dimension names, packing and other attributes."""
+
     names: Names | None = None
     packing: Packing | None = None
     """Empty for real values. None for a bare array, which does not say whether it is packed."""
@@ -43,8 +40,8 @@ class SourceMetadata:
 
         ``shape`` has NaN where the one among the arguments is only a stand-in.
         """
-        given = dict(arguments.get("attributes") or {})
-        node = node_for(arguments | {"attributes": self.attributes | given})
+        extra_attributes = dict(arguments.get("attributes") or {})
+        node = node_for(arguments | {"attributes": self.attributes | extra_attributes})
         if self.names == () and node.zarr_format == 2:
             node = with_attributes(node, {"_ARRAY_DIMENSIONS": [], **node.attributes})
         node = group_rules.applied_to(node, shape)

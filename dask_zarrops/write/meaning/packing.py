@@ -19,7 +19,7 @@ class Packer:
     """Whether a number that would be read back as missing is an error."""
 
     def __call__(self, block: Block) -> HostArray:
-        """Masked elements stay masked."""
+        """Return the block's stored values. Masked elements stay masked."""
         block = to_host(block)
         values, masked = np.asarray(np.ma.getdata(block)), np.ma.getmaskarray(block)
         is_nan, missing_values = np.isnan(values) & ~masked, missing_values_in(self.packing)
@@ -45,11 +45,9 @@ class Packer:
             numbers = (numbers.astype(float) - offset) / scale
             numbers = numbers if self.dtype.kind == "f" else np.rint(numbers)
         kind = {"true": "u", "false": "i"}.get(str(self.packing.get("_Unsigned")))
-        meant = (
-            np.dtype(f"{kind}{self.dtype.itemsize}")
-            if kind and self.dtype.kind in "iu"
-            else self.dtype
-        )
+        meant = self.dtype
+        if kind and self.dtype.kind in "iu":
+            meant = np.dtype(f"{kind}{self.dtype.itemsize}")
         try:
             return cast(numbers, meant).view(self.dtype)
         except LossyCastError:

@@ -41,11 +41,11 @@ _MAX_EXACT = 1 << 51
 
 @dataclass(frozen=True, eq=False)
 class DrawnHistogram(Histogram):
-    """A second one, whose bins each hold as many integers. Others would draw as a comb."""
+    """A histogram for plots, whose bins each hold as many integers. Others would draw as a comb."""
 
 
 class CellSummaries(NamedTuple):
-    """Each with the cells first."""
+    """The figures of a summary, each as an array with the cells first."""
 
     size: HostArray
     missing: HostArray
@@ -65,7 +65,9 @@ class CellSummaries(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Summarizing(Statistic):
-    """With a holder, everything follows from each cell's sorted values. Otherwise:
+    """The statistic behind ``summarize``.
+
+    With a holder, everything follows from each cell's sorted values. Otherwise:
 
     pass 1: the basics, the search, and the histogram if its range is known;
     pass 2: the search, the histogram otherwise, and the table for Otsu's threshold;
@@ -86,8 +88,8 @@ class Summarizing(Statistic):
     @property
     def passes(self) -> int:
         if self.holder:
-            return 1 + self.finds_range_first
-        return max(self.search.passes, 1 + (self.exact_otsu or self.needs_extents))
+            return 2 if self.finds_range_first else 1
+        return max(self.search.passes, 2 if self.exact_otsu or self.needs_extents else 1)
 
     @property
     def needs_extents(self) -> bool:
@@ -95,30 +97,28 @@ class Summarizing(Statistic):
 
     def nbytes(self, cells: int) -> int:
         order = self.holder.nbytes(cells) if self.holder else self.search.state_bytes * cells
-        order *= 1 + isinstance(self.holder, Samples)  # Those of several tasks are joined.
+        if isinstance(self.holder, Samples):
+            order *= 2  # Those of several tasks are joined.
         return order + self.result_bytes(cells)
 
     def result_bytes(self, cells: int) -> int:
-        return (
-            8
-            * (self.dimension.size * (1 + self.is_drawn) + self.search.quantiles.q.size + 12)
-            * cells
-        )
+        bins = self.dimension.size * (2 if self.is_drawn else 1)
+        return 8 * (bins + self.search.quantiles.q.size + 12) * cells
 
     def first(self) -> Reducers:
-        ranges = (Ranges((self.dimension.dtype,), finite=True),) * self.needs_extents
+        ranges = (Ranges((self.dimension.dtype,), finite=True),) if self.needs_extents else ()
         if self.finds_range_first:
             return ranges
         if self.holder:
-            return self.holder, *ranges * isinstance(self.holder, Samples)
+            return (self.holder, *ranges) if isinstance(self.holder, Samples) else (self.holder,)
         histogram = () if self.needs_extents else self._histograms(())
-        search = (self.search.first(),) * bool(self.search.quantiles.q.size)
+        search = (self.search.first(),) if self.search.quantiles.q.size else ()
         return *search, *histogram, *ranges, *self._basics, Counter()
 
     def extents_in(self, first: Partial) -> Extents:
-        return (
-            first.of(Ranges) if first.has(Ranges) else (extent_of(first.of(Distinct).values, True),)
-        )
+        if first.has(Ranges):
+            return first.of(Ranges)
+        return (extent_of(first.of(Distinct).values, finite=True),)
 
     def following(self, progress: Progress) -> Reducers:
         if self.holder:
@@ -126,8 +126,8 @@ class Summarizing(Statistic):
         reducers = self.search.advanced(progress, _sizes(progress) > 0).reducers
         if len(progress.passes) == 1 and self.needs_extents:
             reducers += self._histograms(progress.extents)
-        if len(progress.passes) == 1 and (wanted := self._has_few_levels(progress)).any():
-            reducers += (Distinct(self.dimension.dtype, wanted=wanted),)
+        if len(progress.passes) == 1 and (few_levels := self._has_few_levels(progress)).any():
+            reducers += (Distinct(self.dimension.dtype, wanted=few_levels),)
         return reducers
 
     def result(self, progress: Progress) -> Result:
@@ -138,24 +138,21 @@ class Summarizing(Statistic):
                 self._of_rows(rows, histograms, seen, progress.backend)
                 for rows in sorted_rows(self.holder, progress)
             ]
-            found = CellSummaries(*map(np.concatenate, zip(*groups)))
+            cells = CellSummaries(*map(np.concatenate, zip(*groups)))
         else:
-            found = self._of_search(progress, bins, seen)
-        is_finite = np.isfinite(found.least) & np.isfinite(found.greatest)
-        strayed = self.needs_extents and found.slots[is_finite][:, [0, -1]].any()
-        if (
-            strayed
-            or (found.slots[:, 0] < 0).any()
-            or (found.slots.sum(axis=1) != found.size).any()
-        ):
+            cells = self._of_search(progress, bins, seen)
+        is_finite = np.isfinite(cells.least) & np.isfinite(cells.greatest)
+        strayed = self.needs_extents and cells.slots[is_finite][:, [0, -1]].any()
+        adds_up = (cells.slots[:, 0] >= 0).all() and (cells.slots.sum(axis=1) == cells.size).all()
+        if strayed or not adds_up:
             raise data_changed()
-        return Result(found._asdict(), tuple(own.bins[0].edges for own in histograms))
+        return Result(cells._asdict(), tuple(histogram.bins[0].edges for histogram in histograms))
 
     @property
     def _basics(self) -> Reducers:
         dtype = self.dimension.dtype
         adder = Adder(accumulator_for(dtype, np.dtype(float)), skipna=True)
-        return adder, Spread(True), Least(dtype, True), Greatest(dtype, True)
+        return adder, Spread(skipna=True), Least(dtype, skipna=True), Greatest(dtype, skipna=True)
 
     def _histograms(self, extents: Extents) -> tuple[Histogram, ...]:
         bins = self._bins(extents)
@@ -164,7 +161,8 @@ class Summarizing(Statistic):
             return (Histogram((bins,)),)
         width = np.ceil((high + 1 - low) / MAX_DRAWN_BINS)
         edges = np.append(np.arange(low, high + 1, width), high + 1) - 0.5
-        edges[-1] = edges[-2] + width if self.needs_extents else edges[-1]
+        if self.needs_extents:
+            edges[-1] = edges[-2] + width
         return Histogram((bins,)), DrawnHistogram((Bins(edges, bins.dtype),))
 
     def _bins(self, extents: Extents) -> Bins:
@@ -193,7 +191,7 @@ class Summarizing(Statistic):
     def _of_rows(
         self, rows: SortedRows, histograms: tuple[Histogram, ...], seen: int, backend: Backend
     ) -> CellSummaries:
-        """By handing the sorted values to the reducers that a scan would have used."""
+        """Summarise sorted values by handing them to the reducers that a scan would have used."""
         cells, counts = len(rows.values), rows.counts
         targets = Targets((cells, 1), (0, 0), (cells, 1))
         where = None if counts.all() else counts > 0
@@ -211,11 +209,9 @@ class Summarizing(Statistic):
         sizes, slots = _sizes(progress), progress.of(Histogram).copy()
         slots[:, 0] -= progress.of(Counter) - sizes  # NaNs are counted there too.
         quantiles = self.search.advanced(progress, sizes > 0).quantiles
-        tables = (
-            [*SortedRows.of_table(progress.of(Distinct), progress.cells)]
-            if progress.has(Distinct)
-            else []
-        )
+        tables: list[SortedRows] = []
+        if progress.has(Distinct):
+            tables += SortedRows.of_table(progress.of(Distinct), progress.cells)
         return self._summaries(progress, bins, seen, slots, quantiles, tables)
 
     def _summaries(
@@ -232,13 +228,17 @@ class Summarizing(Statistic):
         exact, is_exact = least, (least == greatest) & (sizes > 0)
         if ordered and dtype.kind != "f":
             has_rows = np.concatenate([rows.sizes > 0 for rows in ordered])
-            found = [otsu_thresholds(rows.values.view(dtype), rows.counts) for rows in ordered]
-            exact, is_exact = np.where(has_rows, np.concatenate(found), least), is_exact | has_rows
+            by_rows = [otsu_thresholds(rows.values.view(dtype), rows.counts) for rows in ordered]
+            exact, is_exact = (
+                np.where(has_rows, np.concatenate(by_rows), least),
+                is_exact | has_rows,
+            )
         centres, counts = bins.edges[:-1] / 2 + bins.edges[1:] / 2, slots[~is_exact, 1:-1]
         binned = np.full(sizes.size, np.nan, centres.dtype)
         thresholds = otsu_thresholds(np.broadcast_to(centres, counts.shape), counts)
         binned[~is_exact] = np.where(counts.any(axis=1), thresholds, np.nan)
         quantiles[sizes == 0] = np.nan
+        is_drawn = progress.has(DrawnHistogram)
         return CellSummaries(
             size=sizes,
             missing=seen - sizes,
@@ -248,9 +248,7 @@ class Summarizing(Statistic):
             std=np.sqrt(progress.of(Spread).squares / sizes),
             quantiles=quantiles,
             slots=slots,
-            drawn=progress.of(DrawnHistogram)[:, 1:-1]
-            if progress.has(DrawnHistogram)
-            else slots[:, :0],
+            drawn=progress.of(DrawnHistogram)[:, 1:-1] if is_drawn else slots[:, :0],
             exact_otsu=exact,
             binned_otsu=binned,
             is_otsu_exact=is_exact,
