@@ -19,17 +19,21 @@ from dask_zarrops.frontends.graph.tasks import layer_of, salted
 
 @dataclass(frozen=True, eq=False)
 class _Again:
+    """Runs a task a second time, unless its condition is None or one of its inputs was skipped."""
+
     node: GraphNode
     inputs: tuple[Any, ...]
 
-    def __call__(self, wanted: Any, *values: Any) -> Any:
-        if wanted is None or any(value is Skipped for value in values):
+    def __call__(self, condition: Any, *values: Any) -> Any:
+        if condition is None or any(value is Skipped for value in values):
             return Skipped
         return self.node(dict(zip(self.inputs, values)))
 
 
 def replay(arrays: Sequence[Array], condition: str) -> tuple[HighLevelGraph, dict[str, str]]:
-    """The copy runs once the key ``condition`` is computed, and does nothing if that is None.
+    """Return a copy of the arrays' graph, and the name that each array has in it.
+
+    The copy runs once the key ``condition`` is computed, and does nothing if that is None.
 
     Data in the graph, futures and the output of a P2P shuffle cannot be made again, and are shared.
     """
@@ -50,19 +54,19 @@ def replay(arrays: Sequence[Array], condition: str) -> tuple[HighLevelGraph, dic
     pending = list(outputs)
     while pending:
         key = pending.pop()
-        if (new := renamed(key)) in copies:
+        if (new_key := renamed(key)) in copies:
             continue
         if not is_copied(key):
-            copies[new] = Task(new, _second, TaskRef(condition), TaskRef(key))
+            copies[new_key] = Task(new_key, _second, TaskRef(condition), TaskRef(key))
             continue
         inputs = tuple(sorted(nodes[key].dependencies, key=str))
         copied = [used for used in inputs if is_copied(used)]
         pending += copied
         renames = {used: renamed(used) for used in copied}
         references = [TaskRef(renames.get(used, used)) for used in inputs]
-        wanted = True if copied else TaskRef(condition)
+        trigger = True if copied else TaskRef(condition)
         again = _Again(nodes[key], inputs)
-        copies[new] = Task(new, again, wanted, *references, _data_producer=not copied)
+        copies[new_key] = Task(new_key, again, trigger, *references, _data_producer=not copied)
     name = f"zarr-replay-{salt}"
     layer = MaterializedLayer(copies, annotations=graph.layers[arrays[0].name].annotations)
     copy = HighLevelGraph({name: layer}, {name: {condition, *(array.name for array in arrays)}})

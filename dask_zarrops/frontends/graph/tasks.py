@@ -19,7 +19,7 @@ from dask_zarrops.kernels.blocks import HostArray
 
 logger = logging.getLogger("dask_zarrops")
 
-Found = TypeVar("Found")
+Finding = TypeVar("Finding")
 
 _PLACEHOLDER = "__dask_blockwise__"
 
@@ -28,8 +28,11 @@ class Unfusable(Exception):
     """The reason to leave a graph as it is."""
 
 
-def outcome_of(rule: Callable[[], Found]) -> Found | Unfusable:
-    """What a rule finds, or why it finds nothing. Stock's graph is right even if the rule is not."""
+def outcome_of(rule: Callable[[], Finding]) -> Finding | Unfusable:
+    """Return a rule's result, or the reason why it has none.
+
+    Any error is such a reason, since stock's graph is right even if the rule is not.
+    """
     try:
         return rule()
     except (Unfusable, LimitError, SourceError) as reason:
@@ -51,12 +54,15 @@ class Operand(NamedTuple):
 
 
 class Invocation(NamedTuple):
+    """A function with its arguments, as a task calls it."""
+
     function: Any
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
 
 
 def unwrapped(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Invocation:
+    """Return a call with the arguments of any ``partial`` or ``curry`` around its function."""
     while type(function) in (partial, curry):
         arguments, keywords = (*function.args, *arguments), {**function.keywords, **keywords}
         function = function.func
@@ -64,7 +70,7 @@ def unwrapped(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any
 
 
 def blockwise_call(layer: Layer, adds_axes: bool = False) -> Invocation:
-    """What a Blockwise layer runs on each block, with Operands for the arrays."""
+    """Return what a Blockwise layer runs on each block, with Operands for the arrays."""
     if (
         type(layer) is not Blockwise
         or layer.output_blocks is not None
@@ -113,7 +119,7 @@ def reference(node: Any) -> Any:
 
 
 def call_of(node: Any) -> tuple[Any, tuple[Any, ...]]:
-    """A materialised task's function and arguments; None for data, futures and keywords."""
+    """Return a task's function and arguments. For data, futures and keywords the function is None."""
     if type(node) is Task and not node.kwargs:
         return node.func, node.args
     if type(node) is tuple and node and callable(node[0]):
@@ -135,7 +141,7 @@ def leaves(nested: Any) -> Iterator[Any]:
 
 
 def is_from(function: Any, module: str, name: str) -> bool:
-    """Whether it is the function of that name in a module, which is not imported to find out."""
+    """Whether a function is the one of that name in a module, which is not imported to find out."""
     return function is getattr(sys.modules.get(module), name, object())
 
 
@@ -144,7 +150,7 @@ def is_lazy(value: Any) -> bool:
 
 
 def plain_layer(graph: HighLevelGraph, name: str) -> Layer:
-    """A layer that carries no instructions for the scheduler, which a rewrite would lose."""
+    """Return a layer, but raise if it has annotations, which a rewrite would lose."""
     if name not in graph.layers:
         raise unknown(name)
     layer = graph.layers[name]
@@ -168,13 +174,13 @@ def literal_array(graph: HighLevelGraph, name: str) -> HostArray | None:
 
 def ancestors(dependencies: Mapping[str, Iterable[str]], names: Iterable[str]) -> set[str]:
     """These layers and all that they depend on."""
-    found, pending = set(), list(names)
+    reached, pending = set(), list(names)
     while pending:
         name = pending.pop()
-        if name not in found:
-            found.add(name)
+        if name not in reached:
+            reached.add(name)
             pending.extend(dependencies.get(name, ()))
-    return found
+    return reached
 
 
 def consumers_in(dependencies: Mapping[str, Iterable[str]]) -> dict[str, set[str]]:
@@ -189,7 +195,10 @@ def consumers_in(dependencies: Mapping[str, Iterable[str]]) -> dict[str, set[str
 def depths_in(
     dependencies: Mapping[str, Iterable[str]], order: Iterable[str], counted: Container[str]
 ) -> dict[str, int]:
-    """For each layer, the most counted ones on a path down from it. ``order`` has the lowest first."""
+    """Return, for each layer, the most ``counted`` layers on one path down from it.
+
+    ``order`` lists each layer after those that it depends on.
+    """
     depths: dict[str, int] = {}
     for name in order:
         below = max((depths[other] for other in dependencies.get(name, ())), default=0)
@@ -198,12 +207,12 @@ def depths_in(
 
 
 def flat_keys(keys: object) -> list[Any]:
-    """An optimiser is given one key, or keys in nested lists and sets."""
+    """List the keys that an optimiser is given, which may be one key, or nested lists and sets."""
     return list(flatten([keys], container=(list, set)))
 
 
 def is_finalize(name: object) -> bool:
-    """By its name alone: whether it is the step that ``compute`` adds to join a result's blocks."""
+    """Whether a layer's name is that of the step with which ``compute`` joins a result's blocks."""
     return str(name).startswith("finalize")
 
 

@@ -72,15 +72,15 @@ def rewrite_coarsenings(draft: Draft) -> None:
         if draft.layers[name] is not graph.layers.get(name):
             continue
         if is_coarsening(name):
-            found = draft.attempt(name, "coarsen", partial(_of_dask, graph, name))
+            replacement = draft.attempt(name, "coarsen", partial(_of_dask, graph, name))
         elif is_reduction(name) and _follows_a_reshape(graph, name):
             outcome = outcome_of(partial(_of_xarray, graph, name))
-            found = None if isinstance(outcome, Unfusable) else outcome
+            replacement = None if isinstance(outcome, Unfusable) else outcome
         else:
             continue
-        if not found:
+        if not replacement:
             continue
-        coarsener, source, keys = found
+        coarsener, source, keys = replacement
         tasks = {key: Task(key, coarsener, TaskRef(block)) for key, block in keys.items()}
         draft.put(name, MaterializedLayer(tasks), [source])
         draft.layers[name].annotations = None
@@ -99,7 +99,7 @@ def _of_dask(graph: HighLevelGraph, name: str) -> tuple[_Coarsener, str, dict[An
 def _follows_a_reshape(graph: HighLevelGraph, name: str) -> bool:
     level = graph.dependencies[name]
     for _ in range(_MAX_STEPS_AFTER_RESHAPE):
-        steps = (own for own in level if type(graph.layers.get(own)) is Blockwise)
+        steps = (step for step in level if type(graph.layers.get(step)) is Blockwise)
         level = {other for step in steps for other in graph.dependencies[step]}
         if any(str(other).startswith("reshape-") for other in level):
             return True

@@ -62,6 +62,8 @@ _MAX_TASKS_IN_ONE = 4
 
 
 class ReadRewriter:
+    """Replaces the outermost layers that are views of stored arrays with reads of those views."""
+
     def __init__(self, draft: Draft, decisions: Decisions) -> None:
         self._draft, self._decisions = draft, decisions
         self._tracer = Tracer(draft.original, decisions.settings, for_blocks=True)
@@ -69,12 +71,12 @@ class ReadRewriter:
         self._used = self._usage.blocks.keys() & draft.layers.keys()
         self._consumers = consumers_in({name: draft.needs[name] for name in self._used})
         self._reads: dict[str, str] = {}
-        """Those that may be replaced, each with the memory order of its blocks."""
+        """The reads that may be replaced, each with the memory order of its blocks."""
         self._lookups = set(filter(self._is_lookup, self._used))
         self._rolling = rolling_layers(draft.original)
-        self._along = set(filter(self._looks_at_neighbours, self._used))
+        self._with_neighbours = set(filter(self._looks_at_neighbours, self._used))
         self._foldable: set[str] = set()
-        """Those of them that may also do the steps that follow."""
+        """The reads that may also do the steps that follow."""
 
     def rewrite(self) -> None:
         draft = self._draft
@@ -86,29 +88,29 @@ class ReadRewriter:
                 may_fuse = self._decisions.settings.fuses_tasks
                 if may_fuse and order == "C" and not self._decisions.may_be_overwritten({name}):
                     self._foldable.add(name)
-        for name, found in list(self._outermost()):
-            if isinstance(found, Slabs):
-                self._replace_by_slabs(name, found)
+        for name, reading in list(self._outermost()):
+            if isinstance(reading, Slabs):
+                self._replace_by_slabs(name, reading)
             else:
-                self._replace(name, found)
+                self._replace(name, reading)
 
     def _outermost(self) -> Iterator[tuple[str, Lineage | Slabs]]:
-        """Going down from the results, the first layer on each path that can be read directly."""
+        """Yield the first layer that can be read directly, on each path down from the results."""
         draft, candidates = self._draft, self._candidates()
         seen, pending = set[str](), sorted(draft.outputs, key=str) if candidates else []
         while pending:
             if (name := pending.pop()) in seen or name not in self._used:
                 continue
             seen.add(name)
-            found = outcome_of(partial(self._lineage, name)) if name in candidates else None
-            if isinstance(found, Lineage | Slabs):
-                yield name, found
-                pending += sorted(source.token for source in found.view.computed)
+            reading = outcome_of(partial(self._lineage, name)) if name in candidates else None
+            if isinstance(reading, Lineage | Slabs):
+                yield name, reading
+                pending += sorted(source.token for source in reading.view.computed)
             else:
                 pending += sorted(draft.needs[name], key=str)
 
     def _order_of(self, name: str, array: Any) -> str:
-        """Raises Unfusable if the read has to stay as it is."""
+        """Return the memory order of a read's blocks, or raise Unfusable if it has to stay as it is."""
         layer: Any = self._draft.layers[name]
         (stored,) = self._tracer.trace(name).view.stored
         is_zarrs = isinstance(array, zarr.Array)
@@ -142,17 +144,17 @@ class ReadRewriter:
         """
         draft = self._draft
         roots = {n for n in self._used if not draft.needs[n] and type(draft.layers[n]) is Blockwise}
-        starts = self._lookups | self._along
+        starts = self._lookups | self._with_neighbours
         level = self._foldable | starts
-        found, known = set(self._reads) | starts, level | (roots - self._reads.keys())
+        candidates, known = set(self._reads) | starts, level | (roots - self._reads.keys())
         for _ in range(MAX_STEPS):
             users = {user for name in level for user in self._consumers.get(name, ())}
             level = {n for n in users - known if draft.needs[n] <= known and self._may_fold(n)}
-            found |= level
+            candidates |= level
             known |= level
             if not level:
                 break
-        return found
+        return candidates
 
     def _is_lookup(self, name: str) -> bool:
         layer = self._draft.layers[name]
@@ -160,7 +162,7 @@ class ReadRewriter:
         return is_listed and is_take(name, layer) and self._may_fold(name)
 
     def _looks_at_neighbours(self, name: str) -> bool:
-        """Whether it may end a rolling window, a running total or an overlap."""
+        """Whether a layer may end a rolling window, a running total or an overlap."""
         layer = self._draft.layers[name]
         is_trim = type(layer) is Blockwise and str(name).startswith("_trim-")
         return name in self._rolling or is_trim or is_overlap(layer) or is_accumulation(name, layer)
@@ -175,12 +177,12 @@ class ReadRewriter:
         return not any(takes_little(layer, layers.get(other)) for other in self._draft.needs[name])
 
     def _lineage(self, name: str) -> Lineage | Slabs | None:
-        """None if the layer is better made from the ones below it."""
+        """Return how to read a layer directly, or None if it is better made from the ones below it."""
         if name in self._reads:
             return self._tracer.trace(name)
         draft = self._draft
         within = ancestors(draft.needs, [name])
-        if not within.isdisjoint(self._along):
+        if not within.isdisjoint(self._with_neighbours):
             return self._slabs(name)
         looks_up = not within.isdisjoint(self._lookups)
         if not (looks_up or self._may_read_together(name, within)):
@@ -195,10 +197,10 @@ class ReadRewriter:
             return None  # Dask's own tasks take them as well, and need not be listed.
         shape = lineage.view.shape
         is_broadcast = any(
-            own is None and len(span) > 1
+            source_axis is None and len(span) > 1
             for segment in lineage.view.segments
-            for given in segment.inputs
-            for own, span in zip(given.axes, segment.box)
+            for read in segment.inputs
+            for source_axis, span in zip(read.axes, segment.box)
         )
         is_plain = shape and all(shape) and not (lineage.reorderings or is_broadcast)
         if not is_plain or self._decodes_more(lineage, BlockGrid.side_by_side(lineage.chunks)):
@@ -245,7 +247,9 @@ class ReadRewriter:
         return reads <= self._foldable and not self._cut_through_chunks(rechunks)
 
     def _cut_through_chunks(self, rechunks: set[str]) -> bool:
-        """For the stages of one rechunk, found from what they declare, far sooner than from their tasks.
+        """Whether these layers are one rechunk whose blocks would decode chunks more often.
+
+        What they declare shows that far sooner than their tasks do.
 
         Of several rechunks, a later one may put together again what an earlier one has cut.
         """
@@ -333,14 +337,14 @@ class ReadRewriter:
                 draft.put(user, MaterializedLayer({key: whole}), [holder])
 
     def _awaited(self, name: str, lineage: Lineage) -> Iterator[str]:
-        """The reductions that must end before this is read again, or idle threads would read ahead."""
+        """Yield the reductions that must end before a layer is read, or idle threads would read ahead."""
         draft = self._draft
         for other, reads in self._decisions.rereads.items():
             if reads.isdisjoint(lineage.reads) or name in ancestors(draft.needs, [other]):
                 continue
             request = self._decisions.fusions[other].output.request
             later = ancestors(self._consumers, [other])
-            may_be_culled = any(str(own).startswith(INDEXING) for own in later)
+            may_be_culled = any(str(user).startswith(INDEXING) for user in later)
             is_small = 8 * prod(request.aggregation.result_shape) <= request.settings.task_bytes
             if len(draft.layers[other]) == 1 or (is_small and not may_be_culled):
                 yield other
@@ -353,9 +357,9 @@ def _may_read_later(lineage: Lineage, layers: set[str]) -> bool:
     """Whether we could read a chunk later than stock does, as after a rechunk or if it is used twice."""
     if any(str(name).startswith("rechunk-") for name in layers):
         return True
-    inputs = [given for segment in lineage.view.segments for given in segment.inputs]
-    uses = [given.source.token for given in inputs]
-    return len(set(uses)) < len(uses) or any(given.has_picks for given in lineage.view.all_inputs)
+    inputs = [read for segment in lineage.view.segments for read in segment.inputs]
+    uses = [read.source.token for read in inputs]
+    return len(set(uses)) < len(uses) or any(read.has_picks for read in lineage.view.all_inputs)
 
 
 def _first(slicer: BlockSlicer, *_: object) -> BlockSlicer:

@@ -80,7 +80,7 @@ def rewrite_stores(draft: Draft, keys: object) -> None:
                     draft.note(store.name, Change.DECLINED, f"storing: {store.reason_for_zarr}")
                 else:
                     _write_each_block(draft, store)
-        elif all(_is_wholly_used(draft, keys, own.name) for own in stores):
+        elif all(_is_wholly_used(draft, keys, store.name) for store in stores):
             _write_by_region(draft, stores)
         else:
             draft.note(stores[0].name, Change.DECLINED, "storing: only some blocks are computed")
@@ -88,11 +88,11 @@ def rewrite_stores(draft: Draft, keys: object) -> None:
 
 def _is_wholly_used(draft: Draft, keys: object, name: str) -> bool:
     """Whether these keys need every block of a layer."""
-    graph, wanted = draft.original, set(flat_keys(keys))
-    if any(is_finalize(key) and name in draft.needs.get(key, ()) for key in wanted):
+    graph, results = draft.original, set(flat_keys(keys))
+    if any(is_finalize(key) and name in draft.needs.get(key, ()) for key in results):
         return True
     blocks = graph.layers[name].get_output_keys()
-    return blocks <= wanted or blocks <= graph.cull(wanted).get_all_external_keys()
+    return blocks <= results or blocks <= graph.cull(results).get_all_external_keys()
 
 
 def _recognised(name: str, layer: Layer) -> _Store:
@@ -103,10 +103,10 @@ def _recognised(name: str, layer: Layer) -> _Store:
         raise Unfusable("it returns what it stored")
     if type(array) is not zarr.Array or array.read_only:
         raise Unfusable("its target is read-only, or a subclass of zarr.Array")
-    found = replace(find_node(array, pin=False), absent_is_fill=True)
-    target = found.stored()
+    node = replace(find_node(array, pin=False), absent_is_fill=True)
+    target = node.stored()
     reason = reason_to_use_zarr(array, target.layout)
-    reason = reason or (None if found.location.can_delete else "its store cannot delete")
+    reason = reason or (None if node.location.can_delete else "its store cannot delete")
     index = _index(keywords["region"], tuple(map(sum, chunks)), array.shape)
     return _Store(
         name, source, chunks, OpenTarget(array, index, target, encodes=not reason), reason
@@ -114,22 +114,25 @@ def _recognised(name: str, layer: Layer) -> _Store:
 
 
 def _index(region: Any, shape: Shape, target_shape: Shape) -> tuple[range | int, ...]:
-    """As Dask, fill the region from its start. What Dask refuses or cuts short is left to it."""
+    """Return the index of the target that an array fills, from the start of ``region`` as in Dask.
+
+    What Dask refuses or cuts short is left to it.
+    """
     region = region or ()
     if type(region) is not tuple or not shape or not all(length > 0 for length in shape):
         raise Unfusable(_MISFIT)
     numbers = ((e.start, e.stop, e.step) if type(e) is slice else (e,) for e in region)
     try:
         index = index_for(region, target_shape)
-        if any(number is not None and number < 0 for own in numbers for number in own):
+        if any(number is not None and number < 0 for entry in numbers for number in entry):
             raise Unfusable(_MISFIT)
     except (TypeError, IndexError, ValueError):
         raise Unfusable(_MISFIT) from None
     lengths = [len(at) for at in index if isinstance(at, range)]
     if len(lengths) != len(shape) or any(room < n for room, n in zip(lengths, shape)):
         raise Unfusable(_MISFIT)
-    own = iter(shape)
-    return tuple(at if isinstance(at, int) else at[: next(own)] for at in index)
+    sizes = iter(shape)
+    return tuple(at if isinstance(at, int) else at[: next(sizes)] for at in index)
 
 
 def _write_each_block(draft: Draft, store: _Store) -> None:
@@ -142,7 +145,7 @@ def _write_each_block(draft: Draft, store: _Store) -> None:
 
 
 def _write_by_region(draft: Draft, stores: list[_Store]) -> None:
-    """Each of stock's keys then waits for the regions that its block reaches into."""
+    """Give each write region one task. Each of stock's keys waits for the regions that it meets."""
     name = f"zarr-write-{tokenize([store.name for store in stores])}"
     writes: dict[tuple[Any, ...], list[Task]] = defaultdict(list)
     annotations = draft.layers[stores[0].name].annotations
@@ -162,7 +165,7 @@ def _write_by_region(draft: Draft, stores: list[_Store]) -> None:
         keys = product([store.name], *(range(len(sizes)) for sizes in store.chunks))
         done = {key: Task(key, _nothing, *waits[key[1:]]) for key in keys}
         _put(draft, store, MaterializedLayer(done), {name})
-    layer = MaterializedLayer({key: Task(key, _nothing, *own) for key, own in writes.items()})
+    layer = MaterializedLayer({key: Task(key, _nothing, *parts) for key, parts in writes.items()})
     layer.annotations = annotations
     draft.put(name, layer, {store.source for store in stores})
     draft.only_look.add(name)

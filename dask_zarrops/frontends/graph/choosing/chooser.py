@@ -69,7 +69,10 @@ def decide(
 
 
 class _Chooser:
-    """To refuse one reduction makes the layers below it run, which may rule out others in turn."""
+    """Refuses reductions until all that are left pay.
+
+    To refuse one makes the layers below it run, which may rule out others in turn.
+    """
 
     def __init__(
         self, graph: HighLevelGraph, keys: list[object], decisions: Decisions, explains: bool
@@ -117,6 +120,7 @@ class _Chooser:
                 self._run(self._needs[name])
 
     def _run(self, names: set[str]) -> None:
+        """Note that these layers run, with all below them down to the reductions that may be fused."""
         pending = list(names)
         while pending:
             if (name := pending.pop()) not in self._run_anyway:
@@ -166,7 +170,7 @@ class _Chooser:
         return fusion._replace(output=output)
 
     def _check_may_fall_back(self, fusion: Fusion) -> None:
-        """If a function's block is not as declared, one task reads the source again for the result."""
+        """Raise unless one task may read the source again, as it must if a block is not as declared."""
         request = fusion.output.request
         reason = reason_not_to_call(request)
         if self._decisions.may_be_overwritten(set(fusion.reads)):
@@ -175,7 +179,7 @@ class _Chooser:
             raise Unfusable(f"{reason}, so {request.functions[0].name} stays a task")
 
     def _check_worth_tracing(self, name: str) -> None:
-        """Tracing looks at every task, so first see whether there is anything to gain."""
+        """Raise if a quick look shows nothing to gain, since tracing looks at every task."""
         layers, source = self._graph.layers, self._matches[name].source
         values, size = _declared_size(layers[source])
         if source in self._costly_crops:
@@ -193,7 +197,11 @@ class _Chooser:
                 raise Unfusable("it takes so little of its array that there is nothing to gain")
         reads = {other for other in upstream if may_read_zarr(layers[other])}
         traced = (outcome_of(partial(self._tracer.trace, read)) for read in reads)
-        if reads and not self._explains and all(isinstance(own, Unfusable) for own in traced):
+        if (
+            reads
+            and not self._explains
+            and all(isinstance(outcome, Unfusable) for outcome in traced)
+        ):
             raise Unfusable("it has no source that can be read")
         if not reads <= self._run_anyway or (self._explains and not reads):
             return
@@ -228,7 +236,7 @@ class _Chooser:
         ``r == r.max()`` would then be false everywhere. It does no harm where all that is taken
         of such a layer is sums, which are rounded anyway.
         """
-        requests = {name: own.output.request for name, own in self._decisions.fusions.items()}
+        requests = {name: fusion.output.request for name, fusion in self._decisions.fusions.items()}
         views = (view for request in requests.values() for view in request.aggregation.terms)
         inside = {node.token for view in views for node in view.nodes if node.rounds_otherwise}
         if not inside:
@@ -324,7 +332,7 @@ class _Chooser:
 
 
 def _declared_size(layer: Layer) -> tuple[float, float]:
-    """Return its number of values, and their bytes."""
+    """Return the number of values that a layer declares, and their bytes."""
     declared = layer.collection_annotations or {}
     values = prod(declared.get("shape", ()))
     return values, values * np.dtype(declared.get("dtype")).itemsize

@@ -12,7 +12,7 @@ from dask_zarrops.frontends.graph.choosing.usage import from_the_results
 from dask_zarrops.frontends.graph.layers.stores import Overwrites
 from dask_zarrops.frontends.graph.match.matches import Fusion
 from dask_zarrops.frontends.graph.tasks import (
-    Found,
+    Finding,
     Unfusable,
     ancestors,
     depths_in,
@@ -47,9 +47,9 @@ class Decisions:
     def about(
         cls, graph: HighLevelGraph, keys: object, settings: Settings, explains: bool
     ) -> "Decisions":
-        """Return those that leave everything as it is."""
-        dependencies, wanted = _real_dependencies(graph), flat_keys(keys)
-        outputs = {layer_of(graph, key) for key in wanted}
+        """Return the decisions to start from, which fuse nothing."""
+        dependencies, result_keys = _real_dependencies(graph), flat_keys(keys)
+        outputs = {layer_of(graph, key) for key in result_keys}
         if None in outputs:
             outputs |= set(dependencies).difference(*dependencies.values())
         return cls(
@@ -59,7 +59,7 @@ class Decisions:
             settings,
             Overwrites(graph, settings.is_on_cluster),
             UnknownFunctions(graph, dependencies),
-            set() if explains else handed_on(graph, dependencies, wanted),
+            set() if explains else handed_on(graph, dependencies, result_keys),
         )
 
     def needed(self, instead: Mapping[str, set[str]]) -> set[str]:
@@ -71,28 +71,34 @@ class Decisions:
 
     def running(self) -> dict[str, set[str]]:
         """Return the layers that run after the fusions, each with those that it then needs."""
-        instead = {name: set(own.output.request.needs) for name, own in self.fusions.items()}
+        instead = {name: set(fusion.output.request.needs) for name, fusion in self.fusions.items()}
         needs = {**self.dependencies, **instead}
         return {name: needs.get(name, set()) for name in self.needed(instead)}
 
     def scans_of(self, outputs: Mapping[str, Output]) -> list[SharedScan]:
         """Return the scans that answer some outputs. Two share only if neither waits for the other."""
         if (key := frozenset(outputs.values())) not in self._scans:
-            needs = self.dependencies | {n: set(own.request.needs) for n, own in outputs.items()}
+            needs = self.dependencies | {
+                n: set(output.request.needs) for n, output in outputs.items()
+            }
             depths = depths_in(needs, from_the_results(needs)[::-1], outputs)
             stages = {n: n if self.graph.layers[n].annotations else depths[n] for n in outputs}
             self._scans[key] = shared_scans([outputs[name] for name in sorted(outputs)], stages)
         return self._scans[key]
 
-    def attempt(self, name: str, rule: Callable[[], Found]) -> Found | None:
-        if not isinstance(found := outcome_of(rule), Unfusable):
-            return found
-        self.reasons[name] = str(found)
+    def attempt(self, name: str, rule: Callable[[], Finding]) -> Finding | None:
+        """Return a rule's result. If it declines, keep its reason and return None."""
+        if not isinstance(outcome := outcome_of(rule), Unfusable):
+            return outcome
+        self.reasons[name] = str(outcome)
         return None
 
 
 def _real_dependencies(graph: HighLevelGraph) -> dict[str, set[str]]:
-    """A layer that gathers results lists the graph's leaves, not the layers that it reads."""
+    """Return the graph's dependencies, corrected for the layers that gather results.
+
+    Such a layer lists the graph's leaves, not the layers that it reads.
+    """
     dependencies = dict(graph.dependencies)
     for name, layer in graph.layers.items():
         if type(layer) is MaterializedLayer and len(layer) == 1 and is_finalize(name):

@@ -43,7 +43,10 @@ _IMPORT = dis.opmap["IMPORT_NAME"]
 
 
 class UnknownFunctions:
-    """Looks into a layer only when it is asked about, since that takes time for each task."""
+    """Finds the layers that run a function which may read or write.
+
+    It looks into a layer only when it is asked about, since that takes time for each task.
+    """
 
     def __init__(self, graph: HighLevelGraph, dependencies: Mapping[str, set[str]]) -> None:
         self._graph, self._dependencies = graph, dependencies
@@ -68,7 +71,7 @@ class UnknownFunctions:
         return consumers_in(self._dependencies)
 
     def runs_one(self, name: str) -> bool:
-        """Whether a layer runs such a function.
+        """Whether a layer runs a function which may read or write.
 
         Where ``da.store`` writes is known, and is for ``Overwrites`` to judge.
         """
@@ -83,7 +86,7 @@ class UnknownFunctions:
 
 
 def _joins_blocks(layer: Layer) -> bool:
-    """Whether it is the last step of ``compute``, which names every block and is slow to look into."""
+    """Whether a layer is ``compute``'s last step, which names every block and is slow to look into."""
     if type(layer) is not MaterializedLayer or len(layer) != 1:
         return False
     method = call_of(*layer.values())[0]

@@ -19,7 +19,7 @@ def handed_on(graph: HighLevelGraph, needs: Mapping[str, set[str]], keys: list[o
     names = {layer_of(graph, key) for key in keys if isinstance(key, tuple)}
     open_ended = (name for name in names if name and not is_store(graph.layers[name]))
     reductions = reductions_in(graph)
-    return ancestors({n: own for n, own in needs.items() if n not in reductions}, open_ended)
+    return ancestors({n: inputs for n, inputs in needs.items() if n not in reductions}, open_ended)
 
 
 class Waits:
@@ -38,5 +38,5 @@ class Waits:
         """
         results = ancestors(self._consumers, [name])
         blocks = ancestors(self._unreduced, reads) - results - self._reductions
-        meetings = (own for own in results & running if not blocks.isdisjoint(self._needs[own]))
-        return any(type(self._graph.layers.get(own)) is Blockwise for own in meetings)
+        meetings = (step for step in results & running if not blocks.isdisjoint(self._needs[step]))
+        return any(type(self._graph.layers.get(step)) is Blockwise for step in meetings)

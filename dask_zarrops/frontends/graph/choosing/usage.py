@@ -109,7 +109,7 @@ def usage_of(
 
 
 def takes_little(layer: Layer, source: Layer | None, times: int = _THIN) -> bool:
-    """Whether it has so few tasks that looking at every one of its source's would not pay."""
+    """Whether a layer has so few tasks that looking at every one of its source's would not pay."""
     if source is None or {type(layer), type(source)} != {MaterializedLayer}:
         return False
     return len(source) > times * len(layer)

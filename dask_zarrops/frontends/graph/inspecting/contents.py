@@ -34,7 +34,10 @@ class _Step(Enum):
 
 
 def objects_in(layers: Iterable[Layer], is_wanted: Callable[[type], bool]) -> Iterator[Any]:
-    """Each wanted object once. Of those, only functions are looked into. No layer is materialised."""
+    """Yield once each object in these layers whose type passes ``is_wanted``.
+
+    Of those, only functions are looked into. No layer is materialised.
+    """
 
     @cache
     def step_for(kind: type) -> _Step:
@@ -58,7 +61,7 @@ def objects_in(layers: Iterable[Layer], is_wanted: Callable[[type], bool]) -> It
     seen: dict[int, object] = {}
     pending: list[Any] = list(layers)
     while pending:
-        entered, found = [], []
+        entered, reached = [], []
         for value in pending:
             step = step_for(type(value))  # type: ignore[arg-type]
             if step is _Step.SKIP or id(value) in seen:
@@ -71,16 +74,16 @@ def objects_in(layers: Iterable[Layer], is_wanted: Callable[[type], bool]) -> It
             elif step is _Step.FUNCTION:
                 if is_wanted(FunctionType):
                     yield value
-                found += _reached_by(value)
+                reached += _reached_by(value)
             elif step is _Step.COMPILED:
-                found.append(value.__wrapped__)
+                reached.append(value.__wrapped__)
             elif step is _Step.WEAK:  # Libraries' caches would lead to everything else.
-                found += [held for held in [value()] if is_wanted(type(held))]
+                reached += [held for held in [value()] if is_wanted(type(held))]
             elif value.dtype.kind in "OTU" and value.size <= _MAX_OBJECT_ELEMENTS:
-                found += np.asarray(value).ravel().tolist()
+                reached += np.asarray(value).ravel().tolist()
         for kind in set(map(type, entered)):
-            found += _own_attributes(kind)
-        pending = found + gc.get_referents(*entered)
+            reached += _own_attributes(kind)
+        pending = reached + gc.get_referents(*entered)
 
 
 def is_unfinished(value: Any) -> bool:
@@ -93,17 +96,17 @@ def is_users_function(function: FunctionType) -> bool:
 
 
 def _reached_by(function: FunctionType) -> list[Any]:
-    """Globals are followed only from the user's own code, as far as it names them."""
-    found = [function.__closure__, function.__defaults__, function.__kwdefaults__]
-    found += vars(function).values()
+    """Return what a function refers to. Globals count only where the user's own code names them."""
+    attached = [function.__closure__, function.__defaults__, function.__kwdefaults__]
+    attached += vars(function).values()
     if not is_users_function(function):
-        return found
+        return attached
     codes = list(codes_in(function.__code__))
     names = {name for code in codes for name in code.co_names}
     named = [function.__globals__[name] for name in names & function.__globals__.keys()]
     for scope in (value for value in list(named) if _is_users(value)):
         named += [vars(scope)[name] for name in names & vars(scope).keys()]
-    return [*found, *named, *(value for code in codes for value in code.co_consts)]
+    return [*attached, *named, *(value for code in codes for value in code.co_consts)]
 
 
 def codes_in(code: CodeType) -> Iterator[CodeType]:

@@ -75,8 +75,8 @@ def _opens_zarr(value: FunctionType | ModuleType) -> bool:
 
 def _is_wanted(kind: type) -> bool:
     """Whether an object of this type, found in a graph, may lead to stored data."""
-    wanted = str, os.PathLike, Readable, zarr.Array, zarr.AsyncArray, zarr.Group, zarr.AsyncGroup
-    return issubclass(kind, (*wanted, Store, StorePath, Buffer, FunctionType, ModuleType)) or (
+    holders = str, os.PathLike, Readable, zarr.Array, zarr.AsyncArray, zarr.Group, zarr.AsyncGroup
+    return issubclass(kind, (*holders, Store, StorePath, Buffer, FunctionType, ModuleType)) or (
         kind.__name__ in ("FSMap", "Future", "TensorStore")
         or any(
             base.__module__ == "h5py._hl.dataset" and base.__name__ == "Dataset"

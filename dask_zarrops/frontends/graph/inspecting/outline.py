@@ -26,7 +26,7 @@ _TOKEN = re.compile(r"[0-9a-f]{32}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 def outline_of(array: Array) -> str:
-    """Return a hash of its steps and their order. Arrays whose outlines differ come from other code."""
+    """Return a hash of an array's steps and their order. If two differ, other code made them."""
     graph = array.dask
     outlines: dict[str, str] = {}
     for name in TopologicalSorter(graph.dependencies).static_order():

@@ -28,11 +28,11 @@ from dask_zarrops.write.sizes.pieces import Masking
 def masking_in(array: Array) -> Masking | None:
     """The data and the mask behind an array, if it is exactly one of them indexed by the other."""
     try:
-        found = _selection(array.__dask_graph__(), array.name)
+        masking = _selection(array.__dask_graph__(), array.name)
     except Exception:  # The array can always be computed as it is.
         return None
-    fits = found.mask.dtype == bool and found.data.dtype == array.dtype
-    return found if fits else None
+    fits = masking.mask.dtype == bool and masking.data.dtype == array.dtype
+    return masking if fits else None
 
 
 def is_masked_by_block(array: Array) -> bool:
@@ -86,13 +86,13 @@ def _selection(graph: HighLevelGraph, name: str) -> Masking:
 
 
 def _array_at(graph: HighLevelGraph, name: str) -> Array:
-    """The array that a layer held. What it says of itself can be stale; the writer checks blocks."""
-    described: Any = graph.layers[name].collection_annotations
+    """Return a layer as a dask array. What it declares can be stale, so the writer checks blocks."""
+    declared: Any = graph.layers[name].collection_annotations
     layer = copy.copy(graph.layers[name])  # Making an Array would write to the shared layer.
     layer.collection_annotations = None
-    own = HighLevelGraph({**graph.layers, name: layer}, graph.dependencies)
-    meta = np.empty((0,) * len(described["chunks"]), described["dtype"])
-    return Array(own, name, described["chunks"], meta=meta)
+    with_copy = HighLevelGraph({**graph.layers, name: layer}, graph.dependencies)
+    meta = np.empty((0,) * len(declared["chunks"]), declared["dtype"])
+    return Array(with_copy, name, declared["chunks"], meta=meta)
 
 
 def _before_ravel(graph: HighLevelGraph, flat: Array) -> Array:

@@ -25,7 +25,7 @@ class Assignment(NamedTuple):
 
 
 def is_assignment(name: object) -> bool:
-    """Whether the layer's name suggests one. The tasks are checked later."""
+    """Whether the layer's name suggests an assignment. The tasks are checked later."""
     return str(name).startswith("setitem-")
 
 

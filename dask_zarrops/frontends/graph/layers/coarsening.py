@@ -37,10 +37,10 @@ class WindowReduction(NamedTuple):
     kind: Kind
     skipna: bool
     dtype: DType | None = None
-    """Of the result; by default NumPy's."""
+    """The result's dtype, or None for NumPy's default."""
 
     def statistic_for(self, values: DType, size: int) -> Statistic | None:
-        """For windows of ``size`` values. Return None for values whose result we might not reproduce."""
+        """Return the statistic for windows of ``size`` values, or None if NumPy's result may differ."""
         if not _is_plain(values):
             return None
         if self.kind in ("min", "max"):
@@ -75,12 +75,15 @@ def is_coarsening(name: object) -> bool:
 
 
 def coarsening_in(name: str, layer: Layer) -> Coarsening:
-    """Each block is made of the source's block with the same index."""
+    """Check that a layer coarsens each block of one array in the same way, and return how."""
     function, arguments = call_of(next(iter(layer.values()), None))
     if function is not apply or len(arguments) != 3 or arguments[0] is not chunk.coarsen:
         raise unknown(name)
     _, (reduction, first, axes, trims), options = arguments
-    known = next((own for listed, own in _REDUCTIONS.items() if listed is reduction), None)
+    known = next(
+        (kind_and_skipna for listed, kind_and_skipna in _REDUCTIONS.items() if listed is reduction),
+        None,
+    )
     if not known or options.keys() - {"dtype"} or any(map(is_lazy, options.values())):
         raise Unfusable("only mean, sum, min and max are fused, with no option but dtype")
     if reference(first) is None or len(first) < 2 or (options and known[0] in ("min", "max")):

@@ -34,13 +34,14 @@ _FUNCTIONS = {
     *(chunk.astype, np.around, np.clip, np.isclose, np.nan_to_num, np.real, np.round, np.where),
 }
 _MOST_ARGUMENTS = {np.around: 2, np.clip: 3, np.nan_to_num: 1, np.round: 2}
-"""The next would be ``out`` or ``copy``."""
+"""How many positional arguments come before ``out`` or ``copy``, with which these work in place."""
 _FEW_ELEMENTS = 16
 _FILLERS = (np.zeros_like, np.ones_like, np.full_like)
 _SCALARS = (bool, int, float, complex, np.bool_, np.number, type(None))
 
 
 def core_function(call: Invocation) -> Any:
+    """Return the function that a call runs, inside any wrapper with which Dask enforces a dtype."""
     enforced = call.function is _enforce_dtype
     return (
         unwrapped(call.keywords["enforce_dtype_function"], (), {})[0] if enforced else call.function
@@ -48,13 +49,13 @@ def core_function(call: Invocation) -> Any:
 
 
 def is_masking(call: Invocation) -> bool:
-    """``x[mask]``, block by block."""
+    """Whether a call is ``x[mask]`` on one block of each."""
     operands = [isinstance(argument, Operand) for argument in call.arguments]
     return core_function(call) in (chunk.getitem, operator.getitem) and operands == [True, True]
 
 
 def operation_of(layer_name: str, call: Invocation) -> Operation:
-    """Raises Unfusable unless the call is elementwise."""
+    """Return a call as an elementwise operation, or raise Unfusable if it is not a known one."""
     function = core_function(call)
     if isinstance(function, np.ufunc):
         plain = (function.signature, function.nin, function.nout) == (None, len(call.arguments), 1)
@@ -118,8 +119,11 @@ def literal_scalar(graph: HighLevelGraph, name: str) -> Constant | None:
     return Constant(np.array([value])) if is_plain else None
 
 
-def isin(values: HostArray, wanted: HostArray) -> HostArray:
+def isin(values: HostArray, candidates: HostArray) -> HostArray:
     """``np.isin``, which for a few integers builds a table where comparing is much quicker."""
-    if not 0 < wanted.size <= _FEW_ELEMENTS or np.result_type(values, wanted).kind not in "iu":
-        return np.isin(values, wanted)
-    return reduce(operator.or_, (values == int(number) for number in wanted.flat))
+    if (
+        not 0 < candidates.size <= _FEW_ELEMENTS
+        or np.result_type(values, candidates).kind not in "iu"
+    ):
+        return np.isin(values, candidates)
+    return reduce(operator.or_, (values == int(number) for number in candidates.flat))

@@ -24,7 +24,7 @@ _PLAIN_OPTIONS = {
     *("clobber", "format", "persist"),
     *("decode_vlen_strings", "invalid_netcdf", "phony_dims"),
 }
-"""Those of opening a netCDF file that change neither where its numbers come from, nor what they are."""
+"""The options for opening a netCDF file that change neither its numbers nor where they come from."""
 
 
 class Reading(NamedTuple):
@@ -52,7 +52,7 @@ def path_of(holder: Any) -> str | None:
 
 
 def foreign_array(holder: Any, reading: Reading) -> ForeignArray:
-    """It looks only at what the holder has in memory."""
+    """Describe another library's array from what it has in memory, without opening its file."""
     dtype, shape = np.dtype(holder.dtype), holder.shape
     if dtype.kind not in "biuf" or not dtype.isnative or dtype.metadata or not shape or 0 in shape:
         raise Unfusable(f"the source is empty, has no axes, or has {dtype} values")
@@ -67,7 +67,7 @@ def _kind_of(holder: object) -> tuple[str, str]:
 
 @dataclass(eq=False, kw_only=True)
 class _Variable(Foreign):
-    """Of a netCDF file that xarray has opened."""
+    """A variable of a netCDF file that xarray has opened."""
 
     name: str
     library: str
@@ -80,6 +80,8 @@ class _Variable(Foreign):
 
 @dataclass(frozen=True, eq=False)
 class _Sliced:
+    """Lets plain slices index xarray's wrapper of a variable, which takes only its own indexers."""
+
     wrapper: Any
 
     def __getitem__(self, index: tuple[slice, ...]) -> Any:
@@ -108,7 +110,10 @@ class _Dataset(Foreign):
     lookups: Lookups = field(default_factory=Lookups)
 
     def storage(self) -> Storage:
-        """Its file may have been opened from another folder, and links may have given it a wrong name."""
+        """Return where the chunks are, if the path and the name still lead to this very dataset.
+
+        Its file may have been opened from another folder, and links may have given it a wrong name.
+        """
         with self.lock, suppress(OSError, RuntimeError, ValueError):
             dataset, file = self.holder, self.holder.file
             is_at_path = FileStamp.of(file.id.get_vfd_handle()).is_same_file(

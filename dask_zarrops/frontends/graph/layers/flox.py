@@ -37,22 +37,27 @@ def is_result(name: str) -> bool:
 
 
 def makes_codes(function: object) -> bool:
-    """Whether it is a step by which flox turns lazy labels into the integers that number them."""
+    """Whether a function is a step by which flox turns lazy labels into integer codes."""
     modules = (sys.modules.get(name) for name in ("flox.factorize", "flox.core"))
     names = "_lazy_factorize_wrapper", "_ravel_factorized"
     return any(function is getattr(module, name, ...) for module in modules for name in names)
 
 
 def check_is_floxs_own(aggregation: Any) -> None:
-    """A user's Aggregation may have any name. flox appends a count to its own, for ``min_count``."""
-    own = sys.modules["flox.aggregations"].AGGREGATIONS[aggregation.name]
+    """Raise unless an Aggregation is the one that flox has under that name.
+
+    A user's may have any name. flox appends a count to its own, for ``min_count``.
+    """
+    built_in = sys.modules["flox.aggregations"].AGGREGATIONS[aggregation.name]
     for step in ("chunk", "combine", "numpy"):
-        theirs, ours = (
-            [unwrapped(f, (), {}) for f in getattr(a, step)] for a in (aggregation, own)
+        functions, expected = (
+            [unwrapped(f, (), {}) for f in getattr(a, step)] for a in (aggregation, built_in)
         )
-        if theirs[: len(ours)] != ours or len(theirs) > len(ours) + (aggregation.min_count > 0):
+        if functions[: len(expected)] != expected or len(functions) > len(expected) + (
+            aggregation.min_count > 0
+        ):
             raise Unfusable("it is an Aggregation of the caller's own")
-    if aggregation.finalize not in (None, own.finalize) or aggregation.preprocess:
+    if aggregation.finalize not in (None, built_in.finalize) or aggregation.preprocess:
         raise Unfusable("it is an Aggregation of the caller's own")
 
 
@@ -69,9 +74,9 @@ class Numbering(NamedTuple):
     """The groups in the order that the result has them."""
 
     codes: HostArray | None
-    """None if Dask computes them, and they are in that order already."""
+    """Each value's group. None if Dask computes them, and they are in that order already."""
     sizes: tuple[int, ...]
-    """Of the result's blocks."""
+    """The number of groups in each of the result's blocks."""
     absent: HostArray | None = None
     """The groups without members, if flox gives those the caller's fill value."""
 
@@ -122,10 +127,10 @@ class FloxGraph:
         expected = ("chunk_reduce", "_aggregate") if finishing else ("_reduce_blockwise",) * 2
         if not all(map(_is_flox, (first.function, last.function), expected)):
             raise unfamiliar()
-        found = cls(graph, result, top, layer, first, last)
-        if call.keywords != {"key": found.aggregation.name} or len(first.arguments) != 2:
+        flox_graph = cls(graph, result, top, layer, first, last)
+        if call.keywords != {"key": flox_graph.aggregation.name} or len(first.arguments) != 2:
             raise unfamiliar()
-        return found
+        return flox_graph
 
     @property
     def aggregation(self) -> Any:
@@ -151,7 +156,7 @@ class FloxGraph:
         return tuple(range(ndim - len(axes)))
 
     def numbering(self, chunks: Chunks) -> Numbering:
-        """``chunks`` are those of the array that is reduced."""
+        """Check every task, and number the groups. ``chunks`` are those of the array that is reduced."""
         blocks, codes = Partition.of_blocks(chunks[len(self.kept) :]), self._codes()
         codes = None if codes is None else np.broadcast_to(codes, tuple(c[-1] for c in blocks.cuts))
         if self.is_blockwise:
@@ -175,7 +180,7 @@ class FloxGraph:
         return Numbering(codes, sizes, absent)
 
     def _codes(self) -> HostArray | None:
-        """Labels in memory are factorized already, and the graph holds them block by block."""
+        """Return the labels' integer codes if the graph holds them, as it does for labels in memory."""
         codes = literal_array(self.graph, self.first.arguments[1].name)
         if codes is None or codes.dtype.kind != "i":
             return None
@@ -184,7 +189,7 @@ class FloxGraph:
         return codes
 
     def _by_block(self, codes: HostArray | None, blocks: Partition) -> Numbering:
-        """Each block gives its own groups, and -1 is one of them unless the groups are listed."""
+        """Number the groups where each block gives its own. -1 is one, unless the groups are listed."""
         if codes is None:
             raise Unfusable("its labels are lazy, and flox takes each block alone")
         listed = self.first.keywords["expected_groups"]
@@ -205,7 +210,7 @@ class FloxGraph:
         return Numbering(numbered, tuple(sizes))
 
     def _check_blockwise(self, counts: Shape) -> None:
-        """With several reduced axes, their blocks are listed along one."""
+        """Raise unless the top layer only lists the blocks of several reduced axes along one."""
         if self.top == self.bottom.output:
             return
         cut, layer = len(self.kept), self.graph.layers[self.top]

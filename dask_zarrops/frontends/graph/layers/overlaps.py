@@ -18,8 +18,8 @@ def is_overlap(layer: Layer | None) -> bool:
 
 def depths_of(depths: dict[int, Any], ndim: int) -> list[tuple[int, int]]:
     """Return how far a rim reaches back and forward along each axis."""
-    each = (depths.get(axis, 0) for axis in range(ndim))
-    return [depth if isinstance(depth, tuple) else (depth, depth) for depth in each]
+    by_axis = (depths.get(axis, 0) for axis in range(ndim))
+    return [depth if isinstance(depth, tuple) else (depth, depth) for depth in by_axis]
 
 
 def blocks_with_rims(layer: Any, chunks: Chunks) -> BlockGrid:

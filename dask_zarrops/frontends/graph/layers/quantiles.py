@@ -20,7 +20,7 @@ def is_quantile_function(function: Any) -> bool:
     known: list[object] = [np.median, np.nanmedian, np.quantile, np.nanquantile]
     known += [getattr(reductions, name, None) for name in _OF_DASK]
     known.append(getattr(sys.modules.get("numbagg"), "nanmedian", None))
-    return any(function is own for own in known)
+    return any(function is listed for listed in known)
 
 
 def is_numbaggs(function: Any) -> bool:

@@ -64,17 +64,20 @@ def read_by(graph: HighLevelGraph, layer: Blockwise, call: Invocation) -> tuple[
 
 
 def trusting(view: ArrayView) -> ArrayView:
-    """For reading block by block, where checking the metadata each time would double the requests."""
+    """Return the view with its arrays' metadata checked only now and then.
 
-    def changed(given: Input) -> Input:
-        assert isinstance(given.source, StoredArray)
-        return replace(given, source=replace(given.source, trust_seconds=_TRUST_SECONDS))
+    When it is read block by block, a check each time would double the requests.
+    """
+
+    def changed(read: Input) -> Input:
+        assert isinstance(read.source, StoredArray)
+        return replace(read, source=replace(read.source, trust_seconds=_TRUST_SECONDS))
 
     return view.mapped(lambda expression: with_inputs(expression, changed), view.dtype)
 
 
 def may_read_zarr(layer: Layer) -> bool:
-    """A quick test that passes for every layer that ``read_by`` accepts."""
+    """Whether a layer slices some object. It is a quick test, true of all that ``read_by`` accepts."""
     return type(layer) is Blockwise and layer.task.func in GETTERS
 
 
@@ -100,7 +103,7 @@ def _sliced_by(graph: HighLevelGraph, layer: Any) -> Any:
 
 
 def zarr_arrays_in(graph: HighLevelGraph) -> Iterator[Readable]:
-    """The arrays that layers of their own read."""
+    """Yield the location of each Zarr array that a layer holds directly, as ``from_zarr`` leaves it."""
     for layer in graph.layers.values():
         if isinstance(layer, Blockwise):
             holders = [value for value, indices in layer.indices if indices is None]
@@ -120,12 +123,14 @@ def held(node: Any) -> Any:
 
 
 def looked_up(graph: HighLevelGraph, holder: Any) -> Any:
+    """Return the object that a task's argument stands for, which may be in a layer of its own."""
     if isinstance(holder, TaskRef):
         holder = graph.layers[holder.key][holder.key] if holder.key in graph.layers else None
     return held(holder)
 
 
 def _unwrapped(holder: Any) -> Any:
+    """Return the array inside xarray's lazy adapters."""
     while _xarray_class(holder) and not is_foreign(holder):
         holder = getattr(holder, "_array", getattr(holder, "array", None))
     if isinstance(holder, Array):  # xarray's kerchunk engine slices a dask array that reads.

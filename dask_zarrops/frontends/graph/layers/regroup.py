@@ -41,7 +41,7 @@ class Taken(NamedTuple):
 class Regrouping(NamedTuple):
     sources: list[Taken]
     axis: int
-    """Along which the sources follow each other."""
+    """The axis along which the sources follow each other."""
     chunks: Chunks
 
 
@@ -91,6 +91,7 @@ class _Positions:
 def regrouping(
     name: str, layer: Mapping[Any, Any], chunks_of: Callable[[str], Chunks]
 ) -> Regrouping:
+    """Return the slices that a layer's array is joined from, or raise if it is anything else."""
     evaluated = _Positions(name, layer, chunks_of).taken_by
     # Most layers that will be refused are refused here, at the cost of one task.
     evaluated(next((node for key, node in layer.items() if key[:1] == (name,)), None))
@@ -105,19 +106,22 @@ def regrouping(
         for axis, line in enumerate(lines)
     )
     runs = [_runs(line, axis) for axis, line in enumerate(lines)]
-    axis = next((axis for axis, found in enumerate(runs) if len(found) > 1), 0)
+    axis = next((axis for axis, along in enumerate(runs) if len(along) > 1), 0)
     sources = []
     for run in runs[axis] if counts else [range(1)]:
         box = [run if a == axis else range(count) for a, count in enumerate(counts)]
         inside = [blocks[at] for at in product(*box)]
-        if any(_shape(blocks[at]) != tuple(map(operator.getitem, chunks, at)) for at in _rim(box)):
+        if any(
+            _shape(blocks[at]) != tuple(map(operator.getitem, chunks, at))
+            for at in _edge_blocks(box)
+        ):
             raise Unfusable(_IRREGULAR)
         sources.append(_joined(inside, tuple(map(len, box))))
     return Regrouping(sources, axis, chunks)
 
 
-def _rim(box: list[range]) -> list[tuple[int, ...]]:
-    """The blocks on the lines through a box's first corner."""
+def _edge_blocks(box: list[range]) -> list[tuple[int, ...]]:
+    """Return the indices of the blocks on the lines through a box's first corner."""
     corner = tuple(span[0] for span in box)
     return [(*corner[:axis], i, *corner[axis + 1 :]) for axis, span in enumerate(box) for i in span]
 
@@ -138,7 +142,7 @@ def _indexed(box: Index, index: tuple[Any, ...]) -> Index:
 
 
 def _places(taken: Taken) -> list[int]:
-    """Which entries of the index make axes."""
+    """Return the positions of the index's entries that make axes, which all but integers do."""
     return [place for place, entry in enumerate(taken.picks) if type(entry) is not int]
 
 
@@ -151,7 +155,7 @@ def _shape(taken: Taken) -> tuple[int, ...]:
 
 
 def _extended(run: range | None, more: range | None) -> range | None:
-    """One range holding both, if there is one."""
+    """Return the range that is one range followed by another, or None if there is none."""
     if run is None or more is None:
         return None
     if not run or not more:

@@ -41,7 +41,8 @@ def store_call(layer: Any) -> StoreCall:
     call = blockwise_call(layer)
     source, _, slices = call.arguments
     if not all(
-        isinstance(own, Operand) and own.indices == layer.output_indices for own in (source, slices)
+        isinstance(operand, Operand) and operand.indices == layer.output_indices
+        for operand in (source, slices)
     ) or (type(blocks := layer.io_deps.get(slices.name)) is not ArraySliceDep):
         raise unknown(layer.output)
     return StoreCall(source.name, blocks.chunks, target_of(layer), call.keywords)
@@ -78,18 +79,18 @@ class Overwrites:
         if read not in self._known:
             array = array_of(self._graph, self._graph.layers[read])
             others = self._others if is_foreign(array) else self._others - _NEVER_ZARR
-            found = [Overlap.POSSIBLE if others else Overlap.NONE]
+            overlaps = [Overlap.POSSIBLE if others else Overlap.NONE]
             if source := _location_of(array):
-                found += (self._overlap(source, target) for target in self._targets.values())
+                overlaps += (self._overlap(source, target) for target in self._targets.values())
             elif self._targets:
-                found.append(Overlap.POSSIBLE)
-            self._known[read] = max(found)
+                overlaps.append(Overlap.POSSIBLE)
+            self._known[read] = max(overlaps)
         return self._known[read]
 
     def _overlap(self, source: Location, target: Location) -> Overlap:
-        """A scheduler cannot know where a worker's relative path starts."""
+        """Return whether two locations overlap. A scheduler cannot resolve a worker's relative path."""
         locations = source, target
-        relative = [own for own in locations if isinstance(own, LocalBackend) and own.is_relative]
+        relative = [end for end in locations if isinstance(end, LocalBackend) and end.is_relative]
         if self._is_on_cluster and len(relative) == 1:
             has_one_name = Path(source.label).name == Path(target.label).name
             return Overlap.CERTAIN if has_one_name else Overlap.POSSIBLE

@@ -34,11 +34,11 @@ class Pointing(NamedTuple):
 
 
 class _SomePoints(NamedTuple):
-    """Those of a block of points that come from one block of the source."""
+    """The points of one block of the result that come from one block of the source."""
 
     places: HostArray
     block: list[int]
-    """Its number along each indexed axis."""
+    """The source block's number along each indexed axis."""
     indices: list[HostArray]
 
     def equals(self, other: "_SomePoints") -> bool:
@@ -60,7 +60,10 @@ def _first_function(name: str, layer: Mapping[Any, Any]) -> object:
 
 
 def taking(name: str, layer: Mapping[Any, Any], chunks_of: Callable[[str], Chunks]) -> Taking:
-    """Each block joins parts of the source's blocks that lie on the same line, and sorts them."""
+    """Check that a layer takes a list of indices along one axis, and return them.
+
+    Each block must join parts of the source's blocks that lie on the same line, and sort them.
+    """
     counts = block_grid(name, layer)
     block, taker = _parts_of(name, layer, layer[name, *[0] * len(counts)])[0][0]
     source, before = block[0], chunks_of(block[0])
@@ -124,7 +127,10 @@ def _checked(name: str, indices: object, length: int) -> HostArray:
 
 
 def pointing(name: str, layer: Mapping[Any, Any], chunks_of: Callable[[str], Chunks]) -> Pointing:
-    """Each block merges the points that it takes from each of the source's blocks."""
+    """Check that a layer is pointwise indexing, and return the coordinates.
+
+    Each block must merge the points that it takes from each of the source's blocks.
+    """
     counts = block_grid(name, layer)
     _, block, index, _ = _points_of(name, layer, layer[name, *[0] * len(counts)])[0]
     source, before = block[0], chunks_of(block[0])

@@ -31,7 +31,7 @@ class Accumulation(NamedTuple):
 
 
 def is_accumulation(name: object, layer: object) -> bool:
-    """Whether the layer's name suggests one. That is checked later."""
+    """Whether the layer's name suggests a running total. ``checked_dtype`` proves it."""
     return type(layer) is MaterializedLayer and str(name).partition("-")[0] in _FUNCTIONS
 
 
@@ -50,20 +50,28 @@ def accumulation_in(graph: HighLevelGraph, name: str) -> Accumulation:
 
 
 def checked_dtype(
-    graph: HighLevelGraph, name: str, found: Accumulation, chunks: Chunks, dtype: np.dtype[Any]
+    graph: HighLevelGraph,
+    name: str,
+    accumulation: Accumulation,
+    chunks: Chunks,
+    dtype: np.dtype[Any],
 ) -> np.dtype[Any]:
     """Return the dtype of the totals, if the layer is that call on an input of these chunks and dtype."""
-    nothing = HighLevelGraph.from_collections(found.source, {})
-    again = _call_for(found)(Array(nothing, found.source, chunks, dtype))
+    nothing = HighLevelGraph.from_collections(accumulation.source, {})
+    again = _call_for(accumulation)(Array(nothing, accumulation.source, chunks, dtype))
     if again.name != name or len(again.dask.layers[name]) != len(graph.layers[name]):
         raise unknown(name)
     return again.dtype
 
 
-def _call_for(found: Accumulation) -> Callable[[Array], Array]:
-    options = {"axis": found.axis, "dtype": found.dtype, "method": found.method}
-    if found.function != PUSH:
-        return lambda x: getattr(da, found.function)(x, **options)
+def _call_for(accumulation: Accumulation) -> Callable[[Array], Array]:
+    options = {
+        "axis": accumulation.axis,
+        "dtype": accumulation.dtype,
+        "method": accumulation.method,
+    }
+    if accumulation.function != PUSH:
+        return lambda x: getattr(da, accumulation.function)(x, **options)
     ops, last = sys.modules["xarray.compat.dask_array_ops"], sys.modules["xarray.core.nputils"]
     functions = ops._dtype_push, ops._fill_with_last_one, np.nan
     return lambda x: reductions.cumreduction(*functions, x, preop=last.nanlast, **options)

@@ -103,11 +103,11 @@ class Tree:
         for level in reversed(self.levels):
             is_last, inputs = level is self.levels[0], []
             for key, node in level.items():
-                own = list(leaves(list(call_of(node)[1])))
+                taken = list(leaves(list(call_of(node)[1])))
                 place = key[1:] if is_last and not self.keepdims else tuple([key[i] for i in kept])
-                if kept and any(tuple([used[i] for i in kept]) != place for used in own):
+                if kept and any(tuple([used[i] for i in kept]) != place for used in taken):
                     raise unrecognised()
-                inputs += own
+                inputs += taken
             if len(inputs) != len(below) or set(inputs) != below:
                 raise Unfusable("only some of its blocks are reduced")
             below = set(level)

@@ -64,7 +64,7 @@ def moving_name(call: Invocation) -> str | None:
 
 
 def statistic_of_bottleneck(name: str, options: dict[str, Any], values: DType) -> RollingStatistic:
-    """For ``move_std`` it is the variance."""
+    """Return the statistic of one of bottleneck's functions. For ``move_std`` it is the variance."""
     length = options.get("window")
     least = length if options.get("min_count") is None else options["min_count"]
     is_known = options.keys() <= {"window", "min_count", "axis", "ddof"}

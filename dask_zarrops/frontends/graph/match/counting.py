@@ -61,7 +61,7 @@ def histogram(graph: HighLevelGraph, name: str, tree: Tree, settings: Settings) 
             function, arguments = call_of(layer.get((tree.source, number, 0)))
             if function is not routines._block_hist or arguments[1] is not bins_and_range:
                 raise unrecognised()
-            if [*map(reference, arguments[::2])] != [(own, *place) for own in names]:
+            if [*map(reference, arguments[::2])] != [(source, *place) for source in names]:
                 raise unrecognised()
         tree.check((chunk.sum,), (len(places), 1))
 
@@ -79,9 +79,9 @@ def histogram(graph: HighLevelGraph, name: str, tree: Tree, settings: Settings) 
             request = Request(aggregation_of(terms), stand_in, settings, maker, needs)
         else:
             try:
-                given = bins_and_range() if is_lazy(bins_and_range) else bins_and_range
+                known = bins_and_range() if is_lazy(bins_and_range) else bins_and_range
                 request = Request(
-                    aggregation_of(terms), _binning(given, *dtypes, settings.max_bins), settings
+                    aggregation_of(terms), _binning(known, *dtypes, settings.max_bins), settings
                 )
             except (TypeError, ValueError) as error:
                 raise Unfusable(str(error)) from None
@@ -93,8 +93,8 @@ def histogram(graph: HighLevelGraph, name: str, tree: Tree, settings: Settings) 
 
 
 def _binning(bins_and_range: Any, dtype: DType, weights: DType | None, max_bins: int) -> Binning:
-    given, limits = bins_and_range
-    bins = checked_bins(to_host(given), max_bins)
+    edges_or_count, limits = bins_and_range
+    bins = checked_bins(to_host(edges_or_count), max_bins)
     limits = checked_range([to_host(end) for end in limits]) if isinstance(bins, int) else None
     binning = Binning((Dimension(bins, limits, dtype),), weights)
     binning.first()  # Bad edges are refused now.

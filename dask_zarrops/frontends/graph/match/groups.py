@@ -47,39 +47,41 @@ _OPTIONS = {"var": {"ddof"}, "std": {"ddof"}, "quantile": {"q", "method"}}
 def match(graph: HighLevelGraph, name: str, settings: Settings) -> Match:
     if name.removeprefix("groupby_").partition("-")[0] not in _KNOWN:
         raise unrecognised()
-    found = FloxGraph.at(graph, name)
-    check_is_floxs_own(found.aggregation)
+    flox_graph = FloxGraph.at(graph, name)
+    check_is_floxs_own(flox_graph.aggregation)
     return Match(
-        found.first.arguments[0].name, partial(_fused, found, settings), takes_device_blocks=False
+        flox_graph.first.arguments[0].name,
+        partial(_fused, flox_graph, settings),
+        takes_device_blocks=False,
     )
 
 
-def _fused(found: FloxGraph, settings: Settings, sources: Sources) -> Fusion:
-    values, kept = sources.trace(found.first.arguments[0].name), found.kept
+def _fused(flox_graph: FloxGraph, settings: Settings, sources: Sources) -> Fusion:
+    values, kept = sources.trace(flox_graph.first.arguments[0].name), flox_graph.kept
     if values.reorderings:
         raise Unfusable("it is grouped after a reshape")
-    view, numbering = values.view, found.numbering(values.chunks)
+    view, numbering = values.view, flox_graph.numbering(values.chunks)
     if not (groups := sum(numbering.sizes)):
         raise Unfusable("it has no groups")
     if numbering.codes is None:
-        by = sources.operands(found.bottom, found.first)[1].view
+        by = sources.operands(flox_graph.bottom, flox_graph.first)[1].view
     else:
         axes = [*[None] * len(kept), *range(numbering.codes.ndim)]
         by = ArrayView.of(Codes(numbering.codes)).spread(axes, view.shape)
     if by.dtype.kind != "i":
         raise unfamiliar()
-    dtype = np.dtype(found.aggregation.dtype["final"])
+    dtype = np.dtype(flox_graph.aggregation.dtype["final"])
     labelling = Labelling.numbered(groups, settings.max_state_bytes)
-    statistic = _statistic(found, view, dtype, labelling, settings)
+    statistic = _statistic(flox_graph, view, dtype, labelling, settings)
     leading = statistic.quantiles.q.shape if isinstance(statistic, SortedGroups) else ()
     if isinstance(statistic, SortedGroups) and numbering.codes is not None:
         statistic = replace(statistic, most_members=_most_members(numbering.codes, groups))
-    statistic = _with_fills(statistic, found.aggregation, view.dtype, numbering)
+    statistic = _with_fills(statistic, flox_graph.aggregation, view.dtype, numbering)
     request = Request(aggregation_of(Terms((view,), by=by), kept, labelling), statistic, settings)
     chunks = (*values.chunks[: len(kept)], numbering.sizes)
     key_axes = (*[None] * len(leading), *range(len(chunks)))
     finish = Field(leading=len(leading), dtype=dtype)
-    output = Output(found.result.output, request, finish, chunks, key_axes, leading)
+    output = Output(flox_graph.result.output, request, finish, chunks, key_axes, leading)
     return Fusion(output, values.reads)
 
 
@@ -91,15 +93,18 @@ def _most_members(codes: HostArray, groups: int) -> int:
 
 
 def _statistic(
-    found: FloxGraph, view: ArrayView, dtype: DType, labelling: Labelling, settings: Settings
+    flox_graph: FloxGraph, view: ArrayView, dtype: DType, labelling: Labelling, settings: Settings
 ) -> Statistic:
-    aggregation, options = found.aggregation, dict(found.aggregation.finalize_kwargs or {})
+    aggregation, options = (
+        flox_graph.aggregation,
+        dict(flox_graph.aggregation.finalize_kwargs or {}),
+    )
     name, skipna = aggregation.name.removeprefix("nan"), aggregation.name.startswith("nan")
-    given = aggregation.dtype["user"]
+    users_dtype = aggregation.dtype["user"]
     if (
         view.dtype == np.float16
         or dtype.kind not in "biuf"
-        or not (given is None or dtype in (np.float32, np.float64))
+        or not (users_dtype is None or dtype in (np.float32, np.float64))
     ):
         raise Unfusable(f"it accumulates in {dtype}")
     if options.keys() - _OPTIONS.get(name, set()):
@@ -109,14 +114,14 @@ def _statistic(
     if name == "sum":
         return Sum(dtype, skipna)
     if name == "mean":
-        return Mean(dtype, skipna, view.dtype, most_values=prod(view.shape[len(found.kept) :]))
+        return Mean(dtype, skipna, view.dtype, most_values=prod(view.shape[len(flox_graph.kept) :]))
     if name in ("var", "std"):
         return Variance(dtype, skipna, options.get("ddof", 0), 0, name == "std")
     if name in ("any", "all") and view.dtype != bool:
         raise Unfusable(f"its values are {view.dtype}")
     if name in ("min", "max", "any", "all"):
         return Extreme((Greatest if name in ("max", "any") else Least)(view.dtype, skipna))
-    samples = series_of(view, found.kept).samples(skipna)
+    samples = series_of(view, flox_graph.kept).samples(skipna)
     if options.get("method", "linear") != "linear" or np.ndim(options.get("q", 0.5)) > 1:
         raise Unfusable("its method is not linear, or its q has several axes")
     if samples is None or samples.nbytes(1) > settings.task_bytes:
@@ -157,7 +162,7 @@ def _with_fills(
 
 @dataclass(frozen=True)
 class _Filled(Statistic):
-    """A group with fewer than ``min_count`` values that are not NaN gets the fill value."""
+    """A statistic that is ``fill`` for each group with fewer than ``min_count`` values besides NaN."""
 
     inner: Statistic
     min_count: int
@@ -168,8 +173,8 @@ class _Filled(Statistic):
         return self.inner.label
 
     def first(self) -> Reducers:
-        own = self.inner.first()
-        return own if isinstance(self.inner, Count) else (*own, Counter(skipna=True))
+        reducers = self.inner.first()
+        return reducers if isinstance(self.inner, Count) else (*reducers, Counter(skipna=True))
 
     def result(self, progress: Progress) -> Result:
         values = self.inner.result(progress).fields[VALUES]

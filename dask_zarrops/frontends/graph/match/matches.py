@@ -35,6 +35,8 @@ class Fusion(NamedTuple):
 
 @dataclass(frozen=True)
 class Match:
+    """A reduction that a quick look has recognised."""
+
     source: str
     """The layer that is reduced."""
     fuse: Callable[[Sources], Fusion]
@@ -45,6 +47,7 @@ class Match:
 def aggregation_of(
     terms: Terms[ArrayView], kept: tuple[int, ...] = (), labelling: Labelling | None = None
 ) -> Aggregation:
+    """Return the aggregation for a statistic that can take its values in the order they are stored."""
     return in_given_order(terms, kept, labelling).as_stored()
 
 
@@ -53,7 +56,7 @@ def in_given_order(
 ) -> Aggregation:
     """Return the aggregation for a statistic that must know where each value is."""
     aggregation = Aggregation(terms, Grouping(kept, labelling))
-    for dtype in {view.dtype for view in terms} | {given.dtype for given in aggregation.inputs}:
+    for dtype in {view.dtype for view in terms} | {read.dtype for read in aggregation.inputs}:
         _check_real(dtype)
     return aggregation
 

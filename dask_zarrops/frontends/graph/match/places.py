@@ -51,7 +51,7 @@ _SEARCHES = {
 
 
 def is_search(name: str) -> bool:
-    """Whether the layer's name suggests one. The tasks are checked later."""
+    """Whether the layer's name suggests ``argmin`` or ``argmax``. The tasks are checked later."""
     return name.startswith(("arg_agg-aggregate-", "nanarg_agg-aggregate-"))
 
 
@@ -135,7 +135,7 @@ def _without_guard(
 
 
 def _check_offsets(layer: Any, tree: Tree, chunks: Chunks) -> None:
-    """Each task must search its own block, and be told where that lies."""
+    """Raise unless each task searches its own block, and is told where that lies."""
     function, shape = call_of(next(iter(layer.values())))[0], tuple(map(sum, chunks))
     corners = product(*([0, *accumulate(sizes[:-1])] for sizes in chunks))
     for index, corner in zip(product(*(range(len(sizes)) for sizes in chunks)), corners):

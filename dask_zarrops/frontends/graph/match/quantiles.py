@@ -113,7 +113,7 @@ def _fused(
 
 
 def series_of(view: ArrayView, kept: tuple[int, ...]) -> Series:
-    """The series along the other axes. Stock holds a whole one too, so any that fits is sorted."""
+    """Describe the series along the reduced axes. Stock holds a whole one, so we sort any that fits."""
     cells = prod(view.shape[axis] for axis in kept)
     return Series(
         view.dtype, view.has_few_values, prod(view.shape) // cells, cells, sys.maxsize, False

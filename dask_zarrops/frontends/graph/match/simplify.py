@@ -16,13 +16,13 @@ _NOT = (operator.invert, np.invert, np.logical_not)
 
 
 def without_zeroed_nans(view: ArrayView) -> ArrayView | None:
-    """``x``, if the view is ``x`` with zero for NaN, as xarray's sums and ``fillna(0)`` make it."""
-    found = inside(view, lambda expression: before_filling(expression, 0))
-    return found if found and found.dtype == view.dtype and view.dtype.kind == "f" else None
+    """Return ``x``, if the view is ``x`` with zero for NaN, as in xarray's sums and ``fillna(0)``."""
+    values = inside(view, lambda expression: before_filling(expression, 0))
+    return values if values and values.dtype == view.dtype and view.dtype.kind == "f" else None
 
 
 def before_filling(expression: Expr, fill: object) -> Expr | None:
-    """``x``, if the expression is ``x`` with that value for NaN."""
+    """Return ``x``, if the expression is ``x`` with ``fill`` for NaN."""
     if not (arguments := arguments_of(expression, np.where)):
         return None
     test, filler, values = arguments
@@ -34,13 +34,13 @@ def before_filling(expression: Expr, fill: object) -> Expr | None:
 
 
 def tested_for_nan(view: ArrayView) -> ArrayView | None:
-    """``x``, if the view is ``~isnan(x)``, whose sum is how xarray counts."""
-    found = inside(view, before_testing)
-    return found if found and found.dtype.kind == "f" else None
+    """Return ``x``, if the view is ``~isnan(x)``, whose sum is how xarray counts."""
+    values = inside(view, before_testing)
+    return values if values and values.dtype.kind == "f" else None
 
 
 def before_testing(expression: Expr) -> Expr | None:
-    """``x``, if the expression is ``~isnan(x)``."""
+    """Return ``x``, if the expression is ``~isnan(x)``."""
     negated = arguments_of(expression, *_NOT)
     return next(iter(arguments_of(negated[0], np.isnan)), None) if negated else None
 
@@ -50,12 +50,12 @@ def is_nan(expression: Expr) -> bool:
 
 
 def with_where(terms: Terms[ArrayView]) -> Terms[ArrayView]:
-    """For a reduction that skips NaN: ``where(condition, x, nan)`` as ``x`` under that condition."""
+    """Turn ``where(condition, x, nan)`` into ``x`` under a condition, for a reduction that skips NaN."""
 
     def argument(number: int) -> Callable[[Expr], Expr | None]:
         def inner(expression: Expr) -> Expr | None:
-            own = arguments_of(expression, np.where)
-            return own[number] if own and is_nan(own[2]) else None
+            arguments = arguments_of(expression, np.where)
+            return arguments[number] if arguments and is_nan(arguments[2]) else None
 
         return inner
 
@@ -67,23 +67,23 @@ def with_where(terms: Terms[ArrayView]) -> Terms[ArrayView]:
 
 
 def without_widening(view: ArrayView) -> ArrayView:
-    """For a sum of integers, as in ``count_nonzero``: the values before a cast that changes none."""
-    found = inside(
+    """Return integers as they were before a cast that changes none, as in ``count_nonzero``."""
+    values = inside(
         view, lambda expression: next(iter(arguments_of(expression, chunk.astype)), None)
     )
-    is_safe = found and view.dtype.kind in "iu" and np.can_cast(found.dtype, view.dtype)
-    return found if found and is_safe else view
+    is_safe = values and view.dtype.kind in "iu" and np.can_cast(values.dtype, view.dtype)
+    return values if values and is_safe else view
 
 
 def arguments_of(expression: Expr, *functions: object) -> tuple[Expr, ...]:
-    """Its arguments if it is a call of one of these functions, and otherwise none."""
+    """Return an expression's arguments if it calls one of these functions, and otherwise none."""
     if isinstance(expression, Call) and expression.operation.function in functions:
         return expression.arguments
     return ()
 
 
 def inside(view: ArrayView, inner: Callable[[Expr], Expr | None]) -> ArrayView | None:
-    """A part of each segment's expression, if all have one, and of one dtype."""
+    """Return the view of what ``inner`` picks from each segment, if all have a part of one dtype."""
     segments = []
     for segment in view.segments:
         if (expression := inner(segment.expression)) is None or isinstance(expression, Constant):
@@ -95,4 +95,4 @@ def inside(view: ArrayView, inner: Callable[[Expr], Expr | None]) -> ArrayView |
 
 def dtype_of(expression: Expr) -> DType:
     with np.errstate(all="ignore"):
-        return Evaluator(lambda given: np.empty(0, native(given.dtype)), 1).array(expression).dtype
+        return Evaluator(lambda read: np.empty(0, native(read.dtype)), 1).array(expression).dtype

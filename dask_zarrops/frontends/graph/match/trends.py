@@ -39,7 +39,7 @@ _MAX_DEGREE = 5
 
 
 def is_fit(name: str) -> bool:
-    """Whether the layer's name suggests one. The tasks are checked later."""
+    """Whether the layer's name suggests ``polyfit``. The tasks are checked later."""
     return name.startswith("_nanpolyfit_1d-along-axis-")
 
 
@@ -74,7 +74,7 @@ def _known(graph: HighLevelGraph, argument: Any) -> Any:
 
 
 def _only_joins(task: Any) -> bool:
-    """Whether it holds a block or joins some. Dask makes one task of both if there is one block."""
+    """Whether a task holds a block or joins some. For one block, Dask makes one task of both."""
     function, arguments = call_of(task)
     if function is _execute_subgraph:
         return all(map(_only_joins, arguments[0].values()))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dask.highlevelgraph import HighLevelGraph, Layer
 
-from dask_zarrops.frontends.graph.tasks import Found, Unfusable, ancestors, outcome_of
+from dask_zarrops.frontends.graph.tasks import Finding, Unfusable, ancestors, outcome_of
 
 
 class Change(Enum):
@@ -15,7 +15,7 @@ class Change(Enum):
 
 
 class Note(NamedTuple):
-    """For ``explain``."""
+    """What a rule did to a layer, or why it did nothing, for ``explain`` to show."""
 
     change: Change
     text: str
@@ -44,10 +44,11 @@ class Draft:
     def note(self, name: str, change: Change, text: str) -> None:
         self.notes[name].append(Note(change, text))
 
-    def attempt(self, name: str, step: str, rule: Callable[[], Found]) -> Found | None:
-        if not isinstance(found := outcome_of(rule), Unfusable):
-            return found
-        self.note(name, Change.DECLINED, f"{step}: {found}")
+    def attempt(self, name: str, step: str, rule: Callable[[], Finding]) -> Finding | None:
+        """Return a rule's result. If it declines, note why and return None."""
+        if not isinstance(outcome := outcome_of(rule), Unfusable):
+            return outcome
+        self.note(name, Change.DECLINED, f"{step}: {outcome}")
         return None
 
     def live(self) -> set[str]:

@@ -26,8 +26,8 @@ class Fallback:
         cls, graph: HighLevelGraph, needs: Mapping[str, set[str]], name: str, settings: Settings
     ) -> "Fallback":
         names = sorted(ancestors(needs, [name]))
-        own = HighLevelGraph({n: graph.layers[n] for n in names}, {n: needs[n] for n in names})
-        return cls(own, replace(settings, calls_functions=False))
+        upstream = HighLevelGraph({n: graph.layers[n] for n in names}, {n: needs[n] for n in names})
+        return cls(upstream, replace(settings, calls_functions=False))
 
     def __call__(self, keys: Sequence[Any]) -> Sequence[object]:
         from dask_zarrops.frontends.graph.hook import optimized

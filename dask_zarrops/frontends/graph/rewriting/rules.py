@@ -28,7 +28,7 @@ class Rewrite(NamedTuple):
 
 
 def worth_a_look(graph: HighLevelGraph) -> bool:
-    """One quick pass, which is all that a graph without Zarr pays for."""
+    """Whether any rule might apply. This quick pass is all that a graph without Zarr pays for."""
     layers = graph.layers.values()
     return (
         any(reads_stored(graph, layer) for layer in layers)
@@ -41,7 +41,10 @@ def worth_a_look(graph: HighLevelGraph) -> bool:
 def rewritten(
     graph: HighLevelGraph, keys: object, settings: Settings, explains: bool = False
 ) -> Rewrite:
-    """Reads follow scans and stores, which decide what blocks are still needed, and by what."""
+    """Apply every rule to a copy of the graph.
+
+    Reads come after scans and stores, which decide what blocks are still needed, and by what.
+    """
     decisions = decide(graph, keys, settings, explains)
     draft = Draft(graph, decisions.dependencies, decisions.outputs)
     scans = splice_scans(draft, decisions)

@@ -22,7 +22,9 @@ def splice_scans(draft: Draft, decisions: Decisions) -> list[SharedScan]:
     scans = decisions.scans_of(outputs)
     wholes = Wholes(graph, decisions)
     for shared in scans:
-        if len(shared.requests) > 1 or any(own.name in decisions.fusions for own in shared.outputs):
+        if len(shared.requests) > 1 or any(
+            output.name in decisions.fusions for output in shared.outputs
+        ):
             scan = ScanGraph(shared.requests, shared.scan)
             for output in shared.outputs:
                 if output.request.functions:

@@ -49,18 +49,21 @@ class Wholes:
         plain = {
             name: needs for name, needs in self._needs.items() if self._takes_every_block(name)
         }
-        self._wanted = ancestors(plain, decisions.outputs)
+        self._wholly_used = ancestors(plain, decisions.outputs)
         self._wholes: dict[str, _Whole | None] = {}
         self.layers: dict[str, Layer] = {}
         self.dependencies: dict[str, set[str]] = {}
 
     def suits(self, output: Output) -> bool:
-        """Each block will wait for every tile, so all must be wanted."""
+        """Whether a result is small, has several blocks, and is used whole.
+
+        Each block will wait for every tile, so to use only some would cost more than before.
+        """
         is_small = (
             8 * prod(output.request.aggregation.result_shape) <= output.request.settings.batch_bytes
         )
         is_cut = len(self._graph.layers[output.name]) > 1 and not output.raveled
-        return is_small and is_cut and output.name in self._wanted
+        return is_small and is_cut and output.name in self._wholly_used
 
     def add(self, scan: ScanGraph, output: Output) -> None:
         assert output.chunks is not None
@@ -74,8 +77,8 @@ class Wholes:
         self._slice(output.name, _Whole(key, chunks))
 
     def extend(self) -> None:
-        """Through the elementwise steps that follow, and into ``compute``'s own last task."""
-        for name in sorted(self._wanted & self._graph.layers.keys(), key=str):
+        """Do the elementwise steps that follow on the whole arrays too, and ``compute``'s last task."""
+        for name in sorted(self._wholly_used & self._graph.layers.keys(), key=str):
             if is_finalize(name) and len(layer := self._graph.layers[name]) == 1:
                 self._finalize(name, layer)
             else:
@@ -95,10 +98,10 @@ class Wholes:
         except Unfusable:
             return None
         operands = [argument for argument in call.arguments if isinstance(argument, Operand)]
-        found = [self._whole_of(operand.name, depth + 1) for operand in operands]
-        wholes = {operand: whole for operand, whole in zip(operands, found) if whole}
+        inputs = [self._whole_of(operand.name, depth + 1) for operand in operands]
+        wholes = {operand: whole for operand, whole in zip(operands, inputs) if whole}
         in_place = all(operand.indices == layer.output_indices for operand in operands)
-        if not (all(found) and in_place and len({whole.chunks for whole in wholes.values()}) == 1):
+        if not (all(inputs) and in_place and len({whole.chunks for whole in wholes.values()}) == 1):
             return None
         key = f"zarr-whole-{tokenize(name, [whole.key for whole in wholes.values()])}"
         arguments = (

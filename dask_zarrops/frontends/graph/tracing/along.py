@@ -51,7 +51,7 @@ class _Windows(NamedTuple):
 
 
 def rolling(tracer: "Tracer", name: str) -> Lineage:
-    """A reduction of ``sliding_window_view`` along the windows."""
+    """Trace a reduction of ``sliding_window_view`` along the windows."""
     tree = tree_at(tracer.graph, name)
     check_options(tree)
     values, axis, length = _windows_at(tracer, tree.source)
@@ -75,15 +75,15 @@ def rolling(tracer: "Tracer", name: str) -> Lineage:
 
 
 def _windows_at(tracer: "Tracer", name: str) -> _Windows:
-    if not isinstance(found := _stepped_windows(tracer, name, {}), _Windows):
+    if not isinstance(traced := _stepped_windows(tracer, name, {}), _Windows):
         raise unknown(name)
-    return found
+    return traced
 
 
 def _stepped_windows(
     tracer: "Tracer", name: str, known: dict[str, _Windows | Constant]
 ) -> _Windows | Constant:
-    """An elementwise step on windows is the same step on their values."""
+    """Trace a layer of windows. An elementwise step on them is the same step on their values."""
     layer = plain_layer(tracer.graph, name)
     call = blockwise_call(layer, adds_axes=True)
     if call.function is sliding_window_view:
@@ -96,12 +96,12 @@ def _stepped_windows(
         if isinstance(argument, Operand) and argument.name not in known:
             known[argument.name] = _stepped_windows(tracer, argument.name, known)
     operands = [known[a.name] if isinstance(a, Operand) else Constant(a) for a in call.arguments]
-    each = [operand for operand in operands if isinstance(operand, _Windows)]
-    if len({(found.values.chunks, found.axis, found.length) for found in each}) != 1:
+    windowed = [operand for operand in operands if isinstance(operand, _Windows)]
+    if len({(operand.values.chunks, operand.axis, operand.length) for operand in windowed}) != 1:
         raise unknown(name)
     view = applied(operation, *(a.values.view if isinstance(a, _Windows) else a for a in operands))
-    reads = reads_of([found.values for found in each])
-    return each[0]._replace(values=replace(each[0].values, view=view, reads=reads))
+    reads = reads_of([operand.values for operand in windowed])
+    return windowed[0]._replace(values=replace(windowed[0].values, view=view, reads=reads))
 
 
 def _sliding(tracer: "Tracer", layer: Blockwise, call: Invocation) -> _Windows:
@@ -166,28 +166,29 @@ def _has_rims_behind(
 
 
 def accumulated(tracer: "Tracer", name: str) -> Lineage:
-    found = totals.accumulation_in(tracer.graph, name)
-    source = tracer.in_place(found.source)
-    view, axis = source.view, found.axis
+    """Trace a running sum or product, or xarray's ``ffill`` without a limit."""
+    accumulation = totals.accumulation_in(tracer.graph, name)
+    source = tracer.in_place(accumulation.source)
+    view, axis = source.view, accumulation.axis
     if not source.reads:
         raise Unfusable(source.reason)
-    dtype = totals.checked_dtype(tracer.graph, name, found, source.chunks, view.dtype)
+    dtype = totals.checked_dtype(tracer.graph, name, accumulation, source.chunks, view.dtype)
     if not all(source.chunks[axis]):  # Stock's total is lost in an empty block.
         raise unknown(name)
-    if found.function == totals.PUSH:
+    if accumulation.function == totals.PUSH:
         return replace(source, view=_filled(tracer, view, axis, view.shape[axis] - 1))
     is_exact = dtype.kind in "iu" and view.dtype.kind in "biu"
     if not (is_exact or dtype in (np.float32, np.float64)) or view.dtype.kind not in "biuf":
-        raise Unfusable(f"its {found.function} of {view.dtype} accumulates in {dtype}")
+        raise Unfusable(f"its {accumulation.function} of {view.dtype} accumulates in {dtype}")
     node = Running(
         view,
         axis,
         partition_along(view, axis, tracer.settings),
-        is_product=found.function.endswith("prod"),
-        skipna=found.function.startswith("nan"),
+        is_product=accumulation.function.endswith("prod"),
+        skipna=accumulation.function.startswith("nan"),
         total_dtype=dtype,
         restarts=tuple(np.cumsum(source.chunks[axis][:-1]).tolist()),
-        is_sequential=found.method == "sequential",
+        is_sequential=accumulation.method == "sequential",
     )
     return replace(source, view=ArrayView.of(node))
 

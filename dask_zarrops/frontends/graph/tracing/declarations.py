@@ -48,12 +48,12 @@ _MOVERS_OF_DASK = {
     },
     "dask.array._shuffle": {"_getitem", "concatenate_arrays"},
 }
-"""By name, since they differ between releases."""
+"""Dask's functions that only move values. They are listed by name, since releases differ."""
 _MAKERS = {
     "dask.array.chunk": {"arange", "linspace"},
     "dask.array.random": {"_apply_random", "_apply_random_func"},
 }
-"""Dask itself works out what their layers declare."""
+"""The functions that make values, for whose layers Dask itself works out what is declared."""
 _CHECKS = {
     module: {"_weight_check"} for module in ("xarray.computation.weighted", "xarray.core.weighted")
 }
@@ -66,7 +66,7 @@ class Declarations:
     def __init__(
         self, graph: HighLevelGraph, is_traced: Callable[[str], bool] | None = None
     ) -> None:
-        """``is_traced`` says of a layer that it has been followed back, and found as it declares."""
+        """``is_traced`` says whether a tracer has already shown a layer to be as it declares."""
         self._graph, self._is_traced = graph, is_traced
         self._inputs: dict[str, Iterable[str] | Unfusable] = {}
 
@@ -99,7 +99,9 @@ class Declarations:
         elif type(layer) is Blockwise:
             call = blockwise_call(layer, adds_axes=True)
             dtype = self._dtype_from(layer, call)
-            inputs = [own.name for own in _operands(call) if own.name not in layer.io_deps]
+            inputs = [
+                operand.name for operand in _operands(call) if operand.name not in layer.io_deps
+            ]
         else:
             _require(type(layer) is MaterializedLayer)
             self._check_tasks(name, layer)
@@ -145,10 +147,10 @@ class Declarations:
             elementwise.check_alignment(layer, call)
             self._check_chunks(layer, operands)
         samples = (
-            np.ones((1,) * len(own.indices), self._declared_dtype(own.name))
-            if type(own) is Operand
-            else own
-            for own in call.arguments
+            np.ones((1,) * len(argument.indices), self._declared_dtype(argument.name))
+            if type(argument) is Operand
+            else argument
+            for argument in call.arguments
         )
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
             return call.function(*samples, **call.keywords).dtype
@@ -170,7 +172,7 @@ class Declarations:
         return block_dtype(sampled, self._declared_dtype(values.name), tuple(map(sum, chunks)))
 
     def _check_chunks(self, layer: Blockwise, operands: list[Operand]) -> None:
-        """An elementwise step has the chunks of its operands, whatever ``chunks=`` claimed."""
+        """Raise unless an elementwise step declares its operands' chunks. ``chunks=`` can claim any."""
         possible: dict[object, list[str]] = {index: [] for index in layer.output_indices}
         for operand in operands:
             for index, sizes in zip(operand.indices, self._declared(operand.name)["chunks"]):
@@ -193,7 +195,7 @@ class Declarations:
                 _require(_is_plain(block) and block.dtype == declared["dtype"])
                 _require(block.shape == shapes[key])
         if movers := [function for function in functions.values() if not _is_in(_MAKERS, function)]:
-            _require(all(own in _MOVERS or _is_in(_MOVERS_OF_DASK, own) for own in movers))
+            _require(all(mover in _MOVERS or _is_in(_MOVERS_OF_DASK, mover) for mover in movers))
             dtypes = set(map(self._declared_dtype, self._graph.dependencies[name]))
             _require(dtypes == {np.dtype(declared["dtype"])})
 
@@ -228,7 +230,7 @@ def _dtype_of_slices(holder: Any) -> DType:
 
 
 def _hands_on(call: Invocation) -> bool:
-    """Whether it gives back its block, or a copy on the host or on a GPU."""
+    """Whether a call returns its block unchanged, or a copy of it on the host or on a GPU."""
     to_device = getattr(sys.modules.get("cupy"), "asarray", None)
     copies = (to_device, to_cupy_dispatch, np.copy)
     is_known = call.function in copies or _is_in(_CHECKS, call.function)

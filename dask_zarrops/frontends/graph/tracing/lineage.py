@@ -35,7 +35,7 @@ class Lineage:
 
 
 def spread(lineage: Lineage, order: list[int | None], chunks: Chunks) -> Lineage:
-    """Return it broadcast. Its reads then no longer count, since they are small beside the others."""
+    """Return a lineage broadcast to these chunks. If it grows, its reads are too small to count."""
     view = lineage.view.spread(order, tuple(map(sum, chunks)))
     if prod(view.shape) == prod(lineage.view.shape):
         return replace(lineage, view=view, chunks=chunks)

@@ -31,9 +31,9 @@ def array_arguments(layer: Blockwise) -> list[tuple[str, tuple[object, ...]]]:
 def node_for(
     layer: Blockwise, sources: Sequence[tuple[Lineage, BlockGrid]], settings: Settings
 ) -> MapBlocks:
-    """``sources`` say where the blocks of its ``array_arguments`` are."""
+    """Return a layer's function as a node. ``sources`` has an entry for each of ``array_arguments``."""
     declared: Any = layer.collection_annotations or {}
-    taken, order = array_arguments(layer), tuple(layer.output_indices)
+    arrays, order = array_arguments(layer), tuple(layer.output_indices)
     if declared.get("chunk_type") != "numpy.ndarray" or not order:
         raise unknown(layer.output)
     chunks, dtype = declared["chunks"], np.dtype(declared["dtype"])
@@ -44,14 +44,12 @@ def node_for(
         raise unknown(layer.output)
 
     arguments = []
-    for (name, indices), (lineage, blocks) in zip(taken, sources):
+    for (name, indices), (lineage, blocks) in zip(arrays, sources):
         counts = blocks.counts
         is_as_stock = counts == tuple(layer.numblocks[name]) and all(map(all, blocks.chunks))
         is_native = all(array.layout.declared_dtype.isnative for array in lineage.view.stored)
         # After a transposition stock's blocks lie otherwise in memory, which a function can tell.
-        orders = (
-            [axis for axis in given.axes if axis is not None] for given in lineage.view.inputs
-        )
+        orders = ([axis for axis in read.axes if axis is not None] for read in lineage.view.inputs)
         is_in_order = all(axes == sorted(axes) for axes in orders)
         if not (is_as_stock and is_native and is_in_order) or len(set(indices)) < len(indices):
             raise unknown(layer.output)
@@ -60,7 +58,7 @@ def node_for(
         )
         arguments.append(Argument(lineage.view, blocks, tuple(follows)))
 
-    call = _BlockTask(layer, tuple(name for name, _ in taken), tuple(arguments))
+    call = _BlockTask(layer, tuple(name for name, _ in arrays), tuple(arguments))
     if any(key[0] not in call.names for key in call.task_at((0,) * len(order)).dependencies):
         raise unknown(layer.output)
     result, name = Partition.of_blocks(chunks), layer.output

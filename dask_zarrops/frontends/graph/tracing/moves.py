@@ -42,7 +42,7 @@ def transposed(tracer: "Tracer", layer: Blockwise, call: Invocation) -> Lineage:
 
 
 def shuffled(tracer: "Tracer", layer: Any) -> Lineage:
-    """A P2P rechunk."""
+    """Trace a P2P rechunk."""
     source = tracer.operand(layer.name_input)
     if layer.chunks_input != source.chunks or not layer.keepmap.all():
         raise unknown(layer.name)
@@ -59,6 +59,7 @@ def reshaped(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
 
 
 def as_series(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
+    """Trace the reshape that flattens all but the first axis of each block, as ``polyfit`` does."""
     source = tracer.in_place(reshapes.first_input(layer))
     chunks = reshapes.series_chunks(name, layer, source.chunks)
     return replace(source, chunks=chunks, reorderings=((AS_SERIES, *source.chunks),))
@@ -90,30 +91,30 @@ def broadcast(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
 
 
 def regrouped(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
-    """Slicing, rechunking, stacking or concatenating."""
+    """Trace slicing, rechunking, stacking or concatenating."""
     if (renamed := reshapes.renamed_input(name, layer)) is not None:
         source = tracer.operand(renamed)
         if source.block_counts == (len(layer),):
             return source
-    taken, axis, chunks = regrouping(name, layer, lambda other: tracer.sized(other).chunks)
-    sources = [tracer.operand(own.name) for own in taken]
+    parts, axis, chunks = regrouping(name, layer, lambda other: tracer.sized(other).chunks)
+    sources = [tracer.operand(part.name) for part in parts]
     if any(source.reorderings for source in sources):
         everything = whole(tuple(map(sum, sources[0].chunks)))
-        if len(taken) > 1 or taken[0].picks != everything:
+        if len(parts) > 1 or parts[0].picks != everything:
             raise Unfusable("it is sliced or joined after a reshape")
         return replace(sources[0], chunks=chunks)
-    views = [source.view.indexed(own.picks) for source, own in zip(sources, taken)]
+    views = [source.view.indexed(part.picks) for source, part in zip(sources, parts)]
     view = concatenated(views, axis) if len(views) > 1 else views[0]
     if not view.segments:
         raise Unfusable("the selection is empty")
-    if len({own.dtype for own in views}) > 1:
+    if len({piece.dtype for piece in views}) > 1:
         raise Unfusable("it joins arrays of different dtypes")
     read = frozenset().union(*(source.reads for source in sources))
     return Lineage(view, chunks, reads=read, reason=sources[0].reason)
 
 
 def taken(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
-    """Indexing along one axis by a list or a known mask."""
+    """Trace indexing along one axis by a list or a known mask."""
 
     @cache
     def lineage_at(other: str) -> Lineage:

@@ -37,7 +37,7 @@ def blocks_of(tracer: "Tracer", name: str) -> tuple[Lineage, BlockGrid]:
 
 
 def drops_boundary(tracer: "Tracer", name: str) -> bool:
-    """Whether it may be the slice with which ``overlap`` ends, if it has added blocks at the ends."""
+    """Whether a layer may be the slice with which ``overlap`` drops the blocks that it added at the ends."""
     below = [tracer.graph.layers.get(other) for other in tracer.graph.dependencies.get(name, ())]
     return str(name).startswith("getitem-") and len(below) == 1 and overlaps.is_overlap(below[0])
 
@@ -59,19 +59,24 @@ def _whole_blocks(name: str, layer: Any, blocks: BlockGrid) -> BlockGrid | None:
 
 
 def overlapped(tracer: "Tracer", name: str) -> Lineage:
-    """The blocks of an ``overlap``, side by side with their rims."""
+    """Trace an ``overlap``, as its blocks side by side with their rims."""
     return _side_by_side(*blocks_of(tracer, name))
 
 
 def trimmed(tracer: "Tracer", name: str, source: str, trimming: dict[str, Any]) -> Lineage:
-    """The blocks of ``source`` without their rims. A function's node trims its own, if it has no other use."""
+    """Trace the blocks of ``source`` without their rims.
+
+    If ``source`` runs an unknown function and has no other consumer, that node does the trimming.
+    """
     lineage = tracer.in_place(source)
     blocks = overlaps.trimmed_blocks(trimming, lineage.chunks)
     if blocks.chunks != (tracer.graph.layers[name].collection_annotations or {}).get("chunks"):
         raise unknown(name)
-    own = [node for node in lineage.view.sources(MapBlocks) if node.layer == source]
-    if own and sum(source in needs for needs in tracer.graph.dependencies.values()) == 1:
-        return replace(lineage, view=ArrayView.of(own[0].trimmed(blocks)), chunks=blocks.chunks)
+    functions = [node for node in lineage.view.sources(MapBlocks) if node.layer == source]
+    if functions and sum(source in needs for needs in tracer.graph.dependencies.values()) == 1:
+        return replace(
+            lineage, view=ArrayView.of(functions[0].trimmed(blocks)), chunks=blocks.chunks
+        )
     return _side_by_side(lineage, blocks)
 
 

@@ -74,7 +74,7 @@ def blockwise(tracer: "Tracer", layer: Blockwise, call: Invocation) -> Lineage:
 
 
 def _mapped(tracer: "Tracer", layer: Blockwise, refusal: str) -> Lineage:
-    """A function that we do not know, between a read and a reduction."""
+    """Trace a function that we do not know as a node, or raise ``refusal`` if it has to stay a task."""
     if not tracer.may_call:
         raise Unfusable(refusal)
     arguments = [rims.blocks_of(tracer, name) for name, _ in mapping.array_arguments(layer)]
@@ -110,7 +110,7 @@ def ends_isin(tracer: "Tracer", name: str) -> bool:
 
 
 def isin(tracer: "Tracer", name: str) -> Lineage:
-    """Dask compares with each block of the test elements, and reduces over those."""
+    """Trace ``isin``, for which Dask compares with each block of test elements and reduces over those."""
     tree = tree_at(tracer.graph, name)
     layer = plain_layer(tracer.graph, tree.source)
     call = blockwise_call(layer)
@@ -120,19 +120,23 @@ def isin(tracer: "Tracer", name: str) -> Lineage:
         raise Unfusable("isin is given assume_unique")
     values, tests = call.arguments
     blocks = [getattr(b, "value", b) for b in plain_layer(tracer.graph, tests.name).values()]
-    own = tuple(range(len(values.indices), len(layer.output_indices)))
-    if tree.axes != own or tree.keepdims or values.indices + tests.indices != layer.output_indices:
+    test_axes = tuple(range(len(values.indices), len(layer.output_indices)))
+    if (
+        tree.axes != test_axes
+        or tree.keepdims
+        or values.indices + tests.indices != layer.output_indices
+    ):
         raise unknown(name)
     if len(blocks) != 1 or type(blocks[0]) is not np.ndarray or blocks[0].dtype.kind not in "biuf":
         raise Unfusable("isin is given more than a small array of numbers")
     source = tracer.operand(values.name)
-    tree.check((chunk.any,), source.block_counts + (1,) * len(own))
-    operation = Operation(elementwise.isin, "isin", {"wanted": blocks[0]})
+    tree.check((chunk.any,), source.block_counts + (1,) * len(test_axes))
+    operation = Operation(elementwise.isin, "isin", {"candidates": blocks[0]})
     return _result_of([source], applied(operation, source.view), "isin")
 
 
 def reduced(tracer: "Tracer", name: str) -> Lineage:
-    """A reduction that can run inside the task that uses it."""
+    """Trace a reduction as a node, if it can run inside the task that uses its result."""
     if tracer.for_blocks:
         raise unknown(name)
     try:
@@ -162,14 +166,14 @@ def _masked(tracer: "Tracer", layer: Blockwise, call: Invocation) -> Lineage:
 
 
 def coarsened(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
-    found = coarsening_in(name, layer)
-    source = tracer.sized(found.source)
-    statistic = found.reduction.statistic_for(source.view.dtype, prod(found.factors))
-    pairs = list(zip(source.chunks, found.factors, strict=True))
+    coarsening = coarsening_in(name, layer)
+    source = tracer.sized(coarsening.source)
+    statistic = coarsening.reduction.statistic_for(source.view.dtype, prod(coarsening.factors))
+    pairs = list(zip(source.chunks, coarsening.factors, strict=True))
     is_regular = all(
         all(sizes) and sum(sizes) >= factor and not any(n % factor for n in checked)
         for sizes, factor in pairs
-        for checked in [sizes[:-1] if found.trims else sizes]
+        for checked in [sizes[:-1] if coarsening.trims else sizes]
     )
     is_whole = len(layer) == prod(source.block_counts) and not source.reorderings
     if not (is_regular and is_whole and statistic):
@@ -177,7 +181,7 @@ def coarsened(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
     chunks = tuple(tuple(n // factor for n in sizes if n >= factor) for sizes, factor in pairs)
     if not source.reads:
         raise Unfusable(source.reason)
-    grouping = Grouping.in_windows(found.factors)
+    grouping = Grouping.in_windows(coarsening.factors)
     node = Reduce(Terms((source.view,)), grouping, statistic, Partition.of_blocks(chunks))
     return replace(source, view=ArrayView.of(node), chunks=chunks)
 
@@ -188,5 +192,5 @@ def _result_of(operands: list[Lineage], view: ArrayView, name: str) -> Lineage:
     if view.dtype.kind not in "biufc" or not view.dtype.isnative:
         raise Unfusable(f"{name} gives {view.dtype} values")
     return replace(
-        operands[0], view=view, reads=frozenset().union(*(own.reads for own in operands))
+        operands[0], view=view, reads=frozenset().union(*(operand.reads for operand in operands))
     )

@@ -60,7 +60,7 @@ class Tracer:
         reads_tables: bool = False,
         staged: frozenset[str] = frozenset(),
     ) -> None:
-        """A view ``for_blocks`` is read block by block, so no reduction runs inside it.
+        """With ``for_blocks`` the views will be read block by block, so no reduction runs inside them.
 
         ``may_call`` says whether a layer's function, which we do not know, may run inside a task.
         With ``reads_tables``, even a stored array that is looked up many times is read by our tasks.
@@ -69,26 +69,26 @@ class Tracer:
         self.graph, self.settings, self.for_blocks = graph, settings, for_blocks
         self.may_call, self._reads_tables = may_call, reads_tables
         self.staged, self._has_left_a_table = staged, False
-        self._known: dict[str, Lineage | Unfusable] = {}
+        self._lineages: dict[str, Lineage | Unfusable] = {}
         self._fusions: dict[str, Fusion | Unfusable] = {}
-        self._declarations = Declarations(graph, partial(_is_as_declared, graph, self._known))
+        self._declarations = Declarations(graph, partial(_is_as_declared, graph, self._lineages))
 
     def trace(self, name: str) -> Lineage:
-        """Raises Unfusable unless the layer is made from a stored array."""
+        """Return a layer's lineage, or raise Unfusable unless it is made from a stored array."""
         try:
             lineage = self._traced(name)
             if not lineage.reads:
                 raise Unfusable(lineage.reason)
         except Unfusable:
             if self._has_left_a_table and not self.for_blocks:
-                return self._of_tables.trace(name)  # The table may be all that there is to read.
+                return self._table_reader.trace(name)  # The table may be all that there is to read.
             raise
-        for given in lineage.view.inputs:
-            is_whole = not given.has_picks and prod(given.source.shape) >= prod(lineage.view.shape)
-            size = prod(given.source.shape) * given.dtype.itemsize
-            if isinstance(given.source, Computed) and is_whole and size > self.settings.task_bytes:
+        for read in lineage.view.inputs:
+            is_whole = not read.has_picks and prod(read.source.shape) >= prod(lineage.view.shape)
+            size = prod(read.source.shape) * read.dtype.itemsize
+            if isinstance(read.source, Computed) and is_whole and size > self.settings.task_bytes:
                 raise Unfusable(
-                    f"{user_word(given.source.token)} is as large as the array itself, and at "
+                    f"{user_word(read.source.token)} is as large as the array itself, and at "
                     f"{format_bytes(size)} it is over zarrops.task-memory"
                 )
         return lineage
@@ -106,25 +106,29 @@ class Tracer:
 
     def nodes_behind(self, name: str) -> set[str]:
         """Return the tokens of the nodes that a layer has been found to be made of, if it was traced."""
-        lineage = self._known.get(name)
+        lineage = self._lineages.get(name)
         tokens = (
             {node.token for node in lineage.view.nodes} if isinstance(lineage, Lineage) else set()
         )
-        return tokens | self._of_tables.nodes_behind(name) if self._has_left_a_table else tokens
+        return tokens | self._table_reader.nodes_behind(name) if self._has_left_a_table else tokens
 
     def operands(self, layer: Blockwise, call: Invocation) -> list[Lineage]:
-        """The arrays that a layer reads, each with the layer's own axes and chunks."""
+        """Return the arrays that a layer takes, each broadcast to the layer's axes and chunks."""
         operands = [argument for argument in call.arguments if isinstance(argument, Operand)]
         order = tuple(layer.output_indices)
         for operand in operands:
-            own = set(operand.indices)
-            if operand.name in layer.io_deps or len(own) < len(operand.indices) or own - set(order):
+            indices = set(operand.indices)
+            if (
+                operand.name in layer.io_deps
+                or len(indices) < len(operand.indices)
+                or indices - set(order)
+            ):
                 raise unknown(layer.output)
-        found = [self.operand(operand.name) for operand in operands]
-        if any(lineage.reorderings for lineage in found):
-            return self._reordered_operands(operands, found, order)
+        lineages = [self.operand(operand.name) for operand in operands]
+        if any(lineage.reorderings for lineage in lineages):
+            return self._reordered_operands(operands, lineages, order)
         sizes = dict.fromkeys(order, (1,))
-        for operand, lineage in zip(operands, found):
+        for operand, lineage in zip(operands, lineages):
             for index, lengths in zip(operand.indices, lineage.chunks, strict=True):
                 if sizes[index] == (1,):
                     sizes[index] = lengths  # type: ignore[assignment]
@@ -134,26 +138,34 @@ class Tracer:
                     )
         chunks = tuple(sizes.values())
         size = prod(map(sum, chunks))
-        whole_ones = [lineage for lineage in found if prod(lineage.view.shape) == size]
-        for number, (operand, lineage) in enumerate(zip(operands, found)):
-            if not _may_be_broadcast(lineage, size, whole_ones):
-                found[number] = self.computed(operand.name, BROADCAST_NODE)
+        full_sized = [lineage for lineage in lineages if prod(lineage.view.shape) == size]
+        for number, (operand, lineage) in enumerate(zip(operands, lineages)):
+            if not _may_be_broadcast(lineage, size, full_sized):
+                lineages[number] = self.computed(operand.name, BROADCAST_NODE)
         return [
             spread(lineage, [o.indices.index(i) if i in o.indices else None for i in order], chunks)
-            for o, lineage in zip(operands, found)
+            for o, lineage in zip(operands, lineages)
         ]
 
     def side_by_side(self, names: Sequence[str]) -> list[Lineage]:
-        """Arrays whose blocks are taken together, in order."""
-        found = [self.operand(name) for name in names]
-        if not any(lineage.reads for lineage in found):
-            raise Unfusable(found[0].reason)
-        if len({repr((own.chunks, own.reorderings, own.view.shape)) for own in found}) > 1:
+        """Return the lineages of arrays whose blocks are paired in order. They must line up exactly."""
+        lineages = [self.operand(name) for name in names]
+        if not any(lineage.reads for lineage in lineages):
+            raise Unfusable(lineages[0].reason)
+        if (
+            len(
+                {
+                    repr((lineage.chunks, lineage.reorderings, lineage.view.shape))
+                    for lineage in lineages
+                }
+            )
+            > 1
+        ):
             raise Unfusable(_REORDERED_APART)
-        return found
+        return lineages
 
     def as_table(self, name: str, lineage: Lineage) -> Lineage:
-        """Return a layer that is looked up again and again as blocks that Dask reads only once."""
+        """Return a layer that is looked up again and again as an operand, which Dask reads only once."""
         if lineage.reads and not self._reads_tables:
             with suppress(Unfusable):
                 lineage, self._has_left_a_table = self.computed(name, lineage.reason), True
@@ -164,21 +176,21 @@ class Tracer:
         return rolling_layers(self.graph)
 
     @cached_property
-    def _of_tables(self) -> "Tracer":
+    def _table_reader(self) -> "Tracer":
         return Tracer(
             self.graph, self.settings, may_call=self.may_call, reads_tables=True, staged=self.staged
         )
 
     def _traced(self, name: str) -> Lineage:
-        if name not in self._known:
+        if name not in self._lineages:
             try:
-                self._known[name] = self._rule_for(name, plain_layer(self.graph, name))
+                self._lineages[name] = self._rule_for(name, plain_layer(self.graph, name))
             except Unfusable as reason:
-                self._known[name] = Unfusable(*reason.args)
-        found = self._known[name]
-        if isinstance(found, Unfusable):
-            raise Unfusable(*found.args)
-        return found
+                self._lineages[name] = Unfusable(*reason.args)
+        outcome = self._lineages[name]
+        if isinstance(outcome, Unfusable):
+            raise Unfusable(*outcome.args)
+        return outcome
 
     def operand(self, name: str) -> Lineage:
         """Return a layer's lineage, or else its blocks as an operand that Dask computes first.
@@ -197,6 +209,7 @@ class Tracer:
         return lineage if is_spread else self.computed(name, lineage.reason)
 
     def computed(self, name: str, reason: str) -> Lineage:
+        """Return a layer's blocks as a source that Dask computes, or raise ``reason`` if they cannot be."""
         layer = self.graph.layers.get(name)
         described: Any = getattr(layer, "collection_annotations", None) or {}
         if described.get("chunk_type") != "numpy.ndarray" or any(map(isnan, described["shape"])):
@@ -246,16 +259,16 @@ class Tracer:
         return moves.regrouped(self, name, layer)
 
     def _reordered_operands(
-        self, operands: list[Operand], found: list[Lineage], order: tuple[object, ...]
+        self, operands: list[Operand], lineages: list[Lineage], order: tuple[object, ...]
     ) -> list[Lineage]:
-        """After a reshape or a mask, all but the scalars must have been moved in the same way."""
-        first = next(lineage for lineage in found if lineage.reorderings)
+        """Line up operands after a reshape or a mask. All but scalars must have been moved alike."""
+        first = next(lineage for lineage in lineages if lineage.reorderings)
         lined_up = []
-        for operand, lineage in zip(operands, found):
+        for operand, lineage in zip(operands, lineages):
             is_constant = not lineage.view.inputs and len(lineage.view.segments) == 1
             pairs = zip(reversed(lineage.chunks), reversed(first.chunks))
             fits = len(lineage.chunks) <= len(first.chunks) and all(
-                own in ((1,), sizes) for own, sizes in pairs
+                lengths in ((1,), sizes) for lengths, sizes in pairs
             )
             is_scalar = not operand.indices or (is_constant and fits)
             if is_scalar and not lineage.reorderings and lineage.view.segments:
@@ -269,12 +282,14 @@ class Tracer:
         return lined_up
 
     def in_place(self, name: str) -> Lineage:
+        """Return an operand whose elements are where its view has them: not reshaped, and not masked."""
         lineage = self.sized(name)
         if lineage.reorderings:
             raise Unfusable("it is indexed after a reshape")
         return lineage
 
     def sized(self, name: str) -> Lineage:
+        """Return an operand whose blocks have known sizes, which they do not after a mask."""
         lineage = self.operand(name)
         if any(UNKNOWN_SIZE in sizes[:1] for sizes in lineage.chunks):
             raise Unfusable("it is sliced or rechunked after a mask")
@@ -290,17 +305,17 @@ def _is_as_declared(
     return (lineage.chunks, lineage.view.dtype) == (declared["chunks"], declared["dtype"])
 
 
-def _may_be_broadcast(lineage: Lineage, size: int, whole_ones: list[Lineage]) -> bool:
+def _may_be_broadcast(lineage: Lineage, size: int, full_sized: list[Lineage]) -> bool:
     """Whether an operand can be broadcast to a size, without its nodes being computed many times.
 
     That is so for a reduction which is put back beside the array that it reduced.
     """
     times = size // max(1, prod(lineage.view.shape))
-    nodes = [given.source for given in lineage.view.inputs if isinstance(given.source, Node)]
+    nodes = [read.source for read in lineage.view.inputs if isinstance(read.source, Node)]
     if times == 1 or not nodes:
         return True
     is_put_back = all(isinstance(node, Reduce) and node.reduced_size == times for node in nodes)
-    return is_put_back and lineage.reads <= reads_of(whole_ones)
+    return is_put_back and lineage.reads <= reads_of(full_sized)
 
 
 def lineage_of(array: Array, settings: Settings) -> Lineage | None:
