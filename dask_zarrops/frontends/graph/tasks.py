@@ -2,12 +2,14 @@
 
 import logging
 import sys
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from dask._task_spec import Alias, DataNode, GraphNode, NestedContainer, Task, TaskRef
+from dask.array.core import finalize
 from dask.blockwise import Blockwise
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
@@ -16,6 +18,7 @@ from tlz import curry
 from dask_zarrops.errors import LimitError, SourceError
 from dask_zarrops.frontends.graph.vocabulary import user_word
 from dask_zarrops.kernels.blocks import HostArray
+from dask_zarrops.plan.sources import Chunks
 
 logger = logging.getLogger("dask_zarrops")
 
@@ -60,8 +63,12 @@ class Invocation(NamedTuple):
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
 
+    @property
+    def operands(self) -> list[Operand]:
+        return [argument for argument in self.arguments if isinstance(argument, Operand)]
 
-def unwrapped(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Invocation:
+
+def unwrapped(function: Any, /, *arguments: Any, **keywords: Any) -> Invocation:
     """Return a call with the arguments of any ``partial`` or ``curry`` around its function."""
     while type(function) in (partial, curry):
         arguments, keywords = (*function.args, *arguments), {**function.keywords, **keywords}
@@ -87,7 +94,7 @@ def blockwise_call(layer: Layer, adds_axes: bool = False) -> Invocation:
 
     task = layer.task
     keywords = {name: resolved(value) for name, value in task.kwargs.items()}
-    return unwrapped(task.func, tuple(map(resolved, task.args)), keywords)
+    return unwrapped(task.func, *map(resolved, task.args), **keywords)
 
 
 def has_new_axes(layer: Blockwise) -> bool:
@@ -127,17 +134,42 @@ def call_of(node: Any) -> tuple[Any, tuple[Any, ...]]:
     return None, ()
 
 
+def first_call(layer: Mapping[Any, Any]) -> tuple[Any, tuple[Any, ...]]:
+    """Return the function and the arguments of a materialised layer's first task."""
+    return call_of(next(iter(layer.values()), None))
+
+
+def held(node: Any) -> Any:
+    """Return the data that a node of a graph holds, or else the node itself."""
+    return node.value if isinstance(node, DataNode) else node
+
+
 def items_of(container: Any) -> Any:
     return container.args if isinstance(container, NestedContainer) else container
 
 
-def leaves(nested: Any) -> Iterator[Any]:
-    """The keys in nested lists."""
-    if isinstance(nested, list | NestedContainer):
-        for item in items_of(nested):
-            yield from leaves(item)
-    else:
-        yield reference(nested)
+def leaves(nested: Any) -> list[Any]:
+    """Return the keys in nested lists, in order, with None for anything else."""
+    keys, pending = [], [nested]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, list):
+            pending += item
+        elif (key := reference(item)) is None and isinstance(item, NestedContainer):
+            pending += item.args
+        else:
+            keys.append(key)
+    return keys[::-1]
+
+
+def block_keys(name: str, chunks: Chunks) -> list[tuple[Any, ...]]:
+    """Return the keys of an array's blocks, in C order."""
+    return list(product([name], *(range(len(sizes)) for sizes in chunks)))
+
+
+def declared_by(layer: Layer | None) -> Mapping[str, Any]:
+    """Return what a layer says of its array, such as ``chunks`` and ``dtype``. It may say nothing."""
+    return getattr(layer, "collection_annotations", None) or {}
 
 
 def is_from(function: Any, module: str, name: str) -> bool:
@@ -163,7 +195,7 @@ def literal_array(graph: HighLevelGraph, name: str) -> HostArray | None:
     """The NumPy array whose blocks a layer holds, as ``from_array`` leaves them."""
     if type(layer := plain_layer(graph, name)) is not MaterializedLayer:
         return None
-    blocks = {key: node.value if type(node) is DataNode else node for key, node in layer.items()}
+    blocks = {key: held(node) for key, node in layer.items()}
     if not all(type(block) is np.ndarray and key[0] == name for key, block in blocks.items()):
         return None
     nested = np.empty([last + 1 for last in max(blocks)[1:]], object)
@@ -181,6 +213,11 @@ def ancestors(dependencies: Mapping[str, Iterable[str]], names: Iterable[str]) -
             reached.add(name)
             pending.extend(dependencies.get(name, ()))
     return reached
+
+
+def descendants(consumers: Mapping[str, Iterable[str]], names: Iterable[str]) -> set[str]:
+    """These layers and all that are made from them."""
+    return ancestors(consumers, names)
 
 
 def consumers_in(dependencies: Mapping[str, Iterable[str]]) -> dict[str, set[str]]:
@@ -214,6 +251,12 @@ def flat_keys(keys: object) -> list[Any]:
 def is_finalize(name: object) -> bool:
     """Whether a layer's name is that of the step with which ``compute`` joins a result's blocks."""
     return str(name).startswith("finalize")
+
+
+def gathered_keys(layer: Layer) -> list[Any]:
+    """Return the blocks that a layer joins, if it is just ``compute``'s last task for an array."""
+    function, arguments = first_call(layer) if len(layer) == 1 else (None, ())
+    return leaves(list(arguments)) if function is finalize else []
 
 
 def layer_of(graph: HighLevelGraph, key: Any) -> str | None:

@@ -23,7 +23,13 @@ from dask_zarrops.frontends.graph.layers.coarsening import (
 from dask_zarrops.frontends.graph.layers.trees import KINDS, MERGES, check_options, tree_at
 from dask_zarrops.frontends.graph.match.reductions import is_reduction
 from dask_zarrops.frontends.graph.rewriting.draft import Change, Draft
-from dask_zarrops.frontends.graph.tasks import Unfusable, call_of, outcome_of, plain_layer, unknown
+from dask_zarrops.frontends.graph.tasks import (
+    Unfusable,
+    first_call,
+    outcome_of,
+    plain_layer,
+    unknown,
+)
 from dask_zarrops.metrics import metered
 from dask_zarrops.plan.aggregations import Terms
 from dask_zarrops.plan.nodes.reduce import reduced
@@ -115,12 +121,12 @@ def _of_xarray(graph: HighLevelGraph, name: str) -> tuple[_Coarsener, str, dict[
     if first.function not in KINDS or not is_within_blocks or tree.keepdims or not tree.kept:
         raise unknown(name)
     tree.check(MERGES[first.function], counts)
-    kind, skipna = KINDS[first.function]
+    kind, _ = KINDS[first.function]
     if kind == "var" or first.function in (chunk.any, chunk.all):
         raise unknown(name)
     dtype = None if "dtype" not in first.keywords else np.dtype(first.keywords["dtype"])
-    reduction = WindowReduction(kind, skipna or "sum" in first.keywords, dtype)
-    merge = call_of(next(iter(tree.levels[0].values())))[0]
+    reduction = WindowReduction(kind, tree.skips_nan, dtype)
+    merge = first_call(tree.levels[0])[0]
     stock = partial(_as_stock, partial(first.function, **first.keywords), merge, len(tree.axes))
     keys = {
         (name, *(at[axis] for axis in tree.kept)): (tree.source, *at)

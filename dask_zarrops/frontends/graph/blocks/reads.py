@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import product
 from math import prod
 from typing import Any
 
 import zarr
-from dask.array.core import finalize, getter
+from dask.array.core import getter
 from dask.base import tokenize
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import Layer, MaterializedLayer
@@ -32,10 +31,12 @@ from dask_zarrops.frontends.graph.rewriting.draft import Change, Draft
 from dask_zarrops.frontends.graph.tasks import (
     Unfusable,
     ancestors,
-    call_of,
+    block_keys,
     consumers_in,
+    declared_by,
+    descendants,
+    gathered_keys,
     is_finalize,
-    leaves,
     outcome_of,
 )
 from dask_zarrops.frontends.graph.tracing.lineage import Lineage
@@ -128,13 +129,9 @@ class ReadRewriter:
         """Whether few of a layer's blocks are wanted, or only a slice that takes few of them."""
         layers = self._draft.layers
         most = _LEAST_USED * len(layers[name])
-        slices = (
-            str(user).startswith("getitem-") and len(layers[user]) < most
-            for user in self._consumers[name]
-        )
-        return self._usage.share_of(name) < _LEAST_USED or (
-            bool(self._consumers[name]) and all(slices)
-        )
+        users = self._consumers[name]
+        are_thin = (str(user).startswith("getitem-") and len(layers[user]) < most for user in users)
+        return self._usage.share_of(name) < _LEAST_USED or (bool(users) and all(are_thin))
 
     def _candidates(self) -> set[str]:
         """The reads, and the layers that by their names alone may be views of those.
@@ -188,12 +185,11 @@ class ReadRewriter:
         if not (looks_up or self._may_read_together(name, within)):
             return None  # Found without tracing, which takes time for each task.
         lineage = self._tracer.trace(name)
-        operands: dict[str, set[str]] = {source.token: set() for source in lineage.view.computed}
         if looks_up:
-            within = ancestors(draft.needs | operands, [name]) - operands.keys()
+            within = self._replaced_by(name, lineage)
             if not self._may_read_together(name, within):
                 return None
-        elif operands:
+        elif lineage.view.computed:
             return None  # Dask's own tasks take them as well, and need not be listed.
         shape = lineage.view.shape
         is_broadcast = any(
@@ -216,14 +212,13 @@ class ReadRewriter:
         if self._usage.share_of(name) < _MOSTLY_USED:
             return None
         lineage, blocks = blocks_of(self._tracer, name)
-        operands: dict[str, set[str]] = {source.token: set() for source in lineage.view.computed}
-        within = ancestors(draft.needs | operands, [name]) - operands.keys()
+        within = self._replaced_by(name, lineage)
         if not lineage.reads or not lineage.reads <= self._foldable:
             return None
         if not (blocks.overlaps or any(isinstance(node, Carried) for node in lineage.view.nodes)):
             return None
         # Stock's rolling windows take far longer than to compute their values again.
-        steps = within & ancestors(self._consumers, lineage.reads)
+        steps = within & descendants(self._consumers, lineage.reads)
         if within.isdisjoint(self._rolling) and self._is_shared(name, steps, within):
             return None
         if self._decisions.unknown_functions.after(lineage.reads, draft.layers.keys()):
@@ -231,6 +226,11 @@ class ReadRewriter:
         slabs = Slabs.of(lineage, blocks, self._decisions.settings)
         spared = sum(listed_tasks(draft.layers[other]) for other in steps)
         return None if self._decodes_more(lineage, slabs.grid, spared) else slabs
+
+    def _replaced_by(self, name: str, lineage: Lineage) -> set[str]:
+        """Return a layer and those below it, down to the operands that Dask still computes."""
+        operands: dict[str, set[str]] = {source.token: set() for source in lineage.view.computed}
+        return ancestors(self._draft.needs | operands, [name]) - operands.keys()
 
     def _is_shared(self, name: str, steps: set[str], within: set[str]) -> bool:
         """Whether any of the steps to a layer is also wanted outside it."""
@@ -257,7 +257,7 @@ class ReadRewriter:
         if len(inputs - rechunks) != 1 or len(rechunks - inputs) != 1:
             return False
         (last,) = rechunks - inputs
-        if not (declared := self._draft.layers[last].collection_annotations):
+        if not (declared := declared_by(self._draft.layers[last])):
             return False
         source = self._tracer.trace(*inputs - rechunks)
         fits = tuple(map(sum, declared["chunks"])) == source.view.shape
@@ -275,20 +275,22 @@ class ReadRewriter:
         is_handed_on = name in draft.outputs or not self._consumers[name] <= draft.only_look
         order = self._reads.get(name, "C") if is_handed_on else None
         decoded = 0 if name in self._reads else distinct_bytes(view)
-        holder = self._hold(name, lineage, order, decoded)
+        slicer_key = self._hold(name, lineage, order, decoded)
         if view.computed:
-            layer = with_operands(name, holder, view, BlockGrid.side_by_side(lineage.chunks))
+            layer = with_operands(name, slicer_key, view, BlockGrid.side_by_side(lineage.chunks))
         else:
-            layer = slices_of(name, holder, lineage.chunks)
-        self._put(name, layer, [holder, *(source.token for source in view.computed)])
-        self._read_into_result(name, holder, lineage, decoded)
+            layer = slices_of(name, slicer_key, lineage.chunks)
+        self._put(name, layer, [slicer_key, *(source.token for source in view.computed)])
+        self._read_into_result(name, slicer_key, lineage, decoded)
 
     def _replace_by_slabs(self, name: str, slabs: Slabs) -> None:
-        holder = self._hold(name, slabs.lineage, None, 0)
-        middle = f"zarr-slab-{tokenize(holder, slabs.together)}"
+        slicer_key = self._hold(name, slabs.lineage, None, 0)
+        middle = f"zarr-slab-{tokenize(slicer_key, slabs.together)}"
         operands = (source.token for source in slabs.view.computed)
         self._put(
-            middle, with_operands(middle, holder, slabs.view, slabs.grid), [holder, *operands]
+            middle,
+            with_operands(middle, slicer_key, slabs.view, slabs.grid),
+            [slicer_key, *operands],
         )
         self._put(name, slabs.cut_up(name, middle), [middle])
 
@@ -296,27 +298,29 @@ class ReadRewriter:
         """Add the one task that holds a layer's view for all its blocks, and return its key."""
         draft, view = self._draft, lineage.view
         awaited = sorted(self._awaited(name, lineage))
-        holder = f"zarr-source-{tokenize(name, order, awaited)}"
+        slicer_key = f"zarr-source-{tokenize(name, order, awaited)}"
         workload = workload_of_blocks(view, self._decisions.settings)
         slicer = DataNode(
-            holder, BlockSlicer(view, order, workload, decoded_bytes / prod(view.shape))
+            slicer_key, BlockSlicer(view, order, workload, decoded_bytes / prod(view.shape))
         )
         results = [TaskRef(key) for other in awaited for key in self._result_keys(other)]
-        task = Task(holder, _first, slicer, *results) if awaited else slicer
-        self._put(holder, MaterializedLayer({holder: task}), awaited)
+        task = Task(slicer_key, _first, slicer, *results) if awaited else slicer
+        self._put(slicer_key, MaterializedLayer({slicer_key: task}), awaited)
         for node in view.sources(Reduce):
             text = f"{node.statistic.label} of each window of {source_text(node.inputs[0].inputs)}"
             draft.note(name, Change.COARSENED, text)
-        steps = ", ".join(steps_of(view))
-        draft.note(name, Change.READ, source_text(view.inputs) + f", with {steps}" * bool(steps))
-        return holder
+        text = source_text(view.inputs)
+        if steps := steps_of(view):
+            text += f", with {', '.join(steps)}"
+        draft.note(name, Change.READ, text)
+        return slicer_key
 
     def _put(self, name: str, layer: Layer, needs: list[str]) -> None:
         layer.annotations = None
         self._draft.put(name, layer, needs)
 
     def _read_into_result(
-        self, name: str, holder: str, lineage: Lineage, decoded_bytes: int
+        self, name: str, slicer_key: str, lineage: Lineage, decoded_bytes: int
     ) -> None:
         """Spare ``compute`` copying the blocks together, which takes one thread as long as the read."""
         draft, view, settings = self._draft, lineage.view, self._decisions.settings
@@ -327,14 +331,12 @@ class ReadRewriter:
         if not is_quick or len(users) != 1 or name in draft.outputs or self._reads.get(name) == "F":
             return
         (user,) = users
-        if is_finalize(user) and len(layer := draft.layers[user]) == 1:
-            ((key, task),) = layer.items()
-            function, arguments = call_of(task)
-            blocks = product([name], *map(range, lineage.block_counts))
-            if function is finalize and list(leaves(list(arguments))) == list(blocks):
-                index = DataNode(None, (slice(None),) * len(view.shape))
-                whole = Task(key, getter, TaskRef(holder), index)
-                draft.put(user, MaterializedLayer({key: whole}), [holder])
+        layer = draft.layers[user]
+        if is_finalize(user) and gathered_keys(layer) == block_keys(name, lineage.chunks):
+            (key,) = layer
+            index = DataNode(None, (slice(None),) * len(view.shape))
+            whole = Task(key, getter, TaskRef(slicer_key), index)
+            draft.put(user, MaterializedLayer({key: whole}), [slicer_key])
 
     def _awaited(self, name: str, lineage: Lineage) -> Iterator[str]:
         """Yield the reductions that must end before a layer is read, or idle threads would read ahead."""
@@ -343,7 +345,7 @@ class ReadRewriter:
             if reads.isdisjoint(lineage.reads) or name in ancestors(draft.needs, [other]):
                 continue
             request = self._decisions.fusions[other].output.request
-            later = ancestors(self._consumers, [other])
+            later = descendants(self._consumers, [other])
             may_be_culled = any(str(user).startswith(INDEXING) for user in later)
             is_small = 8 * prod(request.aggregation.result_shape) <= request.settings.task_bytes
             if len(draft.layers[other]) == 1 or (is_small and not may_be_culled):

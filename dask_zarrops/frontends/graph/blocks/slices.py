@@ -1,4 +1,4 @@
-"""Layers whose blocks are boxes of a view. A task with the key ``holder`` has its ``BlockSlicer``."""
+"""Layers whose blocks are boxes of a view. One task, at ``slicer_key``, holds its ``BlockSlicer``."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,21 +23,21 @@ from dask_zarrops.planner.slabs import blocks_together
 from dask_zarrops.storage.grid import Region
 
 
-def slices_of(name: str, holder: str, chunks: Chunks) -> Layer:
+def slices_of(name: str, slicer_key: str, chunks: Chunks) -> Layer:
     """Return a layer of Dask's ``getter``, so that Dask fuses and culls it as it would a read."""
     axes = tuple(range(len(chunks)))
-    arguments = TaskRef(holder), None, ArraySliceDep(chunks), axes
+    arguments = TaskRef(slicer_key), None, ArraySliceDep(chunks), axes
     return blockwise(getter, name, axes, *arguments, numblocks={}, _data_producer=True)
 
 
-def with_operands(name: str, holder: str, view: ArrayView, blocks: BlockGrid) -> Layer:
+def with_operands(name: str, slicer_key: str, view: ArrayView, blocks: BlockGrid) -> Layer:
     """Return a layer whose tasks are each handed the blocks of operands that they need."""
     tasks = {}
     for index in blocks.indices():
         key, box = (name, *index), blocks.box(index)
         operands = map(TaskRef, operand_keys([view], box))
         tasks[key] = Task(
-            key, BlockSlicer.with_operands, TaskRef(holder), DataNode(None, box), *operands
+            key, BlockSlicer.with_operands, TaskRef(slicer_key), DataNode(None, box), *operands
         )
     return MaterializedLayer(tasks)
 

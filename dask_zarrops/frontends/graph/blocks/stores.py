@@ -3,7 +3,6 @@
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import product
 from typing import Any
 
 import zarr
@@ -16,7 +15,13 @@ from dask.task_spec import DataNode, Task, TaskRef
 from dask_zarrops.execute.storing import OpenTarget, write_block
 from dask_zarrops.frontends.graph.layers.stores import is_store, store_call, target_of
 from dask_zarrops.frontends.graph.rewriting.draft import Change, Draft
-from dask_zarrops.frontends.graph.tasks import Unfusable, ancestors, flat_keys, is_finalize
+from dask_zarrops.frontends.graph.tasks import (
+    Unfusable,
+    ancestors,
+    block_keys,
+    flat_keys,
+    is_finalize,
+)
 from dask_zarrops.kernels.blocks import Shape
 from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.sinks import ZarrSink
@@ -74,9 +79,8 @@ def rewrite_stores(draft: Draft, keys: object) -> None:
         may_meet = len(stores) > 1 and not are_apart
         if not (may_meet or any(store.sink.is_split_by(store.target_chunks) for store in stores)):
             for store in stores:
-                if store.reason_for_zarr and not store.target.may_meet_appended(
-                    store.sink.selection
-                ):
+                selection = store.sink.selection
+                if store.reason_for_zarr and not store.target.may_meet_appended(selection):
                     draft.note(store.name, Change.DECLINED, f"storing: {store.reason_for_zarr}")
                 else:
                     _write_each_block(draft, store)
@@ -162,7 +166,7 @@ def _write_by_region(draft: Draft, stores: list[_Store]) -> None:
             writes[key].append(Task(None, store.target.write, *places, *inputs))
             for at in spans:
                 waits[at].append(TaskRef(key))
-        keys = product([store.name], *(range(len(sizes)) for sizes in store.chunks))
+        keys = block_keys(store.name, store.chunks)
         done = {key: Task(key, _nothing, *waits[key[1:]]) for key in keys}
         _put(draft, store, MaterializedLayer(done), {name})
     layer = MaterializedLayer({key: Task(key, _nothing, *parts) for key, parts in writes.items()})

@@ -26,7 +26,9 @@ from dask_zarrops.frontends.graph.tasks import (
     Unfusable,
     ancestors,
     consumers_in,
+    declared_by,
     depths_in,
+    descendants,
     flat_keys,
     layer_of,
     outcome_of,
@@ -84,13 +86,14 @@ class _Chooser:
         self._new_tracer = partial(Tracer, graph, decisions.settings, may_call=may_call)
         self._tracer = self._new_tracer()
         self._matches: dict[str, Match] = {}
-        for name in decisions.needed({}) & reductions_in(graph):
+        for name in ancestors(self._needs, decisions.outputs) & reductions_in(graph):
             if match := decisions.attempt(name, partial(match_at, graph, name, decisions.settings)):
                 self._matches[name] = match
         self._order = from_the_results(self._needs)
-        self._after_a_match = ancestors(consumers_in(self._needs), self._matches)
+        consumers = consumers_in(self._needs)
+        self._after_a_match = descendants(consumers, self._matches)
         below = depths_in(self._needs, self._order[::-1], self._matches)
-        above = depths_in(consumers_in(self._needs), self._order, self._matches)
+        above = depths_in(consumers, self._order, self._matches)
         self._stages = {name: below[name] + above[name] - 1 for name in self._matches}
         """The length of the longest chain of reductions that each is in."""
         self._stocks_waits = Waits(graph, self._needs)
@@ -136,9 +139,8 @@ class _Chooser:
         usage.want_all(decisions.outputs - usage.blocks.keys())
         for name in filter(usage.blocks.__contains__, self._order):
             if name in self._matches and name not in self._reasons:
-                if fusion := decisions.attempt(
-                    name, partial(self._fused, name, usage.blocks[name])
-                ):
+                fuse = partial(self._fused, name, usage.blocks[name])
+                if fusion := decisions.attempt(name, fuse):
                     decisions.fusions[name], request = fusion, fusion.output.request
                     aggregation = request.aggregation
                     operands = {s.token for view in aggregation.terms for s in view.computed}
@@ -196,12 +198,9 @@ class _Chooser:
             ):
                 raise Unfusable("it takes so little of its array that there is nothing to gain")
         reads = {other for other in upstream if may_read_zarr(layers[other])}
-        traced = (outcome_of(partial(self._tracer.trace, read)) for read in reads)
-        if (
-            reads
-            and not self._explains
-            and all(isinstance(outcome, Unfusable) for outcome in traced)
-        ):
+        outcomes = (outcome_of(partial(self._tracer.trace, read)) for read in reads)
+        are_refused = (isinstance(outcome, Unfusable) for outcome in outcomes)
+        if reads and not self._explains and all(are_refused):
             raise Unfusable("it has no source that can be read")
         if not reads <= self._run_anyway or (self._explains and not reads):
             return
@@ -299,10 +298,9 @@ class _Chooser:
             if not (unknown := unknown_after[repeated]):
                 continue
             # What follows a result of several blocks may start while the rest is still being read.
-            is_one_block = len(self._graph.layers[name]) == 1 and running.keys().isdisjoint(
-                repeated
-            )
-            waiting = ancestors(consumers, [name]) if is_one_block else set()
+            is_one_block = len(self._graph.layers[name]) == 1
+            ends_all_reads = is_one_block and running.keys().isdisjoint(repeated)
+            waiting = descendants(consumers, [name]) if ends_all_reads else set()
             if early := unknown - waiting:
                 reasons[name] = (
                     f"{user_word(min(early))} may write to its array, so its blocks are kept"
@@ -325,15 +323,14 @@ class _Chooser:
         listed = sum(listed_tasks(layers[name]) for name in replaced)
         firsts = sum(block_count(layers[self._matches[name].source]) for name in names)
         operands = {operand for name in names for operand in fusions[name].output.request.needs}
-        holds_blocks = not (
-            ancestors(running, operands) | self._decisions.rereads.keys()
-        ).isdisjoint(names)
+        awaited = ancestors(running, operands) | self._decisions.rereads.keys()
+        holds_blocks = not awaited.isdisjoint(names)
         return StockGraph(listed + firsts, max(map(self._shares.__getitem__, names)), holds_blocks)
 
 
 def _declared_size(layer: Layer) -> tuple[float, float]:
     """Return the number of values that a layer declares, and their bytes."""
-    declared = layer.collection_annotations or {}
+    declared = declared_by(layer)
     values = prod(declared.get("shape", ()))
     return values, values * np.dtype(declared.get("dtype")).itemsize
 

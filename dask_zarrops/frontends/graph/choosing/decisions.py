@@ -62,10 +62,6 @@ class Decisions:
             set() if explains else handed_on(graph, dependencies, result_keys),
         )
 
-    def needed(self, instead: Mapping[str, set[str]]) -> set[str]:
-        """The layers that are still run once some of them need only these others."""
-        return ancestors({**self.dependencies, **instead}, self.outputs)
-
     def may_be_overwritten(self, reads: set[str]) -> bool:
         return bool(self.overwrites.of(reads)) or not self.handed_on.isdisjoint(reads)
 
@@ -73,14 +69,13 @@ class Decisions:
         """Return the layers that run after the fusions, each with those that it then needs."""
         instead = {name: set(fusion.output.request.needs) for name, fusion in self.fusions.items()}
         needs = {**self.dependencies, **instead}
-        return {name: needs.get(name, set()) for name in self.needed(instead)}
+        return {name: needs.get(name, set()) for name in ancestors(needs, self.outputs)}
 
     def scans_of(self, outputs: Mapping[str, Output]) -> list[SharedScan]:
         """Return the scans that answer some outputs. Two share only if neither waits for the other."""
         if (key := frozenset(outputs.values())) not in self._scans:
-            needs = self.dependencies | {
-                n: set(output.request.needs) for n, output in outputs.items()
-            }
+            instead = {name: set(output.request.needs) for name, output in outputs.items()}
+            needs = self.dependencies | instead
             depths = depths_in(needs, from_the_results(needs)[::-1], outputs)
             stages = {n: n if self.graph.layers[n].annotations else depths[n] for n in outputs}
             self._scans[key] = shared_scans([outputs[name] for name in sorted(outputs)], stages)
@@ -104,8 +99,6 @@ def _real_dependencies(graph: HighLevelGraph) -> dict[str, set[str]]:
         if type(layer) is MaterializedLayer and len(layer) == 1 and is_finalize(name):
             (task,) = layer.values()
             read = {layer_of(graph, key) for key in getattr(task, "dependencies", [None])}
-            dependencies[name] = {
-                *filter(None, read),
-                *(dependencies[name] if None in read else ()),
-            }
+            listed = dependencies[name] if None in read else ()
+            dependencies[name] = {*filter(None, read), *listed}
     return dependencies

@@ -19,7 +19,7 @@ from dask_zarrops.execute.scans.graph import OutputLayer
 from dask_zarrops.frontends.graph.inspecting.contents import codes_in, is_users_function, objects_in
 from dask_zarrops.frontends.graph.layers.reads import may_read_zarr
 from dask_zarrops.frontends.graph.layers.stores import is_store
-from dask_zarrops.frontends.graph.tasks import ancestors, call_of, consumers_in
+from dask_zarrops.frontends.graph.tasks import ancestors, consumers_in, descendants, first_call
 
 _KNOWN = {
     *("abc", "builtins", "collections", "contextlib", "copy", "datetime", "enum", "functools"),
@@ -59,11 +59,11 @@ class UnknownFunctions:
         Only the layers ``among`` those that will run are looked into.
         """
         layers = self._graph.layers
-        later = {n for n in ancestors(self._consumers, names) if n in among and n in layers}
+        later = {n for n in descendants(self._consumers, names) if n in among and n in layers}
         beside = {
             n for n in ancestors(self._dependencies, later) - later if n in among and n in layers
         }
-        handed = ancestors(self._consumers, filter(self.runs_one, beside))
+        handed = descendants(self._consumers, filter(self.runs_one, beside))
         return {name for name in later if name in handed or self.runs_one(name)}
 
     @cached_property
@@ -89,7 +89,7 @@ def _joins_blocks(layer: Layer) -> bool:
     """Whether a layer is ``compute``'s last step, which names every block and is slow to look into."""
     if type(layer) is not MaterializedLayer or len(layer) != 1:
         return False
-    method = call_of(*layer.values())[0]
+    method = first_call(layer)[0]
     function: Any = getattr(method, "__func__", method)
     # xarray's is a method of the lazy object, so it holds the Zarr arrays that it reads.
     is_xarrays = (

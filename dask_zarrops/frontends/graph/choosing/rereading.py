@@ -7,7 +7,7 @@ from dask.highlevelgraph import HighLevelGraph
 
 from dask_zarrops.frontends.graph.layers.stores import is_store
 from dask_zarrops.frontends.graph.match.reductions import reductions_in
-from dask_zarrops.frontends.graph.tasks import ancestors, consumers_in, layer_of
+from dask_zarrops.frontends.graph.tasks import ancestors, consumers_in, descendants, layer_of
 
 
 def handed_on(graph: HighLevelGraph, needs: Mapping[str, set[str]], keys: list[object]) -> set[str]:
@@ -36,7 +36,7 @@ class Waits:
 
         Stock then holds every such block until the result is known.
         """
-        results = ancestors(self._consumers, [name])
-        blocks = ancestors(self._unreduced, reads) - results - self._reductions
+        results = descendants(self._consumers, [name])
+        blocks = descendants(self._unreduced, reads) - results - self._reductions
         meetings = (step for step in results & running if not blocks.isdisjoint(self._needs[step]))
         return any(type(self._graph.layers.get(step)) is Blockwise for step in meetings)

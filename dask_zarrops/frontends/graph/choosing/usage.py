@@ -12,6 +12,7 @@ from dask.core import keys_in_tasks
 from dask.highlevelgraph import Layer, MaterializedLayer
 
 from dask_zarrops.frontends.graph.layers.overlaps import exchanges_in, is_overlap
+from dask_zarrops.frontends.graph.tasks import declared_by
 
 INDEXING = ("getitem", "blocks", "vindex", "shuffle")
 """The starts of the names of layers that may use only some of their input's blocks."""
@@ -56,7 +57,7 @@ class Usage:
         taken = _keys_taken(layer, set(keys or layer), _KeysOf(layer, needs))
         self.want(key for key in taken if _layer_name(key) in needs)
         # The keys of other layers than an array's need not say which layer they are in.
-        self.want_all(other for other in needs if _chunks_of(self._layers.get(other)) is None)
+        self.want_all(n for n in needs if "chunks" not in declared_by(self._layers.get(n)))
 
     def share_of(self, name: str) -> float:
         used = self.blocks[name]
@@ -117,7 +118,7 @@ def takes_little(layer: Layer, source: Layer | None, times: int = _THIN) -> bool
 
 def block_count(layer: Layer | None) -> int:
     """Return the number of a layer's blocks, without the tasks that only help to make them."""
-    chunks = _chunks_of(layer)
+    chunks = declared_by(layer).get("chunks")
     return len(layer or [None]) if chunks is None else prod(map(len, chunks))
 
 
@@ -126,10 +127,6 @@ def listed_tasks(layer: Layer) -> int:
     if is_overlap(layer):
         return exchanges_in(layer)
     return len(layer) if type(layer) is MaterializedLayer else 0
-
-
-def _chunks_of(layer: Layer | None) -> Any:
-    return (getattr(layer, "collection_annotations", None) or {}).get("chunks")
 
 
 def _layer_name(key: Any) -> Any:

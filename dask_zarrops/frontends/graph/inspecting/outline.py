@@ -19,7 +19,7 @@ from dask.blockwise import Blockwise
 from dask.utils import key_split
 
 from dask_zarrops.frontends.graph.inspecting.contents import codes_in, is_users_function
-from dask_zarrops.frontends.graph.tasks import Operand, Unfusable, blockwise_call
+from dask_zarrops.frontends.graph.tasks import Unfusable, blockwise_call, declared_by
 from dask_zarrops.plan.sources import digest
 
 _TOKEN = re.compile(r"[0-9a-f]{32}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -34,13 +34,13 @@ def outline_of(array: Array) -> str:
         is_literal = str(name).startswith("array-") and not inputs
         facts = [
             name if is_literal else key_split(name),
-            (getattr(layer, "collection_annotations", None) or {}).get("chunks"),
+            declared_by(layer).get("chunks"),
             sorted(outlines[other] for other in inputs),
         ]
         if type(layer) is Blockwise:
             with suppress(Unfusable, ValueError):  # A closure's cell may be empty.
                 call = blockwise_call(layer, adds_axes=True)
-                facts += [outlines.get(a.name) for a in call.arguments if isinstance(a, Operand)]
+                facts += [outlines.get(operand.name) for operand in call.operands]
                 facts += _lasting([call.function, *call.arguments, *call.keywords.values()], set())
         outlines[name] = digest(*facts)
     return outlines[array.name]

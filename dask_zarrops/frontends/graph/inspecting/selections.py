@@ -20,7 +20,13 @@ from dask_zarrops.frontends.graph.layers.reshapes import (
     renamed_input,
     reshaped_chunks,
 )
-from dask_zarrops.frontends.graph.tasks import Operand, Unfusable, blockwise_call, plain_layer
+from dask_zarrops.frontends.graph.tasks import (
+    Operand,
+    Unfusable,
+    blockwise_call,
+    declared_by,
+    plain_layer,
+)
 from dask_zarrops.storage.grid import whole
 from dask_zarrops.write.sizes.pieces import Masking
 
@@ -49,8 +55,7 @@ def is_masked_by_block(array: Array) -> bool:
             with suppress(Unfusable):
                 if is_masking(blockwise_call(layer)):
                     return True
-        described = getattr(layer, "collection_annotations", None) or {}
-        if any(map(isnan, described.get("shape", ()))) and "-aggregate-" not in name:
+        if any(map(isnan, declared_by(layer).get("shape", ()))) and "-aggregate-" not in name:
             pending |= graph.dependencies[name] - seen
     return False
 
@@ -69,25 +74,22 @@ def _selection(graph: HighLevelGraph, name: str) -> Masking:
     if any(e != slice(None) for e in others) or mask.indices != data.indices[axis : axis + 1]:
         raise Unfusable
     data, mask = _array_at(graph, data.name), _array_at(graph, mask.name)
-    if mask.numblocks != data.numblocks[axis : axis + 1] or data.numblocks != tuple(
-        layer.dims[i] for i in layer.output_indices
-    ):
+    counts = tuple(layer.dims[i] for i in layer.output_indices)
+    if mask.numblocks != counts[axis : axis + 1] or data.numblocks != counts:
         raise Unfusable
     if any(isnan(size) for a, size in enumerate(data.shape) if a != axis):
         raise Unfusable
     if data.ndim == 1:
-        try:
+        with suppress(Unfusable, LookupError, TypeError):
             shaped = _before_ravel(graph, data), _before_ravel(graph, mask)
-        except (Unfusable, LookupError, TypeError):
-            return Masking(data, mask, axis)
-        if shaped[0].shape == shaped[1].shape:
-            return Masking(*shaped, None)
+            if shaped[0].shape == shaped[1].shape:
+                return Masking(*shaped, None)
     return Masking(data, mask, axis)
 
 
 def _array_at(graph: HighLevelGraph, name: str) -> Array:
     """Return a layer as a dask array. What it declares can be stale, so the writer checks blocks."""
-    declared: Any = graph.layers[name].collection_annotations
+    declared = declared_by(graph.layers[name])
     layer = copy.copy(graph.layers[name])  # Making an Array would write to the shared layer.
     layer.collection_annotations = None
     with_copy = HighLevelGraph({**graph.layers, name: layer}, graph.dependencies)

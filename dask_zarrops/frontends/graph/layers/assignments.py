@@ -7,8 +7,7 @@ import numpy as np
 from dask.array.slicing import setitem
 from dask.highlevelgraph import MaterializedLayer
 
-from dask_zarrops.frontends.graph.layers.reads import held
-from dask_zarrops.frontends.graph.tasks import Unfusable, call_of, reference, unknown
+from dask_zarrops.frontends.graph.tasks import Unfusable, call_of, held, reference, unknown
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.plan.boxes import intersection
 from dask_zarrops.plan.grids import Partition

@@ -9,7 +9,7 @@ from dask.array import chunk
 from dask.highlevelgraph import Layer
 from dask.utils import apply
 
-from dask_zarrops.frontends.graph.tasks import Unfusable, call_of, is_lazy, reference, unknown
+from dask_zarrops.frontends.graph.tasks import Unfusable, first_call, is_lazy, reference, unknown
 from dask_zarrops.kernels.blocks import DType, Shape
 from dask_zarrops.reducers.base import Statistic
 from dask_zarrops.reducers.extremes import Extreme, Greatest, Least
@@ -76,14 +76,11 @@ def is_coarsening(name: object) -> bool:
 
 def coarsening_in(name: str, layer: Layer) -> Coarsening:
     """Check that a layer coarsens each block of one array in the same way, and return how."""
-    function, arguments = call_of(next(iter(layer.values()), None))
+    function, arguments = first_call(layer)
     if function is not apply or len(arguments) != 3 or arguments[0] is not chunk.coarsen:
         raise unknown(name)
     _, (reduction, first, axes, trims), options = arguments
-    known = next(
-        (kind_and_skipna for listed, kind_and_skipna in _REDUCTIONS.items() if listed is reduction),
-        None,
-    )
+    known = next((entry for listed, entry in _REDUCTIONS.items() if listed is reduction), None)
     if not known or options.keys() - {"dtype"} or any(map(is_lazy, options.values())):
         raise Unfusable("only mean, sum, min and max are fused, with no option but dtype")
     if reference(first) is None or len(first) < 2 or (options and known[0] in ("min", "max")):

@@ -10,13 +10,13 @@ from dask.array.core import _enforce_dtype
 from dask.array.wrap import ArrayChunkShapeDep, _broadcast_trick_inner
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
-from dask.task_spec import DataNode
 from dask.utils import funcname
 
 from dask_zarrops.frontends.graph.tasks import (
     Invocation,
     Operand,
     Unfusable,
+    held,
     is_lazy,
     plain_layer,
     unknown,
@@ -42,16 +42,15 @@ _SCALARS = (bool, int, float, complex, np.bool_, np.number, type(None))
 
 def core_function(call: Invocation) -> Any:
     """Return the function that a call runs, inside any wrapper with which Dask enforces a dtype."""
-    enforced = call.function is _enforce_dtype
-    return (
-        unwrapped(call.keywords["enforce_dtype_function"], (), {})[0] if enforced else call.function
-    )
+    if call.function is _enforce_dtype:
+        return unwrapped(call.keywords["enforce_dtype_function"]).function
+    return call.function
 
 
 def is_masking(call: Invocation) -> bool:
     """Whether a call is ``x[mask]`` on one block of each."""
-    operands = [isinstance(argument, Operand) for argument in call.arguments]
-    return core_function(call) in (chunk.getitem, operator.getitem) and operands == [True, True]
+    is_indexing = core_function(call) in (chunk.getitem, operator.getitem)
+    return is_indexing and len(call.operands) == len(call.arguments) == 2
 
 
 def operation_of(layer_name: str, call: Invocation) -> Operation:
@@ -81,11 +80,8 @@ def operation_of(layer_name: str, call: Invocation) -> Operation:
 def check_alignment(layer: Blockwise, call: Invocation) -> None:
     """Raise unless the layer's indices say what NumPy does, which lines blocks up by their last axes."""
     indices = tuple(layer.output_indices)
-    for operand in call.arguments:
-        if (
-            isinstance(operand, Operand)
-            and operand.indices != indices[len(indices) - len(operand.indices) :]
-        ):
+    for operand in call.operands:
+        if operand.indices != indices[len(indices) - len(operand.indices) :]:
             raise Unfusable(
                 f"{user_word(layer.output)} pairs its blocks otherwise than their elements"
             )
@@ -113,17 +109,14 @@ def constant_in(layer: Any, call: Invocation) -> tuple[HostArray, Chunks] | None
 def literal_scalar(graph: HighLevelGraph, name: str) -> Constant | None:
     """Return the value of an array in memory that has no axes, such as the one that ``pad`` fills with."""
     layer = plain_layer(graph, name)
-    node: Any = layer.get((name,)) if type(layer) is MaterializedLayer else None
-    value = node.value if type(node) is DataNode else node
+    value = held(layer.get((name,))) if type(layer) is MaterializedLayer else None
     is_plain = type(value) is np.ndarray or isinstance(value, np.generic)
     return Constant(np.array([value])) if is_plain else None
 
 
 def isin(values: HostArray, candidates: HostArray) -> HostArray:
     """``np.isin``, which for a few integers builds a table where comparing is much quicker."""
-    if (
-        not 0 < candidates.size <= _FEW_ELEMENTS
-        or np.result_type(values, candidates).kind not in "iu"
-    ):
+    are_few = 0 < candidates.size <= _FEW_ELEMENTS
+    if not are_few or np.result_type(values, candidates).kind not in "iu":
         return np.isin(values, candidates)
     return reduce(operator.or_, (values == int(number) for number in candidates.flat))

@@ -18,6 +18,7 @@ from dask_zarrops.frontends.graph.tasks import (
     Unfusable,
     blockwise_call,
     call_of,
+    is_from,
     leaves,
     literal_array,
     plain_layer,
@@ -38,9 +39,7 @@ def is_result(name: str) -> bool:
 
 def makes_codes(function: object) -> bool:
     """Whether a function is a step by which flox turns lazy labels into integer codes."""
-    modules = (sys.modules.get(name) for name in ("flox.factorize", "flox.core"))
-    names = "_lazy_factorize_wrapper", "_ravel_factorized"
-    return any(function is getattr(module, name, ...) for module in modules for name in names)
+    return _is_flox(function, "_lazy_factorize_wrapper", "_ravel_factorized")
 
 
 def check_is_floxs_own(aggregation: Any) -> None:
@@ -50,12 +49,10 @@ def check_is_floxs_own(aggregation: Any) -> None:
     """
     built_in = sys.modules["flox.aggregations"].AGGREGATIONS[aggregation.name]
     for step in ("chunk", "combine", "numpy"):
-        functions, expected = (
-            [unwrapped(f, (), {}) for f in getattr(a, step)] for a in (aggregation, built_in)
-        )
-        if functions[: len(expected)] != expected or len(functions) > len(expected) + (
-            aggregation.min_count > 0
-        ):
+        functions = list(map(unwrapped, getattr(aggregation, step)))
+        expected = list(map(unwrapped, getattr(built_in, step)))
+        most = len(expected) + 1 if aggregation.min_count > 0 else len(expected)
+        if functions[: len(expected)] != expected or len(functions) > most:
             raise Unfusable("it is an Aggregation of the caller's own")
     if aggregation.finalize not in (None, built_in.finalize) or aggregation.preprocess:
         raise Unfusable("it is an Aggregation of the caller's own")
@@ -66,8 +63,8 @@ def unfamiliar() -> Unfusable:
 
 
 def _is_flox(function: object, *names: str) -> bool:
-    modules = (sys.modules.get(name) for name in ("flox.dask", "flox.core"))
-    return any(function is getattr(module, name, ...) for module in modules for name in names)
+    modules = "flox.core", "flox.dask", "flox.factorize"  # Releases differ in which has what.
+    return any(is_from(function, module, name) for module in modules for name in names)
 
 
 class Numbering(NamedTuple):
@@ -100,9 +97,8 @@ class FloxGraph:
     def at(cls, graph: HighLevelGraph, name: str) -> "FloxGraph":
         result = plain_layer(graph, name)
         call = blockwise_call(result, adds_axes=True)
-        if not _is_flox(call.function, "_extract_result") or not isinstance(
-            call.arguments[0], Operand
-        ):
+        is_extraction = _is_flox(call.function, "_extract_result")
+        if not (is_extraction and isinstance(call.arguments[0], Operand)):
             raise unfamiliar()
         top = below = call.arguments[0].name
         while type(layer := plain_layer(graph, below)) is MaterializedLayer:
@@ -110,16 +106,13 @@ class FloxGraph:
                 raise Unfusable("it is already computed")
             (below,) = graph.dependencies[below]
         first = blockwise_call(layer)
-        finishing = (
-            call_of(graph.layers[top].get((top, *[0] * len(layer.output_indices))))[0]
-            if top != below
-            else None
-        )
-        last = unwrapped(finishing, (), {}) if finishing else first
+        first_key = (top, *[0] * len(layer.output_indices))
+        finishing = call_of(graph.layers[top].get(first_key))[0] if top != below else None
+        last = unwrapped(finishing) if finishing else first
         if composed := getattr(first.function, "funcs", None):
             if len(composed) != 1 or not _is_flox(composed[0], "_expand_dims"):
                 raise unfamiliar()
-            first = unwrapped(first.function.first, first.arguments, first.keywords)
+            first = unwrapped(first.function.first, *first.arguments, **first.keywords)
         elif finishing:
             raise Unfusable(
                 "its labels are not known beforehand, or it is not a reduction that can be fused"
@@ -158,7 +151,7 @@ class FloxGraph:
     def numbering(self, chunks: Chunks) -> Numbering:
         """Check every task, and number the groups. ``chunks`` are those of the array that is reduced."""
         blocks, codes = Partition.of_blocks(chunks[len(self.kept) :]), self._codes()
-        codes = None if codes is None else np.broadcast_to(codes, tuple(c[-1] for c in blocks.cuts))
+        codes = None if codes is None else np.broadcast_to(codes, blocks.shape)
         if self.is_blockwise:
             self._check_blockwise(tuple(map(len, chunks)))
             return self._by_block(codes, blocks)
@@ -227,7 +220,7 @@ class FloxGraph:
         for key, node in self.graph.layers[self.top].items():
             if key[0] != self.top:
                 continue
-            call = unwrapped(call_of(node)[0], (), {})
+            call = unwrapped(call_of(node)[0])
             if (
                 call.function is not self.last.function
                 or call.keywords["agg"] is not self.aggregation
@@ -254,7 +247,7 @@ class FloxGraph:
                 yield key
                 continue
             below = top[key] if key in top else self.graph.layers[key[0]][key]
-            function = unwrapped(call_of(below)[0], (), {}).function
+            function = unwrapped(call_of(below)[0]).function
             if not _is_flox(function, "_simple_combine", "reindex_intermediates"):
                 raise unfamiliar()
             yield from self._blocks_under(below)

@@ -43,7 +43,7 @@ def exchanges_in(layer: Any) -> int:
 
 def trimming_in(call: Invocation) -> dict[str, Any] | None:
     """Return the ``axes`` and the ``boundary`` of a call that takes the rims off a block."""
-    inner = unwrapped(call.arguments[0], (), {}) if call.arguments else call
+    inner = unwrapped(call.arguments[0]) if call.arguments else call
     trim = call if call.function is _trim else inner
     return trim.keywords if trim.function is _trim else None
 

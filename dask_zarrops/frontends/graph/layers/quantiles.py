@@ -1,13 +1,12 @@
 """The functions that Dask runs on each block for a median or a quantile, and what they return."""
 
-import sys
 import warnings
 from typing import Any
 
 import numpy as np
 from dask.array import reductions
 
-from dask_zarrops.frontends.graph.tasks import Invocation
+from dask_zarrops.frontends.graph.tasks import Invocation, is_from
 from dask_zarrops.kernels.blocks import DType, Shape
 
 DASKS_LONGEST = 1000
@@ -19,8 +18,7 @@ _OF_DASK = ("_custom_nanquantile", "_numbagg_nanquantile", "_custom_quantile")
 def is_quantile_function(function: Any) -> bool:
     known: list[object] = [np.median, np.nanmedian, np.quantile, np.nanquantile]
     known += [getattr(reductions, name, None) for name in _OF_DASK]
-    known.append(getattr(sys.modules.get("numbagg"), "nanmedian", None))
-    return any(function is listed for listed in known)
+    return any(function is listed for listed in known) or is_from(function, "numbagg", "nanmedian")
 
 
 def is_numbaggs(function: Any) -> bool:

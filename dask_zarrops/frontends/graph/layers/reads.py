@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import zarr
-from dask._task_spec import DataNode, TaskRef
+from dask._task_spec import TaskRef
 from dask.array.core import Array, getter, getter_inline, getter_nofancy
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
@@ -23,6 +23,7 @@ from dask_zarrops.frontends.graph.tasks import (
     Operand,
     Unfusable,
     blockwise_call,
+    held,
     plain_layer,
     unwrapped,
 )
@@ -118,10 +119,6 @@ def zarr_arrays_in(graph: HighLevelGraph) -> Iterator[Readable]:
                 yield from (array.location for array in view.stored)
 
 
-def held(node: Any) -> Any:
-    return node.value if isinstance(node, DataNode) else node
-
-
 def looked_up(graph: HighLevelGraph, holder: Any) -> Any:
     """Return the object that a task's argument stands for, which may be in a layer of its own."""
     if isinstance(holder, TaskRef):
@@ -176,7 +173,7 @@ def _view_in(holder: Any, reading: Reading) -> ArrayView:
     if kind == "BooleanTypeArray":
         return _decoded(_view_in(holder.array, reading), np.asarray, {"dtype": bool})
     if kind == "_ElementwiseFunctionArray":
-        function, arguments, keywords = unwrapped(holder.func, (), {})
+        function, arguments, keywords = unwrapped(holder.func)
         coding = sys.modules["xarray.coding.variables"]
         decoders = np.asarray, *(getattr(coding, name, None) for name in _DECODERS)
         if not arguments and function in decoders:
@@ -188,7 +185,8 @@ def unpacked(view: ArrayView, variable: Any) -> ArrayView:
     """The view after the steps that xarray has put, lazily, around a variable's array."""
     steps, holder = [], variable._data
     while kind := _xarray_class(holder):
-        steps += [unwrapped(holder.func, (), {})] if kind == "_ElementwiseFunctionArray" else []
+        if kind == "_ElementwiseFunctionArray":
+            steps.append(unwrapped(holder.func))
         holder = holder.array
     for function, _, keywords in reversed(steps):
         view = _decoded(view, function, keywords)

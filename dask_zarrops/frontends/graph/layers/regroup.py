@@ -92,6 +92,7 @@ def regrouping(
     name: str, layer: Mapping[Any, Any], chunks_of: Callable[[str], Chunks]
 ) -> Regrouping:
     """Return the slices that a layer's array is joined from, or raise if it is anything else."""
+    layer = getattr(layer, "mapping", layer)  # A plain dict is quicker to look tasks up in.
     evaluated = _Positions(name, layer, chunks_of).taken_by
     # Most layers that will be refused are refused here, at the cost of one task.
     evaluated(next((node for key, node in layer.items() if key[:1] == (name,)), None))
@@ -101,21 +102,16 @@ def regrouping(
         [blocks[(0,) * axis + (i,) + (0,) * (len(counts) - axis - 1)] for i in range(count)]
         for axis, count in enumerate(counts)
     ]
-    chunks = tuple(
-        tuple(1 if (e := _entry(block, axis)) is None else len(e) for block in line)
-        for axis, line in enumerate(lines)
-    )
+    chunks = tuple(tuple(_shape(block)[axis] for block in line) for axis, line in enumerate(lines))
     runs = [_runs(line, axis) for axis, line in enumerate(lines)]
     axis = next((axis for axis, along in enumerate(runs) if len(along) > 1), 0)
     sources = []
     for run in runs[axis] if counts else [range(1)]:
         box = [run if a == axis else range(count) for a, count in enumerate(counts)]
         inside = [blocks[at] for at in product(*box)]
-        if any(
-            _shape(blocks[at]) != tuple(map(operator.getitem, chunks, at))
-            for at in _edge_blocks(box)
-        ):
-            raise Unfusable(_IRREGULAR)
+        for at in _edge_blocks(box):
+            if _shape(blocks[at]) != tuple(map(operator.getitem, chunks, at)):
+                raise Unfusable(_IRREGULAR)
         sources.append(_joined(inside, tuple(map(len, box))))
     return Regrouping(sources, axis, chunks)
 
@@ -146,12 +142,8 @@ def _places(taken: Taken) -> list[int]:
     return [place for place, entry in enumerate(taken.picks) if type(entry) is not int]
 
 
-def _entry(taken: Taken, axis: int) -> Any:
-    return taken.picks[_places(taken)[axis]]
-
-
 def _shape(taken: Taken) -> tuple[int, ...]:
-    return tuple(1 if e is None else len(e) for e in taken.picks if not isinstance(e, int))
+    return tuple([1 if e is None else len(e) for e in taken.picks if not isinstance(e, int)])
 
 
 def _extended(run: range | None, more: range | None) -> range | None:
@@ -167,15 +159,17 @@ def _extended(run: range | None, more: range | None) -> range | None:
 
 
 def _runs(line: list[Taken], axis: int) -> list[range]:
-    """Stretches of blocks along an axis that each continue one slice of one input."""
-    starts, run = [0], _entry(line[0], axis)
-    for number, (before, block) in enumerate(pairwise(line), 1):
+    """Return the stretches of blocks along an axis that each continue one slice of one input."""
+    starts, run, before = [], None, None
+    for number, block in enumerate(line):
         place = _places(block)[axis]
-        rest = [(t.name, t.picks[:place], t.picks[place + 1 :]) for t in (before, block)]
-        run = _extended(run, _entry(block, axis)) if rest[0] == rest[1] else None
+        entry: Any = block.picks[place]
+        rest = block.name, block.picks[:place], block.picks[place + 1 :]
+        run = _extended(run, entry) if rest == before else None
         if run is None:
             starts.append(number)
-            run = _entry(block, axis)
+            run = entry
+        before = rest
     return [range(*pair) for pair in pairwise([*starts, len(line)])]
 
 

@@ -1,6 +1,5 @@
 """Layers that hand on another's blocks: renamed, reshaped, broadcast or shuffled."""
 
-import sys
 from itertools import product
 from math import prod
 
@@ -14,7 +13,9 @@ from dask_zarrops.frontends.graph.tasks import (
     Invocation,
     Operand,
     Unfusable,
+    block_keys,
     call_of,
+    first_call,
     is_from,
     reference,
     unknown,
@@ -23,13 +24,12 @@ from dask_zarrops.plan.sources import Chunks
 
 
 def is_p2p_rechunk(layer: Layer) -> bool:
-    module = sys.modules.get("distributed.shuffle._rechunk")
-    return type(layer) is getattr(module, "P2PRechunkLayer", None)
+    return is_from(type(layer), "distributed.shuffle._rechunk", "P2PRechunkLayer")
 
 
 def first_input(layer: MaterializedLayer) -> str:
     """The array that a layer's first task takes as its first argument."""
-    key = reference(call_of(next(iter(layer.values())))[1][0])
+    key = reference(first_call(layer)[1][0])
     if type(key) is not tuple:
         raise Unfusable("its blocks are persisted or held in memory")
     return key[0]
@@ -46,29 +46,21 @@ def renamed_input(name: str, layer: MaterializedLayer) -> str | None:
 
 def reshaped_chunks(name: str, layer: MaterializedLayer, before: Chunks) -> Chunks:
     """Check that a layer reshapes each block of its input, in order, and give the new chunks."""
-    counts, source = block_grid(name, layer), first_input(layer)
-    calls = [call_of(layer[name, *at]) for at in product(*map(range, counts))]
-    inputs = list(product([source], *(range(len(sizes)) for sizes in before)))
-    if any(f is not M.reshape for f, _ in calls) or [reference(a[0]) for _, a in calls] != inputs:
-        raise unknown(name)
-    shapes = [tuple(arguments[1]) for _, arguments in calls]
-    chunks = _chunks_of(shapes, counts)
-    if shapes != list(product(*chunks)) or [*map(prod, shapes)] != [*map(prod, product(*before))]:
+    inputs, chunks = _inputs_and_chunks(name, layer, M.reshape)
+    keeps_sizes = list(map(prod, product(*chunks))) == list(map(prod, product(*before)))
+    if inputs != block_keys(first_input(layer), before) or not keeps_sizes:
         raise unknown(name)
     return chunks
 
 
 def series_chunks(name: str, layer: MaterializedLayer, before: Chunks) -> Chunks:
     """Check that a layer flattens all but the first axis of each block, and give the new chunks."""
-    source, chunks = first_input(layer), (before[0], tuple(map(prod, product(*before[1:]))))
-    inputs = product([source], *(range(len(sizes)) for sizes in before))
-    keys = product([name], *(range(len(sizes)) for sizes in chunks))
-    for key, expected, shape in zip(keys, inputs, product(*chunks)):
-        function, arguments = call_of(layer.get(key))
-        if not is_blockwise_reshape(function):
-            raise unknown(name)
-        if (reference(arguments[0]), tuple(arguments[1])) != (expected, shape):
-            raise unknown(name)
+    function, _ = first_call(layer)
+    inputs, chunks = _inputs_and_chunks(name, layer, function)
+    flattened = before[0], tuple(map(prod, product(*before[1:])))
+    is_in_order = inputs == block_keys(first_input(layer), before)
+    if not (is_blockwise_reshape(function) and is_in_order and chunks == flattened):
+        raise unknown(name)
     return chunks
 
 
@@ -84,28 +76,33 @@ def is_in_c_order(chunks: Chunks) -> bool:
 
 def broadcast_chunks(name: str, layer: MaterializedLayer, before: Chunks) -> Chunks:
     """Check that a layer is ``broadcast_to`` of its input, and give the new chunks."""
-    counts, source = block_grid(name, layer), first_input(layer)
-    places = list(product(*map(range, counts)))
-    calls = [call_of(layer[name, *at]) for at in places]
-    shapes = [tuple(arguments[1]) for _, arguments in calls]
-    chunks = _chunks_of(shapes, counts)
-    added = len(counts) - len(before)
-    inputs = [(source, *(i * (b != (1,)) for i, b in zip(at[added:], before))) for at in places]
-    if (
-        any(function is not np.broadcast_to for function, _ in calls)
-        or [reference(arguments[0]) for _, arguments in calls] != inputs
-        or shapes != list(product(*chunks))
-        or any(old not in ((1,), new) for old, new in zip(before, chunks[added:]))
-    ):
+    inputs, chunks = _inputs_and_chunks(name, layer, np.broadcast_to)
+    source, added = first_input(layer), len(chunks) - len(before)
+    for key, block in zip(block_keys(name, chunks), inputs):
+        index = (0 if sizes == (1,) else i for i, sizes in zip(key[1 + added :], before))
+        if block != (source, *index):
+            raise unknown(name)
+    if any(old not in ((1,), new) for old, new in zip(before, chunks[added:])):
         raise unknown(name)
     return chunks
 
 
-def _chunks_of(shapes: list[tuple[int, ...]], counts: tuple[int, ...]) -> Chunks:
-    return tuple(
+def _inputs_and_chunks(
+    name: str, layer: MaterializedLayer, function: object
+) -> tuple[list[object], Chunks]:
+    """Check that each task is ``function(block, shape)``. Return those blocks, and the new chunks."""
+    counts = block_grid(name, layer)
+    calls = [call_of(layer[name, *at]) for at in product(*map(range, counts))]
+    if any(called is not function for called, _ in calls):
+        raise unknown(name)
+    shapes = [tuple(arguments[1]) for _, arguments in calls]
+    chunks = tuple(
         tuple(shapes[i * prod(counts[axis + 1 :])][axis] for i in range(count))
         for axis, count in enumerate(counts)
     )
+    if shapes != list(product(*chunks)):
+        raise unknown(name)
+    return [reference(arguments[0]) for _, arguments in calls], chunks
 
 
 def transposed_order(layer: Blockwise, call: Invocation) -> list[int]:

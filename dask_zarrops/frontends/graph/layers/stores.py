@@ -10,8 +10,8 @@ from dask.highlevelgraph import HighLevelGraph, Layer
 from dask.layers import ArraySliceDep
 
 from dask_zarrops.frontends.graph.layers.files import is_foreign, path_of
-from dask_zarrops.frontends.graph.layers.reads import array_of, held
-from dask_zarrops.frontends.graph.tasks import Operand, blockwise_call, unknown
+from dask_zarrops.frontends.graph.layers.reads import array_of
+from dask_zarrops.frontends.graph.tasks import Operand, blockwise_call, held, unknown
 from dask_zarrops.plan.sources import Chunks
 from dask_zarrops.storage.backends.local import LocalBackend
 from dask_zarrops.storage.backends.location import Location
@@ -40,10 +40,10 @@ def target_of(layer: Any) -> Any:
 def store_call(layer: Any) -> StoreCall:
     call = blockwise_call(layer)
     source, _, slices = call.arguments
-    if not all(
-        isinstance(operand, Operand) and operand.indices == layer.output_indices
-        for operand in (source, slices)
-    ) or (type(blocks := layer.io_deps.get(slices.name)) is not ArraySliceDep):
+    for operand in (source, slices):
+        if not isinstance(operand, Operand) or operand.indices != layer.output_indices:
+            raise unknown(layer.output)
+    if type(blocks := layer.io_deps.get(slices.name)) is not ArraySliceDep:
         raise unknown(layer.output)
     return StoreCall(source.name, blocks.chunks, target_of(layer), call.keywords)
 
@@ -71,9 +71,9 @@ class Overwrites:
 
     def of(self, reads: frozenset[str] | set[str]) -> Overlap:
         """Whether what any of these layers reads is written to."""
-        return max(
-            map(self._of_one, reads if self._targets or self._others else ()), default=Overlap.NONE
-        )
+        if not (self._targets or self._others):
+            return Overlap.NONE
+        return max(map(self._of_one, reads), default=Overlap.NONE)
 
     def _of_one(self, read: str) -> Overlap:
         if read not in self._known:

@@ -64,6 +64,7 @@ def taking(name: str, layer: Mapping[Any, Any], chunks_of: Callable[[str], Chunk
 
     Each block must join parts of the source's blocks that lie on the same line, and sort them.
     """
+    layer = getattr(layer, "mapping", layer)  # A plain dict is quicker to look tasks up in.
     counts = block_grid(name, layer)
     block, taker = _parts_of(name, layer, layer[name, *[0] * len(counts)])[0][0]
     source, before = block[0], chunks_of(block[0])
@@ -92,8 +93,10 @@ def taking(name: str, layer: Mapping[Any, Any], chunks_of: Callable[[str], Chunk
             if any(type(entry) is not slice or entry != _EVERYTHING for entry in index):
                 raise unknown(name)
             pieces.append(starts[number] + inside)
-        sorter = _held(name, layer, sorting[0]) if sorting else None
-        runs.append(_shuffle.concatenate_arrays(pieces, sorter, 0) if sorting else pieces[0])
+        if sorting:
+            runs.append(_shuffle.concatenate_arrays(pieces, _held(name, layer, sorting[0]), 0))
+        else:
+            runs.append(pieces[0])
     chunks = (*before[:axis], tuple(map(len, runs)), *before[axis + 1 :])
     return Taking(source, axis, np.concatenate(runs), chunks)
 

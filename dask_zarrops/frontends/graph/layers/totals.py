@@ -14,7 +14,13 @@ from dask.array import reductions
 from dask.array.core import Array
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
-from dask_zarrops.frontends.graph.tasks import blockwise_call, call_of, plain_layer, unknown
+from dask_zarrops.frontends.graph.tasks import (
+    blockwise_call,
+    call_of,
+    declared_by,
+    plain_layer,
+    unknown,
+)
 from dask_zarrops.plan.sources import Chunks
 
 PUSH = "_dtype_push"
@@ -38,7 +44,7 @@ def is_accumulation(name: object, layer: object) -> bool:
 def accumulation_in(graph: HighLevelGraph, name: str) -> Accumulation:
     """Return what the layer's first block says of the call."""
     layer, function = plain_layer(graph, name), name.partition("-")[0]
-    first = layer.get((name, *[0] * len((layer.collection_annotations or {}).get("shape", ()))))
+    first = layer.get((name, *[0] * len(declared_by(layer).get("shape", ()))))
     if call_of(first)[0] is reductions._prefixscan_first:
         _, (source, *_), axis, dtype = call_of(first)[1]
         return Accumulation(function, source, axis, dtype, "blelloch")
@@ -50,28 +56,20 @@ def accumulation_in(graph: HighLevelGraph, name: str) -> Accumulation:
 
 
 def checked_dtype(
-    graph: HighLevelGraph,
-    name: str,
-    accumulation: Accumulation,
-    chunks: Chunks,
-    dtype: np.dtype[Any],
+    graph: HighLevelGraph, name: str, totals: Accumulation, chunks: Chunks, dtype: np.dtype[Any]
 ) -> np.dtype[Any]:
     """Return the dtype of the totals, if the layer is that call on an input of these chunks and dtype."""
-    nothing = HighLevelGraph.from_collections(accumulation.source, {})
-    again = _call_for(accumulation)(Array(nothing, accumulation.source, chunks, dtype))
+    nothing = HighLevelGraph.from_collections(totals.source, {})
+    again = _call_for(totals)(Array(nothing, totals.source, chunks, dtype))
     if again.name != name or len(again.dask.layers[name]) != len(graph.layers[name]):
         raise unknown(name)
     return again.dtype
 
 
-def _call_for(accumulation: Accumulation) -> Callable[[Array], Array]:
-    options = {
-        "axis": accumulation.axis,
-        "dtype": accumulation.dtype,
-        "method": accumulation.method,
-    }
-    if accumulation.function != PUSH:
-        return lambda x: getattr(da, accumulation.function)(x, **options)
+def _call_for(totals: Accumulation) -> Callable[[Array], Array]:
+    options = {"axis": totals.axis, "dtype": totals.dtype, "method": totals.method}
+    if totals.function != PUSH:
+        return lambda x: getattr(da, totals.function)(x, **options)
     ops, last = sys.modules["xarray.compat.dask_array_ops"], sys.modules["xarray.core.nputils"]
     functions = ops._dtype_push, ops._fill_with_last_one, np.nan
     return lambda x: reductions.cumreduction(*functions, x, preop=last.nanlast, **options)

@@ -18,6 +18,7 @@ from dask_zarrops.frontends.graph.tasks import (
     Unfusable,
     blockwise_call,
     call_of,
+    first_call,
     leaves,
     plain_layer,
     unwrapped,
@@ -93,17 +94,23 @@ class Tree:
     def keepdims(self) -> bool:
         return bool(self.last.keywords.get("keepdims"))
 
+    @property
+    def skips_nan(self) -> bool:
+        """Whether NaN is left out. A mean or a variance is then given a ``sum`` that does so."""
+        return KINDS[self.first.function][1] or "sum" in self.first.keywords
+
     def check(self, merges: Sequence[object], counts: tuple[int, ...]) -> None:
         self.check_merges(merges)
         self.check_blocks(counts)
 
     def check_blocks(self, counts: tuple[int, ...]) -> None:
         """Raise unless each block of a grid of this size reaches its own result exactly once."""
-        below, kept = set(product([self.bottom], *map(range, counts))), [1 + a for a in self.kept]
+        below = set(product([self.bottom], *map(range, counts)))
+        kept = [1 + axis for axis in self.kept]
         for level in reversed(self.levels):
             is_last, inputs = level is self.levels[0], []
-            for key, node in level.items():
-                taken = list(leaves(list(call_of(node)[1])))
+            for key, node in level.mapping.items():
+                taken = leaves(list(call_of(node)[1]))
                 place = key[1:] if is_last and not self.keepdims else tuple([key[i] for i in kept])
                 if kept and any(tuple([used[i] for i in kept]) != place for used in taken):
                     raise unrecognised()
@@ -163,7 +170,7 @@ def check_options(tree: Tree) -> None:
 
 
 def merges_in(level: MaterializedLayer) -> list[Invocation]:
-    functions = {id(function): function for function, _ in map(call_of, level.values())}
+    functions = {id(function): function for function, _ in map(call_of, level.mapping.values())}
     return list(map(_merge_call, functions.values()))
 
 
@@ -172,7 +179,7 @@ def levels_at(graph: HighLevelGraph, name: str) -> tuple[list[Any], str, Invocat
     levels: list[Any] = []
     below: Any = (name,)
     while type(below) is tuple and type(layer := plain_layer(graph, below[0])) is MaterializedLayer:
-        function, arguments = call_of(next(iter(layer.values()), None))
+        function, arguments = first_call(layer)
         if function is None:
             raise Unfusable("it is already computed")
         if below[0].startswith("arg-reduce-"):  # Its tasks each have an offset, so they are listed.
@@ -180,10 +187,10 @@ def levels_at(graph: HighLevelGraph, name: str) -> tuple[list[Any], str, Invocat
         if any(layer is level for level in levels):
             raise unrecognised()
         levels.append(layer)
-        below = next(leaves(list(arguments)), None)
+        below = next(iter(leaves(list(arguments))), None)
     if type(below) is not tuple or not levels:
         raise unrecognised()
-    return levels, below[0], _merge_call(call_of(next(iter(levels[0].values())))[0])
+    return levels, below[0], _merge_call(first_call(levels[0])[0])
 
 
 def tree_at(graph: HighLevelGraph, name: str) -> Tree:
@@ -199,6 +206,6 @@ def tree_at(graph: HighLevelGraph, name: str) -> Tree:
 
 def _merge_call(function: Any) -> Invocation:
     composed = type(function) is _COMPOSE and len(function.funcs) == 1
-    if composed and unwrapped(function.first, (), {}).function is _concatenate2:
+    if composed and unwrapped(function.first).function is _concatenate2:
         function = function.funcs[0]
-    return unwrapped(function, (), {})
+    return unwrapped(function)

@@ -11,8 +11,8 @@ from dask_zarrops.frontends.graph.layers.trees import KINDS, Tree, unrecognised
 from dask_zarrops.frontends.graph.tasks import (
     Invocation,
     Unfusable,
-    ancestors,
     consumers_in,
+    descendants,
     is_from,
 )
 from dask_zarrops.kernels.blocks import DType
@@ -37,18 +37,18 @@ def rolling_layers(graph: HighLevelGraph) -> set[str]:
     by_block = {
         n: users for n, users in consumers.items() if type(graph.layers.get(n)) is Blockwise
     }
-    return {name for name in ancestors(by_block, windows) if "-aggregate-" in str(name)}
+    return {name for name in descendants(by_block, windows) if "-aggregate-" in str(name)}
 
 
 def statistic_of_tree(tree: Tree, length: int, values: DType) -> RollingStatistic:
     if tree.first.function not in KINDS:
         raise unrecognised()
-    (kind, skipna), options = KINDS[tree.first.function], tree.first.keywords
-    dtype = values if kind in ("min", "max") else np.dtype(options["dtype"])
+    kind, _ = KINDS[tree.first.function]
+    dtype = values if kind in ("min", "max") else np.dtype(tree.first.keywords["dtype"])
     is_exact = kind not in ("mean", "var") and dtype.kind in "iu" and values.kind in "biu"
     if not (is_exact or dtype in (np.float32, np.float64)) or values.kind not in "biuf":
         raise Unfusable(f"its rolling {kind} of {values} accumulates in {dtype}")
-    skipna = (skipna or "sum" in options) and values.kind == "f"
+    skipna = tree.skips_nan and values.kind == "f"
     min_count = int(skipna and kind in ("min", "max"))
     return RollingStatistic(
         kind, length, dtype, skipna, min_count, tree.last.keywords.get("ddof", 0)

@@ -9,28 +9,24 @@ import numpy as np
 from dask._task_spec import Task
 from dask.array import chunk, routines
 from dask.blockwise import Blockwise
-from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
 from dask_zarrops.config import Settings
 from dask_zarrops.frontends.graph.layers.elementwise import constant_in
 from dask_zarrops.frontends.graph.layers.trees import Tree, unrecognised
-from dask_zarrops.frontends.graph.match.matches import (
-    Fusion,
-    Match,
-    Sources,
-    aggregation_of,
-    reads_of,
-)
+from dask_zarrops.frontends.graph.match.matches import Fusion, InputTracer, Match, aggregation_of
 from dask_zarrops.frontends.graph.tasks import (
     Unfusable,
+    block_keys,
     blockwise_call,
     call_of,
+    first_call,
     is_lazy,
     leaves,
     plain_layer,
     reference,
 )
-from dask_zarrops.frontends.graph.tracing.lineage import Lineage
+from dask_zarrops.frontends.graph.tracing.lineage import Lineage, reads_of
 from dask_zarrops.kernels.blocks import DType, HostArray, to_host
 from dask_zarrops.plan.aggregations import Terms
 from dask_zarrops.planner.requests import Field, Output, Request
@@ -42,16 +38,14 @@ from dask_zarrops.reducers.distinct import COUNTS, Distinct, Unique, ValueCounts
 _MAX_LAZY_BINS = np.iinfo(np.int32).max - 2
 
 
-def is_histogram(layer: Layer | None) -> bool:
-    if type(layer) is not MaterializedLayer or not layer:
-        return False
-    return call_of(next(iter(layer.values())))[0] is routines._block_hist
+def is_histogram(layer: Any) -> bool:
+    return type(layer) is MaterializedLayer and first_call(layer)[0] is routines._block_hist
 
 
 def histogram(graph: HighLevelGraph, name: str, tree: Tree, settings: Settings) -> Match:
     layer = plain_layer(graph, tree.source)
-    block, bins_and_range, *weights = call_of(next(iter(layer.values())))[1]
-    names = [reference(node)[0] for node in (block, *weights)]
+    block, bins_and_range, *weight_blocks = first_call(layer)[1]
+    names = [reference(node)[0] for node in (block, *weight_blocks)]
     if tree.axes != (0,) or tree.keepdims:
         raise unrecognised()
 
@@ -65,12 +59,13 @@ def histogram(graph: HighLevelGraph, name: str, tree: Tree, settings: Settings) 
                 raise unrecognised()
         tree.check((chunk.sum,), (len(places), 1))
 
-    def fuse(sources: Sources) -> Fusion:
-        lineages = sources.side_by_side(names)
-        values, *others = (lineage.view for lineage in lineages)
-        terms = Terms((values,), next(iter(others), None), None, lineages[0].selection)
-        dtypes = values.dtype, others[0].dtype if others else None
-        if others and others[0].dtype.kind == "b":
+    def fuse(tracer: InputTracer) -> Fusion:
+        lineages = tracer.side_by_side(names)
+        values = lineages[0].view
+        weights = lineages[1].view if len(lineages) > 1 else None
+        terms = Terms((values,), weights, selection=lineages[0].selection)
+        dtypes = values.dtype, weights.dtype if weights else None
+        if weights and weights.dtype.kind == "b":
             raise Unfusable("its weights are booleans")
         if is_lazy(bins_and_range) and bins_and_range.dependencies:
             maker = Task(None, _binning, bins_and_range, *dtypes, _MAX_LAZY_BINS)
@@ -105,8 +100,8 @@ def bincount(name: str, tree: Tree, settings: Settings) -> Match:
     if tree.first.keywords.keys() - {"minlength"}:
         raise unrecognised()
 
-    def fuse(sources: Sources) -> Fusion:
-        lineage = sources.trace(tree.source)
+    def fuse(tracer: InputTracer) -> Fusion:
+        lineage = tracer.trace(tree.source)
         if not np.can_cast(dtype := lineage.view.dtype, np.intp):
             raise Unfusable(f"bincount does not take {dtype}")
         tree.check((routines._bincount_agg,), lineage.block_counts)
@@ -138,7 +133,7 @@ def unique(graph: HighLevelGraph, name: str, settings: Settings) -> Match:
     listed, origins = [], set()
     for field, node in fields.items():
         function, (keys,) = call_of(node)
-        listed.append(list(leaves(keys)))
+        listed.append(leaves(keys))
         call = blockwise_call(plain_layer(graph, listed[-1][0][0]))
         if function is not np.concatenate or call.arguments[1:] != (field,):
             raise unrecognised()
@@ -153,12 +148,9 @@ def unique(graph: HighLevelGraph, name: str, settings: Settings) -> Match:
         if not constant or constant[0] != 1:
             raise unrecognised()
 
-    def fuse(sources: Sources) -> Fusion:
-        lineage = sources.trace(operand.name)
-        if any(
-            keys != list(product([keys[0][0]], *map(range, lineage.block_counts)))
-            for keys in listed
-        ):
+    def fuse(tracer: InputTracer) -> Fusion:
+        lineage = tracer.trace(operand.name)
+        if any(keys != block_keys(keys[0][0], lineage.chunks) for keys in listed):
             raise Unfusable("only some of its blocks are reduced")
         reducer = (Unique if counts is None else Distinct)(lineage.view.dtype)
         return _fusion(name, lineage, ValueCounts(reducer), _unique_records, settings)

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
-from typing import Any
 
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer
 
 from dask_zarrops.frontends.graph.match.matches import Fusion
-from dask_zarrops.frontends.graph.tasks import Invocation, Unfusable
+from dask_zarrops.frontends.graph.tasks import Invocation, Unfusable, declared_by
 from dask_zarrops.frontends.graph.tracing.declarations import Declarations
 from dask_zarrops.frontends.graph.tracing.lineage import Lineage
 from dask_zarrops.kernels.blocks import Block, native
@@ -21,7 +20,7 @@ _STAYS = "CuPy blocks are fused only in a reduction of one whole array"
 
 
 def holds_cupy(layer: Layer) -> bool:
-    return str((layer.collection_annotations or {}).get("chunk_type")).startswith("cupy.")
+    return str(declared_by(layer).get("chunk_type")).startswith("cupy.")
 
 
 class DeviceBlocks:
@@ -37,9 +36,9 @@ class DeviceBlocks:
     def trace(self, name: str) -> Lineage:
         if doubt := Declarations(self._graph).doubt_about(name):
             raise Unfusable(doubt)
-        described: Any = self._graph.layers[name].collection_annotations
-        blocks = DaskBlocks(name, described["chunks"], native(described["dtype"]), True)
-        return Lineage(ArrayView.of(blocks), described["chunks"])
+        declared = declared_by(self._graph.layers[name])
+        blocks = DaskBlocks(name, declared["chunks"], native(declared["dtype"]), True)
+        return Lineage(ArrayView.of(blocks), declared["chunks"])
 
     def operands(self, layer: Blockwise, call: Invocation) -> list[Lineage]:
         raise Unfusable(_STAYS)

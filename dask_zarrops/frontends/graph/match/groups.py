@@ -17,7 +17,7 @@ from dask_zarrops.frontends.graph.layers.flox import (
     unfamiliar,
 )
 from dask_zarrops.frontends.graph.layers.trees import unrecognised
-from dask_zarrops.frontends.graph.match.matches import Fusion, Match, Sources, aggregation_of
+from dask_zarrops.frontends.graph.match.matches import Fusion, InputTracer, Match, aggregation_of
 from dask_zarrops.frontends.graph.match.quantiles import series_of
 from dask_zarrops.frontends.graph.tasks import Unfusable
 from dask_zarrops.kernels.blocks import DType, HostArray
@@ -56,15 +56,15 @@ def match(graph: HighLevelGraph, name: str, settings: Settings) -> Match:
     )
 
 
-def _fused(flox_graph: FloxGraph, settings: Settings, sources: Sources) -> Fusion:
-    values, kept = sources.trace(flox_graph.first.arguments[0].name), flox_graph.kept
+def _fused(flox_graph: FloxGraph, settings: Settings, tracer: InputTracer) -> Fusion:
+    values, kept = tracer.trace(flox_graph.first.arguments[0].name), flox_graph.kept
     if values.reorderings:
         raise Unfusable("it is grouped after a reshape")
     view, numbering = values.view, flox_graph.numbering(values.chunks)
     if not (groups := sum(numbering.sizes)):
         raise Unfusable("it has no groups")
     if numbering.codes is None:
-        by = sources.operands(flox_graph.bottom, flox_graph.first)[1].view
+        by = tracer.operands(flox_graph.bottom, flox_graph.first)[1].view
     else:
         axes = [*[None] * len(kept), *range(numbering.codes.ndim)]
         by = ArrayView.of(Codes(numbering.codes)).spread(axes, view.shape)
@@ -95,10 +95,8 @@ def _most_members(codes: HostArray, groups: int) -> int:
 def _statistic(
     flox_graph: FloxGraph, view: ArrayView, dtype: DType, labelling: Labelling, settings: Settings
 ) -> Statistic:
-    aggregation, options = (
-        flox_graph.aggregation,
-        dict(flox_graph.aggregation.finalize_kwargs or {}),
-    )
+    aggregation = flox_graph.aggregation
+    options = dict(aggregation.finalize_kwargs or {})
     name, skipna = aggregation.name.removeprefix("nan"), aggregation.name.startswith("nan")
     users_dtype = aggregation.dtype["user"]
     if (
@@ -150,9 +148,10 @@ def _with_fills(
         fill = np.nan
     if not isinstance(fill, Real | np.bool_):
         raise Unfusable(f"its fill value is {fill!r}")
-    is_nan_anyway = min_count == 1 and fill != fill and aggregation.name.startswith("nan")
+    fills_with_nan = fill != fill
+    is_nan_anyway = min_count == 1 and fills_with_nan and aggregation.name.startswith("nan")
     if isinstance(statistic, SortedGroups):
-        if min_count > 1 or fill == fill:
+        if min_count > 1 or not fills_with_nan:
             raise Unfusable("it has a min_count or a fill value")
         return statistic
     if is_nan_anyway and dtype.kind == "f" and isinstance(statistic, Mean | Extreme):

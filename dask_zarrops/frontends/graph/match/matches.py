@@ -15,8 +15,8 @@ from dask_zarrops.planner.requests import Output
 from dask_zarrops.reducers.groups.grouping import Grouping, Labelling
 
 
-class Sources(Protocol):
-    """Where a match gets its inputs: from a ``Tracer``, or from ``DeviceBlocks``."""
+class InputTracer(Protocol):
+    """What gives a match the lineages of its inputs: a ``Tracer``, or ``DeviceBlocks``."""
 
     def trace(self, name: str) -> Lineage: ...
 
@@ -39,7 +39,7 @@ class Match:
 
     source: str
     """The layer that is reduced."""
-    fuse: Callable[[Sources], Fusion]
+    fuse: Callable[[InputTracer], Fusion]
     """Traces the source and checks every task, so it is put off until it may be of use."""
     takes_device_blocks: bool = True
 
@@ -59,10 +59,6 @@ def in_given_order(
     for dtype in {view.dtype for view in terms} | {read.dtype for read in aggregation.inputs}:
         _check_real(dtype)
     return aggregation
-
-
-def reads_of(lineages: Sequence[Lineage]) -> frozenset[str]:
-    return frozenset().union(*(lineage.reads for lineage in lineages))
 
 
 def _check_real(dtype: DType) -> None:

@@ -19,12 +19,14 @@ from dask_zarrops.frontends.graph.layers.trees import (
     tree_at,
     unrecognised,
 )
-from dask_zarrops.frontends.graph.match.matches import Fusion, Match, Sources, in_given_order
-from dask_zarrops.frontends.graph.match.simplify import arguments_of, inside
+from dask_zarrops.frontends.graph.match.matches import Fusion, InputTracer, Match, in_given_order
+from dask_zarrops.frontends.graph.match.simplify import argument_of, arguments_of, inside
 from dask_zarrops.frontends.graph.tasks import (
     Unfusable,
+    block_keys,
     blockwise_call,
     call_of,
+    first_call,
     plain_layer,
     unwrapped,
 )
@@ -57,8 +59,8 @@ def is_search(name: str) -> bool:
 
 def search_tree(graph: HighLevelGraph, name: str) -> Tree:
     levels, bottom, last = levels_at(graph, name)
-    function, arguments = call_of(next(iter(graph.layers[bottom].values())))
-    first = unwrapped(function, (), {})
+    function, arguments = first_call(graph.layers[bottom])
+    first = unwrapped(function)
     if first.function is not reductions.arg_chunk or first.arguments not in _SEARCHES:
         raise unrecognised()
     source, *index = arguments[0]
@@ -78,9 +80,9 @@ def match(graph: HighLevelGraph, name: str, settings: Settings) -> Match:
 
 
 def _fused(
-    graph: HighLevelGraph, name: str, tree: Tree, settings: Settings, sources: Sources
+    graph: HighLevelGraph, name: str, tree: Tree, settings: Settings, tracer: InputTracer
 ) -> Fusion:
-    lineage = sources.trace(tree.source)
+    lineage = tracer.trace(tree.source)
     if lineage.reorderings:
         raise Unfusable("it looks for a position after a reshape or a mask")
     if not tree.axes or not all(map(all, lineage.chunks)):
@@ -89,7 +91,7 @@ def _fused(
     _check_offsets(graph.layers[tree.bottom], tree, lineage.chunks)
     view, search = lineage.view, _SEARCHES[tree.first.arguments]
     locator = Locator(view.dtype, search.is_greatest, search.skipna, view.shape, tree.axes)
-    unguarded = search.skipna and _without_guard(graph, tree, view, sources)
+    unguarded = search.skipna and _without_guard(graph, tree, view, tracer)
     statistic = PlaceOfExtreme(locator, None if unguarded else "All NaN slice encountered")
     request = Request(in_given_order(Terms((unguarded or view,)), tree.kept), statistic, settings)
     finish = Field(new_axes=tree.axes if tree.keepdims else ())
@@ -98,7 +100,7 @@ def _fused(
 
 
 def _without_guard(
-    graph: HighLevelGraph, tree: Tree, view: ArrayView, sources: Sources
+    graph: HighLevelGraph, tree: Tree, view: ArrayView, tracer: InputTracer
 ) -> ArrayView | None:
     """Return ``x``, if the view is ``where(~isnan(x).all(axis), x, 0)``, as in xarray's ``idxmax``.
 
@@ -112,17 +114,17 @@ def _without_guard(
         return None
     with suppress(Unfusable):
         negation = blockwise_call(plain_layer(graph, condition.source.token))
-        if negation.function is not operator.invert or not negation.arguments[0].name.startswith(
-            "all-aggregate-"
-        ):
+        if negation.function is not operator.invert:
+            return None
+        if not negation.arguments[0].name.startswith("all-aggregate-"):
             return None
         guard = tree_at(graph, negation.arguments[0].name)
         check_options(guard)
         if (guard.first.function, guard.axes, guard.keepdims) != (chunk.all, tree.axes, False):
             return None
-        flags = sources.trace(guard.source)
+        flags = tracer.trace(guard.source)
         guard.check((chunk.all,), flags.block_counts)
-        tested = inside(flags.view, lambda step: next(iter(arguments_of(step, np.isnan)), None))
+        tested = inside(flags.view, lambda step: argument_of(step, np.isnan))
         if not tested or (tested.shape, tested.dtype) != (view.shape, view.dtype):
             return None
         has_values = ArrayView.of(condition.source).spread(
@@ -136,10 +138,9 @@ def _without_guard(
 
 def _check_offsets(layer: Any, tree: Tree, chunks: Chunks) -> None:
     """Raise unless each task searches its own block, and is told where that lies."""
-    function, shape = call_of(next(iter(layer.values())))[0], tuple(map(sum, chunks))
+    function, shape = first_call(layer)[0], tuple(map(sum, chunks))
     corners = product(*([0, *accumulate(sizes[:-1])] for sizes in chunks))
-    for index, corner in zip(product(*(range(len(sizes)) for sizes in chunks)), corners):
+    for block, corner in zip(block_keys(tree.source, chunks), corners):
         offset = corner[tree.axes[0]] if tree.kept else (corner, shape)
-        arguments = (tree.source, *index), tree.axes, offset
-        if call_of(layer.get((tree.bottom, *index))) != (function, arguments):
+        if call_of(layer.get((tree.bottom, *block[1:]))) != (function, (block, tree.axes, offset)):
             raise unrecognised()

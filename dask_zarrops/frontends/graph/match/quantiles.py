@@ -19,7 +19,7 @@ from dask_zarrops.frontends.graph.layers.quantiles import (
     is_quantile_function,
 )
 from dask_zarrops.frontends.graph.layers.trees import unrecognised
-from dask_zarrops.frontends.graph.match.matches import Fusion, Match, Sources, aggregation_of
+from dask_zarrops.frontends.graph.match.matches import Fusion, InputTracer, Match, aggregation_of
 from dask_zarrops.frontends.graph.tasks import (
     Invocation,
     Operand,
@@ -74,9 +74,9 @@ def _known(graph: HighLevelGraph, q: Any) -> Any:
 
 
 def _fused(
-    layer: Blockwise, operand: Operand, call: Invocation, settings: Settings, sources: Sources
+    layer: Blockwise, operand: Operand, call: Invocation, settings: Settings, tracer: InputTracer
 ) -> Fusion:
-    lineage, ndim = sources.trace(operand.name), len(operand.indices)
+    lineage, ndim = tracer.trace(operand.name), len(operand.indices)
     view, keepdims = lineage.view, bool(call.keywords.get("keepdims"))
     if lineage.reorderings:
         raise Unfusable("it is reduced along an axis after a reshape")
@@ -137,6 +137,7 @@ def _quantiles(call: Invocation, view: ArrayView, axes: tuple[int, ...]) -> tupl
         and method == "linear"
         and quantiles.q.dtype.kind == "f"
     )
-    if is_dasks and axes == (len(view.shape) - 1,) != (0,) and view.shape[-1] <= DASKS_LONGEST:
+    is_along_last = len(view.shape) > 1 and axes == (len(view.shape) - 1,)
+    if is_dasks and is_along_last and view.shape[-1] <= DASKS_LONGEST:
         return replace(quantiles, q=quantiles.q.astype(float), method=WEIGHTED_MEAN), dtype
     return quantiles, dtype

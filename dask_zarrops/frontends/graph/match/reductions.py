@@ -4,24 +4,18 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from dask.array import chunk, einsumfuncs, reductions, routines
+from dask.array import chunk, einsumfuncs, routines
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph
 
 from dask_zarrops.config import Settings
 from dask_zarrops.frontends.graph.layers import flox
-from dask_zarrops.frontends.graph.layers.trees import MERGES, Tree, check_options, tree_at
+from dask_zarrops.frontends.graph.layers.trees import KINDS, MERGES, Tree, check_options, tree_at
 from dask_zarrops.frontends.graph.layers.windows import rolling_layers
 from dask_zarrops.frontends.graph.match import counting, groups, places, quantiles, simplify, trends
-from dask_zarrops.frontends.graph.match.matches import (
-    Fusion,
-    Match,
-    Sources,
-    aggregation_of,
-    reads_of,
-)
-from dask_zarrops.frontends.graph.tasks import Unfusable, blockwise_call, call_of, plain_layer
-from dask_zarrops.frontends.graph.tracing.lineage import Lineage
+from dask_zarrops.frontends.graph.match.matches import Fusion, InputTracer, Match, aggregation_of
+from dask_zarrops.frontends.graph.tasks import Unfusable, blockwise_call, first_call, plain_layer
+from dask_zarrops.frontends.graph.tracing.lineage import Lineage, reads_of
 from dask_zarrops.kernels.blocks import DType
 from dask_zarrops.plan.aggregations import Terms
 from dask_zarrops.plan.views import ArrayView, cast
@@ -57,7 +51,7 @@ def match_at(graph: HighLevelGraph, name: str, settings: Settings) -> Match:
         return trends.match(graph, name, settings)
     if places.is_search(name):
         return places.match(graph, name, settings)
-    if call_of(next(iter(plain_layer(graph, name).values()), None))[0] is routines._unique_internal:
+    if first_call(plain_layer(graph, name))[0] is routines._unique_internal:
         return counting.unique(graph, name, settings)
     tree = tree_at(graph, name)
     if tree.first.function is np.bincount:
@@ -69,9 +63,9 @@ def match_at(graph: HighLevelGraph, name: str, settings: Settings) -> Match:
 
 
 def _fused(
-    graph: HighLevelGraph, name: str, tree: Tree, settings: Settings, sources: Sources
+    graph: HighLevelGraph, name: str, tree: Tree, settings: Settings, tracer: InputTracer
 ) -> Fusion:
-    lineages = _factors(graph, tree, sources) or [sources.trace(tree.source)]
+    lineages = _factors(graph, tree, tracer) or [tracer.trace(tree.source)]
     first = lineages[0]
     if first.reorderings and tree.kept:
         raise Unfusable("it is reduced along an axis after a reshape")
@@ -85,7 +79,7 @@ def _fused(
     return Fusion(Output(name, request, finish, chunks, tree.key_axes), reads_of(lineages))
 
 
-def _factors(graph: HighLevelGraph, tree: Tree, sources: Sources) -> list[Lineage]:
+def _factors(graph: HighLevelGraph, tree: Tree, tracer: InputTracer) -> list[Lineage]:
     """The stored array and its weights, if this is the sum that ends ``einsum`` or xarray's ``dot``."""
     layer = graph.layers.get(tree.source)
     if type(layer) is not Blockwise or layer.task.func is not einsumfuncs.chunk_einsum:
@@ -96,7 +90,7 @@ def _factors(graph: HighLevelGraph, tree: Tree, sources: Sources) -> list[Lineag
         raise Unfusable("it reduces the result of a dot")
     if len(call.arguments) > 2 or call.keywords["kernel_dtype"] is not None:
         raise Unfusable("dot is given a dtype, or more than two arrays")
-    factors = sorted(sources.operands(layer, call), key=lambda lineage: not lineage.reads)
+    factors = sorted(tracer.operands(layer, call), key=lambda lineage: not lineage.reads)
     if not factors[0].reads:
         raise Unfusable(factors[0].reason)
     dtype = np.result_type(*(factor.view.dtype for factor in factors))
@@ -118,16 +112,13 @@ def _statistic(tree: Tree, terms: Terms[ArrayView]) -> tuple[Terms[ArrayView], S
         dtype = np.dtype(tree.first.keywords["dtype"])
         is_exact = dtype.kind in "iu" and view.dtype.kind in "biu"
         return terms, Product(dtype if is_exact else _float_dtype(tree), function is chunk.nanprod)
-    skipna = "sum" in tree.first.keywords or function in (
-        reductions._nanmin_skip,
-        reductions._nanmax_skip,
-    )
+    (kind, _), skipna = KINDS[function], tree.skips_nan
     terms = simplify.with_where(terms) if skipna else terms
-    if function is reductions.mean_chunk:
+    if kind == "mean":
         return terms, Mean(_float_dtype(tree), skipna, view.dtype)
-    if function is reductions.moment_chunk:
+    if kind == "var":
         return terms, Variance(_float_dtype(tree), skipna, tree.last.keywords.get("ddof", 0), 0)
-    is_greatest = function in (reductions.chunk_max, reductions._nanmax_skip)
+    is_greatest = kind == "max"
     word = "maximum" if is_greatest else "minimum"
     message = f"zero-size array to reduction operation {word} which has no identity"
     when_empty = message if terms.selection and terms.where is None else None

@@ -42,7 +42,7 @@ def tested_for_nan(view: ArrayView) -> ArrayView | None:
 def before_testing(expression: Expr) -> Expr | None:
     """Return ``x``, if the expression is ``~isnan(x)``."""
     negated = arguments_of(expression, *_NOT)
-    return next(iter(arguments_of(negated[0], np.isnan)), None) if negated else None
+    return argument_of(negated[0], np.isnan) if negated else None
 
 
 def is_nan(expression: Expr) -> bool:
@@ -68,9 +68,7 @@ def with_where(terms: Terms[ArrayView]) -> Terms[ArrayView]:
 
 def without_widening(view: ArrayView) -> ArrayView:
     """Return integers as they were before a cast that changes none, as in ``count_nonzero``."""
-    values = inside(
-        view, lambda expression: next(iter(arguments_of(expression, chunk.astype)), None)
-    )
+    values = inside(view, lambda expression: argument_of(expression, chunk.astype))
     is_safe = values and view.dtype.kind in "iu" and np.can_cast(values.dtype, view.dtype)
     return values if values and is_safe else view
 
@@ -80,6 +78,11 @@ def arguments_of(expression: Expr, *functions: object) -> tuple[Expr, ...]:
     if isinstance(expression, Call) and expression.operation.function in functions:
         return expression.arguments
     return ()
+
+
+def argument_of(expression: Expr, function: object) -> Expr | None:
+    """Return an expression's first argument, if it calls this function."""
+    return next(iter(arguments_of(expression, function)), None)
 
 
 def inside(view: ArrayView, inner: Callable[[Expr], Expr | None]) -> ArrayView | None:

@@ -17,7 +17,7 @@ from dask.highlevelgraph import HighLevelGraph
 
 from dask_zarrops.config import Settings
 from dask_zarrops.frontends.graph.layers.trees import unrecognised
-from dask_zarrops.frontends.graph.match.matches import Fusion, Match, Sources, in_given_order
+from dask_zarrops.frontends.graph.match.matches import Fusion, InputTracer, Match, in_given_order
 from dask_zarrops.frontends.graph.tasks import (
     Operand,
     Unfusable,
@@ -82,9 +82,9 @@ def _only_joins(task: Any) -> bool:
 
 
 def _fused(
-    layer: Blockwise, operand: Operand, statistic: Fit, settings: Settings, sources: Sources
+    layer: Blockwise, operand: Operand, statistic: Fit, settings: Settings, tracer: InputTracer
 ) -> Fusion:
-    lineage = sources.trace(operand.name)
+    lineage = tracer.trace(operand.name)
     view, chunks = lineage.view, lineage.chunks[1:]
     raveled: tuple[int, ...] = ()
     if lineage.reorderings:

@@ -5,13 +5,11 @@ from dask_zarrops.frontends.graph.choosing.decisions import Decisions
 from dask_zarrops.frontends.graph.rewriting.draft import Draft
 from dask_zarrops.frontends.graph.rewriting.fallback import Fallback
 from dask_zarrops.frontends.graph.rewriting.wholes import Wholes
-from dask_zarrops.planner.sharing import (
-    SharedScan,
-    changes_layout,
-)
+from dask_zarrops.planner.sharing import SharedScan, changes_layout
 
 
 def splice_scans(draft: Draft, decisions: Decisions) -> list[SharedScan]:
+    """Put in the scans of the fused reductions, merged with those that our functions have made."""
     graph, layers = draft.original, draft.layers
     outputs = {name: fusion.output for name, fusion in decisions.fusions.items()}
     for name in decisions.running().keys() & layers.keys():
@@ -22,22 +20,22 @@ def splice_scans(draft: Draft, decisions: Decisions) -> list[SharedScan]:
     scans = decisions.scans_of(outputs)
     wholes = Wholes(graph, decisions)
     for shared in scans:
-        if len(shared.requests) > 1 or any(
-            output.name in decisions.fusions for output in shared.outputs
-        ):
-            scan = ScanGraph(shared.requests, shared.scan)
-            for output in shared.outputs:
-                if output.request.functions:
-                    fallback = Fallback.of(
-                        graph, decisions.dependencies, output.name, decisions.settings
-                    )
-                    scan.add_output(output, fallback=fallback)
-                elif output.name in decisions.fusions and wholes.suits(output):
-                    wholes.add(scan, output)
-                else:
-                    scan.add_output(output)
-            for name, layer in scan.layers.items():
-                draft.put(name, layer, scan.dependencies[name])
+        has_fusion = any(output.name in decisions.fusions for output in shared.outputs)
+        if len(shared.requests) == 1 and not has_fusion:
+            continue  # The graph has this scan already.
+        scan = ScanGraph(shared.requests, shared.scan)
+        for output in shared.outputs:
+            if output.request.functions:
+                fallback = Fallback.of(
+                    graph, decisions.dependencies, output.name, decisions.settings
+                )
+                scan.add_output(output, fallback=fallback)
+            elif output.name in decisions.fusions and wholes.suits(output):
+                wholes.add(scan, output)
+            else:
+                scan.add_output(output)
+        for name, layer in scan.layers.items():
+            draft.put(name, layer, scan.dependencies[name])
     if wholes.layers:
         wholes.extend()
         for name, layer in wholes.layers.items():

@@ -5,12 +5,10 @@ Dask takes about as long over a task as we take to reduce a megabyte, so the las
 """
 
 from dataclasses import replace
-from itertools import product
 from math import prod
 from typing import Any, NamedTuple
 
 from dask._task_spec import DataNode, Task, TaskRef
-from dask.array.core import finalize
 from dask.base import tokenize
 from dask.blockwise import Blockwise, blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
@@ -23,11 +21,12 @@ from dask_zarrops.frontends.graph.tasks import (
     Operand,
     Unfusable,
     ancestors,
+    block_keys,
     blockwise_call,
-    call_of,
+    gathered_keys,
     is_finalize,
-    leaves,
 )
+from dask_zarrops.frontends.graph.tracing.steps import MAX_STEPS
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.plan.sources import Chunks
 from dask_zarrops.planner.requests import Output
@@ -79,8 +78,8 @@ class Wholes:
     def extend(self) -> None:
         """Do the elementwise steps that follow on the whole arrays too, and ``compute``'s last task."""
         for name in sorted(self._wholly_used & self._graph.layers.keys(), key=str):
-            if is_finalize(name) and len(layer := self._graph.layers[name]) == 1:
-                self._finalize(name, layer)
+            if is_finalize(name):
+                self._finalize(name, self._graph.layers[name])
             else:
                 self._whole_of(name)
 
@@ -88,8 +87,9 @@ class Wholes:
         return type(self._graph.layers.get(name)) is Blockwise or is_finalize(name)
 
     def _whole_of(self, name: str, depth: int = 0) -> _Whole | None:
-        layer = self._graph.layers.get(name)
-        if name in self._wholes or depth > 64 or type(layer) is not Blockwise or layer.annotations:
+        layer: Any = self._graph.layers.get(name)
+        is_plain = type(layer) is Blockwise and not layer.annotations
+        if name in self._wholes or depth > MAX_STEPS or not is_plain:
             return self._wholes.get(name)
         self._wholes[name] = None
         try:
@@ -97,7 +97,7 @@ class Wholes:
             operation_of(name, call)
         except Unfusable:
             return None
-        operands = [argument for argument in call.arguments if isinstance(argument, Operand)]
+        operands = call.operands
         inputs = [self._whole_of(operand.name, depth + 1) for operand in operands]
         wholes = {operand: whole for operand, whole in zip(operands, inputs) if whole}
         in_place = all(operand.indices == layer.output_indices for operand in operands)
@@ -116,17 +116,12 @@ class Wholes:
         return self._wholes[name]
 
     def _finalize(self, name: str, layer: Layer) -> None:
-        ((key, task),) = layer.items()
-        function, arguments = call_of(task)
-        blocks: list[Any] = list(leaves(list(arguments))) if function is finalize else [None]
-        whole = self._whole_of(blocks[0][0]) if type(blocks[0]) is tuple else None
-        if whole and blocks == list(
-            product([blocks[0][0]], *(range(len(c)) for c in whole.chunks))
-        ):
-            self.layers[name] = MaterializedLayer(
-                {key: Task(key, _copied, TaskRef(whole.key), ...)}
-            )
-            self.dependencies[name] = {whole.key}
+        blocks = gathered_keys(layer)
+        whole = self._whole_of(blocks[0][0]) if blocks and type(blocks[0]) is tuple else None
+        if whole and blocks == block_keys(blocks[0][0], whole.chunks):
+            (key,) = layer
+            task = Task(key, _copied, TaskRef(whole.key), ...)
+            self.layers[name], self.dependencies[name] = MaterializedLayer({key: task}), {whole.key}
 
     def _slice(self, name: str, whole: _Whole) -> None:
         axes = tuple(range(len(whole.chunks)))

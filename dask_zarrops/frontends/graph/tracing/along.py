@@ -10,19 +10,19 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from dask_zarrops.frontends.graph.layers import elementwise, overlaps, totals, windows
 from dask_zarrops.frontends.graph.layers.trees import MERGES, check_options, tree_at
-from dask_zarrops.frontends.graph.match.matches import reads_of
 from dask_zarrops.frontends.graph.tasks import (
     Invocation,
     Operand,
     Unfusable,
     blockwise_call,
+    declared_by,
     has_new_axes,
     is_from,
     plain_layer,
     unknown,
 )
 from dask_zarrops.frontends.graph.tracing import rims
-from dask_zarrops.frontends.graph.tracing.lineage import Lineage
+from dask_zarrops.frontends.graph.tracing.lineage import Lineage, reads_of
 from dask_zarrops.frontends.graph.tracing.periods import without_filling
 from dask_zarrops.kernels.rolling import RollingStatistic
 from dask_zarrops.plan.blocks import BlockGrid
@@ -71,7 +71,8 @@ def rolling(tracer: "Tracer", name: str) -> Lineage:
     index[axis] = range(length - 1, view.shape[axis])
     view = view.indexed((*index, None) if tree.keepdims else tuple(index))
     view = cast(view, np.dtype(bool)) if is_extreme_of_flags else view
-    return replace(values, view=view, chunks=values.chunks + ((1,),) * tree.keepdims)
+    chunks = (*values.chunks, (1,)) if tree.keepdims else values.chunks
+    return replace(values, view=view, chunks=chunks)
 
 
 def _windows_at(tracer: "Tracer", name: str) -> _Windows:
@@ -92,8 +93,8 @@ def _stepped_windows(
         return Constant(constant[0])
     operation = elementwise.operation_of(name, call)
     elementwise.check_alignment(layer, call)
-    for argument in call.arguments:
-        if isinstance(argument, Operand) and argument.name not in known:
+    for argument in call.operands:
+        if argument.name not in known:
             known[argument.name] = _stepped_windows(tracer, argument.name, known)
     operands = [known[a.name] if isinstance(a, Operand) else Constant(a) for a in call.arguments]
     windowed = [operand for operand in operands if isinstance(operand, _Windows)]
@@ -144,7 +145,7 @@ def by_bottleneck(tracer: "Tracer", name: str, trimming: dict[str, Any]) -> Line
         raise unknown(name)
     if moving and lead >= view.shape[axis]:  # bottleneck raises an error.
         raise unknown(name)
-    if view.dtype != (layer.collection_annotations or {}).get("dtype"):
+    if view.dtype != declared_by(layer).get("dtype"):
         raise unknown(name)
     return replace(source, view=view)
 

@@ -30,8 +30,11 @@ from dask_zarrops.frontends.graph.tasks import (
     Invocation,
     Operand,
     Unfusable,
+    block_keys,
     blockwise_call,
     call_of,
+    declared_by,
+    held,
     outcome_of,
     reference,
     unwrapped,
@@ -100,7 +103,7 @@ class Declarations:
             call = blockwise_call(layer, adds_axes=True)
             dtype = self._dtype_from(layer, call)
             inputs = [
-                operand.name for operand in _operands(call) if operand.name not in layer.io_deps
+                operand.name for operand in call.operands if operand.name not in layer.io_deps
             ]
         else:
             _require(type(layer) is MaterializedLayer)
@@ -131,7 +134,7 @@ class Declarations:
             return constant[0].dtype
         if flox.makes_codes(call.function):
             return self._declared_dtype(layer.output)
-        operands = _operands(call)
+        operands = call.operands
         if call.function in (np.transpose, np.swapaxes):
             reshapes.transposed_order(layer, call)
             return self._declared_dtype(operands[0].name)
@@ -183,15 +186,14 @@ class Declarations:
     def _check_tasks(self, name: str, layer: MaterializedLayer) -> None:
         """Each task must hold a block as declared, or be one of Dask's that move or make values."""
         declared = self._declared(name)
-        keys = product([name], *(range(len(sizes)) for sizes in declared["chunks"]))
-        shapes = dict(zip(keys, product(*declared["chunks"])))
+        shapes = dict(zip(block_keys(name, declared["chunks"]), product(*declared["chunks"])))
         functions = {}
         for key, node in layer.items():
             function = node.func if isinstance(node, Task) else call_of(node)[0]
             if function is not None:
-                functions[id(function)] = unwrapped(function, (), {}).function
+                functions[id(function)] = unwrapped(function).function
             elif key in shapes and reference(node) is None:
-                block = reads.held(node)
+                block = held(node)
                 _require(_is_plain(block) and block.dtype == declared["dtype"])
                 _require(block.shape == shapes[key])
         if movers := [function for function in functions.values() if not _is_in(_MAKERS, function)]:
@@ -200,7 +202,7 @@ class Declarations:
             _require(dtypes == {np.dtype(declared["dtype"])})
 
     def _declared(self, name: str) -> Any:
-        declared = self._graph.layers[name].collection_annotations
+        declared = declared_by(self._graph.layers[name])
         _require(bool(declared))
         return declared
 
@@ -211,10 +213,6 @@ class Declarations:
 def _require(condition: bool) -> None:
     if not condition:
         raise Unfusable
-
-
-def _operands(call: Invocation) -> list[Operand]:
-    return [argument for argument in call.arguments if isinstance(argument, Operand)]
 
 
 def _is_plain(block: object) -> bool:

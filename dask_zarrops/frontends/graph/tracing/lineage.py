@@ -1,5 +1,6 @@
 """What a layer's array is made of."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
@@ -32,6 +33,15 @@ class Lineage:
     @property
     def block_counts(self) -> tuple[int, ...]:
         return tuple(map(len, self.chunks))
+
+    @property
+    def arrangement(self) -> tuple[object, ...]:
+        """What two arrays must share for their views to line up as their blocks do."""
+        return self.chunks, self.reorderings, self.view.shape
+
+
+def reads_of(lineages: Iterable[Lineage]) -> frozenset[str]:
+    return frozenset().union(*(lineage.reads for lineage in lineages))
 
 
 def spread(lineage: Lineage, order: list[int | None], chunks: Chunks) -> Lineage:

@@ -9,7 +9,7 @@ import numpy as np
 from dask.blockwise import Blockwise
 
 from dask_zarrops.config import Settings
-from dask_zarrops.frontends.graph.tasks import unknown
+from dask_zarrops.frontends.graph.tasks import declared_by, unknown
 from dask_zarrops.frontends.graph.tracing.lineage import Lineage
 from dask_zarrops.frontends.graph.vocabulary import user_word
 from dask_zarrops.kernels.blocks import HostArray, Shape
@@ -32,7 +32,7 @@ def node_for(
     layer: Blockwise, sources: Sequence[tuple[Lineage, BlockGrid]], settings: Settings
 ) -> MapBlocks:
     """Return a layer's function as a node. ``sources`` has an entry for each of ``array_arguments``."""
-    declared: Any = layer.collection_annotations or {}
+    declared = declared_by(layer)
     arrays, order = array_arguments(layer), tuple(layer.output_indices)
     if declared.get("chunk_type") != "numpy.ndarray" or not order:
         raise unknown(layer.output)
@@ -69,9 +69,8 @@ def node_for(
 def _with_neighbours(result: Partition, arguments: list[Argument], settings: Settings) -> Partition:
     """Return boxes of the blocks that are made together, since their arguments' rims overlap."""
     cuts = list(result.cuts)
-    for view, blocks, follows in [argument for argument in arguments if argument.blocks.overlaps][
-        :1
-    ]:
+    if with_rims := [argument for argument in arguments if argument.blocks.overlaps]:
+        view, blocks, follows = with_rims[0]
         for axis, count in zip(follows, blocks_together(view, blocks, settings)):
             if axis is not None:
                 cuts[axis] = (*cuts[axis][:-1:count], cuts[axis][-1])

@@ -11,12 +11,14 @@ from dask.highlevelgraph import MaterializedLayer
 from dask_zarrops.frontends.graph.layers import assignments, reshapes, takes
 from dask_zarrops.frontends.graph.layers.elementwise import literal_scalar
 from dask_zarrops.frontends.graph.layers.regroup import regrouping
-from dask_zarrops.frontends.graph.tasks import (
-    Invocation,
-    Unfusable,
-    unknown,
+from dask_zarrops.frontends.graph.tasks import Invocation, Unfusable, unknown
+from dask_zarrops.frontends.graph.tracing.lineage import (
+    AS_SERIES,
+    BROADCAST_NODE,
+    Lineage,
+    reads_of,
+    spread,
 )
-from dask_zarrops.frontends.graph.tracing.lineage import AS_SERIES, BROADCAST_NODE, Lineage, spread
 from dask_zarrops.plan.expressions import Constant
 from dask_zarrops.plan.positions import Positions, positions_of
 from dask_zarrops.plan.views import ArrayView, concatenated, overwritten
@@ -78,12 +80,13 @@ def repeated(tracer: "Tracer", layer: Blockwise, call: Invocation) -> Lineage:
 
 
 def broadcast(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
-    source = tracer.sized(reshapes.first_input(layer))
+    source_name = reshapes.first_input(layer)
+    source = tracer.sized(source_name)
     if source.reorderings:
         raise Unfusable("it is broadcast after a reshape")
     if source.view.nodes:
-        source = tracer.computed(reshapes.first_input(layer), BROADCAST_NODE)
-    elif not source.chunks and (value := literal_scalar(tracer.graph, reshapes.first_input(layer))):
+        source = tracer.computed(source_name, BROADCAST_NODE)
+    elif not source.chunks and (value := literal_scalar(tracer.graph, source_name)):
         source = replace(source, view=ArrayView.filled(value, (), source.view.dtype))
     chunks = reshapes.broadcast_chunks(name, layer, source.chunks)
     order = [None] * (len(chunks) - len(source.chunks)) + [*range(len(source.chunks))]
@@ -109,8 +112,7 @@ def regrouped(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
         raise Unfusable("the selection is empty")
     if len({piece.dtype for piece in views}) > 1:
         raise Unfusable("it joins arrays of different dtypes")
-    read = frozenset().union(*(source.reads for source in sources))
-    return Lineage(view, chunks, reads=read, reason=sources[0].reason)
+    return Lineage(view, chunks, reads=reads_of(sources), reason=sources[0].reason)
 
 
 def taken(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
@@ -119,11 +121,9 @@ def taken(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
     @cache
     def lineage_at(other: str) -> Lineage:
         # Slices beside the list are done first, by tasks of the same layer.
-        return (
-            tracer.in_place(other)
-            if other in tracer.graph.layers
-            else regrouped(tracer, other, layer)
-        )
+        if other not in tracer.graph.layers:
+            return regrouped(tracer, other, layer)
+        return tracer.in_place(other)
 
     taking = takes.taking(name, layer, lambda other: lineage_at(other).chunks)
     source = lineage_at(taking.source)

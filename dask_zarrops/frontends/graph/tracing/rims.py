@@ -7,7 +7,7 @@ import numpy as np
 
 from dask_zarrops.frontends.graph.layers import overlaps
 from dask_zarrops.frontends.graph.layers.regroup import regrouping
-from dask_zarrops.frontends.graph.tasks import plain_layer, unknown
+from dask_zarrops.frontends.graph.tasks import declared_by, plain_layer, unknown
 from dask_zarrops.frontends.graph.tracing.lineage import Lineage
 from dask_zarrops.plan.blocks import BlockGrid
 from dask_zarrops.plan.nodes.map_blocks import MapBlocks
@@ -70,13 +70,12 @@ def trimmed(tracer: "Tracer", name: str, source: str, trimming: dict[str, Any]) 
     """
     lineage = tracer.in_place(source)
     blocks = overlaps.trimmed_blocks(trimming, lineage.chunks)
-    if blocks.chunks != (tracer.graph.layers[name].collection_annotations or {}).get("chunks"):
+    if blocks.chunks != declared_by(tracer.graph.layers[name]).get("chunks"):
         raise unknown(name)
     functions = [node for node in lineage.view.sources(MapBlocks) if node.layer == source]
     if functions and sum(source in needs for needs in tracer.graph.dependencies.values()) == 1:
-        return replace(
-            lineage, view=ArrayView.of(functions[0].trimmed(blocks)), chunks=blocks.chunks
-        )
+        view = ArrayView.of(functions[0].trimmed(blocks))
+        return replace(lineage, view=view, chunks=blocks.chunks)
     return _side_by_side(lineage, blocks)
 
 

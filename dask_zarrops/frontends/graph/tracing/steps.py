@@ -13,18 +13,18 @@ from numpy.lib.stride_tricks import sliding_window_view
 from dask_zarrops.frontends.graph.layers import elementwise, overlaps, reads
 from dask_zarrops.frontends.graph.layers.coarsening import coarsening_in
 from dask_zarrops.frontends.graph.layers.trees import tree_at
-from dask_zarrops.frontends.graph.match.matches import reads_of
 from dask_zarrops.frontends.graph.tasks import (
     Invocation,
     Operand,
     Unfusable,
     blockwise_call,
     has_new_axes,
+    held,
     plain_layer,
     unknown,
 )
 from dask_zarrops.frontends.graph.tracing import along, mapping, moves, rims
-from dask_zarrops.frontends.graph.tracing.lineage import UNKNOWN_SIZE, Lineage
+from dask_zarrops.frontends.graph.tracing.lineage import UNKNOWN_SIZE, Lineage, reads_of
 from dask_zarrops.frontends.graph.tracing.periods import with_counts_folded
 from dask_zarrops.frontends.graph.vocabulary import user_word
 from dask_zarrops.plan.aggregations import Terms
@@ -119,13 +119,10 @@ def isin(tracer: "Tracer", name: str) -> Lineage:
     if call.keywords.get("assume_unique"):
         raise Unfusable("isin is given assume_unique")
     values, tests = call.arguments
-    blocks = [getattr(b, "value", b) for b in plain_layer(tracer.graph, tests.name).values()]
+    blocks = list(map(held, plain_layer(tracer.graph, tests.name).values()))
     test_axes = tuple(range(len(values.indices), len(layer.output_indices)))
-    if (
-        tree.axes != test_axes
-        or tree.keepdims
-        or values.indices + tests.indices != layer.output_indices
-    ):
+    pairs_all = values.indices + tests.indices == layer.output_indices
+    if tree.axes != test_axes or tree.keepdims or not pairs_all:
         raise unknown(name)
     if len(blocks) != 1 or type(blocks[0]) is not np.ndarray or blocks[0].dtype.kind not in "biuf":
         raise Unfusable("isin is given more than a small array of numbers")
@@ -191,6 +188,4 @@ def _result_of(operands: list[Lineage], view: ArrayView, name: str) -> Lineage:
         raise Unfusable(f"it has more than {MAX_STEPS} elementwise steps in a row")
     if view.dtype.kind not in "biufc" or not view.dtype.isnative:
         raise Unfusable(f"{name} gives {view.dtype} values")
-    return replace(
-        operands[0], view=view, reads=frozenset().union(*(operand.reads for operand in operands))
-    )
+    return replace(operands[0], view=view, reads=reads_of(operands))

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from math import isnan, prod
-from typing import Any
 
 import numpy as np
 from dask.array.core import Array
@@ -18,14 +17,15 @@ from dask_zarrops.frontends.graph.layers import assignments, overlaps, reads, re
 from dask_zarrops.frontends.graph.layers.coarsening import is_coarsening
 from dask_zarrops.frontends.graph.layers.totals import is_accumulation
 from dask_zarrops.frontends.graph.layers.windows import rolling_layers
-from dask_zarrops.frontends.graph.match.matches import Fusion, reads_of
+from dask_zarrops.frontends.graph.match.matches import Fusion
 from dask_zarrops.frontends.graph.match.reductions import is_reduction, match_at
 from dask_zarrops.frontends.graph.tasks import (
     Invocation,
     Operand,
     Unfusable,
     blockwise_call,
-    call_of,
+    declared_by,
+    first_call,
     plain_layer,
     unknown,
 )
@@ -35,6 +35,7 @@ from dask_zarrops.frontends.graph.tracing.lineage import (
     BROADCAST_NODE,
     UNKNOWN_SIZE,
     Lineage,
+    reads_of,
     spread,
 )
 from dask_zarrops.frontends.graph.vocabulary import user_word
@@ -106,23 +107,18 @@ class Tracer:
 
     def nodes_behind(self, name: str) -> set[str]:
         """Return the tokens of the nodes that a layer has been found to be made of, if it was traced."""
-        lineage = self._lineages.get(name)
-        tokens = (
-            {node.token for node in lineage.view.nodes} if isinstance(lineage, Lineage) else set()
-        )
-        return tokens | self._table_reader.nodes_behind(name) if self._has_left_a_table else tokens
+        tokens = self._table_reader.nodes_behind(name) if self._has_left_a_table else set()
+        if isinstance(lineage := self._lineages.get(name), Lineage):
+            tokens |= {node.token for node in lineage.view.nodes}
+        return tokens
 
     def operands(self, layer: Blockwise, call: Invocation) -> list[Lineage]:
         """Return the arrays that a layer takes, each broadcast to the layer's axes and chunks."""
-        operands = [argument for argument in call.arguments if isinstance(argument, Operand)]
-        order = tuple(layer.output_indices)
+        operands, order = call.operands, tuple(layer.output_indices)
         for operand in operands:
             indices = set(operand.indices)
-            if (
-                operand.name in layer.io_deps
-                or len(indices) < len(operand.indices)
-                or indices - set(order)
-            ):
+            has_repeats = len(indices) < len(operand.indices)
+            if operand.name in layer.io_deps or has_repeats or indices - set(order):
                 raise unknown(layer.output)
         lineages = [self.operand(operand.name) for operand in operands]
         if any(lineage.reorderings for lineage in lineages):
@@ -152,15 +148,7 @@ class Tracer:
         lineages = [self.operand(name) for name in names]
         if not any(lineage.reads for lineage in lineages):
             raise Unfusable(lineages[0].reason)
-        if (
-            len(
-                {
-                    repr((lineage.chunks, lineage.reorderings, lineage.view.shape))
-                    for lineage in lineages
-                }
-            )
-            > 1
-        ):
+        if len({repr(lineage.arrangement) for lineage in lineages}) > 1:
             raise Unfusable(_REORDERED_APART)
         return lineages
 
@@ -210,12 +198,11 @@ class Tracer:
 
     def computed(self, name: str, reason: str) -> Lineage:
         """Return a layer's blocks as a source that Dask computes, or raise ``reason`` if they cannot be."""
-        layer = self.graph.layers.get(name)
-        described: Any = getattr(layer, "collection_annotations", None) or {}
-        if described.get("chunk_type") != "numpy.ndarray" or any(map(isnan, described["shape"])):
+        declared = declared_by(self.graph.layers.get(name))
+        if declared.get("chunk_type") != "numpy.ndarray" or any(map(isnan, declared["shape"])):
             raise Unfusable(reason)
-        chunks = tuple(map(tuple, described["chunks"]))
-        source = Computed(name, chunks, np.dtype(described["dtype"]))
+        chunks = tuple(map(tuple, declared["chunks"]))
+        source = Computed(name, chunks, np.dtype(declared["dtype"]))
         if source.dtype.kind not in "biuf" or not prod(source.shape):
             raise Unfusable(reason)
         if doubt := self._declarations.doubt_about(name):
@@ -232,16 +219,15 @@ class Tracer:
         if is_accumulation(name, layer):
             return along.accumulated(self, name)
         if is_reduction(name):
-            return (
-                steps.isin(self, name) if steps.ends_isin(self, name) else steps.reduced(self, name)
-            )
+            rule = steps.isin if steps.ends_isin(self, name) else steps.reduced
+            return rule(self, name)
         if type(layer) is Blockwise:
             return steps.blockwise(self, layer, blockwise_call(layer, adds_axes=True))
         if reshapes.is_p2p_rechunk(layer):
             return moves.shuffled(self, layer)
         if type(layer) is not MaterializedLayer or not layer:
             raise unknown(name)
-        function = call_of(next(iter(layer.values())))[0]
+        function = first_call(layer)[0]
         if function is M.reshape:
             return moves.reshaped(self, name, layer)
         if reshapes.is_blockwise_reshape(function):
@@ -275,8 +261,7 @@ class Tracer:
                 one = lineage.view.indexed((0,) * len(lineage.view.shape))
                 view = one.spread([None] * len(first.view.shape), first.view.shape)
                 lineage = replace(first, view=view, reads=frozenset())
-            ours, theirs = ((x.chunks, x.reorderings, x.view.shape) for x in (first, lineage))
-            if ours != theirs or operand.indices not in ((), order):
+            if lineage.arrangement != first.arrangement or operand.indices not in ((), order):
                 raise Unfusable(_REORDERED_APART)
             lined_up.append(lineage)
         return lined_up
@@ -299,7 +284,7 @@ class Tracer:
 def _is_as_declared(
     graph: HighLevelGraph, known: dict[str, Lineage | Unfusable], name: str
 ) -> bool:
-    lineage, declared = known.get(name), graph.layers[name].collection_annotations
+    lineage, declared = known.get(name), declared_by(graph.layers[name])
     if not isinstance(lineage, Lineage) or not declared or lineage.view.sources(MapBlocks):
         return False
     return (lineage.chunks, lineage.view.dtype) == (declared["chunks"], declared["dtype"])
