@@ -18,7 +18,7 @@ from dask.highlevelgraph import Layer
 
 _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
-    str(Path(__file__).parents[1]),
+    str(Path(__file__).parents[3]),  # This package, even where it runs from a checkout.
     "<frozen",
 )
 _MAX_OBJECT_ELEMENTS = 1 << 16
