@@ -2,12 +2,14 @@
 
 import logging
 import sys
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from dask._task_spec import Alias, DataNode, GraphNode, NestedContainer, Task, TaskRef
+from dask.array.core import finalize
 from dask.blockwise import Blockwise
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
@@ -16,10 +18,11 @@ from tlz import curry
 from dask_zarrops.errors import LimitError, SourceError
 from dask_zarrops.frontends.graph.vocabulary import user_word
 from dask_zarrops.kernels.blocks import HostArray
+from dask_zarrops.plan.sources import Chunks
 
 logger = logging.getLogger("dask_zarrops")
 
-Found = TypeVar("Found")
+Finding = TypeVar("Finding")
 
 _PLACEHOLDER = "__dask_blockwise__"
 
@@ -28,8 +31,11 @@ class Unfusable(Exception):
     """The reason to leave a graph as it is."""
 
 
-def outcome_of(rule: Callable[[], Found]) -> Found | Unfusable:
-    """What a rule finds, or why it finds nothing. Stock's graph is right even if the rule is not."""
+def outcome_of(rule: Callable[[], Finding]) -> Finding | Unfusable:
+    """Return a rule's result, or the reason why it has none.
+
+    Any error is such a reason, since stock's graph is right even if the rule is not.
+    """
     try:
         return rule()
     except (Unfusable, LimitError, SourceError) as reason:
@@ -51,12 +57,19 @@ class Operand(NamedTuple):
 
 
 class Invocation(NamedTuple):
+    """A function with its arguments, as a task calls it."""
+
     function: Any
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
 
+    @property
+    def operands(self) -> list[Operand]:
+        return [argument for argument in self.arguments if isinstance(argument, Operand)]
 
-def unwrapped(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Invocation:
+
+def unwrapped(function: Any, /, *arguments: Any, **keywords: Any) -> Invocation:
+    """Return a call with the arguments of any ``partial`` or ``curry`` around its function."""
     while type(function) in (partial, curry):
         arguments, keywords = (*function.args, *arguments), {**function.keywords, **keywords}
         function = function.func
@@ -64,7 +77,7 @@ def unwrapped(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any
 
 
 def blockwise_call(layer: Layer, adds_axes: bool = False) -> Invocation:
-    """What a Blockwise layer runs on each block, with Operands for the arrays."""
+    """Return what a Blockwise layer runs on each block, with Operands for the arrays."""
     if (
         type(layer) is not Blockwise
         or layer.output_blocks is not None
@@ -81,7 +94,7 @@ def blockwise_call(layer: Layer, adds_axes: bool = False) -> Invocation:
 
     task = layer.task
     keywords = {name: resolved(value) for name, value in task.kwargs.items()}
-    return unwrapped(task.func, tuple(map(resolved, task.args)), keywords)
+    return unwrapped(task.func, *map(resolved, task.args), **keywords)
 
 
 def has_new_axes(layer: Blockwise) -> bool:
@@ -113,7 +126,7 @@ def reference(node: Any) -> Any:
 
 
 def call_of(node: Any) -> tuple[Any, tuple[Any, ...]]:
-    """A materialised task's function and arguments; None for data, futures and keywords."""
+    """Return a task's function and arguments. For data, futures and keywords the function is None."""
     if type(node) is Task and not node.kwargs:
         return node.func, node.args
     if type(node) is tuple and node and callable(node[0]):
@@ -121,21 +134,46 @@ def call_of(node: Any) -> tuple[Any, tuple[Any, ...]]:
     return None, ()
 
 
+def first_call(layer: Mapping[Any, Any]) -> tuple[Any, tuple[Any, ...]]:
+    """Return the function and the arguments of a materialised layer's first task."""
+    return call_of(next(iter(layer.values()), None))
+
+
+def held(node: Any) -> Any:
+    """Return the data that a node of a graph holds, or else the node itself."""
+    return node.value if isinstance(node, DataNode) else node
+
+
 def items_of(container: Any) -> Any:
     return container.args if isinstance(container, NestedContainer) else container
 
 
-def leaves(nested: Any) -> Iterator[Any]:
-    """The keys in nested lists."""
-    if isinstance(nested, list | NestedContainer):
-        for item in items_of(nested):
-            yield from leaves(item)
-    else:
-        yield reference(nested)
+def leaves(nested: Any) -> list[Any]:
+    """Return the keys in nested lists, in order, with None for anything else."""
+    keys, pending = [], [nested]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, list):
+            pending += item
+        elif (key := reference(item)) is None and isinstance(item, NestedContainer):
+            pending += item.args
+        else:
+            keys.append(key)
+    return keys[::-1]
+
+
+def block_keys(name: str, chunks: Chunks) -> list[tuple[Any, ...]]:
+    """Return the keys of an array's blocks, in C order."""
+    return list(product([name], *(range(len(sizes)) for sizes in chunks)))
+
+
+def declared_by(layer: Layer | None) -> Mapping[str, Any]:
+    """Return what a layer says of its array, such as ``chunks`` and ``dtype``. It may say nothing."""
+    return getattr(layer, "collection_annotations", None) or {}
 
 
 def is_from(function: Any, module: str, name: str) -> bool:
-    """Whether it is the function of that name in a module, which is not imported to find out."""
+    """Whether a function is the one of that name in a module, which is not imported to find out."""
     return function is getattr(sys.modules.get(module), name, object())
 
 
@@ -144,7 +182,7 @@ def is_lazy(value: Any) -> bool:
 
 
 def plain_layer(graph: HighLevelGraph, name: str) -> Layer:
-    """A layer that carries no instructions for the scheduler, which a rewrite would lose."""
+    """Return a layer, but raise if it has annotations, which a rewrite would lose."""
     if name not in graph.layers:
         raise unknown(name)
     layer = graph.layers[name]
@@ -157,7 +195,7 @@ def literal_array(graph: HighLevelGraph, name: str) -> HostArray | None:
     """The NumPy array whose blocks a layer holds, as ``from_array`` leaves them."""
     if type(layer := plain_layer(graph, name)) is not MaterializedLayer:
         return None
-    blocks = {key: node.value if type(node) is DataNode else node for key, node in layer.items()}
+    blocks = {key: held(node) for key, node in layer.items()}
     if not all(type(block) is np.ndarray and key[0] == name for key, block in blocks.items()):
         return None
     nested = np.empty([last + 1 for last in max(blocks)[1:]], object)
@@ -168,13 +206,18 @@ def literal_array(graph: HighLevelGraph, name: str) -> HostArray | None:
 
 def ancestors(dependencies: Mapping[str, Iterable[str]], names: Iterable[str]) -> set[str]:
     """These layers and all that they depend on."""
-    found, pending = set(), list(names)
+    reached, pending = set(), list(names)
     while pending:
         name = pending.pop()
-        if name not in found:
-            found.add(name)
+        if name not in reached:
+            reached.add(name)
             pending.extend(dependencies.get(name, ()))
-    return found
+    return reached
+
+
+def descendants(consumers: Mapping[str, Iterable[str]], names: Iterable[str]) -> set[str]:
+    """These layers and all that are made from them."""
+    return ancestors(consumers, names)
 
 
 def consumers_in(dependencies: Mapping[str, Iterable[str]]) -> dict[str, set[str]]:
@@ -189,7 +232,10 @@ def consumers_in(dependencies: Mapping[str, Iterable[str]]) -> dict[str, set[str
 def depths_in(
     dependencies: Mapping[str, Iterable[str]], order: Iterable[str], counted: Container[str]
 ) -> dict[str, int]:
-    """For each layer, the most counted ones on a path down from it. ``order`` has the lowest first."""
+    """Return, for each layer, the most ``counted`` layers on one path down from it.
+
+    ``order`` lists each layer after those that it depends on.
+    """
     depths: dict[str, int] = {}
     for name in order:
         below = max((depths[other] for other in dependencies.get(name, ())), default=0)
@@ -198,13 +244,19 @@ def depths_in(
 
 
 def flat_keys(keys: object) -> list[Any]:
-    """An optimiser is given one key, or keys in nested lists and sets."""
+    """List the keys that an optimiser is given, which may be one key, or nested lists and sets."""
     return list(flatten([keys], container=(list, set)))
 
 
 def is_finalize(name: object) -> bool:
-    """By its name alone: whether it is the step that ``compute`` adds to join a result's blocks."""
+    """Whether a layer's name is that of the step with which ``compute`` joins a result's blocks."""
     return str(name).startswith("finalize")
+
+
+def gathered_keys(layer: Layer) -> list[Any]:
+    """Return the blocks that a layer joins, if it is just ``compute``'s last task for an array."""
+    function, arguments = first_call(layer) if len(layer) == 1 else (None, ())
+    return leaves(list(arguments)) if function is finalize else []
 
 
 def layer_of(graph: HighLevelGraph, key: Any) -> str | None:

@@ -23,7 +23,13 @@ from dask_zarrops.frontends.graph.layers.coarsening import (
 from dask_zarrops.frontends.graph.layers.trees import KINDS, MERGES, check_options, tree_at
 from dask_zarrops.frontends.graph.match.reductions import is_reduction
 from dask_zarrops.frontends.graph.rewriting.draft import Change, Draft
-from dask_zarrops.frontends.graph.tasks import Unfusable, call_of, outcome_of, plain_layer, unknown
+from dask_zarrops.frontends.graph.tasks import (
+    Unfusable,
+    first_call,
+    outcome_of,
+    plain_layer,
+    unknown,
+)
 from dask_zarrops.metrics import metered
 from dask_zarrops.plan.aggregations import Terms
 from dask_zarrops.plan.nodes.reduce import reduced
@@ -72,15 +78,15 @@ def rewrite_coarsenings(draft: Draft) -> None:
         if draft.layers[name] is not graph.layers.get(name):
             continue
         if is_coarsening(name):
-            found = draft.attempt(name, "coarsen", partial(_of_dask, graph, name))
+            replacement = draft.attempt(name, "coarsen", partial(_of_dask, graph, name))
         elif is_reduction(name) and _follows_a_reshape(graph, name):
             outcome = outcome_of(partial(_of_xarray, graph, name))
-            found = None if isinstance(outcome, Unfusable) else outcome
+            replacement = None if isinstance(outcome, Unfusable) else outcome
         else:
             continue
-        if not found:
+        if not replacement:
             continue
-        coarsener, source, keys = found
+        coarsener, source, keys = replacement
         tasks = {key: Task(key, coarsener, TaskRef(block)) for key, block in keys.items()}
         draft.put(name, MaterializedLayer(tasks), [source])
         draft.layers[name].annotations = None
@@ -99,7 +105,7 @@ def _of_dask(graph: HighLevelGraph, name: str) -> tuple[_Coarsener, str, dict[An
 def _follows_a_reshape(graph: HighLevelGraph, name: str) -> bool:
     level = graph.dependencies[name]
     for _ in range(_MAX_STEPS_AFTER_RESHAPE):
-        steps = (own for own in level if type(graph.layers.get(own)) is Blockwise)
+        steps = (step for step in level if type(graph.layers.get(step)) is Blockwise)
         level = {other for step in steps for other in graph.dependencies[step]}
         if any(str(other).startswith("reshape-") for other in level):
             return True
@@ -115,12 +121,12 @@ def _of_xarray(graph: HighLevelGraph, name: str) -> tuple[_Coarsener, str, dict[
     if first.function not in KINDS or not is_within_blocks or tree.keepdims or not tree.kept:
         raise unknown(name)
     tree.check(MERGES[first.function], counts)
-    kind, skipna = KINDS[first.function]
+    kind, _ = KINDS[first.function]
     if kind == "var" or first.function in (chunk.any, chunk.all):
         raise unknown(name)
     dtype = None if "dtype" not in first.keywords else np.dtype(first.keywords["dtype"])
-    reduction = WindowReduction(kind, skipna or "sum" in first.keywords, dtype)
-    merge = call_of(next(iter(tree.levels[0].values())))[0]
+    reduction = WindowReduction(kind, tree.skips_nan, dtype)
+    merge = first_call(tree.levels[0])[0]
     stock = partial(_as_stock, partial(first.function, **first.keywords), merge, len(tree.axes))
     keys = {
         (name, *(at[axis] for axis in tree.kept)): (tree.source, *at)

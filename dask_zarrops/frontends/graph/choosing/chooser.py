@@ -26,7 +26,9 @@ from dask_zarrops.frontends.graph.tasks import (
     Unfusable,
     ancestors,
     consumers_in,
+    declared_by,
     depths_in,
+    descendants,
     flat_keys,
     layer_of,
     outcome_of,
@@ -69,7 +71,10 @@ def decide(
 
 
 class _Chooser:
-    """To refuse one reduction makes the layers below it run, which may rule out others in turn."""
+    """Refuses reductions until all that are left pay.
+
+    To refuse one makes the layers below it run, which may rule out others in turn.
+    """
 
     def __init__(
         self, graph: HighLevelGraph, keys: list[object], decisions: Decisions, explains: bool
@@ -81,13 +86,14 @@ class _Chooser:
         self._new_tracer = partial(Tracer, graph, decisions.settings, may_call=may_call)
         self._tracer = self._new_tracer()
         self._matches: dict[str, Match] = {}
-        for name in decisions.needed({}) & reductions_in(graph):
+        for name in ancestors(self._needs, decisions.outputs) & reductions_in(graph):
             if match := decisions.attempt(name, partial(match_at, graph, name, decisions.settings)):
                 self._matches[name] = match
         self._order = from_the_results(self._needs)
-        self._after_a_match = ancestors(consumers_in(self._needs), self._matches)
+        consumers = consumers_in(self._needs)
+        self._after_a_match = descendants(consumers, self._matches)
         below = depths_in(self._needs, self._order[::-1], self._matches)
-        above = depths_in(consumers_in(self._needs), self._order, self._matches)
+        above = depths_in(consumers, self._order, self._matches)
         self._stages = {name: below[name] + above[name] - 1 for name in self._matches}
         """The length of the longest chain of reductions that each is in."""
         self._stocks_waits = Waits(graph, self._needs)
@@ -117,6 +123,7 @@ class _Chooser:
                 self._run(self._needs[name])
 
     def _run(self, names: set[str]) -> None:
+        """Note that these layers run, with all below them down to the reductions that may be fused."""
         pending = list(names)
         while pending:
             if (name := pending.pop()) not in self._run_anyway:
@@ -132,9 +139,8 @@ class _Chooser:
         usage.want_all(decisions.outputs - usage.blocks.keys())
         for name in filter(usage.blocks.__contains__, self._order):
             if name in self._matches and name not in self._reasons:
-                if fusion := decisions.attempt(
-                    name, partial(self._fused, name, usage.blocks[name])
-                ):
+                fuse = partial(self._fused, name, usage.blocks[name])
+                if fusion := decisions.attempt(name, fuse):
                     decisions.fusions[name], request = fusion, fusion.output.request
                     aggregation = request.aggregation
                     operands = {s.token for view in aggregation.terms for s in view.computed}
@@ -166,7 +172,7 @@ class _Chooser:
         return fusion._replace(output=output)
 
     def _check_may_fall_back(self, fusion: Fusion) -> None:
-        """If a function's block is not as declared, one task reads the source again for the result."""
+        """Raise unless one task may read the source again, as it must if a block is not as declared."""
         request = fusion.output.request
         reason = reason_not_to_call(request)
         if self._decisions.may_be_overwritten(set(fusion.reads)):
@@ -175,7 +181,7 @@ class _Chooser:
             raise Unfusable(f"{reason}, so {request.functions[0].name} stays a task")
 
     def _check_worth_tracing(self, name: str) -> None:
-        """Tracing looks at every task, so first see whether there is anything to gain."""
+        """Raise if a quick look shows nothing to gain, since tracing looks at every task."""
         layers, source = self._graph.layers, self._matches[name].source
         values, size = _declared_size(layers[source])
         if source in self._costly_crops:
@@ -192,8 +198,9 @@ class _Chooser:
             ):
                 raise Unfusable("it takes so little of its array that there is nothing to gain")
         reads = {other for other in upstream if may_read_zarr(layers[other])}
-        traced = (outcome_of(partial(self._tracer.trace, read)) for read in reads)
-        if reads and not self._explains and all(isinstance(own, Unfusable) for own in traced):
+        outcomes = (outcome_of(partial(self._tracer.trace, read)) for read in reads)
+        are_refused = (isinstance(outcome, Unfusable) for outcome in outcomes)
+        if reads and not self._explains and all(are_refused):
             raise Unfusable("it has no source that can be read")
         if not reads <= self._run_anyway or (self._explains and not reads):
             return
@@ -228,7 +235,7 @@ class _Chooser:
         ``r == r.max()`` would then be false everywhere. It does no harm where all that is taken
         of such a layer is sums, which are rounded anyway.
         """
-        requests = {name: own.output.request for name, own in self._decisions.fusions.items()}
+        requests = {name: fusion.output.request for name, fusion in self._decisions.fusions.items()}
         views = (view for request in requests.values() for view in request.aggregation.terms)
         inside = {node.token for view in views for node in view.nodes if node.rounds_otherwise}
         if not inside:
@@ -291,10 +298,9 @@ class _Chooser:
             if not (unknown := unknown_after[repeated]):
                 continue
             # What follows a result of several blocks may start while the rest is still being read.
-            is_one_block = len(self._graph.layers[name]) == 1 and running.keys().isdisjoint(
-                repeated
-            )
-            waiting = ancestors(consumers, [name]) if is_one_block else set()
+            is_one_block = len(self._graph.layers[name]) == 1
+            ends_all_reads = is_one_block and running.keys().isdisjoint(repeated)
+            waiting = descendants(consumers, [name]) if ends_all_reads else set()
             if early := unknown - waiting:
                 reasons[name] = (
                     f"{user_word(min(early))} may write to its array, so its blocks are kept"
@@ -317,15 +323,14 @@ class _Chooser:
         listed = sum(listed_tasks(layers[name]) for name in replaced)
         firsts = sum(block_count(layers[self._matches[name].source]) for name in names)
         operands = {operand for name in names for operand in fusions[name].output.request.needs}
-        holds_blocks = not (
-            ancestors(running, operands) | self._decisions.rereads.keys()
-        ).isdisjoint(names)
+        awaited = ancestors(running, operands) | self._decisions.rereads.keys()
+        holds_blocks = not awaited.isdisjoint(names)
         return StockGraph(listed + firsts, max(map(self._shares.__getitem__, names)), holds_blocks)
 
 
 def _declared_size(layer: Layer) -> tuple[float, float]:
-    """Return its number of values, and their bytes."""
-    declared = layer.collection_annotations or {}
+    """Return the number of values that a layer declares, and their bytes."""
+    declared = declared_by(layer)
     values = prod(declared.get("shape", ()))
     return values, values * np.dtype(declared.get("dtype")).itemsize
 

@@ -18,6 +18,7 @@ from dask_zarrops.frontends.graph.tasks import (
     Unfusable,
     blockwise_call,
     call_of,
+    is_from,
     leaves,
     literal_array,
     plain_layer,
@@ -37,22 +38,23 @@ def is_result(name: str) -> bool:
 
 
 def makes_codes(function: object) -> bool:
-    """Whether it is a step by which flox turns lazy labels into the integers that number them."""
-    modules = (sys.modules.get(name) for name in ("flox.factorize", "flox.core"))
-    names = "_lazy_factorize_wrapper", "_ravel_factorized"
-    return any(function is getattr(module, name, ...) for module in modules for name in names)
+    """Whether a function is a step by which flox turns lazy labels into integer codes."""
+    return _is_flox(function, "_lazy_factorize_wrapper", "_ravel_factorized")
 
 
 def check_is_floxs_own(aggregation: Any) -> None:
-    """A user's Aggregation may have any name. flox appends a count to its own, for ``min_count``."""
-    own = sys.modules["flox.aggregations"].AGGREGATIONS[aggregation.name]
+    """Raise unless an Aggregation is the one that flox has under that name.
+
+    A user's may have any name. flox appends a count to its own, for ``min_count``.
+    """
+    built_in = sys.modules["flox.aggregations"].AGGREGATIONS[aggregation.name]
     for step in ("chunk", "combine", "numpy"):
-        theirs, ours = (
-            [unwrapped(f, (), {}) for f in getattr(a, step)] for a in (aggregation, own)
-        )
-        if theirs[: len(ours)] != ours or len(theirs) > len(ours) + (aggregation.min_count > 0):
+        functions = list(map(unwrapped, getattr(aggregation, step)))
+        expected = list(map(unwrapped, getattr(built_in, step)))
+        most = len(expected) + 1 if aggregation.min_count > 0 else len(expected)
+        if functions[: len(expected)] != expected or len(functions) > most:
             raise Unfusable("it is an Aggregation of the caller's own")
-    if aggregation.finalize not in (None, own.finalize) or aggregation.preprocess:
+    if aggregation.finalize not in (None, built_in.finalize) or aggregation.preprocess:
         raise Unfusable("it is an Aggregation of the caller's own")
 
 
@@ -61,17 +63,17 @@ def unfamiliar() -> Unfusable:
 
 
 def _is_flox(function: object, *names: str) -> bool:
-    modules = (sys.modules.get(name) for name in ("flox.dask", "flox.core"))
-    return any(function is getattr(module, name, ...) for module in modules for name in names)
+    modules = "flox.core", "flox.dask", "flox.factorize"  # Releases differ in which has what.
+    return any(is_from(function, module, name) for module in modules for name in names)
 
 
 class Numbering(NamedTuple):
     """The groups in the order that the result has them."""
 
     codes: HostArray | None
-    """None if Dask computes them, and they are in that order already."""
+    """Each value's group. None if Dask computes them, and they are in that order already."""
     sizes: tuple[int, ...]
-    """Of the result's blocks."""
+    """The number of groups in each of the result's blocks."""
     absent: HostArray | None = None
     """The groups without members, if flox gives those the caller's fill value."""
 
@@ -95,9 +97,8 @@ class FloxGraph:
     def at(cls, graph: HighLevelGraph, name: str) -> "FloxGraph":
         result = plain_layer(graph, name)
         call = blockwise_call(result, adds_axes=True)
-        if not _is_flox(call.function, "_extract_result") or not isinstance(
-            call.arguments[0], Operand
-        ):
+        is_extraction = _is_flox(call.function, "_extract_result")
+        if not (is_extraction and isinstance(call.arguments[0], Operand)):
             raise unfamiliar()
         top = below = call.arguments[0].name
         while type(layer := plain_layer(graph, below)) is MaterializedLayer:
@@ -105,16 +106,13 @@ class FloxGraph:
                 raise Unfusable("it is already computed")
             (below,) = graph.dependencies[below]
         first = blockwise_call(layer)
-        finishing = (
-            call_of(graph.layers[top].get((top, *[0] * len(layer.output_indices))))[0]
-            if top != below
-            else None
-        )
-        last = unwrapped(finishing, (), {}) if finishing else first
+        first_key = (top, *[0] * len(layer.output_indices))
+        finishing = call_of(graph.layers[top].get(first_key))[0] if top != below else None
+        last = unwrapped(finishing) if finishing else first
         if composed := getattr(first.function, "funcs", None):
             if len(composed) != 1 or not _is_flox(composed[0], "_expand_dims"):
                 raise unfamiliar()
-            first = unwrapped(first.function.first, first.arguments, first.keywords)
+            first = unwrapped(first.function.first, *first.arguments, **first.keywords)
         elif finishing:
             raise Unfusable(
                 "its labels are not known beforehand, or it is not a reduction that can be fused"
@@ -122,10 +120,10 @@ class FloxGraph:
         expected = ("chunk_reduce", "_aggregate") if finishing else ("_reduce_blockwise",) * 2
         if not all(map(_is_flox, (first.function, last.function), expected)):
             raise unfamiliar()
-        found = cls(graph, result, top, layer, first, last)
-        if call.keywords != {"key": found.aggregation.name} or len(first.arguments) != 2:
+        flox_graph = cls(graph, result, top, layer, first, last)
+        if call.keywords != {"key": flox_graph.aggregation.name} or len(first.arguments) != 2:
             raise unfamiliar()
-        return found
+        return flox_graph
 
     @property
     def aggregation(self) -> Any:
@@ -151,9 +149,9 @@ class FloxGraph:
         return tuple(range(ndim - len(axes)))
 
     def numbering(self, chunks: Chunks) -> Numbering:
-        """``chunks`` are those of the array that is reduced."""
+        """Check every task, and number the groups. ``chunks`` are those of the array that is reduced."""
         blocks, codes = Partition.of_blocks(chunks[len(self.kept) :]), self._codes()
-        codes = None if codes is None else np.broadcast_to(codes, tuple(c[-1] for c in blocks.cuts))
+        codes = None if codes is None else np.broadcast_to(codes, blocks.shape)
         if self.is_blockwise:
             self._check_blockwise(tuple(map(len, chunks)))
             return self._by_block(codes, blocks)
@@ -175,7 +173,7 @@ class FloxGraph:
         return Numbering(codes, sizes, absent)
 
     def _codes(self) -> HostArray | None:
-        """Labels in memory are factorized already, and the graph holds them block by block."""
+        """Return the labels' integer codes if the graph holds them, as it does for labels in memory."""
         codes = literal_array(self.graph, self.first.arguments[1].name)
         if codes is None or codes.dtype.kind != "i":
             return None
@@ -184,7 +182,7 @@ class FloxGraph:
         return codes
 
     def _by_block(self, codes: HostArray | None, blocks: Partition) -> Numbering:
-        """Each block gives its own groups, and -1 is one of them unless the groups are listed."""
+        """Number the groups where each block gives its own. -1 is one, unless the groups are listed."""
         if codes is None:
             raise Unfusable("its labels are lazy, and flox takes each block alone")
         listed = self.first.keywords["expected_groups"]
@@ -205,7 +203,7 @@ class FloxGraph:
         return Numbering(numbered, tuple(sizes))
 
     def _check_blockwise(self, counts: Shape) -> None:
-        """With several reduced axes, their blocks are listed along one."""
+        """Raise unless the top layer only lists the blocks of several reduced axes along one."""
         if self.top == self.bottom.output:
             return
         cut, layer = len(self.kept), self.graph.layers[self.top]
@@ -222,7 +220,7 @@ class FloxGraph:
         for key, node in self.graph.layers[self.top].items():
             if key[0] != self.top:
                 continue
-            call = unwrapped(call_of(node)[0], (), {})
+            call = unwrapped(call_of(node)[0])
             if (
                 call.function is not self.last.function
                 or call.keywords["agg"] is not self.aggregation
@@ -249,7 +247,7 @@ class FloxGraph:
                 yield key
                 continue
             below = top[key] if key in top else self.graph.layers[key[0]][key]
-            function = unwrapped(call_of(below)[0], (), {}).function
+            function = unwrapped(call_of(below)[0]).function
             if not _is_flox(function, "_simple_combine", "reindex_intermediates"):
                 raise unfamiliar()
             yield from self._blocks_under(below)

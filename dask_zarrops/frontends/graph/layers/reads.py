@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import zarr
-from dask._task_spec import DataNode, TaskRef
+from dask._task_spec import TaskRef
 from dask.array.core import Array, getter, getter_inline, getter_nofancy
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
@@ -23,6 +23,7 @@ from dask_zarrops.frontends.graph.tasks import (
     Operand,
     Unfusable,
     blockwise_call,
+    held,
     plain_layer,
     unwrapped,
 )
@@ -64,17 +65,20 @@ def read_by(graph: HighLevelGraph, layer: Blockwise, call: Invocation) -> tuple[
 
 
 def trusting(view: ArrayView) -> ArrayView:
-    """For reading block by block, where checking the metadata each time would double the requests."""
+    """Return the view with its arrays' metadata checked only now and then.
 
-    def changed(given: Input) -> Input:
-        assert isinstance(given.source, StoredArray)
-        return replace(given, source=replace(given.source, trust_seconds=_TRUST_SECONDS))
+    When it is read block by block, a check each time would double the requests.
+    """
+
+    def changed(read: Input) -> Input:
+        assert isinstance(read.source, StoredArray)
+        return replace(read, source=replace(read.source, trust_seconds=_TRUST_SECONDS))
 
     return view.mapped(lambda expression: with_inputs(expression, changed), view.dtype)
 
 
 def may_read_zarr(layer: Layer) -> bool:
-    """A quick test that passes for every layer that ``read_by`` accepts."""
+    """Whether a layer slices some object. It is a quick test, true of all that ``read_by`` accepts."""
     return type(layer) is Blockwise and layer.task.func in GETTERS
 
 
@@ -100,7 +104,7 @@ def _sliced_by(graph: HighLevelGraph, layer: Any) -> Any:
 
 
 def zarr_arrays_in(graph: HighLevelGraph) -> Iterator[Readable]:
-    """The arrays that layers of their own read."""
+    """Yield the location of each Zarr array that a layer holds directly, as ``from_zarr`` leaves it."""
     for layer in graph.layers.values():
         if isinstance(layer, Blockwise):
             holders = [value for value, indices in layer.indices if indices is None]
@@ -115,17 +119,15 @@ def zarr_arrays_in(graph: HighLevelGraph) -> Iterator[Readable]:
                 yield from (array.location for array in view.stored)
 
 
-def held(node: Any) -> Any:
-    return node.value if isinstance(node, DataNode) else node
-
-
 def looked_up(graph: HighLevelGraph, holder: Any) -> Any:
+    """Return the object that a task's argument stands for, which may be in a layer of its own."""
     if isinstance(holder, TaskRef):
         holder = graph.layers[holder.key][holder.key] if holder.key in graph.layers else None
     return held(holder)
 
 
 def _unwrapped(holder: Any) -> Any:
+    """Return the array inside xarray's lazy adapters."""
     while _xarray_class(holder) and not is_foreign(holder):
         holder = getattr(holder, "_array", getattr(holder, "array", None))
     if isinstance(holder, Array):  # xarray's kerchunk engine slices a dask array that reads.
@@ -171,7 +173,7 @@ def _view_in(holder: Any, reading: Reading) -> ArrayView:
     if kind == "BooleanTypeArray":
         return _decoded(_view_in(holder.array, reading), np.asarray, {"dtype": bool})
     if kind == "_ElementwiseFunctionArray":
-        function, arguments, keywords = unwrapped(holder.func, (), {})
+        function, arguments, keywords = unwrapped(holder.func)
         coding = sys.modules["xarray.coding.variables"]
         decoders = np.asarray, *(getattr(coding, name, None) for name in _DECODERS)
         if not arguments and function in decoders:
@@ -183,7 +185,8 @@ def unpacked(view: ArrayView, variable: Any) -> ArrayView:
     """The view after the steps that xarray has put, lazily, around a variable's array."""
     steps, holder = [], variable._data
     while kind := _xarray_class(holder):
-        steps += [unwrapped(holder.func, (), {})] if kind == "_ElementwiseFunctionArray" else []
+        if kind == "_ElementwiseFunctionArray":
+            steps.append(unwrapped(holder.func))
         holder = holder.array
     for function, _, keywords in reversed(steps):
         view = _decoded(view, function, keywords)

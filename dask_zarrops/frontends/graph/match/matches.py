@@ -15,8 +15,8 @@ from dask_zarrops.planner.requests import Output
 from dask_zarrops.reducers.groups.grouping import Grouping, Labelling
 
 
-class Sources(Protocol):
-    """Where a match gets its inputs: from a ``Tracer``, or from ``DeviceBlocks``."""
+class InputTracer(Protocol):
+    """What gives a match the lineages of its inputs: a ``Tracer``, or ``DeviceBlocks``."""
 
     def trace(self, name: str) -> Lineage: ...
 
@@ -35,9 +35,11 @@ class Fusion(NamedTuple):
 
 @dataclass(frozen=True)
 class Match:
+    """A reduction that a quick look has recognised."""
+
     source: str
     """The layer that is reduced."""
-    fuse: Callable[[Sources], Fusion]
+    fuse: Callable[[InputTracer], Fusion]
     """Traces the source and checks every task, so it is put off until it may be of use."""
     takes_device_blocks: bool = True
 
@@ -45,6 +47,7 @@ class Match:
 def aggregation_of(
     terms: Terms[ArrayView], kept: tuple[int, ...] = (), labelling: Labelling | None = None
 ) -> Aggregation:
+    """Return the aggregation for a statistic that can take its values in the order they are stored."""
     return in_given_order(terms, kept, labelling).as_stored()
 
 
@@ -53,13 +56,9 @@ def in_given_order(
 ) -> Aggregation:
     """Return the aggregation for a statistic that must know where each value is."""
     aggregation = Aggregation(terms, Grouping(kept, labelling))
-    for dtype in {view.dtype for view in terms} | {given.dtype for given in aggregation.inputs}:
+    for dtype in {view.dtype for view in terms} | {read.dtype for read in aggregation.inputs}:
         _check_real(dtype)
     return aggregation
-
-
-def reads_of(lineages: Sequence[Lineage]) -> frozenset[str]:
-    return frozenset().union(*(lineage.reads for lineage in lineages))
 
 
 def _check_real(dtype: DType) -> None:

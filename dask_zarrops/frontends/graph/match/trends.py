@@ -17,7 +17,7 @@ from dask.highlevelgraph import HighLevelGraph
 
 from dask_zarrops.config import Settings
 from dask_zarrops.frontends.graph.layers.trees import unrecognised
-from dask_zarrops.frontends.graph.match.matches import Fusion, Match, Sources, in_given_order
+from dask_zarrops.frontends.graph.match.matches import Fusion, InputTracer, Match, in_given_order
 from dask_zarrops.frontends.graph.tasks import (
     Operand,
     Unfusable,
@@ -39,7 +39,7 @@ _MAX_DEGREE = 5
 
 
 def is_fit(name: str) -> bool:
-    """Whether the layer's name suggests one. The tasks are checked later."""
+    """Whether the layer's name suggests ``polyfit``. The tasks are checked later."""
     return name.startswith("_nanpolyfit_1d-along-axis-")
 
 
@@ -74,7 +74,7 @@ def _known(graph: HighLevelGraph, argument: Any) -> Any:
 
 
 def _only_joins(task: Any) -> bool:
-    """Whether it holds a block or joins some. Dask makes one task of both if there is one block."""
+    """Whether a task holds a block or joins some. For one block, Dask makes one task of both."""
     function, arguments = call_of(task)
     if function is _execute_subgraph:
         return all(map(_only_joins, arguments[0].values()))
@@ -82,9 +82,9 @@ def _only_joins(task: Any) -> bool:
 
 
 def _fused(
-    layer: Blockwise, operand: Operand, statistic: Fit, settings: Settings, sources: Sources
+    layer: Blockwise, operand: Operand, statistic: Fit, settings: Settings, tracer: InputTracer
 ) -> Fusion:
-    lineage = sources.trace(operand.name)
+    lineage = tracer.trace(operand.name)
     view, chunks = lineage.view, lineage.chunks[1:]
     raveled: tuple[int, ...] = ()
     if lineage.reorderings:

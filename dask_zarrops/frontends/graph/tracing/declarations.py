@@ -30,8 +30,11 @@ from dask_zarrops.frontends.graph.tasks import (
     Invocation,
     Operand,
     Unfusable,
+    block_keys,
     blockwise_call,
     call_of,
+    declared_by,
+    held,
     outcome_of,
     reference,
     unwrapped,
@@ -48,12 +51,12 @@ _MOVERS_OF_DASK = {
     },
     "dask.array._shuffle": {"_getitem", "concatenate_arrays"},
 }
-"""By name, since they differ between releases."""
+"""Dask's functions that only move values. They are listed by name, since releases differ."""
 _MAKERS = {
     "dask.array.chunk": {"arange", "linspace"},
     "dask.array.random": {"_apply_random", "_apply_random_func"},
 }
-"""Dask itself works out what their layers declare."""
+"""The functions that make values, for whose layers Dask itself works out what is declared."""
 _CHECKS = {
     module: {"_weight_check"} for module in ("xarray.computation.weighted", "xarray.core.weighted")
 }
@@ -66,7 +69,7 @@ class Declarations:
     def __init__(
         self, graph: HighLevelGraph, is_traced: Callable[[str], bool] | None = None
     ) -> None:
-        """``is_traced`` says of a layer that it has been followed back, and found as it declares."""
+        """``is_traced`` says whether a tracer has already shown a layer to be as it declares."""
         self._graph, self._is_traced = graph, is_traced
         self._inputs: dict[str, Iterable[str] | Unfusable] = {}
 
@@ -99,7 +102,9 @@ class Declarations:
         elif type(layer) is Blockwise:
             call = blockwise_call(layer, adds_axes=True)
             dtype = self._dtype_from(layer, call)
-            inputs = [own.name for own in _operands(call) if own.name not in layer.io_deps]
+            inputs = [
+                operand.name for operand in call.operands if operand.name not in layer.io_deps
+            ]
         else:
             _require(type(layer) is MaterializedLayer)
             self._check_tasks(name, layer)
@@ -129,7 +134,7 @@ class Declarations:
             return constant[0].dtype
         if flox.makes_codes(call.function):
             return self._declared_dtype(layer.output)
-        operands = _operands(call)
+        operands = call.operands
         if call.function in (np.transpose, np.swapaxes):
             reshapes.transposed_order(layer, call)
             return self._declared_dtype(operands[0].name)
@@ -145,10 +150,10 @@ class Declarations:
             elementwise.check_alignment(layer, call)
             self._check_chunks(layer, operands)
         samples = (
-            np.ones((1,) * len(own.indices), self._declared_dtype(own.name))
-            if type(own) is Operand
-            else own
-            for own in call.arguments
+            np.ones((1,) * len(argument.indices), self._declared_dtype(argument.name))
+            if type(argument) is Operand
+            else argument
+            for argument in call.arguments
         )
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
             return call.function(*samples, **call.keywords).dtype
@@ -170,7 +175,7 @@ class Declarations:
         return block_dtype(sampled, self._declared_dtype(values.name), tuple(map(sum, chunks)))
 
     def _check_chunks(self, layer: Blockwise, operands: list[Operand]) -> None:
-        """An elementwise step has the chunks of its operands, whatever ``chunks=`` claimed."""
+        """Raise unless an elementwise step declares its operands' chunks. ``chunks=`` can claim any."""
         possible: dict[object, list[str]] = {index: [] for index in layer.output_indices}
         for operand in operands:
             for index, sizes in zip(operand.indices, self._declared(operand.name)["chunks"]):
@@ -181,24 +186,23 @@ class Declarations:
     def _check_tasks(self, name: str, layer: MaterializedLayer) -> None:
         """Each task must hold a block as declared, or be one of Dask's that move or make values."""
         declared = self._declared(name)
-        keys = product([name], *(range(len(sizes)) for sizes in declared["chunks"]))
-        shapes = dict(zip(keys, product(*declared["chunks"])))
+        shapes = dict(zip(block_keys(name, declared["chunks"]), product(*declared["chunks"])))
         functions = {}
         for key, node in layer.items():
             function = node.func if isinstance(node, Task) else call_of(node)[0]
             if function is not None:
-                functions[id(function)] = unwrapped(function, (), {}).function
+                functions[id(function)] = unwrapped(function).function
             elif key in shapes and reference(node) is None:
-                block = reads.held(node)
+                block = held(node)
                 _require(_is_plain(block) and block.dtype == declared["dtype"])
                 _require(block.shape == shapes[key])
         if movers := [function for function in functions.values() if not _is_in(_MAKERS, function)]:
-            _require(all(own in _MOVERS or _is_in(_MOVERS_OF_DASK, own) for own in movers))
+            _require(all(mover in _MOVERS or _is_in(_MOVERS_OF_DASK, mover) for mover in movers))
             dtypes = set(map(self._declared_dtype, self._graph.dependencies[name]))
             _require(dtypes == {np.dtype(declared["dtype"])})
 
     def _declared(self, name: str) -> Any:
-        declared = self._graph.layers[name].collection_annotations
+        declared = declared_by(self._graph.layers[name])
         _require(bool(declared))
         return declared
 
@@ -209,10 +213,6 @@ class Declarations:
 def _require(condition: bool) -> None:
     if not condition:
         raise Unfusable
-
-
-def _operands(call: Invocation) -> list[Operand]:
-    return [argument for argument in call.arguments if isinstance(argument, Operand)]
 
 
 def _is_plain(block: object) -> bool:
@@ -228,7 +228,7 @@ def _dtype_of_slices(holder: Any) -> DType:
 
 
 def _hands_on(call: Invocation) -> bool:
-    """Whether it gives back its block, or a copy on the host or on a GPU."""
+    """Whether a call returns its block unchanged, or a copy of it on the host or on a GPU."""
     to_device = getattr(sys.modules.get("cupy"), "asarray", None)
     copies = (to_device, to_cupy_dispatch, np.copy)
     is_known = call.function in copies or _is_in(_CHECKS, call.function)

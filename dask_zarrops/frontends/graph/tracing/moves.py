@@ -11,12 +11,14 @@ from dask.highlevelgraph import MaterializedLayer
 from dask_zarrops.frontends.graph.layers import assignments, reshapes, takes
 from dask_zarrops.frontends.graph.layers.elementwise import literal_scalar
 from dask_zarrops.frontends.graph.layers.regroup import regrouping
-from dask_zarrops.frontends.graph.tasks import (
-    Invocation,
-    Unfusable,
-    unknown,
+from dask_zarrops.frontends.graph.tasks import Invocation, Unfusable, unknown
+from dask_zarrops.frontends.graph.tracing.lineage import (
+    AS_SERIES,
+    BROADCAST_NODE,
+    Lineage,
+    reads_of,
+    spread,
 )
-from dask_zarrops.frontends.graph.tracing.lineage import AS_SERIES, BROADCAST_NODE, Lineage, spread
 from dask_zarrops.plan.expressions import Constant
 from dask_zarrops.plan.positions import Positions, positions_of
 from dask_zarrops.plan.views import ArrayView, concatenated, overwritten
@@ -42,7 +44,7 @@ def transposed(tracer: "Tracer", layer: Blockwise, call: Invocation) -> Lineage:
 
 
 def shuffled(tracer: "Tracer", layer: Any) -> Lineage:
-    """A P2P rechunk."""
+    """Trace a P2P rechunk."""
     source = tracer.operand(layer.name_input)
     if layer.chunks_input != source.chunks or not layer.keepmap.all():
         raise unknown(layer.name)
@@ -59,6 +61,7 @@ def reshaped(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
 
 
 def as_series(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
+    """Trace the reshape that flattens all but the first axis of each block, as ``polyfit`` does."""
     source = tracer.in_place(reshapes.first_input(layer))
     chunks = reshapes.series_chunks(name, layer, source.chunks)
     return replace(source, chunks=chunks, reorderings=((AS_SERIES, *source.chunks),))
@@ -77,12 +80,13 @@ def repeated(tracer: "Tracer", layer: Blockwise, call: Invocation) -> Lineage:
 
 
 def broadcast(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
-    source = tracer.sized(reshapes.first_input(layer))
+    source_name = reshapes.first_input(layer)
+    source = tracer.sized(source_name)
     if source.reorderings:
         raise Unfusable("it is broadcast after a reshape")
     if source.view.nodes:
-        source = tracer.computed(reshapes.first_input(layer), BROADCAST_NODE)
-    elif not source.chunks and (value := literal_scalar(tracer.graph, reshapes.first_input(layer))):
+        source = tracer.computed(source_name, BROADCAST_NODE)
+    elif not source.chunks and (value := literal_scalar(tracer.graph, source_name)):
         source = replace(source, view=ArrayView.filled(value, (), source.view.dtype))
     chunks = reshapes.broadcast_chunks(name, layer, source.chunks)
     order = [None] * (len(chunks) - len(source.chunks)) + [*range(len(source.chunks))]
@@ -90,39 +94,36 @@ def broadcast(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
 
 
 def regrouped(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
-    """Slicing, rechunking, stacking or concatenating."""
+    """Trace slicing, rechunking, stacking or concatenating."""
     if (renamed := reshapes.renamed_input(name, layer)) is not None:
         source = tracer.operand(renamed)
         if source.block_counts == (len(layer),):
             return source
-    taken, axis, chunks = regrouping(name, layer, lambda other: tracer.sized(other).chunks)
-    sources = [tracer.operand(own.name) for own in taken]
+    parts, axis, chunks = regrouping(name, layer, lambda other: tracer.sized(other).chunks)
+    sources = [tracer.operand(part.name) for part in parts]
     if any(source.reorderings for source in sources):
         everything = whole(tuple(map(sum, sources[0].chunks)))
-        if len(taken) > 1 or taken[0].picks != everything:
+        if len(parts) > 1 or parts[0].picks != everything:
             raise Unfusable("it is sliced or joined after a reshape")
         return replace(sources[0], chunks=chunks)
-    views = [source.view.indexed(own.picks) for source, own in zip(sources, taken)]
+    views = [source.view.indexed(part.picks) for source, part in zip(sources, parts)]
     view = concatenated(views, axis) if len(views) > 1 else views[0]
     if not view.segments:
         raise Unfusable("the selection is empty")
-    if len({own.dtype for own in views}) > 1:
+    if len({piece.dtype for piece in views}) > 1:
         raise Unfusable("it joins arrays of different dtypes")
-    read = frozenset().union(*(source.reads for source in sources))
-    return Lineage(view, chunks, reads=read, reason=sources[0].reason)
+    return Lineage(view, chunks, reads=reads_of(sources), reason=sources[0].reason)
 
 
 def taken(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
-    """Indexing along one axis by a list or a known mask."""
+    """Trace indexing along one axis by a list or a known mask."""
 
     @cache
     def lineage_at(other: str) -> Lineage:
         # Slices beside the list are done first, by tasks of the same layer.
-        return (
-            tracer.in_place(other)
-            if other in tracer.graph.layers
-            else regrouped(tracer, other, layer)
-        )
+        if other not in tracer.graph.layers:
+            return regrouped(tracer, other, layer)
+        return tracer.in_place(other)
 
     taking = takes.taking(name, layer, lambda other: lineage_at(other).chunks)
     source = lineage_at(taking.source)
