@@ -37,12 +37,12 @@ _stock_simplify = Expr.simplify
 
 def install() -> None:
     """Every computation of expressions starts by simplifying all its results together."""
-    Expr.simplify = _simplify  # type: ignore[method-assign]
+    Expr.simplify = _simplify
 
 
 def uninstall() -> None:
     if Expr.simplify is _simplify:
-        Expr.simplify = _stock_simplify  # type: ignore[method-assign]
+        Expr.simplify = _stock_simplify
 
 
 def is_tested() -> bool:

@@ -34,7 +34,7 @@ from dask_zarrops.storage.metadata.cf import missing_values_in, packing_in
 from dask_zarrops.storage.metadata.layout import IrregularGridError
 from dask_zarrops.storage.metadata.nodes import array_over
 from dask_zarrops.storage.metadata.packed import Packed
-from dask_zarrops.storage.opening import Found, find_array, find_node
+from dask_zarrops.storage.opening import StoredNode, find_array, find_node
 
 Axis: TypeAlias = int | str | Sequence[int | str] | None
 Options: TypeAlias = dict[str, Any] | None
@@ -249,7 +249,7 @@ def open_source(
 
     With ``to_write``, an OME-Zarr image is refused, since only one level would be written.
     """
-    if isinstance(x, Found):
+    if isinstance(x, StoredNode):
         return _in_zarr(x, x, settings)
     if in_file := file_hierarchy(x, settings, must_be_array=True):
         return _in_file(in_file, settings)
@@ -285,7 +285,7 @@ def open_source(
     return Opened(settings, array=resident_array(x, block_bytes), is_resident=True)
 
 
-def _in_zarr(x: Any, located: Found, settings: Settings) -> Opened:
+def _in_zarr(x: Any, located: StoredNode, settings: Settings) -> Opened:
     source, packing = _stored(x, located, settings), Packed.at(located.location, located.node)
     return replace(
         source, attributes=located.node.attributes, packing=packing if packing.attributes else None
@@ -324,7 +324,7 @@ def _traced(array: Array, settings: Settings) -> Opened:
     return Opened(settings, lineage.view, array)
 
 
-def _stored(x: Any, located: Found, settings: Settings) -> Opened:
+def _stored(x: Any, located: StoredNode, settings: Settings) -> Opened:
     names = located.dimension_names
     try:
         stored = located.stored()

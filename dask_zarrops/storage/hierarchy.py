@@ -12,7 +12,7 @@ from dask_zarrops.storage.metadata.consolidation import is_consolidated
 from dask_zarrops.storage.metadata.listed import listed_only
 from dask_zarrops.storage.metadata.nodes import Node, group_node, members
 from dask_zarrops.storage.metadata.packed import Packed
-from dask_zarrops.storage.opening import Found
+from dask_zarrops.storage.opening import StoredNode
 from dask_zarrops.storage.reference import Reference, ZarrReference
 
 
@@ -43,7 +43,7 @@ class Hierarchy:
     """The dask arrays that have the values of a Dataset. Its ``arrays`` give only their layouts."""
 
 
-def nodes_under(root: Found) -> tuple[dict[str, Node], set[str]]:
+def nodes_under(root: StoredNode) -> tuple[dict[str, Node], set[str]]:
     """Return the root and all beneath it by path, and the paths that are only in consolidated metadata."""
     nodes = {"": root.node}
     if root.node.is_array:
@@ -56,7 +56,7 @@ def nodes_under(root: Found) -> tuple[dict[str, Node], set[str]]:
     return nodes, set(bare)
 
 
-def zarr_hierarchy(root: Found) -> Hierarchy:
+def zarr_hierarchy(root: StoredNode) -> Hierarchy:
     hierarchy = Hierarchy(Container.ZARR, root.node.zarr_format)
     nodes, bare = nodes_under(root)
     hierarchy.is_consolidated = not root.node.is_array and is_consolidated(root.location, root.node)

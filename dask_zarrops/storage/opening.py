@@ -25,7 +25,7 @@ _ABSENT_IS_FILL = "array.read_missing_chunks"
 
 
 @dataclass(frozen=True)
-class Found:
+class StoredNode:
     """An array or a group of a Zarr store: where it is, and its metadata."""
 
     location: Location
@@ -50,21 +50,23 @@ class Found:
             raise SourceError(f"cannot read the array at {self.location.label}: {cause}") from error
 
 
-def find_node(place: Any, storage_options: dict[str, Any] | None = None, pin: bool = True) -> Found:
+def find_node(
+    place: Any, storage_options: dict[str, Any] | None = None, pin: bool = True
+) -> StoredNode:
     """Find an array or a group. An open zarr array is described without touching its store."""
     if isinstance(place, zarr.Array):
         absent_is_fill = getattr(place.config, "read_missing_chunks", True)
-        return Found(locate(place.store_path, pin=pin), node_of(place), None, absent_is_fill)
+        return StoredNode(locate(place.store_path, pin=pin), node_of(place), None, absent_is_fill)
     location = locate(place.store_path if isinstance(place, zarr.Group) else place, storage_options)
     return node_at(location)
 
 
-def find_array(place: Any, storage_options: dict[str, Any] | None = None) -> Found:
+def find_array(place: Any, storage_options: dict[str, Any] | None = None) -> StoredNode:
     """Find an array, or the full-resolution level of an OME-Zarr image."""
     return array_at(find_node(place, storage_options))
 
 
-def array_at(root: Found) -> Found:
+def array_at(root: StoredNode) -> StoredNode:
     if root.node.is_array:
         return root
     _refuse_plates_and_wells(root)
@@ -72,7 +74,7 @@ def array_at(root: Found) -> Found:
     if image := image_in(group.node.attributes, group.location.label):
         level = node_at(group.location.child(image.levels[0]))
         if level.node.is_array:
-            return Found(level.location, level.node, image)
+            return StoredNode(level.location, level.node, image)
     raise not_an_array(root.location.label, _arrays_in(root.location))
 
 
@@ -93,7 +95,7 @@ def listing(names: Iterable[str]) -> str:
     return text
 
 
-def _refuse_plates_and_wells(group: Found) -> None:
+def _refuse_plates_and_wells(group: StoredNode) -> None:
     label, attributes = group.location.label, group.node.attributes
     if (wells := listed_paths(attributes, "plate", label)) is not None:
         raise IsPlateError(
@@ -106,7 +108,7 @@ def _refuse_plates_and_wells(group: Found) -> None:
         )
 
 
-def _first_image(root: Found) -> Found | None:
+def _first_image(root: StoredNode) -> StoredNode | None:
     """Return the first image, if the group is what bioformats2raw makes of a file."""
     ome = ome_in(root.node.attributes)
     if COLLECTION not in ome or "multiscales" in ome:
@@ -124,14 +126,14 @@ def _first_image(root: Found) -> Found | None:
     return node_at(root.location.child(str(paths[0]))) if paths else None
 
 
-def node_at(location: Location) -> Found:
+def node_at(location: Location) -> StoredNode:
     node = read_node(location)
     if node is not None:
-        return Found(location, node)
+        return StoredNode(location, node)
     if location.work_home().get(f"{WORK_AREA}/{RECORD}") is not None:
         raise SourceNotFoundError(f"the write to {location.label} has not finished")
     if node := listed_node(location):
-        return Found(location, node)
+        return StoredNode(location, node)
     raise SourceNotFoundError(f"there is no Zarr array at {location.label}{_advice(location)}")
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dask_zarrops.errors import SourceError, SourceNotFoundError
 from dask_zarrops.storage.metadata.ome import listed_paths
-from dask_zarrops.storage.opening import Found, array_at, node_at
+from dask_zarrops.storage.opening import StoredNode, array_at, node_at
 
 _LOOKUPS_AT_ONCE = 16
 """A plate has thousands of small documents, and a remote store takes a round trip for each."""
@@ -17,11 +17,11 @@ class Field(NamedTuple):
     well: str
     """Its path, such as ``B/3``."""
     name: str
-    array: Found
+    array: StoredNode
     """The full-resolution level."""
 
 
-def fields_in(plate: Found) -> list[Field]:
+def fields_in(plate: StoredNode) -> list[Field]:
     """Return a plate's fields of view, in the order of its metadata."""
     wells = listed_paths(plate.node.attributes, "plate", plate.location.label) or []
     with ThreadPoolExecutor(_LOOKUPS_AT_ONCE) as pool:
@@ -31,7 +31,7 @@ def fields_in(plate: Found) -> list[Field]:
     return fields
 
 
-def _in_well(plate: Found, path: str) -> list[Field]:
+def _in_well(plate: StoredNode, path: str) -> list[Field]:
     try:
         well = node_at(plate.location.child(path))
         names = listed_paths(well.node.attributes, "well", well.location.label)

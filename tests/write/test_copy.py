@@ -336,3 +336,14 @@ def test_a_zlib_chunk_with_bytes_after_its_stream(tmp_path):
         chunk.write(bytes(8))
     zo.copy(tmp_path / "a", tmp_path / "b", zarr_format=3)
     assert_same(zarr.open(tmp_path / "b")[:], DATA)
+
+
+def test_zarrs_warning_is_not_repeated_for_each_array(tmp_path):
+    group = zarr.create_group(tmp_path / "a", zarr_format=2)
+    for length in range(1, 6):
+        group.create_array(f"names{length}", data=np.array([b"x"] * 4, f"S{length}"))
+    with warnings.catch_warnings(record=True, action="default") as caught:
+        zo.copy(tmp_path / "a", tmp_path / "b", zarr_format=3, chunks=2)
+    assert [type(each.message).__name__ for each in caught].count(
+        "UnstableSpecificationWarning"
+    ) == 1

@@ -1,8 +1,8 @@
 """``copy``."""
 
 import warnings
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -156,7 +156,8 @@ def _copy(
     )
     masks = {path: tuple(by_name.get(name or "") for name in dims) for path, dims in names.items()}
     masks |= ome.masks_of_levels(hierarchy, masks)
-    draft = drafted(hierarchy, masks, changes, names)
+    with _each_warning_once():
+        draft = drafted(hierarchy, masks, changes, names)
     if (root_node := draft.nodes[""]).is_array:
         group_rules = GroupRules.of(destination.group, destination.unresolved)
         draft.nodes[""] = group_rules.applied_to(root_node, tuple(root_node.document["shape"]))
@@ -205,6 +206,15 @@ def _copy(
             stacklevel=3,
         )
     graph.run(compute_fused, keep_progress=True, checks=checks if verify else ())
+
+
+@contextmanager
+def _each_warning_once() -> Iterator[None]:
+    """zarr words a warning anew for each array's dtype, so Python would show it for each."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        yield
+    for first in {(each.filename, each.lineno): each for each in reversed(caught)}.values():
+        warnings.warn(first.message, stacklevel=5)
 
 
 def _is_in_place(target: Readable, hierarchy: Hierarchy) -> bool:

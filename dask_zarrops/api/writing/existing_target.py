@@ -19,7 +19,7 @@ from dask_zarrops.storage.grid import Region
 from dask_zarrops.storage.metadata.cf import missing_values_in
 from dask_zarrops.storage.metadata.nodes import Node
 from dask_zarrops.storage.metadata.packed import Packed
-from dask_zarrops.storage.opening import Found, find_node
+from dask_zarrops.storage.opening import StoredNode, find_node
 from dask_zarrops.write.commit.destination import Destination
 from dask_zarrops.write.commit.existing import existing_destination, half_applied_region
 from dask_zarrops.write.origins import Origins
@@ -31,7 +31,7 @@ from dask_zarrops.write.spec import ArraySpec, writes_empty_chunks
 class ExistingTarget:
     """An array that exists, and the region of it that is written."""
 
-    opened: Found
+    opened: StoredNode
     index: tuple[range | int, ...]
     write_empty: bool
     arguments: dict[str, Any]
