@@ -1,5 +1,6 @@
 """Elementwise expressions over selections of arrays."""
 
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -228,9 +229,20 @@ class Evaluator:
     def _computed(self, expression: Input | Call) -> Block:
         if isinstance(expression, Input):
             return self._read(expression)
-        operation = expression.operation
-        function = _where if operation.function is np.where else operation.function
-        return function(*map(self._value, expression.arguments), **operation.keywords)
+        function, keywords = expression.operation.function, expression.operation.keywords
+        if function is np.where:
+            function = _where
+        elif function is operator.pow:
+            function = _power
+        return function(*map(self._value, expression.arguments), **keywords)
+
+
+def _power(base: Block, exponent: Block) -> Block:
+    """Return ``base**exponent`` while holding a reference to the base.
+
+    NumPy squares a large array in place if nothing else refers to it, which fails for booleans.
+    """
+    return base**exponent
 
 
 def _where(condition: Block, chosen: Block, other: Block) -> Block:

@@ -85,6 +85,7 @@ class Cells:
         assert self._codes is not None
         assert batch.place is not None
         axis, place = self._codes.axis, batch.place
+        assert place.origin[axis] == 0, "a task that has only some groups has all of this axis"
         start = place.corner[axis]
         first, stop = members.searchsorted([start, start + batch.shape[axis]]).tolist()
         if first == stop:

@@ -33,7 +33,9 @@ class Roller:
             self._valid, self._counts = np.zeros(shape, np.uint8), np.zeros(lines, np.int32)
 
     def __call__(self, position: int, rows: HostArray | Lines) -> Block:
-        statistic, are_few = self._statistic, self._heads.shape[-1] < _FEW_LINES
+        statistic = self._statistic
+        # The loops for few lines take all the lines at once, which a program's patch need not have.
+        are_few = self._heads.shape[-1] < _FEW_LINES and not isinstance(rows, Lines)
         state = self._ring, self._heads, statistic.skipna
         if statistic.kind == "var":
             loop = loops.roll_each_variance if are_few else loops.roll_variances

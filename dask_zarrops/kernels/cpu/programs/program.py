@@ -105,7 +105,10 @@ class Program:
             shape.append(len(span))
         arrays = []
         for (operand, dtype), block in zip(self._windows, blocks, strict=True):
-            arrays.append(array := np.asarray(block, dtype))
+            array = np.asarray(block, dtype)
+            if not array.flags.aligned:  # NumPy's loops may rely on it, and are called directly.
+                array = array.copy()
+            arrays.append(array)  # To keep it alive while the loop has only its address.
             if array.shape != tuple(shape[1:]):
                 array = np.broadcast_to(array, shape[1:])
             code.operands[operand, loops.BASE] = array.ctypes.data

@@ -90,8 +90,13 @@ class Register(NDArrayOperatorsMixin):
         return out
 
     def __pow__(self, exponent: Any) -> Any:
-        """NumPy's operator has shortcuts of its own, with other last bits than its ufunc's."""
-        return self * self if type(exponent) is int and exponent == 2 else NotImplemented
+        """Square numbers, and refuse any other power.
+
+        NumPy's operator has shortcuts with other last bits than its ufunc's, and makes integers of
+        booleans, which a product does not.
+        """
+        is_square = type(exponent) is int and exponent == 2
+        return self * self if is_square and self.dtype.kind != "b" else NotImplemented
 
     def __bool__(self) -> NoReturn:
         raise TypeError("a register has no values yet")
