@@ -29,11 +29,11 @@ class ViewSlicer(ViewReader):
 
 
 def selected(view: ArrayView, index: tuple[slice | int, ...]) -> tuple[ArrayView, Region]:
-    own = index_for(index, view.shape)
-    spans = tuple(entry for entry in own if isinstance(entry, range) and entry.step == 1)
-    if len(spans) == len(own):
+    entries = index_for(index, view.shape)
+    spans = tuple(entry for entry in entries if isinstance(entry, range) and entry.step == 1)
+    if len(spans) == len(entries):
         return view, spans
-    view = view.indexed(own)
+    view = view.indexed(entries)
     return view, whole(view.shape)
 
 

@@ -53,11 +53,11 @@ class Lookups:
 
 
 def _looked_up(call: Call) -> Call | None:
-    given, *others = inputs_of([call])
-    dtype = native(given.dtype)
+    operand, *others = inputs_of([call])
+    dtype = native(operand.dtype)
     if others or dtype.kind not in "iu" or not is_narrow(dtype):
         return None
-    if isinstance(given.source, DaskBlocks):  # They may be on a device.
+    if isinstance(operand.source, DaskBlocks):  # They may be on a device.
         return None
     every_value = np.arange(1 << 8 * dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype)
     try:
@@ -66,4 +66,4 @@ def _looked_up(call: Call) -> Call | None:
         return None
     if results.shape != every_value.shape or results.dtype.char not in "?bBhHiIlLqQefd":
         return None
-    return Call(Operation(_Table(call.token, dtype, results), "look up"), (given,))
+    return Call(Operation(_Table(call.token, dtype, results), "look up"), (operand,))

@@ -65,17 +65,17 @@ class Reader:
     lookups: Lookups = field(default_factory=Lookups)
     strip_scale: int = 1
 
-    def windows(self, wanted: Iterable[Mapping[str, Input]]) -> Iterator[Values]:
+    def windows(self, inputs_by_window: Iterable[Mapping[str, Input]]) -> Iterator[Values]:
         """Yield the values of each window's inputs. The next window's may overwrite them.
 
         An input has the same key in every window.
         """
         cursors = Cursors(self.backend)
-        for some in partition_all(_WINDOWS_AT_ONCE, wanted):
+        for some in partition_all(_WINDOWS_AT_ONCE, inputs_by_window):
             fetcher, waiting = Fetcher(), deque[dict[str, _Later]]()
             for number, inputs in enumerate(some):
                 pull = _Pull(self, fetcher, cursors, number)
-                waiting.append({key: pull.input(given, key) for key, given in inputs.items()})
+                waiting.append({key: pull.input(operand, key) for key, operand in inputs.items()})
                 cursors.end_window()
             fetcher.start(self.meter, self.tile_bytes, self.backend)
             while waiting:
@@ -175,11 +175,15 @@ class _Pull:
             return parts[0][1]
         return partial(joined, grid.shape_of(box), view.dtype, parts)
 
-    def input(self, given: Input, name: str) -> _Later:
+    def input(self, operand: Input, name: str) -> _Later:
         """The name is the same for each window's part of the input."""
-        pull = replace(self, _lane=(*self._lane, name)) if isinstance(given.source, Node) else self
-        selected = self._once((given.source.token, given.positions), partial(pull._selected, given))
-        return lambda: given.arranged(unrepeated(selected()))
+        pull = (
+            replace(self, _lane=(*self._lane, name)) if isinstance(operand.source, Node) else self
+        )
+        selected = self._once(
+            (operand.source.token, operand.positions), partial(pull._selected, operand)
+        )
+        return lambda: operand.arranged(unrepeated(selected()))
 
     def _once(self, key: object, prepare: Callable[[], _Later]) -> _Later:
         if key not in self._shared:
@@ -192,7 +196,8 @@ class _Pull:
     ) -> _Later:
         inside = relative(box, segment.box)
         inputs = {
-            given.token: self.input(given.indexed(inside), given.token) for given in segment.inputs
+            operand.token: self.input(operand.indexed(inside), operand.token)
+            for operand in segment.inputs
         }
         # With `self` in the closure, a task that stops early would leave its buffers in a cycle.
         reader = self._reader
@@ -201,24 +206,24 @@ class _Pull:
             values = {token: later() for token, later in inputs.items()}
             started = perf_counter()
             expression = reader.lookups.rewritten(segment.expression)
-            own = segment if expression is segment.expression else Segment(box, expression)
-            block = _evaluated(view, own, values, grid.shape_of(box), reader.strip_scale, out)
+            rewritten = segment if expression is segment.expression else Segment(box, expression)
+            block = _evaluated(view, rewritten, values, grid.shape_of(box), reader.strip_scale, out)
             reader.meter["kernel"] += perf_counter() - started
             return block
 
         return evaluate
 
-    def _selected(self, given: Input) -> _Later:
-        source = given.source
+    def _selected(self, operand: Input) -> _Later:
+        source = operand.source
         if isinstance(source, Codes):
-            return partial(taken, source.values, given.positions)
+            return partial(taken, source.values, operand.positions)
         assert isinstance(source, StoredArray | Computed | Node)
-        pieces = pieces_of(source, given.positions)
+        pieces = pieces_of(source, operand.positions)
         is_alone = len(pieces) == 1
         parts = [(piece.places, self._piece(source, piece.positions, is_alone)) for piece in pieces]
         if is_alone:
             return parts[0][1]
-        return partial(joined, tuple(map(len, given.positions)), native(source.dtype), parts)
+        return partial(joined, tuple(map(len, operand.positions)), native(source.dtype), parts)
 
     def _piece(
         self, source: StoredArray | Computed | Node, selection: Selection, keeps: bool
@@ -301,7 +306,7 @@ def _evaluated(
 
 
 def _in_strip(segment: Segment, values: Values, box: Region) -> HostArray:
-    evaluator = Evaluator(lambda given: cut(values[given.token], box), len(box), segment.uses)
+    evaluator = Evaluator(lambda operand: cut(values[operand.token], box), len(box), segment.uses)
     return evaluator.array(segment.expression)
 
 

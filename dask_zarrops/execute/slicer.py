@@ -40,9 +40,9 @@ class BlockSlicer:
         """Dask folds later indexing into a block's own, so that may have integers and a list."""
         axis = next((a for a, entry in enumerate(index) if np.ndim(entry)), None)
         if axis is not None:
-            wanted = np.asarray(index[axis], np.intp)
-            around = self[(*index[:axis], slice(wanted.max(initial=0) + 1), *index[axis + 1 :])]
-            return around.take(wanted, sum(type(entry) is slice for entry in index[:axis]))
+            indices = np.asarray(index[axis], np.intp)
+            around = self[(*index[:axis], slice(indices.max(initial=0) + 1), *index[axis + 1 :])]
+            return around.take(indices, sum(type(entry) is slice for entry in index[:axis]))
         return self._block(*selected(self.view, index), {})
 
     def with_operands(self, box: Region, *blocks: Block) -> Block:
@@ -72,7 +72,7 @@ def _read_in_pieces(
     pieces: list[Region] = []
     for segment in view.tree.meeting(box):
         both = intersection(box, segment.box)
-        pieces += (placed(own, both) for own in _pieces_of(view, segment, both, element_bytes))
+        pieces += (placed(piece, both) for piece in _pieces_of(view, segment, both, element_bytes))
     if len(pieces) == 1:
         return reader.read(view, box)
     out = np.empty(shape_of(box), view.dtype)
@@ -90,7 +90,7 @@ def _pieces_of(
 ) -> Iterator[Region]:
     """Boxes of whole chunks, counted from the corner of this one."""
     shape, inside = shape_of(box), relative(box, segment.box)
-    reads = reads_for(given.indexed(inside) for given in segment.inputs)
+    reads = reads_for(operand.indexed(inside) for operand in segment.inputs)
     if not reads:
         return iter([whole(shape)])
     grids = []

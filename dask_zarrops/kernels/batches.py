@@ -30,7 +30,7 @@ SlotFinder: TypeAlias = Callable[[HostArray, Backend], HostArray]
 
 def positions(shape: Shape, axis: int, like: Block) -> Block:
     """0, 1, 2, ... along one axis, in an array that broadcasts to the shape and is where ``like`` is."""
-    along = [length if own == axis else 1 for own, length in enumerate(shape)]
+    along = [length if other == axis else 1 for other, length in enumerate(shape)]
     return namespace(like).arange(shape[axis]).reshape(along)
 
 

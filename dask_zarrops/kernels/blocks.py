@@ -77,13 +77,13 @@ def to_host(block: Block) -> HostArray:
     return block.get() if on_device(block) else block
 
 
-def host_values(given: Any) -> Any:
+def host_values(argument: Any) -> Any:
     """An argument with NumPy's arrays and scalars for any of CuPy's, in lists and tuples too."""
-    if on_device(given):
-        return given.get()[()]
-    if type(given) not in (list, tuple) or "cupy" not in sys.modules:
-        return given
-    return type(given)(map(host_values, given))
+    if on_device(argument):
+        return argument.get()[()]
+    if type(argument) not in (list, tuple) or "cupy" not in sys.modules:
+        return argument
+    return type(argument)(map(host_values, argument))
 
 
 def native(dtype: DType) -> DType:

@@ -70,12 +70,12 @@ def _converted(fill_value: Any, dtype: DType) -> HostArray | None:
         if dtype.names or dtype.kind in "OV":  # A tuple or bytes, which only assignment takes.
             fill[0] = fill_value
             return fill
-        given = np.array([fill_value])
-        if dtype.kind in "mM" and given.dtype.kind in "OSU":
-            given = given.astype(dtype.kind + "8")
-        if given.shape == (1,) and (given.dtype.kind not in "SU" or dtype.kind in "SUT"):
-            return cast(given, dtype)
-        return given.astype(dtype).reshape(1)  # Text such as "NaN", as metadata has it.
+        raw = np.array([fill_value])
+        if dtype.kind in "mM" and raw.dtype.kind in "OSU":
+            raw = raw.astype(dtype.kind + "8")
+        if raw.shape == (1,) and (raw.dtype.kind not in "SU" or dtype.kind in "SUT"):
+            return cast(raw, dtype)
+        return raw.astype(dtype).reshape(1)  # Text such as "NaN", as metadata has it.
     except LossyCastError:
         return None
     except (OverflowError, ValueError, TypeError) as error:
@@ -112,8 +112,8 @@ def _field_is_fill(field: HostArray, fill: HostArray) -> bool:
 def _values_equal(slab: HostArray, fill: HostArray) -> bool:
     """For dtypes whose bytes are pointers, or hold padding as long doubles do."""
     if slab.dtype.kind == "O":
-        wanted = fill[0]
-        return all(type(v) is type(wanted) and repr(v) == repr(wanted) for v in slab.flat)
+        expected = fill[0]
+        return all(type(v) is type(expected) and repr(v) == repr(expected) for v in slab.flat)
     if slab.dtype.kind == "T":
         return bool((slab == fill).all())
     return all(

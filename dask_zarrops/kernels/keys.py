@@ -66,10 +66,10 @@ class KeyRanges:
     def prefixes(self) -> HostArray:
         """For each value of a key's top 16 bits, whether a range holds such a key."""
         shift = 8 * self.lows.itemsize - PREFIX_BITS
-        wanted = np.zeros(1 << PREFIX_BITS, np.uint8)
+        is_held = np.zeros(1 << PREFIX_BITS, np.uint8)
         for low, high in zip(self.lows >> shift, self.highs >> shift):
-            wanted[int(low) : int(high) + 1] = 1
-        return wanted
+            is_held[int(low) : int(high) + 1] = 1
+        return is_held
 
     @cached_property
     def directory(self) -> tuple[np.uint64, HostArray]:

@@ -140,8 +140,8 @@ class Kernels(Protocol):
     def collect(self, values: Block, receiver: Receiver) -> None:
         """Give the receiver each value at least once."""
 
-    def count_keys(self, values: Block, ranges: KeyRanges, found: KeyCounts) -> None:
-        """Add the values' keys to ``found``."""
+    def count_keys(self, values: Block, ranges: KeyRanges, state: KeyCounts) -> None:
+        """Add the values' keys to ``state``."""
 
     def select_keys(self, values: Block, ranges: KeyRanges, room: int, receiver: Receiver) -> None:
         """Give the receiver the keys that lie in the ranges, in no order.

@@ -96,10 +96,10 @@ class Aggregation:
     def codes_along(self) -> CodesAlong | None:
         """If the plan holds the groups' codes, and they vary along only one axis."""
         by = self.terms.by
-        given = by.segments[0].expression if by and len(by.segments) == 1 else None
-        if not isinstance(given, Input) or not isinstance(given.source, Codes):
+        labels = by.segments[0].expression if by and len(by.segments) == 1 else None
+        if not isinstance(labels, Input) or not isinstance(labels.source, Codes):
             return None
-        codes = given.arranged(taken(given.source.values, given.positions))
+        codes = labels.arranged(taken(labels.source.values, labels.positions))
         axes = [axis for axis, length in enumerate(codes.shape) if length > 1]
         return CodesAlong(axes[0], codes.reshape(-1)) if len(axes) == 1 else None
 
@@ -116,19 +116,25 @@ class Aggregation:
     @cached_property
     def all_inputs(self) -> list[Input]:
         """With those of its nodes, at any depth."""
-        return inputs_of(given for view in self.terms for given in view.all_inputs)
+        return inputs_of(operand for view in self.terms for operand in view.all_inputs)
 
     def as_stored(self) -> "Aggregation":
         """Return the same result with the axes and positions in the order of the first stored array.
 
         Then chunks are reduced without being reordered, and ``x.T.max()`` can share ``x.min()``'s read.
         """
-        stored = [given for given in self.inputs if isinstance(given.source, StoredArray | Node)]
+        stored = [
+            operand for operand in self.inputs if isinstance(operand.source, StoredArray | Node)
+        ]
         if not stored:
             return self
-        first = min(stored, key=lambda given: (given.axes.count(None), -_carried_length(given)))
+        first = min(
+            stored, key=lambda operand: (operand.axes.count(None), -_carried_length(operand))
+        )
         axes = [a for a, length in enumerate(self.shape) if length > 1 or a in self.kept]
-        order = sorted(axes, key=lambda axis: -1 if (own := first.axes[axis]) is None else own)
+        order = sorted(
+            axes, key=lambda axis: -1 if (source_axis := first.axes[axis]) is None else source_axis
+        )
         moves = {axis: self._rising_order(first, axis) for axis in axes}
         index = tuple(moves.get(axis, 0) for axis in range(len(self.shape)))
         terms = self.terms
@@ -140,14 +146,14 @@ class Aggregation:
             places = tuple(positions_of(np.argsort(indices_of(moves[axis]))) for axis in self.kept)
         return replace(self, terms=terms, grouping=replace(self.grouping, kept=kept), places=places)
 
-    def _rising_order(self, given: Input, axis: int) -> Positions:
+    def _rising_order(self, operand: Input, axis: int) -> Positions:
         """Return the index that sorts an input's positions along an axis, so no chunk is met twice."""
-        own, everything = given.axes[axis], range(self.shape[axis])
-        if own is None:
+        source_axis, everything = operand.axes[axis], range(self.shape[axis])
+        if source_axis is None:
             return everything
-        positions = given.positions[own]
+        positions = operand.positions[source_axis]
         if not isinstance(positions, Picks):
-            is_harmless = positions.step > 0 or (axis in self.kept and not given.leads[axis])
+            is_harmless = positions.step > 0 or (axis in self.kept and not operand.leads[axis])
             return everything if is_harmless else everything[::-1]
         others = (i for i in self.inputs if isinstance(i.source, StoredArray | Node))
         orders = {i.positions[along] for i in others if (along := i.axes[axis]) is not None}
@@ -156,10 +162,10 @@ class Aggregation:
         return positions_of(np.argsort(positions.indices, kind="stable"))
 
 
-def _carried_length(given: Input) -> int:
+def _carried_length(operand: Input) -> int:
     """Return how far it goes along the axes that carry a state, which must be read forwards."""
-    axes = (axis for axis, lead in zip(given.axes, given.leads) if lead and axis is not None)
-    return sum(len(given.positions[axis]) for axis in axes)
+    axes = (axis for axis, lead in zip(operand.axes, operand.leads) if lead and axis is not None)
+    return sum(len(operand.positions[axis]) for axis in axes)
 
 
 class PlanSegment(NamedTuple):
@@ -182,7 +188,7 @@ class Plan:
     @cached_property
     def segments(self) -> list[PlanSegment]:
         parts = side_by_side(self.views)
-        return [PlanSegment(box, self._regrouped(iter(own))) for box, own in parts]
+        return [PlanSegment(box, self._regrouped(iter(expressions))) for box, expressions in parts]
 
     @cached_property
     def views(self) -> list[ArrayView]:
@@ -204,11 +210,15 @@ class Plan:
     @cached_property
     def blocks(self) -> list[DaskBlocks]:
         """If there are any, there are no other inputs."""
-        return [given.source for given in self._inputs if isinstance(given.source, DaskBlocks)]
+        return [
+            operand.source for operand in self._inputs if isinstance(operand.source, DaskBlocks)
+        ]
 
     @property
     def _inputs(self) -> list[Input]:
-        return inputs_of(given for aggregation in self.aggregations for given in aggregation.inputs)
+        return inputs_of(
+            operand for aggregation in self.aggregations for operand in aggregation.inputs
+        )
 
     def _regrouped(self, expressions: Iterator[Expr]) -> tuple[Terms[Expr], ...]:
         return tuple(a.terms.mapped(lambda _: next(expressions)) for a in self.aggregations)

@@ -80,8 +80,8 @@ class Input:
         for entry in index:
             axis = None if entry is None else next(old)
             if axis is not None and entry is not None:
-                wanted = range(entry, entry + 1) if isinstance(entry, int) else entry
-                positions[axis] = chosen(positions[axis], wanted)
+                places = range(entry, entry + 1) if isinstance(entry, int) else entry
+                positions[axis] = chosen(positions[axis], places)
             if not isinstance(entry, int):
                 axes.append(axis)
         return Input(self.source, tuple(positions), tuple(axes))
@@ -158,17 +158,17 @@ Expr: TypeAlias = Input | Constant | Call
 
 def within(expressions: Iterable[Expr]) -> list[Expr]:
     """Each distinct expression in these, after its arguments."""
-    found: dict[str, Expr] = {}
+    by_token: dict[str, Expr] = {}
     for expression in expressions:
-        _visit(expression, found)
-    return list(found.values())
+        _visit(expression, by_token)
+    return list(by_token.values())
 
 
-def _visit(expression: Expr, found: dict[str, Expr]) -> None:
-    if expression.token not in found:
+def _visit(expression: Expr, by_token: dict[str, Expr]) -> None:
+    if expression.token not in by_token:
         for argument in expression.arguments if isinstance(expression, Call) else ():
-            _visit(argument, found)
-        found[expression.token] = expression
+            _visit(argument, by_token)
+        by_token[expression.token] = expression
 
 
 def inputs_of(expressions: Iterable[Expr]) -> list[Input]:

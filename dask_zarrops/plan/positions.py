@@ -61,15 +61,15 @@ def indices_of(positions: Positions) -> HostArray:
     return np.arange(positions.start, positions.stop, positions.step)
 
 
-def chosen(positions: Positions, wanted: Positions) -> Positions:
+def chosen(positions: Positions, places: Positions) -> Positions:
     """Return ``positions[wanted]``. At least one position is wanted."""
     if isinstance(positions, Picks):
-        index = wanted.indices if isinstance(wanted, Picks) else as_slice(wanted)
+        index = places.indices if isinstance(places, Picks) else as_slice(places)
         return positions_of(positions.indices[index])
-    if isinstance(wanted, Picks):
-        return positions_of(positions.start + positions.step * wanted.indices)
-    first, last = positions[wanted[0]], positions[wanted[-1]]
-    step = positions.step * wanted.step if len(wanted) > 1 else 1
+    if isinstance(places, Picks):
+        return positions_of(positions.start + positions.step * places.indices)
+    first, last = positions[places[0]], positions[places[-1]]
+    step = positions.step * places.step if len(places) > 1 else 1
     return range(first, last + (1 if step > 0 else -1), step)
 
 
@@ -104,7 +104,7 @@ def as_slice(span: range) -> slice:
 
 def taken(values: Block, selection: Sequence[Positions]) -> Block:
     """Return the selected values: a view of them, unless some are picked."""
-    spans = (slice(None) if isinstance(own, Picks) else as_slice(own) for own in selection)
+    spans = (slice(None) if isinstance(along, Picks) else as_slice(along) for along in selection)
     values = values[(*spans, ...)]
     for axis, positions in enumerate(selection):
         if isinstance(positions, Picks):
@@ -114,10 +114,12 @@ def taken(values: Block, selection: Sequence[Positions]) -> Block:
 
 def put(array: Block, selection: Sequence[Positions], values: Block) -> None:
     """Do the reverse of ``taken``."""
-    if sum(isinstance(own, Picks) for own in selection) > 1:
+    if sum(isinstance(along, Picks) for along in selection) > 1:
         array[np.ix_(*map(indices_of, selection))] = values
     else:
-        index = (own.indices if isinstance(own, Picks) else as_slice(own) for own in selection)
+        index = (
+            along.indices if isinstance(along, Picks) else as_slice(along) for along in selection
+        )
         array[(*index, ...)] = values
 
 

@@ -155,7 +155,7 @@ class Node(ABC):
         """Return the box of each input that a box of the node is made from."""
         spans = [Spans.between(axis, np.array([s.start, s.stop])) for axis, s in enumerate(box)]
         return [
-            tuple(range(int(own.starts[0]), int(own.stops[0])) for own in behind)
+            tuple(range(int(along.starts[0]), int(along.stops[0])) for along in behind)
             for behind in self.spans_behind(spans)
         ]
 

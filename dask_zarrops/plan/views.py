@@ -97,13 +97,13 @@ class ArrayView:
     @cached_property
     def all_inputs(self) -> list[Input]:
         """Its own inputs, and those of the nodes that it is made from, at any depth."""
-        nodes = (given.source for given in self.inputs if isinstance(given.source, Node))
-        inner = (given for node in nodes for view in node.inputs for given in view.all_inputs)
-        return list({given.token: given for given in (*self.inputs, *inner)}.values())
+        nodes = (operand.source for operand in self.inputs if isinstance(operand.source, Node))
+        inner = (operand for node in nodes for view in node.inputs for operand in view.all_inputs)
+        return list({operand.token: operand for operand in (*self.inputs, *inner)}.values())
 
     def sources(self, kind: type[Kind]) -> list[Kind]:
         """Return each source of one kind that it is made from, at any depth."""
-        sources = {given.source.token: given.source for given in self.all_inputs}
+        sources = {operand.source.token: operand.source for operand in self.all_inputs}
         return [source for source in sources.values() if isinstance(source, kind)]
 
     @property
@@ -129,7 +129,7 @@ class ArrayView:
     @cached_property
     def leads(self) -> Shape:
         """Along each axis, the greatest of its inputs' ``Node.leads``."""
-        nodes = (given.leads for given in self.inputs if isinstance(given.source, Node))
+        nodes = (operand.leads for operand in self.inputs if isinstance(operand.source, Node))
         return tuple(map(max, zip((0,) * len(self.shape), *nodes)))
 
     @property
@@ -139,7 +139,7 @@ class ArrayView:
 
     def carried_bytes(self, shape: Shape) -> int:
         """Return the size of the states that are carried through a box of this shape."""
-        each = (sum(given.carried_bytes(shape) for given in s.inputs) for s in self.segments)
+        each = (sum(operand.carried_bytes(shape) for operand in s.inputs) for s in self.segments)
         return max(each, default=0)
 
     @cached_property
@@ -158,22 +158,22 @@ class ArrayView:
         return len(formulas) <= _MAX_TABLES
 
     def check_size(self, max_chunk_bytes: int) -> None:
-        for given in self.all_inputs:
-            if isinstance(given.source, StoredArray):
-                given.source.check_size(given.region, max_chunk_bytes)
+        for operand in self.all_inputs:
+            if isinstance(operand.source, StoredArray):
+                operand.source.check_size(operand.region, max_chunk_bytes)
 
     def chunk_shape(self) -> Shape:
         """About how far the longest stored chunk reaches along each axis."""
         if not self.segments:
             return tuple(max(1, length) for length in self.shape)
         reach = [1] * len(self.shape)
-        for given in self.largest.inputs:
-            for axis, own in enumerate(given.axes):
-                if own is None or not isinstance(given.source, StoredArray | Node):
+        for operand in self.largest.inputs:
+            for axis, source_axis in enumerate(operand.axes):
+                if source_axis is None or not isinstance(operand.source, StoredArray | Node):
                     continue
-                cuts = cuts_of(given.source, own)
+                cuts = cuts_of(operand.source, source_axis)
                 length = cuts if isinstance(cuts, int) else int(np.diff(cuts).max())
-                reach[axis] = max(reach[axis], -(-length // given.region[own].step))
+                reach[axis] = max(reach[axis], -(-length // operand.region[source_axis].step))
         return tuple(reach)
 
     def indexed(self, index: Index) -> "ArrayView":
@@ -190,11 +190,11 @@ class ArrayView:
         """With these of its axes, or None for a new one; broadcast where they have length 1."""
         if shape == self.shape and list(order) == list(range(len(shape))):
             return self
-        own = [None if a is None or self.shape[a] != n else a for a, n in zip(order, shape)]
+        old_axes = [None if a is None or self.shape[a] != n else a for a, n in zip(order, shape)]
         segments = (
             Segment(
-                tuple(range(n) if a is None else segment.box[a] for a, n in zip(own, shape)),
-                with_inputs(segment.expression, lambda given: given.with_axes(own)),
+                tuple(range(n) if a is None else segment.box[a] for a, n in zip(old_axes, shape)),
+                with_inputs(segment.expression, lambda operand: operand.with_axes(old_axes)),
             )
             for segment in self.segments
         )
@@ -212,9 +212,9 @@ def applied(operation: Operation, *arguments: ArrayView | Constant) -> ArrayView
     views = [argument for argument in arguments if isinstance(argument, ArrayView)]
     segments = []
     for box, expressions in side_by_side(views):
-        own = iter(expressions)
-        given = tuple(a if isinstance(a, Constant) else next(own) for a in arguments)
-        segments.append(Segment(box, Call(operation, given)))
+        remaining = iter(expressions)
+        call_arguments = tuple(a if isinstance(a, Constant) else next(remaining) for a in arguments)
+        segments.append(Segment(box, Call(operation, call_arguments)))
     return ArrayView(tuple(segments), views[0].shape, dtype)
 
 
@@ -230,11 +230,20 @@ def side_by_side(views: Sequence[ArrayView]) -> list[tuple[Region, tuple[Expr, .
     ]
     for view in views[1:]:
         if [box for box, _ in parts] == [segment.box for segment in view.segments]:
-            parts = [(box, (*own, s.expression)) for (box, own), s in zip(parts, view.segments)]
+            parts = [
+                (box, (*expressions, s.expression))
+                for (box, expressions), s in zip(parts, view.segments)
+            ]
             continue
         parts = [
-            (both, (*(_cropped(e, box, both) for e in own), _cropped(s.expression, s.box, both)))
-            for box, own in parts
+            (
+                both,
+                (
+                    *(_cropped(e, box, both) for e in expressions),
+                    _cropped(s.expression, s.box, both),
+                ),
+            )
+            for box, expressions in parts
             for s in view.tree.meeting(box)
             for both in [intersection(box, s.box)]
         ]
@@ -312,8 +321,8 @@ def _runs_within(entry: Positions | int, span: range) -> list[_Run]:
     ]
 
 
-def _overlap(wanted: range, low: int, high: int) -> tuple[int, range]:
+def _overlap(positions: range, low: int, high: int) -> tuple[int, range]:
     """The wanted positions from ``low`` up to ``high``, and how many come before them."""
-    near, far = (low, high) if wanted.step > 0 else (high - 1, low - 1)
-    first, stop = (max(0, -((wanted.start - end) // wanted.step)) for end in (near, far))
-    return first, wanted[first:stop]
+    near, far = (low, high) if positions.step > 0 else (high - 1, low - 1)
+    first, stop = (max(0, -((positions.start - end) // positions.step)) for end in (near, far))
+    return first, positions[first:stop]

@@ -29,22 +29,22 @@ def _keys_behind(view: ArrayView, box: Region, seen: set[object]) -> Iterator[Bl
         return
     for segment in view.tree.meeting(box):
         inside = relative(intersection(box, segment.box), segment.box)
-        for given in segment.inputs:
-            if isinstance(given.source, Computed | Node):
-                yield from _keys_of(given.indexed(inside), seen)
+        for operand in segment.inputs:
+            if isinstance(operand.source, Computed | Node):
+                yield from _keys_of(operand.indexed(inside), seen)
 
 
-def _keys_of(given: Input, seen: set[object]) -> Iterator[BlockKey]:
-    source = given.source
-    if (mark := (source.token, given.positions)) in seen:
+def _keys_of(operand: Input, seen: set[object]) -> Iterator[BlockKey]:
+    source = operand.source
+    if (mark := (source.token, operand.positions)) in seen:
         return
     seen.add(mark)
     if isinstance(source, Computed):
         yield from product(
-            [source.token], *map(_blocks_met, given.positions, source.partition.edges)
+            [source.token], *map(_blocks_met, operand.positions, source.partition.edges)
         )
     elif isinstance(source, Node):
-        around = tuple(map(hull, given.positions))
+        around = tuple(map(hull, operand.positions))
         for view, box in zip(source.inputs, source.needs(around)):
             yield from _keys_behind(view, box, seen)
 

@@ -152,9 +152,9 @@ class _Cutter:
     def share_out(self, number: int, target: int) -> None:
         """Cut one axis further, between chunks, to come near ``target`` tasks."""
         axis, others = self.axes[number], self.count // self.axes[number].count
-        wanted = min(round(target / others), MAX_BATCHES // others, axis.most)
-        if wanted > axis.count:
-            axis.together = -(-axis.units // wanted)
+        count = min(round(target / others), MAX_BATCHES // others, axis.most)
+        if count > axis.count:
+            axis.together = -(-axis.units // count)
 
     def partition(self) -> Partition:
         return Partition(tuple(axis.cuts() for axis in self.axes))

@@ -70,7 +70,7 @@ class Request:
     @cached_property
     def needs(self) -> frozenset[str]:
         """The layers whose values it takes."""
-        sources = (given.source for given in self.aggregation.all_inputs)
+        sources = (operand.source for operand in self.aggregation.all_inputs)
         return self.maker_needs.union(
             s.token for s in sources if isinstance(s, Computed | DaskBlocks)
         )
@@ -98,7 +98,9 @@ class Output:
     def indices(self) -> Iterator[Shape]:
         """Yield the index of each block that is wanted."""
         along = self.numbers or [range(len(sizes)) for sizes in self.chunks or ()]
-        return product(*([at for at, n in enumerate(own) if n is not None] for own in along))
+        return product(
+            *([at for at, n in enumerate(numbers) if n is not None] for numbers in along)
+        )
 
     def key(self, index: Shape) -> str | tuple[str | int | None, ...]:
         if self.key_axes is None:
@@ -195,7 +197,7 @@ class Scan:
             return ([index] for index in indices)
         kept = sorted({axis for aggregation in self.plan.aggregations for axis in aggregation.kept})
         by_cells = groupby(lambda index: tuple(index[axis] for axis in kept), indices)
-        return (list(share) for own in by_cells.values() for share in partition_all(most, own))
+        return (list(share) for boxes in by_cells.values() for share in partition_all(most, boxes))
 
     def operand_keys(self, index: Shape) -> list[BlockKey]:
         """Return the keys of the blocks of computed operands that a box is made from."""
@@ -221,7 +223,9 @@ def scan_for(requests: Sequence[Request]) -> Scan:
     """
     most, statistics = requests[0].settings.task_bytes, [r.statistic for r in requests]
     first = scan = _scan_with(requests, most)
-    if scan.state_bytes <= most // _SMALL_STATE or any(own.held_bytes for own in statistics):
+    if scan.state_bytes <= most // _SMALL_STATE or any(
+        statistic.held_bytes for statistic in statistics
+    ):
         return scan
     max_bytes = scan.state_bytes
     while task_bytes(scan, statistics) > most:
@@ -245,7 +249,7 @@ def _scan_with(requests: Sequence[Request], max_state_bytes: int) -> Scan:
     if plan.blocks:
         along = zip(*(blocks.chunks for blocks in plan.blocks))
         partition = Partition.of_blocks(
-            [next((c for c in own if c != (1,)), (1,)) for own in along]
+            [next((sizes for sizes in of_axis if sizes != (1,)), (1,)) for of_axis in along]
         )
         is_unknown = any(size != size for blocks in plan.blocks for size in map(sum, blocks.chunks))
         kept = plan.aggregations[0].kept
@@ -262,8 +266,8 @@ def _scan_with(requests: Sequence[Request], max_state_bytes: int) -> Scan:
             2 * settings.task_bytes
         ):
             partition = cut() if is_by_group else partition
-            own = slabs_for(plan, partition.largest, held, settings)
-            slabs = Partition(own.cuts + partition.cuts[len(own.cuts) :])
+            of_plan = slabs_for(plan, partition.largest, held, settings)
+            slabs = Partition(of_plan.cuts + partition.cuts[len(of_plan.cuts) :])
     size = nan if is_unknown else sum(map(_widest_bytes, plan.views))
     workload = Workload.of(size, settings, max(map(_weight_of, requests)))
     return Scan(
@@ -282,7 +286,7 @@ def _widest_bytes(view: ArrayView) -> int:
     """Return the size of the largest array on the way to a view."""
     views = [view, *(inner for node in view.nodes for inner in node.inputs)]
     itemsizes = (max([v.dtype.itemsize, *(i.dtype.itemsize for i in v.inputs)]) for v in views)
-    return max(prod(own.shape) * itemsize for own, itemsize in zip(views, itemsizes))
+    return max(prod(step.shape) * itemsize for step, itemsize in zip(views, itemsizes))
 
 
 def _weight_of(request: Request) -> int:

@@ -83,8 +83,10 @@ def _within_memory(outputs: list[Output]) -> Iterator[SharedScan]:
     if len(by_request) == 1:
         yield SharedScan(outputs)
         return
-    needs = {token: shared_bytes(own[0].request) for token, own in by_request.items()}
-    heaviest = max(sum(own.values()) for own in needs.values())
+    needs = {
+        token: shared_bytes(same_request[0].request) for token, same_request in by_request.items()
+    }
+    heaviest = max(sum(by_source.values()) for by_source in needs.values())
     most = max(outputs[0].request.settings.task_bytes // 2, heaviest)
     sharing: list[Output] = []
     held: dict[str, int] = {}
@@ -111,22 +113,22 @@ def _numbering(request: Request) -> object:
 def _chunks_read(request: Request) -> Iterator[object]:
     """A mark for the chunks of each input. Broadcast arrays are small, and no reason to share."""
     inputs = [
-        given
-        for given in request.aggregation.inputs
-        if isinstance(given.source, StoredArray | Node)
+        operand
+        for operand in request.aggregation.inputs
+        if isinstance(operand.source, StoredArray | Node)
     ]
-    fewest = min((given.axes.count(None) for given in inputs), default=0)
-    return (_chunks_of(given) for given in inputs if given.axes.count(None) == fewest)
+    fewest = min((operand.axes.count(None) for operand in inputs), default=0)
+    return (_chunks_of(operand) for operand in inputs if operand.axes.count(None) == fewest)
 
 
-def _chunks_of(given: Input) -> object:
-    if isinstance(given.source, Node):
-        arrays = sorted(array.token for view in given.source.inputs for array in view.stored)
-        return *arrays, given.axes, given.positions
-    assert isinstance(given.source, StoredArray)
-    lengths = given.source.layout.chunk_shape
+def _chunks_of(operand: Input) -> object:
+    if isinstance(operand.source, Node):
+        arrays = sorted(array.token for view in operand.source.inputs for array in view.stored)
+        return *arrays, operand.axes, operand.positions
+    assert isinstance(operand.source, StoredArray)
+    lengths = operand.source.layout.chunk_shape
     places = (
-        given.positions[axis] if axis in given.axes else given.region[axis].start // length
+        operand.positions[axis] if axis in operand.axes else operand.region[axis].start // length
         for axis, length in enumerate(lengths)
     )
-    return given.source.token, given.axes, *places
+    return operand.source.token, operand.axes, *places

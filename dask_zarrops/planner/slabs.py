@@ -18,7 +18,7 @@ def blocks_together(view: ArrayView, blocks: BlockGrid, settings: Settings) -> S
 
     Each step doubles it along the axis where that saves the most decoding.
     """
-    itemsize = max([view.dtype.itemsize, *(given.dtype.itemsize for given in view.inputs)])
+    itemsize = max([view.dtype.itemsize, *(operand.dtype.itemsize for operand in view.inputs)])
 
     def decodings(together: Shape) -> float:
         spans = spans_within(blocks.joined(together).spans, view.largest.box)

@@ -63,7 +63,9 @@ def at_points(view: ArrayView, coordinates: dict[int, HostArray], settings: Sett
     axes = plan_axes(Plan((Aggregation(Terms((view,))),)), settings)
     for along in axes:
         along.together = 1
-    cells = [cell_numbers(own, np.array(axes[axis].cuts())) for axis, own in coordinates.items()]
+    cells = [
+        cell_numbers(indices, np.array(axes[axis].cuts())) for axis, indices in coordinates.items()
+    ]
     order = np.lexsort(cells[::-1])
     starts = np.flatnonzero(np.diff(np.array(cells)[:, order], prepend=-1).any(axis=0))
     # No box has more points than its chunk has places, so none is larger than what it is made from.
@@ -73,7 +75,9 @@ def at_points(view: ArrayView, coordinates: dict[int, HostArray], settings: Sett
     others = [axis for axis in range(len(axes)) if axis not in coordinates]
     _join(axes, others[::-1], _element_bytes(Terms((view,))), settings)
     cuts = (point_cuts, *(axes[axis].cuts() for axis in others))
-    node = Points(view, {axis: own[order] for axis, own in coordinates.items()}, Partition(cuts))
+    node = Points(
+        view, {axis: indices[order] for axis, indices in coordinates.items()}, Partition(cuts)
+    )
     as_asked = positions_of(np.argsort(order))
     return ArrayView.of(node).indexed((as_asked, *grid.whole(node.shape[1:])))
 
@@ -107,10 +111,10 @@ def _element_bytes(terms: Terms[ArrayView]) -> int:
     """Return the most that is held for each element, of the terms and of what they are made from."""
     made = sum(view.dtype.itemsize for view in terms)
     read = {i.token: i for view in terms for i in view.largest.inputs if None not in i.axes}
-    return max(made, sum(given.dtype.itemsize for given in read.values()))
+    return max(made, sum(operand.dtype.itemsize for operand in read.values()))
 
 
 def _nesting(view: ArrayView, kind: type) -> int:
-    sources = {given.source for given in view.inputs if isinstance(given.source, Node)}
+    sources = {operand.source for operand in view.inputs if isinstance(operand.source, Node)}
     nodes = (node for node in sources if isinstance(node, kind))
     return max((1 + _nesting(inner, kind) for node in nodes for inner in node.inputs), default=0)

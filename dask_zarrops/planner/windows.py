@@ -43,47 +43,52 @@ class Read:
 
     def grid_along(self, axis: int, tile_shape: Shape | None) -> AxisGrid | None:
         """Return where it is cut between such tiles of a stored array, or between a node's boxes."""
-        if (own := self.axes[axis]) is None:
+        if (source_axis := self.axes[axis]) is None:
             return None
-        cuts = tile_shape[own] if tile_shape else cuts_of(self.source, own)
-        return grid_for(self.inputs[0].positions[own], cuts)
+        cuts = tile_shape[source_axis] if tile_shape else cuts_of(self.source, source_axis)
+        return grid_for(self.inputs[0].positions[source_axis], cuts)
 
     def has_halo_along(self, axis: int) -> bool:
-        own = self.axes[axis]
-        return own is not None and len({given.positions[own] for given in self.inputs}) > 1
+        source_axis = self.axes[axis]
+        return (
+            source_axis is not None
+            and len({operand.positions[source_axis] for operand in self.inputs}) > 1
+        )
 
     def is_picked_along(self, axis: int) -> bool:
-        own = self.axes[axis]
-        return own is not None and isinstance(self.inputs[0].positions[own], Picks)
+        source_axis = self.axes[axis]
+        return source_axis is not None and isinstance(self.inputs[0].positions[source_axis], Picks)
 
     def view_box(self, stored: Region, shape: Shape) -> Region:
         """Return the box of the view that a box of the only input's region fills."""
-        given, box = self.inputs[0], []
-        for own, length in zip(self.axes, shape):
-            if own is None:
+        operand, box = self.inputs[0], []
+        for source_axis, length in zip(self.axes, shape):
+            if source_axis is None:
                 box.append(range(length))
-            elif given.positions[own] == given.region[own]:
-                box.append(stored[own])
+            elif operand.positions[source_axis] == operand.region[source_axis]:
+                box.append(stored[source_axis])
             else:
-                box.append(range(length - stored[own].stop, length - stored[own].start))
+                box.append(
+                    range(length - stored[source_axis].stop, length - stored[source_axis].start)
+                )
         return tuple(box)
 
 
 def reads_for(inputs: Iterable[Input]) -> list[Read]:
     by_source: dict[object, list[Read]] = {}
-    for given in inputs:
-        if isinstance(given.source, StoredArray | Node):
-            reads = by_source.setdefault((given.source.token, given.axes), [])
-            near = next((read for read in reads if _is_near(read, given)), None)
+    for operand in inputs:
+        if isinstance(operand.source, StoredArray | Node):
+            reads = by_source.setdefault((operand.source.token, operand.axes), [])
+            near = next((read for read in reads if _is_near(read, operand)), None)
             if near is None:
-                reads.append(Read(given.source, [given]))
+                reads.append(Read(operand.source, [operand]))
             else:
-                near.inputs.append(given)
+                near.inputs.append(operand)
     return [read for reads in by_source.values() for read in reads]
 
 
-def _is_near(read: Read, given: Input) -> bool:
-    for axis, (ours, theirs) in enumerate(zip(read.inputs[0].positions, given.positions)):
+def _is_near(read: Read, operand: Input) -> bool:
+    for axis, (ours, theirs) in enumerate(zip(read.inputs[0].positions, operand.positions)):
         if ours == theirs:
             continue
         if (
@@ -136,7 +141,7 @@ class Windows:
 
     @cached_property
     def leads(self) -> Shape:
-        each = (given.leads for read in self.reads for given in read.inputs)
+        each = (operand.leads for read in self.reads for operand in read.inputs)
         return tuple(map(max, zip((0,) * len(self.shape), *each)))
 
     @cached_property
@@ -154,14 +159,14 @@ class Windows:
 
     def carried_bytes(self, grids: Sequence[AxisGrid]) -> int:
         shape = tuple(along.reach for along in grids)
-        return sum(given.carried_bytes(shape) for read in self.reads for given in read.inputs)
+        return sum(operand.carried_bytes(shape) for read in self.reads for operand in read.inputs)
 
     def stored_shape(self, read: Read) -> Shape:
         """Return what is read as one, along each axis of an array that is the only one."""
         shape = list(self._tile_shape(read) or ())
-        for own, along in zip(read.axes, self.grids):
-            if self.is_compiled and own is not None and isinstance(along, RegularGrid):
-                shape[own] = along.length
+        for source_axis, along in zip(read.axes, self.grids):
+            if self.is_compiled and source_axis is not None and isinstance(along, RegularGrid):
+                shape[source_axis] = along.length
         return tuple(shape)
 
     def cuts_through_chunks(self, axis: int) -> bool:
@@ -171,7 +176,7 @@ class Windows:
         grids = (read.grid_along(axis, None) for read in self.reads)
         if any(read.has_halo_along(axis) or read.is_picked_along(axis) for read in self.reads):
             return True
-        return not all(has_cuts_of(own, self.grids[axis]) for own in grids if own)
+        return not all(has_cuts_of(along, self.grids[axis]) for along in grids if along)
 
     def bytes_of(self, grids: Sequence[AxisGrid]) -> int:
         return sum(self._bytes_in(read, grids) for read in self.reads)
@@ -195,7 +200,9 @@ class Windows:
         assert isinstance(read.source, StoredArray)
         codec = read.source.layout.codec
         assert isinstance(codec, DirectCodec)
-        axes = [read.axes.index(own) for own in codec.order if own in read.axes]
+        axes = [
+            read.axes.index(source_axis) for source_axis in codec.order if source_axis in read.axes
+        ]
         axes = [axis for axis in axes if self.shape[axis] > 1]
         most = WINDOW_BYTES * (2 if self.is_plain else 1)
         most = min(most, self.settings.task_bytes // _TASK_OVER_WINDOW)
@@ -214,8 +221,8 @@ class Windows:
         """
         each = [self._source_grids(axis) for axis in range(len(self.shape))]
         grids = [max(along, key=lambda grid: grid.reach) for along in each]
-        inputs = [given for read in self.reads for given in read.inputs]
-        if len(inputs) < 2 and all(given.is_slice_of_stored for given in inputs):
+        inputs = [operand for read in self.reads for operand in read.inputs]
+        if len(inputs) < 2 and all(operand.is_slice_of_stored for operand in inputs):
             return grids
         least = sum(map(_unit_bytes, self.reads, self.tile_shapes))
         max_bytes = max(self.settings.task_bytes // _TASK_OVER_WINDOW, least)
@@ -247,15 +254,17 @@ class Windows:
         whole = RegularGrid.whole(self.shape[axis])
         grids = []
         for read, tile in zip(self.reads, self.tile_shapes):
-            if own := read.grid_along(axis, tile):
-                grids.append(own)
+            if along := read.grid_along(axis, tile):
+                grids.append(along)
             elif tile is None:
                 grids.append(whole)
         return grids or [whole]
 
     @staticmethod
     def _bytes_in(read: Read, grids: Sequence[AxisGrid]) -> int:
-        lengths = (along.reach for along, own in zip(grids, read.axes) if own is not None)
+        lengths = (
+            along.reach for along, source_axis in zip(grids, read.axes) if source_axis is not None
+        )
         return read.source.dtype.itemsize * prod(lengths)
 
 

@@ -81,7 +81,7 @@ def batches_of(sink: ZarrSink, settings: Settings, is_remote: bool) -> list[rang
 
 def can_read_by_region(sink: ZarrSink, view: ArrayView) -> bool:
     """Whether the tasks that write a view's regions should read it too, rather than take Dask's blocks."""
-    if all(selected.is_slice_of_stored for selected in view.inputs):
+    if all(operand.is_slice_of_stored for operand in view.inputs):
         # Regions that suit one input then suit all, or else a change of layout does.
         return all(len(set(map(_grid_of, segment.inputs))) <= 1 for segment in view.segments)
     by_array = block_traffic(view, BlockGrid.side_by_side(sink.tiles.chunks).spans).values()
@@ -97,7 +97,7 @@ def slabs_of_view(sink: ZarrSink, view: ArrayView, settings: Settings) -> Partit
         return None
     if not _decodes_too_much(sink, view.chunk_shape(), settings):
         return None
-    widest = max(view.dtype.itemsize, *(selected.dtype.itemsize for selected in view.inputs))
+    widest = max(view.dtype.itemsize, *(operand.dtype.itemsize for operand in view.inputs))
     return slabs_for(Plan((Aggregation(Terms((view,))),)), sink.tiles.largest, widest, settings)
 
 
@@ -153,20 +153,20 @@ def _of_whole_chunks(
     return replace(sink, region_shape=tuple(n * length for n, length in zip(times, objects)))
 
 
-def _grid_of(selected: Input) -> tuple[object, ...]:
-    assert isinstance(selected.source, StoredArray)
-    lengths = selected.source.layout.chunk_shape
-    return tuple(None if a is None else (selected.positions[a], lengths[a]) for a in selected.axes)
+def _grid_of(operand: Input) -> tuple[object, ...]:
+    assert isinstance(operand.source, StoredArray)
+    lengths = operand.source.layout.chunk_shape
+    return tuple(None if a is None else (operand.positions[a], lengths[a]) for a in operand.axes)
 
 
 def _first_chunk_offset(segment: Segment, axis: int) -> int:
     """How far into a stored chunk the view's axis would begin; -1 if it runs backwards or skips."""
-    selected = next(iter(segment.inputs), None)
-    if selected is None or (stored := selected.axes[axis]) is None:
+    operand = next(iter(segment.inputs), None)
+    if operand is None or (stored := operand.axes[axis]) is None:
         return 0
-    if not isinstance(selected.source, StoredArray):
+    if not isinstance(operand.source, StoredArray):
         return -1
-    positions, length = selected.positions[stored], selected.source.layout.chunk_shape[stored]
+    positions, length = operand.positions[stored], operand.source.layout.chunk_shape[stored]
     if not isinstance(positions, range) or positions.step != 1:
         return -1
     return (positions.start - segment.box[axis].start) % length

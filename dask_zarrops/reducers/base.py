@@ -232,8 +232,8 @@ def rows_of(batch: Batch) -> Iterator[Row]:
         return rows[number] if where is None else compress(rows[number], where[number])
 
     for number, cell in enumerate(cells):
-        if (own := valid(values, number)).size:
-            yield Row(cell, own, None if weights is None else valid(weights, number))
+        if (row := valid(values, number)).size:
+            yield Row(cell, row, None if weights is None else valid(weights, number))
 
 
 def added(arrays: Sequence[HostArray]) -> HostArray:

@@ -86,9 +86,9 @@ class Binning(Statistic):
             assert extent is not None
             ends = extent.ends.astype(self._common_dtype)
             if extent.has_nan or np.isinf(ends).any():
-                found = "[nan, nan]" if extent.has_nan else ends.tolist()
+                shown = "[nan, nan]" if extent.has_nan else ends.tolist()
                 raise ValueError(
-                    f"autodetected range of {found} is not finite; pass range=, or ignore=np.nan"
+                    f"autodetected range of {shown} is not finite; pass range=, or ignore=np.nan"
                 )
             limits = (ends[0], ends[1]) if ends.size else (0, 1)
         return (joint_bins_for if self.joint else bins_for)(dimension.bins, limits, dimension.dtype)

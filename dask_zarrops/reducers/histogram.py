@@ -67,7 +67,10 @@ class Histogram(DenseReducer[HostArray]):
             return next(each)
         one = np.uint32(1)
         slots, inside = np.uint32(0), np.True_
-        for bins, found in zip(self.bins, each):
-            found -= one  # Slot 0 wraps round, so that one test finds both outsides.
-            slots, inside = slots * np.uint32(len(bins)) + found, inside & (found < len(bins))
+        for bins, column_slots in zip(self.bins, each):
+            column_slots -= one  # Slot 0 wraps round, so that one test finds both outsides.
+            slots, inside = (
+                slots * np.uint32(len(bins)) + column_slots,
+                inside & (column_slots < len(bins)),
+            )
         return (slots + one) * inside

@@ -76,7 +76,7 @@ class Locator(DenseReducer[Leaders]):
         cells = [1 if axis in self.axes else length for axis, length in enumerate(values.shape)]
         kept = [axis for axis in range(values.ndim) if axis not in self.axes]
         rows = flattened(values.transpose([*kept, *self.axes])).reshape(prod(cells), -1)
-        best, within = (to_host(found).reshape(cells) for found in find(rows, 1, self.is_greatest))
+        best, within = (to_host(array).reshape(cells) for array in find(rows, 1, self.is_greatest))
         places, stride = np.zeros(cells, np.intp), 1
         for axis in reversed(self.axes):
             within, position = np.divmod(within, values.shape[axis])

@@ -78,10 +78,12 @@ class Relayout:
 
 
 def together(constants: Sequence[Constants]) -> Constants:
-    return {index: value for own in constants for index, value in own.items()}
+    return {index: value for part in constants for index, value in part.items()}
 
 
 def _offset(piece: Region, slab: Region) -> int:
     """The elements in the pieces that come before this one in C order."""
-    own, whole = grid.shape_of(piece), grid.shape_of(slab)
-    return sum(span.start * prod(own[:a]) * prod(whole[a + 1 :]) for a, span in enumerate(piece))
+    lengths, whole = grid.shape_of(piece), grid.shape_of(slab)
+    return sum(
+        span.start * prod(lengths[:a]) * prod(whole[a + 1 :]) for a, span in enumerate(piece)
+    )

@@ -60,9 +60,9 @@ class Accumulator:
     ) -> None:
         self._backend, self._meter, self.placement = scan.backend, meter, placement
         self.cells = [
-            Cells(number, scan.plan.aggregations[number], box, groups, own, scan.backend)
-            for number, own in reducers.items()
-            if own
+            Cells(number, scan.plan.aggregations[number], box, groups, of_request, scan.backend)
+            for number, of_request in reducers.items()
+            if of_request
         ]
         self._segment: PlanSegment | None = None
         self._inputs: list[Input] = []
@@ -153,14 +153,14 @@ class Accumulator:
         self._flush()
         started = perf_counter()
         self._backend.settle()
-        found = {cells.number: cells.partial() for cells in self.cells}
+        partials = {cells.number: cells.partial() for cells in self.cells}
         self._meter["kernel"] += perf_counter() - started
-        return found
+        return partials
 
     @property
     def inputs_besides_labels(self) -> list[Input]:
         terms = (replace(cells.terms, by=None) for cells in self.cells)
-        return inputs_of(term for own in terms for term in own)
+        return inputs_of(term for of_cells in terms for term in of_cells)
 
     def _add(
         self, box: Region, values: Values, unmasked: Block | None, host_labels: HostArray | None
@@ -178,10 +178,12 @@ class Accumulator:
             elements = Elements(
                 partial(_cut, values, strip), grid.shape_of(strip), None, self._backend, self._uses
             )
-            own = placed(strip, box)
+            strip_box = placed(strip, box)
             valid, labels = (None if a is None else cut(a, strip) for a in (unmasked, host_labels))
             for cells in direct:
-                self._feed(cells, elements, cells.targets(own), valid, cells.place(own), labels)
+                self._feed(
+                    cells, elements, cells.targets(strip_box), valid, cells.place(strip_box), labels
+                )
             elements.forget()
 
     def _strips(self, shape: Shape, values: Values) -> Iterator[Region]:
@@ -213,8 +215,8 @@ class Accumulator:
                 return
         cells.seen += elements.count
         if terms.where is not None:
-            own = elements.array(terms.where)
-            where = own if where is None else where & own
+            passes = elements.array(terms.where)
+            where = passes if where is None else where & passes
         if isinstance(where, np.ndarray):
             if where.all():
                 where = None
@@ -256,8 +258,8 @@ class Accumulator:
         self._meter["kernel"] += perf_counter() - started
 
 
-def _cut(values: Values, box: Region, given: Input) -> Block:
-    return cut(values[given.token], box)
+def _cut(values: Values, box: Region, operand: Input) -> Block:
+    return cut(values[operand.token], box)
 
 
 def _calls_in(everything: Sequence[Cells]) -> int:
@@ -299,6 +301,6 @@ def _collapsed(batch: Batch) -> Batch:
 def _weighed(batch: Batch, repeats: HostArray) -> Batch:
     if batch.weights is not None:
         dtype = accumulator_for(batch.weights.dtype)
-        own = repeats.astype(dtype)
-        repeats = batch.weights.astype(dtype) * (own.flat[0] if own.size == 1 else own)
+        counts = repeats.astype(dtype)
+        repeats = batch.weights.astype(dtype) * (counts.flat[0] if counts.size == 1 else counts)
     return replace(batch, weights=repeats)

@@ -111,7 +111,7 @@ class Cells:
     def place(self, box: Region) -> BatchPlace | None:
         if not self.needs_places:
             return None
-        corner, origin = (tuple(span.start for span in own) for own in (box, self.box))
+        corner, origin = (tuple(span.start for span in region) for region in (box, self.box))
         return BatchPlace(corner, origin, grid.shape_of(self.box), tuple(sorted(self.kept)))
 
     def slots_along(self, axis: int, span: range) -> HostArray | None:

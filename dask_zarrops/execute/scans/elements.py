@@ -57,7 +57,7 @@ class Elements:
 
             array, repeats = self.array, None if self.repeats is None else compressed(self.repeats)
             self._selected[condition.token] = Elements(
-                lambda given: compressed(array(given)),
+                lambda operand: compressed(array(operand)),
                 (1, count),
                 repeats,
                 self._backend,

@@ -31,14 +31,18 @@ def blocks_in(
 
     Each window's values may overwrite those of the one before.
     """
-    cropped = {given.token: given.indexed(box) for given in inputs}
-    small = {token: given for token, given in cropped.items() if is_small_operand(given)}
+    cropped = {operand.token: operand.indexed(box) for operand in inputs}
+    small = {token: operand for token, operand in cropped.items() if is_small_operand(operand)}
     (held,) = reader.windows([small])
-    streamed = {token: given for token, given in cropped.items() if token not in small}
-    is_lone = len(streamed) == 1 and all(given.is_slice_of_stored for given in streamed.values())
+    streamed = {token: operand for token, operand in cropped.items() if token not in small}
+    is_lone = len(streamed) == 1 and all(
+        operand.is_slice_of_stored for operand in streamed.values()
+    )
     if is_lone and not is_in_order:
-        own = replace(windows, reads=reads_for(streamed.values()), shape=grid.shape_of(box))
-        stream = _as_they_come(streamed, own, reader)
+        lone_windows = replace(
+            windows, reads=reads_for(streamed.values()), shape=grid.shape_of(box)
+        )
+        stream = _as_they_come(streamed, lone_windows, reader)
     else:
         stream = _in_step(streamed, windows.within(box), reader)
     for window, values in stream:
@@ -46,17 +50,17 @@ def blocks_in(
 
 
 def packs_in(
-    box: Region, given: Input, reader: Reader, table: LanedCounts | None
+    box: Region, operand: Input, reader: Reader, table: LanedCounts | None
 ) -> Iterator[tuple[Region, Values]]:
     """Yield the values of one stored input, flat and in any order. Only a box's length counts.
 
     Some may be counted in the table instead.
     """
-    array, region = given.source, given.indexed(box).region
+    array, region = operand.source, operand.indexed(box).region
     assert isinstance(array, StoredArray)
     tile = array.tile_shape(reader.tile_bytes)
     for count, values in packs(array, region, tile, reader.meter, reader.backend, table):
-        yield (range(count),), {given.token: values}
+        yield (range(count),), {operand.token: values}
     reader.meter["covered-bytes"] += prod(grid.shape_of(region)) * array.dtype.itemsize
 
 
@@ -64,32 +68,34 @@ def can_be_packed(box: Region, inputs: Sequence[Input]) -> bool:
     """Whether the only input is a slice of a stored array, and is not broadcast."""
     if len(inputs) != 1 or not inputs[0].is_slice_of_stored:
         return False
-    return all(own is not None or len(span) == 1 for own, span in zip(inputs[0].axes, box))
+    return all(
+        source_axis is not None or len(span) == 1 for source_axis, span in zip(inputs[0].axes, box)
+    )
 
 
-def is_small_operand(given: Input) -> bool:
+def is_small_operand(operand: Input) -> bool:
     """Whether it is in memory, and is best put together once for all of a task's windows."""
-    size = prod(map(len, given.positions)) * given.dtype.itemsize
-    return not isinstance(given.source, StoredArray | Node) and size <= WINDOW_BYTES
+    size = prod(map(len, operand.positions)) * operand.dtype.itemsize
+    return not isinstance(operand.source, StoredArray | Node) and size <= WINDOW_BYTES
 
 
 def _as_they_come(
     inputs: dict[str, Input], windows: Windows, reader: Reader
 ) -> Iterator[tuple[Region, Values]]:
     """A lone array needs no order, so the chunks below a missing folder can come as one window."""
-    ((token, given),), (read,) = inputs.items(), windows.reads
-    assert isinstance(given.source, StoredArray)
-    flipped = tuple(a for a, span in enumerate(given.region) if span != given.positions[a])
+    ((token, operand),), (read,) = inputs.items(), windows.reads
+    assert isinstance(operand.source, StoredArray)
+    flipped = tuple(a for a, span in enumerate(operand.region) if span != operand.positions[a])
     tile = windows.stored_shape(read)
     for box, block in chunks_in(
-        given.source,
-        given.region,
+        operand.source,
+        operand.region,
         tile,
         reader.meter,
         Backend.COMPILED if windows.is_compiled else Backend.GENERIC,
     ):
         reader.meter["covered-bytes"] += block.nbytes
-        values = given.arranged(unrepeated(np.flip(block, flipped) if flipped else block))
+        values = operand.arranged(unrepeated(np.flip(block, flipped) if flipped else block))
         yield read.view_box(box, windows.shape), {token: values}
 
 
@@ -98,14 +104,16 @@ def _in_step(
 ) -> Iterator[tuple[Region, Values]]:
     """An input that is broadcast stays in hand for as long as the windows need the same values."""
     changes, listed = tee(_changes(inputs, windows))
-    sources = [given.source.token for own in inputs.values() for given in _behind(own)]
+    sources = [operand.source.token for outer in inputs.values() for operand in _behind(outer)]
     values: Values = {}
     fresh = reader.windows(changed for _, changed in listed)
     for (window, changed), blocks in zip(changes, fresh, strict=True):
-        for token, given in changed.items():
-            reader.meter["covered-bytes"] += prod(map(len, given.positions)) * given.dtype.itemsize
+        for token, operand in changed.items():
+            reader.meter["covered-bytes"] += (
+                prod(map(len, operand.positions)) * operand.dtype.itemsize
+            )
             # Another input of the same array would overwrite the buffer that it is a view of.
-            is_at_risk = None in given.axes and sources.count(given.source.token) > 1
+            is_at_risk = None in operand.axes and sources.count(operand.source.token) > 1
             values[token] = blocks[token].copy() if is_at_risk else blocks[token]
         yield window, values
 
@@ -117,13 +125,15 @@ def _changes(
     last: dict[str, list[range]] = {}
     for window in windows:
         changed = {}
-        for token, given in inputs.items():
-            spans = [span for span, own in zip(window, given.axes) if own is not None]
+        for token, operand in inputs.items():
+            spans = [
+                span for span, source_axis in zip(window, operand.axes) if source_axis is not None
+            ]
             if spans != last.get(token):
-                changed[token], last[token] = given.indexed(window), spans
+                changed[token], last[token] = operand.indexed(window), spans
         yield window, changed
 
 
-def _behind(given: Input) -> list[Input]:
-    views = given.source.inputs if isinstance(given.source, Node) else ()
-    return [given, *(inner for view in views for inner in view.all_inputs)]
+def _behind(operand: Input) -> list[Input]:
+    views = operand.source.inputs if isinstance(operand.source, Node) else ()
+    return [operand, *(inner for view in views for inner in view.all_inputs)]

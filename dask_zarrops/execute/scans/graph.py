@@ -94,15 +94,15 @@ class ScanGraph(LayerBuilder):
                 cells = (*map(chosen, aggregation.places, box), *box[len(aggregation.places) :])
             parts = _parts_of(cells, tiles)
             arguments = (
-                DataNode(None, own)
-                for own in (output.finish, grid.shape_of(box), [*parts.values()])
+                DataNode(None, value)
+                for value in (output.finish, grid.shape_of(box), [*parts.values()])
             )
             self.add(output.key(index), tasks.block_of, *arguments, *map(result, parts))
         if fallback:
             self._add_check(f"zarr-check-{tokenize(self.token, output.name)}", fallback)
-        own, self.tasks = self.tasks, {}
+        block_tasks, self.tasks = self.tasks, {}
         self.layers[output.name] = (
-            OutputLayer(own, output) if is_a_function else MaterializedLayer(own)
+            OutputLayer(block_tasks, output) if is_a_function else MaterializedLayer(block_tasks)
         )
         self.dependencies[output.name] = {
             self.name("result"),
@@ -123,7 +123,7 @@ class ScanGraph(LayerBuilder):
             key = self._statistic(number).key
             maker = request.maker and request.maker.substitute({}, key=key)
             self.tasks[key] = maker or DataNode(key, request.statistic)
-        wanted = self.add(
+        reducers = self.add(
             first, tasks.first_reducers, *map(self._statistic, range(len(self.requests)))
         )
         self.end_layer(first, {name for request in self.requests for name in request.needs})
@@ -131,13 +131,13 @@ class ScanGraph(LayerBuilder):
         operands = {source.token for source in plan.computed}
         after = {first, *operands}
         if self.scan.slabs:
-            last = self._add_relayout(wanted, names, after | set(names))
+            last = self._add_relayout(reducers, names, after | set(names))
         else:
-            last = self._add_pass(0, lambda _: [wanted], names, after | set(names))
+            last = self._add_pass(0, lambda _: [reducers], names, after | set(names))
         for depth in range(1, max(request.statistic.passes for request in self.requests)):
             following, condition = self._add_following(depth), self.name("reducer", depth)
             self.add(
-                condition, tasks.any_reducers, *(ref for own in following.values() for ref in own)
+                condition, tasks.any_reducers, *(ref for refs in following.values() for ref in refs)
             )
             self.end_layer(condition, {last})
             after = {condition, *operands}
@@ -154,7 +154,7 @@ class ScanGraph(LayerBuilder):
     def _add_pass(
         self,
         depth: int,
-        wanted: Callable[[TileKey], list[TaskRef]],
+        reducers_for: Callable[[TileKey], list[TaskRef]],
         names: dict[str, str],
         after: set[str],
     ) -> str:
@@ -167,21 +167,21 @@ class ScanGraph(LayerBuilder):
         below: dict[TileKey, list[TaskRef]] = defaultdict(list)
         for position, indices in enumerate(self.scan.shares()):
             tiles = [(kept, tuple(indices[0][axis] for axis in kept)) for kept in groups]
-            reducers = {ref.key: ref for tile in tiles for ref in wanted(tile)}.values()
+            reducers = {ref.key: ref for tile in tiles for ref in reducers_for(tile)}.values()
             each = [self._box_arguments(index, reducers, names) for index in indices]
             if len(each) == 1:
-                found = self.add_reader((name, position), tasks.scan_box, *each[0])
+                partials = self.add_reader((name, position), tasks.scan_box, *each[0])
             else:
-                plan, _, own, _ = each[0]
+                plan, _, refs, _ = each[0]
                 blocks = List(*(arguments[-1] for arguments in each))
-                found = self.add(
-                    (name, position), tasks.scan_blocks, plan, DataNode(None, indices), own, blocks
+                partials = self.add(
+                    (name, position), tasks.scan_blocks, plan, DataNode(None, indices), refs, blocks
                 )
             for tile in tiles:
-                below[tile].append(found)
+                below[tile].append(partials)
         for position, (tile, parts) in enumerate(below.items()):
             self._passes[tile].append(
-                self._add_tree(depth, position, groups[tile[0]], wanted(tile), parts)
+                self._add_tree(depth, position, groups[tile[0]], reducers_for(tile), parts)
             )
         if not depth:
             self._add_extents()
@@ -200,13 +200,13 @@ class ScanGraph(LayerBuilder):
         operands = map(TaskRef, self.scan.operand_keys(index))
         return TaskRef(self.name("plan")), index, List(*reducers), List(*blocks, *operands)
 
-    def _add_relayout(self, wanted: TaskRef, names: dict[str, str], after: set[str]) -> str:
+    def _add_relayout(self, reducers: TaskRef, names: dict[str, str], after: set[str]) -> str:
         """In place of a pass: the one request's samples are read in slabs, and moved to their tiles."""
         (request,), scan = self.requests, self.scan
         (samples,), ndim = request.statistic.first(), len(scan.plan.shape)
         assert isinstance(samples, Samples)
         slabs = {
-            index[:ndim]: (moving.read_slab, *self._box_arguments(index, [wanted], names))
+            index[:ndim]: (moving.read_slab, *self._box_arguments(index, [reducers], names))
             for index in scan.boxes_read.indices()
         }
         relayouts = moving.relayouts_for(scan, samples)
@@ -219,14 +219,19 @@ class ScanGraph(LayerBuilder):
         name, kept = self.name(request.statistic.label), tuple(sorted(request.aggregation.kept))
         rising = tuple(sorted(request.aggregation.result_axes))
         for position, index in enumerate(scan.partition.indices()):
-            found = self.add(
-                (name, position), moving.as_found, kept, remainder, arrays(index[:ndim])
+            partials = self.add(
+                (name, position), moving.as_partials, kept, remainder, arrays(index[:ndim])
             )
-            self._passes[rising, tuple(index[axis] for axis in rising)].append(found)
+            self._passes[rising, tuple(index[axis] for axis in rising)].append(partials)
         return self.end_layer(name, after)
 
     def _add_tree(
-        self, depth: int, tile: int, numbers: list[int], wanted: list[TaskRef], parts: list[TaskRef]
+        self,
+        depth: int,
+        tile: int,
+        numbers: list[int],
+        reducers: list[TaskRef],
+        parts: list[TaskRef],
     ) -> TaskRef:
         name, width, level = self.name("merge", depth), self.scan.merge_width, 0
         while len(parts) > 1:
@@ -235,7 +240,7 @@ class ScanGraph(LayerBuilder):
             for position, group in enumerate(groups):
                 key = name, tile, level, position
                 self.tasks[key] = NamedTask(
-                    key, self.guarded(tasks.merge), tuple(numbers), List(*wanted), *group
+                    key, self.guarded(tasks.merge), tuple(numbers), List(*reducers), *group
                 )
                 parts.append(TaskRef(key))
         return parts[0]
@@ -249,7 +254,7 @@ class ScanGraph(LayerBuilder):
                     self.add((name, number, 0, *tile[1]), tasks.extents_in, *arguments)
                 )
         self._extents = {
-            n: self.add((name, n), tasks.joined_extents, *own) for n, own in each.items()
+            n: self.add((name, n), tasks.joined_extents, *refs) for n, refs in each.items()
         }
 
     def _add_following(self, depth: int) -> dict[TileKey, list[TaskRef]]:
@@ -269,8 +274,8 @@ class ScanGraph(LayerBuilder):
         shape = grid.shape_of(self.scan.partition.along(rising).box(index))
         order = tuple(map(rising.index, request.aggregation.result_axes))
         known = self._extents.get(number, ()), *self._passes[tile][: request.statistic.passes]
-        own = tasks.Tile(number, shape, order, self.scan.workload)
-        return self.add((name, number, *index), function, own, self._statistic(number), *known)
+        cells = tasks.Tile(number, shape, order, self.scan.workload)
+        return self.add((name, number, *index), function, cells, self._statistic(number), *known)
 
     def _tiles(self) -> list[tuple[int, TileKey]]:
         return [
@@ -296,6 +301,6 @@ def _parts_of(cells: Selection, tiles: Partition) -> dict[Shape, Piece]:
     parts = {}
     for places, positions in pieces_in(tiles, cells):
         index = next(tiles.meeting(tuple(map(hull, positions))))
-        inside = (shifted(own, -span.start) for own, span in zip(positions, tiles.box(index)))
+        inside = (shifted(along, -span.start) for along, span in zip(positions, tiles.box(index)))
         parts[index] = Piece(places, tuple(inside))
     return parts

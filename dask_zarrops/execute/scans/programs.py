@@ -86,17 +86,17 @@ class _Stretch:
         self.program = Program(len(box))
         self._streamed: list[Input] = []
 
-    def streamed(self, given: Input) -> Register:
-        self._streamed.append(given)
-        return Register.of_windows(self.program, given.dtype)
+    def streamed(self, operand: Input) -> Register:
+        self._streamed.append(operand)
+        return Register.of_windows(self.program, operand.dtype)
 
     def add_reducers(self, known: dict[str, Register]) -> None:
         """``known`` has the inputs that the program computes already."""
         if not all(self._reduced):
             return
 
-        def read(given: Input) -> Register:
-            return known[given.token] if given.token in known else self._input(given)
+        def read(operand: Input) -> Register:
+            return known[operand.token] if operand.token in known else self._input(operand)
 
         evaluator = Evaluator(read, 1)
         for cells in self._job.accumulator.cells:
@@ -126,7 +126,7 @@ class _Stretch:
         job, is_in_order = self._job, self._stream.is_in_order
         seen, meter = prod(shape_of(self._reduced)), job.reader.meter
         for window, values in self._windows_left():
-            blocks = [values[given.token] for given in self._streamed]
+            blocks = [values[operand.token] for operand in self._streamed]
             is_absent = not is_in_order and all(block.size == 1 for block in blocks)
             if is_absent and self._added_as_one_value(window, values):
                 seen -= prod(shape_of(window))
@@ -143,61 +143,65 @@ class _Stretch:
         reader, (box, windows, is_in_order) = self._job.reader, self._stream
         rest = None
         if len(self._streamed) == 1:
-            given, token = self._streamed[0].indexed(box), self._streamed[0].token
-            axes = [axis for axis in given.axes if axis is not None]
-            is_as_stored = given.positions == given.region and len(axes) == len(box)
-            if is_as_stored and isinstance(array := given.source, StoredArray):
-                rest = consumed(array, given.region, reader.meter, self.program.as_consumer(axes))
+            operand, token = self._streamed[0].indexed(box), self._streamed[0].token
+            axes = [axis for axis in operand.axes if axis is not None]
+            is_as_stored = operand.positions == operand.region and len(axes) == len(box)
+            if is_as_stored and isinstance(array := operand.source, StoredArray):
+                rest = consumed(array, operand.region, reader.meter, self.program.as_consumer(axes))
         if rest is None:
             yield from blocks_in(box, self._streamed, reader, windows, is_in_order)
             return
         for part, block in rest:
-            yield tuple(part[axis] for axis in axes), {token: given.arranged(unrepeated(block))}
-        reader.meter["covered-bytes"] += prod(shape_of(box)) * given.dtype.itemsize
+            yield tuple(part[axis] for axis in axes), {token: operand.arranged(unrepeated(block))}
+        reader.meter["covered-bytes"] += prod(shape_of(box)) * operand.dtype.itemsize
 
     def _added_as_one_value(self, window: Region, values: Values) -> bool:
         """Give absent chunks to the accumulator, which need not go through every position."""
         job, box = self._job, placed(window, self.box)
         inputs = job.accumulator.begin(job.segment)
-        others = {given.token: given.indexed(box) for given in inputs if given.token not in values}
+        others = {
+            operand.token: operand.indexed(box) for operand in inputs if operand.token not in values
+        }
         if not all(map(is_small_operand, others.values())):
             return False
         (more,) = job.reader.windows([others])
         job.accumulator.add(placed(box, job.segment.box), values | more)
         return True
 
-    def _input(self, given: Input) -> Register:
+    def _input(self, operand: Input) -> Register:
         """Hold an operand whole if it can be, with each picked position only once."""
-        if not _can_be_held(self._job, given):
-            return self.streamed(given)
+        if not _can_be_held(self._job, operand):
+            return self.streamed(operand)
         # Before the job's box the values do not count, so its first ones stand in.
         index = (
-            span if span == own else positions_of(np.arange(span.start, span.stop).clip(own.start))
-            for span, own in zip(self.box, self._reduced)
+            span
+            if span == reduced
+            else positions_of(np.arange(span.start, span.stop).clip(reduced.start))
+            for span, reduced in zip(self.box, self._reduced)
         )
-        distinct, picks = _without_repeats(given.indexed(tuple(index)))
-        (values,) = self._job.reader.windows([{given.token: distinct}])
-        return Register.of_array(self.program, values[given.token], picks)
+        distinct, picks = _without_repeats(operand.indexed(tuple(index)))
+        (values,) = self._job.reader.windows([{operand.token: distinct}])
+        return Register.of_array(self.program, values[operand.token], picks)
 
     def _offsets_of(self, cells: Cells, targets: Targets) -> Offsets:
         """Return each position's row of the states."""
         strides = [stride * (length > 1) for stride, length in zip(targets.strides, targets.tile)]
         tables = {}
-        for axis, (span, own) in enumerate(zip(self.box, self._reduced)):
+        for axis, (span, reduced) in enumerate(zip(self.box, self._reduced)):
             slots = cells.slots_along(axis, placed(self._reduced, self._job.segment.box)[axis])
-            if slots is None and span == own:
+            if slots is None and span == reduced:
                 continue
-            offsets = strides[axis] * np.arange(len(own))
+            offsets = strides[axis] * np.arange(len(reduced))
             if slots is not None:
                 offsets += np.where(slots < 0, NOWHERE, slots * prod(targets.tile))
-            tables[axis] = np.concatenate([np.full(own.start - span.start, NOWHERE), offsets])
+            tables[axis] = np.concatenate([np.full(reduced.start - span.start, NOWHERE), offsets])
         return Offsets(targets.first, strides, tables)
 
 
 def _stretches_of(job: Job) -> Iterator[_Stretch]:
     terms = (job.segment.terms[cells.number] for cells in job.accumulator.cells)
-    inputs = inputs_of(term for own in terms for term in replace(own, by=None))
-    read = [given for given in inputs if not _can_be_held(job, given)]
+    inputs = inputs_of(term for of_cells in terms for term in replace(of_cells, by=None))
+    read = [operand for operand in inputs if not _can_be_held(job, operand)]
     if len(read) == 1 and (stretches := _carrying(job, read[0])):
         yield from stretches
         return
@@ -206,24 +210,26 @@ def _stretches_of(job: Job) -> Iterator[_Stretch]:
     yield stretch
 
 
-def _carrying(job: Job, given: Input) -> list[_Stretch]:
+def _carrying(job: Job, operand: Input) -> list[_Stretch]:
     """Return programs that go through a node's input and carry its state too, or none if they cannot."""
-    node = given.source
-    if not isinstance(node, Carried) or None in given.axes or node.axis not in given.axes[:-1]:
+    node = operand.source
+    if not isinstance(node, Carried) or None in operand.axes or node.axis not in operand.axes[:-1]:
         return []
-    axis, span = given.axes.index(node.axis), given.positions[node.axis]
+    axis, span = operand.axes.index(node.axis), operand.positions[node.axis]
     lines = prod(shape_of(job.box)) // len(job.box[axis])
     most = job.scan.settings.task_bytes // _TASK_OVER_HELD
     if not isinstance(span, range) or span.step != 1 or lines * node.line_bytes > most:
         return []
     # The node's input, with the plan's axes, and all of the carried one.
     index: list[Positions | int] = [
-        positions if own in given.axes else given.region[own][0]
-        for own, positions in enumerate(given.positions)
+        positions if node_axis in operand.axes else operand.region[node_axis][0]
+        for node_axis, positions in enumerate(operand.positions)
     ]
     index[node.axis] = range(node.shape[node.axis])
-    shown = sorted(own for own in given.axes if own is not None)
-    view = node.view.indexed(tuple(index)).transposed([shown.index(own or 0) for own in given.axes])
+    shown = sorted(node_axis for node_axis in operand.axes if node_axis is not None)
+    view = node.view.indexed(tuple(index)).transposed(
+        [shown.index(node_axis or 0) for node_axis in operand.axes]
+    )
     way = span[job.box[axis].start : job.box[axis].stop]
     needed = *job.box[:axis], range(max(0, way[0] - node.lead), way.stop), *job.box[axis + 1 :]
     stepper, stretches = node.stepper(lines, job.reader.backend), []
@@ -241,7 +247,7 @@ def _carrying(job: Job, given: Input) -> list[_Stretch]:
         values = Evaluator(stretch.streamed, 1).array(segment.expression)
         values = Register.of(stretch.program, values, node.dtype)
         stepped = stepper(0, _lines_of(values, relative(part, needed), needed, axis))
-        stretch.add_reducers({given.token: stepped})
+        stretch.add_reducers({operand.token: stepped})
         stretches.append(stretch)
     return stretches
 
@@ -258,20 +264,20 @@ def _lines_of(values: Register, part: Region, whole: Region, axis: int) -> Lines
     return Lines(values, numbers(positions), numbers(Offsets(lines.first, strides, {})))
 
 
-def _can_be_held(job: Job, given: Input) -> bool:
+def _can_be_held(job: Job, operand: Input) -> bool:
     """Whether it is in memory and small, without its repeats. Rows cannot be picked from."""
-    if not isinstance(given.source, Computed | Codes):
+    if not isinstance(operand.source, Computed | Codes):
         return False
-    distinct, picks = _without_repeats(given.indexed(job.box))
-    size = prod(map(len, distinct.positions)) * given.dtype.itemsize
+    distinct, picks = _without_repeats(operand.indexed(job.box))
+    size = prod(map(len, distinct.positions)) * operand.dtype.itemsize
     return len(job.box) - 1 not in picks and size <= job.scan.settings.task_bytes // _TASK_OVER_HELD
 
 
-def _without_repeats(given: Input) -> tuple[Input, dict[int, HostArray]]:
+def _without_repeats(operand: Input) -> tuple[Input, dict[int, HostArray]]:
     """Return an input with each picked position once, and by axis, the indices that restore it."""
-    positions, picks = list(given.positions), {}
-    for axis, own in enumerate(given.axes):
-        if own is not None and isinstance(picked := given.positions[own], Picks):
+    positions, picks = list(operand.positions), {}
+    for axis, source_axis in enumerate(operand.axes):
+        if source_axis is not None and isinstance(picked := operand.positions[source_axis], Picks):
             distinct, picks[axis] = np.unique(picked.indices, return_inverse=True)
-            positions[own] = positions_of(distinct)
-    return replace(given, positions=tuple(positions)), picks
+            positions[source_axis] = positions_of(distinct)
+    return replace(operand, positions=tuple(positions)), picks

@@ -6,7 +6,7 @@ import numpy as np
 
 from dask_zarrops.execute.relayout.pieces import Relayout
 from dask_zarrops.execute.relayout.tasks import Remainder, Slab
-from dask_zarrops.execute.scans.tasks import Found, Wanted, scan_box
+from dask_zarrops.execute.scans.tasks import PassPartials, PassReducers, scan_box
 from dask_zarrops.kernels.blocks import Block, HostArray, Shape
 from dask_zarrops.planner.requests import Scan
 from dask_zarrops.reducers.base import Partial
@@ -23,8 +23,8 @@ def relayouts_for(scan: Scan, samples: Samples) -> list[Relayout]:
     return [values]
 
 
-def read_slab(scan: Scan, index: Shape, wanted: list[Wanted], blocks: list[Block]) -> Slab:
-    sample = next(iter(scan_box(scan, index, wanted, blocks)[0].of(Samples)), None)
+def read_slab(scan: Scan, index: Shape, reducers: list[PassReducers], blocks: list[Block]) -> Slab:
+    sample = next(iter(scan_box(scan, index, reducers, blocks)[0].of(Samples)), None)
     if sample is None:
         return Slab({})
     arrays = {"values": sample.values}
@@ -36,7 +36,9 @@ def read_slab(scan: Scan, index: Shape, wanted: list[Wanted], blocks: list[Block
     return Slab(arrays, (sample._replace(values=sample.labels, valid=None),))
 
 
-def as_found(kept: tuple[int, ...], remainder: Remainder, arrays: list[HostArray]) -> Found:
+def as_partials(
+    kept: tuple[int, ...], remainder: Remainder, arrays: list[HostArray]
+) -> PassPartials:
     values, valid = arrays[0], arrays[1] if len(arrays) > 1 else None
     labels = remainder.labels[0].labels if remainder.labels else None
     sample = Sample((0,) * values.ndim, kept, values, valid, labels)

@@ -43,9 +43,9 @@ from dask_zarrops.storage.grid import Region, shape_of
 MIN_PROGRAM_VALUES = 1 << 20
 """Fewer are reduced sooner than a program is listed."""
 
-Wanted: TypeAlias = dict[int, Reducers]
+PassReducers: TypeAlias = dict[int, Reducers]
 """Each request's reducers for one pass."""
-Found: TypeAlias = dict[int, Partial]
+PassPartials: TypeAlias = dict[int, Partial]
 """What each request has found in one pass."""
 
 
@@ -60,32 +60,34 @@ class Tile:
     """Those axes in the order of the result."""
     workload: Workload
 
-    def progress(self, extents: Extents, passes: Sequence[Found]) -> Progress:
-        own = tuple(found.get(self.number, Partial()) for found in passes)
-        return Progress(prod(self.shape), own, extents, self.workload.choose_backend())
+    def progress(self, extents: Extents, passes: Sequence[PassPartials]) -> Progress:
+        partials = tuple(by_request.get(self.number, Partial()) for by_request in passes)
+        return Progress(prod(self.shape), partials, extents, self.workload.choose_backend())
 
 
-def first_reducers(*statistics: Statistic) -> Wanted:
+def first_reducers(*statistics: Statistic) -> PassReducers:
     return {number: statistic.first() for number, statistic in enumerate(statistics)}
 
 
 def following_reducers(
-    tile: Tile, statistic: Statistic, extents: Extents, *passes: Found
-) -> Wanted:
+    tile: Tile, statistic: Statistic, extents: Extents, *passes: PassPartials
+) -> PassReducers:
     with np.errstate(all="ignore"):
         return {tile.number: statistic.following(tile.progress(extents, passes))}
 
 
-def any_reducers(*wanted: Wanted) -> bool | None:
+def any_reducers(*reducer_sets: PassReducers) -> bool | None:
     """None if no tile needs another pass, which stops the copy of a graph that would feed it."""
-    return any(reducers for own in wanted for reducers in own.values()) or None
+    return any(reducers for by_request in reducer_sets for reducers in by_request.values()) or None
 
 
-def scan_box(scan: Scan, index: Shape, wanted: list[Wanted], given: list[Block]) -> Found:
-    """Fetch, decode and reduce one box. ``given`` has the plan's blocks, or those of its operands."""
+def scan_box(
+    scan: Scan, index: Shape, reducer_sets: list[PassReducers], handed: list[Block]
+) -> PassPartials:
+    """Fetch, decode and reduce one box. ``handed`` has the plan's blocks, or those of its operands."""
     if scan.plan.blocks:
-        return scan_blocks(scan, [index], wanted, [given])
-    reducers = _together(wanted)
+        return scan_blocks(scan, [index], reducer_sets, [handed])
+    reducers = _together(reducer_sets)
     if not reducers:
         return {}
     box, ndim = scan.boxes_read.box(index), len(scan.plan.shape)
@@ -93,7 +95,7 @@ def scan_box(scan: Scan, index: Shape, wanted: list[Wanted], given: list[Block])
     share = scan.workload.size_bytes / prod(scan.boxes_read.counts)
     scan, errors = _on_chosen_backend(scan, share, index, reducers), np.geterr()
     with _scanning(scan, box, groups, reducers) as (accumulator, meter):
-        blocks = dict(zip(scan.operand_keys(index), given, strict=True))
+        blocks = dict(zip(scan.operand_keys(index), handed, strict=True))
         reader = Reader(
             meter,
             scan.backend,
@@ -103,27 +105,29 @@ def scan_box(scan: Scan, index: Shape, wanted: list[Wanted], given: list[Block])
             accumulator.lookups,
             accumulator.strip_scale,
         )
-        for own in _boxes_with(groups, box, scan, reducers):
-            _add_stored(scan, own, reader, accumulator)
+        for part in _boxes_with(groups, box, scan, reducers):
+            _add_stored(scan, part, reader, accumulator)
         return accumulator.partials()
 
 
 def scan_blocks(
-    scan: Scan, indices: list[Shape], wanted: list[Wanted], given: list[list[Block]]
-) -> Found:
+    scan: Scan, indices: list[Shape], reducer_sets: list[PassReducers], handed: list[list[Block]]
+) -> PassPartials:
     """Several blocks that have the same cells, into one state."""
-    reducers = _together(wanted)
+    reducers = _together(reducer_sets)
     if not reducers:
         return {}
     boxes = [scan.boxes_read.box(index) for index in indices]
-    share = sum(getattr(block, "nbytes", 0) for blocks in given for block in blocks)
+    share = sum(getattr(block, "nbytes", 0) for blocks in handed for block in blocks)
     scan = _on_chosen_backend(scan, share, indices, reducers)
     with _scanning(scan, boxes[0], None, reducers) as (accumulator, meter):
-        add_blocks(scan, boxes, given, accumulator, meter)
+        add_blocks(scan, boxes, handed, accumulator, meter)
         return accumulator.partials()
 
 
-def _on_chosen_backend(scan: Scan, task_bytes: float, place: object, reducers: Wanted) -> Scan:
+def _on_chosen_backend(
+    scan: Scan, task_bytes: float, place: object, reducers: PassReducers
+) -> Scan:
     """Return the scan on the back end that this process has for it now."""
     tokens = [aggregation.token for aggregation in scan.plan.aggregations]
     backend = scan.workload.choose_backend(task_bytes, (tokens, place, reducers))
@@ -132,23 +136,32 @@ def _on_chosen_backend(scan: Scan, task_bytes: float, place: object, reducers: W
 
 @contextmanager
 def _scanning(
-    scan: Scan, box: Region, groups: range | None, reducers: Wanted
+    scan: Scan, box: Region, groups: range | None, reducers: PassReducers
 ) -> Iterator[tuple[Accumulator, Meter]]:
     placement = Placement(scan.settings)
     with reusing_memory(), metered() as meter, np.errstate(all="ignore"), placement.task():
         yield Accumulator(scan, box, groups, reducers, meter, placement), meter
 
 
-def _together(wanted: Sequence[Wanted]) -> Wanted:
-    return {number: reducers for own in wanted for number, reducers in own.items() if reducers}
+def _together(reducer_sets: Sequence[PassReducers]) -> PassReducers:
+    return {
+        number: reducers
+        for by_request in reducer_sets
+        for number, reducers in by_request.items()
+        if reducers
+    }
 
 
-def _boxes_with(groups: range | None, box: Region, scan: Scan, reducers: Wanted) -> list[Region]:
+def _boxes_with(
+    groups: range | None, box: Region, scan: Scan, reducers: PassReducers
+) -> list[Region]:
     """The box, less the chunks in which these groups have no member."""
     along = scan.plan.aggregations[0].codes_along
     if groups is None or along is None or not all(box):
         return [box]
-    needs_places = any(reducer.needs_places for own in reducers.values() for reducer in own)
+    needs_places = any(
+        reducer.needs_places for of_request in reducers.values() for reducer in of_request
+    )
     if needs_places and len(groups) == scan.plan.aggregations[0].groups:
         return [box]
     axis, span = along.axis, box[along.axis]
@@ -163,17 +176,17 @@ def _boxes_with(groups: range | None, box: Region, scan: Scan, reducers: Wanted)
 def _add_stored(scan: Scan, box: Region, reader: Reader, accumulator: Accumulator) -> None:
     for segment in scan.plan.tree.meeting(box):
         both, inputs = intersection(box, segment.box), accumulator.begin(segment)
-        own = relative(both, segment.box)
-        is_packed = not accumulator.needs_axes and can_be_packed(own, inputs)
+        inside = relative(both, segment.box)
+        is_packed = not accumulator.needs_axes and can_be_packed(inside, inputs)
         is_plain = is_packed and not accumulator.has_steps
-        if not is_plain and _added_by_programs(scan, segment, own, reader, accumulator):
+        if not is_plain and _added_by_programs(scan, segment, inside, reader, accumulator):
             continue
         if is_packed:
             table = accumulator.table_for(inputs[0].dtype)
-            for span, values in packs_in(own, inputs[0], reader, table):
+            for span, values in packs_in(inside, inputs[0], reader, table):
                 accumulator.add(span, values)
         else:
-            for window, values in blocks_in(own, inputs, reader, scan.windows_in(segment)):
+            for window, values in blocks_in(inside, inputs, reader, scan.windows_in(segment)):
                 accumulator.add(placed(window, both), values)
 
 
@@ -187,8 +200,10 @@ def _added_by_programs(
     return programs.add_by_programs(programs.Job(scan, segment, box, reader, accumulator))
 
 
-def merge(numbers: Sequence[int], wanted: list[Wanted], *parts: Found) -> Found:
-    reducers = _together(wanted)
+def merge(
+    numbers: Sequence[int], reducer_sets: list[PassReducers], *parts: PassPartials
+) -> PassPartials:
+    reducers = _together(reducer_sets)
     with reusing_memory(), np.errstate(all="ignore"):
         return {
             number: combined(reducers[number], [part[number] for part in parts])
@@ -197,15 +212,15 @@ def merge(numbers: Sequence[int], wanted: list[Wanted], *parts: Found) -> Found:
         }
 
 
-def extents_in(number: int, statistic: Statistic, found: Found) -> Extents:
-    return statistic.extents_in(found[number])
+def extents_in(number: int, statistic: Statistic, partials: PassPartials) -> Extents:
+    return statistic.extents_in(partials[number])
 
 
 def joined_extents(*extents: Extents) -> Extents:
     return all_joined(extents)
 
 
-def result_of(tile: Tile, statistic: Statistic, extents: Extents, *passes: Found) -> Result:
+def result_of(tile: Tile, statistic: Statistic, extents: Extents, *passes: PassPartials) -> Result:
     """With the kept axes, and then any groups, in place of the cells."""
     with reusing_memory(), np.errstate(all="ignore"):
         result = statistic.result(tile.progress(extents, passes))

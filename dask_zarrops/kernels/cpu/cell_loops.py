@@ -162,10 +162,10 @@ def spread_rows(
             place = row, start, min(4 * _STRIP, values.shape[1] - start)
             count, total = strip_sums(values, where, weights, place, skipna, zero)
             mean = total / count if count != 0 else total
-            own = strip_squares(values, where, weights, place, skipna, mean)
+            spread = strip_squares(values, where, weights, place, skipna, mean)
             share = count / (counts[cell] + count) if count != 0 else 0.0
             shift = mean - means[cell]
-            squares[cell] += own + shift * (counts[cell] * share) * shift
+            squares[cell] += spread + shift * (counts[cell] * share) * shift
             means[cell] += shift * share
             counts[cell] += count
 
@@ -236,8 +236,8 @@ def extreme_rows(
     """
     magnitude, infinity, lowest, flip = constants[0], constants[1], constants[2], constants[3]
     word, sign = bits.dtype.type, bits.dtype.type(8 * bits.itemsize - 1)
-    found = np.empty(1, bits.dtype)
-    as_value = found.view(cells.dtype)
+    as_bits = np.empty(1, bits.dtype)
+    as_value = as_bits.view(cells.dtype)
     for row in range(bits.shape[0]):
         if offsets[row] == NO_CELL:
             continue
@@ -251,10 +251,10 @@ def extreme_rows(
                 is_nan &= where[row, i] != 0
             best, nans = max(best, key), word(nans | word(is_nan))
         best = word(best ^ flip)
-        found[0] = best ^ (word(best >> sign) & magnitude)
+        as_bits[0] = best ^ (word(best >> sign) & magnitude)
         has_nan = (nans != 0) & (not skipna)
         if has_nan:
-            found[0] = magnitude
+            as_bits[0] = magnitude
         if has_nan | (as_value[0] == as_value[0]):
             cells[offsets[row]] = better(as_value[0], cells[offsets[row]], greatest, skipna)
 

@@ -68,11 +68,11 @@ def add_moments(batch: Batch, state: Moments, skipna: bool) -> None:
 
 
 def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -> None:
-    given, batch = batch, _with_long_rows(batch)
+    original, batch = batch, _with_long_rows(batch)
     layout, skipna = _layout_of(batch), skipna and state.dtype.kind == "f"
     if layout is None or state.dtype == np.float16:
         return generic.add_extremes(batch, state, greatest, skipna)
-    is_plain = batch is given and batch.where is None and not (skipna or batch.groups)
+    is_plain = batch is original and batch.where is None and not (skipna or batch.groups)
     if is_plain and layout.length >= _LONG_ROW:
         return generic.add_extremes(batch, state, greatest, skipna)
     values, where, _, offsets = _rows(batch, layout, None)

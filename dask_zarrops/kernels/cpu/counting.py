@@ -113,14 +113,14 @@ def distinct(values: HostArray, receiver: Receiver, weights: HostArray | None = 
     receiver.use(keys[used].view(values.dtype), counts[used])
 
 
-def count_keys(values: HostArray, ranges: KeyRanges, found: KeyCounts) -> None:
+def count_keys(values: HostArray, ranges: KeyRanges, state: KeyCounts) -> None:
     loops.count_keys(
         bits_of(values),
         key_masks(values.dtype),
         (ranges.lows, ranges.highs, ranges.shifts, ranges.offsets),
         ranges.prefixes,
         *ranges.directory,
-        (found.counts, found.least, found.greatest),
+        (state.counts, state.least, state.greatest),
     )
 
 
@@ -128,7 +128,7 @@ def select_keys(values: HostArray, ranges: KeyRanges, room: int, receiver: Recei
     bits = bits_of(values)
     out = np.empty_like(bits)
     masks = key_masks(values.dtype)
-    found = loops.select_keys(
+    count = loops.select_keys(
         bits, masks, ranges.lows, ranges.highs, ranges.prefixes, *ranges.directory, out
     )
-    receiver.use(out[:found].copy())
+    receiver.use(out[:count].copy())

@@ -243,12 +243,12 @@ def _candidates(keys: HostArray, prefixes: HostArray) -> int:
 def _range_of(key: Any, lows: HostArray, shift: Any, firsts: HostArray) -> Any:
     """The last range that starts at or below the key, or the first range."""
     at = min((_u(max(key, lows[0])) - _u(lows[0])) >> shift, _u(firsts.size - 2))
-    found, width = _u(firsts[at]), _u(firsts[at + _u(1)] - firsts[at] + 1)
+    number, width = _u(firsts[at]), _u(firsts[at + _u(1)] - firsts[at] + 1)
     while width > _u(1):
         step = width >> _u(1)
-        found += step * _u(key >= lows[found + step])
+        number += step * _u(key >= lows[number + step])
         width -= step
-    return found
+    return number
 
 
 @compiled()
@@ -296,13 +296,13 @@ def select_keys(
     firsts: HostArray,
     out: HostArray,
 ) -> int:
-    keys, found = np.empty(_TILE, bits.dtype), 0
+    keys, count = np.empty(_TILE, bits.dtype), 0
     for start in range(0, bits.size, _TILE):
         tile = bits[start : start + _TILE]
         _keys_of(tile, masks[0], masks[1], keys)
         for i in range(_candidates(keys[: tile.size], prefixes)):
             r = _range_of(keys[i], lows, shift_to_first, firsts)
             if lows[r] <= keys[i] <= highs[r]:
-                out[found] = keys[i]
-                found += 1
-    return found
+                out[count] = keys[i]
+                count += 1
+    return count

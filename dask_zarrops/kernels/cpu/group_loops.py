@@ -28,39 +28,39 @@ class RowRuns(NamedTuple):
 
 
 @compiled()
-def run_starts(labels: HostArray, row_length: int, starts: HostArray, own: HostArray) -> int:
-    """Put where each run starts in ``starts`` and its label in ``own``; give their number.
+def run_starts(labels: HostArray, row_length: int, starts: HostArray, run_labels: HostArray) -> int:
+    """Put where each run starts in ``starts`` and its label in ``run_labels``; give their number.
 
     No branch depends on the labels, since none could be predicted. Changes are marked with vector
     comparisons, and only the words of 8 marks that have any are read.
     """
     marks, used = np.empty(_STRIP, np.uint8), np.empty(_STRIP // 8, np.intp)
-    starts[0], own[0], count, words = 0, labels[0], 1, marks.view(np.uint64)
+    starts[0], run_labels[0], count, words = 0, labels[0], 1, marks.view(np.uint64)
     for start in range(1, labels.size, _STRIP):
-        length, found, before = min(_STRIP, labels.size - start), 0, count
+        length, marked, before = min(_STRIP, labels.size - start), 0, count
         for i in range(length):
             marks[i] = labels[_u(start + i)] != labels[_u(start + i - 1)]
         marks[-start % row_length : length : row_length] = 1
         marks[length:] = 0
         for word in range(words.size):
-            used[_u(found)] = 8 * word
-            found += words[word] != 0
-        for first in used[:found]:
+            used[_u(marked)] = 8 * word
+            marked += words[word] != 0
+        for first in used[:marked]:
             for step in range(8):
                 starts[_u(count)] = start + first + step
                 count += marks[_u(first + step)]
         for run in range(before, count):  # While the strip is still in the cache.
-            own[_u(run)] = labels[_u(starts[_u(run)])]
+            run_labels[_u(run)] = labels[_u(starts[_u(run)])]
     starts[count] = labels.size
     return count
 
 
 @compiled()
-def unmarked(labels: HostArray, table: HostArray, unknown: int, found: HostArray) -> int:
+def unmarked(labels: HostArray, table: HostArray, unknown: int, new: HostArray) -> int:
     count = 0
     for label in labels:
         if table[_u(label)] == unknown:
-            table[_u(label)], found[count] = unknown + 1, label
+            table[_u(label)], new[count] = unknown + 1, label
             count += 1
     return count
 
@@ -131,9 +131,9 @@ def spread_runs(
                     place = row, start - before, min(_STRIP, starts[run + 1] - start)
                     count, total = strip_sums(values, where, None, place, skipna, zero)
                     if count:
-                        own = strip_squares(values, where, None, place, skipna, total / count)
+                        spread = strip_squares(values, where, None, place, skipna, total / count)
                         share, shift = count / (counts[cell] + count), total / count - means[cell]
-                        squares[cell] += own + shift * (counts[cell] * share) * shift
+                        squares[cell] += spread + shift * (counts[cell] * share) * shift
                         means[cell] += shift * share
                         counts[cell] += count
 
@@ -170,7 +170,7 @@ def span_numbers(
     firsts: HostArray,
     lows: HostArray,
     highs: HostArray,
-    found: HostArray,
+    numbers: HostArray,
 ) -> None:
     for i in range(keys.size):
         span, left = firsts[cells[i]], firsts[cells[i] + 1] - firsts[cells[i]]
@@ -178,4 +178,4 @@ def span_numbers(
             span += left // 2 if lows[_u(span + left // 2)] <= keys[i] else 0
             left -= left // 2
         inside = left > 0 and (lows[_u(span)] <= keys[i]) & (keys[i] <= highs[_u(span)])
-        found[i] = span if inside else -1
+        numbers[i] = span if inside else -1

@@ -16,21 +16,21 @@ def find_runs(labels: HostArray, row_length: int) -> tuple[HostArray, HostArray]
         return generic.find_runs(labels, row_length)
     starts, bits = np.empty(labels.size + 1, np.intp), bits_of(labels)
     bits.flags.writeable = False
-    own = np.empty_like(bits)
-    count = loops.run_starts(bits, row_length, starts, own)
-    return starts[: count + 1], own[:count].view(labels.dtype)
+    run_labels = np.empty_like(bits)
+    count = loops.run_starts(bits, row_length, starts, run_labels)
+    return starts[: count + 1], run_labels[:count].view(labels.dtype)
 
 
 def mark_new(labels: HostArray, table: HostArray, unknown: int) -> HostArray:
-    found = np.empty_like(labels)
-    return found[: loops.unmarked(labels, table, unknown, found)]
+    new = np.empty_like(labels)
+    return new[: loops.unmarked(labels, table, unknown, new)]
 
 
 def find_spans(keys: HostArray, cells: HostArray, spans: KeySpans) -> HostArray:
-    found = np.empty(keys.size, np.intp)
+    numbers = np.empty(keys.size, np.intp)
     cells = np.require(cells, requirements="W")
-    loops.span_numbers(keys, cells, spans.firsts, spans.lows, spans.highs, found)
-    return found
+    loops.span_numbers(keys, cells, spans.firsts, spans.lows, spans.highs, numbers)
+    return numbers
 
 
 def row_runs(batch: Batch, offsets: HostArray) -> loops.RowRuns:

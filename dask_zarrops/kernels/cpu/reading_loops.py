@@ -55,9 +55,9 @@ def _now(words: HostArray) -> int:
 @compiled()
 def _fetch(descriptor: int, offset: int, length: int, stored: HostArray) -> int:
     """The number of bytes read, or -1 if that is not all that was wanted."""
-    size, wanted = 0, stored.size if length < 0 else min(length, stored.size)
-    while size < wanted:
-        more = _pread(descriptor, address_of(stored) + size, wanted - size, offset + size)
+    size, most = 0, stored.size if length < 0 else min(length, stored.size)
+    while size < most:
+        more = _pread(descriptor, address_of(stored) + size, most - size, offset + size)
         if more <= 0:
             return size if more == 0 and length < 0 else -1
         size += more

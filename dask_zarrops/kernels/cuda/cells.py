@@ -40,10 +40,10 @@ def add_moments(batch: Batch, state: Moments, skipna: bool) -> None:
 
     def absorb(sums: HostArray, squares: HostArray) -> None:
         count, total = sums
-        found = count, total / count if count else 0.0, squares[1]
+        moments = count, total / count if count else 0.0, squares[1]
         if count < size and not skipna:
-            found = size, np.nan, np.nan
-        state.within(targets).absorb(Moments(*map(np.asarray, found)))
+            moments = size, np.nan, np.nan
+        state.within(targets).absorb(Moments(*map(np.asarray, moments)))
 
     with beside(batch.values):
         if batch.member_cells:
@@ -58,8 +58,8 @@ def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -
     emptied = batch.into_same_cell(np.empty(0))  # So that the block itself is not kept.
 
     def add(ends: HostArray, has_nan: bool) -> None:
-        found = np.append(ends, np.array([np.nan] * has_nan, ends.dtype))
-        generic.add_extremes(emptied.into_same_cell(found), state, greatest, skipna)
+        candidates = np.append(ends, np.array([np.nan] * has_nan, ends.dtype))
+        generic.add_extremes(emptied.into_same_cell(candidates), state, greatest, skipna)
 
     with beside(batch.values):
         if batch.member_cells:

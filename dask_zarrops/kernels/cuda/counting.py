@@ -77,8 +77,16 @@ def add_on_device(slots: Block, weights: Block | None, totals: Block) -> None:
     with device_of(slots) as (_, device):
         window = min(totals.size, device.shared_bytes // 8)
         word = np.dtype("f8" if totals.dtype.kind == "f" else "u8")
-        own = NULL if weights is None else widened(weights, totals.dtype)
-        device.run("add_at", (word,), slots, own, np.int32(window), totals, shared_bytes=8 * window)
+        wide_weights = NULL if weights is None else widened(weights, totals.dtype)
+        device.run(
+            "add_at",
+            (word,),
+            slots,
+            wide_weights,
+            np.int32(window),
+            totals,
+            shared_bytes=8 * window,
+        )
 
 
 def widened(values: Block, dtype: DType) -> Block:
@@ -106,8 +114,8 @@ def with_extremes(
         numbers = Filtered(numbers, *keep) if keep else numbers
         return with_extremes(numbers, lambda ends, _: use(ends, False))
 
-    def converted(found: HostArray) -> None:
-        least, greatest, has_nan = found.tolist()
+    def converted(words: HostArray) -> None:
+        least, greatest, has_nan = words.tolist()
         use(from_keys([least, greatest] if least <= greatest else [], dtype), bool(has_nan))
 
     with device_of(values) as (_, device):
@@ -123,17 +131,17 @@ def compress(values: Block, keep: Block) -> Filtered:
 def all_equal(bits: Block, word: Any) -> bool:
     """Whether every element is ``word``. The threads stop soon after any of them finds another."""
     with device_of(bits) as (cupy, device):
-        found = cupy.zeros(1, np.uint32)
-        device.run("find_other", (bits.dtype,), bits, word, found)
-        return not found.get()[0]
+        differs = cupy.zeros(1, np.uint32)
+        device.run("find_other", (bits.dtype,), bits, word, differs)
+        return not differs.get()[0]
 
 
-def count_keys(values: Block, ranges: KeyRanges, found: KeyCounts) -> None:
+def count_keys(values: Block, ranges: KeyRanges, state: KeyCounts) -> None:
     with (
         device_of(values) as (_, device),
-        total_for(found.counts, values) as totals,
-        total_for(found.least, values, np.minimum) as least,
-        total_for(found.greatest, values, np.maximum) as greatest,
+        total_for(state.counts, values) as totals,
+        total_for(state.least, values, np.minimum) as least,
+        total_for(state.greatest, values, np.maximum) as greatest,
     ):
         tables = ranges.lows, ranges.highs, ranges.shifts, ranges.offsets
         arguments = *(uploaded(table, values) for table in tables), np.int32(ranges.lows.size)

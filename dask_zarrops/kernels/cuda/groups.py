@@ -42,8 +42,8 @@ def add_moments(batch: Batch, state: Moments, skipna: bool) -> None:
     deviations = values - means[cells.values]
     deviations *= deviations
     add_on_device(cells, deviations, squares)
-    with moments_for(state, values) as own:
-        own.absorb(Moments(counts, means, squares))
+    with moments_for(state, values) as mirror:
+        mirror.absorb(Moments(counts, means, squares))
 
 
 def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -> None:
@@ -59,10 +59,10 @@ def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -
         keys = np.where(values == values, keys, ~narrow.type(0))
     better = better_of(greatest, skipna)
 
-    def merge(found: HostArray) -> None:
-        met = np.flatnonzero(found)
-        own = found[met].astype(narrow)
-        state[met] = better(state[met], from_keys(own if greatest else ~own, state.dtype))
+    def merge(best_keys: HostArray) -> None:
+        met = np.flatnonzero(best_keys)
+        met_keys = best_keys[met].astype(narrow)
+        state[met] = better(state[met], from_keys(met_keys if greatest else ~met_keys, state.dtype))
 
     with device_of(values) as (cupy, device):
         make = partial(cupy.zeros, state.size, word)
@@ -74,14 +74,14 @@ def find_spans(keys: Block, cells: Block, spans: KeySpans) -> Block:
     """-1 too for the cells that are filtered out."""
     with device_of(keys) as (cupy, device):
         word = np.promote_types(keys.dtype, np.uint32)
-        found = cupy.empty(keys.size, np.int64)
-        own, lows, highs = (
+        numbers = cupy.empty(keys.size, np.int64)
+        wide_keys, lows, highs = (
             array.astype(word, copy=False)
             for array in (keys, uploaded(spans.lows, keys), uploaded(spans.highs, keys))
         )
-        arguments = own, uploaded(spans.firsts, keys), lows, highs, found
+        arguments = wide_keys, uploaded(spans.firsts, keys), lows, highs, numbers
         device.run("find_spans", (word,), cells, *arguments)
-        return found
+        return numbers
 
 
 def add_by_group(batch: Batch, sums: HostArray) -> None:
@@ -97,7 +97,7 @@ def add_outlines(batch: Batch, state: Outlines) -> None:
     add_sums(batch, None, state.areas, skipna=False)
     for column, axis in enumerate(range(len(batch.shape))[-state.sums.shape[1] :]):
         along = positions(batch.shape, axis, batch.values) + corner[axis]
-        starts, stops = (replace(batch, columns=(own,)) for own in (along, along + 1))
+        starts, stops = (replace(batch, columns=(ends,)) for ends in (along, along + 1))
         add_sums(starts, state.sums[:, column], None, skipna=False)
         add_extremes(starts, state.starts[:, column], greatest=False, skipna=False)
         add_extremes(stops, state.stops[:, column], greatest=True, skipna=False)

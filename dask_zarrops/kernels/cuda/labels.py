@@ -51,15 +51,15 @@ class BlockLabels:
     @cached_property
     def _on_devices(self) -> HostArray:
         """In the order of their bits."""
-        found = [np.empty(0, self._blocks[0].dtype)]
+        parts = [np.empty(0, self._blocks[0].dtype)]
         if not (resident := [*filter(on_device, self._blocks)]):
-            return found[0]
-        receiver = Receiver(self, lambda values, _: found.append(values))
+            return parts[0]
+        receiver = Receiver(self, lambda values, _: parts.append(values))
         for block in resident:
             with beside(block):
                 distinct(flattened(block), receiver)
         copy_back()
-        return np.unique(bits_of(np.concatenate(found))).view(found[0].dtype)
+        return np.unique(bits_of(np.concatenate(parts))).view(parts[0].dtype)
 
 
 def grouped(batch: Batch, slots_of: SlotFinder, by_line: bool = False) -> Batch | None:

@@ -73,7 +73,7 @@ def _list_for(
     receiver: Receiver, like: Block, shape: tuple[int, ...], dtype: DType
 ) -> AbstractContextManager[_List]:
     make = partial(_List, like, shape, dtype)
-    return accumulating(receiver.key, like, make, lambda own: own.hand_over(receiver.use))
+    return accumulating(receiver.key, like, make, lambda listed: listed.hand_over(receiver.use))
 
 
 def select_keys(values: Block, ranges: KeyRanges, room: int, receiver: Receiver) -> None:
@@ -91,7 +91,9 @@ def collect_pairs(firsts: Filtered, seconds: Block, room: int, receiver: Receive
 
 
 def collect(values: Block, receiver: Receiver) -> None:
-    distinct(values, Receiver(receiver.key, lambda found, _: receiver.use(found)))
+    distinct(
+        values, Receiver(receiver.key, lambda distinct_values, _: receiver.use(distinct_values))
+    )
 
 
 def distinct(values: Block, receiver: Receiver, weights: Block | None = None) -> None:
@@ -154,6 +156,6 @@ def _count_distinct(
         table = patterns, counts, np.uint32(2 * room), cupy.zeros(1, np.uint32)
         for part in parts:
             device.run("count_distinct", (part.dtype,), part, *table)
-        found = _List(counts, (room + 1, 2), _WORD)
-        found.add_pairs(Filtered(patterns, counts != 0), counts)
-        found.hand_over(use, try_again)
+        pairs = _List(counts, (room + 1, 2), _WORD)
+        pairs.add_pairs(Filtered(patterns, counts != 0), counts)
+        pairs.hand_over(use, try_again)

@@ -133,7 +133,7 @@ def total_for(
     def make() -> Block:
         return cupy.zeros(state.shape, state.dtype) if merge is np.add else cupy.array(state)
 
-    close = partial(when_copied, lambda found: merge(state, found, out=state))
+    close = partial(when_copied, lambda copy: merge(state, copy, out=state))
     return accumulating(key_of(state), like, make, close)
 
 
@@ -185,7 +185,7 @@ def copy_back() -> None:
 
 
 def _device_arrays(pending: list[_Pending]) -> Iterator[Block]:
-    blocks = (block for own in pending for block in own.arrays if on_device(block))
+    blocks = (block for entry in pending for block in entry.arrays if on_device(block))
     return (array for block in blocks for array in arrays_in(block))
 
 
@@ -194,8 +194,8 @@ def _deliver(pending: list[_Pending]) -> None:
     for array in _device_arrays(pending):
         by_device[array.device.id][id(array)] = array
     copies: dict[int, HostArray] = {}
-    for own in by_device.values():
-        copies |= zip(own, _together([*own.values()]))
+    for by_id in by_device.values():
+        copies |= zip(by_id, _together([*by_id.values()]))
 
     def copy_of(block: Any) -> Any:
         if isinstance(block, Filtered):
@@ -211,4 +211,4 @@ def _together(arrays: list[Block]) -> Iterator[HostArray]:
         parts = [flattened(array).view(np.uint8) for array in arrays]
         joined = namespace(parts[0]).concatenate(parts).get()
     pieces = np.split(joined, list(accumulate(part.size for part in parts[:-1])))
-    return (own.copy().view(a.dtype).reshape(a.shape) for own, a in zip(pieces, arrays))
+    return (piece.copy().view(a.dtype).reshape(a.shape) for piece, a in zip(pieces, arrays))

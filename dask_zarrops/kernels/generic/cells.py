@@ -42,10 +42,10 @@ def add_sums(
         _merge(totals, batch, _summed(batch, batch.values, valid, totals.dtype))
 
 
-def _merge(state: HostArray, batch: Batch, found: Block, merge: np.ufunc = np.add) -> None:
-    with total_for(state, found, merge) if on_device(found) else nullcontext(state) as total:
+def _merge(state: HostArray, batch: Batch, reduced: Block, merge: np.ufunc = np.add) -> None:
+    with total_for(state, reduced, merge) if on_device(reduced) else nullcontext(state) as total:
         cells = batch.targets.view_of(total)
-        merge(cells, found, out=cells)
+        merge(cells, reduced, out=cells)
 
 
 def moments_for(state: Moments, like: Block) -> AbstractContextManager[Moments]:
@@ -56,8 +56,8 @@ def moments_for(state: Moments, like: Block) -> AbstractContextManager[Moments]:
     def make() -> Moments:
         return Moments(*namespace(like).zeros((3, state.means.size)))
 
-    def close(own: Moments) -> None:
-        when_copied(lambda *found: state.absorb(Moments(*found)), *own)
+    def close(mirror: Moments) -> None:
+        when_copied(lambda *copies: state.absorb(Moments(*copies)), *mirror)
 
     return accumulating(key_of(state.means), like, make, close)
 
@@ -73,8 +73,8 @@ def add_moments(batch: Batch, state: Moments, skipna: bool) -> None:
     deviations = batch.values - means
     deviations *= deviations
     squares = _summed(batch, deviations, valid, dtype)
-    with moments_for(state, means) as own:
-        own.within(batch.targets).absorb(Moments(weights, means, squares))
+    with moments_for(state, means) as moments:
+        moments.within(batch.targets).absorb(Moments(weights, means, squares))
 
 
 @_run_by_run
@@ -87,15 +87,15 @@ def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -
     better = better_of(greatest, skipna)
     if batch.where is None and _has_short_rows(values, axes):
         # Multiplying makes a signalling NaN quiet, which fmin would otherwise let win.
-        found = _by_layers(values * 1 if skipna else values, axes, better, values.dtype)
-        return _merge(state, batch, found, better)
+        extremes = _by_layers(values * 1 if skipna else values, axes, better, values.dtype)
+        return _merge(state, batch, extremes, better)
     if (valid := valid_in(batch, skipna)) is not None:
         values = np.where(valid, values, worst(values.dtype, greatest))
-    found = (values.max if greatest else values.min)(axis=batch.reduced, keepdims=True)
+    extremes = (values.max if greatest else values.min)(axis=batch.reduced, keepdims=True)
     if valid is not None and skipna:
         has_any = valid.max(axis=batch.reduced, keepdims=True)
-        found = np.where(has_any, found, found.dtype.type(np.nan))
-    _merge(state, batch, found, better)
+        extremes = np.where(has_any, extremes, extremes.dtype.type(np.nan))
+    _merge(state, batch, extremes, better)
 
 
 def worst(dtype: DType, greatest: bool) -> np.generic:

@@ -118,15 +118,15 @@ def collect(values: HostArray, receiver: Receiver) -> None:
 
 
 def count_keys(
-    values: HostArray, ranges: KeyRanges, found: KeyCounts, repeats: HostArray | None = None
+    values: HostArray, ranges: KeyRanges, state: KeyCounts, repeats: HostArray | None = None
 ) -> None:
     inside, keys, which = keys_within(values, ranges)
     buckets = ((keys - ranges.lows[which]) >> ranges.shifts[which]).astype(np.int64)
     add_at(
-        ranges.offsets[which] + buckets, None if repeats is None else repeats[inside], found.counts
+        ranges.offsets[which] + buckets, None if repeats is None else repeats[inside], state.counts
     )
-    np.minimum.at(found.least, which, keys)
-    np.maximum.at(found.greatest, which, keys)
+    np.minimum.at(state.least, which, keys)
+    np.maximum.at(state.greatest, which, keys)
 
 
 def select_keys(values: HostArray, ranges: KeyRanges, room: int, receiver: Receiver) -> None:

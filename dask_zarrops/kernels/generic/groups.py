@@ -26,8 +26,8 @@ def members(batch: Batch, valid: HostArray | None) -> Members:
     return Members(batch.flat(cells)[index], batch.flat(batch.values)[index], weights)
 
 
-def add_sums(found: Members, totals: HostArray | None, counts: HostArray | None) -> None:
-    cells, values, weights = found
+def add_sums(elements: Members, totals: HostArray | None, counts: HostArray | None) -> None:
+    cells, values, weights = elements
     if totals is not None:
         values = values.astype(totals.dtype)
         np.add.at(
@@ -37,20 +37,23 @@ def add_sums(found: Members, totals: HostArray | None, counts: HostArray | None)
         np.add.at(counts, cells, np.asarray(1 if weights is None else weights, counts.dtype))
 
 
-def add_moments(found: Members, state: Moments) -> None:
-    cells, which = np.unique(found.cells, return_inverse=True)
-    values, weights = found.values.astype(float), 1 if found.weights is None else found.weights
-    counts = np.bincount(which, found.weights).astype(float)
+def add_moments(elements: Members, state: Moments) -> None:
+    cells, which = np.unique(elements.cells, return_inverse=True)
+    values, weights = (
+        elements.values.astype(float),
+        1 if elements.weights is None else elements.weights,
+    )
+    counts = np.bincount(which, elements.weights).astype(float)
     means = np.bincount(which, values * weights) / counts
     squares = np.bincount(which, (values - means[which]) ** 2 * weights)
-    own = Moments(*(array[cells] for array in state))
-    own.absorb(Moments(counts, means, squares))
-    for array, changed in zip(state, own):
+    touched = Moments(*(array[cells] for array in state))
+    touched.absorb(Moments(counts, means, squares))
+    for array, changed in zip(state, touched):
         array[cells] = changed
 
 
-def add_extremes(found: Members, state: HostArray, greatest: bool, skipna: bool) -> None:
-    better_of(greatest, skipna).at(state, found.cells, found.values)
+def add_extremes(elements: Members, state: HostArray, greatest: bool, skipna: bool) -> None:
+    better_of(greatest, skipna).at(state, elements.cells, elements.values)
 
 
 def find_runs(labels: HostArray, row_length: int) -> tuple[HostArray, HostArray]:
@@ -70,13 +73,13 @@ def mark_new(labels: HostArray, table: HostArray, unknown: int) -> HostArray:
 def find_spans(keys: HostArray, cells: HostArray, spans: KeySpans) -> HostArray:
     """A binary search in every cell's spans at once."""
     first, stop = spans.firsts[cells], spans.firsts[cells + 1]
-    found = first - 1
+    numbers = first - 1
     for power in reversed(range(int((stop - first).max(initial=0)).bit_length())):
-        further = found + (1 << power)
-        found = np.where(
-            (further < stop) & (spans.lows.take(further, mode="clip") <= keys), further, found
+        further = numbers + (1 << power)
+        numbers = np.where(
+            (further < stop) & (spans.lows.take(further, mode="clip") <= keys), further, numbers
         )
-    return np.where((found >= first) & (keys <= spans.highs[found]), found, -1)
+    return np.where((numbers >= first) & (keys <= spans.highs[numbers]), numbers, -1)
 
 
 def add_by_group(batch: Batch, sums: HostArray) -> None:
@@ -96,8 +99,8 @@ def add_outlines(batch: Batch, state: Outlines) -> None:
     for channel in batch.targets.numbers().flat:
         cells = runs.slots[used] * prod(batch.targets.tile) + channel
         np.add.at(state.areas, cells, lengths)
-        for axis, (own, corner) in enumerate(zip(positions, place.corner[-ndim:])):
-            starts, extents = own + corner, lengths if axis == ndim - 1 else ones
+        for axis, (along, corner) in enumerate(zip(positions, place.corner[-ndim:])):
+            starts, extents = along + corner, lengths if axis == ndim - 1 else ones
             at = cells * ndim + axis
             np.add.at(state.sums.reshape(-1), at, (starts + (extents - 1) / 2) * lengths)
             np.minimum.at(state.starts.reshape(-1), at, starts)

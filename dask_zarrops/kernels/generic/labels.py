@@ -93,12 +93,12 @@ def runs_of(labels: HostArray, batch: Batch, slots_of: SlotFinder, by_line: bool
         has_label = ~np.broadcast_to(np.ma.getmaskarray(labels), searched).reshape(-1)
         slots = np.full(flat.size, -1)
         slots[has_label] = slots_of(flat[has_label], batch.backend) if has_label.any() else -1
-        flat, slots_of = slots, lambda found, _: found
+        flat, slots_of = slots, lambda run_slots, _: run_slots
     if (row_length := prod(searched[row_axis:])) == 1:
-        starts, own = np.arange(flat.size + 1), flat
+        starts, run_labels = np.arange(flat.size + 1), flat
     else:
-        starts, own = batch.backend.kernels_for(flat).find_runs(flat, row_length)
-    slots = slots_of(own, batch.backend)
+        starts, run_labels = batch.backend.kernels_for(flat).find_runs(flat, row_length)
+    slots = slots_of(run_labels, batch.backend)
     return Runs(whole, row_axis, starts if searched == whole else starts * prod(whole[end:]), slots)
 
 

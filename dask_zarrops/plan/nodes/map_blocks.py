@@ -62,7 +62,7 @@ class MapBlocks(Node):
         return tuple(argument.view for argument in self.arguments)
 
     def spans_behind(self, spans: Sequence[Spans]) -> list[list[Spans]]:
-        lines = tuple(own.line for own in spans)
+        lines = tuple(span.line for span in spans)
 
         def behind(axis: int, starts: HostArray, stops: HostArray, followed: int | None) -> Spans:
             if followed is None:

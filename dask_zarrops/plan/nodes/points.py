@@ -51,6 +51,6 @@ class Points(Node):
         return [[next(others) if indices is None else around(indices) for indices in along]]
 
     def evaluate(self, box: Region, values: Sequence[HostArray], backend: Backend) -> HostArray:
-        wanted = [indices[box[0].start : box[0].stop] for indices in self.coordinates.values()]
-        block = np.moveaxis(values[0], list(self.coordinates), range(len(wanted)))
-        return block[tuple(indices - indices.min() for indices in wanted)]
+        points = [indices[box[0].start : box[0].stop] for indices in self.coordinates.values()]
+        block = np.moveaxis(values[0], list(self.coordinates), range(len(points)))
+        return block[tuple(indices - indices.min() for indices in points)]

@@ -82,7 +82,7 @@ class Reduce(Node):
                 along._replace(starts=n * along.starts, stops=n * along.stops)
                 for along, n in zip(spans, windows)
             ]
-        along, lines = dict(zip(self.grouping.kept, spans)), tuple(own.line for own in spans)
+        along, lines = dict(zip(self.grouping.kept, spans)), tuple(span.line for span in spans)
         behind = [
             along.get(axis) or Spans.whole((axis, lines), length)
             for axis, length in enumerate(self.inputs[0].shape)

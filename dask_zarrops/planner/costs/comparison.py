@@ -157,7 +157,7 @@ def is_worth_staging(stages: int, source_bytes: float, settings: Settings) -> bo
 
 def is_read_many_times(view: ArrayView, settings: Settings) -> bool:
     """Whether lists in no common order, or nodes, make any scan of a view decode far too much."""
-    if not (view.nodes or any(given.has_picks for given in view.inputs)):
+    if not (view.nodes or any(operand.has_picks for operand in view.inputs)):
         return False
     plan = Plan((Aggregation(Terms((view,))).as_stored(),))
     whole = Partition(tuple((0, length) for length in plan.shape))
@@ -286,8 +286,10 @@ def _values_in_windows(views: Iterable[ArrayView]) -> int:
 def _chunks_met(views: Iterable[ArrayView]) -> dict[str, int]:
     """Return how many chunks of each stored array any of the views reaches."""
     marks = {}
-    for given in {given.token: given for view in views for given in view.all_inputs}.values():
-        if not isinstance(array := given.source, StoredArray):
+    for operand in {
+        operand.token: operand for view in views for operand in view.all_inputs
+    }.values():
+        if not isinstance(array := operand.source, StoredArray):
             continue
         lengths = array.layout.chunk_shape
         if array.token not in marks:
@@ -296,7 +298,7 @@ def _chunks_met(views: Iterable[ArrayView]) -> dict[str, int]:
             cell_numbers(positions.indices, length)
             if isinstance(positions, Picks)
             else np.arange(span[0] // length, span[-1] // length + 1)
-            for positions, span, length in zip(given.positions, given.region, lengths)
+            for positions, span, length in zip(operand.positions, operand.region, lengths)
         ]
         marks[array.token][np.ix_(*map(np.unique, numbers))] = True
     return {token: int(np.count_nonzero(met)) for token, met in marks.items()}

@@ -47,7 +47,9 @@ def task_bytes(scan: "Scan", statistics: list[Statistic]) -> int:
         cells = prod(largest[axis] for axis in aggregation.kept)
         inputs = max(inputs, prod(counts) // prod(counts[axis] for axis in aggregation.result_axes))
         dtype = min(
-            (given.dtype for given in aggregation.inputs), key=lambda d: d.itemsize, default=None
+            (operand.dtype for operand in aggregation.inputs),
+            key=lambda d: d.itemsize,
+            default=None,
         )
         if (
             dtype is not None
@@ -73,14 +75,17 @@ def shared_bytes(request: "Request") -> dict[str, int]:
     """Return what a task holds for each of a request's sources, which others may share, and its tables."""
     settings, aggregation = request.settings, request.aggregation
     held: dict[str, int] = {}
-    for given in aggregation.inputs:
-        if isinstance(given.source, StoredArray | Node):
-            shape = tuple(1 if own is None else len(given.positions[own]) for own in given.axes)
-            windows = Windows(reads_for([given]), shape, settings)
+    for operand in aggregation.inputs:
+        if isinstance(operand.source, StoredArray | Node):
+            shape = tuple(
+                1 if source_axis is None else len(operand.positions[source_axis])
+                for source_axis in operand.axes
+            )
+            windows = Windows(reads_for([operand]), shape, settings)
             window = min(windows.bytes_of(windows.grids), settings.task_bytes)
-            buffers = min(_buffer_bytes(given), 2 * window + settings.task_bytes // 32)
+            buffers = min(_buffer_bytes(operand), 2 * window + settings.task_bytes // 32)
             total = window + buffers + windows.carried_bytes(windows.grids)
-            held[given.source.token] = max(held.get(given.source.token, 0), total)
+            held[operand.source.token] = max(held.get(operand.source.token, 0), total)
     dtype = aggregation.terms.columns[0].dtype
     has_table = any(reducer.prefers_tables for reducer in request.statistic.first())
     if len(held) > 1 and has_table and is_narrow(dtype):
@@ -98,7 +103,7 @@ def _working_bytes(segment: PlanSegment, windows: Windows) -> int:
         if calls
         else min(window, PLAIN_VALUES)
     )
-    inputs = [given for read in windows.reads for given in read.inputs]
+    inputs = [operand for read in windows.reads for operand in read.inputs]
     is_lone = len(inputs) == 1 and inputs[0].is_slice_of_stored
     is_assembled = windows.is_compiled or not is_lone
     buffers = sum(_buffer_bytes(read.inputs[0]) for read in windows.reads)
@@ -110,9 +115,9 @@ def _working_bytes(segment: PlanSegment, windows: Windows) -> int:
     )
 
 
-def _buffer_bytes(given: Input) -> int:
+def _buffer_bytes(operand: Input) -> int:
     """Return what it takes to read a stored array, or to evaluate one box of a node."""
-    source = given.source
+    source = operand.source
     if isinstance(source, Node):
         boxes = source.needs(grid.whole(source.partition.largest))
         return sum(

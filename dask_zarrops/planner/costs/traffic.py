@@ -26,7 +26,7 @@ def visits_of_scan(plan: Plan, partition: Partition, settings: Settings) -> list
                 spans[-1] = spans[-1]._replace(resumes=~np.isin(edges[:-1], tasks))
             elif any(windows.leads):  # What is broadcast along it is read for every window.
                 task_counts[-1] = max(task_counts[-1], windows.grids[axis].size + tasks.size - 2)
-        inputs = [given for read in windows.reads for given in read.inputs]
+        inputs = [operand for read in windows.reads for operand in read.inputs]
         visits += visits_to(inputs, spans, task_counts)
     if (
         plan.aggregations[0].groups is None
@@ -35,4 +35,4 @@ def visits_of_scan(plan: Plan, partition: Partition, settings: Settings) -> list
     ):
         return visits
     times = GroupAxis.of(plan, settings).visits(partition.cuts[GROUP_AXIS])
-    return [own._replace(total=own.total * times) for own in visits]
+    return [visited._replace(total=visited.total * times) for visited in visits]

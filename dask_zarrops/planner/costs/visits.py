@@ -124,18 +124,18 @@ def visits_to(
     that is once for each span.
     """
     seen: set[object] = set()
-    each = (visits for given in inputs for visits in _counts_of(given, spans, repeats, seen))
+    each = (visits for operand in inputs for visits in _counts_of(operand, spans, repeats, seen))
     return [visits.summed for visits in _shared(each)]
 
 
 def spans_within(spans: Sequence[Spans], box: Region) -> list[Spans] | None:
     """Return the parts of some boxes that lie in a box, counted from its corner; None if none do."""
     clipped, is_met = [], dict[object, HostArray]()
-    for own, bounds in zip(spans, box):
-        starts = np.maximum(own.starts, bounds.start) - bounds.start
-        stops = np.minimum(own.stops, bounds.stop) - bounds.start
-        clipped.append(own._replace(starts=starts, stops=stops))
-        is_met[own.line] = is_met.get(own.line, True) & (starts < stops)
+    for along, bounds in zip(spans, box):
+        starts = np.maximum(along.starts, bounds.start) - bounds.start
+        stops = np.minimum(along.stops, bounds.stop) - bounds.start
+        clipped.append(along._replace(starts=starts, stops=stops))
+        is_met[along.line] = is_met.get(along.line, True) & (starts < stops)
     if not all(marks.any() for marks in is_met.values()):
         return None
     lines = {
@@ -153,26 +153,30 @@ def spans_within(spans: Sequence[Spans], box: Region) -> list[Spans] | None:
 
 
 def _counts_of(
-    given: Input, spans: Sequence[Spans], repeats: Sequence[int] | None, seen: set[object]
+    operand: Input, spans: Sequence[Spans], repeats: Sequence[int] | None, seen: set[object]
 ) -> Iterator[_Counts]:
-    source = given.source
+    source = operand.source
     if not isinstance(source, StoredArray | Node):
         return
-    along = dict(zip(given.axes, spans))
-    own = [
+    along = dict(zip(operand.axes, spans))
+    source_spans = [
         along.get(axis) or Spans.whole((axis, source.token), 1)
-        for axis in range(len(given.positions))
+        for axis in range(len(operand.positions))
     ]
     counts = repeats or [len(each.starts) for each in spans]
-    unused = {s.line: n for s, n in zip(spans, counts) if all(s.line != o.line for o in own)}
+    unused = {
+        s.line: n for s, n in zip(spans, counts) if all(s.line != o.line for o in source_spans)
+    }
     times = prod(unused.values())
     broken = frozenset(line for line in unused if isinstance(line, _BrokenLine))
-    cuts = [cuts_of(source, axis) for axis in range(len(own))]
+    cuts = [cuts_of(source, axis) for axis in range(len(source_spans))]
     if isinstance(source, StoredArray):
-        yield _Counts(source, list(map(_axis_counts, given.positions, own, cuts)), times, broken)
+        yield _Counts(
+            source, list(map(_axis_counts, operand.positions, source_spans, cuts)), times, broken
+        )
         return
-    boxes = list(map(_boxes_met, given.positions, own, cuts))
-    if len({spans.line for spans in own}) < len(own):
+    boxes = list(map(_boxes_met, operand.positions, source_spans, cuts))
+    if len({spans.line for spans in source_spans}) < len(source_spans):
         # Cut at the node's edges they are no longer in step, and every combination is a bound.
         boxes = [box._replace(line=(box.line, axis)) for axis, box in enumerate(boxes)]
     mark = (
@@ -201,8 +205,8 @@ def _counts_of(
 def _counts_in(view: ArrayView, spans: Sequence[Spans], seen: set[object]) -> Iterator[_Counts]:
     for segment in view.segments:
         if inside := spans_within(spans, segment.box):
-            for given in segment.inputs:
-                yield from _counts_of(given, inside, None, seen)
+            for operand in segment.inputs:
+                yield from _counts_of(operand, inside, None, seen)
 
 
 def _counts_carried(node: Carried, spans: list[Spans]) -> Iterator[_Counts]:

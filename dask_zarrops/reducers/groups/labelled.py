@@ -59,17 +59,21 @@ class ByLabel(Reducer[_Growing, Groups]):
             for number, (reducer, old) in enumerate(zip(self.inner, state.states)):
                 state.states[number] = new = reducer.start(state.capacity * state.cells)
                 _each(lambda larger, array: np.copyto(larger[: len(array)], array), new, old)
-        for reducer, own in zip(self.inner, state.states) if grouped else ():
+        for reducer, inner_state in zip(self.inner, state.states) if grouped else ():
             assert grouped is not None
-            reducer.update(own, grouped)
+            reducer.update(inner_state, grouped)
 
     def compact(self, state: _Growing) -> Groups:
         self._check(state.slots.labels.size, state.cells)
-        states = (_taken(own, state.slots.slots, state.cells) for own in state.states)
+        states = (
+            _taken(inner_state, state.slots.slots, state.cells) for inner_state in state.states
+        )
         return Groups(state.slots.labels, state.cells, tuple(states))
 
     def combine(self, states: Sequence[Groups]) -> Groups:
-        return self.over(distinct_labels(np.concatenate([own.labels for own in states])), states)
+        return self.over(
+            distinct_labels(np.concatenate([groups.labels for groups in states])), states
+        )
 
     def over(self, labels: HostArray, parts: Sequence[Groups]) -> Groups:
         """The parts together, for these labels, which include all of theirs."""
@@ -80,8 +84,10 @@ class ByLabel(Reducer[_Growing, Groups]):
         states = tuple(reducer.start(labels.size * cells) for reducer in self.inner)
         for part in parts:
             slots = np.searchsorted(labels, part.labels)
-            for reducer, whole, own in zip(self.inner, states, part.states):
-                _put(whole, slots, cells, reducer.combine([_taken(whole, slots, cells), own]))
+            for reducer, whole, inner_state in zip(self.inner, states, part.states):
+                _put(
+                    whole, slots, cells, reducer.combine([_taken(whole, slots, cells), inner_state])
+                )
         return Groups(labels, cells, states)
 
     def nbytes(self, cells: int) -> int:
@@ -123,20 +129,20 @@ def _taken(state: Any, slots: HostArray, cells: int) -> Any:
     )
 
 
-def _put(state: Any, slots: HostArray, cells: int, own: Any) -> None:
+def _put(state: Any, slots: HostArray, cells: int, new_state: Any) -> None:
     def put(array: HostArray, rows: HostArray) -> None:
         _by_slot(array, cells)[slots if cells else ...] = _by_slot(rows, cells)
 
-    _each(put, state, own)
+    _each(put, state, new_state)
 
 
 def unwrapped(reducer: ByLabel, progress: Progress) -> tuple[HostArray, Progress]:
     """The result's labels, and the progress as if each cell of each group were a plain cell."""
     groups, known = progress.of(ByLabel), reducer.labelling.known
     groups = groups if known is None else reducer.over(known, [groups])
-    found = Partial(0, dict(zip(map(type, reducer.inner), groups.states)))
+    as_plain = Partial(0, dict(zip(map(type, reducer.inner), groups.states)))
     return groups.labels, replace(
-        progress, cells=groups.labels.size * progress.cells, passes=(found,)
+        progress, cells=groups.labels.size * progress.cells, passes=(as_plain,)
     )
 
 

@@ -109,8 +109,8 @@ class _CountBuckets(_Pass, Reducer[HostArray, _Candidates]):
     def nbytes(self, cells: int) -> int:
         return 8 * self.spans.sizes.size << self.bits
 
-    def counted(self, found: Partial) -> Counted:
-        spans, buckets, counts = found.of(_CountBuckets)
+    def counted(self, last_pass: Partial) -> Counted:
+        spans, buckets, counts = last_pass.of(_CountBuckets)
         return Counted(spans, *bucket_bounds(self.spans, spans, buckets, self.shifts), counts)
 
 
@@ -138,8 +138,8 @@ class _Collect(_Pass, Reducer[list[_Candidates], _Candidates]):
     def nbytes(self, cells: int) -> int:
         return 24 * int(self.spans.sizes.sum())
 
-    def counted(self, found: Partial) -> Counted:
-        spans, keys, counts = _sorted(found.of(_Collect))
+    def counted(self, last_pass: Partial) -> Counted:
+        spans, keys, counts = _sorted(last_pass.of(_Collect))
         return Counted(spans, keys, keys, counts)
 
 
@@ -220,10 +220,10 @@ def _outer_keys(least: HostArray, greatest: HostArray) -> tuple[HostArray, HostA
     return to_keys(least.view(dtype)), to_keys(greatest.view(dtype))
 
 
-def _sorted(found: _Candidates) -> _Candidates:
+def _sorted(candidates: _Candidates) -> _Candidates:
     """Sorting one array is many times faster than finding the order of two."""
-    if found.keys.itemsize > 4 or (found.counts != 1).any():
-        order = np.lexsort((found.keys, found.spans))
-        return _Candidates(*(array[order] for array in found))
-    both = np.sort(found.spans.astype(np.int64) << 32 | found.keys)
-    return _Candidates(both >> 32, both.astype(found.keys.dtype), found.counts)
+    if candidates.keys.itemsize > 4 or (candidates.counts != 1).any():
+        order = np.lexsort((candidates.keys, candidates.spans))
+        return _Candidates(*(array[order] for array in candidates))
+    both = np.sort(candidates.spans.astype(np.int64) << 32 | candidates.keys)
+    return _Candidates(both >> 32, both.astype(candidates.keys.dtype), candidates.counts)

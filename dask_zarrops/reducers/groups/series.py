@@ -44,16 +44,16 @@ class SortedGroups(Statistic):
     def result(self, progress: Progress) -> Result:
         quantiles, labels, samples = self.quantiles, self.labelling.known, progress.of(Samples)
         sample = joined(samples) if samples else None
-        given = sample.flat_labels() if sample else np.empty(0, self.labelling.dtype)
-        labels = distinct_labels(given) if labels is None else labels
+        member_labels = sample.flat_labels() if sample else np.empty(0, self.labelling.dtype)
+        labels = distinct_labels(member_labels) if labels is None else labels
         check_label_count(labels.size, self.labelling.max_labels)
         cells = progress.cells
         if self.labelling.is_numbered:  # The tile may have only some groups, numbered from 0.
             cells = prod(sample.values.shape[axis] for axis in sample.kept) if sample else cells
             labels = labels[: progress.cells // max(1, cells)]
         dtype = quantiles.dtype_for(self.samples.dtype)
-        found = np.empty((labels.size, cells, quantiles.q.size), dtype)
-        by_size, start = _by_size(given, labels), 0
+        by_group = np.empty((labels.size, cells, quantiles.q.size), dtype)
+        by_size, start = _by_size(member_labels, labels), 0
         for rows, valid in sample.rows() if sample else ():
             for groups, columns in by_size:
                 size = columns.shape[1]
@@ -61,18 +61,20 @@ class SortedGroups(Statistic):
                 ordered = SortedRows.of_rows(rows.take(columns, 1).reshape(-1, size), marks)
                 answers = answers_of(ordered, quantiles, self.skipna)
                 answers = answers.reshape(len(rows), groups.size, quantiles.q.size)
-                found[groups, start : start + len(rows)] = answers.swapaxes(0, 1)
+                by_group[groups, start : start + len(rows)] = answers.swapaxes(0, 1)
             start += len(rows)
         has_members = np.zeros(labels.size, bool)
         for groups, _ in by_size:
             has_members[groups] = True
-        values = with_nans(found, has_members).reshape(labels.size * cells, *quantiles.q.shape)
+        values = with_nans(by_group, has_members).reshape(labels.size * cells, *quantiles.q.shape)
         return Result({VALUES: values}, labels=None if self.labelling.is_numbered else labels)
 
 
-def _by_size(given: HostArray, labels: HostArray) -> list[tuple[HostArray, HostArray]]:
+def _by_size(member_labels: HostArray, labels: HostArray) -> list[tuple[HostArray, HostArray]]:
     """The groups of each size, and a row with the positions of each one's members."""
-    slots = np.where(np.ma.getmaskarray(given), -1, places_in(labels, np.ma.getdata(given)))
+    slots = np.where(
+        np.ma.getmaskarray(member_labels), -1, places_in(labels, np.ma.getdata(member_labels))
+    )
     order = np.argsort(slots, kind="stable")
     starts = slots[order].searchsorted(np.arange(labels.size + 1))
     sizes = np.diff(starts)

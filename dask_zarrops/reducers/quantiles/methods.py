@@ -44,12 +44,12 @@ class Quantiles:
     def checked(cls, q: Any, method: str, scale: int = 1) -> "Quantiles":
         if method not in METHODS:
             raise ValueError(f"method must be one of {', '.join(METHODS)}; not {method!r}")
-        given = np.array(q := host_values(q))
-        if given.dtype.kind not in "iuf" or not np.all((given >= 0) & (given <= scale)):
+        numbers = np.array(q := host_values(q))
+        if numbers.dtype.kind not in "iuf" or not np.all((numbers >= 0) & (numbers <= scale)):
             raise ValueError(f"q must be in the range [0, {scale}], not {q!r}")
-        given = given.astype(np.int64) if given.dtype.kind != "f" else given
+        numbers = numbers.astype(np.int64) if numbers.dtype.kind != "f" else numbers
         return cls(
-            np.asarray(given / scale) if scale > 1 else given, method, type(q) in (int, float)
+            np.asarray(numbers / scale) if scale > 1 else numbers, method, type(q) in (int, float)
         )
 
     @classmethod

@@ -45,7 +45,7 @@ class Step(Protocol):
     @property
     def reducers(self) -> Reducers: ...
 
-    def counted(self, found: Partial) -> Counted: ...
+    def counted(self, last_pass: Partial) -> Counted: ...
 
 
 class Advance(NamedTuple):
@@ -91,9 +91,9 @@ def advanced(
                 return Advance((), quantiles.blended(sizes, values))
         spans = KeySpanList(*(array[used] for array in spans))
         step = step_for(spans)
-        if (found := next(later, None)) is None:
+        if (last_pass := next(later, None)) is None:
             return Advance(step.reducers, np.empty(0))
-        counted, is_sought = step.counted(found), np.ones(places.size, bool)
+        counted, is_sought = step.counted(last_pass), np.ones(places.size, bool)
         if counted.extremes:
             for extreme, rank in zip(counted.extremes, (0, spans.sizes[which] - 1)):
                 keys[places[within == rank]] = extreme[which[within == rank]]

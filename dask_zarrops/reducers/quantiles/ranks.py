@@ -47,11 +47,11 @@ class CountKeys(Reducer[KeyCounts, Buckets]):
             if ranges := self.ranges[cell] if isinstance(self.ranges, tuple) else self.ranges:
                 used = slice(ranges.lows.size)
                 counts = state.counts[cell, : ranges.offsets[-1]]
-                own = KeyCounts(counts, state.least[cell, used], state.greatest[cell, used])
+                of_cell = KeyCounts(counts, state.least[cell, used], state.greatest[cell, used])
                 if weights is None:
-                    batch.kernels.count_keys(values, ranges, own)
+                    batch.kernels.count_keys(values, ranges, of_cell)
                 else:
-                    generic.count_keys(values, ranges, own, weights)
+                    generic.count_keys(values, ranges, of_cell, weights)
 
     def compact(self, state: KeyCounts) -> Buckets:
         cells, used = np.divmod(np.flatnonzero(state.counts != 0), state.counts.shape[1])

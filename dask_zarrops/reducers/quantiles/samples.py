@@ -53,7 +53,9 @@ class Sample(NamedTuple):
             rows = np.empty([part.shape[axis] for axis in order], part.dtype)
             in_place = rows.transpose(np.argsort(order))
             axis, count = int(np.argmax(part.shape)), 1 + 4 * part.nbytes // _CACHED_BYTES
-            for into, strip in zip(*(np.array_split(own, count, axis) for own in (in_place, part))):
+            for into, strip in zip(
+                *(np.array_split(array, count, axis) for array in (in_place, part))
+            ):
                 # Made compact first, since strides as long as a whole map would thrash the cache.
                 into[...] = np.ascontiguousarray(strip)
             return rows.reshape(-1, width)
@@ -106,7 +108,7 @@ class Samples(Reducer[list[Sample], tuple[Sample, ...]]):
     def _keep(self, state: list[Sample], batch: Batch) -> None:
         place = batch.place
         assert place is not None
-        if not (sample := next((own for own in state if own.origin == place.origin), None)):
+        if not (sample := next((other for other in state if other.origin == place.origin), None)):
             state.append(sample := self._blank(place, batch.labels))
         starts = np.subtract(place.corner, place.origin)
         box = tuple(map(slice, starts, starts + batch.shape))
@@ -117,8 +119,10 @@ class Samples(Reducer[list[Sample], tuple[Sample, ...]]):
         if sample.valid is not None:
             sample.valid[box] = True if batch.where is None else batch.where
         if sample.labels is not None:
-            own = tuple(slice(None) if a in place.kept else span for a, span in enumerate(box))
-            sample.labels[own] = batch.labels
+            label_box = tuple(
+                slice(None) if a in place.kept else span for a, span in enumerate(box)
+            )
+            sample.labels[label_box] = batch.labels
 
     def compact(self, state: list[Sample]) -> tuple[Sample, ...]:
         return tuple(state)
@@ -183,14 +187,14 @@ class SortedRows(NamedTuple):
         starts = table.cells.searchsorted(np.arange(cells + 1, dtype=np.int32))
         width = max(1, np.diff(starts).max(initial=0))
         for group in _groups(cells, width):
-            own = table.picked(slice(starts[group.start], starts[group.stop]))
+            part = table.picked(slice(starts[group.start], starts[group.stop]))
             place = (
-                own.cells - group.start,
-                np.arange(own.cells.size) + starts[group.start] - starts[own.cells],
+                part.cells - group.start,
+                np.arange(part.cells.size) + starts[group.start] - starts[part.cells],
             )
-            values = np.zeros((group.stop - group.start, width), own.values.dtype)
-            repeats = np.zeros(values.shape, own.counts.dtype)
-            values[place], repeats[place] = own.values, own.counts
+            values = np.zeros((group.stop - group.start, width), part.values.dtype)
+            repeats = np.zeros(values.shape, part.counts.dtype)
+            values[place], repeats[place] = part.values, part.counts
             yield cls(values, repeats, repeats.sum(axis=1), has_nan[group])
 
     @property

@@ -52,13 +52,13 @@ class Search:
     def first(self) -> CountKeys:
         return CountKeys(KeyRanges(*self._limits(1), bits_for(1, MAX_COUNTERS)))
 
-    def advanced(self, progress: Progress, wanted: HostArray) -> Advance:
-        """Return the next pass's reducers, or the quantiles of the cells that are ``wanted``."""
+    def advanced(self, progress: Progress, has_answer: HostArray) -> Advance:
+        """Return the next pass's reducers, or the quantiles of the cells that are ``has_answer``."""
         sizes = np.zeros(progress.cells, np.int64)
         if progress.has(CountKeys):
             table = progress.of(CountKeys).table
             np.add.at(sizes, table.cells, table.counts)
-        cells = np.flatnonzero(wanted & (sizes > 0))
+        cells = np.flatnonzero(has_answer & (sizes > 0))
         spans = KeySpanList(cells, *self._limits(cells.size), sizes[cells])
         # The first pass counts, however few the values are, since their number is not yet known.
         most_collected = chain([-1], repeat(MAX_COUNTERS // self.cells))
@@ -94,10 +94,12 @@ class _Step:
         cells, lows, highs, sizes = self.spans
         steps = {}
         for cell in np.unique(cells).tolist():
-            own = slice(*cells.searchsorted([cell, cell + 1]))
-            ranges = KeyRanges(lows[own], highs[own], bits_for(lows[own].size, MAX_COUNTERS))
-            collects = sizes[own].sum() <= self.most_collected and ranges.shifts.any()
-            steps[cell] = _CellStep(own, ranges, bool(collects))
+            of_cell = slice(*cells.searchsorted([cell, cell + 1]))
+            ranges = KeyRanges(
+                lows[of_cell], highs[of_cell], bits_for(lows[of_cell].size, MAX_COUNTERS)
+            )
+            collects = sizes[of_cell].sum() <= self.most_collected and ranges.shifts.any()
+            steps[cell] = _CellStep(of_cell, ranges, bool(collects))
         return steps
 
     @property
@@ -111,18 +113,18 @@ class _Step:
             reducers += (CollectKeys(collected, self.spans.lows.dtype, sizes),)
         return reducers
 
-    def counted(self, found: Partial) -> Counted:
+    def counted(self, last_pass: Partial) -> Counted:
         spans, lows, highs, counts, least, greatest = map(
-            np.concatenate, zip(*self._each_cell(found))
+            np.concatenate, zip(*self._each_cell(last_pass))
         )
         lows, highs = np.maximum(lows, least[spans]), np.minimum(highs, greatest[spans])
         return Counted(spans, lows, highs, counts, (least, greatest))
 
-    def _each_cell(self, found: Partial) -> Iterator[tuple[HostArray, ...]]:
+    def _each_cell(self, last_pass: Partial) -> Iterator[tuple[HostArray, ...]]:
         """Yield the spans, bounds and counts of each cell's buckets, and the extremes of its spans."""
-        for cell, (own, ranges, collects) in self._by_cell.items():
+        for cell, (of_cell, ranges, collects) in self._by_cell.items():
             if collects:
-                _, keys, counts = found.of(CollectKeys).in_cell(cell)
+                _, keys, counts = last_pass.of(CollectKeys).in_cell(cell)
                 which = ranges.lows.searchsorted(keys, "right") - 1
                 firsts, stops = (
                     keys.searchsorted(ranges.lows),
@@ -130,12 +132,12 @@ class _Step:
                 )
                 if (firsts == stops).any():
                     raise data_changed()
-                yield own.start + which, keys, keys, counts, keys[firsts], keys[stops - 1]
+                yield of_cell.start + which, keys, keys, counts, keys[firsts], keys[stops - 1]
                 continue
-            table, least, greatest = found.of(CountKeys)
+            table, least, greatest = last_pass.of(CountKeys)
             _, numbers, counts = table.in_cell(cell)
             which = ranges.offsets.searchsorted(numbers, "right") - 1
-            spans = KeySpanList(*(array[own] for array in self.spans))
+            spans = KeySpanList(*(array[of_cell] for array in self.spans))
             bounds = bucket_bounds(spans, which, numbers - ranges.offsets[which], ranges.shifts)
             used = slice(ranges.lows.size)
-            yield own.start + which, *bounds, counts, least[cell, used], greatest[cell, used]
+            yield of_cell.start + which, *bounds, counts, least[cell, used], greatest[cell, used]

@@ -40,12 +40,14 @@ def _call_with_words(typing: Any, name: Any, words: Any, numbers: Any) -> Any:
     callee = types.Dispatcher(loop)
     signature = callee.get_call_type(typing, kinds, {})
 
-    def generate(context: Any, builder: Any, _: Any, given: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, llvm_arguments: Any) -> Any:
         places = count()
 
         def next_word(kind: Any) -> Any:
             place = context.get_constant(types.intp, next(places))
-            word = builder.gep(given[1], [builder.load(builder.gep(given[2], [place]))])
+            word = builder.gep(
+                llvm_arguments[1], [builder.load(builder.gep(llvm_arguments[2], [place]))]
+            )
             pointer = builder.bitcast(word, context.get_data_type(kind).as_pointer())
             return context.unpack_value(builder, kind, pointer)
 

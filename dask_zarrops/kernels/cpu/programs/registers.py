@@ -150,7 +150,9 @@ def _kind_of(value: Any) -> Any:
 
 def _call_ufunc(ufunc: Any, capsule: object, registers: Sequence[Register]) -> None:
     program = registers[0].program
-    strides = tuple(0 if own.is_constant else own.dtype.itemsize for own in registers)
+    strides = tuple(
+        0 if register.is_constant else register.dtype.itemsize for register in registers
+    )
     ufunc._get_strided_loop(capsule, fixed_strides=strides)
     loop = _UfuncLoop.from_address(_capsule_pointer(capsule, _UfuncLoop.NAME))
     if loop.needs_the_gil:
@@ -163,11 +165,13 @@ def _call_ufunc(ufunc: Any, capsule: object, registers: Sequence[Register]) -> N
 
 
 def _where(program: Program, condition: Any, *choices: Any) -> Register:
-    samples = (np.empty(0, own.dtype) if isinstance(own, Register) else own for own in choices)
+    samples = (
+        np.empty(0, value.dtype) if isinstance(value, Register) else value for value in choices
+    )
     out = Register.empty(program, np.result_type(*samples))
     registers = [Register.of(program, condition, np.dtype(bool))]
     registers += [Register.of(program, choice, out.dtype) for choice in choices]
-    program.call(loops.choose, *(own._flat(as_bits=True) for own in (*registers, out)))
+    program.call(loops.choose, *(register._flat(as_bits=True) for register in (*registers, out)))
     return out
 
 
