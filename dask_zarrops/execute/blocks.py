@@ -29,6 +29,7 @@ class ViewSlicer(ViewReader):
 
 
 def selected(view: ArrayView, index: tuple[slice | int, ...]) -> tuple[ArrayView, Region]:
+    """Return a view and a box of it that have the values of ``view[index]``."""
     entries = index_for(index, view.shape)
     spans = tuple(entry for entry in entries if isinstance(entry, range) and entry.step == 1)
     if len(spans) == len(entries):
@@ -44,7 +45,7 @@ def sliced_array(holder: object, name: str, chunks: Chunks, dtype: DType) -> Arr
 
 
 def view_array(view: ArrayView, chunks: Chunks | Shape, after: Delayed | None = None) -> Array:
-    """With ``after``, nothing is read until that has been computed."""
+    """Return a view as a dask array. With ``after``, nothing is read until that has been computed."""
     sizes = normalize_chunks(chunks, view.shape, dtype=view.dtype)
     name = f"zarr-read-{tokenize(view, sizes, after)}"
     array = sliced_array(ViewSlicer(view), name, sizes, view.dtype)
@@ -64,7 +65,7 @@ def _reader_after(view: ArrayView, _: object) -> ViewSlicer:
 
 
 def resident_array(array: Block, block_bytes: int, token: str | None = None) -> Array:
-    """Unlike ``da.from_array``, this neither copies nor hashes the data, which may be a memmap."""
+    """Return an array in memory as a dask array, without copying or hashing it: it may be a memmap."""
     block = grown((1,) * array.ndim, array.shape, array.dtype, block_bytes)
     chunks = normalize_chunks(block, array.shape, dtype=array.dtype)
     name = f"array-{token or uuid.uuid4().hex}"

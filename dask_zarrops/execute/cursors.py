@@ -6,7 +6,7 @@ from dask_zarrops.storage.grid import Region
 
 
 class Cursors:
-    """Hands them out while a task's reads are listed, which is in the order that they will be used."""
+    """The cursors of one task, handed out as its reads are listed, which is their order of use."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend

@@ -65,7 +65,9 @@ class Fetcher:
         self._streams: dict[str, _Stream] = {}
 
     def ask(self, array: StoredArray, selection: Selection, window: int, circle: object) -> Fetch:
-        """Selections that share chunks, as ``x[1:]`` and ``x[:-1]`` do, share a fetch.
+        """Return the fetch that will have a selection's values.
+
+        Selections that share chunks, as ``x[1:]`` and ``x[:-1]`` do, share a fetch.
 
         That is, if they are of one window and one circle.
         """
@@ -94,7 +96,7 @@ class Fetcher:
             stream.circles.clear()
 
     def finish(self) -> None:
-        """A stream checks its array's metadata after its last block."""
+        """Run each stream to its end, where it checks its array's metadata."""
         for stream in self._streams.values():
             next(stream.blocks, None)
 

@@ -68,7 +68,7 @@ class LayerBuilder:
         return TaskRef(key)
 
     def end_layer(self, name: str, after: set[str]) -> str:
-        """Each layer lists all the earlier ones, since its tasks may use any of them."""
+        """Make a layer of the tasks so far. It depends on all earlier ones, since it may use any."""
         earlier = {other for other in self.layers if self.token in other}
         self.layers[name], self.tasks = MaterializedLayer(self.tasks), {}
         self.dependencies[name] = after | earlier

@@ -79,7 +79,7 @@ def joined(
 
 
 def _in_chunks(positions: Positions, length: int, most: int) -> list[tuple[Positions, Positions]]:
-    """Positions in neighbouring chunks are read together, up to ``most`` chunks."""
+    """Cut positions into runs of up to ``most`` neighbouring chunks, each with its places."""
     around = hull(positions)
     first, last = around[0] // length, around[-1] // length
     has_gaps = isinstance(positions, Picks) or abs(positions.step) > length

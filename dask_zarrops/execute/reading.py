@@ -176,7 +176,7 @@ class _Pull:
         return partial(joined, grid.shape_of(box), view.dtype, parts)
 
     def input(self, operand: Input, name: str) -> _Later:
-        """The name is the same for each window's part of the input."""
+        """Ask for an input's values. The name is the same for each window's part of the input."""
         pull = (
             replace(self, _lane=(*self._lane, name)) if isinstance(operand.source, Node) else self
         )

@@ -37,7 +37,7 @@ class BlockSlicer:
     """In bytes. Of a sparse selection that is far more than the size of its own elements."""
 
     def __getitem__(self, index: tuple[Any, ...]) -> Block:
-        """Dask folds later indexing into a block's own, so that may have integers and a list."""
+        """Return a block. Dask folds later indexing into the index, so it may have integers and a list."""
         axis = next((a for a, entry in enumerate(index) if np.ndim(entry)), None)
         if axis is not None:
             indices = np.asarray(index[axis], np.intp)
@@ -65,7 +65,10 @@ class BlockSlicer:
 def _read_in_pieces(
     view: ArrayView, box: Region, reader: Reader, element_bytes: float
 ) -> HostArray:
-    """From a remote store, each thread takes one large piece, to keep many requests in flight."""
+    """Return a box of a view, which several threads read if it is large.
+
+    From a remote store, each thread takes one large piece, to keep many requests in flight.
+    """
     size = int(prod(shape_of(box)) * element_bytes)
     if size < 2 * PIECE_BYTES or view.carries:
         return reader.read(view, box)
@@ -88,7 +91,7 @@ def _read_in_pieces(
 def _pieces_of(
     view: ArrayView, segment: Segment, box: Region, element_bytes: float
 ) -> Iterator[Region]:
-    """Boxes of whole chunks, counted from the corner of this one."""
+    """Cut a box into pieces of whole chunks, counted from its corner."""
     shape, inside = shape_of(box), relative(box, segment.box)
     reads = reads_for(operand.indexed(inside) for operand in segment.inputs)
     if not reads:
@@ -111,6 +114,7 @@ def _pieces_of(
 
 
 def _of_its_own(block: HostArray, order: Any) -> HostArray:
+    """Return a block as a writable array that owns its memory, copied only if need be."""
     owner = block.base
     if type(owner) is np.ndarray and owner.__array_interface__ == block.__array_interface__:
         block = owner

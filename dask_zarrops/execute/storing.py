@@ -25,7 +25,10 @@ from dask_zarrops.storage.metadata.nodes import array_over
 
 @dataclass(frozen=True, eq=False)
 class OpenTarget:
-    """Boxes are counted in the dask array. Tasks that run together must not share an object."""
+    """An open Zarr array that a dask array is stored in.
+
+    Boxes are counted in the dask array. Tasks that run together must not share an object.
+    """
 
     array: zarr.Array[Any]
     index: tuple[range | int, ...]
@@ -100,7 +103,7 @@ class OpenTarget:
             writer.write(region, values.reshape(grid.shape_of(region)))
 
     def _write_as_stock(self, box: Region, span: Region, block: Any) -> None:
-        """Dask skips a block of nothing, and zarr broadcasts one of another shape."""
+        """Write a block that is not as declared: Dask skips an empty one, and zarr broadcasts others."""
         if block is None or block.size == 0:
             return
         if box != span:

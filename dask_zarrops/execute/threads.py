@@ -20,7 +20,7 @@ _NAME = "zarrops-piece"
 
 @contextmanager
 def threads_for(work_bytes: int) -> Iterator[Callable[..., Iterator[Any]]]:
-    """Something to use as ``map``. These threads start no more of their own."""
+    """Give a ``map`` that uses threads if there is enough work. Those start no more of their own."""
     count = min(THREADS, work_bytes // PIECE_BYTES)
     if count < 2 or current_thread().name.startswith(_NAME):
         yield map

@@ -34,7 +34,7 @@ class Backend(Enum):
 
     @property
     def host_kernels(self) -> "Kernels":
-        """Those for NumPy blocks of up to 64 bits."""
+        """The kernels for NumPy blocks of up to 64 bits."""
         return _cpu() if self.is_compiled else _generic()
 
     def settle(self) -> None:

@@ -44,7 +44,7 @@ class Targets(NamedTuple):
 
     @classmethod
     def one(cls, cell: int, cells: int) -> "Targets":
-        """For a batch of shape (1, n)."""
+        """Return a single cell as the target of a batch of shape (1, n)."""
         return cls((cells, 1), (cell, 0), (1, 1))
 
     @property
@@ -229,7 +229,7 @@ class Batch:
 
 
 class Moments(NamedTuple):
-    """For each cell, in float64."""
+    """The weight, mean and spread of each cell's values, in float64."""
 
     weights: HostArray
     means: HostArray
@@ -254,7 +254,7 @@ class Moments(NamedTuple):
 
 
 class Outlines(NamedTuple):
-    """For each cell. The last three have a column for each of a batch's last axes."""
+    """The area and extent of each cell. The last three have a column for each of a batch's last axes."""
 
     areas: HostArray
     sums: HostArray

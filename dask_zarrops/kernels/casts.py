@@ -65,7 +65,7 @@ def as_declared(block: Any, dtype: DType) -> Block:
 
 
 def same_bits(one: HostArray, other: HostArray) -> bool:
-    """For arrays of one shape and dtype."""
+    """Whether two arrays of one shape and dtype have the same bits."""
     if one.dtype.names:  # Padding between fields is not data.
         return all(same_bits(one[name], other[name]) for name in one.dtype.names)
     if one.dtype.kind in "OT":

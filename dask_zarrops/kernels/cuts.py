@@ -27,7 +27,7 @@ class Cuts:
     edges' dtype."""
 
     def slots_of(self, values: HostArray) -> HostArray:
-        """The reference that the kernels must match."""
+        """Return each value's slot. This is the reference that the kernels must match."""
         return np.where(values == values, self.values.searchsorted(values, "right"), 0)
 
     @cached_property

@@ -110,7 +110,7 @@ def _field_is_fill(field: HostArray, fill: HostArray) -> bool:
 
 
 def _values_equal(slab: HostArray, fill: HostArray) -> bool:
-    """For dtypes whose bytes are pointers, or hold padding as long doubles do."""
+    """Compare with the fill by value, for dtypes whose bytes are pointers or hold padding."""
     if slab.dtype.kind == "O":
         expected = fill[0]
         return all(type(v) is type(expected) and repr(v) == repr(expected) for v in slab.flat)

@@ -60,5 +60,5 @@ def _as_for(like: Block, block: Block) -> Block:
 
 
 def _plain_mask(mask: Any) -> Block:
-    """NumPy indexes by a masked array's data, whatever is masked."""
+    """Return a mask as a plain array, since NumPy indexes by a masked array's data."""
     return mask if on_device(mask) else np.asarray(mask)

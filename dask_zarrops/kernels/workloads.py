@@ -53,7 +53,7 @@ class Workload:
 
     @property
     def best_backend(self) -> Backend:
-        """The one that it gets once the kernels are loaded. A small job never needs them."""
+        """The job's back end once the kernels are loaded. A small job never needs them."""
         return Backend.GENERIC if self.size_bytes < self.min_compile_bytes else Backend.COMPILED
 
     def choose_backend(self, task_bytes: float = 0, identity: object = None) -> Backend:

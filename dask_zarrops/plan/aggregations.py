@@ -41,7 +41,7 @@ class Terms(Generic[Term]):
         return iter((*self.columns, *optional, *self.selection))
 
     def mapped(self, change: Callable[[Term], Other]) -> "Terms[Other]":
-        """In the order of iteration."""
+        """Return the terms with each one changed, in the order of iteration."""
         columns = tuple(map(change, self.columns))
         optional = self.weights, self.where, self.by
         weights, where, by = (None if term is None else change(term) for term in optional)
@@ -94,7 +94,7 @@ class Aggregation:
 
     @cached_property
     def codes_along(self) -> CodesAlong | None:
-        """If the plan holds the groups' codes, and they vary along only one axis."""
+        """The groups' codes and their axis, if the plan holds them and they vary along only one."""
         by = self.terms.by
         labels = by.segments[0].expression if by and len(by.segments) == 1 else None
         if not isinstance(labels, Input) or not isinstance(labels.source, Codes):
@@ -115,7 +115,7 @@ class Aggregation:
 
     @cached_property
     def all_inputs(self) -> list[Input]:
-        """With those of its nodes, at any depth."""
+        """Its inputs and those of its nodes, at any depth."""
         return inputs_of(operand for view in self.terms for operand in view.all_inputs)
 
     def as_stored(self) -> "Aggregation":
@@ -163,7 +163,7 @@ class Aggregation:
 
 
 def _carried_length(operand: Input) -> int:
-    """Return how far it goes along the axes that carry a state, which must be read forwards."""
+    """Return how far an input goes along the axes that carry a state, which must be read forwards."""
     axes = (axis for axis, lead in zip(operand.axes, operand.leads) if lead and axis is not None)
     return sum(len(operand.positions[axis]) for axis in axes)
 
@@ -209,7 +209,7 @@ class Plan:
 
     @cached_property
     def blocks(self) -> list[DaskBlocks]:
-        """If there are any, there are no other inputs."""
+        """The inputs that are Dask's blocks. If there are any, there are no other inputs."""
         return [
             operand.source for operand in self._inputs if isinstance(operand.source, DaskBlocks)
         ]

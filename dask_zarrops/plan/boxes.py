@@ -52,7 +52,7 @@ def intersection(one: Region, other: Region) -> Region:
 
 
 def relative(box: Region, outer: Region) -> Region:
-    """Counted from the outer box's corner."""
+    """Return a box counted from the outer box's corner."""
     return tuple([range(a.start - b.start, a.stop - b.start) for a, b in zip(box, outer)])
 
 

@@ -87,7 +87,7 @@ class Input:
         return Input(self.source, tuple(positions), tuple(axes))
 
     def with_axes(self, order: Iterable[int | None]) -> "Input":
-        """Each new axis is one of the old, or None to broadcast."""
+        """Return the input with these of its axes, and a broadcast one for each None."""
         axes = tuple(None if axis is None else self.axes[axis] for axis in order)
         return Input(self.source, self.positions, axes)
 
@@ -211,7 +211,7 @@ class Evaluator:
         self._known: dict[str, Block] = {}
 
     def array(self, expression: Expr) -> Block:
-        """Of length 1 along the axes where nothing varies."""
+        """Return an expression's values, with length 1 along the axes where nothing varies."""
         value = self._value(expression)
         return (
             value if getattr(value, "ndim", 0) == self._ndim > 0 else _with_ndim(value, self._ndim)
@@ -246,7 +246,7 @@ def _power(base: Block, exponent: Block) -> Block:
 
 
 def _where(condition: Block, chosen: Block, other: Block) -> Block:
-    """Most strips have nothing to mask, and to see that takes a twentieth as long as ``np.where``."""
+    """Do ``np.where``, unless there is nothing to mask, which takes a twentieth as long to see."""
     is_like_result = (
         type(condition) is type(chosen) is np.ndarray
         and np.result_type(chosen, other) == chosen.dtype

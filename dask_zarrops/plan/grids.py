@@ -28,7 +28,7 @@ class Partition:
 
     @classmethod
     def of_blocks(cls, chunks: Sequence[Sequence[float]]) -> "Partition":
-        """A block of unknown length counts as 1."""
+        """Return the boxes of Dask's blocks. A block of unknown length counts as 1."""
         sizes = ([1 if isnan(n) else int(n) for n in along] for along in chunks)
         return cls(tuple((0, *accumulate(along)) for along in sizes))
 
@@ -122,7 +122,7 @@ class RegularGrid(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ListedGrid:
-    """The same for cuts that follow no rule, as those of picked positions or of Dask's blocks."""
+    """An axis with cuts that follow no rule, as those of picked positions or of Dask's blocks."""
 
     edges: HostArray
     """From 0 to the number of positions."""

@@ -62,7 +62,7 @@ def indices_of(positions: Positions) -> HostArray:
 
 
 def chosen(positions: Positions, places: Positions) -> Positions:
-    """Return ``positions[wanted]``. At least one position is wanted."""
+    """Return ``positions[places]``, for at least one place."""
     if isinstance(positions, Picks):
         index = places.indices if isinstance(places, Picks) else as_slice(places)
         return positions_of(positions.indices[index])

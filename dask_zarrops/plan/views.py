@@ -187,7 +187,7 @@ class ArrayView:
         return self.spread(order, tuple(self.shape[axis] for axis in order))
 
     def spread(self, order: Sequence[int | None], shape: Shape) -> "ArrayView":
-        """With these of its axes, or None for a new one; broadcast where they have length 1."""
+        """Return the view with these of its axes, or None for a new one, broadcast to a shape."""
         if shape == self.shape and list(order) == list(range(len(shape))):
             return self
         old_axes = [None if a is None or self.shape[a] != n else a for a, n in zip(order, shape)]
@@ -206,7 +206,7 @@ class ArrayView:
 
 
 def applied(operation: Operation, *arguments: ArrayView | Constant) -> ArrayView:
-    """An elementwise operation on constants and on views of one shape."""
+    """Return the result of an elementwise operation on constants and on views of one shape."""
     samples = (a.value if isinstance(a, Constant) else np.empty(0, a.dtype) for a in arguments)
     dtype = operation.function(*samples, **operation.keywords).dtype
     views = [argument for argument in arguments if isinstance(argument, ArrayView)]
@@ -322,7 +322,7 @@ def _runs_within(entry: Positions | int, span: range) -> list[_Run]:
 
 
 def _overlap(positions: range, low: int, high: int) -> tuple[int, range]:
-    """The wanted positions from ``low`` up to ``high``, and how many come before them."""
+    """Return how many positions come before those from ``low`` up to ``high``, and then those."""
     near, far = (low, high) if positions.step > 0 else (high - 1, low - 1)
     first, stop = (max(0, -((positions.start - end) // positions.step)) for end in (near, far))
     return first, positions[first:stop]

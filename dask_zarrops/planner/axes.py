@@ -67,7 +67,10 @@ class AxisCuts:
 
 
 class GroupAxis(AxisCuts):
-    """Groups can be cut apart as far as their members lie in different chunks, as months do."""
+    """Where numbered groups are cut between tasks.
+
+    That costs nothing as far as their members lie in different chunks, as months do.
+    """
 
     def __init__(self, groups: int, along: CodesAlong | None, chunk_length: int, lead: int) -> None:
         super().__init__([(0, RegularGrid(range(groups), 1))], groups)

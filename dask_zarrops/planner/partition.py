@@ -37,15 +37,18 @@ StateBytes: TypeAlias = Callable[[Shape], int]
 
 
 def batch_count(total_bytes: int, units: int, batch_bytes: int) -> int:
-    """Batches of ``batch_bytes``: down to an eighth of that to give a small array 16, and up to four
-    times that once there are 64, since a cluster takes some milliseconds over each task."""
+    """Return how many batches of about ``batch_bytes`` some work is cut into.
+
+    They shrink to an eighth of that to give a small array 16, and grow to four times that once
+    there are 64, since a cluster takes some milliseconds over each task.
+    """
     small = min(16, -(-8 * total_bytes // batch_bytes))
     plain = -(-total_bytes // batch_bytes)
     return max(1, min(units, MAX_BATCHES, max(small, min(plain, 64), plain // 4)))
 
 
 def task_count(total_bytes: int, units: int, is_remote: bool, settings: Settings) -> int:
-    """On one machine the threads are known, and each task costs them time, so there are fewer.
+    """Return how many tasks to use: fewer on one machine, where each costs the known threads time.
 
     Each thread gets the same number. A task that reads a remote store waits a round trip before it has
     anything to decode, so it gets a few seconds' work.
@@ -71,8 +74,10 @@ def partitioned(
     settings: Settings,
     cuts_groups: bool = False,
 ) -> Partition:
-    """The boxes of a plan's tasks. A state that ``holds_values`` is cut only along the kept axes,
-    and with ``cuts_groups`` between groups.
+    """Return the boxes of a plan's tasks.
+
+    A state that ``holds_values`` is cut only along the kept axes, and with ``cuts_groups`` between
+    groups.
 
     A state has at most ``max_bytes``, unless that would mean cutting through chunks for a single result.
     """
@@ -163,7 +168,7 @@ class _Cutter:
 def halved_until(
     partition: Partition, kept: Sequence[int], state_bytes: StateBytes, max_bytes: int
 ) -> Partition:
-    """Tiles within a grid of blocks, which are whole along the other axes."""
+    """Return tiles that halve blocks along the kept axes until a state fits, and span the others."""
     cuts = [along if a in kept else (0, along[-1]) for a, along in enumerate(partition.cuts)]
     for axis in sorted(kept):
         while (shape := Partition(tuple(cuts)).largest)[axis] > 1:

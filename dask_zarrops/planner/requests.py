@@ -119,7 +119,7 @@ class Output:
 
 @dataclass(frozen=True)
 class Field:
-    """The usual finish: one of a result's fields."""
+    """Makes a block from one of a result's fields, as most outputs do."""
 
     name: str = VALUES
     leading: int = 0
@@ -290,7 +290,7 @@ def _widest_bytes(view: ArrayView) -> int:
 
 
 def _weight_of(request: Request) -> int:
-    """Stock is quick at extremes, and at all that adds up floats, which is what depends on order."""
+    """Return a request's ``Workload.weight``. Stock is quick at extremes and at adding up floats."""
     terms = request.aggregation.terms
     is_arithmetic = all(r.is_vectorised or r.depends_on_order for r in request.statistic.first())
     is_light = is_arithmetic and not terms.by and not any(view.carries for view in terms)

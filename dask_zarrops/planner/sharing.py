@@ -101,7 +101,7 @@ def _within_memory(outputs: list[Output]) -> Iterator[SharedScan]:
 
 
 def _numbering(request: Request) -> object:
-    """Requests share a scan only if this is equal, since numbered groups decide what a task reads."""
+    """Return what requests must agree in to share a scan, since numbered groups decide what it reads."""
     by, groups = request.aggregation.terms.by, request.aggregation.groups
     return (
         None

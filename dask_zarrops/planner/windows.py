@@ -250,7 +250,11 @@ class Windows:
         return grids
 
     def _source_grids(self, axis: int) -> list[AxisGrid]:
-        """A node that is broadcast, as in ``x - x.mean(axis)``, would be computed again after a cut."""
+        """Return each source's grid along an axis.
+
+        A node that is broadcast, as in ``x - x.mean(axis)``, is left whole, since it would be
+        computed again after a cut.
+        """
         whole = RegularGrid.whole(self.shape[axis])
         grids = []
         for read, tile in zip(self.reads, self.tile_shapes):

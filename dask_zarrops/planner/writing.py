@@ -117,7 +117,7 @@ def slabs_of_blocks(sink: ZarrSink, blocks: Blocks, settings: Settings) -> Parti
 
 
 def _has_text(sink: ZarrSink) -> bool:
-    """Values of no fixed size can be neither weighed nor spilled."""
+    """Whether a sink's values have no fixed size, so that they can be neither weighed nor spilled."""
     return sink.layout.dtype.kind in "OT"
 
 

@@ -59,7 +59,7 @@ class Reducer(ABC, Generic[State, Compact]):
 
 
 class DenseReducer(Reducer[State, State]):
-    """One whose state is compact already."""
+    """A reducer whose state is compact already."""
 
     def compact(self, state: State) -> State:
         return state
@@ -115,7 +115,7 @@ class Progress:
             raise data_changed()
 
     def of(self, kind: type[Reducer[Any, Compact]]) -> Compact:
-        """From the first pass that had such a reducer."""
+        """Return a reducer's state from the first pass that had one of its kind."""
         return next(partial.of(kind) for partial in self.passes if partial.has(kind))
 
     def has(self, kind: type[AnyReducer]) -> bool:

@@ -131,13 +131,13 @@ class Binning(Statistic):
 
     @property
     def _sum_dtype(self) -> DType:
-        """Weights are added in 64 bits, so that narrow ones neither wrap nor lose precision."""
+        """The 64-bit dtype that weights are added in, so that they neither wrap nor lose precision."""
         dtype = accumulator_for(np.dtype(int) if self.weights is None else self.weights)
         return np.dtype({"f": np.float64, "c": np.complex128}.get(dtype.kind, dtype.type))
 
     @cached_property
     def _common_dtype(self) -> DType:
-        """Promoted in turn, as NumPy does when it stacks the columns."""
+        """The dimensions' dtypes promoted in turn, as NumPy does when it stacks the columns."""
         return countable(reduce(np.promote_types, (d.dtype for d in self.dimensions)))
 
     @property

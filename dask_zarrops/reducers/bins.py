@@ -41,7 +41,7 @@ class Bins:
 
 
 def countable(dtype: DType) -> DType:
-    """NumPy counts booleans as uint8."""
+    """Return the dtype that NumPy counts such values as: uint8 for booleans."""
     return np.dtype(np.uint8) if dtype.kind == "b" else dtype
 
 

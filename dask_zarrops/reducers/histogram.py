@@ -15,7 +15,7 @@ from dask_zarrops.reducers.bins import Bins
 
 @dataclass(frozen=True, eq=False)
 class Histogram(DenseReducer[HostArray]):
-    """Each cell has a slot at both ends for what falls outside. NaN is in the first.
+    """Counts each cell's values in bins, with a slot at both ends for the rest. NaN is in the first.
 
     With several columns the bins are in C order, and all that is outside is in the first slot.
     """

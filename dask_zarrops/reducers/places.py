@@ -26,7 +26,10 @@ class Leaders(NamedTuple):
 
 @dataclass(frozen=True)
 class Locator(DenseReducer[Leaders]):
-    """As in NumPy, a NaN beats any number; or with ``skipna`` it stands for the worst one."""
+    """Finds the first place of each cell's extreme.
+
+    As in NumPy, a NaN beats any number; or with ``skipna`` it stands for the worst one.
+    """
 
     dtype: DType
     is_greatest: bool
@@ -67,7 +70,7 @@ class Locator(DenseReducer[Leaders]):
         return (self.dtype.itemsize + 9) * cells
 
     def _first_in(self, batch: Batch, values: Block) -> tuple[HostArray, HostArray]:
-        """Along an axis where the values are broadcast, the first place is the only one looked at."""
+        """Return each cell's extreme in a batch, and its first place. Broadcast repeats are not looked at."""
         assert batch.place is not None
         corner, find = batch.place.corner, batch.kernels.first_extremes
         if len(self.axes) == 1:

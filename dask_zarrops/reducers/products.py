@@ -14,7 +14,7 @@ from dask_zarrops.reducers.base import VALUES, DenseReducer, Progress, Reducers,
 
 @dataclass(frozen=True)
 class Multiplier(DenseReducer[HostArray]):
-    """Integers wrap round, as NumPy's do."""
+    """Multiplies each cell's values. Integers wrap round, as NumPy's do."""
 
     dtype: DType
     skipna: bool

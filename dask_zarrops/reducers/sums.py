@@ -52,7 +52,7 @@ class Sums(NamedTuple):
 
 @dataclass(frozen=True)
 class Adder(DenseReducer[Sums]):
-    """Integers wrap round, as NumPy's do."""
+    """Adds up each cell's values. Integers wrap round, as NumPy's do."""
 
     dtype: DType
     skipna: bool
@@ -84,7 +84,7 @@ class Adder(DenseReducer[Sums]):
 
 @dataclass(frozen=True)
 class Count(Statistic):
-    """Of the values that are not NaN, or the sum of their weights."""
+    """The number of values that are not NaN, or the sum of their weights."""
 
     dtype: DType = np.dtype(np.int64)  # noqa: RUF009
 

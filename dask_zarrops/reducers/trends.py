@@ -38,7 +38,7 @@ class Triangles(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Factoriser(DenseReducer[Triangles]):
-    """It takes more rows by factorising them together with the R so far.
+    """Keeps each cell's QR factorisation, and factorises more rows together with the R so far.
 
     Sums of products would square the condition number, which is large for a series that is mostly missing.
     """

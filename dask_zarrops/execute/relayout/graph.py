@@ -36,7 +36,7 @@ def spilled(
 def shuffled(
     built: LayerBuilder, relayouts: list[Relayout], slabs: Slabs, after: set[str]
 ) -> tuple[TaskRef, Tiles, set[str]]:
-    """Do the same by Dask's P2P rechunk, for workers that may share no disk. Also return its layers."""
+    """Do as ``spilled`` by Dask's P2P rechunk, for workers that share no disk. Also return its layers."""
     read = {
         index: built.add_reader((built.name("slab"), *index), *call)
         for index, call in slabs.items()

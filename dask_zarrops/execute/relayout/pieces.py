@@ -23,6 +23,8 @@ Constants: TypeAlias = dict[Shape, HostArray]
 
 @dataclass(frozen=True, eq=False)
 class Relayout:
+    """The move of one array from slabs to tiles."""
+
     slabs: Partition
     tiles: Partition
     dtype: DType
@@ -33,7 +35,7 @@ class Relayout:
         return prod(cuts[-1] for cuts in self.slabs.cuts) * self.dtype.itemsize
 
     def save(self, folder: Location, index: Shape, values: HostArray, meter: Meter) -> Constants:
-        """Safe to run again."""
+        """Save a slab, or return its value if it has only one. It is safe to run again."""
         if (one := unrepeated(values)).size <= 1:
             return {index: one.copy()}
         started, slab = perf_counter(), self.slabs.box(index)
@@ -82,7 +84,7 @@ def together(constants: Sequence[Constants]) -> Constants:
 
 
 def _offset(piece: Region, slab: Region) -> int:
-    """The elements in the pieces that come before this one in C order."""
+    """Return the number of elements in the pieces that come before this one in C order."""
     lengths, whole = grid.shape_of(piece), grid.shape_of(slab)
     return sum(
         span.start * prod(lengths[:a]) * prod(whole[a + 1 :]) for a, span in enumerate(piece)

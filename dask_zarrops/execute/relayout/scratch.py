@@ -36,7 +36,7 @@ class Scratch:
 
     @classmethod
     def under(cls, path: str | None) -> "Scratch":
-        """A new name, in Dask's temporary directory unless a path is given."""
+        """Choose a new folder, in Dask's temporary directory unless a path is given."""
         path = path or dask.config.get("temporary-directory", None) or tempfile.gettempdir()
         return cls(LocalBackend(os.fspath(path)), f"zarrops-{uuid.uuid4().hex}")
 
@@ -57,7 +57,7 @@ class Scratch:
             )
 
     def made(self) -> "Scratch":
-        """As a task's result, it is removed when a local scheduler's computation ends."""
+        """Make the folder. As a task's result, it is removed when a local scheduler's computation ends."""
         if isinstance(folder := self.folder, LocalBackend):
             try:
                 os.makedirs(folder.path, 0o700, exist_ok=True)
@@ -66,7 +66,7 @@ class Scratch:
         return self
 
     def removed_when_dropped(self, key: str) -> "Scratch":
-        """As the result of the task with this key, which Dask drops once its dependents have run.
+        """Have the folder removed when Dask drops the result of the task with this key.
 
         A worker may copy or spill the result, so there it is the key that is watched. Elsewhere it
         is the object, since Dask forgets its callbacks in nested and overlapping computations.
@@ -77,7 +77,7 @@ class Scratch:
         return self
 
     def in_use(self) -> "Scratch":
-        """Every worker that uses it watches its key, since any of them may be the last."""
+        """Have this worker watch the folder's key, since any that uses it may be the last."""
         if self.key and (worker := this_worker()):
             from dask_zarrops.execute.relayout.workers import when_released
 
@@ -90,12 +90,12 @@ class Scratch:
 
 
 def watch_for_scratch() -> None:
-    """A lazy result has no code of ours around its ``compute``, but local schedulers have callbacks."""
+    """Have local schedulers remove scratch folders, since no code of ours runs around ``compute``."""
     Callback.active.add(_CALLBACK)
 
 
 def stop_watching_for_scratch() -> None:
-    """Results that are still to be computed then lose their scratch when Dask drops it."""
+    """Remove that callback. Results computed later lose their scratch when Dask drops it."""
     Callback.active.discard(_CALLBACK)
 
 

@@ -119,7 +119,7 @@ class Accumulator:
         unmasked: Block | None = None,
         host_labels: HostArray | None = None,
     ) -> None:
-        """The caller may overwrite blocks on the host afterwards.
+        """Reduce the values in a box. The caller may overwrite blocks on the host afterwards.
 
         ``host_labels`` stand in for the labels among the values. They may be masked, or strings,
         so they stay on the host.
@@ -267,7 +267,7 @@ def _calls_in(everything: Sequence[Cells]) -> int:
 
 
 def _is_worth_a_table(sharing: Sequence[Cells]) -> bool:
-    """Counting takes about as long as three cheap operations on narrow values."""
+    """Whether to count the only input's values first, which costs about three cheap operations."""
     is_costly = any(cells.prefers_tables or cells.is_wide for cells in sharing)
     operations = _calls_in(sharing) + sum(not cells.is_vectorised for cells in sharing)
     operations += sum(cells.is_vectorised for cells in sharing) // _VECTORISED_PER_OPERATION
@@ -289,7 +289,7 @@ def _class_ends(everything: Sequence[Cells]) -> HostArray | None:
 
 
 def _collapsed(batch: Batch) -> Batch:
-    """Along a reduced axis where nothing varies, one value with a count stands for all."""
+    """Return a batch with one value and a count along each reduced axis where nothing varies."""
     shapes = zip(batch.targets.shape, *(array.shape for array in batch.arrays))
     shape = tuple(map(max, shapes))
     if shape == batch.shape:
@@ -299,6 +299,7 @@ def _collapsed(batch: Batch) -> Batch:
 
 
 def _weighed(batch: Batch, repeats: HostArray) -> Batch:
+    """Return a batch in which each value counts ``repeats`` times as much."""
     if batch.weights is not None:
         dtype = accumulator_for(batch.weights.dtype)
         counts = repeats.astype(dtype)

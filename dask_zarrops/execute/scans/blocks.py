@@ -18,7 +18,7 @@ def add_blocks(
     accumulator: Accumulator,
     meter: Meter,
 ) -> None:
-    """For each box, ``handed`` has a block of each of the plan's dask arrays."""
+    """Reduce Dask's blocks. For each box, ``handed`` has one of each of the plan's dask arrays."""
     plan, by = scan.plan, scan.plan.aggregations[0].terms.by
     names = [source.token for source in plan.blocks]
     dtypes = [native(source.dtype) for source in plan.blocks]
@@ -36,7 +36,7 @@ def add_blocks(
 
 
 def _box_filled_by(blocks: list[Block], box: Region, plan: Plan, needs_places: bool) -> Region:
-    """Along an axis that is only reduced, blocks may have any length that they all share."""
+    """Return the box that blocks really fill. Along a reduced axis they may share any length."""
     spans = list(box)
     for axis, span in enumerate(box):
         pairs = zip(blocks, plan.blocks)

@@ -63,6 +63,7 @@ class Cells:
         self._tables = ValueTables(prod(self.tile), backend)
 
     def targets(self, box: Region) -> Targets:
+        """Return the cells that a part of the task's box is reduced into."""
         if not self.kept:
             ones = (1,) * len(box)
             return Targets(ones, (0,) * len(box), ones)

@@ -39,7 +39,7 @@ class Elements:
         return prod(self.shape) if self.repeats is None else int(self.repeats.sum())
 
     def selected(self, condition: Expr) -> "Elements":
-        """Those that pass, as one row."""
+        """Return the elements that pass a condition, as one row."""
         if condition.token not in self._selected:
             keep = self.array(condition)
             if keep.size == 1:

@@ -74,7 +74,7 @@ def can_be_packed(box: Region, inputs: Sequence[Input]) -> bool:
 
 
 def is_small_operand(operand: Input) -> bool:
-    """Whether it is in memory, and is best put together once for all of a task's windows."""
+    """Whether an input is in memory, and best put together once for all of a task's windows."""
     size = prod(map(len, operand.positions)) * operand.dtype.itemsize
     return not isinstance(operand.source, StoredArray | Node) and size <= WINDOW_BYTES
 
@@ -82,7 +82,7 @@ def is_small_operand(operand: Input) -> bool:
 def _as_they_come(
     inputs: dict[str, Input], windows: Windows, reader: Reader
 ) -> Iterator[tuple[Region, Values]]:
-    """A lone array needs no order, so the chunks below a missing folder can come as one window."""
+    """Yield a lone array's chunks in any order, with those below a missing folder as one window."""
     ((token, operand),), (read,) = inputs.items(), windows.reads
     assert isinstance(operand.source, StoredArray)
     flipped = tuple(a for a, span in enumerate(operand.region) if span != operand.positions[a])
@@ -102,7 +102,7 @@ def _as_they_come(
 def _in_step(
     inputs: dict[str, Input], windows: Iterable[Region], reader: Reader
 ) -> Iterator[tuple[Region, Values]]:
-    """An input that is broadcast stays in hand for as long as the windows need the same values."""
+    """Yield each window with every input's values. Those that stay the same are not read again."""
     changes, listed = tee(_changes(inputs, windows))
     sources = [operand.source.token for outer in inputs.values() for operand in _behind(outer)]
     values: Values = {}
@@ -135,5 +135,6 @@ def _changes(
 
 
 def _behind(operand: Input) -> list[Input]:
+    """Return an input, and all the inputs that its node is made from."""
     views = operand.source.inputs if isinstance(operand.source, Node) else ()
     return [operand, *(inner for view in views for inner in view.all_inputs)]

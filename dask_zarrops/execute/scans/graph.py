@@ -41,7 +41,7 @@ class OutputLayer(MaterializedLayer):
 
 class Replay(Protocol):
     def __call__(self, condition: str) -> tuple[HighLevelGraph, dict[str, str]]:
-        """A copy of the plan's dask arrays that waits for this key, and their names in it."""
+        """Return a copy of the plan's dask arrays that waits for this key, and their names in it."""
 
 
 class ScanGraph(LayerBuilder):
@@ -201,7 +201,7 @@ class ScanGraph(LayerBuilder):
         return TaskRef(self.name("plan")), index, List(*reducers), List(*blocks, *operands)
 
     def _add_relayout(self, reducers: TaskRef, names: dict[str, str], after: set[str]) -> str:
-        """In place of a pass: the one request's samples are read in slabs, and moved to their tiles."""
+        """Add, in place of a pass, tasks that read the request's samples in slabs and move them to tiles."""
         (request,), scan = self.requests, self.scan
         (samples,), ndim = request.statistic.first(), len(scan.plan.shape)
         assert isinstance(samples, Samples)
@@ -269,7 +269,7 @@ class ScanGraph(LayerBuilder):
     def _add_step(
         self, name: str, function: Callable[..., object], number: int, tile: TileKey
     ) -> TaskRef:
-        """A task that takes all that is known of one request's cells in a tile."""
+        """Add a task that takes all that is known of one request's cells in a tile."""
         request, (rising, index) = self.requests[number], tile
         shape = grid.shape_of(self.scan.partition.along(rising).box(index))
         order = tuple(map(rising.index, request.aggregation.result_axes))

@@ -87,11 +87,12 @@ class _Stretch:
         self._streamed: list[Input] = []
 
     def streamed(self, operand: Input) -> Register:
+        """Return a register for an input that is read a window at a time."""
         self._streamed.append(operand)
         return Register.of_windows(self.program, operand.dtype)
 
     def add_reducers(self, known: dict[str, Register]) -> None:
-        """``known`` has the inputs that the program computes already."""
+        """Add every aggregation's steps and reducers. ``known`` has the inputs that are computed already."""
         if not all(self._reduced):
             return
 
@@ -169,7 +170,7 @@ class _Stretch:
         return True
 
     def _input(self, operand: Input) -> Register:
-        """Hold an operand whole if it can be, with each picked position only once."""
+        """Return an input's register. It is held whole if it can be, with each picked position once."""
         if not _can_be_held(self._job, operand):
             return self.streamed(operand)
         # Before the job's box the values do not count, so its first ones stand in.
@@ -253,7 +254,10 @@ def _carrying(job: Job, operand: Input) -> list[_Stretch]:
 
 
 def _lines_of(values: Register, part: Region, whole: Region, axis: int) -> Lines:
-    """For a part of the box whose lines a state has. The part is counted from that box's corner."""
+    """Return a register with each row's place in a state that has the lines of the ``whole`` box.
+
+    The register goes through a ``part`` of that box, counted from its corner.
+    """
     across = tuple(1 if other == axis else len(span) for other, span in enumerate(whole))
     corner = tuple(0 if other == axis else span.start for other, span in enumerate(part))
     lines = Targets(across, corner, across)
@@ -265,7 +269,7 @@ def _lines_of(values: Register, part: Region, whole: Region, axis: int) -> Lines
 
 
 def _can_be_held(job: Job, operand: Input) -> bool:
-    """Whether it is in memory and small, without its repeats. Rows cannot be picked from."""
+    """Whether an input is in memory and small, and is not picked from along the last axis."""
     if not isinstance(operand.source, Computed | Codes):
         return False
     distinct, picks = _without_repeats(operand.indexed(job.box))

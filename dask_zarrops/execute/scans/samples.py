@@ -14,7 +14,7 @@ from dask_zarrops.reducers.quantiles.samples import Sample, Samples
 
 
 def relayouts_for(scan: Scan, samples: Samples) -> list[Relayout]:
-    """Return one for the values, and one for the marks of the valid ones if there are any."""
+    """Return a relayout for the values, and one for the marks of the valid ones if there are any."""
     assert scan.slabs is not None
     axes = range(len(scan.plan.shape))
     values = Relayout(scan.slabs.along(axes), scan.partition.along(axes), samples.dtype)

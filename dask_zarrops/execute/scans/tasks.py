@@ -77,7 +77,7 @@ def following_reducers(
 
 
 def any_reducers(*reducer_sets: PassReducers) -> bool | None:
-    """None if no tile needs another pass, which stops the copy of a graph that would feed it."""
+    """Return True if a tile needs another pass, or None to stop the copied graph that would feed it."""
     return any(reducers for by_request in reducer_sets for reducers in by_request.values()) or None
 
 
@@ -113,7 +113,7 @@ def scan_box(
 def scan_blocks(
     scan: Scan, indices: list[Shape], reducer_sets: list[PassReducers], handed: list[list[Block]]
 ) -> PassPartials:
-    """Several blocks that have the same cells, into one state."""
+    """Reduce several of Dask's blocks that have the same cells into one state."""
     reducers = _together(reducer_sets)
     if not reducers:
         return {}
@@ -155,7 +155,7 @@ def _together(reducer_sets: Sequence[PassReducers]) -> PassReducers:
 def _boxes_with(
     groups: range | None, box: Region, scan: Scan, reducers: PassReducers
 ) -> list[Region]:
-    """The box, less the chunks in which these groups have no member."""
+    """Return the parts of a box that are left without the chunks in which these groups have no member."""
     along = scan.plan.aggregations[0].codes_along
     if groups is None or along is None or not all(box):
         return [box]
@@ -221,7 +221,7 @@ def joined_extents(*extents: Extents) -> Extents:
 
 
 def result_of(tile: Tile, statistic: Statistic, extents: Extents, *passes: PassPartials) -> Result:
-    """With the kept axes, and then any groups, in place of the cells."""
+    """Return a tile's result, with the kept axes and then any groups in place of the cells."""
     with reusing_memory(), np.errstate(all="ignore"):
         result = statistic.result(tile.progress(extents, passes))
     shape, order = tile.shape, tile.order

@@ -18,7 +18,7 @@ _IS_GREATEST = {"sum": None, "mean": None, "min": False, "max": True}
 
 
 class Roller:
-    """Each ring has a row for each position in a window, and a last one that stays empty."""
+    """See ``Kernels.Roller``. A ring has a row for each position in a window, and a last, empty one."""
 
     def __init__(self, statistic: RollingStatistic, lines: int) -> None:
         self._statistic, shape = statistic, (statistic.length + 1, lines)
@@ -71,7 +71,7 @@ def _stepped(loop: Any, position: int, rows: HostArray | Lines, *state: object) 
 
 
 def first_extremes(values: HostArray, axis: int, greatest: bool) -> tuple[HostArray, HostArray]:
-    """Along the last axis NumPy's own loop is as fast. Along any other, it first transposes."""
+    """Use our loop where NumPy would first transpose, which is along any axis but the last."""
     before, after = values.shape[:axis], values.shape[axis + 1 :]
     if prod(after) < SHORT_ROW or values.dtype.char in "?e":
         return generic.first_extremes(values, axis, greatest)
@@ -82,7 +82,7 @@ def first_extremes(values: HostArray, axis: int, greatest: bool) -> tuple[HostAr
 
 
 def _read_only(array: HostArray) -> HostArray:
-    """Numba would compile a loop again for a writable array."""
+    """Return a read-only view, since Numba would compile a loop again for a writable array."""
     view = array.view()
     view.flags.writeable = False
     return view

@@ -26,7 +26,7 @@ _u = np.uint64
 
 @compiled()
 def _merged(one: Any, other: Any, greatest: bool | None) -> Any:
-    """None adds. Numba compiles that case by itself, without the comparisons."""
+    """Return the greater or the lesser value; or for None, which Numba compiles apart, their sum."""
     if greatest is None:
         return one + other
     return better(other, one, greatest, False)
@@ -77,7 +77,7 @@ def roll(
 
 @compiled(inline="always")
 def _from_the_end(back: int, length: int) -> Any:
-    """The modulo changes nothing, but hides that the rows go backwards, for which LLVM uses no vectors."""
+    """Return ``length - back``. The modulo hides from LLVM that rows go backwards, so it uses vectors."""
     return _u((length - back) % length)
 
 
@@ -85,7 +85,10 @@ def _from_the_end(back: int, length: int) -> Any:
 def _make_tails(
     ring: HostArray, heads: HostArray, first: Any, stop: Any, greatest: bool | None, identity: Any
 ) -> None:
-    """The heads, which may be wider than the ring, hold the running tail, and then start afresh."""
+    """Turn a finished stretch in the ring into its tails, and start the heads afresh.
+
+    Meanwhile the heads, which may be wider than the ring, hold the running tail.
+    """
     for i in range(first, stop):
         heads[i] = identity
     for back in range(2, len(ring)):
@@ -160,7 +163,7 @@ def roll_variances(
     min_count: int,
     ddof: float,
 ) -> None:
-    """The first axis of the ring and of the heads has the three numbers that ``_pooled`` takes."""
+    """Do as ``roll`` for variances. The ring and the heads have the three numbers of ``_pooled`` first."""
     length = _u(ring.shape[1] - 1)
     counts, means, squares = ring[0], ring[1], ring[2]
     for start in range(0, rows.shape[1], _STRIP):
@@ -288,7 +291,7 @@ def fill_forward(
 
 @compiled()
 def first_extremes(stacks: HostArray, greatest: bool, best: HostArray, places: HostArray) -> None:
-    """Along the middle axis. ``best`` starts as each stack's first row.
+    """Find the extremes along the middle axis. ``best`` starts as each stack's first row.
 
     A place only ever rises, so it is a maximum too, and needs no masked store: see ``better``.
     """

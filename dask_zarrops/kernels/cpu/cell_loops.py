@@ -228,7 +228,7 @@ def extreme_rows(
     greatest: bool,
     skipna: bool,
 ) -> None:
-    """LLVM will not reorder a reduction that may meet NaN, so floats are compared as integers.
+    """Reduce each row to its extreme, comparing floats as integers so that LLVM may reorder them.
 
     Flipping all but the sign of a negative float makes its bits sort as it does, and flipping all
     of them turns a minimum into a maximum. For integers ``magnitude`` is zero. The lowest key is

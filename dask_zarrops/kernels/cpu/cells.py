@@ -97,7 +97,7 @@ def key_constants(dtype: DType, greatest: bool) -> HostArray:
 
 
 def _with_long_rows(batch: Batch) -> Batch:
-    """Where the last axes are short, as three channels are, the reduced ones are moved to the end."""
+    """Move the reduced axes to the end, if the last axes are short, as three channels are."""
     targets, shape = batch.targets, batch.shape
     if batch.groups or batch.size < max(_MIN_VALUES, 4 * SHORT_ROW * targets.size):
         return batch
@@ -142,7 +142,7 @@ def _layout_of(batch: Batch) -> _Layout | None:
 
 @lru_cache(maxsize=16)
 def _layout(shape: Shape, cells: Shape, tile: Shape) -> _Layout | None:
-    """None if the last axis is kept but its cells lie apart."""
+    """Return a batch's rows, or None if the last axis is kept but its cells lie apart."""
     targets = Targets(tile, (0,) * len(tile), cells)
     steps = [stride if count > 1 else 0 for count, stride in zip(cells, targets.strides)]
     axes = [axis for axis, length in enumerate(shape) if length > 1]
@@ -172,7 +172,7 @@ def _rows(
 
 
 def _as_rows(flat: HostArray, layout: _Layout) -> HostArray:
-    """Always read-only, since Numba compiles a loop again for each kind of array."""
+    """Return flat values as read-only rows, since Numba compiles a loop again for writable ones."""
     rows = numeric(flat).reshape(-1, layout.length)
     rows.flags.writeable = False
     return rows

@@ -34,7 +34,7 @@ def find_spans(keys: HostArray, cells: HostArray, spans: KeySpans) -> HostArray:
 
 
 def row_runs(batch: Batch, offsets: HostArray) -> loops.RowRuns:
-    """``offsets`` has each row's cell within a group."""
+    """Return a batch's runs as the loops take them. ``offsets`` has each row's cell within a group."""
     runs = batch.groups
     assert runs is not None
     outer = runs.shape[: runs.row_axis]

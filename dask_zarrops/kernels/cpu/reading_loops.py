@@ -82,7 +82,10 @@ def _decode(
     out_bytes: int,
     words: HostArray,
 ) -> bool:
-    """Whether exactly ``out_bytes`` came of it. Blosc trusts its header, so that is checked first."""
+    """Decode a chunk, and say whether exactly ``out_bytes`` came of it.
+
+    Blosc trusts its header, so that is checked first.
+    """
     decoder, source = encoding.decoder, address_of(stored)
     if decoder.kind == BLOSC:
         if size < _BLOSC_HEADER_BYTES or _little_endian(stored, 12) > size:
@@ -111,7 +114,7 @@ def _interleave(shuffled: HostArray, out: HostArray, planes: int) -> None:
 
 @compiled()
 def _unshuffle(shuffled: HostArray, address: int, planes: int) -> None:
-    """LLVM vectorises the loop only where the number of planes is a constant."""
+    """Interleave the planes of bytes. LLVM vectorises that only where their number is a constant."""
     out = carray(pointer_to(address), shuffled.size, np.uint8)
     if planes == 2:
         _interleave(shuffled, out, 2)

@@ -71,7 +71,7 @@ def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -
 
 
 def find_spans(keys: Block, cells: Block, spans: KeySpans) -> Block:
-    """-1 too for the cells that are filtered out."""
+    """See ``Kernels.find_spans``. A cell that is filtered out gets -1 too."""
     with device_of(keys) as (cupy, device):
         word = np.promote_types(keys.dtype, np.uint32)
         numbers = cupy.empty(keys.size, np.int64)

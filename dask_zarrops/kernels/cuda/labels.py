@@ -39,7 +39,7 @@ class BlockLabels:
         return bool(self._slots[slots_of].max(initial=-1) >= 0)
 
     def slots_for(self, labels: Block, slots_of: SlotFinder) -> Block:
-        """It searches their bits, since CuPy would take a subnormal label for zero."""
+        """Look labels up by their bits, since CuPy would take a subnormal label for zero."""
         ordered = bits_of(uploaded(self._on_devices, labels))
         places = namespace(labels).searchsorted(ordered, bits_of(flattened(labels)))
         return uploaded(self._slots[slots_of], labels)[places].reshape(labels.shape)
@@ -50,7 +50,7 @@ class BlockLabels:
 
     @cached_property
     def _on_devices(self) -> HostArray:
-        """In the order of their bits."""
+        """The distinct labels of the blocks on devices, in the order of their bits."""
         parts = [np.empty(0, self._blocks[0].dtype)]
         if not (resident := [*filter(on_device, self._blocks)]):
             return parts[0]

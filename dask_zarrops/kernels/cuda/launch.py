@@ -139,7 +139,7 @@ def device_of(values: Block) -> Iterator[tuple[Any, Device]]:
 
 
 def check_toolkit(block: Block) -> None:
-    """CuPy's own functions compile too, and would fail without saying what to install."""
+    """Raise an error that says what to install, before CuPy's own functions fail to compile."""
     with block.device:
         _kernel("find_other<u8>", describe_device(block.device.id))
 

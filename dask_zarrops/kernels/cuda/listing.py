@@ -125,7 +125,7 @@ def _count_patterns(values: Block, receiver: Receiver, weights: Block | None) ->
 
 
 def _count_by_hashing(values: Block, receiver: Receiver) -> None:
-    """The blocks are only held until the task ends, since a table that fills has to start again."""
+    """Count distinct values when the task ends. The blocks are held, since a full table starts again."""
     dtype = values.dtype
 
     def use(pairs: HostArray) -> None:

@@ -94,7 +94,7 @@ class Placement:
             yield blocks
 
     def _uploaded(self, array: HostArray) -> Block:
-        """Through a pinned copy, which CuPy keeps until it is sent, so that decoding can go on."""
+        """Upload through a pinned copy, which CuPy keeps until it is sent, so that decoding can go on."""
         memory = self._cupy.cuda.alloc_pinned_memory(array.nbytes)
         staged = np.frombuffer(memory, array.dtype, array.size).reshape(array.shape)
         staged[...] = array
@@ -102,7 +102,7 @@ class Placement:
 
 
 def _gains_by_upload(batch: Batch) -> bool:
-    """Values that are kept to be sorted would only come back, and labels are looked up on the host."""
+    """Whether a batch suits a GPU: samples would only come back, and labels are looked up on the host."""
     return batch.labels is None and batch.place is None and _all_suit_device(batch.arrays)
 
 

@@ -120,7 +120,7 @@ def accumulating(
 
 
 def key_of(state: HostArray) -> Hashable:
-    """The same for every view of the same part of a state."""
+    """Return a key that is the same for every view of the same part of a state."""
     return state.ctypes.data, state.shape
 
 

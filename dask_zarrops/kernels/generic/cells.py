@@ -127,7 +127,7 @@ def valid_in(batch: Batch, skipna: bool) -> Block | None:
 
 
 def _counted(batch: Batch, valid: Block | None, dtype: DType) -> Block:
-    """A plain number if it is the same for every cell."""
+    """Return the weight of each cell's valid values, as a plain number if it is the same for all."""
     if valid is None and batch.weights is None:
         return batch.size // batch.targets.size
     ones = np.ones_like(batch.weights, bool) if valid is None else valid

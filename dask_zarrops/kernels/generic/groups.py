@@ -89,7 +89,7 @@ def add_by_group(batch: Batch, sums: HostArray) -> None:
 
 
 def add_outlines(batch: Batch, state: Outlines) -> None:
-    """Work from the runs of labels along the last axis."""
+    """Add up the outlines from the runs of labels along the last axis."""
     runs, place, ndim = batch.groups, batch.place, state.sums.shape[1]
     assert runs is not None
     assert place is not None

@@ -16,7 +16,7 @@ _LONG_RUN = 8192
 
 
 def distinct_labels(labels: HostArray) -> HostArray:
-    """Sorted, and without NaN, NaT and what is masked."""
+    """Return each label once, sorted, and without NaN, NaT and what is masked."""
     flat = _without_repeats(np.ma.compressed(labels))  # Labels come in runs, so less is sorted.
     return _without_repeats(np.sort(flat[flat == flat]))
 
@@ -42,7 +42,7 @@ def grouped(batch: Batch, slots_of: SlotFinder, by_line: bool = False) -> Batch 
 
 
 def _in_one_group(batch: Batch, slot: int) -> Batch:
-    """The group is a new first axis of the cells. Its length is -1: the state decides it."""
+    """Return a batch whose cells have the group as a new first axis, of a length that the state decides."""
     tile, corner, shape = batch.targets
     targets = Targets((-1, *tile), (slot, *corner), (1, *shape))
     return replace(
@@ -103,7 +103,7 @@ def runs_of(labels: HostArray, batch: Batch, slots_of: SlotFinder, by_line: bool
 
 
 def _counted(batch: Batch, runs: Runs) -> Batch:
-    """An absent chunk is one value in each of its groups, with a count."""
+    """Return a batch of one value, as an absent chunk is, as that value and a count for each group."""
     slots, which = np.unique(runs.slots, return_inverse=True)
     if _MIN_GAIN * slots.size * batch.targets.size > batch.size:
         return batch

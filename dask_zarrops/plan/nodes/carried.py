@@ -59,7 +59,7 @@ class Carried(Node):
         return lines * self.line_bytes + self.view.carried_bytes(shape)
 
     def spans_behind(self, spans: Sequence[Spans]) -> list[list[Spans]]:
-        """A span goes on from where the one before it stopped, if it can, and else starts early."""
+        """Return spans that go on from where the one before stopped if they can, and else start early."""
         along, behind = spans[self.axis], list(spans)
         earliest, reached = np.maximum(along.starts - self.lead, 0), np.roll(along.stops, 1)
         goes_on = along.resumed & (earliest <= reached) & (reached <= along.starts)

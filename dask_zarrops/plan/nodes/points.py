@@ -17,7 +17,7 @@ from dask_zarrops.storage.grid import Region
 
 @dataclass(frozen=True, eq=False)
 class Points(Node):
-    """Its first axis lists the points, and the others are those of the view that stay whole."""
+    """A view's values at some points, which go along the first axis. The other axes stay whole."""
 
     view: ArrayView
     coordinates: dict[int, HostArray]

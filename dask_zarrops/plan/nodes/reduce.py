@@ -28,7 +28,7 @@ _STRIP_BYTES = 1 << 20
 
 @dataclass(frozen=True, eq=False)
 class Reduce(Node):
-    """The statistic takes one pass, and the terms have no labels and no selection."""
+    """A one-pass statistic of terms without labels or a selection, for cells that lie within a task."""
 
     terms: Terms[ArrayView]
     grouping: Grouping

@@ -12,7 +12,7 @@ from dask_zarrops.plan.sources import digest
 
 @dataclass(frozen=True, eq=False)
 class Rolling(Carried):
-    """The first windows are shorter than the others, since nothing comes before position 0."""
+    """A rolling statistic. Its first windows are shorter, since nothing comes before position 0."""
 
     statistic: RollingStatistic
 

@@ -30,7 +30,7 @@ from dask_zarrops.storage.grid import whole
 
 
 class Rates(NamedTuple):
-    """In nanoseconds."""
+    """What each unit of work costs, in nanoseconds."""
 
     chunk: float
     decoded_byte: float
@@ -121,7 +121,7 @@ def reason_to_stand_aside(scans: Sequence[Scan], graph: StockGraph) -> str | Non
 
 
 def _is_one_long_task(scan: Scan) -> bool:
-    """Stock's threads gain little beyond a few cores, but its workers can be any number."""
+    """Whether a carried state leaves a cluster with a few long tasks, where stock would use every worker."""
     if not (scan.settings.is_on_cluster and any(scan.plan.leads)):
         return False
     tasks = prod(scan.boxes_read.counts)
@@ -244,7 +244,7 @@ def _cost_of_scans(scans: Sequence[Scan]) -> Cost:
 
 
 def _cost_of_stock(scans: Sequence[Scan], graph: StockGraph) -> Cost:
-    """Stock decodes each chunk once, and computes each step once, whatever takes the result."""
+    """Return the cost of stock's graph, which decodes each chunk and computes each step only once."""
     views = [view for scan in scans for view in scan.plan.views]
     arrays = {array.token: array for view in views for array in view.stored}
     at_most: dict[str, int] = defaultdict(int)

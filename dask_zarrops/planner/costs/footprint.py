@@ -94,7 +94,7 @@ def shared_bytes(request: "Request") -> dict[str, int]:
 
 
 def _working_bytes(segment: PlanSegment, windows: Windows) -> int:
-    """Encoded bytes are taken to be as large as decoded ones."""
+    """Return what reading and computing a window takes, with encoded bytes as large as decoded ones."""
     window = prod(along.reach for along in windows.grids)
     calls = call_count(expression for terms in segment.terms for expression in terms)
     scratch = (

@@ -28,7 +28,7 @@ _MAX_LISTED = 1 << 20
 
 
 class Traffic(NamedTuple):
-    """In one pass."""
+    """What one pass reads."""
 
     chunks: int
     distinct_bytes: int
@@ -36,7 +36,7 @@ class Traffic(NamedTuple):
     """More, where boxes cut through chunks."""
 
     def is_excessive(self, negligible_bytes: int) -> bool:
-        """Saving an array and loading it again takes about as long as decoding it twice more."""
+        """Whether saving the array and loading it again, about two more decodings, would be quicker."""
         once = self.distinct_bytes
         return self.decoded_bytes > max(_MAX_DECODINGS * once, once + negligible_bytes)
 
@@ -310,6 +310,7 @@ def _add(earlier: list[_Counts], visits: _Counts) -> None:
 
 
 def _together(one: _Counts, other: _Counts) -> _Counts | None:
+    """Return the counts of one read that serves two inputs, or None if none can."""
     if one.is_private or other.is_private or one.broken != other.broken:
         return None
     axes, is_sparse = [], any(axis.sparse is not None for axis in (*one.axes, *other.axes))

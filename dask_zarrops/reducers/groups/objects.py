@@ -47,7 +47,7 @@ class Outliner(DenseReducer[Outlines]):
 
 @dataclass(frozen=True)
 class ObjectProperties(Statistic):
-    """Its fields are named as scikit-image names them. Any channels are on the first axis."""
+    """Each object's properties, named as scikit-image names them. Channels are on the first axis."""
 
     ndim: int
     intensity: DType | None

@@ -189,7 +189,7 @@ class SearchedGroups(Statistic):
         )
 
     def _advanced(self, progress: Progress) -> tuple[HostArray, Advance]:
-        """Return the labels too."""
+        """Return the labels, and the next pass's reducers or the quantiles."""
         labels, first = unwrapped(self._basics, progress)
         counts, least = first.of(Counter), first.of(Least)
         has_answer = (counts > 0) & (least == least)
@@ -213,7 +213,7 @@ class SearchedGroups(Statistic):
 
 
 def _outer_keys(least: HostArray, greatest: HostArray) -> tuple[HostArray, HostArray]:
-    """An extreme that is zero may stand for both zeros, whose keys differ."""
+    """Return the keys of some extremes. A zero may stand for both zeros, whose keys differ."""
     if least.dtype.kind == "f":
         least, greatest = np.where(least == 0, -0.0, least), np.where(greatest == 0, 0.0, greatest)
     dtype = countable(least.dtype)
@@ -221,7 +221,7 @@ def _outer_keys(least: HostArray, greatest: HostArray) -> tuple[HostArray, HostA
 
 
 def _sorted(candidates: _Candidates) -> _Candidates:
-    """Sorting one array is many times faster than finding the order of two."""
+    """Sort by span and key: as one array if they fit a word, which is many times faster."""
     if candidates.keys.itemsize > 4 or (candidates.counts != 1).any():
         order = np.lexsort((candidates.keys, candidates.spans))
         return _Candidates(*(array[order] for array in candidates))

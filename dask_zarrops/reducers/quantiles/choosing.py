@@ -86,7 +86,7 @@ def sorted_rows(holder: Samples | Distinct, progress: Progress) -> Iterator[Sort
 
 
 def quantiles_of(rows: SortedRows, quantiles: Quantiles) -> HostArray:
-    """A row for each cell, which means nothing if the cell has no values."""
+    """Return a row of quantiles for each cell, which means nothing if the cell has no values."""
     sizes = np.maximum(rows.sizes, 1)[:, None]
     sizes = sizes[:1] if (sizes == sizes[:1]).all() else sizes
     return quantiles.blended(sizes, rows.at(quantiles.ranks(sizes)))

@@ -25,7 +25,7 @@ class Buckets(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class CountKeys(Reducer[KeyCounts, Buckets]):
-    """Its state's arrays have a row for each cell, as long as the longest that any needs."""
+    """Counts keys in the buckets of some ranges. Each cell's row is as long as the longest needed."""
 
     ranges: KeyRanges | tuple[KeyRanges | None, ...]
     """For every cell, or for each."""

@@ -68,7 +68,7 @@ class Sample(NamedTuple):
 
 
 def joined(samples: Sequence[Sample]) -> Sample:
-    """The box that they fill."""
+    """Return the sample of the box that some samples fill."""
     if len(samples) == 1:
         return samples[0]
     origin = np.min([sample.origin for sample in samples], axis=0)
@@ -199,13 +199,13 @@ class SortedRows(NamedTuple):
 
     @property
     def counts(self) -> HostArray:
-        """Zero for padding."""
+        """How often each value occurs, which is zero for padding."""
         if self.repeats is None:
             return np.arange(self.values.shape[1]) < self.sizes[:, None]
         return self.repeats
 
     def at(self, ranks: HostArray) -> HostArray:
-        """For ranks of shape (2, cells, q). Of a cell without values, any value."""
+        """Return the values at ranks of shape (2, cells, q). A cell without values gives any value."""
         flat = self.values.reshape(-1)
         if self.repeats is None:
             return flat.take(ranks + np.arange(len(self.values))[:, None] * self.values.shape[1])
@@ -215,12 +215,12 @@ class SortedRows(NamedTuple):
 
 
 def _row_counts(marks: HostArray) -> HostArray:
-    """The narrowest accumulator is the fastest."""
+    """Count the marks in each row, in the narrowest dtype, which is the fastest."""
     dtype = np.min_scalar_type(marks.shape[1])
     return marks.view(np.uint8).sum(axis=1, dtype=dtype).astype(np.int64)
 
 
 def _groups(cells: int, width: int) -> Iterator[slice]:
-    """At least one, even of no cells."""
+    """Cut the cells into runs that are sorted together: at least one, even of no cells."""
     step = max(1, _GROUP_VALUES // max(width, 256))
     return (slice(start, min(cells, start + step)) for start in range(0, max(1, cells), step))

@@ -83,7 +83,7 @@ class _CellStep(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class _Step:
-    """Each cell's spans are counted or collected by a kernel call of their own."""
+    """One pass, in which each cell's spans are counted or collected by a kernel call of their own."""
 
     spans: KeySpanList
     cells: int

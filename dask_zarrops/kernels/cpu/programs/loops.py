@@ -39,7 +39,10 @@ class Code(NamedTuple):
 
 @compiled()
 def run(code: Code, corner: HostArray, shape: HostArray) -> None:
-    """Each row of a patch is a run of the inner axes, and its rows lie along the axis before those."""
+    """Run a program on each patch of a window, which has this corner and shape in the program's box.
+
+    Each row of a patch is a run of the inner axes, and its rows lie along the axis before those.
+    """
     inner = first_inner_axis(code.strides, code.tables, shape)
     length, depth = shape[inner:].prod(), shape[inner - 1]
     width = -(-length // -(-length // PATCH))
@@ -113,6 +116,7 @@ def _load(
 
 @compiled()
 def _gather(source: int, step: int, target: int, itemsize: int, count: int) -> None:
+    """Copy ``count`` values that lie ``step`` bytes apart to adjacent places."""
     if step == itemsize:
         memmove(target, source, count * itemsize)
     elif itemsize == 1:
@@ -140,7 +144,10 @@ def _gather_as(kind: Any, source: int, step: int, target: int, count: int) -> No
 def call_ufunc(
     loop: int, context: int, auxiliary: int, words: int, places: HostArray, strides: int
 ) -> None:
-    """``places`` has the numbers of the arguments' words, and then room for their values."""
+    """Call NumPy's inner loop for a ufunc on the current patch.
+
+    ``places`` has the numbers of the arguments' words, and then room for their values.
+    """
     count = places.size // 2
     for i in range(count):
         places[count + i] = _word_at(words + 8 * places[i])

@@ -36,7 +36,7 @@ class Offsets(NamedTuple):
 
 
 class Program:
-    """It is listed for one box, and then run on each of that box's windows."""
+    """The operands and calls that reduce one box. They are listed once, and run on each window."""
 
     def __init__(self, ndim: int) -> None:
         self._ndim = ndim
@@ -81,7 +81,7 @@ class Program:
         return word
 
     def numbers(self, offsets: Offsets) -> Argument:
-        """Return the number at the start of each of a patch's rows."""
+        """Add an operand without values, and return its number at the start of each row of a patch."""
         return Argument(kind_of(np.dtype(np.uint64), 1), (self.operand(0, offsets), loops.ROWS))
 
     def call(self, loop: Any, *arguments: object, keeping: object = None) -> None:
@@ -98,7 +98,11 @@ class Program:
         return prod(shape[inner:]) >= _MIN_ROW and prod(shape[inner - 1 :]) >= _MIN_PATCH
 
     def run(self, window: Sequence[range], blocks: Sequence[HostArray]) -> None:
-        """Run it on a part of its box, with a block that broadcasts to that for each ``window``."""
+        """Run the calls on a part of the box, given a block for each operand added by ``window``.
+
+        Nothing checks addresses, so the part must lie within the box that the offsets were made
+        for.
+        """
         code, corner, shape = self._code, [0], [1]
         for span in window:
             corner.append(span.start)
@@ -116,7 +120,7 @@ class Program:
         loops.run(code, np.array(corner), np.array(shape))
 
     def as_consumer(self, axes: Sequence[int]) -> Consumer:
-        """Return it for the read loop, if it has one ``window``, which has these axes of an array."""
+        """Return the program for the read loop, if its only ``window`` has these axes of an array."""
         ((operand, _),) = self._windows
         return Consumer(self._code, operand, tuple(axes))
 

@@ -13,7 +13,7 @@ from dask_zarrops.kernels.cpu.programs.registers import Register
 
 @dataclass(frozen=True, eq=False)
 class Recorder:
-    """See ``Kernels`` for its methods."""
+    """The ``Kernels`` that add a call to a program, where the others would reduce at once."""
 
     program: Program
     cells: Argument

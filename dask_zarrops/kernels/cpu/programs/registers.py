@@ -19,7 +19,10 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 class _UfuncLoop(ctypes.Structure):
-    """As ``np.ufunc._get_strided_loop`` documents it. Another layout would have another name."""
+    """NumPy's description of an inner loop, as ``np.ufunc._get_strided_loop`` documents it.
+
+    A capsule with another layout would have another name.
+    """
 
     NAME = b"numpy_1.24_ufunc_call_info"
     _fields_ = (
@@ -32,7 +35,11 @@ class _UfuncLoop(ctypes.Structure):
 
 @dataclass(frozen=True, eq=False)
 class Register(NDArrayOperatorsMixin):
-    """It takes operators, ufuncs, ``astype``, ``where`` and ``clip``. Anything else raises an error."""
+    """A stand-in for an array, which holds one patch when the program runs.
+
+    It takes operators, ufuncs, ``astype``, ``where`` and ``clip``. Anything else raises an error.
+    ``out=`` only sets the result's dtype, as ``x *= 2`` needs: no register is changed in place.
+    """
 
     program: Program
     word: int
@@ -66,7 +73,7 @@ class Register(NDArrayOperatorsMixin):
     def of_array(
         cls, program: Program, array: HostArray, picks: Mapping[int, HostArray]
     ) -> "Register":
-        """Return one for an array that broadcasts to the box, once it is indexed by the picks."""
+        """Return a register for an array that broadcasts to the box, once indexed by the picks."""
         array = flattened(array).reshape(array.shape)
         strides = [stride * (length > 1) for stride, length in zip(array.strides, array.shape)]
         tables = {axis: strides[axis] * indices for axis, indices in picks.items()}
@@ -142,7 +149,7 @@ class Lines(NamedTuple):
 
 
 def _kind_of(value: Any) -> Any:
-    """Python's numbers take their dtype from the other arguments."""
+    """Return a value's dtype, or the type of a Python number, which takes its dtype from the others."""
     if type(value) in (int, float):
         return type(value)
     return value.dtype if isinstance(value, Register) else np.asarray(value).dtype
@@ -176,7 +183,7 @@ def _where(program: Program, condition: Any, *choices: Any) -> Register:
 
 
 def _clipped(values: Any, low: Any, high: Any) -> Any:
-    """These are the ufuncs that ``np.clip`` calls."""
+    """Do ``np.clip`` by the ufuncs that it calls."""
     if low is None or high is None:
         return np.minimum(values, high) if low is None else np.maximum(values, low)
     return np._core.umath.clip(values, low, high)  # type: ignore[attr-defined]
