@@ -67,9 +67,8 @@ class Fetcher:
     def ask(self, array: StoredArray, selection: Selection, window: int, circle: object) -> Fetch:
         """Return the fetch that will have a selection's values.
 
-        Selections that share chunks, as ``x[1:]`` and ``x[:-1]`` do, share a fetch.
-
-        That is, if they are of one window and one circle.
+        Selections of one window and one circle share a fetch if they share chunks, as ``x[1:]``
+        and ``x[:-1]`` do.
         """
         region, chunk = tuple(map(hull, selection)), array.layout.chunk_shape
         stream = self._streams.setdefault(array.token, _Stream(array))

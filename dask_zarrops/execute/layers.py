@@ -52,7 +52,8 @@ class LayerBuilder:
         """Those that are in no layer yet."""
 
     def name(self, word: str, depth: int = 0) -> str:
-        return f"zarr-{word}-{self.token}" + f"-pass-{depth}" * bool(depth)
+        name = f"zarr-{word}-{self.token}"
+        return f"{name}-pass-{depth}" if depth else name
 
     def guarded(self, function: Callable[..., object]) -> Callable[..., object]:
         return partial(unless_skipped, function) if self._may_skip else function

@@ -99,10 +99,9 @@ def _pieces_of(
     grids = []
     for axis, length in enumerate(shape):
         whole_axis = RegularGrid.whole(length)
-        is_node = (isinstance(read.source, Node) for read in reads)
         each = (
-            read.grid_along(axis, None) or (whole_axis if node else None)
-            for read, node in zip(reads, is_node)
+            read.grid_along(axis, None) or (whole_axis if isinstance(read.source, Node) else None)
+            for read in reads
         )
         grids.append(max(filter(None, each), key=lambda along: along.reach, default=whole_axis))
     is_remote = any(array.location.is_remote for array in view.stored)

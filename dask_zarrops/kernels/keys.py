@@ -19,7 +19,9 @@ def key_masks(dtype: DType) -> tuple[Any, Any]:
     """The bits to flip in every value, and those to flip as well when its top bit is set."""
     unsigned = np.dtype(f"u{dtype.itemsize}").type
     sign = 1 << (8 * dtype.itemsize - 1)
-    return unsigned(sign * (dtype.kind in "if")), unsigned((sign - 1) * (dtype.kind == "f"))
+    always = sign if dtype.kind in "if" else 0
+    if_negative = sign - 1 if dtype.kind == "f" else 0
+    return unsigned(always), unsigned(if_negative)
 
 
 def to_keys(values: HostArray) -> HostArray:

@@ -181,6 +181,11 @@ class Plan:
 
     aggregations: tuple[Aggregation, ...]
 
+    @classmethod
+    def of_view(cls, view: ArrayView) -> "Plan":
+        """Return the plan that reads all of one view."""
+        return cls((Aggregation(Terms((view,))),))
+
     @property
     def shape(self) -> Shape:
         return self.aggregations[0].shape

@@ -134,11 +134,8 @@ class Call:
     arguments: tuple["Expr", ...]
 
     def __post_init__(self) -> None:
-        _ = (
-            self.token,
-            self.depth,
-            self.is_costly,
-        )  # Now, so that none is ever found by deep recursion.
+        # Cache them now, so that none is ever found by deep recursion.
+        _ = self.token, self.depth, self.is_costly
 
     @cached_property
     def token(self) -> str:
@@ -166,8 +163,9 @@ def within(expressions: Iterable[Expr]) -> list[Expr]:
 
 def _visit(expression: Expr, by_token: dict[str, Expr]) -> None:
     if expression.token not in by_token:
-        for argument in expression.arguments if isinstance(expression, Call) else ():
-            _visit(argument, by_token)
+        if isinstance(expression, Call):
+            for argument in expression.arguments:
+                _visit(argument, by_token)
         by_token[expression.token] = expression
 
 

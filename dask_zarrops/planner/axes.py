@@ -74,7 +74,7 @@ class GroupAxis(AxisCuts):
 
     def __init__(self, groups: int, along: CodesAlong | None, chunk_length: int, lead: int) -> None:
         super().__init__([(0, RegularGrid(range(groups), 1))], groups)
-        self._lead_chunks = lead and 1 + lead // chunk_length
+        self._lead_chunks = 1 + lead // chunk_length if lead else 0
         """How many more are read before each run of chunks."""
         self._pairs = None
         """Each chunk along the labels' axis with each group in it, sorted."""
@@ -127,10 +127,8 @@ def plan_axes(plan: Plan, settings: Settings) -> list[AxisCuts]:
     for axis, length in enumerate(plan.shape):
         stretches: list[tuple[int, AxisGrid]] = []
         for segment in plan.tree.meeting((*corner[:axis], range(length), *corner[axis + 1 :])):
-            windows, span = (
-                usual if segment is largest else windows_of(segment, settings),
-                segment.box[axis],
-            )
+            windows = usual if segment is largest else windows_of(segment, settings)
+            span = segment.box[axis]
             evenly = RegularGrid(range(len(span)), usual.grids[axis].reach)
             stretches.append((span.start, windows.grids[axis] if windows.reads else evenly))
         axes.append(AxisCuts(stretches, length, plan.leads[axis]))

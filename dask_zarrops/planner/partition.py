@@ -81,7 +81,8 @@ def partitioned(
 
     A state has at most ``max_bytes``, unless that would mean cutting through chunks for a single result.
     """
-    numbered = [] if (count := plan.aggregations[0].groups) is None else [count]
+    group_count = plan.aggregations[0].groups
+    numbered = [] if group_count is None else [group_count]
     if not plan.segments:
         return Partition(tuple((0, length) for length in (*plan.shape, *numbered)))
     axes = plan_axes(plan, settings)
@@ -123,7 +124,9 @@ class _Cutter:
 
     def state(self, halved: int | None = None) -> int:
         """The bytes of a task's state, as things are or with one axis halved."""
-        extents = (-(-axis.extent // (1 + (n == halved))) for n, axis in enumerate(self.axes))
+        extents = [axis.extent for axis in self.axes]
+        if halved is not None:
+            extents[halved] = -(-extents[halved] // 2)
         return self.state_bytes(tuple(extents))
 
     def fit(self, kept: list[int], groups: GroupAxis | None, max_bytes: int) -> None:

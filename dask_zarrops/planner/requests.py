@@ -109,11 +109,8 @@ class Output:
             [along[at] for along, at in zip(self.numbers, index)] if self.numbers else index
         )
         if self.raveled:
-            return (
-                self.name,
-                *[0] * len(self.leading),
-                int(np.ravel_multi_index(place, self.raveled)),
-            )
+            number = int(np.ravel_multi_index(place, self.raveled))
+            return self.name, *[0] * len(self.leading), number
         return self.name, *(0 if axis is None else place[axis] for axis in self.key_axes)
 
 
@@ -131,9 +128,8 @@ class Field:
         values = result.fields[self.name]
         values = np.moveaxis(values, range(-self.leading, 0), range(self.leading))
         with np.errstate(all="ignore"):
-            return np.expand_dims(values, self.new_axes).astype(
-                self.dtype or values.dtype, copy=False
-            )[()]
+            values = values.astype(self.dtype or values.dtype, copy=False)
+        return np.expand_dims(values, self.new_axes)[()]
 
 
 @dataclass(frozen=True)
@@ -262,9 +258,8 @@ def _scan_with(requests: Sequence[Request], max_state_bytes: int) -> Scan:
         cut = partial(partitioned, plan, state_bytes, max_state_bytes, holds_values, settings)
         is_by_group = all(r.statistic.most_members and r.aggregation.codes_along for r in requests)
         partition = cut(cuts_groups=is_by_group)
-        if held and stored_traffic(visits_of_scan(plan, partition, settings)).is_excessive(
-            2 * settings.task_bytes
-        ):
+        traffic = stored_traffic(visits_of_scan(plan, partition, settings)) if held else None
+        if traffic and traffic.is_excessive(2 * settings.task_bytes):
             partition = cut() if is_by_group else partition
             of_plan = slabs_for(plan, partition.largest, held, settings)
             slabs = Partition(of_plan.cuts + partition.cuts[len(of_plan.cuts) :])

@@ -103,11 +103,9 @@ def _within_memory(outputs: list[Output]) -> Iterator[SharedScan]:
 def _numbering(request: Request) -> object:
     """Return what requests must agree in to share a scan, since numbered groups decide what it reads."""
     by, groups = request.aggregation.terms.by, request.aggregation.groups
-    return (
-        None
-        if by is None or groups is None
-        else (by.token, groups, bool(request.statistic.held_bytes))
-    )
+    if by is None or groups is None:
+        return None
+    return by.token, groups, bool(request.statistic.held_bytes)
 
 
 def _chunks_read(request: Request) -> Iterator[object]:

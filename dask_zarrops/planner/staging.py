@@ -9,7 +9,7 @@ import numpy as np
 from dask_zarrops.config import Settings
 from dask_zarrops.errors import LimitError
 from dask_zarrops.kernels.blocks import DType, HostArray
-from dask_zarrops.plan.aggregations import Aggregation, Plan, Terms
+from dask_zarrops.plan.aggregations import Plan, Terms
 from dask_zarrops.plan.grids import Partition, cell_numbers
 from dask_zarrops.plan.nodes.carried import Carried
 from dask_zarrops.plan.nodes.points import Points
@@ -60,9 +60,7 @@ def at_points(view: ArrayView, coordinates: dict[int, HostArray], settings: Sett
 
     The node has the points of each chunk together, so that it reads that chunk once and no other.
     """
-    axes = plan_axes(Plan((Aggregation(Terms((view,))),)), settings)
-    for along in axes:
-        along.together = 1
+    axes = _cut_at_every_chunk(view, settings)
     cells = [
         cell_numbers(indices, np.array(axes[axis].cuts())) for axis, indices in coordinates.items()
     ]
@@ -89,12 +87,17 @@ def partition_along(view: ArrayView, axis: int, settings: Settings) -> Partition
     """
     if _nesting(view, Carried) >= _MAX_NESTED:
         raise LimitError(f"it has more than {_MAX_NESTED} steps along an axis in a row")
-    axes = plan_axes(Plan((Aggregation(Terms((view,))),)), settings)
-    for along in axes:
-        along.together = 1
+    axes = _cut_at_every_chunk(view, settings)
     others = [other for other in reversed(range(len(axes))) if other != axis]
     _join(axes, [axis, *others], _element_bytes(Terms((view,))), settings)
     return Partition(tuple(along.cuts() for along in axes))
+
+
+def _cut_at_every_chunk(view: ArrayView, settings: Settings) -> list[AxisCuts]:
+    axes = plan_axes(Plan.of_view(view), settings)
+    for along in axes:
+        along.together = 1
+    return axes
 
 
 def _join(

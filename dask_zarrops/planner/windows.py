@@ -91,11 +91,9 @@ def _is_near(read: Read, operand: Input) -> bool:
     for axis, (ours, theirs) in enumerate(zip(read.inputs[0].positions, operand.positions)):
         if ours == theirs:
             continue
-        if (
-            isinstance(ours, Picks)
-            or isinstance(theirs, Picks)
-            or (ours.step, theirs.step) != (1, 1)
-        ):
+        if isinstance(ours, Picks) or isinstance(theirs, Picks):
+            return False
+        if (ours.step, theirs.step) != (1, 1):
             return False
         cuts = cuts_of(read.source, axis)
         if abs(ours.start - theirs.start) >= (cuts if isinstance(cuts, int) else cuts[1]):

@@ -11,7 +11,7 @@ from typing import TypeAlias
 
 from dask_zarrops.config import Settings
 from dask_zarrops.kernels.blocks import Shape
-from dask_zarrops.plan.aggregations import Aggregation, Plan, Terms
+from dask_zarrops.plan.aggregations import Plan
 from dask_zarrops.plan.blocks import BlockGrid
 from dask_zarrops.plan.expressions import Input
 from dask_zarrops.plan.grids import Partition
@@ -98,7 +98,7 @@ def slabs_of_view(sink: ZarrSink, view: ArrayView, settings: Settings) -> Partit
     if not _decodes_too_much(sink, view.chunk_shape(), settings):
         return None
     widest = max(view.dtype.itemsize, *(operand.dtype.itemsize for operand in view.inputs))
-    return slabs_for(Plan((Aggregation(Terms((view,))),)), sink.tiles.largest, widest, settings)
+    return slabs_for(Plan.of_view(view), sink.tiles.largest, widest, settings)
 
 
 def slabs_of_blocks(sink: ZarrSink, blocks: Blocks, settings: Settings) -> Partition | None:

@@ -7,14 +7,7 @@ import numpy as np
 
 from dask_zarrops.kernels.batches import Batch, Moments
 from dask_zarrops.kernels.blocks import DType
-from dask_zarrops.reducers.base import (
-    VALUES,
-    DenseReducer,
-    Progress,
-    Reducers,
-    Result,
-    Statistic,
-)
+from dask_zarrops.reducers.base import VALUES, DenseReducer, Progress, Reducers, Result, Statistic
 
 
 @dataclass(frozen=True)

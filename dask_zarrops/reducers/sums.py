@@ -128,10 +128,12 @@ class Mean(Statistic):
     def first(self) -> Reducers:
         # 64 bits hold the exact sum of 2**47 narrow integers, and adding them is quicker.
         is_exact = is_narrow(self.of) and not self.is_weighted
-        totals = weights = accumulator_for(self.of, *[] if is_exact else [np.dtype(float)])
+        widest = self.of if is_exact else np.dtype(float)
+        totals = weights = accumulator_for(self.of, widest)
         if self.most_values is not None and not self.is_weighted:
             weights = np.min_scalar_type(self.most_values)
-            totals = (is_exact and narrowest_for_sum(self.of, self.most_values)) or totals
+            if is_exact:
+                totals = narrowest_for_sum(self.of, self.most_values) or totals
         return (Adder(totals, self.skipna, weights),)
 
     def result(self, progress: Progress) -> Result:

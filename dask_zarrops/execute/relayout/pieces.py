@@ -32,7 +32,7 @@ class Relayout:
 
     @property
     def nbytes(self) -> int:
-        return prod(cuts[-1] for cuts in self.slabs.cuts) * self.dtype.itemsize
+        return prod(self.slabs.shape) * self.dtype.itemsize
 
     def save(self, folder: Location, index: Shape, values: HostArray, meter: Meter) -> Constants:
         """Save a slab, or return its value if it has only one. It is safe to run again."""

@@ -20,7 +20,7 @@ class _WhenReleased(WorkerPlugin):
             self._worker.loop.add_callback(self._worker.plugin_remove, self.name)
 
     async def teardown(self, worker: Any) -> None:
-        """A worker that retires, or drops a spare copy, leaves the action to the others."""
+        """Run the action, unless another worker still has the result, as when this one retires."""
         holders = []
         with suppress(OSError):
             holders = (await worker.scheduler.who_has(keys=[self._key]))[self._key]

@@ -174,7 +174,9 @@ class Accumulator:
                 self.placement.send(batch, tables.add)
             else:
                 direct = direct + sharing
-        for strip in self._strips(shape, values) if direct else ():
+        if not direct:
+            return
+        for strip in self._strips(shape, values):
             elements = Elements(
                 partial(_cut, values, strip), grid.shape_of(strip), None, self._backend, self._uses
             )

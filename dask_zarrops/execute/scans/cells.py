@@ -8,12 +8,7 @@ import numpy as np
 from dask_zarrops.execute.scans.tables import ValueTables
 from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.batches import Batch, BatchPlace, Targets
-from dask_zarrops.kernels.blocks import (
-    Block,
-    HostArray,
-    Shape,
-    is_narrow,
-)
+from dask_zarrops.kernels.blocks import Block, HostArray, Shape, is_narrow
 from dask_zarrops.plan.aggregations import Aggregation, Terms
 from dask_zarrops.plan.expressions import Expr
 from dask_zarrops.plan.positions import positions_of, taken

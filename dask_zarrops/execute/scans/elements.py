@@ -6,13 +6,7 @@ from math import prod
 import numpy as np
 
 from dask_zarrops.kernels.backends import Backend
-from dask_zarrops.kernels.blocks import (
-    Block,
-    HostArray,
-    Shape,
-    broadcast,
-    flattened,
-)
+from dask_zarrops.kernels.blocks import Block, HostArray, Shape, broadcast, flattened
 from dask_zarrops.plan.expressions import Evaluator, Expr, Input
 
 
@@ -43,7 +37,7 @@ class Elements:
         if condition.token not in self._selected:
             keep = self.array(condition)
             if keep.size == 1:
-                count = prod(self.shape) * bool(keep)
+                count = prod(self.shape) if keep else 0
             else:
                 count = int(np.count_nonzero(keep := self._flat(keep)))
 

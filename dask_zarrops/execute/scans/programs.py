@@ -24,7 +24,7 @@ from dask_zarrops.kernels.cpu.programs.recorder import Recorder
 from dask_zarrops.kernels.cpu.programs.registers import Lines, Register
 from dask_zarrops.plan.aggregations import PlanSegment, Terms
 from dask_zarrops.plan.boxes import intersection, placed, relative
-from dask_zarrops.plan.expressions import Evaluator, Input, inputs_of
+from dask_zarrops.plan.expressions import Evaluator, Input
 from dask_zarrops.plan.nodes.carried import Carried
 from dask_zarrops.plan.positions import Picks, Positions, positions_of
 from dask_zarrops.plan.sources import Codes, Computed
@@ -37,7 +37,7 @@ from dask_zarrops.storage.loops.packs import consumed
 
 logger = logging.getLogger("dask_zarrops")
 _TASK_OVER_HELD = 8
-"""An operand that is held whole, or a carried state, may take this fraction of ``task-memory``."""
+"""``task-memory`` is at least this many times an operand that is held whole, or a carried state."""
 
 
 class Job(NamedTuple):
@@ -83,6 +83,7 @@ class _Stretch:
     def __init__(self, job: Job, box: Region, stream: _Stream) -> None:
         self._job, self.box, self._stream = job, box, stream
         self._reduced = intersection(box, job.box)
+        self._reduced_in_plan = placed(self._reduced, job.segment.box)
         self.program = Program(len(box))
         self._streamed: list[Input] = []
 
@@ -105,7 +106,7 @@ class _Stretch:
             terms = expressions.mapped(
                 lambda term: Register.of(self.program, evaluator.array(term))
             )
-            targets = cells.targets(placed(self._reduced, self._job.segment.box))
+            targets = cells.targets(self._reduced_in_plan)
             offsets = self._offsets_of(cells, targets)
             recorder = Recorder(
                 self.program, self.program.numbers(offsets), not offsets.strides[-1]
@@ -186,10 +187,10 @@ class _Stretch:
 
     def _offsets_of(self, cells: Cells, targets: Targets) -> Offsets:
         """Return each position's row of the states."""
-        strides = [stride * (length > 1) for stride, length in zip(targets.strides, targets.tile)]
+        strides = [stride if n > 1 else 0 for stride, n in zip(targets.strides, targets.tile)]
         tables = {}
         for axis, (span, reduced) in enumerate(zip(self.box, self._reduced)):
-            slots = cells.slots_along(axis, placed(self._reduced, self._job.segment.box)[axis])
+            slots = cells.slots_along(axis, self._reduced_in_plan[axis])
             if slots is None and span == reduced:
                 continue
             offsets = strides[axis] * np.arange(len(reduced))
@@ -200,8 +201,7 @@ class _Stretch:
 
 
 def _stretches_of(job: Job) -> Iterator[_Stretch]:
-    terms = (job.segment.terms[cells.number] for cells in job.accumulator.cells)
-    inputs = inputs_of(term for of_cells in terms for term in replace(of_cells, by=None))
+    inputs = job.accumulator.inputs_besides_labels
     read = [operand for operand in inputs if not _can_be_held(job, operand)]
     if len(read) == 1 and (stretches := _carrying(job, read[0])):
         yield from stretches

@@ -14,11 +14,7 @@ from dask_zarrops.execute.reading import Reader
 from dask_zarrops.execute.scans.accumulator import Accumulator
 from dask_zarrops.execute.scans.blocks import add_blocks
 from dask_zarrops.execute.scans.feeding import blocks_in, can_be_packed, packs_in
-from dask_zarrops.kernels.blocks import (
-    Block,
-    HostArray,
-    Shape,
-)
+from dask_zarrops.kernels.blocks import Block, HostArray, Shape
 from dask_zarrops.kernels.cuda.placement import Placement
 from dask_zarrops.kernels.workloads import Workload
 from dask_zarrops.metrics import Meter, metered

@@ -58,7 +58,7 @@ def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -
     emptied = batch.into_same_cell(np.empty(0))  # So that the block itself is not kept.
 
     def add(ends: HostArray, has_nan: bool) -> None:
-        candidates = np.append(ends, np.array([np.nan] * has_nan, ends.dtype))
+        candidates = np.append(ends, ends.dtype.type(np.nan)) if has_nan else ends
         generic.add_extremes(emptied.into_same_cell(candidates), state, greatest, skipna)
 
     with beside(batch.values):

@@ -102,7 +102,9 @@ def worst(dtype: DType, greatest: bool) -> np.generic:
     """The value that any other equals or beats."""
     if dtype.kind in "iu":
         return dtype.type(np.iinfo(dtype).min if greatest else np.iinfo(dtype).max)
-    return dtype.type(not greatest if dtype.kind == "b" else -np.inf if greatest else np.inf)
+    if dtype.kind == "b":
+        return dtype.type(not greatest)
+    return dtype.type(-np.inf if greatest else np.inf)
 
 
 def _has_short_rows(values: Block, axes: tuple[int, ...]) -> bool:

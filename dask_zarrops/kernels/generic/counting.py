@@ -93,11 +93,8 @@ def distinct(values: HostArray, receiver: Receiver, weights: HostArray | None = 
     if is_narrow(values.dtype) and values.size > SPARSE_VALUES:
         sums = counts = np.bincount(bits_of(values))
         if weights is not None:
-            add_at(
-                bits_of(values),
-                weights,
-                sums := np.zeros(counts.size, accumulator_for(weights.dtype)),
-            )
+            sums = np.zeros(counts.size, accumulator_for(weights.dtype))
+            add_at(bits_of(values), weights, sums)
         receiver.use(*listed_patterns(counts, sums, values.dtype))
     elif weights is not None:
         receiver.use(values.copy(), weights.copy())

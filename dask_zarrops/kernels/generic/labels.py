@@ -31,8 +31,10 @@ def grouped(batch: Batch, slots_of: SlotFinder, by_line: bool = False) -> Batch 
     if labels.size == 1:
         flat = np.ma.compressed(labels)
         slot = int(slots_of(flat, batch.backend)[0]) if flat.size else -1
-        if slot < 0 or not by_line:
-            return None if slot < 0 else _in_one_group(batch, slot)
+        if slot < 0:
+            return None
+        if not by_line:
+            return _in_one_group(batch, slot)
     runs = runs_of(labels, batch, slots_of, by_line)
     if runs.slots.max() < 0:
         return None

@@ -51,14 +51,10 @@ def task_bytes(scan: "Scan", statistics: list[Statistic]) -> int:
             key=lambda d: d.itemsize,
             default=None,
         )
-        if (
-            dtype is not None
-            and is_narrow(dtype)
-            and cells <= MAX_TABLES
-            and not aggregation.terms.by
-        ):
-            counted = any(reducer.prefers_tables for reducer in statistic.first())
-            tables = max(tables, counted * cells * table_bytes(dtype))
+        if dtype is None or not is_narrow(dtype) or cells > MAX_TABLES or aggregation.terms.by:
+            continue
+        if any(reducer.prefers_tables for reducer in statistic.first()):
+            tables = max(tables, cells * table_bytes(dtype))
     windows = map(scan.windows_in, scan.plan.segments)
     working = max(map(_working_bytes, scan.plan.segments, windows), default=0)
     resident = sum(
@@ -97,22 +93,16 @@ def _working_bytes(segment: PlanSegment, windows: Windows) -> int:
     """Return what reading and computing a window takes, with encoded bytes as large as decoded ones."""
     window = prod(along.reach for along in windows.grids)
     calls = call_count(expression for terms in segment.terms for expression in terms)
-    scratch = (
-        min(8 * window, STRIP_BYTES * strip_scale(windows.settings))
-        * (min(calls, _LIVE_STRIPS) + 2)
-        if calls
-        else min(window, PLAIN_VALUES)
-    )
+    if calls:
+        strip_bytes = min(8 * window, STRIP_BYTES * strip_scale(windows.settings))
+        scratch = strip_bytes * (min(calls, _LIVE_STRIPS) + 2)
+    else:
+        scratch = min(window, PLAIN_VALUES)
     inputs = [operand for read in windows.reads for operand in read.inputs]
     is_lone = len(inputs) == 1 and inputs[0].is_slice_of_stored
-    is_assembled = windows.is_compiled or not is_lone
+    assembled = windows.bytes_of(windows.grids) if windows.is_compiled or not is_lone else 0
     buffers = sum(_buffer_bytes(read.inputs[0]) for read in windows.reads)
-    return (
-        scratch
-        + buffers
-        + windows.carried_bytes(windows.grids)
-        + is_assembled * windows.bytes_of(windows.grids)
-    )
+    return scratch + buffers + windows.carried_bytes(windows.grids) + assembled
 
 
 def _buffer_bytes(operand: Input) -> int:

@@ -28,11 +28,8 @@ def visits_of_scan(plan: Plan, partition: Partition, settings: Settings) -> list
                 task_counts[-1] = max(task_counts[-1], windows.grids[axis].size + tasks.size - 2)
         inputs = [operand for read in windows.reads for operand in read.inputs]
         visits += visits_to(inputs, spans, task_counts)
-    if (
-        plan.aggregations[0].groups is None
-        or not plan.segments
-        or partition.counts[GROUP_AXIS] == 1
-    ):
+    has_groups = plan.aggregations[0].groups is not None
+    if not (has_groups and plan.segments) or partition.counts[GROUP_AXIS] == 1:
         return visits
     times = GroupAxis.of(plan, settings).visits(partition.cuts[GROUP_AXIS])
     return [visited._replace(total=visited.total * times) for visited in visits]

@@ -109,9 +109,9 @@ def block_traffic(view: ArrayView, spans: Sequence[Spans]) -> dict[str, Traffic]
     """Return the traffic of each stored array, if each of some boxes is read by itself."""
     by_array = defaultdict(list)
     for segment in view.segments:
-        inside = spans_within(spans, segment.box)
-        for visited in visits_to(segment.inputs, inside) if inside is not None else ():
-            by_array[visited.source.token].append(visited)
+        if (inside := spans_within(spans, segment.box)) is not None:
+            for visited in visits_to(segment.inputs, inside):
+                by_array[visited.source.token].append(visited)
     return {token: stored_traffic(visits) for token, visits in by_array.items()}
 
 
@@ -261,11 +261,8 @@ def _boxes_met(positions: Positions, spans: Spans, edges: int | HostArray) -> Sp
         owners, numbers = _listed(cell_numbers(lows, edges), cell_numbers(highs, edges) + 1)
         starts = np.maximum(edges[numbers], lows[owners])
         lasts = np.minimum(edges[numbers + 1] - 1, highs[owners])
-    line = (
-        spans.line
-        if owners.size == spans.starts.size
-        else _BrokenLine(spans.line, owners.tobytes())
-    )
+    is_cut = owners.size != spans.starts.size
+    line = _BrokenLine(spans.line, owners.tobytes()) if is_cut else spans.line
     resumes = spans.resumed[owners]
     resumes[1:] |= owners[1:] == owners[:-1]
     return Spans(line, starts, lasts + 1, resumes)

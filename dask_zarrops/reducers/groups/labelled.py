@@ -59,9 +59,9 @@ class ByLabel(Reducer[_Growing, Groups]):
             for number, (reducer, old) in enumerate(zip(self.inner, state.states)):
                 state.states[number] = new = reducer.start(state.capacity * state.cells)
                 _each(lambda larger, array: np.copyto(larger[: len(array)], array), new, old)
-        for reducer, inner_state in zip(self.inner, state.states) if grouped else ():
-            assert grouped is not None
-            reducer.update(inner_state, grouped)
+        if grouped:
+            for reducer, inner_state in zip(self.inner, state.states):
+                reducer.update(inner_state, grouped)
 
     def compact(self, state: _Growing) -> Groups:
         self._check(state.slots.labels.size, state.cells)

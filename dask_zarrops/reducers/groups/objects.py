@@ -7,14 +7,7 @@ import numpy as np
 
 from dask_zarrops.kernels.batches import Batch, Outlines
 from dask_zarrops.kernels.blocks import DType
-from dask_zarrops.reducers.base import (
-    DenseReducer,
-    Progress,
-    Reducers,
-    Result,
-    Statistic,
-    added,
-)
+from dask_zarrops.reducers.base import DenseReducer, Progress, Reducers, Result, Statistic, added
 from dask_zarrops.reducers.extremes import Greatest, Least
 from dask_zarrops.reducers.moments import Spread
 from dask_zarrops.reducers.sums import Adder

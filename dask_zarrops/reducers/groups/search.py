@@ -195,10 +195,8 @@ class SearchedGroups(Statistic):
         has_answer = (counts > 0) & (least == least)
         cells = np.flatnonzero(has_answer)
         ends = _outer_keys(least[cells], first.of(Greatest)[cells])
-        spans, step_for = (
-            KeySpanList(cells, *ends, counts[cells]),
-            partial(self._step, labels, first.cells),
-        )
+        spans = KeySpanList(cells, *ends, counts[cells])
+        step_for = partial(self._step, labels, first.cells)
         advance = advanced(self.quantiles, self.dtype, counts, spans, progress.passes[1:], step_for)
         if advance.reducers:
             return labels, advance

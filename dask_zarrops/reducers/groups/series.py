@@ -35,7 +35,8 @@ class SortedGroups(Statistic):
         if self.most_members:
             return (self.samples.element_bytes * self.most_members + answers) * cells
         groups = max(1, self.labelling.expected)
-        cells //= groups if self.labelling.is_numbered else 1
+        if self.labelling.is_numbered:
+            cells //= groups
         return self.samples.nbytes(cells) + answers * groups * cells
 
     def first(self) -> Reducers:

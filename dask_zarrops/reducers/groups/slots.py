@@ -5,10 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from dask_zarrops.kernels.backends import Backend
-from dask_zarrops.kernels.blocks import (
-    DType,
-    HostArray,
-)
+from dask_zarrops.kernels.blocks import DType, HostArray
 from dask_zarrops.kernels.generic.labels import distinct_labels
 
 _MAX_TABLE = 1 << 22

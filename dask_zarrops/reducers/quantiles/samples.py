@@ -108,8 +108,10 @@ class Samples(Reducer[list[Sample], tuple[Sample, ...]]):
     def _keep(self, state: list[Sample], batch: Batch) -> None:
         place = batch.place
         assert place is not None
-        if not (sample := next((other for other in state if other.origin == place.origin), None)):
-            state.append(sample := self._blank(place, batch.labels))
+        sample = next((other for other in state if other.origin == place.origin), None)
+        if sample is None:
+            sample = self._blank(place, batch.labels)
+            state.append(sample)
         starts = np.subtract(place.corner, place.origin)
         box = tuple(map(slice, starts, starts + batch.shape))
         if batch.where is None:
@@ -165,9 +167,8 @@ class SortedRows(NamedTuple):
     @classmethod
     def of_rows(cls, rows: HostArray, valid: HostArray | None) -> "SortedRows":
         """Sorts the rows in place."""
-        if (
-            rows.itemsize < 4
-        ):  # On most processors NumPy vectorises only the sorting of wider values.
+        # On most processors NumPy vectorises only the sorting of wider values.
+        if rows.itemsize < 4:
             wide = rows.astype(np.float32 if rows.dtype.kind == "f" else np.int32)
             wide.sort()
             rows[...] = wide

@@ -126,10 +126,8 @@ class _Step:
             if collects:
                 _, keys, counts = last_pass.of(CollectKeys).in_cell(cell)
                 which = ranges.lows.searchsorted(keys, "right") - 1
-                firsts, stops = (
-                    keys.searchsorted(ranges.lows),
-                    keys.searchsorted(ranges.highs, "right"),
-                )
+                firsts = keys.searchsorted(ranges.lows)
+                stops = keys.searchsorted(ranges.highs, "right")
                 if (firsts == stops).any():
                     raise data_changed()
                 yield of_cell.start + which, keys, keys, counts, keys[firsts], keys[stops - 1]

@@ -75,7 +75,7 @@ class Register(NDArrayOperatorsMixin):
     ) -> "Register":
         """Return a register for an array that broadcasts to the box, once indexed by the picks."""
         array = flattened(array).reshape(array.shape)
-        strides = [stride * (length > 1) for stride, length in zip(array.strides, array.shape)]
+        strides = [stride if n > 1 else 0 for stride, n in zip(array.strides, array.shape)]
         tables = {axis: strides[axis] * indices for axis, indices in picks.items()}
         word = program.operand(array.itemsize, Offsets(program.hold(array), strides, tables))
         return cls(program, word, array.dtype)
@@ -116,7 +116,7 @@ class Register(NDArrayOperatorsMixin):
         # A negative power of an integer raises an error, which a program could not pass on.
         if method != "__call__" or options or ufunc.nout != 1 or ufunc is np.power:
             return NotImplemented
-        dtypes, capsule = ufunc._resolve_dtypes_and_context((*map(_kind_of, inputs), None))
+        dtypes, capsule = ufunc._resolve_dtypes_and_context((*map(_dtype_or_type, inputs), None))
         registers = [Register.of(self.program, *pair) for pair in zip(inputs, dtypes)]
         out = Register.empty(self.program, dtypes[-1])
         _call_ufunc(ufunc, capsule, [*registers, out])
@@ -148,7 +148,7 @@ class Lines(NamedTuple):
     """The number of each row's first line."""
 
 
-def _kind_of(value: Any) -> Any:
+def _dtype_or_type(value: Any) -> Any:
     """Return a value's dtype, or the type of a Python number, which takes its dtype from the others."""
     if type(value) in (int, float):
         return type(value)
