@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from math import prod
 from typing import TypeAlias
 
@@ -151,13 +152,11 @@ def _together(reducer_sets: Sequence[PassReducers]) -> PassReducers:
 def _boxes_with(
     groups: range | None, box: Region, scan: Scan, reducers: PassReducers
 ) -> list[Region]:
-    """Return the parts of a box that are left without the chunks in which these groups have no member."""
+    """Return the parts of a box whose chunks have members of these groups."""
     along = scan.plan.aggregations[0].codes_along
     if groups is None or along is None or not all(box):
         return [box]
-    needs_places = any(
-        reducer.needs_places for of_request in reducers.values() for reducer in of_request
-    )
+    needs_places = any(reducer.needs_places for reducer in chain(*reducers.values()))
     if needs_places and len(groups) == scan.plan.aggregations[0].groups:
         return [box]
     axis, span = along.axis, box[along.axis]
