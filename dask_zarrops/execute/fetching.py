@@ -65,9 +65,10 @@ class Fetcher:
         self._streams: dict[str, _Stream] = {}
 
     def ask(self, array: StoredArray, selection: Selection, window: int, circle: object) -> Fetch:
-        """Selections that share chunks, as ``x[1:]`` and ``x[:-1]`` do, share a fetch.
+        """Return the fetch that will have a selection's values.
 
-        That is, if they are of one window and one circle.
+        Selections of one window and one circle share a fetch if they share chunks, as ``x[1:]``
+        and ``x[:-1]`` do.
         """
         region, chunk = tuple(map(hull, selection)), array.layout.chunk_shape
         stream = self._streams.setdefault(array.token, _Stream(array))
@@ -94,7 +95,7 @@ class Fetcher:
             stream.circles.clear()
 
     def finish(self) -> None:
-        """A stream checks its array's metadata after its last block."""
+        """Run each stream to its end, where it checks its array's metadata."""
         for stream in self._streams.values():
             next(stream.blocks, None)
 

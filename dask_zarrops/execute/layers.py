@@ -52,7 +52,8 @@ class LayerBuilder:
         """Those that are in no layer yet."""
 
     def name(self, word: str, depth: int = 0) -> str:
-        return f"zarr-{word}-{self.token}" + f"-pass-{depth}" * bool(depth)
+        name = f"zarr-{word}-{self.token}"
+        return f"{name}-pass-{depth}" if depth else name
 
     def guarded(self, function: Callable[..., object]) -> Callable[..., object]:
         return partial(unless_skipped, function) if self._may_skip else function
@@ -68,7 +69,7 @@ class LayerBuilder:
         return TaskRef(key)
 
     def end_layer(self, name: str, after: set[str]) -> str:
-        """Each layer lists all the earlier ones, since its tasks may use any of them."""
+        """Make a layer of the tasks so far. It depends on all earlier ones, since it may use any."""
         earlier = {other for other in self.layers if self.token in other}
         self.layers[name], self.tasks = MaterializedLayer(self.tasks), {}
         self.dependencies[name] = after | earlier

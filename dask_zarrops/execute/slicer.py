@@ -37,12 +37,12 @@ class BlockSlicer:
     """In bytes. Of a sparse selection that is far more than the size of its own elements."""
 
     def __getitem__(self, index: tuple[Any, ...]) -> Block:
-        """Dask folds later indexing into a block's own, so that may have integers and a list."""
+        """Return a block. Dask folds later indexing into the index, so it may have integers and a list."""
         axis = next((a for a, entry in enumerate(index) if np.ndim(entry)), None)
         if axis is not None:
-            wanted = np.asarray(index[axis], np.intp)
-            around = self[(*index[:axis], slice(wanted.max(initial=0) + 1), *index[axis + 1 :])]
-            return around.take(wanted, sum(type(entry) is slice for entry in index[:axis]))
+            indices = np.asarray(index[axis], np.intp)
+            around = self[(*index[:axis], slice(indices.max(initial=0) + 1), *index[axis + 1 :])]
+            return around.take(indices, sum(type(entry) is slice for entry in index[:axis]))
         return self._block(*selected(self.view, index), {})
 
     def with_operands(self, box: Region, *blocks: Block) -> Block:
@@ -65,14 +65,17 @@ class BlockSlicer:
 def _read_in_pieces(
     view: ArrayView, box: Region, reader: Reader, element_bytes: float
 ) -> HostArray:
-    """From a remote store, each thread takes one large piece, to keep many requests in flight."""
+    """Return a box of a view, which several threads read if it is large.
+
+    From a remote store, each thread takes one large piece, to keep many requests in flight.
+    """
     size = int(prod(shape_of(box)) * element_bytes)
     if size < 2 * PIECE_BYTES or view.carries:
         return reader.read(view, box)
     pieces: list[Region] = []
     for segment in view.tree.meeting(box):
         both = intersection(box, segment.box)
-        pieces += (placed(own, both) for own in _pieces_of(view, segment, both, element_bytes))
+        pieces += (placed(piece, both) for piece in _pieces_of(view, segment, both, element_bytes))
     if len(pieces) == 1:
         return reader.read(view, box)
     out = np.empty(shape_of(box), view.dtype)
@@ -88,18 +91,17 @@ def _read_in_pieces(
 def _pieces_of(
     view: ArrayView, segment: Segment, box: Region, element_bytes: float
 ) -> Iterator[Region]:
-    """Boxes of whole chunks, counted from the corner of this one."""
+    """Cut a box into pieces of whole chunks, counted from its corner."""
     shape, inside = shape_of(box), relative(box, segment.box)
-    reads = reads_for(given.indexed(inside) for given in segment.inputs)
+    reads = reads_for(operand.indexed(inside) for operand in segment.inputs)
     if not reads:
         return iter([whole(shape)])
     grids = []
     for axis, length in enumerate(shape):
         whole_axis = RegularGrid.whole(length)
-        is_node = (isinstance(read.source, Node) for read in reads)
         each = (
-            read.grid_along(axis, None) or (whole_axis if node else None)
-            for read, node in zip(reads, is_node)
+            read.grid_along(axis, None) or (whole_axis if isinstance(read.source, Node) else None)
+            for read in reads
         )
         grids.append(max(filter(None, each), key=lambda along: along.reach, default=whole_axis))
     is_remote = any(array.location.is_remote for array in view.stored)
@@ -111,6 +113,7 @@ def _pieces_of(
 
 
 def _of_its_own(block: HostArray, order: Any) -> HostArray:
+    """Return a block as a writable array that owns its memory, copied only if need be."""
     owner = block.base
     if type(owner) is np.ndarray and owner.__array_interface__ == block.__array_interface__:
         block = owner

@@ -19,7 +19,9 @@ def key_masks(dtype: DType) -> tuple[Any, Any]:
     """The bits to flip in every value, and those to flip as well when its top bit is set."""
     unsigned = np.dtype(f"u{dtype.itemsize}").type
     sign = 1 << (8 * dtype.itemsize - 1)
-    return unsigned(sign * (dtype.kind in "if")), unsigned((sign - 1) * (dtype.kind == "f"))
+    always = sign if dtype.kind in "if" else 0
+    if_negative = sign - 1 if dtype.kind == "f" else 0
+    return unsigned(always), unsigned(if_negative)
 
 
 def to_keys(values: HostArray) -> HostArray:
@@ -66,10 +68,10 @@ class KeyRanges:
     def prefixes(self) -> HostArray:
         """For each value of a key's top 16 bits, whether a range holds such a key."""
         shift = 8 * self.lows.itemsize - PREFIX_BITS
-        wanted = np.zeros(1 << PREFIX_BITS, np.uint8)
+        is_held = np.zeros(1 << PREFIX_BITS, np.uint8)
         for low, high in zip(self.lows >> shift, self.highs >> shift):
-            wanted[int(low) : int(high) + 1] = 1
-        return wanted
+            is_held[int(low) : int(high) + 1] = 1
+        return is_held
 
     @cached_property
     def directory(self) -> tuple[np.uint64, HostArray]:

@@ -1,5 +1,6 @@
 """Elementwise expressions over selections of arrays."""
 
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -79,14 +80,14 @@ class Input:
         for entry in index:
             axis = None if entry is None else next(old)
             if axis is not None and entry is not None:
-                wanted = range(entry, entry + 1) if isinstance(entry, int) else entry
-                positions[axis] = chosen(positions[axis], wanted)
+                places = range(entry, entry + 1) if isinstance(entry, int) else entry
+                positions[axis] = chosen(positions[axis], places)
             if not isinstance(entry, int):
                 axes.append(axis)
         return Input(self.source, tuple(positions), tuple(axes))
 
     def with_axes(self, order: Iterable[int | None]) -> "Input":
-        """Each new axis is one of the old, or None to broadcast."""
+        """Return the input with these of its axes, and a broadcast one for each None."""
         axes = tuple(None if axis is None else self.axes[axis] for axis in order)
         return Input(self.source, self.positions, axes)
 
@@ -133,11 +134,8 @@ class Call:
     arguments: tuple["Expr", ...]
 
     def __post_init__(self) -> None:
-        _ = (
-            self.token,
-            self.depth,
-            self.is_costly,
-        )  # Now, so that none is ever found by deep recursion.
+        # Cache them now, so that none is ever found by deep recursion.
+        _ = self.token, self.depth, self.is_costly
 
     @cached_property
     def token(self) -> str:
@@ -157,17 +155,18 @@ Expr: TypeAlias = Input | Constant | Call
 
 def within(expressions: Iterable[Expr]) -> list[Expr]:
     """Each distinct expression in these, after its arguments."""
-    found: dict[str, Expr] = {}
+    by_token: dict[str, Expr] = {}
     for expression in expressions:
-        _visit(expression, found)
-    return list(found.values())
+        _visit(expression, by_token)
+    return list(by_token.values())
 
 
-def _visit(expression: Expr, found: dict[str, Expr]) -> None:
-    if expression.token not in found:
-        for argument in expression.arguments if isinstance(expression, Call) else ():
-            _visit(argument, found)
-        found[expression.token] = expression
+def _visit(expression: Expr, by_token: dict[str, Expr]) -> None:
+    if expression.token not in by_token:
+        if isinstance(expression, Call):
+            for argument in expression.arguments:
+                _visit(argument, by_token)
+        by_token[expression.token] = expression
 
 
 def inputs_of(expressions: Iterable[Expr]) -> list[Input]:
@@ -210,7 +209,7 @@ class Evaluator:
         self._known: dict[str, Block] = {}
 
     def array(self, expression: Expr) -> Block:
-        """Of length 1 along the axes where nothing varies."""
+        """Return an expression's values, with length 1 along the axes where nothing varies."""
         value = self._value(expression)
         return (
             value if getattr(value, "ndim", 0) == self._ndim > 0 else _with_ndim(value, self._ndim)
@@ -228,13 +227,24 @@ class Evaluator:
     def _computed(self, expression: Input | Call) -> Block:
         if isinstance(expression, Input):
             return self._read(expression)
-        operation = expression.operation
-        function = _where if operation.function is np.where else operation.function
-        return function(*map(self._value, expression.arguments), **operation.keywords)
+        function, keywords = expression.operation.function, expression.operation.keywords
+        if function is np.where:
+            function = _where
+        elif function is operator.pow:
+            function = _power
+        return function(*map(self._value, expression.arguments), **keywords)
+
+
+def _power(base: Block, exponent: Block) -> Block:
+    """Return ``base**exponent`` while holding a reference to the base.
+
+    NumPy squares a large array in place if nothing else refers to it, which fails for booleans.
+    """
+    return base**exponent
 
 
 def _where(condition: Block, chosen: Block, other: Block) -> Block:
-    """Most strips have nothing to mask, and to see that takes a twentieth as long as ``np.where``."""
+    """Do ``np.where``, unless there is nothing to mask, which takes a twentieth as long to see."""
     is_like_result = (
         type(condition) is type(chosen) is np.ndarray
         and np.result_type(chosen, other) == chosen.dtype

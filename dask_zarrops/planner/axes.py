@@ -67,11 +67,14 @@ class AxisCuts:
 
 
 class GroupAxis(AxisCuts):
-    """Groups can be cut apart as far as their members lie in different chunks, as months do."""
+    """Where numbered groups are cut between tasks.
+
+    That costs nothing as far as their members lie in different chunks, as months do.
+    """
 
     def __init__(self, groups: int, along: CodesAlong | None, chunk_length: int, lead: int) -> None:
         super().__init__([(0, RegularGrid(range(groups), 1))], groups)
-        self._lead_chunks = lead and 1 + lead // chunk_length
+        self._lead_chunks = 1 + lead // chunk_length if lead else 0
         """How many more are read before each run of chunks."""
         self._pairs = None
         """Each chunk along the labels' axis with each group in it, sorted."""
@@ -124,10 +127,8 @@ def plan_axes(plan: Plan, settings: Settings) -> list[AxisCuts]:
     for axis, length in enumerate(plan.shape):
         stretches: list[tuple[int, AxisGrid]] = []
         for segment in plan.tree.meeting((*corner[:axis], range(length), *corner[axis + 1 :])):
-            windows, span = (
-                usual if segment is largest else windows_of(segment, settings),
-                segment.box[axis],
-            )
+            windows = usual if segment is largest else windows_of(segment, settings)
+            span = segment.box[axis]
             evenly = RegularGrid(range(len(span)), usual.grids[axis].reach)
             stretches.append((span.start, windows.grids[axis] if windows.reads else evenly))
         axes.append(AxisCuts(stretches, length, plan.leads[axis]))

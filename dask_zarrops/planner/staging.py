@@ -9,7 +9,7 @@ import numpy as np
 from dask_zarrops.config import Settings
 from dask_zarrops.errors import LimitError
 from dask_zarrops.kernels.blocks import DType, HostArray
-from dask_zarrops.plan.aggregations import Aggregation, Plan, Terms
+from dask_zarrops.plan.aggregations import Plan, Terms
 from dask_zarrops.plan.grids import Partition, cell_numbers
 from dask_zarrops.plan.nodes.carried import Carried
 from dask_zarrops.plan.nodes.points import Points
@@ -60,10 +60,10 @@ def at_points(view: ArrayView, coordinates: dict[int, HostArray], settings: Sett
 
     The node has the points of each chunk together, so that it reads that chunk once and no other.
     """
-    axes = plan_axes(Plan((Aggregation(Terms((view,))),)), settings)
-    for along in axes:
-        along.together = 1
-    cells = [cell_numbers(own, np.array(axes[axis].cuts())) for axis, own in coordinates.items()]
+    axes = _cut_at_every_chunk(view, settings)
+    cells = [
+        cell_numbers(indices, np.array(axes[axis].cuts())) for axis, indices in coordinates.items()
+    ]
     order = np.lexsort(cells[::-1])
     starts = np.flatnonzero(np.diff(np.array(cells)[:, order], prepend=-1).any(axis=0))
     # No box has more points than its chunk has places, so none is larger than what it is made from.
@@ -73,7 +73,9 @@ def at_points(view: ArrayView, coordinates: dict[int, HostArray], settings: Sett
     others = [axis for axis in range(len(axes)) if axis not in coordinates]
     _join(axes, others[::-1], _element_bytes(Terms((view,))), settings)
     cuts = (point_cuts, *(axes[axis].cuts() for axis in others))
-    node = Points(view, {axis: own[order] for axis, own in coordinates.items()}, Partition(cuts))
+    node = Points(
+        view, {axis: indices[order] for axis, indices in coordinates.items()}, Partition(cuts)
+    )
     as_asked = positions_of(np.argsort(order))
     return ArrayView.of(node).indexed((as_asked, *grid.whole(node.shape[1:])))
 
@@ -85,12 +87,17 @@ def partition_along(view: ArrayView, axis: int, settings: Settings) -> Partition
     """
     if _nesting(view, Carried) >= _MAX_NESTED:
         raise LimitError(f"it has more than {_MAX_NESTED} steps along an axis in a row")
-    axes = plan_axes(Plan((Aggregation(Terms((view,))),)), settings)
-    for along in axes:
-        along.together = 1
+    axes = _cut_at_every_chunk(view, settings)
     others = [other for other in reversed(range(len(axes))) if other != axis]
     _join(axes, [axis, *others], _element_bytes(Terms((view,))), settings)
     return Partition(tuple(along.cuts() for along in axes))
+
+
+def _cut_at_every_chunk(view: ArrayView, settings: Settings) -> list[AxisCuts]:
+    axes = plan_axes(Plan.of_view(view), settings)
+    for along in axes:
+        along.together = 1
+    return axes
 
 
 def _join(
@@ -107,10 +114,10 @@ def _element_bytes(terms: Terms[ArrayView]) -> int:
     """Return the most that is held for each element, of the terms and of what they are made from."""
     made = sum(view.dtype.itemsize for view in terms)
     read = {i.token: i for view in terms for i in view.largest.inputs if None not in i.axes}
-    return max(made, sum(given.dtype.itemsize for given in read.values()))
+    return max(made, sum(operand.dtype.itemsize for operand in read.values()))
 
 
 def _nesting(view: ArrayView, kind: type) -> int:
-    sources = {given.source for given in view.inputs if isinstance(given.source, Node)}
+    sources = {operand.source for operand in view.inputs if isinstance(operand.source, Node)}
     nodes = (node for node in sources if isinstance(node, kind))
     return max((1 + _nesting(inner, kind) for node in nodes for inner in node.inputs), default=0)

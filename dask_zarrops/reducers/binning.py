@@ -86,9 +86,9 @@ class Binning(Statistic):
             assert extent is not None
             ends = extent.ends.astype(self._common_dtype)
             if extent.has_nan or np.isinf(ends).any():
-                found = "[nan, nan]" if extent.has_nan else ends.tolist()
+                shown = "[nan, nan]" if extent.has_nan else ends.tolist()
                 raise ValueError(
-                    f"autodetected range of {found} is not finite; pass range=, or ignore=np.nan"
+                    f"autodetected range of {shown} is not finite; pass range=, or ignore=np.nan"
                 )
             limits = (ends[0], ends[1]) if ends.size else (0, 1)
         return (joint_bins_for if self.joint else bins_for)(dimension.bins, limits, dimension.dtype)
@@ -131,13 +131,13 @@ class Binning(Statistic):
 
     @property
     def _sum_dtype(self) -> DType:
-        """Weights are added in 64 bits, so that narrow ones neither wrap nor lose precision."""
+        """The 64-bit dtype that weights are added in, so that they neither wrap nor lose precision."""
         dtype = accumulator_for(np.dtype(int) if self.weights is None else self.weights)
         return np.dtype({"f": np.float64, "c": np.complex128}.get(dtype.kind, dtype.type))
 
     @cached_property
     def _common_dtype(self) -> DType:
-        """Promoted in turn, as NumPy does when it stacks the columns."""
+        """The dimensions' dtypes promoted in turn, as NumPy does when it stacks the columns."""
         return countable(reduce(np.promote_types, (d.dtype for d in self.dimensions)))
 
     @property

@@ -26,7 +26,10 @@ class Leaders(NamedTuple):
 
 @dataclass(frozen=True)
 class Locator(DenseReducer[Leaders]):
-    """As in NumPy, a NaN beats any number; or with ``skipna`` it stands for the worst one."""
+    """Finds the first place of each cell's extreme.
+
+    As in NumPy, a NaN beats any number; or with ``skipna`` it stands for the worst one.
+    """
 
     dtype: DType
     is_greatest: bool
@@ -67,7 +70,7 @@ class Locator(DenseReducer[Leaders]):
         return (self.dtype.itemsize + 9) * cells
 
     def _first_in(self, batch: Batch, values: Block) -> tuple[HostArray, HostArray]:
-        """Along an axis where the values are broadcast, the first place is the only one looked at."""
+        """Return each cell's extreme in a batch, and its first place. Broadcast repeats are not looked at."""
         assert batch.place is not None
         corner, find = batch.place.corner, batch.kernels.first_extremes
         if len(self.axes) == 1:
@@ -76,7 +79,7 @@ class Locator(DenseReducer[Leaders]):
         cells = [1 if axis in self.axes else length for axis, length in enumerate(values.shape)]
         kept = [axis for axis in range(values.ndim) if axis not in self.axes]
         rows = flattened(values.transpose([*kept, *self.axes])).reshape(prod(cells), -1)
-        best, within = (to_host(found).reshape(cells) for found in find(rows, 1, self.is_greatest))
+        best, within = (to_host(array).reshape(cells) for array in find(rows, 1, self.is_greatest))
         places, stride = np.zeros(cells, np.intp), 1
         for axis in reversed(self.axes):
             within, position = np.divmod(within, values.shape[axis])

@@ -52,7 +52,7 @@ class Sums(NamedTuple):
 
 @dataclass(frozen=True)
 class Adder(DenseReducer[Sums]):
-    """Integers wrap round, as NumPy's do."""
+    """Adds up each cell's values. Integers wrap round, as NumPy's do."""
 
     dtype: DType
     skipna: bool
@@ -84,7 +84,7 @@ class Adder(DenseReducer[Sums]):
 
 @dataclass(frozen=True)
 class Count(Statistic):
-    """Of the values that are not NaN, or the sum of their weights."""
+    """The number of values that are not NaN, or the sum of their weights."""
 
     dtype: DType = np.dtype(np.int64)  # noqa: RUF009
 
@@ -128,10 +128,12 @@ class Mean(Statistic):
     def first(self) -> Reducers:
         # 64 bits hold the exact sum of 2**47 narrow integers, and adding them is quicker.
         is_exact = is_narrow(self.of) and not self.is_weighted
-        totals = weights = accumulator_for(self.of, *[] if is_exact else [np.dtype(float)])
+        widest = self.of if is_exact else np.dtype(float)
+        totals = weights = accumulator_for(self.of, widest)
         if self.most_values is not None and not self.is_weighted:
             weights = np.min_scalar_type(self.most_values)
-            totals = (is_exact and narrowest_for_sum(self.of, self.most_values)) or totals
+            if is_exact:
+                totals = narrowest_for_sum(self.of, self.most_values) or totals
         return (Adder(totals, self.skipna, weights),)
 
     def result(self, progress: Progress) -> Result:

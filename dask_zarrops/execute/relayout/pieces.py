@@ -23,6 +23,8 @@ Constants: TypeAlias = dict[Shape, HostArray]
 
 @dataclass(frozen=True, eq=False)
 class Relayout:
+    """The move of one array from slabs to tiles."""
+
     slabs: Partition
     tiles: Partition
     dtype: DType
@@ -30,10 +32,10 @@ class Relayout:
 
     @property
     def nbytes(self) -> int:
-        return prod(cuts[-1] for cuts in self.slabs.cuts) * self.dtype.itemsize
+        return prod(self.slabs.shape) * self.dtype.itemsize
 
     def save(self, folder: Location, index: Shape, values: HostArray, meter: Meter) -> Constants:
-        """Safe to run again."""
+        """Save a slab, or return its value if it has only one. It is safe to run again."""
         if (one := unrepeated(values)).size <= 1:
             return {index: one.copy()}
         started, slab = perf_counter(), self.slabs.box(index)
@@ -78,10 +80,12 @@ class Relayout:
 
 
 def together(constants: Sequence[Constants]) -> Constants:
-    return {index: value for own in constants for index, value in own.items()}
+    return {index: value for part in constants for index, value in part.items()}
 
 
 def _offset(piece: Region, slab: Region) -> int:
-    """The elements in the pieces that come before this one in C order."""
-    own, whole = grid.shape_of(piece), grid.shape_of(slab)
-    return sum(span.start * prod(own[:a]) * prod(whole[a + 1 :]) for a, span in enumerate(piece))
+    """Return the number of elements in the pieces that come before this one in C order."""
+    lengths, whole = grid.shape_of(piece), grid.shape_of(slab)
+    return sum(
+        span.start * prod(lengths[:a]) * prod(whole[a + 1 :]) for a, span in enumerate(piece)
+    )

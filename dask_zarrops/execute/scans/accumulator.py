@@ -60,9 +60,9 @@ class Accumulator:
     ) -> None:
         self._backend, self._meter, self.placement = scan.backend, meter, placement
         self.cells = [
-            Cells(number, scan.plan.aggregations[number], box, groups, own, scan.backend)
-            for number, own in reducers.items()
-            if own
+            Cells(number, scan.plan.aggregations[number], box, groups, of_request, scan.backend)
+            for number, of_request in reducers.items()
+            if of_request
         ]
         self._segment: PlanSegment | None = None
         self._inputs: list[Input] = []
@@ -119,7 +119,7 @@ class Accumulator:
         unmasked: Block | None = None,
         host_labels: HostArray | None = None,
     ) -> None:
-        """The caller may overwrite blocks on the host afterwards.
+        """Reduce the values in a box. The caller may overwrite blocks on the host afterwards.
 
         ``host_labels`` stand in for the labels among the values. They may be masked, or strings,
         so they stay on the host.
@@ -153,14 +153,14 @@ class Accumulator:
         self._flush()
         started = perf_counter()
         self._backend.settle()
-        found = {cells.number: cells.partial() for cells in self.cells}
+        partials = {cells.number: cells.partial() for cells in self.cells}
         self._meter["kernel"] += perf_counter() - started
-        return found
+        return partials
 
     @property
     def inputs_besides_labels(self) -> list[Input]:
         terms = (replace(cells.terms, by=None) for cells in self.cells)
-        return inputs_of(term for own in terms for term in own)
+        return inputs_of(term for of_cells in terms for term in of_cells)
 
     def _add(
         self, box: Region, values: Values, unmasked: Block | None, host_labels: HostArray | None
@@ -174,14 +174,18 @@ class Accumulator:
                 self.placement.send(batch, tables.add)
             else:
                 direct = direct + sharing
-        for strip in self._strips(shape, values) if direct else ():
+        if not direct:
+            return
+        for strip in self._strips(shape, values):
             elements = Elements(
                 partial(_cut, values, strip), grid.shape_of(strip), None, self._backend, self._uses
             )
-            own = placed(strip, box)
+            strip_box = placed(strip, box)
             valid, labels = (None if a is None else cut(a, strip) for a in (unmasked, host_labels))
             for cells in direct:
-                self._feed(cells, elements, cells.targets(own), valid, cells.place(own), labels)
+                self._feed(
+                    cells, elements, cells.targets(strip_box), valid, cells.place(strip_box), labels
+                )
             elements.forget()
 
     def _strips(self, shape: Shape, values: Values) -> Iterator[Region]:
@@ -213,8 +217,8 @@ class Accumulator:
                 return
         cells.seen += elements.count
         if terms.where is not None:
-            own = elements.array(terms.where)
-            where = own if where is None else where & own
+            passes = elements.array(terms.where)
+            where = passes if where is None else where & passes
         if isinstance(where, np.ndarray):
             if where.all():
                 where = None
@@ -256,8 +260,8 @@ class Accumulator:
         self._meter["kernel"] += perf_counter() - started
 
 
-def _cut(values: Values, box: Region, given: Input) -> Block:
-    return cut(values[given.token], box)
+def _cut(values: Values, box: Region, operand: Input) -> Block:
+    return cut(values[operand.token], box)
 
 
 def _calls_in(everything: Sequence[Cells]) -> int:
@@ -265,7 +269,7 @@ def _calls_in(everything: Sequence[Cells]) -> int:
 
 
 def _is_worth_a_table(sharing: Sequence[Cells]) -> bool:
-    """Counting takes about as long as three cheap operations on narrow values."""
+    """Whether to count the only input's values first, which costs about three cheap operations."""
     is_costly = any(cells.prefers_tables or cells.is_wide for cells in sharing)
     operations = _calls_in(sharing) + sum(not cells.is_vectorised for cells in sharing)
     operations += sum(cells.is_vectorised for cells in sharing) // _VECTORISED_PER_OPERATION
@@ -287,7 +291,7 @@ def _class_ends(everything: Sequence[Cells]) -> HostArray | None:
 
 
 def _collapsed(batch: Batch) -> Batch:
-    """Along a reduced axis where nothing varies, one value with a count stands for all."""
+    """Return a batch with one value and a count along each reduced axis where nothing varies."""
     shapes = zip(batch.targets.shape, *(array.shape for array in batch.arrays))
     shape = tuple(map(max, shapes))
     if shape == batch.shape:
@@ -297,8 +301,9 @@ def _collapsed(batch: Batch) -> Batch:
 
 
 def _weighed(batch: Batch, repeats: HostArray) -> Batch:
+    """Return a batch in which each value counts ``repeats`` times as much."""
     if batch.weights is not None:
         dtype = accumulator_for(batch.weights.dtype)
-        own = repeats.astype(dtype)
-        repeats = batch.weights.astype(dtype) * (own.flat[0] if own.size == 1 else own)
+        counts = repeats.astype(dtype)
+        repeats = batch.weights.astype(dtype) * (counts.flat[0] if counts.size == 1 else counts)
     return replace(batch, weights=repeats)

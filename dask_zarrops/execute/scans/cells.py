@@ -8,12 +8,7 @@ import numpy as np
 from dask_zarrops.execute.scans.tables import ValueTables
 from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.batches import Batch, BatchPlace, Targets
-from dask_zarrops.kernels.blocks import (
-    Block,
-    HostArray,
-    Shape,
-    is_narrow,
-)
+from dask_zarrops.kernels.blocks import Block, HostArray, Shape, is_narrow
 from dask_zarrops.plan.aggregations import Aggregation, Terms
 from dask_zarrops.plan.expressions import Expr
 from dask_zarrops.plan.positions import positions_of, taken
@@ -63,6 +58,7 @@ class Cells:
         self._tables = ValueTables(prod(self.tile), backend)
 
     def targets(self, box: Region) -> Targets:
+        """Return the cells that a part of the task's box is reduced into."""
         if not self.kept:
             ones = (1,) * len(box)
             return Targets(ones, (0,) * len(box), ones)
@@ -85,6 +81,7 @@ class Cells:
         assert self._codes is not None
         assert batch.place is not None
         axis, place = self._codes.axis, batch.place
+        assert place.origin[axis] == 0, "a task that has only some groups has all of this axis"
         start = place.corner[axis]
         first, stop = members.searchsorted([start, start + batch.shape[axis]]).tolist()
         if first == stop:
@@ -110,7 +107,7 @@ class Cells:
     def place(self, box: Region) -> BatchPlace | None:
         if not self.needs_places:
             return None
-        corner, origin = (tuple(span.start for span in own) for own in (box, self.box))
+        corner, origin = (tuple(span.start for span in region) for region in (box, self.box))
         return BatchPlace(corner, origin, grid.shape_of(self.box), tuple(sorted(self.kept)))
 
     def slots_along(self, axis: int, span: range) -> HostArray | None:

@@ -6,13 +6,7 @@ from math import prod
 import numpy as np
 
 from dask_zarrops.kernels.backends import Backend
-from dask_zarrops.kernels.blocks import (
-    Block,
-    HostArray,
-    Shape,
-    broadcast,
-    flattened,
-)
+from dask_zarrops.kernels.blocks import Block, HostArray, Shape, broadcast, flattened
 from dask_zarrops.plan.expressions import Evaluator, Expr, Input
 
 
@@ -39,11 +33,11 @@ class Elements:
         return prod(self.shape) if self.repeats is None else int(self.repeats.sum())
 
     def selected(self, condition: Expr) -> "Elements":
-        """Those that pass, as one row."""
+        """Return the elements that pass a condition, as one row."""
         if condition.token not in self._selected:
             keep = self.array(condition)
             if keep.size == 1:
-                count = prod(self.shape) * bool(keep)
+                count = prod(self.shape) if keep else 0
             else:
                 count = int(np.count_nonzero(keep := self._flat(keep)))
 
@@ -57,7 +51,7 @@ class Elements:
 
             array, repeats = self.array, None if self.repeats is None else compressed(self.repeats)
             self._selected[condition.token] = Elements(
-                lambda given: compressed(array(given)),
+                lambda operand: compressed(array(operand)),
                 (1, count),
                 repeats,
                 self._backend,

@@ -16,7 +16,7 @@ _LONG_RUN = 8192
 
 
 def distinct_labels(labels: HostArray) -> HostArray:
-    """Sorted, and without NaN, NaT and what is masked."""
+    """Return each label once, sorted, and without NaN, NaT and what is masked."""
     flat = _without_repeats(np.ma.compressed(labels))  # Labels come in runs, so less is sorted.
     return _without_repeats(np.sort(flat[flat == flat]))
 
@@ -31,8 +31,10 @@ def grouped(batch: Batch, slots_of: SlotFinder, by_line: bool = False) -> Batch 
     if labels.size == 1:
         flat = np.ma.compressed(labels)
         slot = int(slots_of(flat, batch.backend)[0]) if flat.size else -1
-        if slot < 0 or not by_line:
-            return None if slot < 0 else _in_one_group(batch, slot)
+        if slot < 0:
+            return None
+        if not by_line:
+            return _in_one_group(batch, slot)
     runs = runs_of(labels, batch, slots_of, by_line)
     if runs.slots.max() < 0:
         return None
@@ -42,7 +44,7 @@ def grouped(batch: Batch, slots_of: SlotFinder, by_line: bool = False) -> Batch 
 
 
 def _in_one_group(batch: Batch, slot: int) -> Batch:
-    """The group is a new first axis of the cells. Its length is -1: the state decides it."""
+    """Return a batch whose cells have the group as a new first axis, of a length that the state decides."""
     tile, corner, shape = batch.targets
     targets = Targets((-1, *tile), (slot, *corner), (1, *shape))
     return replace(
@@ -93,17 +95,17 @@ def runs_of(labels: HostArray, batch: Batch, slots_of: SlotFinder, by_line: bool
         has_label = ~np.broadcast_to(np.ma.getmaskarray(labels), searched).reshape(-1)
         slots = np.full(flat.size, -1)
         slots[has_label] = slots_of(flat[has_label], batch.backend) if has_label.any() else -1
-        flat, slots_of = slots, lambda found, _: found
+        flat, slots_of = slots, lambda run_slots, _: run_slots
     if (row_length := prod(searched[row_axis:])) == 1:
-        starts, own = np.arange(flat.size + 1), flat
+        starts, run_labels = np.arange(flat.size + 1), flat
     else:
-        starts, own = batch.backend.kernels_for(flat).find_runs(flat, row_length)
-    slots = slots_of(own, batch.backend)
+        starts, run_labels = batch.backend.kernels_for(flat).find_runs(flat, row_length)
+    slots = slots_of(run_labels, batch.backend)
     return Runs(whole, row_axis, starts if searched == whole else starts * prod(whole[end:]), slots)
 
 
 def _counted(batch: Batch, runs: Runs) -> Batch:
-    """An absent chunk is one value in each of its groups, with a count."""
+    """Return a batch of one value, as an absent chunk is, as that value and a count for each group."""
     slots, which = np.unique(runs.slots, return_inverse=True)
     if _MIN_GAIN * slots.size * batch.targets.size > batch.size:
         return batch

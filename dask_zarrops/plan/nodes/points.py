@@ -17,7 +17,7 @@ from dask_zarrops.storage.grid import Region
 
 @dataclass(frozen=True, eq=False)
 class Points(Node):
-    """Its first axis lists the points, and the others are those of the view that stay whole."""
+    """A view's values at some points, which go along the first axis. The other axes stay whole."""
 
     view: ArrayView
     coordinates: dict[int, HostArray]
@@ -51,6 +51,6 @@ class Points(Node):
         return [[next(others) if indices is None else around(indices) for indices in along]]
 
     def evaluate(self, box: Region, values: Sequence[HostArray], backend: Backend) -> HostArray:
-        wanted = [indices[box[0].start : box[0].stop] for indices in self.coordinates.values()]
-        block = np.moveaxis(values[0], list(self.coordinates), range(len(wanted)))
-        return block[tuple(indices - indices.min() for indices in wanted)]
+        points = [indices[box[0].start : box[0].stop] for indices in self.coordinates.values()]
+        block = np.moveaxis(values[0], list(self.coordinates), range(len(points)))
+        return block[tuple(indices - indices.min() for indices in points)]

@@ -30,7 +30,7 @@ from dask_zarrops.storage.grid import whole
 
 
 class Rates(NamedTuple):
-    """In nanoseconds."""
+    """What each unit of work costs, in nanoseconds."""
 
     chunk: float
     decoded_byte: float
@@ -121,7 +121,7 @@ def reason_to_stand_aside(scans: Sequence[Scan], graph: StockGraph) -> str | Non
 
 
 def _is_one_long_task(scan: Scan) -> bool:
-    """Stock's threads gain little beyond a few cores, but its workers can be any number."""
+    """Whether a carried state leaves a cluster with a few long tasks, where stock would use every worker."""
     if not (scan.settings.is_on_cluster and any(scan.plan.leads)):
         return False
     tasks = prod(scan.boxes_read.counts)
@@ -157,7 +157,7 @@ def is_worth_staging(stages: int, source_bytes: float, settings: Settings) -> bo
 
 def is_read_many_times(view: ArrayView, settings: Settings) -> bool:
     """Whether lists in no common order, or nodes, make any scan of a view decode far too much."""
-    if not (view.nodes or any(given.has_picks for given in view.inputs)):
+    if not (view.nodes or any(operand.has_picks for operand in view.inputs)):
         return False
     plan = Plan((Aggregation(Terms((view,))).as_stored(),))
     whole = Partition(tuple((0, length) for length in plan.shape))
@@ -244,7 +244,7 @@ def _cost_of_scans(scans: Sequence[Scan]) -> Cost:
 
 
 def _cost_of_stock(scans: Sequence[Scan], graph: StockGraph) -> Cost:
-    """Stock decodes each chunk once, and computes each step once, whatever takes the result."""
+    """Return the cost of stock's graph, which decodes each chunk and computes each step only once."""
     views = [view for scan in scans for view in scan.plan.views]
     arrays = {array.token: array for view in views for array in view.stored}
     at_most: dict[str, int] = defaultdict(int)
@@ -286,8 +286,10 @@ def _values_in_windows(views: Iterable[ArrayView]) -> int:
 def _chunks_met(views: Iterable[ArrayView]) -> dict[str, int]:
     """Return how many chunks of each stored array any of the views reaches."""
     marks = {}
-    for given in {given.token: given for view in views for given in view.all_inputs}.values():
-        if not isinstance(array := given.source, StoredArray):
+    for operand in {
+        operand.token: operand for view in views for operand in view.all_inputs
+    }.values():
+        if not isinstance(array := operand.source, StoredArray):
             continue
         lengths = array.layout.chunk_shape
         if array.token not in marks:
@@ -296,7 +298,7 @@ def _chunks_met(views: Iterable[ArrayView]) -> dict[str, int]:
             cell_numbers(positions.indices, length)
             if isinstance(positions, Picks)
             else np.arange(span[0] // length, span[-1] // length + 1)
-            for positions, span, length in zip(given.positions, given.region, lengths)
+            for positions, span, length in zip(operand.positions, operand.region, lengths)
         ]
         marks[array.token][np.ix_(*map(np.unique, numbers))] = True
     return {token: int(np.count_nonzero(met)) for token, met in marks.items()}

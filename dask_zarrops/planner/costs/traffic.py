@@ -26,13 +26,10 @@ def visits_of_scan(plan: Plan, partition: Partition, settings: Settings) -> list
                 spans[-1] = spans[-1]._replace(resumes=~np.isin(edges[:-1], tasks))
             elif any(windows.leads):  # What is broadcast along it is read for every window.
                 task_counts[-1] = max(task_counts[-1], windows.grids[axis].size + tasks.size - 2)
-        inputs = [given for read in windows.reads for given in read.inputs]
+        inputs = [operand for read in windows.reads for operand in read.inputs]
         visits += visits_to(inputs, spans, task_counts)
-    if (
-        plan.aggregations[0].groups is None
-        or not plan.segments
-        or partition.counts[GROUP_AXIS] == 1
-    ):
+    has_groups = plan.aggregations[0].groups is not None
+    if not (has_groups and plan.segments) or partition.counts[GROUP_AXIS] == 1:
         return visits
     times = GroupAxis.of(plan, settings).visits(partition.cuts[GROUP_AXIS])
-    return [own._replace(total=own.total * times) for own in visits]
+    return [visited._replace(total=visited.total * times) for visited in visits]

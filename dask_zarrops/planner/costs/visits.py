@@ -28,7 +28,7 @@ _MAX_LISTED = 1 << 20
 
 
 class Traffic(NamedTuple):
-    """In one pass."""
+    """What one pass reads."""
 
     chunks: int
     distinct_bytes: int
@@ -36,7 +36,7 @@ class Traffic(NamedTuple):
     """More, where boxes cut through chunks."""
 
     def is_excessive(self, negligible_bytes: int) -> bool:
-        """Saving an array and loading it again takes about as long as decoding it twice more."""
+        """Whether saving the array and loading it again, about two more decodings, would be quicker."""
         once = self.distinct_bytes
         return self.decoded_bytes > max(_MAX_DECODINGS * once, once + negligible_bytes)
 
@@ -109,9 +109,9 @@ def block_traffic(view: ArrayView, spans: Sequence[Spans]) -> dict[str, Traffic]
     """Return the traffic of each stored array, if each of some boxes is read by itself."""
     by_array = defaultdict(list)
     for segment in view.segments:
-        inside = spans_within(spans, segment.box)
-        for visited in visits_to(segment.inputs, inside) if inside is not None else ():
-            by_array[visited.source.token].append(visited)
+        if (inside := spans_within(spans, segment.box)) is not None:
+            for visited in visits_to(segment.inputs, inside):
+                by_array[visited.source.token].append(visited)
     return {token: stored_traffic(visits) for token, visits in by_array.items()}
 
 
@@ -124,18 +124,18 @@ def visits_to(
     that is once for each span.
     """
     seen: set[object] = set()
-    each = (visits for given in inputs for visits in _counts_of(given, spans, repeats, seen))
+    each = (visits for operand in inputs for visits in _counts_of(operand, spans, repeats, seen))
     return [visits.summed for visits in _shared(each)]
 
 
 def spans_within(spans: Sequence[Spans], box: Region) -> list[Spans] | None:
     """Return the parts of some boxes that lie in a box, counted from its corner; None if none do."""
     clipped, is_met = [], dict[object, HostArray]()
-    for own, bounds in zip(spans, box):
-        starts = np.maximum(own.starts, bounds.start) - bounds.start
-        stops = np.minimum(own.stops, bounds.stop) - bounds.start
-        clipped.append(own._replace(starts=starts, stops=stops))
-        is_met[own.line] = is_met.get(own.line, True) & (starts < stops)
+    for along, bounds in zip(spans, box):
+        starts = np.maximum(along.starts, bounds.start) - bounds.start
+        stops = np.minimum(along.stops, bounds.stop) - bounds.start
+        clipped.append(along._replace(starts=starts, stops=stops))
+        is_met[along.line] = is_met.get(along.line, True) & (starts < stops)
     if not all(marks.any() for marks in is_met.values()):
         return None
     lines = {
@@ -153,26 +153,30 @@ def spans_within(spans: Sequence[Spans], box: Region) -> list[Spans] | None:
 
 
 def _counts_of(
-    given: Input, spans: Sequence[Spans], repeats: Sequence[int] | None, seen: set[object]
+    operand: Input, spans: Sequence[Spans], repeats: Sequence[int] | None, seen: set[object]
 ) -> Iterator[_Counts]:
-    source = given.source
+    source = operand.source
     if not isinstance(source, StoredArray | Node):
         return
-    along = dict(zip(given.axes, spans))
-    own = [
+    along = dict(zip(operand.axes, spans))
+    source_spans = [
         along.get(axis) or Spans.whole((axis, source.token), 1)
-        for axis in range(len(given.positions))
+        for axis in range(len(operand.positions))
     ]
     counts = repeats or [len(each.starts) for each in spans]
-    unused = {s.line: n for s, n in zip(spans, counts) if all(s.line != o.line for o in own)}
+    unused = {
+        s.line: n for s, n in zip(spans, counts) if all(s.line != o.line for o in source_spans)
+    }
     times = prod(unused.values())
     broken = frozenset(line for line in unused if isinstance(line, _BrokenLine))
-    cuts = [cuts_of(source, axis) for axis in range(len(own))]
+    cuts = [cuts_of(source, axis) for axis in range(len(source_spans))]
     if isinstance(source, StoredArray):
-        yield _Counts(source, list(map(_axis_counts, given.positions, own, cuts)), times, broken)
+        yield _Counts(
+            source, list(map(_axis_counts, operand.positions, source_spans, cuts)), times, broken
+        )
         return
-    boxes = list(map(_boxes_met, given.positions, own, cuts))
-    if len({spans.line for spans in own}) < len(own):
+    boxes = list(map(_boxes_met, operand.positions, source_spans, cuts))
+    if len({spans.line for spans in source_spans}) < len(source_spans):
         # Cut at the node's edges they are no longer in step, and every combination is a bound.
         boxes = [box._replace(line=(box.line, axis)) for axis, box in enumerate(boxes)]
     mark = (
@@ -201,8 +205,8 @@ def _counts_of(
 def _counts_in(view: ArrayView, spans: Sequence[Spans], seen: set[object]) -> Iterator[_Counts]:
     for segment in view.segments:
         if inside := spans_within(spans, segment.box):
-            for given in segment.inputs:
-                yield from _counts_of(given, inside, None, seen)
+            for operand in segment.inputs:
+                yield from _counts_of(operand, inside, None, seen)
 
 
 def _counts_carried(node: Carried, spans: list[Spans]) -> Iterator[_Counts]:
@@ -257,11 +261,8 @@ def _boxes_met(positions: Positions, spans: Spans, edges: int | HostArray) -> Sp
         owners, numbers = _listed(cell_numbers(lows, edges), cell_numbers(highs, edges) + 1)
         starts = np.maximum(edges[numbers], lows[owners])
         lasts = np.minimum(edges[numbers + 1] - 1, highs[owners])
-    line = (
-        spans.line
-        if owners.size == spans.starts.size
-        else _BrokenLine(spans.line, owners.tobytes())
-    )
+    is_cut = owners.size != spans.starts.size
+    line = _BrokenLine(spans.line, owners.tobytes()) if is_cut else spans.line
     resumes = spans.resumed[owners]
     resumes[1:] |= owners[1:] == owners[:-1]
     return Spans(line, starts, lasts + 1, resumes)
@@ -306,6 +307,7 @@ def _add(earlier: list[_Counts], visits: _Counts) -> None:
 
 
 def _together(one: _Counts, other: _Counts) -> _Counts | None:
+    """Return the counts of one read that serves two inputs, or None if none can."""
     if one.is_private or other.is_private or one.broken != other.broken:
         return None
     axes, is_sparse = [], any(axis.sparse is not None for axis in (*one.axes, *other.axes))

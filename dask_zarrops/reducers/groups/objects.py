@@ -7,14 +7,7 @@ import numpy as np
 
 from dask_zarrops.kernels.batches import Batch, Outlines
 from dask_zarrops.kernels.blocks import DType
-from dask_zarrops.reducers.base import (
-    DenseReducer,
-    Progress,
-    Reducers,
-    Result,
-    Statistic,
-    added,
-)
+from dask_zarrops.reducers.base import DenseReducer, Progress, Reducers, Result, Statistic, added
 from dask_zarrops.reducers.extremes import Greatest, Least
 from dask_zarrops.reducers.moments import Spread
 from dask_zarrops.reducers.sums import Adder
@@ -47,7 +40,7 @@ class Outliner(DenseReducer[Outlines]):
 
 @dataclass(frozen=True)
 class ObjectProperties(Statistic):
-    """Its fields are named as scikit-image names them. Any channels are on the first axis."""
+    """Each object's properties, named as scikit-image names them. Channels are on the first axis."""
 
     ndim: int
     intensity: DType | None

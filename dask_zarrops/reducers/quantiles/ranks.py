@@ -25,7 +25,7 @@ class Buckets(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class CountKeys(Reducer[KeyCounts, Buckets]):
-    """Its state's arrays have a row for each cell, as long as the longest that any needs."""
+    """Counts keys in the buckets of some ranges. Each cell's row is as long as the longest needed."""
 
     ranges: KeyRanges | tuple[KeyRanges | None, ...]
     """For every cell, or for each."""
@@ -47,11 +47,11 @@ class CountKeys(Reducer[KeyCounts, Buckets]):
             if ranges := self.ranges[cell] if isinstance(self.ranges, tuple) else self.ranges:
                 used = slice(ranges.lows.size)
                 counts = state.counts[cell, : ranges.offsets[-1]]
-                own = KeyCounts(counts, state.least[cell, used], state.greatest[cell, used])
+                of_cell = KeyCounts(counts, state.least[cell, used], state.greatest[cell, used])
                 if weights is None:
-                    batch.kernels.count_keys(values, ranges, own)
+                    batch.kernels.count_keys(values, ranges, of_cell)
                 else:
-                    generic.count_keys(values, ranges, own, weights)
+                    generic.count_keys(values, ranges, of_cell, weights)
 
     def compact(self, state: KeyCounts) -> Buckets:
         cells, used = np.divmod(np.flatnonzero(state.counts != 0), state.counts.shape[1])

@@ -53,7 +53,9 @@ class Sample(NamedTuple):
             rows = np.empty([part.shape[axis] for axis in order], part.dtype)
             in_place = rows.transpose(np.argsort(order))
             axis, count = int(np.argmax(part.shape)), 1 + 4 * part.nbytes // _CACHED_BYTES
-            for into, strip in zip(*(np.array_split(own, count, axis) for own in (in_place, part))):
+            for into, strip in zip(
+                *(np.array_split(array, count, axis) for array in (in_place, part))
+            ):
                 # Made compact first, since strides as long as a whole map would thrash the cache.
                 into[...] = np.ascontiguousarray(strip)
             return rows.reshape(-1, width)
@@ -66,7 +68,7 @@ class Sample(NamedTuple):
 
 
 def joined(samples: Sequence[Sample]) -> Sample:
-    """The box that they fill."""
+    """Return the sample of the box that some samples fill."""
     if len(samples) == 1:
         return samples[0]
     origin = np.min([sample.origin for sample in samples], axis=0)
@@ -106,8 +108,10 @@ class Samples(Reducer[list[Sample], tuple[Sample, ...]]):
     def _keep(self, state: list[Sample], batch: Batch) -> None:
         place = batch.place
         assert place is not None
-        if not (sample := next((own for own in state if own.origin == place.origin), None)):
-            state.append(sample := self._blank(place, batch.labels))
+        sample = next((other for other in state if other.origin == place.origin), None)
+        if sample is None:
+            sample = self._blank(place, batch.labels)
+            state.append(sample)
         starts = np.subtract(place.corner, place.origin)
         box = tuple(map(slice, starts, starts + batch.shape))
         if batch.where is None:
@@ -117,8 +121,10 @@ class Samples(Reducer[list[Sample], tuple[Sample, ...]]):
         if sample.valid is not None:
             sample.valid[box] = True if batch.where is None else batch.where
         if sample.labels is not None:
-            own = tuple(slice(None) if a in place.kept else span for a, span in enumerate(box))
-            sample.labels[own] = batch.labels
+            label_box = tuple(
+                slice(None) if a in place.kept else span for a, span in enumerate(box)
+            )
+            sample.labels[label_box] = batch.labels
 
     def compact(self, state: list[Sample]) -> tuple[Sample, ...]:
         return tuple(state)
@@ -161,9 +167,8 @@ class SortedRows(NamedTuple):
     @classmethod
     def of_rows(cls, rows: HostArray, valid: HostArray | None) -> "SortedRows":
         """Sorts the rows in place."""
-        if (
-            rows.itemsize < 4
-        ):  # On most processors NumPy vectorises only the sorting of wider values.
+        # On most processors NumPy vectorises only the sorting of wider values.
+        if rows.itemsize < 4:
             wide = rows.astype(np.float32 if rows.dtype.kind == "f" else np.int32)
             wide.sort()
             rows[...] = wide
@@ -183,25 +188,25 @@ class SortedRows(NamedTuple):
         starts = table.cells.searchsorted(np.arange(cells + 1, dtype=np.int32))
         width = max(1, np.diff(starts).max(initial=0))
         for group in _groups(cells, width):
-            own = table.picked(slice(starts[group.start], starts[group.stop]))
+            part = table.picked(slice(starts[group.start], starts[group.stop]))
             place = (
-                own.cells - group.start,
-                np.arange(own.cells.size) + starts[group.start] - starts[own.cells],
+                part.cells - group.start,
+                np.arange(part.cells.size) + starts[group.start] - starts[part.cells],
             )
-            values = np.zeros((group.stop - group.start, width), own.values.dtype)
-            repeats = np.zeros(values.shape, own.counts.dtype)
-            values[place], repeats[place] = own.values, own.counts
+            values = np.zeros((group.stop - group.start, width), part.values.dtype)
+            repeats = np.zeros(values.shape, part.counts.dtype)
+            values[place], repeats[place] = part.values, part.counts
             yield cls(values, repeats, repeats.sum(axis=1), has_nan[group])
 
     @property
     def counts(self) -> HostArray:
-        """Zero for padding."""
+        """How often each value occurs, which is zero for padding."""
         if self.repeats is None:
             return np.arange(self.values.shape[1]) < self.sizes[:, None]
         return self.repeats
 
     def at(self, ranks: HostArray) -> HostArray:
-        """For ranks of shape (2, cells, q). Of a cell without values, any value."""
+        """Return the values at ranks of shape (2, cells, q). A cell without values gives any value."""
         flat = self.values.reshape(-1)
         if self.repeats is None:
             return flat.take(ranks + np.arange(len(self.values))[:, None] * self.values.shape[1])
@@ -211,12 +216,12 @@ class SortedRows(NamedTuple):
 
 
 def _row_counts(marks: HostArray) -> HostArray:
-    """The narrowest accumulator is the fastest."""
+    """Count the marks in each row, in the narrowest dtype, which is the fastest."""
     dtype = np.min_scalar_type(marks.shape[1])
     return marks.view(np.uint8).sum(axis=1, dtype=dtype).astype(np.int64)
 
 
 def _groups(cells: int, width: int) -> Iterator[slice]:
-    """At least one, even of no cells."""
+    """Cut the cells into runs that are sorted together: at least one, even of no cells."""
     step = max(1, _GROUP_VALUES // max(width, 256))
     return (slice(start, min(cells, start + step)) for start in range(0, max(1, cells), step))

@@ -19,7 +19,10 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 class _UfuncLoop(ctypes.Structure):
-    """As ``np.ufunc._get_strided_loop`` documents it. Another layout would have another name."""
+    """NumPy's description of an inner loop, as ``np.ufunc._get_strided_loop`` documents it.
+
+    A capsule with another layout would have another name.
+    """
 
     NAME = b"numpy_1.24_ufunc_call_info"
     _fields_ = (
@@ -32,7 +35,11 @@ class _UfuncLoop(ctypes.Structure):
 
 @dataclass(frozen=True, eq=False)
 class Register(NDArrayOperatorsMixin):
-    """It takes operators, ufuncs, ``astype``, ``where`` and ``clip``. Anything else raises an error."""
+    """A stand-in for an array, which holds one patch when the program runs.
+
+    It takes operators, ufuncs, ``astype``, ``where`` and ``clip``. Anything else raises an error.
+    ``out=`` only sets the result's dtype, as ``x *= 2`` needs: no register is changed in place.
+    """
 
     program: Program
     word: int
@@ -66,9 +73,9 @@ class Register(NDArrayOperatorsMixin):
     def of_array(
         cls, program: Program, array: HostArray, picks: Mapping[int, HostArray]
     ) -> "Register":
-        """Return one for an array that broadcasts to the box, once it is indexed by the picks."""
+        """Return a register for an array that broadcasts to the box, once indexed by the picks."""
         array = flattened(array).reshape(array.shape)
-        strides = [stride * (length > 1) for stride, length in zip(array.strides, array.shape)]
+        strides = [stride if n > 1 else 0 for stride, n in zip(array.strides, array.shape)]
         tables = {axis: strides[axis] * indices for axis, indices in picks.items()}
         word = program.operand(array.itemsize, Offsets(program.hold(array), strides, tables))
         return cls(program, word, array.dtype)
@@ -90,8 +97,13 @@ class Register(NDArrayOperatorsMixin):
         return out
 
     def __pow__(self, exponent: Any) -> Any:
-        """NumPy's operator has shortcuts of its own, with other last bits than its ufunc's."""
-        return self * self if type(exponent) is int and exponent == 2 else NotImplemented
+        """Square numbers, and refuse any other power.
+
+        NumPy's operator has shortcuts with other last bits than its ufunc's, and makes integers of
+        booleans, which a product does not.
+        """
+        is_square = type(exponent) is int and exponent == 2
+        return self * self if is_square and self.dtype.kind != "b" else NotImplemented
 
     def __bool__(self) -> NoReturn:
         raise TypeError("a register has no values yet")
@@ -104,7 +116,7 @@ class Register(NDArrayOperatorsMixin):
         # A negative power of an integer raises an error, which a program could not pass on.
         if method != "__call__" or options or ufunc.nout != 1 or ufunc is np.power:
             return NotImplemented
-        dtypes, capsule = ufunc._resolve_dtypes_and_context((*map(_kind_of, inputs), None))
+        dtypes, capsule = ufunc._resolve_dtypes_and_context((*map(_dtype_or_type, inputs), None))
         registers = [Register.of(self.program, *pair) for pair in zip(inputs, dtypes)]
         out = Register.empty(self.program, dtypes[-1])
         _call_ufunc(ufunc, capsule, [*registers, out])
@@ -136,8 +148,8 @@ class Lines(NamedTuple):
     """The number of each row's first line."""
 
 
-def _kind_of(value: Any) -> Any:
-    """Python's numbers take their dtype from the other arguments."""
+def _dtype_or_type(value: Any) -> Any:
+    """Return a value's dtype, or the type of a Python number, which takes its dtype from the others."""
     if type(value) in (int, float):
         return type(value)
     return value.dtype if isinstance(value, Register) else np.asarray(value).dtype
@@ -145,7 +157,9 @@ def _kind_of(value: Any) -> Any:
 
 def _call_ufunc(ufunc: Any, capsule: object, registers: Sequence[Register]) -> None:
     program = registers[0].program
-    strides = tuple(0 if own.is_constant else own.dtype.itemsize for own in registers)
+    strides = tuple(
+        0 if register.is_constant else register.dtype.itemsize for register in registers
+    )
     ufunc._get_strided_loop(capsule, fixed_strides=strides)
     loop = _UfuncLoop.from_address(_capsule_pointer(capsule, _UfuncLoop.NAME))
     if loop.needs_the_gil:
@@ -158,16 +172,18 @@ def _call_ufunc(ufunc: Any, capsule: object, registers: Sequence[Register]) -> N
 
 
 def _where(program: Program, condition: Any, *choices: Any) -> Register:
-    samples = (np.empty(0, own.dtype) if isinstance(own, Register) else own for own in choices)
+    samples = (
+        np.empty(0, value.dtype) if isinstance(value, Register) else value for value in choices
+    )
     out = Register.empty(program, np.result_type(*samples))
     registers = [Register.of(program, condition, np.dtype(bool))]
     registers += [Register.of(program, choice, out.dtype) for choice in choices]
-    program.call(loops.choose, *(own._flat(as_bits=True) for own in (*registers, out)))
+    program.call(loops.choose, *(register._flat(as_bits=True) for register in (*registers, out)))
     return out
 
 
 def _clipped(values: Any, low: Any, high: Any) -> Any:
-    """These are the ufuncs that ``np.clip`` calls."""
+    """Do ``np.clip`` by the ufuncs that it calls."""
     if low is None or high is None:
         return np.minimum(values, high) if low is None else np.maximum(values, low)
     return np._core.umath.clip(values, low, high)  # type: ignore[attr-defined]
