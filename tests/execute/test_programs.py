@@ -1,7 +1,7 @@
 """Whole scans as compiled programs, against stock Dask on real stores."""
 
 import shutil
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import dask
 import dask.array as da
@@ -119,3 +119,20 @@ def test_a_step_that_no_program_has_is_left_to_numpy(tmp_path):
     with programs_for_all():
         assert_fused_like_stock([result])
     assert metrics.process_totals()[1].get("programs", 0) == before
+
+
+@pytest.mark.parametrize("programs", [programs_for_all, nullcontext])
+def test_the_square_of_a_mask_is_a_number(tmp_path, programs):
+    values = np.random.default_rng(0).normal(size=(1000, 600))
+    x = da.from_zarr(zarr.create_array(tmp_path, data=values, chunks=(500, 600)))
+    with programs():
+        assert_fused_like_stock([((x > 0) ** 2 + (x > -1) ** 2).sum()])
+
+
+def test_rolling_over_a_few_lines(tmp_path):
+    values = np.random.default_rng(0).normal(size=(64, 6))
+    x = da.from_zarr(zarr.create_array(tmp_path, data=values, chunks=(16, 3)))
+    with by_programs():
+        assert_fused_like_stock(
+            [xr.DataArray(x, dims=("t", "y")).rolling(t=5).mean().mean("t").data]
+        )

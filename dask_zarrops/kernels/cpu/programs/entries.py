@@ -4,6 +4,7 @@ An *entry* takes a program's words, and the numbers of those that make up the lo
 for a scalar, and for an array its address and then its shape.
 """
 
+import os
 from functools import cache
 from hashlib import blake2b
 from itertools import count
@@ -22,7 +23,8 @@ _calls: dict[str, tuple[Any, tuple[Any, ...]]] = {}
 @cache
 def entry_for(loop: Any, kinds: tuple[Any, ...]) -> Any:
     """Return the C function that calls a Numba loop with arguments of these Numba types."""
-    description = repr((loop.__code__.co_code, kinds)).encode()
+    # Numba would notice only changes to this file, and not to the loop's.
+    description = repr((os.path.getmtime(loop.__code__.co_filename), kinds)).encode()
     name = f"{loop.__name__}_{blake2b(description, digest_size=8).hexdigest()}"
     _calls[name] = loop, kinds
 
