@@ -30,7 +30,7 @@ class DataChangedError(ZarropsError, ValueError):
 
 
 class DeviceError(ZarropsError, RuntimeError):
-    """A GPU was asked for and there is none."""
+    """A GPU was asked for and there is none, or CuPy cannot compile kernels for it."""
 
 
 class TargetError(ZarropsError, ValueError):

@@ -272,7 +272,7 @@ def _scan_reports(shared: SharedScan, rewrite: Rewrite) -> dict[str, ScanReport]
 def _reports_of(scan: Scan, requests: Sequence[Request]) -> list[ScanReport]:
     if scan.plan.blocks and not scan.slabs:
         return []
-    chunks, _, decoded = scan.traffic
+    chunks, distinct, decoded = scan.traffic
     memory = task_bytes(scan, [request.statistic for request in requests])
 
     def report(request: Request) -> ScanReport:
@@ -287,6 +287,7 @@ def _reports_of(scan: Scan, requests: Sequence[Request]) -> list[ScanReport]:
             bytes_to_read=decoded,
             bytes_per_task=memory,
             kept_shape=aggregation.kept_shape,
+            repeats_chunks=decoded > distinct,
             scratch_bytes=prod(aggregation.shape) * statistic.held_bytes if scan.slabs else 0,
         )
 

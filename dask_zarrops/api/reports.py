@@ -9,7 +9,7 @@ from dask_zarrops.frontends.graph.vocabulary import remedies_for, some_of
 from dask_zarrops.tables import html_table, printable, text_table
 
 _BOX = "border: 1px solid; border-radius: 4px; padding: 2px 8px; overflow-wrap: anywhere"
-_MAX_DRAWN = 8
+_MAX_SHOWN = 6
 _CHAIN = "display: flex; flex-wrap: wrap; align-items: center; gap: 6px; margin: 8px 0"
 _LARGE_BYTES = 1 << 20
 NO_REDUCTION = "it has no reduction"
@@ -33,13 +33,16 @@ class ScanReport:
     kept_shape: tuple[int, ...] = ()
     scratch_bytes: int = 0
     """What a change of layout saves and loads again."""
+    repeats_chunks: bool = False
+    """Whether ``bytes_to_read`` counts some chunks more than once, since several tasks need them."""
 
     def rows(self) -> list[list[str]]:
         title = f"{self.label} of {self.source}"
         if self.kept_shape:
             title += f", for each of {' × '.join(f'{n:,}' for n in self.kept_shape)} positions"
         passes = "one pass" if self.passes == 1 else f"up to {self.passes} passes"
-        reads = f"{self.chunks:,} chunks, {format_bytes(self.bytes_to_read)}, in {passes}"
+        chunks = "chunks, some more than once" if self.repeats_chunks else "chunks"
+        reads = f"{self.chunks:,} {chunks}, {format_bytes(self.bytes_to_read)}, in {passes}"
         if self.shared_with:
             reads += f", shared with {self.shared_with} more"
         rows = [["fused", title], ["steps", ", ".join(self.steps)], ["reads", reads]]
@@ -89,7 +92,9 @@ class ResultReport:
 
     def rows(self) -> list[list[str]]:
         rows = [["result", self.name], ["ours", self._verdict()]]
-        rows += (row for scan in self.scans for row in scan.rows())
+        rows += (row for scan in self.scans[:_MAX_SHOWN] for row in scan.rows())
+        if len(self.scans) > _MAX_SHOWN:
+            rows.append(["fused", f"{len(self.scans) - _MAX_SHOWN} more reductions"])
         if self.on_device:
             rows.append(["fused", "CuPy blocks, each reduced on its device"])
         rows += (["fused", text] for text in self.coarsenings)
@@ -139,7 +144,7 @@ class Explanation:
     def _repr_html_(self) -> str:
         parts: list[str] = []
         for result in self.results:
-            parts += (scan.drawing() for scan in result.scans[:_MAX_DRAWN])
+            parts += (scan.drawing() for scan in result.scans[:_MAX_SHOWN])
             parts.append(html_table(result.rows(), align="left"))
         if self.note:
             parts.append(html_table([["note", self.note]], align="left"))

@@ -91,3 +91,14 @@ def test_a_remedy_is_given_only_where_one_helps(ds):
     report = report_of(da.fft.fft(ds.t.data).mean())
     assert report.reasons
     assert not any("task-memory" in remedy for remedy in report.remedies)
+
+
+def test_no_advice_would_change_the_answer_or_name_what_we_lack(ds):
+    pytest.importorskip("flox")
+    assert not report_of((ds.t * 1j).sum()).remedies
+    assert "dask_zarrops.groupby" not in str(report_of(ds.t.groupby("time.month").prod()).reasons)
+
+
+def test_many_stages_are_cut_short(ds):
+    total = sum(ds.t[start::9].max() for start in range(9))
+    assert "3 more reductions" in str(zo.explain(total))

@@ -48,6 +48,7 @@ _BETTER = {
 }
 
 
+_OUR_GROUPED = re.compile("grouped (nan)?(sum|mean|var|std|min|max|count|median|quantile)")
 _REMEDIES = {
     "persisted or held|already computed": "leave out persist() or load(), and reduce the array as it was opened",
     "another consumer needs": "if the array need not be read only once, compute this result by itself",
@@ -57,10 +58,10 @@ _REMEDIES = {
     "after a (reshape|mask)": "reduce before reshaping; for a mask, use where() in place of indexing",
     "read or write files|writes? to its array": "do the reading or the writing in a compute of its own",
     "(within|is over) zarrops.task-memory": "raise zarrops.task-memory, if each thread can have more",
-    "accumulates in|its values are (float16|complex)": "convert it to float32 or float64 first",
+    "(accumulates in|its values are) float16": "convert it to float32 or float64 first",
     "labels are lazy": "load the labels first",
     "steps in a row|computed again for each of": "save an intermediate result, and go on from that",
-    "windows roll along more than one axis": "roll along one axis at a time",
+    "windows roll along more than one axis": "for a sum or an extreme, roll along one axis at a time",
 }
 """By a pattern for the reasons that it helps with."""
 
@@ -75,7 +76,7 @@ def user_word(name: object) -> str:
 def advice_for(layers: Iterable[object]) -> list[str]:
     """The functions of ours that do what the hook has to leave alone."""
     words = {user_word(name).removeprefix("nan").partition("-")[0] for name in layers}
-    words |= {"groupby" for word in words if word.startswith("grouped ")}
+    words |= {"groupby" for word in words if _OUR_GROUPED.fullmatch(word)}
     if "sliding_window_view" in words:  # Ours have no windows.
         words -= {"median", "quantile"}
     return [text for word, text in _BETTER.items() if word in words]

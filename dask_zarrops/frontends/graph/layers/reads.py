@@ -178,7 +178,8 @@ def _view_in(holder: Any, reading: Reading) -> ArrayView:
         decoders = np.asarray, *(getattr(coding, name, None) for name in _DECODERS)
         if not arguments and function in decoders:
             return _decoded(_view_in(holder.array, reading), function, keywords)
-    raise Unfusable(f"the source is a {type(holder).__name__}, not a plain Zarr array")
+    package = type(holder).__module__.partition(".")[0]
+    raise Unfusable(f"the source is {package}'s {type(holder).__name__}, not a plain Zarr array")
 
 
 def unpacked(view: ArrayView, variable: Any) -> ArrayView:
