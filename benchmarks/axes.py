@@ -46,7 +46,7 @@ JOBS = [
     ("`da.histogram(t2m[u > 5], 100, (220, 330))`", "ds", ["t2m", "u"], _windy),
     ('`((nir - red) / (nir + red)).max("time")`', "s2", ["nir", "red"], _ndvi),
     ("`(gt > 0).sum(axis=(1, 2))`", "gt", [""], lambda gt: (gt > 0).sum(axis=(1, 2))),
-    ("`max(axis=0)` of the volume in 64 KiB chunks", "small", [""], None, lambda x: x.max(axis=0)),
+    ("`max(axis=0)` of the volume in 64 KiB chunks", "small", [""], lambda x: x.max(axis=0)),
 ]
 
 

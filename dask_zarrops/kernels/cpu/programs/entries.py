@@ -31,7 +31,7 @@ def entry_for(loop: Any, kinds: tuple[Any, ...]) -> Any:
     def enter(words: Any, numbers: Any) -> None:
         _call_with_words(name, words, numbers)
 
-    # Each has cache files of its own, so that processes which compile at once cannot mix them up.
+    # They all have one signature, so only this keeps their symbols apart.
     enter.__qualname__ = name
     return compiled_for_c(types.void(_WORDS, _WORDS), enter)
 
