@@ -99,7 +99,6 @@ def _by_label(bench, path):
         "`zo.regionprops(labels, x)`, against loading and scikit-image",
         contenders,
         [path, labels],
-        None,
     )
 
 

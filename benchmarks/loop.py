@@ -33,13 +33,14 @@ def run(bench):
             "ours": partial(_histogram, path, bins),
             "peer": partial(peers.tensorstore_histogram, path, bins, (0, 65535)),
         }
-        contenders["floor"] = partial(peers.decode_only, path)
+        if name != "gzip":  # The floor has only Blosc and Zstd.
+            contenders["floor"] = partial(peers.decode_only, path)
         took = bench.race(contenders, turns=9, patience=2)
         row(
             title,
             seconds(took["ours"]),
             ratio(took["peer"] / took["ours"]),
-            ratio(took["ours"] / took["floor"]),
+            ratio(took["ours"] / took["floor"]) if "floor" in took else "",
         )
     path = bench.fresh("absent.zarr")
     zarr.create_array(path, shape=(40 * 32, 50 * 32, 50 * 32), chunks=(32, 32, 32), dtype="u2")
