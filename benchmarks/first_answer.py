@@ -30,7 +30,7 @@ print(x.max(axis=0).compute().sum(), da.histogram(x, 255, (0, 65535))[0].compute
 
 # Jobs, each with the share of its array that it takes. The smallest are just over `min-compile-size`,
 # and the last two are the smallest that load the kernels at once.
-FIRST_RUNS = [(number, share) for number in range(6) for share in (0.13, 1)] + [(0, 4), (1, 16)]
+FIRST_RUNS = [(number, share) for number in range(6) for share in (0.13, 1)] + [(0, 8), (1, 32)]
 
 # Stock would spend longer compiling numbagg than we do our kernels.
 _OPENING = """

@@ -56,7 +56,7 @@ JOBS = [
     ('`(t2m - t2m.mean("time")).std(("lat", "lon"))`', "ds", "t2m", _anomaly),
     ('`(ds[["u"]] * 2).to_zarr(path)`', "ds", "u", _doubled),
     ("three levels of `da.coarsen(np.mean, ...)`, each stored", "x", "", _pyramid),
-    ("`ds.sst.coarsen(lat=4, lon=4).mean()`", "ds", "sst", None, _coarser),
+    ("`ds.sst.coarsen(lat=4, lon=4).mean()`", "ds", "sst", _coarser),
 ]
 
 

@@ -53,7 +53,7 @@ def _jobs(bench):
         "a projection": x.max(axis=0),
         "loading": ds.t2m,
         "loading, with longitudes wrapped": ds.t2m.isel(lon=np.roll(np.arange(ds.lon.size), 9)),
-        "a total": ds.sst.sum(),
+        "a sum too small for the kernels": ds.t2m[:120].sum("time"),
         "`count_nonzero`": da.count_nonzero(x > 300, axis=0),
         "every second row of small chunks": small[:128, ::2].max(axis=0),
         "a maximum": x.max(),
@@ -162,7 +162,7 @@ SHORTCUTS = [
     ),
     Shortcut(
         "NaN skipped by the sum",
-        "a total",
+        "a sum too small for the kernels",
         "frontends.graph.match.simplify.without_zeroed_nans",
         lambda _: None,
     ),

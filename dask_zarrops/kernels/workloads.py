@@ -1,6 +1,6 @@
 """When a process loads the compiled kernels.
 
-Loading them takes most of a second, and compiling them for the first time several. A job that
+Loading them takes most of a second, and compiling them for the first time about ten. A job that
 paid for that could be slower than stock, which the generic back end is not. So a process starts on
 that one, and changes over for good once it has enough work to repay the wait.
 """
@@ -13,7 +13,7 @@ from dask.base import tokenize
 from dask_zarrops.config import Settings
 from dask_zarrops.kernels.backends import Backend, is_loaded
 
-_ENOUGH, _ENOUGH_IF_REPEATED = 256, 4
+_ENOUGH, _ENOUGH_IF_REPEATED = 512, 4
 """The work that repays loading, as multiples of ``min-compile-size``."""
 
 

@@ -32,10 +32,10 @@ def backends(workload, tasks, job="job"):
 @pytest.mark.parametrize(
     ("size", "weight", "backend"),
     [
-        (7 * GIB, 1, Backend.GENERIC),
-        (8 * GIB, 1, Backend.COMPILED),
+        (15 * GIB, 1, Backend.GENERIC),
+        (16 * GIB, 1, Backend.COMPILED),
         (GIB, 4, Backend.GENERIC),
-        (2 * GIB, 4, Backend.COMPILED),
+        (4 * GIB, 4, Backend.COMPILED),
     ],
 )
 def test_only_a_job_that_repays_the_loading_starts_with_it(size, weight, backend):
@@ -44,17 +44,17 @@ def test_only_a_job_that_repays_the_loading_starts_with_it(size, weight, backend
 
 def test_a_worker_goes_by_the_work_that_it_has_had():
     found = backends(Workload(100 * GIB, 32 * MIB, is_on_cluster=True), 100)
-    assert found == [Backend.GENERIC] * 8 + [Backend.COMPILED] * 92
+    assert found == [Backend.GENERIC] * 16 + [Backend.COMPILED] * 84
 
 
 def test_the_work_of_many_jobs_adds_up():
-    found = [backends(Workload(GIB, 32 * MIB), 1, job) for job in range(9)]
-    assert found == [[Backend.GENERIC]] * 8 + [[Backend.COMPILED]]
+    found = [backends(Workload(GIB, 32 * MIB), 1, job) for job in range(17)]
+    assert found == [[Backend.GENERIC]] * 16 + [[Backend.COMPILED]]
 
 
 def test_a_small_job_neither_loads_nor_counts(process):
     small = Workload(31 * MIB, 32 * MIB)
-    assert {backend for _ in range(300) for backend in backends(small, 1)} == {Backend.GENERIC}
+    assert {backend for _ in range(600) for backend in backends(small, 1)} == {Backend.GENERIC}
     assert backends(Workload(GIB, 32 * MIB), 1) == [Backend.GENERIC]
     process.is_loaded = True
     assert backends(small, 1) == [Backend.GENERIC]
