@@ -1,6 +1,6 @@
 """What the compiled read loop is given, and what it says of each chunk."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dask_zarrops.kernels.blocks import HostArray
 
@@ -9,6 +9,9 @@ RAW, BLOSC, ZSTD, DEFLATE = range(4)
 
 DECODED, BLANK, MISSING, DECLINED = range(4)
 """A chunk's outcome. The loop declines whatever is unusual, and Python's then reads it or names it."""
+
+WINDOW, IS_UNREAD = range(2)
+"""The words of a routine's progress: the current window's number, and whether part of it is lacking."""
 
 
 class Decoder(NamedTuple):
@@ -55,11 +58,23 @@ class Window(NamedTuple):
     """For each chunk of the run, where its crop begins in its own window."""
 
 
-class Consumer(NamedTuple):
-    """A program that is run on each chunk as soon as that is decoded, while it is in the cache."""
+class Buffers(NamedTuple):
+    """The memory that the loop works in."""
 
-    code: Any
-    operand: int
-    """The one whose values the chunks are."""
-    axes: tuple[int, ...]
-    """The array's axis behind each of the program's."""
+    stored: HostArray
+    """For one chunk's stored bytes."""
+    shuffled: HostArray
+    """For one decoded chunk, if it still has to be unshuffled."""
+    pack: HostArray
+    """For one or more chunks' values."""
+    totals: HostArray
+    """The time taken and the bytes fetched, which the loop adds to."""
+
+
+class Shares(NamedTuple):
+    """Each window's share of a run of chunks."""
+
+    firsts: HostArray
+    """The number of its first chunk; and last, the number of chunks."""
+    unread_bytes: HostArray
+    """How much of it is not in the buffer yet."""

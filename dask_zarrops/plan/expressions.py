@@ -202,11 +202,18 @@ class Evaluator:
     """Computes each distinct expression once, with NumPy's own functions."""
 
     def __init__(
-        self, read: Callable[[Input], Block], ndim: int, uses: Mapping[str, int] | None = None
+        self,
+        read: Callable[[Input], Block],
+        ndim: int,
+        uses: Mapping[str, int] | None = None,
+        known: Mapping[str, Block] | None = None,
     ) -> None:
-        """Given the ``use_counts``, it frees each step's result after the last."""
+        """Given the ``use_counts``, it frees each step's result after the last.
+
+        ``known`` has the values of inputs that are not to be read, by their tokens.
+        """
         self._read, self._ndim, self._uses_left = read, ndim, dict(uses or {})
-        self._known: dict[str, Block] = {}
+        self._known = dict(known or {})
 
     def array(self, expression: Expr) -> Block:
         """Return an expression's values, with length 1 along the axes where nothing varies."""

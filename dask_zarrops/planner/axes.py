@@ -12,7 +12,7 @@ from dask_zarrops.config import Settings
 from dask_zarrops.plan.aggregations import CodesAlong, Plan, PlanSegment
 from dask_zarrops.plan.expressions import call_count, inputs_of
 from dask_zarrops.plan.grids import AxisGrid, RegularGrid
-from dask_zarrops.planner.windows import Windows, reads_for
+from dask_zarrops.planner.windows import WINDOW_BYTES, Windows, reads_for
 from dask_zarrops.storage import grid
 
 _TASK_OVER_LEAD = 8
@@ -21,8 +21,10 @@ _TASK_OVER_LEAD = 8
 def windows_of(segment: PlanSegment, settings: Settings) -> Windows:
     expressions = [expression for terms in segment.terms for expression in terms]
     reads = reads_for(inputs_of(expressions))
+    # Where one array is reduced as it is, nothing else needs the cache.
     is_plain = len(reads) == 1 and not call_count(expressions)
-    return Windows(reads, grid.shape_of(segment.box), settings, is_plain=is_plain)
+    joined_bytes = 2 * WINDOW_BYTES if is_plain else WINDOW_BYTES
+    return Windows(reads, grid.shape_of(segment.box), settings, joined_bytes=joined_bytes)
 
 
 class AxisCuts:

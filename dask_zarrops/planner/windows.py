@@ -1,7 +1,7 @@
 """How a task goes through several sources side by side, so that each chunk is decoded once."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from math import prod
@@ -23,6 +23,7 @@ from dask_zarrops.storage.loops.packs import may_be_compiled
 WINDOW_BYTES = 4 << 20
 """The compiled loop joins chunks up to this size, since Python holds the GIL for each window."""
 
+_CACHED_BYTES = 2 << 20
 _TASK_OVER_WINDOW = 4
 _TASK_OVER_CARRIED = 2
 _MAX_JOINED = 1024
@@ -109,8 +110,8 @@ class Windows:
     shape: Shape
     settings: Settings
     may_compile: bool = False
-    is_plain: bool = False
-    """Whether one array is reduced as it is. Then nothing else needs the cache, so they may be larger."""
+    joined_bytes: int = WINDOW_BYTES
+    """The size up to which the compiled loop joins chunks."""
 
     @cached_property
     def is_compiled(self) -> bool:
@@ -154,6 +155,11 @@ class Windows:
             return self.leads[axis], sum(read.axes[axis] is None for read in self.reads)
 
         return sorted(range(len(self.shape)), key=rank)
+
+    @cached_property
+    def without_python(self) -> "Windows":
+        """The windows for when Python does not run between them: small enough to stay in the cache."""
+        return replace(self, joined_bytes=_CACHED_BYTES)
 
     def carried_bytes(self, grids: Sequence[AxisGrid]) -> int:
         shape = tuple(along.reach for along in grids)
@@ -202,8 +208,7 @@ class Windows:
             read.axes.index(source_axis) for source_axis in codec.order if source_axis in read.axes
         ]
         axes = [axis for axis in axes if self.shape[axis] > 1]
-        most = WINDOW_BYTES * (2 if self.is_plain else 1)
-        most = min(most, self.settings.task_bytes // _TASK_OVER_WINDOW)
+        most = min(self.joined_bytes, self.settings.task_bytes // _TASK_OVER_WINDOW)
         room = min(most // size, _MAX_JOINED)
         for axis in axes[::-1] if size < _SMALL_BYTES * len(self.reads) else axes[:1]:
             times = max(1, min(room, grids[axis].size))

@@ -56,6 +56,7 @@ class Variance(Statistic):
     def result(self, progress: Progress) -> Result:
         state = progress.of(Spread)
         freedom = state.weights - self.ddof
-        values = state.squares / np.maximum(freedom, 0)
-        values[freedom < self.min_freedom] = np.nan
+        values = np.where(
+            freedom < self.min_freedom, np.nan, state.squares / np.maximum(freedom, 0)
+        )
         return Result({VALUES: (np.sqrt(values) if self.is_root else values).astype(self.dtype)})

@@ -139,5 +139,5 @@ class Mean(Statistic):
     def result(self, progress: Progress) -> Result:
         totals, weights = progress.of(Adder)
         assert weights is not None
-        means = np.empty(totals.shape, self.dtype)  # With no temporary array in 64 bits.
+        means = np.empty_like(totals, self.dtype)  # With no temporary array in 64 bits.
         return Result({VALUES: np.divide(totals, weights, out=means, casting="unsafe")})

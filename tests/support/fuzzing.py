@@ -16,7 +16,6 @@ from dask_zarrops.kernels.cpu import cells, counting
 from dask_zarrops.kernels.cpu.programs import program
 from dask_zarrops.kernels.generic import counting as generic_counting
 from dask_zarrops.planner import windows
-from dask_zarrops.storage.loops import packs
 
 PLANS = st.fixed_dictionaries(
     {
@@ -51,12 +50,11 @@ def planned(plan):
 
 @contextmanager
 def programs_for_all():
-    """No box is too small for a compiled program, no row too short, and no chunk for the read loop."""
+    """No box is too small for a compiled program, and no row too short."""
     with dask.config.set({"zarrops.min-compile-size": 0}), pytest.MonkeyPatch.context() as patch:
         patch.setattr(tasks, "MIN_PROGRAM_VALUES", 0)
         patch.setattr(program, "_MIN_ROW", 0)
         patch.setattr(program, "_MIN_PATCH", 0)
-        patch.setattr(packs, "_MIN_CONSUMED_BYTES", 0)
         yield
 
 

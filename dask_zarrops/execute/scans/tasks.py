@@ -1,6 +1,6 @@
 """The functions that a scan's tasks run. Requests are known to them by number."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -21,6 +21,8 @@ from dask_zarrops.kernels.workloads import Workload
 from dask_zarrops.metrics import Meter, metered
 from dask_zarrops.plan.aggregations import PlanSegment
 from dask_zarrops.plan.boxes import intersection, placed, relative
+from dask_zarrops.plan.expressions import Input
+from dask_zarrops.plan.nodes.reduce import Reduce
 from dask_zarrops.plan.positions import put, taken
 from dask_zarrops.planner.axes import chunk_reach
 from dask_zarrops.planner.requests import Scan
@@ -102,8 +104,11 @@ def scan_box(
             accumulator.lookups,
             accumulator.strip_scale,
         )
-        for part in _boxes_with(groups, box, scan, reducers):
-            _add_stored(scan, part, reader, accumulator)
+        parts = _boxes_with(groups, box, scan, reducers)
+        # A carried state starts afresh in each part, so those cannot share a program.
+        for some in [[part] for part in parts] if any(scan.plan.leads) else [parts]:
+            for segment, inside in _by_segment(scan, some):
+                _add_stored(scan, segment, inside, reader, accumulator)
         return accumulator.partials()
 
 
@@ -168,31 +173,42 @@ def _boxes_with(
     return [(*box[:axis], range(run[0], run[-1] + 1), *box[axis + 1 :]) for run in runs]
 
 
-def _add_stored(scan: Scan, box: Region, reader: Reader, accumulator: Accumulator) -> None:
-    for segment in scan.plan.tree.meeting(box):
-        both, inputs = intersection(box, segment.box), accumulator.begin(segment)
-        inside = relative(both, segment.box)
-        is_packed = not accumulator.needs_axes and can_be_packed(inside, inputs)
-        is_plain = is_packed and not accumulator.has_steps
-        if not is_plain and _added_by_programs(scan, segment, inside, reader, accumulator):
-            continue
+def _by_segment(scan: Scan, boxes: Sequence[Region]) -> Iterable[tuple[PlanSegment, list[Region]]]:
+    """Return each segment that some boxes meet, with their parts in it, counted from its corner."""
+    by_box: dict[Region, tuple[PlanSegment, list[Region]]] = {}
+    for box in boxes:
+        for segment in scan.plan.tree.meeting(box):
+            _, parts = by_box.setdefault(segment.box, (segment, []))
+            parts.append(relative(intersection(box, segment.box), segment.box))
+    return by_box.values()
+
+
+def _add_stored(
+    scan: Scan, segment: PlanSegment, parts: list[Region], reader: Reader, accumulator: Accumulator
+) -> None:
+    inputs = accumulator.begin(segment)
+    is_packed = not accumulator.needs_axes and all(can_be_packed(part, inputs) for part in parts)
+    is_plain = is_packed and not accumulator.has_steps
+    values_read = sum(prod(shape_of(part)) for part in parts) * _values_behind_each(inputs)
+    if not is_plain and accumulator.fits_a_program and values_read >= MIN_PROGRAM_VALUES:
+        from dask_zarrops.execute.scans.programs.stretches import Job, add_by_programs
+
+        if add_by_programs(Job(scan, segment, parts, reader, accumulator)):
+            return
+    for part in parts:
         if is_packed:
             table = accumulator.table_for(inputs[0].dtype)
-            for span, values in packs_in(inside, inputs[0], reader, table):
+            for span, values in packs_in(part, inputs[0], reader, table):
                 accumulator.add(span, values)
         else:
-            for window, values in blocks_in(inside, inputs, reader, scan.windows_in(segment)):
-                accumulator.add(placed(window, both), values)
+            for window, values in blocks_in(part, inputs, reader, scan.windows_in(segment)):
+                accumulator.add(placed(window, placed(part, segment.box)), values)
 
 
-def _added_by_programs(
-    scan: Scan, segment: PlanSegment, box: Region, reader: Reader, accumulator: Accumulator
-) -> bool:
-    if not accumulator.fits_a_program or prod(shape_of(box)) < MIN_PROGRAM_VALUES:
-        return False
-    from dask_zarrops.execute.scans import programs
-
-    return programs.add_by_programs(programs.Job(scan, segment, box, reader, accumulator))
+def _values_behind_each(inputs: Sequence[Input]) -> int:
+    """Return how many values a ``Reduce`` node takes for each position of some inputs; 1 without one."""
+    sources = (operand.source for operand in inputs if None not in operand.axes)
+    return max((node.reduced_size for node in sources if isinstance(node, Reduce)), default=1)
 
 
 def merge(

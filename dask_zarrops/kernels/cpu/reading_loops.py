@@ -16,16 +16,19 @@ from dask_zarrops.kernels.chunks import (
     DECLINED,
     DECODED,
     DEFLATE,
+    IS_UNREAD,
     MISSING,
+    WINDOW,
     ZSTD,
+    Buffers,
     ChunkRun,
     Encoding,
+    Shares,
     Window,
 )
 from dask_zarrops.kernels.cpu.addresses import address_of, call_at, memmove, pointer_to
 from dask_zarrops.kernels.cpu.compiling import compiled
 from dask_zarrops.kernels.cpu.counting_loops import count_values
-from dask_zarrops.kernels.cpu.programs import loops as programs
 
 _int, _word = types.int32, types.intp
 _open = types.ExternalFunction("open", _int(_word, _int))
@@ -178,20 +181,18 @@ def read_chunks(
     encoding: Encoding,
     first: int,
     stop: int,
-    stored: HostArray,
-    shuffled: HostArray,
-    pack: HostArray,
+    buffers: Buffers,
     lanes: HostArray | None,
     class_ends: HostArray | None,
     window: Window | None,
     out: HostArray,
-    totals: HostArray,
 ) -> tuple[int, int]:
     """Decode chunks side by side until the pack is full; give the next chunk and the bytes used.
 
     With ``lanes``, count the values in the pack whenever it is full, and go on to ``stop``.
     With a ``window``, put each chunk in its place in ``out``, and give the bytes put there.
     """
+    stored, shuffled, pack, totals = buffers
     decoder, blank, words = encoding.decoder, encoding.blank, np.empty(2, np.int64)
     context = call_at(decoder.create_context, (0,)) if decoder.create_context else 0
     if decoder.create_context and not context:
@@ -249,33 +250,21 @@ def read_chunks(
 
 
 @compiled()
-def read_and_run(
+def read_window(
+    progress: HostArray,
     run: ChunkRun,
     encoding: Encoding,
-    first: int,
-    stop: int,
-    stored: HostArray,
-    shuffled: HostArray,
-    pack: HostArray,
-    totals: HostArray,
-    code: programs.Code,
-    operand: int,
-    places: HostArray,
-) -> int:
-    """Run a program on each chunk, and give the first that is not decoded, or ``stop``.
-
-    ``places`` has each chunk's corner, shape and strides, along the program's axes.
-    """
-    words = np.empty(2, np.int64)
-    code.operands[operand, programs.BASE] = address_of(pack)
-    for number in range(first, stop):
-        buffers = stored, shuffled, pack
-        read_chunks(run, encoding, number, number + 1, *buffers, None, None, None, pack, totals)
-        if run.outcomes[number] != DECODED:
-            return number
-        started = _now(words)
-        for axis in range(places.shape[2]):
-            code.strides[operand, axis] = places[number, 2, axis]
-        programs.run(code, places[number, 0], places[number, 1])
-        totals[KERNEL] += _now(words) - started
-    return stop
+    buffers: Buffers,
+    window: Window,
+    shares: Shares,
+    out: HostArray,
+) -> None:
+    """Put the current window's chunks in ``out``, and say in ``progress`` if any is lacking."""
+    number, unread = progress[WINDOW], shares.unread_bytes
+    if unread[number]:
+        first, stop = shares.firsts[number], shares.firsts[number + 1]
+        unread[number] -= read_chunks(run, encoding, first, stop, buffers, None, None, window, out)[
+            1
+        ]
+    if unread[number]:
+        progress[IS_UNREAD] = True

@@ -66,7 +66,7 @@ class Reduce(Node):
         return self.dtype.kind in "fc" and self.statistic.depends_on_order
 
     @cached_property
-    def _needs_one_order(self) -> bool:
+    def needs_one_order(self) -> bool:
         """Whether the order of adding would show in its values.
 
         A job may compute it more than once, as ``m == m.max()`` does, in other boxes and on another
@@ -92,7 +92,7 @@ class Reduce(Node):
     def evaluate(self, box: Region, values: Sequence[HostArray], backend: Backend) -> HostArray:
         blocks = iter(values)
         terms = self.terms.mapped(lambda _: next(blocks))
-        result = reduced(terms, self.grouping, self.statistic, backend, self._needs_one_order)
+        result = reduced(terms, self.grouping, self.statistic, backend, self.needs_one_order)
         with np.errstate(all="ignore"):
             result = result.astype(self.dtype, copy=False)
         return result if result.shape == shape_of(box) else np.broadcast_to(result, shape_of(box))

@@ -12,8 +12,8 @@ import numpy as np
 
 from dask_zarrops.kernels import chunks
 from dask_zarrops.kernels.backends import read_loop
-from dask_zarrops.kernels.blocks import HostArray, Shape
-from dask_zarrops.kernels.chunks import ChunkRun, Consumer, Encoding, Window
+from dask_zarrops.kernels.blocks import HostArray
+from dask_zarrops.kernels.chunks import Buffers, ChunkRun, Encoding, Window
 from dask_zarrops.kernels.protocol import LanedCounts
 from dask_zarrops.metrics import Meter
 from dask_zarrops.storage import grid
@@ -24,12 +24,12 @@ from dask_zarrops.storage.codecs.chunks import DirectCodec
 from dask_zarrops.storage.codecs.compressors import blosc_threads
 from dask_zarrops.storage.grid import Region
 from dask_zarrops.storage.loops.python import Pack, python_packs
-from dask_zarrops.storage.loops.runs import Listing, as_stored, listed, places_of, run_for
+from dask_zarrops.storage.loops.runs import Listing, as_stored, ends_of, listed, run_for
 
 MAX_RUN = 4096
 _MAX_CHUNK_BYTES = 1 << 30
 """So that no count of one chunk's bytes or values overflows 32 bits."""
-_MAX_CALL_BYTES = 32 << 20
+MAX_CALL_BYTES = 32 << 20
 """Python sees Ctrl-C only between calls."""
 
 
@@ -46,21 +46,24 @@ class CompiledLoop:
         # Allocated apart, glibc may return them to the system, and each task faults them in again.
         shuffled_end = pack_bytes + (size if encoding.planes > 1 else 0)
         memory = np.empty(shuffled_end + stored_bytes, np.uint8)
-        self._pack, self._shuffled = memory[:pack_bytes], memory[pack_bytes:shuffled_end]
-        self._stored = memory[shuffled_end:]
-        self._chunks_per_call = max(1, _MAX_CALL_BYTES // size)
-        self._totals = np.zeros(4, np.int64)
+        self.buffers = Buffers(
+            stored=memory[shuffled_end:],
+            shuffled=memory[pack_bytes:shuffled_end],
+            pack=memory[:pack_bytes],
+            totals=np.zeros(4, np.int64),
+        )
+        self._chunks_per_call = max(1, MAX_CALL_BYTES // size)
         self.met_absent = False
 
     def packs(self, region: Region, table: LanedCounts | None) -> Iterator[Pack]:
         """Yield a region's values. With a table, count them in that, and yield only those declined."""
         layout, total = self._layout, grid.cell_total(region, self._layout.chunk_shape)
         for start in range(0, total, MAX_RUN):
-            listing = listed(layout, [region], range(start, min(total, start + MAX_RUN)))
+            listing = listed(layout, ends_of([region]), range(start, min(total, start + MAX_RUN)))
             run = run_for(self._array, listing, self._meter)
             yield from self._packed(run, table)
-            self._account_for(listing, run)
-            absent = listing.bounds[_is_absent(run.outcomes)]
+            self.account_for(listing, run)
+            absent = listing.bounds[are_absent(run.outcomes)]
             if absent.size:
                 yield Pack(int((absent[..., 1] - absent[..., 0]).prod(axis=1).sum()), None)
             if declined := self._regions_of(listing, run.outcomes == chunks.DECLINED):
@@ -84,36 +87,8 @@ class CompiledLoop:
                 counts.append(count)
         yield from self._assembled(group, counts)
 
-    def consumed(
-        self, region: Region, corner: Shape, consumer: Consumer
-    ) -> Iterator[tuple[Region, HostArray]]:
-        """Run a program on a region's chunks in turn. The region begins at this corner of its box.
-
-        Yield each chunk that is absent or declined instead, with its box, before going on.
-        """
-        layout, total = self._layout, grid.cell_total(region, self._layout.chunk_shape)
-        buffers = self._stored, self._shuffled, self._pack, self._totals
-        for start in range(0, total, MAX_RUN):
-            listing = listed(layout, [region], range(start, min(total, start + MAX_RUN)))
-            listing = listing._replace(corners=listing.corners + corner)
-            run, number = run_for(self._array, listing, self._meter), 0
-            program = consumer.code, consumer.operand, places_of(layout, listing, consumer.axes)
-            while number < len(run.outcomes):
-                stop = min(len(run.outcomes), number + self._chunks_per_call)
-                arguments = run, self._encoding, number, stop
-                if (number := read_loop().read_and_run(*arguments, *buffers, *program)) < stop:
-                    (in_array,) = self._regions_of(listing, [number])
-                    starts = listing.corners[number].tolist()
-                    box = tuple(range(at, at + len(span)) for at, span in zip(starts, in_array))
-                    if run.outcomes[number] == chunks.DECLINED:
-                        yield box, self._array.read(in_array, self._meter)
-                    else:
-                        yield box, layout.blank(grid.shape_of(box))
-                    number += 1
-            self._account_for(listing, run)
-
     def _packed(self, run: ChunkRun, table: LanedCounts | None) -> Iterator[Pack]:
-        layout, pack, number, most = self._layout, self._pack, 0, self._chunks_per_call
+        layout, pack, number, most = self._layout, self.buffers.pack, 0, self._chunks_per_call
         words = pack.view(f"u{layout.dtype.itemsize}") if table else pack
         while number < len(run.outcomes):
             stop = min(len(run.outcomes), number + most)
@@ -129,12 +104,12 @@ class CompiledLoop:
             return
         layout, shapes = self._layout, [grid.shape_of(region) for region in regions]
         assert isinstance(layout.codec, DirectCodec)
-        listing = listed(layout, regions, range(sum(counts)))
+        listing = listed(layout, ends_of(regions))
         run = run_for(self._array, listing, self._meter)
         corners = as_stored(layout, listing.corners)
         # The array that owns the memory has a block's shape, so a lone block need not be copied.
         buffer = np.empty(max(shapes, key=prod), layout.dtype).reshape(-1).view(np.uint8)
-        scratch, rooms = self._pack, as_stored(layout, np.array(shapes))
+        scratch, rooms = self.buffers.pack, as_stored(layout, np.array(shapes))
         for (first, stop), shape, room in zip(pairwise([0, *accumulate(counts)]), shapes, rooms):
             window, placed = Window(room, corners), 0
             for start in range(first, stop, self._chunks_per_call):
@@ -143,14 +118,13 @@ class CompiledLoop:
             flat = buffer[: prod(shape) * layout.dtype.itemsize].view(layout.dtype)
             block = layout.codec.shaped_as(flat, shape)
             if placed < block.nbytes:
-                part = Listing(*(rows[first:stop] for rows in listing))
-                block = self._completed(block, part, run.outcomes[first:stop])
+                block = self.completed(block, listing.rows(first, stop), run.outcomes[first:stop])
             yield block
-        self._account_for(listing, run)
+        self.account_for(listing, run)
 
-    def _completed(self, block: HostArray, listing: Listing, outcomes: HostArray) -> HostArray:
-        """The block, with the chunks filled in that the loop found absent or declined."""
-        if _is_absent(outcomes).all():
+    def completed(self, block: HostArray, listing: Listing, outcomes: HostArray) -> HostArray:
+        """Return the block, with the chunks filled in that the loop found absent or declined."""
+        if are_absent(outcomes).all():
             return self._layout.blank(block.shape)
         rest = outcomes != chunks.DECODED
         regions, corners = self._regions_of(listing, rest), listing.corners[rest].tolist()
@@ -174,17 +148,18 @@ class CompiledLoop:
         window: Window | None = None,
     ) -> tuple[int, int]:
         """Read these chunks, and return the next one's number and the bytes that were decoded."""
-        inputs = run, self._encoding, numbers.start, numbers.stop, self._stored, self._shuffled
-        return read_loop().read_chunks(*inputs, pack, lanes, class_ends, window, out, self._totals)
+        inputs = run, self._encoding, numbers.start, numbers.stop, self.buffers._replace(pack=pack)
+        return read_loop().read_chunks(*inputs, lanes, class_ends, window, out)
 
-    def _regions_of(self, listing: Listing, chosen: HostArray | list[int]) -> list[Region]:
+    def _regions_of(self, listing: Listing, chosen: HostArray) -> list[Region]:
         starts = listing.numbers[chosen] * self._layout.chunk_shape
         ends = (listing.bounds[chosen] + starts[..., None]).tolist()
         return [tuple([range(*pair) for pair in pairs]) for pairs in ends]
 
-    def _account_for(self, listing: Listing, run: ChunkRun) -> None:
-        loop, meter, totals = read_loop(), self._meter, self._totals.tolist()
-        self._totals[:] = 0
+    def account_for(self, listing: Listing, run: ChunkRun) -> float:
+        """Add a run that has been read to the meter, and return the seconds that it took."""
+        loop, meter, totals = read_loop(), self._meter, self.buffers.totals.tolist()
+        self.buffers.totals[:] = 0
         for phase, place in ("fetch", loop.FETCH), ("decode", loop.DECODE), ("kernel", loop.KERNEL):
             meter[phase] += totals[place] / 1e9
         meter["fetched-bytes"] += totals[loop.FETCHED]
@@ -196,6 +171,7 @@ class CompiledLoop:
             meter["skipped-chunks"] += absent
             self.met_absent = True
             self._refuse_broken_links(listing.numbers[run.outcomes == chunks.MISSING])
+        return (totals[loop.FETCH] + totals[loop.DECODE] + totals[loop.KERNEL]) / 1e9
 
     def _refuse_broken_links(self, missing: HostArray) -> None:
         """Raise if the folder of any missing chunk is behind a broken link."""
@@ -204,7 +180,7 @@ class CompiledLoop:
             self._array.location.lacks(self._layout.key_of((*above, 0)).rpartition("/")[0])
 
 
-def _is_absent(outcomes: HostArray) -> HostArray:
+def are_absent(outcomes: HostArray) -> HostArray:
     return (outcomes == chunks.BLANK) | (outcomes == chunks.MISSING)
 
 

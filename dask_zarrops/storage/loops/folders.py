@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import chain, groupby
 from typing import NamedTuple
 
+from dask_zarrops.metrics import Meter
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.local import LocalBackend
@@ -19,13 +20,28 @@ class Stretch(NamedTuple):
     is_absent: bool
 
 
-def stretches(array: StoredArray, region: Region) -> Iterator[Stretch]:
-    """Boxes that fill the region. Believe an absent one only after checking the metadata."""
-    box, template = grid.whole(grid.shape_of(region)), array.layout.key_template
-    location = array.location
-    if isinstance(location, LocalBackend) and array.absent_is_fill and "/" in (template or ""):
-        return _within(array, location, region, box, ())
-    return iter([Stretch(box, False)])
+def stored_and_absent(
+    array: StoredArray, region: Region, meter: Meter
+) -> tuple[list[Region], list[Region]]:
+    """Return the boxes of a region that may hold chunks, and the others, counted from its start.
+
+    Believe an absent one only after checking the metadata.
+    """
+    box, location = grid.whole(grid.shape_of(region)), array.location
+    has_folders = isinstance(location, LocalBackend) and "/" in (array.layout.key_template or "")
+    if not (has_folders and array.absent_is_fill):
+        return [box], []
+    assert isinstance(location, LocalBackend)
+    stored, absent = [], []
+    for part, is_absent in _within(array, location, region, box, ()):
+        if is_absent:
+            absent.append(part)
+            # An absent shard counts once, as where it is asked for.
+            objects = grid.cell_total(grid.part_of(region, part), array.layout.object_shape)
+            meter["skipped-chunks"] += objects
+        else:
+            stored.append(part)
+    return stored, absent
 
 
 def _within(

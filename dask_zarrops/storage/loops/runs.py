@@ -27,18 +27,28 @@ class Listing(NamedTuple):
     """The start and the stop of the chunk's region, within the chunk."""
     corners: HostArray
     """Where that is within the region."""
+    owners: HostArray
+    """Flat: the number of that region."""
+
+    def rows(self, first: int, stop: int) -> "Listing":
+        return Listing(*(array[first:stop] for array in self))
 
 
-def listed(layout: Layout, regions: Sequence[Region], which: range) -> Listing:
-    """List the chunks of each region in turn, and keep those numbered ``which``.
+def ends_of(regions: Sequence[Region]) -> HostArray:
+    """Return the start and the stop of some dense regions, along each axis."""
+    return np.array([[(span[0], span[-1] + 1) for span in region] for region in regions])
+
+
+def listed(layout: Layout, ends: HostArray, which: range | None = None) -> Listing:
+    """List the chunks of each region in turn, or only those numbered ``which``.
 
     A shard's come together.
     """
     lengths = np.array(layout.chunk_shape)
-    ends = np.array([[(span[0], span[-1] + 1) for span in region] for region in regions])
     firsts = ends[..., 0] // lengths
     counts = (ends[..., 1] - 1) // lengths + 1 - firsts
-    totals, rest = counts.prod(axis=1), np.arange(which.start, which.stop)
+    totals = counts.prod(axis=1)
+    rest = np.arange(totals.sum()) if which is None else np.arange(which.start, which.stop)
     owners = totals.cumsum().searchsorted(rest, "right")
     rest -= (totals.cumsum() - totals)[owners]
     numbers = firsts[owners]
@@ -49,7 +59,7 @@ def listed(layout: Layout, regions: Sequence[Region], which: range) -> Listing:
         numbers = numbers[np.lexsort((*(numbers // layout.sharding.slots).T[::-1], owners))]
     unclipped = ends[owners] - (numbers * lengths)[..., None]
     bounds = np.minimum(np.maximum(unclipped, 0), lengths[:, None])
-    return Listing(numbers, bounds, bounds[..., 0] - unclipped[..., 0])
+    return Listing(numbers, bounds, bounds[..., 0] - unclipped[..., 0], owners)
 
 
 def as_stored(layout: Layout, along: HostArray) -> HostArray:
@@ -58,20 +68,6 @@ def as_stored(layout: Layout, along: HostArray) -> HostArray:
     stored = np.ascontiguousarray(along[:, list(layout.codec.order)])
     stored[:, -1] *= layout.dtype.itemsize
     return stored
-
-
-def places_of(layout: Layout, listing: Listing, axes: Sequence[int]) -> HostArray:
-    """Return each cropped chunk's corner, shape and strides, along an extra axis and then these."""
-    assert isinstance(layout.codec, DirectCodec)
-    lengths = listing.bounds[..., 1] - listing.bounds[..., 0]
-    strides, stride = np.empty_like(lengths), layout.dtype.itemsize
-    for axis in reversed(layout.codec.order):
-        strides[:, axis] = stride
-        stride = stride * lengths[:, axis]
-    places = np.zeros((len(lengths), 3, 1 + len(axes)), np.int64)
-    places[:, 1, 0] = 1
-    places[..., 1:] = np.stack([listing.corners, lengths, strides], axis=1)[..., list(axes)]
-    return places
 
 
 def run_for(array: StoredArray, listing: Listing, meter: Meter) -> ChunkRun:

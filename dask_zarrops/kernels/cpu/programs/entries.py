@@ -1,7 +1,7 @@
 """Giving any compiled loop one signature, so that the loop that runs programs is compiled only once.
 
 An *entry* takes a program's words, and the numbers of those that make up the loop's arguments: one
-for a scalar, and for an array its address and then its shape.
+for a scalar, for an array its address and then its shape, and for a tuple those of its members.
 """
 
 import os
@@ -69,6 +69,8 @@ def _call_with_words(typing: Any, name: Any, words: Any, numbers: Any) -> Any:
         def next_argument(kind: Any) -> Any:
             if kind is types.none:
                 return context.get_dummy_value()
+            if isinstance(kind, types.BaseTuple):
+                return context.make_tuple(builder, kind, list(map(next_argument, kind)))
             return next_array(kind) if isinstance(kind, types.Array) else next_word(kind)
 
         context.get_function(callee, signature)(builder, list(map(next_argument, kinds)))

@@ -6,6 +6,7 @@ import numpy as np
 from numba import carray
 
 from dask_zarrops.kernels.blocks import HostArray
+from dask_zarrops.kernels.chunks import IS_UNREAD, WINDOW
 from dask_zarrops.kernels.cpu.addresses import address_of, call_at, memmove, pointer_to
 from dask_zarrops.kernels.cpu.compiling import compiled
 
@@ -59,8 +60,31 @@ def run(code: Code, corner: HostArray, shape: HostArray) -> None:
                 words[SIZE] = words[ROWS] * words[COLUMNS]
                 for operand in range(len(code.operands)):
                     _load(code, operand, corner, at, inner - 1, column)
-                for call in range(len(code.calls)):
-                    call_at(code.calls[call, 0], (address_of(words), code.calls[call, 1]))
+                call_all(words, code.calls)
+
+
+@compiled(inline="always")
+def call_all(words: HostArray, calls: HostArray) -> None:
+    for call in range(len(calls)):
+        call_at(calls[call, 0], (address_of(words), calls[call, 1]))
+
+
+@compiled()
+def run_windows(words: HostArray, calls: HostArray, progress: HostArray, stop: int) -> None:
+    """Make some calls for each window in turn, until one is left unread or ``stop`` is reached."""
+    progress[IS_UNREAD] = False
+    while progress[WINDOW] < stop:
+        call_all(words, calls)
+        if progress[IS_UNREAD]:
+            return
+        progress[WINDOW] += 1
+
+
+@compiled()
+def run_window(progress: HostArray, code: Code, corners: HostArray, shapes: HostArray) -> None:
+    """Run a program on the current window, if that has been read whole."""
+    if not progress[IS_UNREAD]:
+        run(code, corners[progress[WINDOW]], shapes[progress[WINDOW]])
 
 
 @compiled()

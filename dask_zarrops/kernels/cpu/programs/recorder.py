@@ -7,7 +7,8 @@ from dask_zarrops.kernels.batches import Batch, Moments
 from dask_zarrops.kernels.blocks import DType, HostArray
 from dask_zarrops.kernels.cpu import cell_loops as loops
 from dask_zarrops.kernels.cpu.cells import key_constants, numeric
-from dask_zarrops.kernels.cpu.programs.program import Argument, Program
+from dask_zarrops.kernels.cpu.programs.calls import Argument
+from dask_zarrops.kernels.cpu.programs.program import Offsets, Program
 from dask_zarrops.kernels.cpu.programs.registers import Register
 
 
@@ -20,6 +21,11 @@ class Recorder:
     """The cell of the first value in each row."""
     into_one: bool
     """Whether the last axis is reduced, so that all of a row goes to that cell."""
+
+    @classmethod
+    def of(cls, program: Program, cells: Offsets) -> "Recorder":
+        """Return the kernels for a program whose positions go to these cells."""
+        return cls(program, program.numbers(cells), into_one=not cells.strides[-1])
 
     def add_sums(
         self, batch: Batch, totals: HostArray | None, counts: HostArray | None, skipna: bool
@@ -51,6 +57,6 @@ class Recorder:
             self.program.call(loops.extreme_columns, values, where, cells, state, greatest, skipna)
 
     def _rows(self, batch: Batch, weights_dtype: DType) -> tuple[Any, ...]:
-        where = None if batch.where is None else batch.where.rows()
+        where = None if batch.where is None else batch.where.astype(bool).rows()
         weights = None if batch.weights is None else batch.weights.astype(weights_dtype).rows()
         return batch.values.rows(), where, weights, self.cells

@@ -10,7 +10,8 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from dask_zarrops.kernels.blocks import DType, HostArray, flattened, native
 from dask_zarrops.kernels.cpu.programs import loops
-from dask_zarrops.kernels.cpu.programs.program import Argument, Offsets, Program, kind_of
+from dask_zarrops.kernels.cpu.programs.calls import Argument, kind_of
+from dask_zarrops.kernels.cpu.programs.program import Offsets, Program
 
 PLAIN_DTYPES = "?bBhHiIlLqQfd"
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -38,7 +39,7 @@ class Register(NDArrayOperatorsMixin):
     """A stand-in for an array, which holds one patch when the program runs.
 
     It takes operators, ufuncs, ``astype``, ``where`` and ``clip``. Anything else raises an error.
-    ``out=`` only sets the result's dtype, as ``x *= 2`` needs: no register is changed in place.
+    ``out=`` only sets the result's dtype, as ``x *= 2`` needs: only ``assign`` changes a register.
     """
 
     program: Program
@@ -80,6 +81,20 @@ class Register(NDArrayOperatorsMixin):
         word = program.operand(array.itemsize, Offsets(program.hold(array), strides, tables))
         return cls(program, word, array.dtype)
 
+    @classmethod
+    def of_flat(cls, program: Program, array: HostArray) -> "Register":
+        """Return a register that is an array itself, in a program that has one axis.
+
+        A patch that lies in one piece is not copied, so ``assign`` changes the array.
+        """
+        offsets = Offsets(program.hold(array), [array.itemsize], {})
+        return cls(program, program.operand(array.itemsize, offsets), array.dtype)
+
+    def assign(self, value: Any) -> None:
+        """Overwrite the values with those of a register or a constant."""
+        source = Register.of(self.program, value, self.dtype)
+        self.program.call(loops.convert, source._flat(as_bits=True), self._flat(as_bits=True))
+
     def rows(self, is_written: bool = False) -> Argument:
         """Return the patch as the loops of reducers take it, with bytes for booleans."""
         dtype = np.dtype(np.uint8) if self.dtype.kind == "b" else self.dtype
@@ -113,6 +128,8 @@ class Register(NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         (target,) = options.pop("out", [None])
+        if options.get("casting") == "unsafe" and ufunc is np.divide:
+            del options["casting"]  # It allows only the cast to ``out``.
         # A negative power of an integer raises an error, which a program could not pass on.
         if method != "__call__" or options or ufunc.nout != 1 or ufunc is np.power:
             return NotImplemented
@@ -127,6 +144,8 @@ class Register(NDArrayOperatorsMixin):
     ) -> Any:
         if function is np.can_cast:
             return np.can_cast(self.dtype, *arguments[1:], **keywords)
+        if function is np.empty_like:
+            return Register.empty(self.program, np.dtype(*arguments[1:], **keywords))
         if function is np.where and len(arguments) == 3:
             return _where(self.program, *arguments)
         if function is np.clip and len(arguments) == 3 and not keywords:
