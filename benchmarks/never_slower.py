@@ -103,6 +103,6 @@ def run(bench):
     table("Never slower", "job", "stock", "plugin", "over stock")
     for title, job, source in jobs(bench):
         contenders = {n: partial(done, job, source, n == "plugin") for n in ("stock", "plugin")}
-        took = bench.race(contenders, turns=11, rounding=1e-3, patience=10)
+        took = bench.race(contenders, turns=11, rounding=1e-3, patience=20)
         gain = took["stock"] / took["plugin"]
         row(title, seconds(took["stock"]), seconds(took["plugin"]), ratio(gain))

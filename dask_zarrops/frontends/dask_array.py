@@ -177,11 +177,19 @@ _RULES: dict[str, Callable[..., Array | None]] = {
 
 def _simplify(root: Expr) -> Expr:
     try:
-        if is_tested() and any(kind_of(below) in _REDUCTIONS for below in root.walk()):
+        if is_tested() and _may_gain(root):
             root = _with_parts(root, _fused_parts(root))
     except Exception:  # The expression is still right as it was.
         logger.warning("dask-zarrops left an expression as it was", exc_info=True)
     return _stock_simplify(root)
+
+
+def _may_gain(root: Expr) -> bool:
+    """Whether an expression has a reduction, and reads anything but NumPy's arrays."""
+    kinds = [(kind_of(below), below) for below in root.walk()]
+    arrays = (below.operand("array") for kind, below in kinds if kind == "FromArray")
+    is_stored = not all(isinstance(array, np.ndarray) for array in arrays)
+    return is_stored and any(kind in _REDUCTIONS for kind, _ in kinds)
 
 
 def _fused_parts(root: Expr) -> dict[str, Expr]:

@@ -96,7 +96,14 @@ class RegularGrid(NamedTuple):
 
     @property
     def edges(self) -> HostArray:
-        return np.array([self.cut(nth) for nth in range(self.size + 1)])
+        """Every ``cut``."""
+        rising, total = self._rising, len(self.positions)
+        if total < 2 or rising.step >= self.length:
+            return np.arange(total + 1)
+        numbers = np.arange(rising[0] // self.length, rising[-1] // self.length + 2)
+        before = -((rising.start - numbers * self.length) // rising.step)
+        before[0], before[-1] = 0, total
+        return before if self.positions.step > 0 else total - before[::-1]
 
     def cut(self, nth: int) -> int:
         """Return how many positions come before the nth piece."""

@@ -81,10 +81,12 @@ class GroupAxis(AxisCuts):
         self._pairs = None
         """Each chunk along the labels' axis with each group in it, sorted."""
         if along is not None:
-            codes, chunks = along.codes, np.arange(along.codes.size) // chunk_length
-            is_new = (np.diff(codes, prepend=-1) | np.diff(chunks, prepend=-1)) != 0
+            codes = along.codes
+            starts_a_run = np.append(True, codes[1:] != codes[:-1])
+            starts_a_run[::chunk_length] = True
+            starts = np.flatnonzero(starts_a_run & (codes >= 0))
             # NumPy's unique hashes, which for a million groups takes fifty times as long as sorting.
-            pairs = np.sort((chunks * groups + codes)[is_new & (codes >= 0)])
+            pairs = np.sort(starts // chunk_length * groups + codes[starts])
             self._pairs = np.divmod(pairs[np.diff(pairs, prepend=-1) != 0], groups)
 
     @classmethod

@@ -24,7 +24,7 @@ MAX_BATCHES = 4096
 _MAX_TILES = 1 << 20
 _MIN_TILE_BYTES = 64 << 10
 """A smaller chunk costs about as much as one of this size."""
-_LOCAL_BATCHES, _REMOTE_BATCHES = 4, 32
+_LOCAL_BATCHES, _REMOTE_BATCHES = 8, 32
 _READ_OVER_STATE = 8
 """A task should read this many times its state, or merging would take longer than reading."""
 _FEW_VISITS = 1.25

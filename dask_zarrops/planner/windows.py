@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
+from itertools import product, starmap
 from math import prod
 
+import numpy as np
+
 from dask_zarrops.config import Settings
-from dask_zarrops.kernels.blocks import Shape
+from dask_zarrops.kernels.blocks import HostArray, Shape
 from dask_zarrops.kernels.workloads import Workload
 from dask_zarrops.plan.expressions import Input
 from dask_zarrops.plan.grids import AxisGrid, RegularGrid, grid_for, has_cuts_of, spans_in
@@ -136,7 +138,14 @@ class Windows:
 
     @cached_property
     def grids(self) -> list[AxisGrid]:
-        return self._joined(self._fitted()) if self.is_compiled else self._fitted()
+        grids = self._fitted()
+        if not self.is_compiled:
+            return grids
+        if any(starmap(self._cuts_through_chunks, enumerate(grids))):
+            grids = list(
+                replace(self, may_compile=False).grids
+            )  # The cost model has counted these.
+        return self._joined(grids)
 
     @cached_property
     def leads(self) -> Shape:
@@ -175,12 +184,15 @@ class Windows:
 
     def cuts_through_chunks(self, axis: int) -> bool:
         """Whether some chunk may be needed by two windows that lie side by side along an axis."""
-        if self.grids[axis].size == 1 or None in self.tile_shapes:
-            return self.grids[axis].size > 1
-        grids = (read.grid_along(axis, None) for read in self.reads)
+        return self._cuts_through_chunks(axis, self.grids[axis])
+
+    def _cuts_through_chunks(self, axis: int, cuts: AxisGrid) -> bool:
+        if cuts.size == 1 or None in self.tile_shapes:
+            return cuts.size > 1
         if any(read.has_halo_along(axis) or read.is_picked_along(axis) for read in self.reads):
             return True
-        return not all(has_cuts_of(along, self.grids[axis]) for along in grids if along)
+        grids = (read.grid_along(axis, None) for read in self.reads)
+        return not all(has_cuts_of(along, cuts) for along in grids if along)
 
     def bytes_of(self, grids: Sequence[AxisGrid]) -> int:
         return sum(self._bytes_in(read, grids) for read in self.reads)
@@ -191,6 +203,15 @@ class Windows:
         places = [order.index(axis) for axis in range(len(order))]
         for spans in product(*(spans_in(self.grids[axis].within(box[axis])) for axis in order)):
             yield tuple([spans[place] for place in places])
+
+    def ends_within(self, box: Region) -> HostArray:
+        """Return those parts at once: for each window and axis, the start and the stop."""
+        edges = [self.grids[axis].within(box[axis]).edges for axis in self.order]
+        numbers = np.indices([along.size - 1 for along in edges]).reshape(len(box), -1)
+        ends = np.empty((numbers.shape[1], len(box), 2), np.int64)
+        for axis, along, nth in zip(self.order, edges, numbers):
+            ends[:, axis, 0], ends[:, axis, 1] = along[nth], along[nth + 1]
+        return ends
 
     def _tile_shape(self, read: Read) -> Shape | None:
         if not isinstance(read.source, StoredArray):

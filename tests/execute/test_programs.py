@@ -1,7 +1,11 @@
 """Whole scans as compiled programs, against stock Dask on real stores."""
 
+import gc
 import shutil
+import tempfile
+import tracemalloc
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 import dask
 import dask.array as da
@@ -10,12 +14,16 @@ import pandas as pd
 import pytest
 import xarray as xr
 import zarr
+from hypothesis import strategies as st
 
 import dask_zarrops as zo
 from dask_zarrops import metrics
-from dask_zarrops.storage.loops.compiled import CompiledLoop
+from dask_zarrops.execute.scans import feeding
+from dask_zarrops.execute.scans.programs import routines, streams
+from dask_zarrops.plan.nodes.reduce import Reduce
+from dask_zarrops.planner import windows
 from tests.support.chains import assert_fused_like_stock
-from tests.support.fuzzing import programs_for_all
+from tests.support.fuzzing import fuzzed, programs_for_all
 
 SHAPE, CHUNKS = (100, 10, 40), (7, 6, 16)
 
@@ -53,9 +61,7 @@ JOBS = {
     "two arrays": lambda ds: (ds.u * ds.v).std("lon"),
     "differences": lambda ds: ds.u.diff("time").std("time"),
     "groups": lambda ds: ds.u.groupby("time.dayofweek").mean(),
-    "anomaly": lambda ds: (ds.u.groupby("time.month") - ds.u.groupby("time.month").mean()).std(
-        "time"
-    ),
+    "anomaly": lambda ds: anomaly(ds.u).std("time"),
     "rolling": lambda ds: ds.u.rolling(time=9, min_periods=2).mean().max("time"),
     "centred, cropped": lambda ds: ds.u.rolling(time=9, center=True).mean()[30:, 2:].max("time"),
     "rolling, kept": lambda ds: ds.u.rolling(time=9).mean().max("lon"),
@@ -65,16 +71,128 @@ JOBS = {
     "rolling, less a map": lambda ds: (ds.u.rolling(time=9).mean() - ds.v.mean("time")).max("time"),
     "cumsum": lambda ds: (ds.u.cumsum("time") * 2).max("time"),
     "ffill": lambda ds: ds.u.ffill("time").mean("time"),
+    "rolling anomaly": lambda ds: anomaly(ds.u).rolling(time=9).mean().max("time"),
+    "a stored map": lambda ds: ds.u.where(ds.v.isel(time=3) > 0).mean("time"),
 }
+NOT_IN_ROUTINES = {"backwards", "differences", "rolling along lat", "rolling, less a map"}
+
+NESTED = {
+    "of a mean": lambda u, v: da.nanmean(u, axis=2).max(axis=0),
+    "of a spread": lambda u, v: da.nanstd(u * v, axis=(1, 2), ddof=1).max(),
+    "of a maximum": lambda u, v: da.nanmax(u, axis=1).sum(axis=0),
+    "of a count": lambda u, v: (u > v).sum(axis=2).max(axis=1),
+    "of any": lambda u, v: (u > 2).any(axis=2).sum(axis=0),
+    "less its mean": lambda u, v: da.nanstd(u - da.nanmean(u, axis=2, keepdims=True), axis=0),
+    "of a crop": lambda u, v: da.nanmean(u[:, 1:9, 3:37], axis=2)[5:-8, 2:].max(axis=0),
+    "of one row": lambda u, v: da.nanmean(u, axis=2)[:, 4].max(),
+    "weighted": lambda u, v: da.nansum(u * np.arange(40, dtype="f4"), axis=2).max(axis=0),
+    "eddies": lambda u, v: da.nanmean(
+        (u - da.nanmean(u, axis=2)[..., None]) * (v - da.nanmean(v, axis=2)[..., None]), axis=2
+    ).mean(axis=0),
+}
+
+
+def anomaly(array):
+    return array.groupby("time.month") - array.groupby("time.month").mean()
+
+
+@pytest.fixture
+def without_python(monkeypatch):
+    """Only a routine can then read a program's windows. A padding has nothing to read."""
+
+    def blocks_in(box, inputs, *others):
+        assert not inputs
+        return feeding.blocks_in(box, inputs, *others)
+
+    monkeypatch.setattr(streams, "blocks_in", blocks_in)
 
 
 @pytest.mark.parametrize("has_gaps", [False, True])
 @pytest.mark.parametrize("name", JOBS)
-def test_jobs(tmp_path, name, has_gaps):
+def test_jobs(tmp_path, name, has_gaps, request):
+    if name not in NOT_IN_ROUTINES:
+        request.getfixturevalue("without_python")
     pytest.importorskip("bottleneck" if name == "ffill" else "flox")
     result = JOBS[name](saved(tmp_path, has_gaps)).data
     with by_programs(), dask.config.set({"zarrops.batch-size": "64 KiB"}):
         assert_fused_like_stock([result], decodes_as_explained=True)
+
+
+@pytest.mark.parametrize("has_gaps", [False, True])
+@pytest.mark.parametrize("name", NESTED)
+def test_nested_reductions(tmp_path, name, has_gaps, monkeypatch, without_python):
+    saved(tmp_path, has_gaps, dtype="f4")
+    result = NESTED[name](da.from_zarr(tmp_path / "u"), da.from_zarr(tmp_path / "v"))
+    monkeypatch.setattr(Reduce, "evaluate", None)
+    with by_programs(), dask.config.set({"zarrops.batch-size": "128 KiB"}):
+        assert_fused_like_stock([result], decodes_as_explained=True)
+
+
+@pytest.mark.parametrize("most", [1, 7])
+@pytest.mark.parametrize("name", ["two arrays", "a stored map", "rolling"])
+def test_windows_that_are_listed_a_few_at_a_time(tmp_path, name, most, monkeypatch, without_python):
+    monkeypatch.setattr(windows, "_CACHED_BYTES", 1)
+    monkeypatch.setattr(routines, "MAX_RUN", most)
+    result = JOBS[name](saved(tmp_path, has_gaps=True)).data
+    with by_programs():
+        assert_fused_like_stock([result], decodes_as_explained=True)
+
+
+def test_arrays_with_different_chunks(tmp_path, without_python):
+    values = np.random.default_rng(0).normal(size=SHAPE)
+    u, v = (
+        da.from_zarr(zarr.create_array(tmp_path / str(n), data=values + n, chunks=chunks))
+        for n, chunks in enumerate([CHUNKS, (20, 3, 40)])
+    )
+    with by_programs():
+        assert_fused_like_stock([(u * v)[3:].sum(axis=0)], decodes_as_explained=True)
+
+
+def _drawn_array(draw, path, shape):
+    """Whole numbers and NaN, with some chunks absent, in any order of axes."""
+    values = np.random.default_rng(draw(st.integers(0, 9))).integers(0, 9, shape).astype("f4")
+    values[values == 8] = np.nan
+    values[: draw(st.integers(0, 6)), : draw(st.integers(0, 9))] = 3
+    chunks = tuple(draw(st.integers(2, length)) for length in shape)
+    array = zarr.create_array(
+        path,
+        data=values,
+        chunks=chunks,
+        shards=draw(st.sampled_from([None, tuple(2 * length for length in chunks)])),
+        fill_value=3,
+        filters=[zarr.codecs.TransposeCodec(order=draw(st.permutations(range(len(shape)))))],
+    )
+    return da.from_zarr(array)
+
+
+@fuzzed(st.data())
+def test_any_nesting_of_reductions(data):
+    draw, reductions = data.draw, st.sampled_from([da.nansum, da.nanmax, da.min, da.count_nonzero])
+    with tempfile.TemporaryDirectory() as folder, programs_for_all():
+        x, other = (_drawn_array(draw, Path(folder, name), (12, 9, 10)) for name in "xy")
+        x = draw(st.sampled_from([x, x * other, x + other[4], (x - other)[3:, 1:-2, 2:]]))
+        for _ in range(draw(st.integers(0, 3))):
+            axis = draw(st.integers(0, x.ndim - 1))
+            reduced = draw(reductions)(x, axis)
+            x = reduced if x.ndim > 1 and draw(st.booleans()) else x - da.expand_dims(reduced, axis)
+        result = draw(reductions)(x, draw(st.integers(0, x.ndim - 1)))
+        assert_fused_like_stock([result], may_refuse=True, decodes_as_explained=True)
+
+
+def test_a_routines_buffers_are_freed_with_its_task(tmp_path, without_python):
+    values = np.random.default_rng(0).normal(size=(8, 500, 500)).astype("f4")
+    x = da.from_zarr(zarr.create_array(tmp_path, data=values, chunks=(1, 500, 500)))
+    result = (x - x.mean(axis=2, keepdims=True)).max()
+    with by_programs(), zo.enable():
+        result.compute()
+        gc.disable()
+        tracemalloc.start()
+        try:
+            result.compute()
+            assert tracemalloc.get_traced_memory()[0] < values[0].nbytes
+        finally:
+            tracemalloc.stop()
+            gc.enable()
 
 
 @pytest.mark.parametrize("name", ["mean", "rolling"])
@@ -94,8 +212,7 @@ def test_encodings(tmp_path, name, encoding):
         assert_fused_like_stock([result])
 
 
-def test_the_read_loop_runs_it_and_names_a_damaged_chunk(tmp_path, monkeypatch):
-    monkeypatch.delattr(CompiledLoop, "blocks")
+def test_the_read_loop_runs_it_and_names_a_damaged_chunk(tmp_path, without_python):
     saved(tmp_path)
     x = da.from_zarr(tmp_path / "u")
     with by_programs(), zo.enable():
@@ -103,6 +220,17 @@ def test_the_read_loop_runs_it_and_names_a_damaged_chunk(tmp_path, monkeypatch):
         (tmp_path / "u/c/4/1/1").write_bytes(b"not a chunk")
         with pytest.raises(zo.ChunkError, match="c/4/1/1"):
             x.max(axis=0).compute()
+
+
+@pytest.mark.parametrize("lost", ["", "c"])
+def test_an_array_that_is_deleted_is_not_read_as_fill(tmp_path, lost, without_python):
+    saved(tmp_path)
+    u, v = (da.from_zarr(tmp_path / name) for name in "uv")
+    shutil.rmtree(tmp_path / "u" / lost)
+    (tmp_path / "u/zarr.json").unlink(missing_ok=True)
+    for result in u.max(axis=0), (u * v).max(axis=0):
+        with programs_for_all(), zo.enable(), pytest.raises(zo.SourceNotFoundError):
+            result.compute()
 
 
 def test_a_rolling_mean_has_the_same_bits_with_and_without_a_program(tmp_path):

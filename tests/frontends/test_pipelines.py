@@ -350,4 +350,4 @@ def test_many_small_crops_are_left_to_stock_before_they_are_traced(count, is_fus
     means = [movie[:, at : at + 4, at : at + 4].mean(axis=(1, 2)) for at in range(0, 6 * count, 6)]
     for report in zo.explain(*means).results:
         assert report.fused == is_fused
-        assert is_fused or "one of many small crops" in report.reasons[0]
+        assert is_fused or "one of many slices" in report.reasons[0]

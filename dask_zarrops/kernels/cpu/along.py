@@ -24,19 +24,24 @@ class Roller:
         self._statistic, shape = statistic, (statistic.length + 1, lines)
         self._heads: HostArray
         self._valid = self._counts = None
+        self._skipna = statistic.skipna
         if statistic.kind == "var":
             self._ring, self._heads = np.zeros((3, *shape)), np.zeros((3, lines))
             return
         self._ring = np.full(shape, statistic.identity)
         self._heads = np.full(lines, statistic.identity, statistic.total_dtype)
-        if statistic.needs_counts:
+        if statistic.min_count == statistic.length and lines >= _FEW_LINES:
+            # Only whole windows count, so nothing need be counted: a NaN spoils the windows that
+            # hold it, and NaN before the start spoils those that are too short.
+            self._ring[:-1], self._skipna = np.nan, False
+        elif statistic.needs_counts:
             self._valid, self._counts = np.zeros(shape, np.uint8), np.zeros(lines, np.int32)
 
     def __call__(self, position: int, rows: HostArray | Lines) -> Block:
         statistic = self._statistic
         # The loops for few lines take all the lines at once, which a program's patch need not have.
         are_few = self._heads.shape[-1] < _FEW_LINES and not isinstance(rows, Lines)
-        state = self._ring, self._heads, statistic.skipna
+        state = self._ring, self._heads, self._skipna
         if statistic.kind == "var":
             loop = loops.roll_each_variance if are_few else loops.roll_variances
             return _stepped(

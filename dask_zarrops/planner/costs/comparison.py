@@ -40,8 +40,6 @@ class Rates(NamedTuple):
 _OUR_RATES = Rates(chunk=30e3, decoded_byte=0.7, computed_value=0.3)
 _STOCK_RATES = Rates(chunk=500e3, decoded_byte=1.8, computed_value=0.8)
 _TASK = 150e3
-_PLANNING = 12 * _TASK
-"""To trace one reduction and plan its scan."""
 _SPILLED_BYTE = 10
 _SPILLS_BEYOND = 8
 """Blocks that wait are taken to be spilled to disk beyond this many times ``task-memory``."""
@@ -52,8 +50,6 @@ _KEPT_OVER_TASK = 2
 _MANY_TASKS = 16
 _LONG_TASK = 32
 """A task that decodes this many times ``task-memory`` takes several seconds."""
-_MANY_CROPS, _SLIVER = 32, 16
-"""So many crops, each with under such a fraction of its chunks, take long to plan and seldom share a read."""
 _NEGLIGIBLE = 1.25
 """Work that is done no more than this many times over counts as done once."""
 
@@ -76,11 +72,6 @@ class Cost(NamedTuple):
         )
 
 
-class Crop(NamedTuple):
-    blocks: int
-    nbytes: float
-
-
 class StockGraph(NamedTuple):
     """What is known of the layers that some scans would replace, besides the work that they do."""
 
@@ -89,6 +80,10 @@ class StockGraph(NamedTuple):
     """How much of the scans' results is used. Stock computes no more than that."""
     holds_blocks: bool = False
     """Whether it keeps all the blocks in memory until some reduction of them is known."""
+
+
+def is_no_dearer(ours: Cost, stock: Cost) -> bool:
+    return ours.nanoseconds(_OUR_RATES) <= stock.nanoseconds(_STOCK_RATES)
 
 
 def reason_to_stand_aside(scans: Sequence[Scan], graph: StockGraph) -> str | None:
@@ -109,7 +104,7 @@ def reason_to_stand_aside(scans: Sequence[Scan], graph: StockGraph) -> str | Non
     computings = ours.computed_values / max(1, stock.computed_values)
     if max(decodings, computings) <= _NEGLIGIBLE:
         return None
-    if ours.nanoseconds(_OUR_RATES) <= stock.nanoseconds(_STOCK_RATES):
+    if is_no_dearer(ours, stock):
         return None
     if graph.share < 1 / _NEGLIGIBLE:
         return "only a small part of it is used, which needs few of the chunks"
@@ -120,6 +115,11 @@ def reason_to_stand_aside(scans: Sequence[Scan], graph: StockGraph) -> str | Non
     return f"within zarrops.task-memory each chunk would be decoded {decodings:.0f} times"
 
 
+def spilled_of(held_bytes: float, settings: Settings) -> float:
+    """Return how much goes to disk of the blocks that wait for a reduction."""
+    return max(0, held_bytes - _SPILLS_BEYOND * settings.task_bytes)
+
+
 def _is_one_long_task(scan: Scan) -> bool:
     """Whether a carried state leaves a cluster with a few long tasks, where stock would use every worker."""
     if not (scan.settings.is_on_cluster and any(scan.plan.leads)):
@@ -127,32 +127,6 @@ def _is_one_long_task(scan: Scan) -> bool:
     tasks = prod(scan.boxes_read.counts)
     each = scan.traffic.decoded_bytes / tasks
     return tasks < _MANY_TASKS and each > _LONG_TASK * scan.settings.task_bytes
-
-
-def is_worth_planning(tasks: int, values: float) -> bool:
-    """Whether stock takes longer to reduce blocks that it has in hand than we would to plan that."""
-    return Cost(computed_values=values, tasks=tasks).nanoseconds(_STOCK_RATES) > _PLANNING
-
-
-def are_crops_worth_planning(crops: Sequence[Crop], chunk_bytes: int, chunks: int) -> bool:
-    """Whether the reductions of many crops of one array might pay, as far as their sizes show.
-
-    Each crop's scan decodes a chunk for each of its blocks, where stock decodes every chunk once.
-    """
-    small = [crop.blocks for crop in crops if _SLIVER * crop.nbytes < crop.blocks * chunk_bytes]
-    if len(small) < _MANY_CROPS:
-        return True
-    visits = sum(small)
-    ours = Cost(visits, visits * chunk_bytes)
-    stock = Cost(min(visits, chunks), min(visits, chunks) * chunk_bytes, tasks=3 * visits)
-    return ours.nanoseconds(_OUR_RATES) <= stock.nanoseconds(_STOCK_RATES)
-
-
-def is_worth_staging(stages: int, source_bytes: float, settings: Settings) -> bool:
-    """Whether a chain of reductions might pay, each of which computes all the earlier steps again."""
-    times = stages / 2
-    is_spilled = source_bytes > _SPILLS_BEYOND * settings.task_bytes
-    return is_spilled or times * _OUR_RATES.computed_value <= 2 * _STOCK_RATES.computed_value
 
 
 def is_read_many_times(view: ArrayView, settings: Settings) -> bool:
@@ -256,10 +230,10 @@ def _cost_of_stock(scans: Sequence[Scan], graph: StockGraph) -> Cost:
         at_most = {token: min(at_most[token], count) for token, count in _chunks_met(views).items()}
     decoded = sum(count * arrays[token].layout.chunk_bytes for token, count in at_most.items())
     reduced = sum(len(scan.plan.aggregations) * prod(scan.plan.shape) for scan in scans)
-    held = decoded - _SPILLS_BEYOND * scans[0].settings.task_bytes if graph.holds_blocks else 0
+    spilled = spilled_of(decoded, scans[0].settings) if graph.holds_blocks else 0
     computed = _computed_values(views) + _values_in_windows(views) + reduced
     work = sum(at_most.values()), decoded, computed, graph.tasks
-    return Cost(*(graph.share * amount for amount in (*work, max(0, held))))
+    return Cost(*(graph.share * amount for amount in (*work, spilled)))
 
 
 def _computed_values(views: Iterable[ArrayView]) -> int:

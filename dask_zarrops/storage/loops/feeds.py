@@ -28,7 +28,7 @@ class Feed:
         self._last = np.zeros((1, len(room), 2), np.int64)
 
     def reads_of(self, ends: HostArray) -> "Reads | None":
-        """List the chunks of the next windows, given as by ``runs.ends_of``.
+        """List the chunks of the next windows, given by their start and stop along each axis.
 
         A window that is the same as the one before is not read again. Return None if all are.
         """

@@ -4,13 +4,13 @@ A *routine* has a buffer for each array that a program takes by windows. For eac
 stored arrays into theirs, computes the ``Reduce`` nodes into theirs, and last runs the program.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from itertools import starmap
 from math import prod
 from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
-from tlz import partition_all
 
 from dask_zarrops.execute.scans.programs.nested import add_reduction
 from dask_zarrops.execute.scans.programs.operands import Operands
@@ -27,7 +27,6 @@ from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.grid import Region
 from dask_zarrops.storage.loops.compiled import MAX_CALL_BYTES, MAX_RUN, encoding_for
 from dask_zarrops.storage.loops.feeds import Feed
-from dask_zarrops.storage.loops.runs import ends_of
 
 
 class Unsuited(Exception):
@@ -48,7 +47,7 @@ class Frame(NamedTuple):
         )
 
     def ends(self, windows: HostArray) -> HostArray:
-        """Return its part for each window. Both are given as by ``ends_of``."""
+        """Return its part for each window. Both are a start and a stop along each axis."""
         ends = np.empty((len(windows), len(self.shape), 2), np.int64)
         for own_axis, (length, axis) in enumerate(zip(self.shape, self.follows)):
             ends[:, own_axis] = (0, length) if axis is None else windows[:, axis]
@@ -95,28 +94,28 @@ class Routine:
         """The size of the largest window that any of its programs takes."""
         return max(prod(frame.room(self._largest)) for _, frame, _ in self._programs)
 
-    def run(self, windows: Iterable[Region], skips: Callable[[Region], bool]) -> None:
-        """Go through some windows. One in which nothing is stored is left out if ``skips`` says so."""
+    def run(self, windows: HostArray, skips: Callable[[Region], bool]) -> None:
+        """Go through some windows, given by their start and stop along each axis.
+
+        One in which nothing is stored is offered to ``skips``, and left out if that returns True.
+        """
+        assert (np.diff(windows)[..., 0] <= self._largest).all(), "nothing else guards the buffers"
         for program, frame, buffers in self._programs:
             program.bind(frame.room(self._largest), buffers)
-        most = max(source.feed.chunks_per_window for source in self._sources)
-        for some in partition_all(MAX_RUN // most, windows):
-            self._run(some, skips)
+        count = MAX_RUN // max(source.feed.chunks_per_window for source in self._sources)
+        for first in range(0, len(windows), count):
+            self._run(windows[first : first + count], skips)
         for source in self._sources:
             source.feed.finish()
 
-    def _run(self, windows: Sequence[Region], skips: Callable[[Region], bool]) -> None:
-        ends, progress, calls = ends_of(windows), np.zeros(2, np.int64), Calls()
-        assert (ends[..., 1] - ends[..., 0] <= self._largest).all(), (
-            "nothing else guards the buffers"
-        )
-        all_reads = []
+    def _run(self, windows: HostArray, skips: Callable[[Region], bool]) -> None:
+        progress, calls, all_reads = np.zeros(2, np.int64), Calls(), []
         for feed, frame, corner in self._sources:
-            if reads := feed.reads_of(frame.ends(ends) + corner[:, None]):
+            if reads := feed.reads_of(frame.ends(windows) + corner[:, None]):
                 calls.call(read_loop().read_window, progress, *reads.arguments())
                 all_reads.append(reads)
         for program, frame, _ in self._programs:
-            calls.call(loops.run_window, progress, program.code, *_places(frame.ends(ends)))
+            calls.call(loops.run_window, progress, program.code, *_places(frame.ends(windows)))
         arrays, started = calls.as_arrays(), perf_counter()
         window_bytes = sum(source.feed.memory.nbytes for source in self._sources)
         may_skip = all(self._cut_axes <= {*source.frame.follows} for source in self._sources)
@@ -127,7 +126,7 @@ class Routine:
                 continue
             number = progress[WINDOW]
             is_absent = may_skip and all(reads.is_absent(number) for reads in all_reads)
-            if is_absent and skips(windows[number]):
+            if is_absent and skips(tuple(starmap(range, windows[number].tolist()))):
                 progress[WINDOW] += 1
                 continue
             for reads in all_reads:

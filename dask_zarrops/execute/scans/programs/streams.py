@@ -8,6 +8,8 @@ from math import prod
 from time import perf_counter
 from typing import TypeAlias, TypeVar
 
+import numpy as np
+
 from dask_zarrops.execute.reading import Values
 from dask_zarrops.execute.scans.feeding import blocks_in
 from dask_zarrops.execute.scans.programs.operands import Operands
@@ -82,15 +84,14 @@ class Stream:
         self.operands.reader.meter["kernel"] += perf_counter() - started
 
     def _run_routine(self, routine: Routine, shortcut: Shortcut) -> None:
-        stored: list[Region] = []
-        for part in self.parts:
-            stored += self._without_missing_folders(part, shortcut)
-        windows = (
-            placed(window, part)
-            for part in stored
-            for window in self._short_windows.within(placed(part, self.box))
-        )
-        routine.run(windows, lambda window: bool(self._fills and shortcut(window, self._fills)))
+        windows = [
+            self._short_windows.ends_within(placed(stored, self.box)) + [[s.start] for s in stored]
+            for part in self.parts
+            for stored in self._without_missing_folders(part, shortcut)
+        ]
+        if windows:
+            fills = self._fills
+            routine.run(np.concatenate(windows), lambda box: bool(fills and shortcut(box, fills)))
 
     def _without_missing_folders(self, part: Region, shortcut: Shortcut) -> list[Region]:
         """Deal with all that is below a lone array's missing folders, and return the rest of a part."""
@@ -116,8 +117,8 @@ class Stream:
 
     @property
     def _lone_input(self) -> Input | None:
-        first, *others = self.operands.streamed
-        return first if first.is_slice_of_stored and not others else None
+        streamed = self.operands.streamed
+        return streamed[0] if len(streamed) == 1 and streamed[0].is_slice_of_stored else None
 
     @cached_property
     def _fills(self) -> Values | None:

@@ -37,20 +37,22 @@ from dask_zarrops.frontends.graph.tracing.lineage import Lineage
 from dask_zarrops.frontends.graph.tracing.tracer import Tracer
 from dask_zarrops.frontends.graph.vocabulary import user_word
 from dask_zarrops.planner.costs.comparison import (
-    Crop,
     StockGraph,
-    are_crops_worth_planning,
-    is_worth_planning,
-    is_worth_staging,
     reason_not_to_call,
     reason_to_keep_blocks,
     reason_to_stand_aside,
+)
+from dask_zarrops.planner.costs.outlines import (
+    Outline,
+    are_worth_tracing,
+    is_worth_planning,
+    is_worth_staging,
 )
 from dask_zarrops.planner.cropping import cropped
 from dask_zarrops.planner.operands import operand_keys
 from dask_zarrops.planner.sharing import SharedScan, connected
 from dask_zarrops.storage.backends.places import Overlap
-from dask_zarrops.storage.grid import cell_total, whole
+from dask_zarrops.storage.grid import whole
 
 _VERY_THIN = 64
 """To look at this many of stock's tasks takes about as long as stock does to read a chunk."""
@@ -183,12 +185,12 @@ class _Chooser:
     def _check_worth_tracing(self, name: str) -> None:
         """Raise if a quick look shows nothing to gain, since tracing looks at every task."""
         layers, source = self._graph.layers, self._matches[name].source
-        values, size = _declared_size(layers[source])
-        if source in self._costly_crops:
+        outline = _outline_of(layers[source])
+        if source in self._slices_read_together:
             raise Unfusable(
-                "it is one of many small crops, whose scans would each decode the same chunks"
+                "it is one of many slices whose scans would each decode the same chunks"
             )
-        if not is_worth_staging(stages := self._stages[name], size, self._decisions.settings):
+        if not is_worth_staging(stages := self._stages[name], outline, self._decisions.settings):
             raise Unfusable(f"each step would be computed again for each of {stages} reductions")
         upstream = ancestors(self._needs, [source]) & layers.keys()
         for other in upstream:
@@ -205,29 +207,27 @@ class _Chooser:
         if not reads <= self._run_anyway or (self._explains and not reads):
             return
         if self._stocks_waits.is_awaited(name, reads, self._run_anyway):
-            if not is_worth_planning(block_count(layers[source]), values) and reads:
+            if not is_worth_planning(outline) and reads:
                 raise Unfusable("it is so small that its blocks are kept, not read again")
         elif not self._explains:
             raise Unfusable("another consumer needs its blocks")
 
     @cached_property
-    def _costly_crops(self) -> set[str]:
-        """The slices of a read that are reduced, where there are too many of them to pay."""
+    def _slices_read_together(self) -> set[str]:
+        """The slices of a read that are reduced, where it is cheaper for them to share its blocks."""
         layers, by_read = self._graph.layers, defaultdict(set)
         for match in self._matches.values():
             below = self._needs.get(match.source, ())
             if str(match.source).startswith("getitem-") and len(below) == 1:
                 by_read[min(below)].add(match.source)
-        costly = set()
+        together = set()
         for read, names in by_read.items():
             lineage = outcome_of(partial(self._tracer.trace, read)) if len(names) > 1 else None
             if isinstance(lineage, Lineage) and len(arrays := lineage.view.stored) == 1:
-                crops = [Crop(len(layers[name]), _declared_size(layers[name])[1]) for name in names]
-                layout = arrays[0].layout
-                chunks = cell_total(whole(layout.shape), layout.chunk_shape)
-                if not are_crops_worth_planning(crops, layout.chunk_bytes, chunks):
-                    costly |= names
-        return costly
+                slices = [_outline_of(layers[name]) for name in names]
+                if not are_worth_tracing(slices, arrays[0].layout):
+                    together |= names
+        return together
 
     def _rounded_in_two_ways(self, running: dict[str, set[str]]) -> set[str]:
         """Return the layers that run, and that a fusion would compute again with other rounding.
@@ -328,11 +328,10 @@ class _Chooser:
         return StockGraph(listed + firsts, max(map(self._shares.__getitem__, names)), holds_blocks)
 
 
-def _declared_size(layer: Layer) -> tuple[float, float]:
-    """Return the number of values that a layer declares, and their bytes."""
+def _outline_of(layer: Layer) -> Outline:
     declared = declared_by(layer)
     values = prod(declared.get("shape", ()))
-    return values, values * np.dtype(declared.get("dtype")).itemsize
+    return Outline(block_count(layer), values, values * np.dtype(declared.get("dtype")).itemsize)
 
 
 def _only_computes(graph: HighLevelGraph, decisions: Decisions, name: str) -> bool:

@@ -1,21 +1,18 @@
 """A list of calls of compiled loops, which another compiled loop can make in turn."""
 
 import struct
-from functools import cache
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 
-from dask_zarrops.kernels.blocks import DType, HostArray
-from dask_zarrops.kernels.cpu.programs.entries import entry_for
+from dask_zarrops.kernels.blocks import HostArray
+from dask_zarrops.kernels.cpu.programs.entries import ArrayKind, Kind, TupleKind, entry_for
 
 
 class Argument(NamedTuple):
     """What a loop takes, as some of the list's words."""
 
-    kind: Any
-    """Its Numba type."""
+    kind: Kind
     words: tuple[int, ...]
 
 
@@ -24,8 +21,8 @@ class Calls:
 
     def __init__(self) -> None:
         self._words: list[int] = []
-        self._calls: list[tuple[Any, tuple[Any, ...], int]] = []
-        """Each loop, its arguments' types, and the address of the numbers of their words."""
+        self._calls: list[tuple[Any, tuple[Kind, ...], int]] = []
+        """Each loop, its arguments' kinds, and the address of the numbers of their words."""
         self._held: list[object] = []
         """All that the words point to."""
 
@@ -58,26 +55,14 @@ class Calls:
         if isinstance(value, Argument):
             return value
         if value is None:
-            return Argument(numba.none, ())
+            return Argument(None, ())
         if isinstance(value, tuple):
             kinds, words = zip(*map(self._argument, value))
-            return Argument(_tuple_kind(type(value), kinds), sum(words, ()))
-        array = np.asarray(value)
+            return Argument(TupleKind(type(value), kinds), sum(words, ()))
+        array, first = np.asarray(value), len(self._words)
         if array.ndim:
             assert array.flags.c_contiguous
-            values = self.hold(array), *array.shape
+            self._words += self.hold(array), *array.shape
         else:
-            values = struct.unpack("q", array.tobytes().ljust(8, b"\0"))
-        return Argument(kind_of(array.dtype, array.ndim), tuple(map(self.word, values)))
-
-
-@cache
-def kind_of(dtype: DType, ndim: int, is_read_only: bool = False) -> Any:
-    """Return the Numba type of an array in C order, or with no axes, of a scalar."""
-    kind = numba.from_dtype(dtype)
-    return numba.types.Array(kind, ndim, "C", readonly=is_read_only) if ndim else kind
-
-
-@cache
-def _tuple_kind(tuple_class: type, kinds: tuple[Any, ...]) -> Any:
-    return numba.types.BaseTuple.from_types(kinds, tuple_class)
+            self._words += struct.unpack("q", array.tobytes().ljust(8, b"\0"))
+        return Argument(ArrayKind(array.dtype, array.ndim), tuple(range(first, len(self._words))))

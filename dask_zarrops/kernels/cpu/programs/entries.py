@@ -8,12 +8,30 @@ import os
 from functools import cache
 from hashlib import blake2b
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
-from numba import types
+from numba import from_dtype, types
 from numba.extending import intrinsic
 
+from dask_zarrops.kernels.blocks import DType
 from dask_zarrops.kernels.cpu.compiling import compiled_for_c
+
+
+class ArrayKind(NamedTuple):
+    """An array in C order, or with no axes, a scalar."""
+
+    dtype: DType
+    ndim: int = 0
+    is_read_only: bool = False
+
+
+class TupleKind(NamedTuple):
+    of_class: type
+    members: tuple["Kind", ...]
+
+
+Kind: TypeAlias = ArrayKind | TupleKind | None
+"""The type of an argument. Numba's own types take too long to hash."""
 
 _WORDS = types.CPointer(types.intp)
 _calls: dict[str, tuple[Any, tuple[Any, ...]]] = {}
@@ -21,12 +39,13 @@ _calls: dict[str, tuple[Any, tuple[Any, ...]]] = {}
 
 
 @cache
-def entry_for(loop: Any, kinds: tuple[Any, ...]) -> Any:
-    """Return the C function that calls a Numba loop with arguments of these Numba types."""
+def entry_for(loop: Any, kinds: tuple[Kind, ...]) -> Any:
+    """Return the C function that calls a Numba loop with arguments of these kinds."""
+    numba_types = tuple(map(_numba_type, kinds))
     # Numba would notice only changes to this file, and not to the loop's.
-    description = repr((os.path.getmtime(loop.__code__.co_filename), kinds)).encode()
+    description = repr((os.path.getmtime(loop.__code__.co_filename), numba_types)).encode()
     name = f"{loop.__name__}_{blake2b(description, digest_size=8).hexdigest()}"
-    _calls[name] = loop, kinds
+    _calls[name] = loop, numba_types
 
     def enter(words: Any, numbers: Any) -> None:
         _call_with_words(name, words, numbers)
@@ -34,6 +53,15 @@ def entry_for(loop: Any, kinds: tuple[Any, ...]) -> Any:
     # They all have one signature, so only this keeps their symbols apart.
     enter.__qualname__ = name
     return compiled_for_c(types.void(_WORDS, _WORDS), enter)
+
+
+def _numba_type(kind: Kind) -> Any:
+    if kind is None:
+        return types.none
+    if isinstance(kind, TupleKind):
+        return types.BaseTuple.from_types(list(map(_numba_type, kind.members)), kind.of_class)
+    scalar = from_dtype(kind.dtype)
+    return types.Array(scalar, kind.ndim, "C", readonly=kind.is_read_only) if kind.ndim else scalar
 
 
 @intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]

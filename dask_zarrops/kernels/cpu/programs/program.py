@@ -5,12 +5,12 @@ from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
 from dask_zarrops.kernels.blocks import DType, HostArray, Shape
 from dask_zarrops.kernels.cpu.programs import loops
-from dask_zarrops.kernels.cpu.programs.calls import Argument, Calls, kind_of
+from dask_zarrops.kernels.cpu.programs.calls import Argument, Calls
+from dask_zarrops.kernels.cpu.programs.entries import ArrayKind
 
 _MIN_ROW, _MIN_PATCH = 32, 512
 """With less, the loops would spend their time on starting."""
@@ -39,7 +39,7 @@ class Program(Calls):
         self._tables: list[list[int]] = []
         self._windows: list[tuple[int, DType]] = []
         self._bound: list[HostArray] = []
-        self.words = Argument(numba.intp, (self.word(0),))
+        self.words = Argument(ArrayKind(np.dtype(np.intp)), (self.word(0),))
         """The address of the words themselves."""
 
     def operand(self, itemsize: int, offsets: Offsets) -> int:
@@ -62,7 +62,7 @@ class Program(Calls):
 
     def numbers(self, offsets: Offsets) -> Argument:
         """Add an operand without values, and return its number at the start of each row of a patch."""
-        return Argument(kind_of(np.dtype(np.uint64), 1), (self.operand(0, offsets), loops.ROWS))
+        return Argument(ArrayKind(np.dtype(np.uint64), 1), (self.operand(0, offsets), loops.ROWS))
 
     def suits(self, window: Shape) -> bool:
         """Whether windows of this shape would have long enough rows, if they are in C order."""

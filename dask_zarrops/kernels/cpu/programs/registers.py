@@ -10,7 +10,8 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from dask_zarrops.kernels.blocks import DType, HostArray, flattened, native
 from dask_zarrops.kernels.cpu.programs import loops
-from dask_zarrops.kernels.cpu.programs.calls import Argument, kind_of
+from dask_zarrops.kernels.cpu.programs.calls import Argument
+from dask_zarrops.kernels.cpu.programs.entries import ArrayKind
 from dask_zarrops.kernels.cpu.programs.program import Offsets, Program
 
 PLAIN_DTYPES = "?bBhHiIlLqQfd"
@@ -98,7 +99,7 @@ class Register(NDArrayOperatorsMixin):
     def rows(self, is_written: bool = False) -> Argument:
         """Return the patch as the loops of reducers take it, with bytes for booleans."""
         dtype = np.dtype(np.uint8) if self.dtype.kind == "b" else self.dtype
-        return Argument(kind_of(dtype, 2, not is_written), (self.word, loops.ROWS, loops.COLUMNS))
+        return Argument(ArrayKind(dtype, 2, not is_written), (self.word, loops.ROWS, loops.COLUMNS))
 
     def astype(self, dtype: Any, copy: bool = True) -> "Register":
         if (dtype := np.dtype(dtype)) == self.dtype:
@@ -154,7 +155,7 @@ class Register(NDArrayOperatorsMixin):
 
     def _flat(self, as_bits: bool = False) -> Argument:
         dtype = f"u{self.dtype.itemsize}" if as_bits or self.dtype.kind == "b" else self.dtype
-        return Argument(kind_of(np.dtype(dtype), 1), (self.word, loops.SIZE))
+        return Argument(ArrayKind(np.dtype(dtype), 1), (self.word, loops.SIZE))
 
 
 class Lines(NamedTuple):

@@ -1,0 +1,57 @@
+"""The one comparison, made from what a graph declares, before any of its tasks is looked at.
+
+Tracing a reduction takes time too, which is lost if it is then left to stock. These estimates rule
+out the graphs in which that loss would show.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dask_zarrops.config import Settings
+from dask_zarrops.planner.costs.comparison import Cost, is_no_dearer, spilled_of
+from dask_zarrops.storage.grid import cell_total, whole
+from dask_zarrops.storage.metadata.layout import Layout
+
+_PLANNING_TASKS = 12
+"""To trace one reduction and plan its scan takes as long as Dask does over this many tasks."""
+_UNNOTICED = 1 / 20
+"""Planning that takes this share of stock's time may as well be risked."""
+_STOCK_TASKS_PER_BLOCK = 3
+"""To slice it, to reduce it, and its share of the tree."""
+
+
+class Outline(NamedTuple):
+    """What the layer that a reduction takes declares of itself."""
+
+    blocks: int
+    values: float
+    nbytes: float
+
+
+def is_worth_planning(source: Outline) -> bool:
+    """Whether stock takes longer to reduce blocks that it has in hand than we would to plan that."""
+    return is_no_dearer(
+        Cost(tasks=_PLANNING_TASKS), Cost(computed_values=source.values, tasks=source.blocks)
+    )
+
+
+def are_worth_tracing(slices: Sequence[Outline], layout: Layout) -> bool:
+    """Whether the reductions of several slices of one array might pay.
+
+    Unless they can share a scan, which only tracing shows, each decodes a chunk for each of its
+    blocks. Stock decodes every chunk once.
+    """
+    blocks, values = sum(part.blocks for part in slices), sum(part.values for part in slices)
+    chunks = min(blocks, cell_total(whole(layout.shape), layout.chunk_shape))
+    ours = Cost(blocks, blocks * layout.chunk_bytes, values)
+    stock = Cost(chunks, chunks * layout.chunk_bytes, values, _STOCK_TASKS_PER_BLOCK * blocks)
+    planning = Cost(tasks=len(slices) * _PLANNING_TASKS / _UNNOTICED)
+    return is_no_dearer(ours, stock) or is_no_dearer(planning, stock)
+
+
+def is_worth_staging(stages: int, source: Outline, settings: Settings) -> bool:
+    """Whether a chain of reductions might pay, each of which computes all the earlier steps again."""
+    if spilled_of(source.nbytes, settings):
+        return True
+    # On average a stage repeats half of the chain. Stock computes each step, and then reduces it.
+    return is_no_dearer(Cost(computed_values=stages / 2), Cost(computed_values=2))
