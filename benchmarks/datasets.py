@@ -57,6 +57,16 @@ def climate(bench):
     return _made(bench, "climate", fill)
 
 
+def series(bench):
+    """One long float32 signal."""
+
+    def fill(group, random):
+        values = random.standard_normal(1 << (12 if bench.small else 24), "f4").cumsum()
+        group.create_array("signal", data=values, chunks=(1 << 19,), compressors=LZ4)
+
+    return f"{_made(bench, 'series', fill)}/signal"
+
+
 VARIANTS = "large chunks", "float64", "noise", "Zstd"
 
 

@@ -2,14 +2,17 @@
 
 from functools import partial
 
+import dask.array as da
 import numpy as np
+import pandas as pd
+import xarray as xr
 import zarr
 
 import dask_zarrops as zo
 from benchmarks import datasets, experts, gil, peers
 from benchmarks.harness import ratio, row, seconds, table
 from benchmarks.jobs import JOBS
-from benchmarks.volumes import stored
+from benchmarks.volumes import stored, tiled
 
 # The volume and the bins.
 WORKLOADS = {
@@ -49,11 +52,27 @@ def run(bench):
     _under_the_gil(bench)
 
 
+def _ten_times_longer(bench, job, path):
+    """The job's input, with chunk files that are hard links to those at this path."""
+    array = zarr.open_array(path := f"{path}/{job.variable}" if job.variable else path)
+    length = 10 * array.cdata_shape[0] * array.chunks[0]
+    values = da.from_zarr(tiled(bench, path, (length, *array.shape[1:]))[0])
+    time = {"time": pd.date_range("1990", periods=length)}
+    return xr.DataArray(values, time, ("time", "lat", "lon")) if job.variable else values
+
+
 def _under_the_gil(bench):
-    table("The share of the tasks' time that holds the GIL", "job", "share")
+    table(
+        "The share of the tasks' time that holds the GIL", "job", "share", "at ten times the length"
+    )
     for job in JOBS[: 1 if bench.small else None]:
         path = datasets.climate(bench) if job.variable else stored(bench, "half")
+        inputs = [experts.opened(job, path, "ours")]
+        if job.by_hand != "load":  # That would take 3 GB, and go through Dask's blocks.
+            inputs.append(_ten_times_longer(bench, job, path))
         with zo.enable():
-            lazy = job.build(experts.opened(job, path, "ours"))
-            share = gil.share_held(partial(np.asarray, lazy), 100 if bench.small else 10_000)
-        row(job.title, f"{share:.1%}")
+            computes = [partial(np.asarray, job.build(array)) for array in inputs]
+            shares = [
+                gil.share_held(compute, 100 if bench.small else 10_000) for compute in computes
+            ]
+        row(job.title, *(f"{share:.1%}" for share in shares), *[""] * (2 - len(shares)))

@@ -12,7 +12,7 @@ import xarray as xr
 
 import dask_zarrops as zo
 from benchmarks import datasets
-from benchmarks.harness import ratio, row, seconds, table
+from benchmarks.harness import in_new_process, ratio, row, seconds, table
 from benchmarks.jobs import anomaly
 from benchmarks.volumes import stored
 from dask_zarrops.kernels import generic
@@ -35,9 +35,16 @@ def _jobs(bench):
     large = xr.open_zarr(datasets.variant(bench, "large chunks")).sst
     labels, small = da.from_zarr(stored(bench, "labels")), da.from_zarr(stored(bench, "small"))
     scl = xr.open_zarr(datasets.satellite(bench)).scl
+    series = xr.DataArray(da.from_zarr(datasets.series(bench)), dims="time")
     return {
         "an anomaly's spread": anomaly(ds.t2m, "time.month").std("time"),
-        "a mean over time": ds.sst.mean("time"),
+        "a product of two arrays": (ds.u * ds.v).mean("time"),
+        "zonal anomalies": (ds.u - ds.u.mean("lon")).std("time"),
+        "a masked count too small for the kernels": ds.t2m[:120]
+        .where(ds.u[:120] > 0)
+        .count("time"),
+        "groups too small for the kernels": ds.t2m[:60].groupby("time.month").std(),
+        "a rolling mean of a series": series.rolling(time=100).mean().max(),
         "a rolling mean": ds.t2m.rolling(time=30).mean().max("time"),
         "`idxmax`": ds.t2m.idxmax("time").astype(np.int64),
         "`argmax` of packed values": packed.argmax("time"),
@@ -62,10 +69,41 @@ def _jobs(bench):
 
 SHORTCUTS = [
     Shortcut("programs", "an anomaly's spread", "execute.scans.tasks.MIN_PROGRAM_VALUES", NEVER),
+    Shortcut("routines", "a product of two arrays", "execute.scans.programs.streams.Routine", None),
     Shortcut(
-        "a program in the read loop",
-        "a mean over time",
-        "storage.loops.packs._MIN_CONSUMED_BYTES",
+        "nodes in a routine",
+        "zonal anomalies",
+        "execute.scans.programs.routines.add_reduction",
+        None,
+    ),
+    Shortcut(
+        "no counts for whole windows",
+        "a rolling mean",
+        "kernels.cpu.along._takes_only_whole_windows",
+        lambda _: False,
+    ),
+    Shortcut(
+        "rolling a few lines in turn",
+        "a rolling mean of a series",
+        "kernels.cpu.along._FEW_LINES",
+        0,
+    ),
+    Shortcut(
+        "chunks side by side",
+        "a histogram of small chunks",
+        "execute.scans.tasks.can_be_packed",
+        lambda *_: False,
+    ),
+    Shortcut(
+        "a mask as a condition",
+        "a masked count too small for the kernels",
+        "frontends.graph.match.simplify.with_where",
+        lambda terms: terms,
+    ),
+    Shortcut(
+        "a run of one group as a batch",
+        "groups too small for the kernels",
+        "kernels.generic.labels._LONG_RUN",
         NEVER,
     ),
     Shortcut(
@@ -209,3 +247,30 @@ def run(bench):
             seconds(took["with"]),
             ratio(took["without"] / took["with"]),
         )
+    if not bench.small:
+        _allocator(bench)
+
+
+def _allocator(bench):
+    """In a process that is set up as ``distributed`` sets up its workers."""
+    setup = f"""
+import xarray as xr, dask_zarrops.allocator
+zo.enable()
+ds = xr.open_zarr({datasets.climate(bench)!r})
+job = ds.t2m.where(ds.u > 0).argmax("time", skipna=False)
+job.compute()
+"""
+    off = "dask_zarrops.allocator._count = lambda _: None"
+    with_it, without = (
+        min(
+            in_new_process(code, "job.compute()", MALLOC_TRIM_THRESHOLD_="65536")[0]
+            for _ in range(3)
+        )
+        for code in (setup, setup + off)
+    )
+    row(
+        "reusing freed memory",
+        "a masked `argmax` on a worker",
+        seconds(with_it),
+        ratio(without / with_it),
+    )
