@@ -48,6 +48,7 @@ class Kernels(Protocol):
         That is called with a position and the next rows, which are on the host, and have the
         statistic's dtype and a column for each line. It returns the statistic of the window that
         ends in each row, with the same bits on every back end and however the rows are divided.
+        After a start in mid-axis, the windows that reach back before it mean nothing.
         """
 
     def run_totals(self, totals: RunningTotals, position: int, rows: HostArray) -> HostArray:

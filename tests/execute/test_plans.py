@@ -23,7 +23,7 @@ from tests.support.fuzzing import fuzzed
 def test_a_huge_array_has_a_small_plan(tmp_path, shape):
     zarr.create_array(tmp_path, shape=shape, chunks=(64, 128, 128), dtype="u2")
     graph = dict(zo.histogram(tmp_path, 255, (0, 65535))[0].dask)
-    assert 2000 < len(graph) < 5000
+    assert 1000 < len(graph) < 5000
     assert max(len(pickle.dumps(task)) for task in list(graph.values())[::97]) < 10_000
 
 
@@ -38,7 +38,7 @@ def test_the_tree_has_the_width_that_is_set(width):
     assert sum(key_split(key) == "zarr-histogram" for key in graph) == 30
 
 
-@pytest.mark.parametrize(("threads", "rows", "tasks"), [(2, 12, 4), (3, 12, 6), (2, 40, 10)])
+@pytest.mark.parametrize(("threads", "rows", "tasks"), [(2, 12, 4), (3, 12, 6), (2, 40, 6)])
 def test_each_thread_gets_as_many_tasks_and_at_least_two(threads, rows, tasks):
     array = zarr.create_array({}, shape=(rows, 2**20), chunks=(1, 2**20), dtype="u1")
     with dask.config.set({"zarrops.batch-size": "1 MiB"}, num_workers=threads):

@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 import dask_zarrops as zo
 from dask_zarrops.planner.costs import comparison as cost
+from dask_zarrops.planner.costs import outlines
 from tests.support.arrays import assert_same, noise, saved, stored_arrays
 from tests.support.chains import assert_fused_like_stock, pipelines
 from tests.support.fuzzing import fuzzed, programs_for_all
@@ -40,7 +41,7 @@ def test_random_pipelines(stored, data):
     programs = programs_for_all if data.draw(st.booleans()) else nullcontext
     with pytest.MonkeyPatch.context() as patch, programs():
         patch.setattr(cost, "_NEGLIGIBLE", inf)  # Fuse even what stock would do sooner.
-        patch.setattr(cost, "_PLANNING", 0)
+        patch.setattr(outlines, "_PLANNING_TASKS", 0)
         # An unknown function is not fused if it would be called twice for a block.
         has_function = any("plus_neighbours" in name for r in results for name in r.dask.layers)
         text = repr(zo.explain(*results))
@@ -258,7 +259,7 @@ def regions(movie):
         (lambda: iterated(empty((2048, 2048), (512, 512))), "computed again for each of 31"),
         (
             lambda: regions(empty((40, 512, 512), (20, 512, 512))),
-            "would decode each chunk 30 times",
+            "one of many slices",
         ),
         (lambda: [empty((2, 9000, 4), (1, 1, 4))[0][5].sum()], "so little of its array"),
         (lambda: [x - x.mean() for x in [empty((10, 10), (5, 5))]], "its blocks are kept"),
@@ -343,11 +344,17 @@ def test_assignments(index, value, is_fused):
 
 
 @pytest.mark.parametrize(("count", "is_fused"), [(2, True), (40, False)])
-def test_many_small_crops_are_left_to_stock_before_they_are_traced(count, is_fused):
-    movie = da.from_zarr(
-        zarr.create_array({}, shape=(200, 256, 256), chunks=(20, 256, 256), dtype="u2")
-    )
+def test_many_small_crops_of_the_same_chunks_are_left_to_stock(count, is_fused):
+    movie = empty((200, 256, 256), (20, 256, 256))
     means = [movie[:, at : at + 4, at : at + 4].mean(axis=(1, 2)) for at in range(0, 6 * count, 6)]
     for report in zo.explain(*means).results:
         assert report.fused == is_fused
-        assert is_fused or "one of many slices" in report.reasons[0]
+        assert is_fused or "would decode each chunk 40 times" in report.reasons[0]
+
+
+def test_the_means_of_many_channels_share_a_scan(monkeypatch):
+    monkeypatch.undo()
+    image = empty((2048, 2048, 40), (128, 128, 40))
+    for report in zo.explain(*(image[..., channel].mean() for channel in range(40))).results:
+        assert report.fused
+        assert report.scans[0].shared_with

@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 import dask_zarrops as zo
 from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import bits_of
-from dask_zarrops.planner import windows
+from dask_zarrops.planner import axes, windows
 from dask_zarrops.storage.backends.local import LocalBackend
 from dask_zarrops.storage.codecs import symbols
 from dask_zarrops.storage.loops import compiled, folders, python
@@ -108,9 +108,9 @@ def test_windows_of_several_arrays_keep_each_value_in_its_place(data):
     axis = data.draw(st.integers(0, len(shape) - 1))
     with tempfile.TemporaryDirectory() as path, pytest.MonkeyPatch.context() as patch:
         patch.setattr(compiled, "MAX_RUN", data.draw(st.sampled_from([3, 4096, 4096])))
-        patch.setattr(compiled, "_MAX_CALL_BYTES", data.draw(st.sampled_from([1, 1 << 20])))
+        patch.setattr(compiled, "MAX_CALL_BYTES", data.draw(st.sampled_from([1, 1 << 20])))
         patch.setattr(folders, "_MIN_CHUNKS", data.draw(st.sampled_from([1, 16])))
-        patch.setattr(windows, "WINDOW_BYTES", data.draw(st.sampled_from([1, 200, 1 << 20])))
+        patch.setattr(axes, "WINDOW_BYTES", data.draw(st.sampled_from([1, 200, 1 << 20])))
         patch.setattr(windows, "_SMALL_BYTES", data.draw(st.sampled_from([1, 1 << 20])))
         expected, lazy = 1, 1
         for number in range(data.draw(st.integers(1, 2))):
