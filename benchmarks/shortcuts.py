@@ -79,8 +79,8 @@ SHORTCUTS = [
     Shortcut(
         "no counts for whole windows",
         "a rolling mean",
-        "kernels.cpu.along._takes_only_whole_windows",
-        lambda _: False,
+        "kernels.rolling.RollingStatistic.takes_only_whole_windows",
+        False,
     ),
     Shortcut(
         "rolling a few lines in turn",

@@ -56,6 +56,11 @@ class Targets(NamedTuple):
         return tuple(prod(self.tile[axis + 1 :]) for axis in range(len(self.tile)))
 
     @property
+    def steps(self) -> list[int]:
+        """How far the state's row moves for a position along each axis: 0 along the reduced ones."""
+        return [stride if length > 1 else 0 for stride, length in zip(self.strides, self.tile)]
+
+    @property
     def first(self) -> int:
         """The state's row for the box's first cell."""
         number = 0

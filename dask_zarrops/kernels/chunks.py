@@ -11,7 +11,7 @@ DECODED, BLANK, MISSING, DECLINED = range(4)
 """A chunk's outcome. The loop declines whatever is unusual, and Python's then reads it or names it."""
 
 WINDOW, IS_UNREAD = range(2)
-"""The words of a routine's progress: the current window's number, and whether part of it is lacking."""
+"""The words of a *status*: the current window's number, and whether part of it is lacking."""
 
 
 class Decoder(NamedTuple):

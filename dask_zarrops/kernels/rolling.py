@@ -40,6 +40,10 @@ class RollingStatistic(NamedTuple):
         return self.kind in ("mean", "var") or self.min_count > 0
 
     @property
+    def takes_only_whole_windows(self) -> bool:
+        return self.min_count == self.length
+
+    @property
     def line_bytes(self) -> int:
         """The size of the state for one line of values."""
         each = 24 if self.kind == "var" else self.dtype.itemsize + self.needs_counts

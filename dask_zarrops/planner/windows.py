@@ -142,9 +142,8 @@ class Windows:
         if not self.is_compiled:
             return grids
         if any(starmap(self._cuts_through_chunks, enumerate(grids))):
-            grids = list(
-                replace(self, may_compile=False).grids
-            )  # The cost model has counted these.
+            # Some chunks are then decoded twice, and the cost model has counted the Python loop's windows.
+            grids = list(replace(self, may_compile=False).grids)
         return self._joined(grids)
 
     @cached_property
@@ -166,8 +165,8 @@ class Windows:
         return sorted(range(len(self.shape)), key=rank)
 
     @cached_property
-    def without_python(self) -> "Windows":
-        """The windows for when Python does not run between them: small enough to stay in the cache."""
+    def for_routine(self) -> "Windows":
+        """Smaller windows, which stay in the cache, for when no Python runs between them."""
         return replace(self, joined_bytes=_CACHED_BYTES)
 
     def carried_bytes(self, grids: Sequence[AxisGrid]) -> int:
@@ -204,14 +203,14 @@ class Windows:
         for spans in product(*(spans_in(self.grids[axis].within(box[axis])) for axis in order)):
             yield tuple([spans[place] for place in places])
 
-    def ends_within(self, box: Region) -> HostArray:
+    def bounds_within(self, box: Region) -> HostArray:
         """Return those parts at once: for each window and axis, the start and the stop."""
         edges = [self.grids[axis].within(box[axis]).edges for axis in self.order]
         numbers = np.indices([along.size - 1 for along in edges]).reshape(len(box), -1)
-        ends = np.empty((numbers.shape[1], len(box), 2), np.int64)
+        bounds = np.empty((numbers.shape[1], len(box), 2), np.int64)
         for axis, along, nth in zip(self.order, edges, numbers):
-            ends[:, axis, 0], ends[:, axis, 1] = along[nth], along[nth + 1]
-        return ends
+            bounds[:, axis, 0], bounds[:, axis, 1] = along[nth], along[nth + 1]
+        return bounds
 
     def _tile_shape(self, read: Read) -> Shape | None:
         if not isinstance(read.source, StoredArray):

@@ -22,6 +22,7 @@ from dask_zarrops.execute.scans import feeding
 from dask_zarrops.execute.scans.programs import routines, streams
 from dask_zarrops.plan.nodes.reduce import Reduce
 from dask_zarrops.planner import windows
+from dask_zarrops.storage.loops.windows import WindowChunks
 from tests.support.chains import assert_fused_like_stock
 from tests.support.fuzzing import fuzzed, programs_for_all
 
@@ -123,7 +124,8 @@ def test_jobs(tmp_path, name, has_gaps, request):
 def test_nested_reductions(tmp_path, name, has_gaps, monkeypatch, without_python):
     saved(tmp_path, has_gaps, dtype="f4")
     result = NESTED[name](da.from_zarr(tmp_path / "u"), da.from_zarr(tmp_path / "v"))
-    monkeypatch.setattr(Reduce, "evaluate", None)
+    if not has_gaps:  # The reader evaluates a node where its chunks are absent.
+        monkeypatch.setattr(Reduce, "evaluate", None)
     with by_programs(), dask.config.set({"zarrops.batch-size": "128 KiB"}):
         assert_fused_like_stock([result], decodes_as_explained=True)
 
@@ -136,6 +138,18 @@ def test_windows_that_are_listed_a_few_at_a_time(tmp_path, name, most, monkeypat
     result = JOBS[name](saved(tmp_path, has_gaps=True)).data
     with by_programs():
         assert_fused_like_stock([result], decodes_as_explained=True)
+
+
+def test_variables_of_one_netcdf_file(tmp_path, without_python):
+    encoding = {name: {"chunksizes": CHUNKS, "zlib": True, "dtype": "f4"} for name in "uv"}
+    ds = saved(tmp_path / "zarr").drop_encoding()
+    ds.to_netcdf(tmp_path / "uv.nc", engine="h5netcdf", encoding=encoding)
+    with xr.open_dataset(
+        tmp_path / "uv.nc", engine="h5netcdf", chunks={"time": 28, "lat": -1, "lon": -1}
+    ) as ds:
+        for result in (ds.u - ds.v).max("time"), (ds.u - ds.v.max("lon")).max("time"):
+            with by_programs():
+                assert_fused_like_stock([result.data])
 
 
 def test_arrays_with_different_chunks(tmp_path, without_python):
@@ -193,6 +207,43 @@ def test_a_routines_buffers_are_freed_with_its_task(tmp_path, without_python):
         finally:
             tracemalloc.stop()
             gc.enable()
+
+
+def _peak_bytes(result):
+    with dask.config.set({"zarrops.min-compile-size": 0}, scheduler="sync"), zo.enable():
+        result.compute()
+        tracemalloc.start()
+        try:
+            result.compute()
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+
+def test_a_running_total_over_many_arrays_holds_one_at_a_time(tmp_path, without_python):
+    values = np.ones((8, 200, 700), "f4")
+    arrays = [
+        da.from_zarr(zarr.create_array(tmp_path / str(n), data=values, chunks=values.shape))
+        for n in range(12)
+    ]
+    assert _peak_bytes(da.concatenate(arrays).cumsum(axis=0).max(axis=0)) < 10 * values.nbytes
+
+
+def test_a_nested_spread_of_few_values_takes_little_memory(tmp_path):
+    values = np.ones((2, 1000, 1000), "f4")
+    x = da.from_zarr(zarr.create_array(tmp_path, data=values, chunks=values.shape))
+    assert _peak_bytes(x.std(axis=0).max()) < 6 * values.nbytes
+
+
+def test_a_nested_reduction_does_not_fill_in_absent_windows(tmp_path, monkeypatch, without_python):
+    array = zarr.create_array(
+        tmp_path, shape=(6, 1000, 1000), chunks=(1, 1000, 1000), dtype="f4", fill_value=2
+    )
+    array[3] = 5
+    monkeypatch.delattr(WindowChunks, "complete")
+    with by_programs(), zo.enable(), zo.profile() as measured:
+        assert da.from_zarr(array).max(axis=2).sum().compute() == 1000 * (5 * 2 + 5)
+    assert (measured.chunks["decoded"], measured.chunks["skipped"]) == (1, 5)
 
 
 @pytest.mark.parametrize("name", ["mean", "rolling"])

@@ -104,11 +104,8 @@ def scan_box(
             accumulator.lookups,
             accumulator.strip_scale,
         )
-        parts = _boxes_with(groups, box, scan, reducers)
-        # A carried state starts afresh in each part, so those cannot share a program.
-        for some in [[part] for part in parts] if any(scan.plan.leads) else [parts]:
-            for segment, inside in _by_segment(scan, some):
-                _add_stored(scan, segment, inside, reader, accumulator)
+        for segment, parts in _by_segment(scan, _boxes_with(groups, box, scan, reducers)):
+            _add_stored(scan, segment, parts, reader, accumulator)
         return accumulator.partials()
 
 
@@ -174,13 +171,17 @@ def _boxes_with(
 
 
 def _by_segment(scan: Scan, boxes: Sequence[Region]) -> Iterable[tuple[PlanSegment, list[Region]]]:
-    """Return each segment that some boxes meet, with their parts in it, counted from its corner."""
-    by_box: dict[Region, tuple[PlanSegment, list[Region]]] = {}
+    """Return each segment that some boxes meet, with their parts in it, counted from its corner.
+
+    A carried state starts afresh in each box, so then each part comes by itself.
+    """
+    together: dict[object, tuple[PlanSegment, list[Region]]] = {}
     for box in boxes:
         for segment in scan.plan.tree.meeting(box):
-            _, parts = by_box.setdefault(segment.box, (segment, []))
+            key = segment.box, box if any(scan.plan.leads) else None
+            _, parts = together.setdefault(key, (segment, []))
             parts.append(relative(intersection(box, segment.box), segment.box))
-    return by_box.values()
+    return together.values()
 
 
 def _add_stored(
@@ -191,9 +192,9 @@ def _add_stored(
     is_plain = is_packed and not accumulator.has_steps
     values_read = sum(prod(shape_of(part)) for part in parts) * _values_behind_each(inputs)
     if not is_plain and accumulator.fits_a_program and values_read >= MIN_PROGRAM_VALUES:
-        from dask_zarrops.execute.scans.programs.stretches import Job, add_by_programs
+        from dask_zarrops.execute.scans.programs import SegmentWork, add_by_programs
 
-        if add_by_programs(Job(scan, segment, parts, reader, accumulator)):
+        if add_by_programs(SegmentWork(scan, segment, parts, reader, accumulator)):
             return
     for part in parts:
         if is_packed:

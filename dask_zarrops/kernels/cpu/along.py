@@ -30,7 +30,7 @@ class Roller:
             return
         self._ring = np.full(shape, statistic.identity)
         self._heads = np.full(lines, statistic.identity, statistic.total_dtype)
-        if _takes_only_whole_windows(statistic) and lines >= _FEW_LINES:
+        if statistic.takes_only_whole_windows and lines >= _FEW_LINES:
             # Then nothing need be counted: a NaN spoils the windows that hold it, and NaN before
             # the start spoils those that are too short.
             self._ring[:-1], self._skipna = np.nan, False
@@ -51,10 +51,6 @@ class Roller:
         counting = self._valid, self._counts, statistic.min_count, statistic.kind == "mean"
         loop = loops.roll_each if are_few else loops.roll
         return _stepped(loop, position, rows, *state, *merging, *counting)
-
-
-def _takes_only_whole_windows(statistic: RollingStatistic) -> bool:
-    return statistic.min_count == statistic.length
 
 
 def run_totals(totals: RunningTotals, position: int, rows: HostArray | Lines) -> Block:

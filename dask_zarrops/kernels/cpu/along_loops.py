@@ -62,8 +62,9 @@ def roll(
             if counts is None or valid is None:
                 for i in range(first, stop):
                     out[row, i] = _merged(heads[line + i], ring[tail, line + i], greatest)
-                for i in range(first, stop if is_mean else first):
-                    out[row, i] /= out.dtype.type(length)
+                if is_mean:
+                    for i in range(first, stop):
+                        out[row, i] /= out.dtype.type(length)
             else:
                 for i in range(first, stop):
                     is_valid = np.uint8((rows[row, i] == rows[row, i]) | (not skipna))

@@ -251,7 +251,7 @@ def read_chunks(
 
 @compiled()
 def read_window(
-    progress: HostArray,
+    status: HostArray,
     run: ChunkRun,
     encoding: Encoding,
     buffers: Buffers,
@@ -259,12 +259,11 @@ def read_window(
     shares: Shares,
     out: HostArray,
 ) -> None:
-    """Put the current window's chunks in ``out``, and say in ``progress`` if any is lacking."""
-    number, unread = progress[WINDOW], shares.unread_bytes
+    """Put the current window's chunks in ``out``, and say in ``status`` if any is lacking."""
+    number, unread = status[WINDOW], shares.unread_bytes
     if unread[number]:
         first, stop = shares.firsts[number], shares.firsts[number + 1]
-        unread[number] -= read_chunks(run, encoding, first, stop, buffers, None, None, window, out)[
-            1
-        ]
+        _, placed = read_chunks(run, encoding, first, stop, buffers, None, None, window, out)
+        unread[number] -= placed
     if unread[number]:
-        progress[IS_UNREAD] = True
+        status[IS_UNREAD] = True

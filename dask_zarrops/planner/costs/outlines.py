@@ -1,4 +1,4 @@
-"""The one comparison, made from what a graph declares, before any of its tasks is looked at.
+"""The comparison of costs, estimated quickly from the sizes that a graph declares, before tracing.
 
 Tracing a reduction takes time too, which is lost if it is then left to stock. These estimates rule
 out the graphs in which that loss would show.
@@ -28,14 +28,14 @@ class Outline(NamedTuple):
     nbytes: float
 
 
-def is_worth_planning(source: Outline) -> bool:
+def is_worth_rereading(source: Outline) -> bool:
     """Whether stock takes longer to reduce blocks that it has in hand than we would to plan that."""
     return is_no_dearer(
         Cost(tasks=_PLANNING_TASKS), Cost(computed_values=source.values, tasks=source.blocks)
     )
 
 
-def are_worth_tracing(slices: Sequence[Outline], layout: Layout) -> bool:
+def are_slices_worth_tracing(slices: Sequence[Outline], layout: Layout) -> bool:
     """Whether the reductions of several slices of one array might pay.
 
     Unless they can share a scan, which only tracing shows, each decodes a chunk for each of its

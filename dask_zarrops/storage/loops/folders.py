@@ -23,10 +23,7 @@ class Stretch(NamedTuple):
 def stored_and_absent(
     array: StoredArray, region: Region, meter: Meter
 ) -> tuple[list[Region], list[Region]]:
-    """Return the boxes of a region that may hold chunks, and the others, counted from its start.
-
-    Believe an absent one only after checking the metadata.
-    """
+    """Return the boxes of a region that may hold chunks, and the others, counted from its start."""
     box, location = grid.whole(grid.shape_of(region)), array.location
     has_folders = isinstance(location, LocalBackend) and "/" in (array.layout.key_template or "")
     if not (has_folders and array.absent_is_fill):
@@ -41,6 +38,8 @@ def stored_and_absent(
             meter["skipped-chunks"] += objects
         else:
             stored.append(part)
+    if absent:
+        array.check_present()
     return stored, absent
 
 

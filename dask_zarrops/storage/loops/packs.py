@@ -1,7 +1,7 @@
 """The values of a region, by whichever loop can read it."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, tee
+from collections.abc import Iterator, Sequence
+from itertools import tee
 from math import prod
 
 from dask_zarrops.kernels.backends import Backend
@@ -12,10 +12,10 @@ from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import WHOLE_SHARD_BYTES, StoredArray
 from dask_zarrops.storage.foreign import ForeignArray
 from dask_zarrops.storage.grid import Region
-from dask_zarrops.storage.loops import python
-from dask_zarrops.storage.loops.compiled import CompiledLoop, encoding_for
+from dask_zarrops.storage.loops import python, windows
+from dask_zarrops.storage.loops.compiled import encoding_for, loop_for
 from dask_zarrops.storage.loops.folders import stored_and_absent
-from dask_zarrops.storage.loops.python import Pack, python_packs
+from dask_zarrops.storage.loops.python import python_packs
 
 _JOINED_BYTES = 2 << 20
 _PACKS_FOR_PYTHON = 4
@@ -40,23 +40,16 @@ def packs(
         return
     stored, absent_boxes = stored_and_absent(array, region, meter)
     absent = sum(prod(grid.shape_of(box)) for box in absent_boxes)
-    all_packs: Iterator[Pack]
-    if encoding := encoding_for(array, region) if backend.is_compiled else None:
-        pack_bytes = python.PACK_BYTES * (1 if table else _PACKS_FOR_PYTHON)
-        loop = CompiledLoop(array, encoding, meter, pack_bytes)
-        parts = (grid.part_of(region, box) for box in stored)
-        all_packs = chain.from_iterable(loop.packs(part, table) for part in parts)
+    pack_bytes = python.PACK_BYTES * (1 if table else _PACKS_FOR_PYTHON)
+    if backend.is_compiled and (loop := loop_for(array, region, meter, pack_bytes)):
+        all_packs = loop.packs([grid.part_of(region, box) for box in stored], table)
     else:
         all_packs = python_packs(array, region, stored, tile_shape, meter)
-    # Python's loop checks the metadata itself, but knows nothing of missing folders.
-    needs_check = bool(encoding or absent)
     for size, values in all_packs:
         if values is None:
             absent += size
         else:
             yield size, values
-    if needs_check:
-        array.check_metadata(must_exist=bool(absent))
     if absent:
         yield absent, array.layout.fill
 
@@ -70,19 +63,9 @@ def blocks_of(
     """
     array, tile_shape = _opened(array, tile_shape)
     whole = grid.whole(array.shape)
-    if backend.is_compiled and encoding_for(array, whole):
-        return _compiled_blocks(array, regions, meter)
+    if backend.is_compiled and (loop := loop_for(array, whole, meter)):
+        return windows.blocks(loop, regions)
     return (block for _, block in array.blocks(whole, lambda: regions, tile_shape, meter))
-
-
-def _compiled_blocks(
-    array: StoredArray, regions: Iterable[Region], meter: Meter
-) -> Iterator[HostArray]:
-    encoding = encoding_for(array, grid.whole(array.shape))
-    assert encoding
-    loop = CompiledLoop(array, encoding, meter)
-    yield from loop.blocks(regions)
-    array.check_metadata(must_exist=loop.met_absent)
 
 
 def chunks_in(
@@ -97,21 +80,19 @@ def chunks_in(
     if isinstance(array, ForeignArray):
         yield from array.slabs(region, meter)
         return
-    is_compiled = backend.is_compiled and encoding_for(array, region)
-    if array is not planned and is_compiled:
+    loop = loop_for(array, region, meter) if backend.is_compiled else None
+    if array is not planned and loop:
         tile_shape = grid.grown(array.layout.chunk_shape, array.shape, array.dtype, _JOINED_BYTES)
     boxes, absent = stored_and_absent(array, region, meter)
     tiles = (tile for box in boxes for tile in grid.walk_box(region, box, tile_shape))
-    if is_compiled:
+    if loop:
         to_yield, to_read = tee(map(grid.box_of, tiles))
         regions = (grid.part_of(region, box) for box in to_read)
-        yield from zip(to_yield, _compiled_blocks(array, regions, meter), strict=True)
+        yield from zip(to_yield, windows.blocks(loop, regions), strict=True)
     else:
         decoded = array.buffer()
         for key, cells, data in array.pieces(region, tiles, meter, reuses=True):
             yield grid.box_of(cells), array.values_of(key, cells, data, decoded, meter)
-    if absent:
-        array.check_present()
     for box in absent:
         yield box, array.layout.blank(grid.shape_of(box))
 

@@ -23,30 +23,27 @@ class Listing(NamedTuple):
     """Arrays with a row for each chunk, and a column for each axis."""
 
     numbers: HostArray
-    bounds: HostArray
+    crops: HostArray
     """The start and the stop of the chunk's region, within the chunk."""
     corners: HostArray
     """Where that is within the region."""
     owners: HostArray
     """Flat: the number of that region."""
 
-    def rows(self, first: int, stop: int) -> "Listing":
-        return Listing(*(array[first:stop] for array in self))
 
-
-def ends_of(regions: Sequence[Region]) -> HostArray:
-    """Return the start and the stop of some dense regions, along each axis."""
+def bounds_of(regions: Sequence[Region]) -> HostArray:
+    """Return some dense regions as *bounds*: for each region and axis, a start and a stop."""
     return np.array([[(span[0], span[-1] + 1) for span in region] for region in regions])
 
 
-def listed(layout: Layout, ends: HostArray, which: range | None = None) -> Listing:
+def listed(layout: Layout, bounds: HostArray, which: range | None = None) -> Listing:
     """List the chunks of each region in turn, or only those numbered ``which``.
 
     A shard's come together.
     """
     lengths = np.array(layout.chunk_shape)
-    firsts = ends[..., 0] // lengths
-    counts = (ends[..., 1] - 1) // lengths + 1 - firsts
+    firsts = bounds[..., 0] // lengths
+    counts = (bounds[..., 1] - 1) // lengths + 1 - firsts
     totals = counts.prod(axis=1)
     rest = np.arange(totals.sum()) if which is None else np.arange(which.start, which.stop)
     owners = totals.cumsum().searchsorted(rest, "right")
@@ -57,9 +54,9 @@ def listed(layout: Layout, ends: HostArray, which: range | None = None) -> Listi
         numbers[:, axis] += places
     if layout.sharding:
         numbers = numbers[np.lexsort((*(numbers // layout.sharding.slots).T[::-1], owners))]
-    unclipped = ends[owners] - (numbers * lengths)[..., None]
-    bounds = np.minimum(np.maximum(unclipped, 0), lengths[:, None])
-    return Listing(numbers, bounds, bounds[..., 0] - unclipped[..., 0], owners)
+    unclipped = bounds[owners] - (numbers * lengths)[..., None]
+    crops = np.minimum(np.maximum(unclipped, 0), lengths[:, None])
+    return Listing(numbers, crops, crops[..., 0] - unclipped[..., 0], owners)
 
 
 def as_stored(layout: Layout, along: HostArray) -> HostArray:
@@ -72,7 +69,7 @@ def as_stored(layout: Layout, along: HostArray) -> HostArray:
 
 def run_for(array: StoredArray, listing: Listing, meter: Meter) -> ChunkRun:
     layout, count = array.layout, len(listing.numbers)
-    crops = as_stored(layout, listing.bounds)
+    crops = as_stored(layout, listing.crops)
     if isinstance(array.location, FileSpans):
         spans = array.location.spans_at(listing.numbers)
         outcomes = np.where(spans[:, 1], chunks.DECLINED, chunks.BLANK).astype(np.uint8)

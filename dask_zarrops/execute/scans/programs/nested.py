@@ -4,12 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from dask_zarrops.execute.scans.programs.operands import Operands
+from dask_zarrops.execute.scans.programs.inputs import ProgramInputs
 from dask_zarrops.kernels.backends import Backend
-from dask_zarrops.kernels.batches import Batch, Targets
+from dask_zarrops.kernels.batches import Targets
 from dask_zarrops.kernels.blocks import HostArray, Shape
 from dask_zarrops.kernels.cpu.programs.program import Offsets, Program
-from dask_zarrops.kernels.cpu.programs.recorder import Recorder
 from dask_zarrops.kernels.cpu.programs.registers import Register
 from dask_zarrops.plan.aggregations import Terms
 from dask_zarrops.plan.expressions import Evaluator, Expr
@@ -18,22 +17,17 @@ from dask_zarrops.reducers.base import VALUES, Partial, Progress
 
 
 def add_reduction(
-    node: Reduce, terms: Terms[Expr], room: Shape, operands: Operands
+    node: Reduce, terms: Terms[Expr], room: Shape, inputs: ProgramInputs
 ) -> tuple[Program, HostArray]:
-    """Add a node's steps and reducers to the operands' program, for windows of up to this shape.
+    """Add a node's steps and reducers to the inputs' program, for windows of up to this shape.
 
     Return the program that is to follow it on each window, and the array that it puts the values in.
     """
-    program, kept = operands.program, node.grouping.kept
+    kept = node.grouping.kept
     tile = tuple(length if axis in kept else 1 for axis, length in enumerate(room))
     targets = Targets(tile, (0,) * len(tile), tile)
-    strides = [stride if length > 1 else 0 for stride, length in zip(targets.strides, tile)]
-    recorder = Recorder.of(program, Offsets(0, strides, {}, is_in_window=True))
-    evaluator = Evaluator(operands.register, 1)
-    registers = terms.mapped(lambda term: Register.of(program, evaluator.array(term)))
-    batch = Batch(
-        registers.columns, room, targets, registers.where, registers.weights, recorder=recorder
-    )
+    cells = Offsets(0, targets.steps, {}, is_in_window=True)
+    batch = inputs.batch(terms, Evaluator(inputs.register, 1), room, targets, cells)
     states = {}
     for reducer in node.statistic.first():
         states[type(reducer)] = reducer.start(targets.size)
@@ -47,13 +41,13 @@ def _finishing(node: Reduce, states: dict[type, Any], out: HostArray) -> Program
 
     A state is an array, or a named tuple of arrays and None.
     """
-    program, firsts = Program(1), []
+    program, initial_values = Program(1), []
 
     def register_for(array: HostArray | None) -> Any:
         if array is None:
             return None
-        firsts.append((Register.of_flat(program, array), array[0]))
-        return firsts[-1][0]
+        initial_values.append((Register.of_flat(program, array), array[0]))
+        return initial_values[-1][0]
 
     registers: dict[type, object] = {
         kind: type(state)(*map(register_for, state))
@@ -63,6 +57,6 @@ def _finishing(node: Reduce, states: dict[type, Any], out: HostArray) -> Program
     }
     progress = Progress(out.size, (Partial(states=registers),), (), Backend.COMPILED)
     Register.of_flat(program, out).assign(node.statistic.result(progress).fields[VALUES])
-    for register, first in firsts:
-        register.assign(first)
+    for register, value in initial_values:
+        register.assign(value)
     return program

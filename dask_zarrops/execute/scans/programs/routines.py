@@ -2,9 +2,10 @@
 
 A *routine* has a buffer for each array that a program takes by windows. For each window it reads the
 stored arrays into theirs, computes the ``Reduce`` nodes into theirs, and last runs the program.
+Many windows are given as *bounds*: for each window and axis, a start and a stop.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from itertools import starmap
 from math import prod
 from time import perf_counter
@@ -12,8 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dask_zarrops.execute.scans.programs.attempts import Unsuited
+from dask_zarrops.execute.scans.programs.inputs import ProgramInputs
 from dask_zarrops.execute.scans.programs.nested import add_reduction
-from dask_zarrops.execute.scans.programs.operands import Operands
 from dask_zarrops.kernels.backends import read_loop
 from dask_zarrops.kernels.blocks import HostArray, Shape
 from dask_zarrops.kernels.chunks import IS_UNREAD, WINDOW
@@ -23,182 +25,220 @@ from dask_zarrops.kernels.cpu.programs.program import Program
 from dask_zarrops.plan.expressions import Input
 from dask_zarrops.plan.nodes.reduce import Reduce
 from dask_zarrops.plan.positions import hull
+from dask_zarrops.planner.windows import WINDOW_BYTES
 from dask_zarrops.storage.array import StoredArray
-from dask_zarrops.storage.grid import Region
-from dask_zarrops.storage.loops.compiled import MAX_CALL_BYTES, MAX_RUN, encoding_for
-from dask_zarrops.storage.loops.feeds import Feed
+from dask_zarrops.storage.grid import Region, cell_total, whole
+from dask_zarrops.storage.loops.compiled import MAX_CALL_BYTES, MAX_RUN, CompiledLoop, loop_for
+from dask_zarrops.storage.loops.windows import WindowChunks, shaped
+
+_NEGLIGIBLE = 32
+"""A program may have short rows if another takes this many times its values."""
 
 
-class Unsuited(Exception):
-    """Programs or routines cannot do this job, so a more general way has to."""
+class Cuts(NamedTuple):
+    """How a box is cut into windows."""
+
+    largest: Shape
+    axes: Set[int]
+    """Along the others, every window spans the box."""
+    ragged_axes: Set[int]
+    """Along these, some windows are shorter than the largest."""
 
 
-class Frame(NamedTuple):
-    """An array or a program's box, and the part of it that goes with each of the routine's windows."""
+class _Frame(NamedTuple):
+    """An array or a program's box, of which one part goes with each window."""
 
     shape: Shape
     follows: tuple[int | None, ...]
     """For each axis, the axis of the windows that it is cut along; None if it is always whole."""
 
-    def room(self, largest: Shape) -> Shape:
-        """Return the shape of its largest part, given that of the largest window."""
-        return tuple(
-            n if axis is None else largest[axis] for n, axis in zip(self.shape, self.follows)
-        )
+    def room(self, cuts: Cuts) -> Shape:
+        """Return the shape of its largest part."""
+        along = zip(self.shape, self.follows)
+        return tuple(length if axis is None else cuts.largest[axis] for length, axis in along)
 
-    def ends(self, windows: HostArray) -> HostArray:
-        """Return its part for each window. Both are a start and a stop along each axis."""
-        ends = np.empty((len(windows), len(self.shape), 2), np.int64)
+    def differs_in_every_window(self, cuts: Cuts) -> bool:
+        return cuts.axes <= set(self.follows)
+
+    def bounds(self, windows: HostArray) -> HostArray:
+        """Return its part for each window."""
+        bounds = np.empty((len(windows), len(self.shape), 2), np.int64)
         for own_axis, (length, axis) in enumerate(zip(self.shape, self.follows)):
-            ends[:, own_axis] = (0, length) if axis is None else windows[:, axis]
-        return ends
+            bounds[:, own_axis] = (0, length) if axis is None else windows[:, axis]
+        return bounds
 
-    def behind(self, operand: Input) -> "Frame":
+    def behind(self, operand: Input) -> "_Frame":
         """Return the frame of the values that an input of this box selects from its source."""
         follows = dict(zip(operand.axes, self.follows))
         shape = tuple(map(len, operand.positions))
-        return Frame(shape, tuple(map(follows.get, range(len(shape)))))
+        return _Frame(shape, tuple(map(follows.get, range(len(shape)))))
 
 
-class _Source(NamedTuple):
-    feed: Feed
-    frame: Frame
-    corner: HostArray
-    """Of the frame, in the stored array."""
+class _Step(NamedTuple):
+    program: Program
+    frame: _Frame
+    buffers: list[HostArray]
+    """Of the inputs that it takes by windows."""
+
+
+class _ArrayBuffer:
+    """The memory that a region of a stored array is read into, each window's part at its corner."""
+
+    def __init__(self, loop: CompiledLoop, region: Region, frame: _Frame, room: Shape) -> None:
+        self.loop, self.frame = loop, frame
+        self.memory = np.empty(prod(room), loop.array.dtype)
+        self.values = shaped(loop, self.memory, room)
+        self.usual_chunks = cell_total(whole(room), loop.array.layout.chunk_shape)
+        self._corner = np.array([span.start for span in region])
+        self._last = np.zeros((1, len(room), 2), np.int64)
+
+    def chunks_of(self, windows: HostArray) -> WindowChunks | None:
+        """List the next windows' chunks, or return None if the buffer need not change."""
+        bounds = self.frame.bounds(windows) + self._corner[:, None]
+        is_new = (bounds != np.concatenate([self._last, bounds[:-1]])).any(axis=(1, 2))
+        self._last = bounds[-1:]
+        return WindowChunks(self.loop, bounds, is_new) if is_new.any() else None
 
 
 class Routine:
-    """One program with all that makes its windows. It raises ``Unsuited`` if those cannot be made so."""
+    """Reads and computes a program's inputs for many windows, and runs it on each.
+
+    It raises ``Unsuited`` if an input needs Python, or if its programs would be slow.
+    """
 
     def __init__(
-        self,
-        operands: Operands,
-        streamed: Sequence[Input],
-        frame: Frame,
-        largest: Shape,
+        self, inputs: ProgramInputs, streamed: Sequence[Input], shape: Shape, cuts: Cuts
     ) -> None:
-        """The ``streamed`` inputs are cropped to the program's box, and no window exceeds ``largest``."""
-        self._largest, self._operands, self._meter = largest, operands, operands.reader.meter
-        self._cut_axes = set(frame.follows) - {None}
-        self._buffers: dict[str, tuple[object, HostArray]] = {}
-        """By each source's token: what is selected of it, and the buffer."""
-        self._sources: list[_Source] = []
-        self._programs: list[tuple[Program, Frame, list[HostArray]]] = []
-        """In the order that they run in, each with the buffers of its operands."""
-        self._add(operands.program, streamed, frame)
-        if not self._sources:
+        """The ``streamed`` inputs are cropped to the program's box, which has this shape."""
+        self._inputs, self._cuts, self._meter = inputs, cuts, inputs.reader.meter
+        self._known: dict[str, tuple[object, HostArray]] = {}
+        """By each source's token: what is selected of it, and its buffer."""
+        self._arrays: list[_ArrayBuffer] = []
+        self._steps: list[_Step] = []
+        follows = tuple(axis if axis in cuts.axes else None for axis in range(len(shape)))
+        self._add(inputs.program, streamed, _Frame(shape, follows))
+        if not self._arrays:
             raise Unsuited("it reads no stored array")
-
-    @property
-    def most_values(self) -> int:
-        """The size of the largest window that any of its programs takes."""
-        return max(prod(frame.room(self._largest)) for _, frame, _ in self._programs)
+        self._check_rows()
 
     def run(self, windows: HostArray, skips: Callable[[Region], bool]) -> None:
-        """Go through some windows, given by their start and stop along each axis.
-
-        One in which nothing is stored is offered to ``skips``, and left out if that returns True.
-        """
-        assert (np.diff(windows)[..., 0] <= self._largest).all(), "nothing else guards the buffers"
-        for program, frame, buffers in self._programs:
-            program.bind(frame.room(self._largest), buffers)
-        count = MAX_RUN // max(source.feed.chunks_per_window for source in self._sources)
+        """Go through some windows. One with nothing stored is left out if ``skips`` deals with it."""
+        if (np.diff(windows)[..., 0] > self._cuts.largest).any():
+            raise RuntimeError("a window is larger than the routine's buffers")
+        for program, frame, buffers in self._steps:
+            program.bind(frame.room(self._cuts), buffers)
+        count = MAX_RUN // max(array.usual_chunks for array in self._arrays)
         for first in range(0, len(windows), count):
             self._run(windows[first : first + count], skips)
-        for source in self._sources:
-            source.feed.finish()
+        for array in self._arrays:
+            array.loop.finish()
 
     def _run(self, windows: HostArray, skips: Callable[[Region], bool]) -> None:
-        progress, calls, all_reads = np.zeros(2, np.int64), Calls(), []
-        for feed, frame, corner in self._sources:
-            if reads := feed.reads_of(frame.ends(windows) + corner[:, None]):
-                calls.call(read_loop().read_window, progress, *reads.arguments())
-                all_reads.append(reads)
-        for program, frame, _ in self._programs:
-            calls.call(loops.run_window, progress, program.code, *_places(frame.ends(windows)))
-        arrays, started = calls.as_arrays(), perf_counter()
-        window_bytes = sum(source.feed.memory.nbytes for source in self._sources)
-        may_skip = all(self._cut_axes <= {*source.frame.follows} for source in self._sources)
-        while (number := progress[WINDOW]) < len(windows):
-            stop = min(len(windows), number + max(1, MAX_CALL_BYTES // window_bytes))
-            loops.run_windows(*arrays, progress, stop)
-            if not progress[IS_UNREAD]:
+        status, calls, reads = np.zeros(2, np.int64), Calls(), {}
+        for array in self._arrays:
+            if chunks := array.chunks_of(windows):
+                arguments = chunks.arguments(array.memory, array.values.shape)
+                calls.call(read_loop().read_window, status, *arguments)
+                self._meter["covered-bytes"] += chunks.total_bytes
+                reads[array] = chunks
+        for program, frame, _ in self._steps:
+            calls.call(loops.run_window, status, program.code, *_places(frame.bounds(windows)))
+        words, entries = calls.as_arrays()
+        per_call = max(1, MAX_CALL_BYTES // sum(array.memory.nbytes for array in self._arrays))
+        # A buffer that later windows use again has to be filled, even if its chunks are absent.
+        may_skip = all(array.frame.differs_in_every_window(self._cuts) for array in self._arrays)
+        started, metered = perf_counter(), self._meter["kernel"]
+        while status[WINDOW] < len(windows):
+            loops.run_windows(words, entries, status, min(len(windows), status[WINDOW] + per_call))
+            if not status[IS_UNREAD]:
                 continue
-            number = progress[WINDOW]
-            is_absent = may_skip and all(reads.is_absent(number) for reads in all_reads)
+            number = status[WINDOW]
+            is_absent = may_skip and all(chunks.is_absent(number) for chunks in reads.values())
             if is_absent and skips(tuple(starmap(range, windows[number].tolist()))):
-                progress[WINDOW] += 1
+                status[WINDOW] += 1
                 continue
-            for reads in all_reads:
-                reads.complete(number)
-        reading = sum(reads.finish() for reads in all_reads)
-        self._meter["kernel"] += perf_counter() - started - reading
+            for array, chunks in reads.items():
+                chunks.complete(number, array.values[tuple(map(slice, chunks.shapes[number]))])
+        reading = sum(chunks.finish() for chunks in reads.values())
+        self._meter["kernel"] = metered + perf_counter() - started - reading
 
-    def _add(self, program: Program, streamed: Sequence[Input], frame: Frame) -> None:
-        buffers = [
-            operand.arranged(self._buffer_for(operand, frame.behind(operand)))
-            for operand in streamed
-        ]
-        self._programs.append((program, frame, buffers))
+    def _add(self, program: Program, streamed: Sequence[Input], frame: _Frame) -> None:
+        """Add a program, after all that makes its inputs."""
+        buffers = []
+        for operand in streamed:
+            buffers.append(operand.arranged(self._buffer_for(operand, frame.behind(operand))))
+        self._steps.append(_Step(program, frame, buffers))
 
-    def _buffer_for(self, operand: Input, frame: Frame) -> HostArray:
+    def _buffer_for(self, operand: Input, frame: _Frame) -> HostArray:
         """Return the buffer that will have each window's part of an input, with its source's axes."""
-        source, selection = operand.source, (operand.positions, frame)
-        if source.token not in self._buffers:
-            if operand.positions != (region := tuple(map(hull, operand.positions))):
-                raise Unsuited("it skips or reorders positions")
+        source, region = operand.source, tuple(map(hull, operand.positions))
+        if operand.positions != region:
+            raise Unsuited("it skips or reorders positions")
+        source = source.opened() if isinstance(source, StoredArray) else source
+        if source.token not in self._known:
             if isinstance(source, StoredArray):
-                buffer = self._read(source.opened(), region, frame)
+                buffer = self._read(source, region, frame)
             elif isinstance(source, Reduce):
                 buffer = self._reduced(source, region, frame)
             else:
                 raise Unsuited(f"it takes windows of a {type(source).__name__}")
-            self._buffers[source.token] = selection, buffer
-        known, buffer = self._buffers[source.token]
-        if known != selection:
+            self._known[source.token] = (region, frame), buffer
+        selected, buffer = self._known[source.token]
+        if selected != (region, frame):
             raise Unsuited("it takes two parts of one array, which may share chunks")
         return buffer
 
-    def _read(self, array: StoredArray, region: Region, frame: Frame) -> HostArray:
-        encoding = encoding_for(array, region)
-        if encoding is None or not array.dtype.isnative:
+    def _read(self, array: StoredArray, region: Region, frame: _Frame) -> HostArray:
+        loop = loop_for(array, region, self._meter)
+        if loop is None or not array.dtype.isnative:
             raise Unsuited("the compiled loop cannot read its array")
-        feed = Feed(array, encoding, frame.room(self._largest), self._meter)
-        if feed.chunks_per_window > MAX_RUN:
+        buffer = _ArrayBuffer(loop, region, frame, frame.room(self._cuts))
+        if buffer.usual_chunks > MAX_RUN:
             raise Unsuited("a window has too many chunks")
-        self._sources.append(_Source(feed, frame, np.array([span.start for span in region])))
-        return feed.buffer
+        self._arrays.append(buffer)
+        return buffer.values
 
-    def _reduced(self, node: Reduce, region: Region, frame: Frame) -> HostArray:
-        reducers = node.statistic.first()
-        if (
-            node.grouping.windows
-            or node.needs_one_order
-            or not all(r.fits_a_program for r in reducers)
-        ):
-            raise Unsuited(f"no program does this {node.name}")
-        is_within_a_box = all(map(int.__le__, frame.room(self._largest), node.partition.largest))
-        if not (is_within_a_box and self._cut_axes <= {*frame.follows}):
-            raise Unsuited("the windows do not follow the node's boxes")
-        (box, *_) = node.needs(region)
+    def _reduced(self, node: Reduce, region: Region, frame: _Frame) -> HostArray:
+        self._check_node(node, frame)
+        box = node.needs(region)[0]
         views = node.terms.mapped(lambda view: view.indexed(box))
         if any(len(view.segments) > 1 for view in views):
             raise Unsuited("the node's values are several expressions")
         follows = dict(zip(node.grouping.kept, frame.follows))
-        inner = Frame(tuple(map(len, box)), tuple(map(follows.get, range(len(box)))))
-        operands, room = self._operands.for_another(len(box)), inner.room(self._largest)
+        inner = _Frame(tuple(map(len, box)), tuple(map(follows.get, range(len(box)))))
+        inputs = self._inputs.for_another(len(box))
         terms = views.mapped(lambda view: view.segments[0].expression)
-        finishing, values = add_reduction(node, terms, room, operands)
-        if not operands.program.suits(room):
-            raise Unsuited("the node's rows are short")
-        self._add(operands.program, operands.streamed, inner)
-        self._add(finishing, [], Frame((values.size,), (None,)))
+        finishing, values = add_reduction(node, terms, inner.room(self._cuts), inputs)
+        self._add(inputs.program, inputs.streamed, inner)
+        self._add(finishing, [], _Frame((values.size,), (None,)))
         return values
 
+    def _check_node(self, node: Reduce, frame: _Frame) -> None:
+        fits_a_program = all(reducer.fits_a_program for reducer in node.statistic.first())
+        if node.grouping.windows or node.needs_one_order or not fits_a_program:
+            raise Unsuited(f"no program does this {node.name}")
+        room = frame.room(self._cuts)
+        is_within_a_box = all(length <= most for length, most in zip(room, node.partition.largest))
+        if not (is_within_a_box and frame.differs_in_every_window(self._cuts)):
+            raise Unsuited("the windows do not follow the node's boxes")
+        if node.statistic.nbytes(prod(room)) > min(WINDOW_BYTES, self._inputs.max_held_bytes):
+            raise Unsuited("the node's state is large, so it is better made a strip at a time")
 
-def _places(ends: HostArray) -> tuple[HostArray, HostArray]:
+    def _check_rows(self) -> None:
+        rooms = [step.frame.room(self._cuts) for step in self._steps]
+        most = max(map(prod, rooms))
+        for (program, frame, _), room in zip(self._steps, rooms):
+            # A short window leaves gaps in the buffers, so its rows end at the last ragged axis.
+            ragged = [
+                own for own, axis in enumerate(frame.follows) if axis in self._cuts.ragged_axes
+            ]
+            if _NEGLIGIBLE * prod(room) > most and not program.suits(room, max(ragged, default=0)):
+                raise Unsuited("its rows are short")
+
+
+def _places(bounds: HostArray) -> tuple[HostArray, HostArray]:
     """Return the corners and the shapes of some windows, with a program's extra axis first."""
-    corners = np.zeros((len(ends), 1 + ends.shape[1]), np.int64)
+    corners = np.zeros((len(bounds), 1 + bounds.shape[1]), np.int64)
     shapes = np.ones_like(corners)
-    corners[:, 1:], shapes[:, 1:] = ends[..., 0], ends[..., 1] - ends[..., 0]
+    corners[:, 1:], shapes[:, 1:] = bounds[..., 0], bounds[..., 1] - bounds[..., 0]
     return corners, shapes

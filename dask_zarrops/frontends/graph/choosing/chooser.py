@@ -44,8 +44,8 @@ from dask_zarrops.planner.costs.comparison import (
 )
 from dask_zarrops.planner.costs.outlines import (
     Outline,
-    are_worth_tracing,
-    is_worth_planning,
+    are_slices_worth_tracing,
+    is_worth_rereading,
     is_worth_staging,
 )
 from dask_zarrops.planner.cropping import cropped
@@ -207,7 +207,7 @@ class _Chooser:
         if not reads <= self._run_anyway or (self._explains and not reads):
             return
         if self._stocks_waits.is_awaited(name, reads, self._run_anyway):
-            if not is_worth_planning(outline) and reads:
+            if not is_worth_rereading(outline) and reads:
                 raise Unfusable("it is so small that its blocks are kept, not read again")
         elif not self._explains:
             raise Unfusable("another consumer needs its blocks")
@@ -225,7 +225,7 @@ class _Chooser:
             lineage = outcome_of(partial(self._tracer.trace, read)) if len(names) > 1 else None
             if isinstance(lineage, Lineage) and len(arrays := lineage.view.stored) == 1:
                 slices = [_outline_of(layers[name]) for name in names]
-                if not are_worth_tracing(slices, arrays[0].layout):
+                if not are_slices_worth_tracing(slices, arrays[0].layout):
                     together |= names
         return together
 

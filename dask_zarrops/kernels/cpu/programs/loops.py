@@ -70,21 +70,21 @@ def call_all(words: HostArray, calls: HostArray) -> None:
 
 
 @compiled()
-def run_windows(words: HostArray, calls: HostArray, progress: HostArray, stop: int) -> None:
+def run_windows(words: HostArray, calls: HostArray, status: HostArray, stop: int) -> None:
     """Make some calls for each window in turn, until one is left unread or ``stop`` is reached."""
-    progress[IS_UNREAD] = False
-    while progress[WINDOW] < stop:
+    status[IS_UNREAD] = False
+    while status[WINDOW] < stop:
         call_all(words, calls)
-        if progress[IS_UNREAD]:
+        if status[IS_UNREAD]:
             return
-        progress[WINDOW] += 1
+        status[WINDOW] += 1
 
 
 @compiled()
-def run_window(progress: HostArray, code: Code, corners: HostArray, shapes: HostArray) -> None:
+def run_window(status: HostArray, code: Code, corners: HostArray, shapes: HostArray) -> None:
     """Run a program on the current window, if that has been read whole."""
-    if not progress[IS_UNREAD]:
-        run(code, corners[progress[WINDOW]], shapes[progress[WINDOW]])
+    if not status[IS_UNREAD]:
+        run(code, corners[status[WINDOW]], shapes[status[WINDOW]])
 
 
 @compiled()

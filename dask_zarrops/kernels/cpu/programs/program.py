@@ -39,6 +39,7 @@ class Program(Calls):
         self._tables: list[list[int]] = []
         self._windows: list[tuple[int, DType]] = []
         self._bound: list[HostArray] = []
+        """Keeps the blocks alive while their addresses are in the code."""
         self.words = Argument(ArrayKind(np.dtype(np.intp)), (self.word(0),))
         """The address of the words themselves."""
 
@@ -64,10 +65,14 @@ class Program(Calls):
         """Add an operand without values, and return its number at the start of each row of a patch."""
         return Argument(ArrayKind(np.dtype(np.uint64), 1), (self.operand(0, offsets), loops.ROWS))
 
-    def suits(self, window: Shape) -> bool:
-        """Whether windows of this shape would have long enough rows, if they are in C order."""
+    def suits(self, window: Shape, first_whole_axis: int = 0) -> bool:
+        """Whether windows of this shape would have long enough rows.
+
+        Their blocks are taken to be in C order, and in one piece from ``first_whole_axis`` on.
+        """
         shape = np.array([1, *window])
         inner = loops.first_inner_axis(np.array(self._strides), np.array(self._tables), shape)
+        inner = max(inner, 1 + first_whole_axis)
         return prod(shape[inner:]) >= _MIN_ROW and prod(shape[inner - 1 :]) >= _MIN_PATCH
 
     def bind(self, shape: Shape, blocks: Sequence[HostArray]) -> None:

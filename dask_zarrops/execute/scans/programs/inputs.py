@@ -7,25 +7,28 @@ from math import prod
 import numpy as np
 
 from dask_zarrops.execute.reading import Reader
-from dask_zarrops.kernels.blocks import HostArray
-from dask_zarrops.kernels.cpu.programs.program import Program
+from dask_zarrops.kernels.batches import Batch, Targets
+from dask_zarrops.kernels.blocks import HostArray, Shape
+from dask_zarrops.kernels.cpu.programs.program import Offsets, Program
+from dask_zarrops.kernels.cpu.programs.recorder import Recorder
 from dask_zarrops.kernels.cpu.programs.registers import Register
-from dask_zarrops.plan.expressions import Input
+from dask_zarrops.plan.aggregations import Terms
+from dask_zarrops.plan.expressions import Evaluator, Expr, Input
 from dask_zarrops.plan.positions import Picks, positions_of
 from dask_zarrops.plan.sources import Codes, Computed
 
 
-class Operands:
+class ProgramInputs:
     """A new program and its inputs. It holds the small ones whole, and takes the others by windows."""
 
     def __init__(self, ndim: int, reader: Reader, max_held_bytes: int) -> None:
-        self.program, self.reader, self._max_held_bytes = Program(ndim), reader, max_held_bytes
+        self.program, self.reader, self.max_held_bytes = Program(ndim), reader, max_held_bytes
         self.streamed: list[Input] = []
         """Those that are taken by windows, in the order that ``Program.bind`` wants."""
 
-    def for_another(self, ndim: int) -> "Operands":
-        """Return the operands of a new program of the same task."""
-        return Operands(ndim, self.reader, self._max_held_bytes)
+    def for_another(self, ndim: int) -> "ProgramInputs":
+        """Return the inputs of a new program of the same task."""
+        return ProgramInputs(ndim, self.reader, self.max_held_bytes)
 
     def register(self, operand: Input, cropped: Input | None = None) -> Register:
         """Return an input's register. ``cropped`` is its part in the program's box, if that is less."""
@@ -34,13 +37,34 @@ class Operands:
         self.streamed.append(operand)
         return Register.of_windows(self.program, operand.dtype)
 
+    def batch(
+        self,
+        terms: Terms[Expr],
+        evaluator: Evaluator,
+        shape: Shape,
+        targets: Targets,
+        cells: Offsets,
+    ) -> Batch:
+        """Add the steps of some terms, and return the batch by which reducers add themselves.
+
+        ``cells`` has each position's row of the states.
+        """
+        values = terms.mapped(lambda term: Register.of(self.program, evaluator.array(term)))
+        recorder = Recorder.of(self.program, cells)
+        return Batch(
+            values.columns, shape, targets, values.where, values.weights, recorder=recorder
+        )
+
     def held(self, operand: Input) -> Register | None:
-        """Return a register if an input is in memory and small, and not picked from along the last axis."""
+        """Read a whole input now, and return its register.
+
+        Return None unless it is in memory and small, and not picked from along the last axis.
+        """
         if not isinstance(operand.source, Computed | Codes):
             return None
         distinct, picks = _without_repeats(operand)
         size = prod(map(len, distinct.positions)) * operand.dtype.itemsize
-        if len(operand.axes) - 1 in picks or size > self._max_held_bytes:
+        if len(operand.axes) - 1 in picks or size > self.max_held_bytes:
             return None
         (values,) = self.reader.windows([{operand.token: distinct}])
         return Register.of_array(self.program, values[operand.token], picks)
