@@ -36,7 +36,12 @@ def _jobs(bench):
     labels, small = da.from_zarr(stored(bench, "labels")), da.from_zarr(stored(bench, "small"))
     scl = xr.open_zarr(datasets.satellite(bench)).scl
     series = xr.DataArray(da.from_zarr(datasets.series(bench)), dims="time")
+    random = np.random.default_rng(0)
+    classes = ds.t2m[0].drop_vars("time").copy(data=random.integers(0, 12, ds.t2m.shape[1:]))
+    kinds = xr.DataArray(random.integers(0, 100, 1 << 22), dims="time", name="kind")
     return {
+        "means by a speckled map of classes": ds.t2m.groupby(classes.rename("class")).mean(),
+        "sums of a series by random labels": series[: kinds.size].groupby(kinds).sum(),
         "an anomaly's spread": anomaly(ds.t2m, "time.month").std("time"),
         "a product of two arrays": (ds.u * ds.v).mean("time"),
         "zonal anomalies": (ds.u - ds.u.mean("lon")).std("time"),
@@ -104,6 +109,18 @@ SHORTCUTS = [
         "a run of one group as a batch",
         "groups too small for the kernels",
         "kernels.generic.labels._LONG_RUN",
+        NEVER,
+    ),
+    Shortcut(
+        "scattered labels one by one",
+        "means by a speckled map of classes",
+        "kernels.generic.labels._SHORT_RUN",
+        0,
+    ),
+    Shortcut(
+        "scattered labels not sorted",
+        "sums of a series by random labels",
+        "planner.axes._MANY_FALLS",
         NEVER,
     ),
     Shortcut(

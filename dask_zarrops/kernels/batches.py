@@ -113,11 +113,13 @@ class Runs:
         length = prod(self.shape[self.row_axis :])
         return self.starts.searchsorted(np.arange(0, prod(self.shape) + 1, length))
 
+    @property
+    def are_single_values(self) -> bool:
+        return self.slots.size == prod(self.shape)
+
     def expanded(self) -> HostArray:
-        is_each = self.slots.size == prod(self.shape)
-        return (self.slots if is_each else self.slots.repeat(np.diff(self.starts))).reshape(
-            self.shape
-        )
+        slots = self.slots if self.are_single_values else self.slots.repeat(np.diff(self.starts))
+        return slots.reshape(self.shape)
 
 
 class TaskLabels(Protocol):

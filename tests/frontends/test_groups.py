@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
+import zarr
 from hypothesis import strategies as st
 from zarr.storage import MemoryStore
 
@@ -114,6 +115,17 @@ def test_groups_that_lie_within_blocks(variable, grouping, reduction):
     array = array.copy(data=array.variable.chunk(whole).data)
     result = getattr(grouping(array), reduction[0])(**reduction[1])
     assert_fused_like_stock([result.data], of_singles=array.dtype == np.float32)
+
+
+@pytest.mark.parametrize("func", ["nansum", "nanvar", "nanmax"])
+@pytest.mark.parametrize("method", ["map-reduce", "cohorts"])
+def test_labels_that_are_too_scattered_to_sort(flox, tmp_path, func, method):
+    size = 200_000
+    zarr.create_array(tmp_path, data=noise((2, size), "f8"), chunks=(2, size // 4))
+    labels = np.random.default_rng(0).integers(-1, 9, size) + np.arange(size) // (size // 2) * 10
+    options = {"expected_groups": np.arange(20), "fill_value": -1, "method": method}
+    result, _ = flox.groupby_reduce(da.from_zarr(tmp_path), labels, func=func, **options)
+    assert_fused_like_stock([result], decodes_as_explained=True)
 
 
 def test_graphs_made_for_numbagg(flox, monkeypatch):

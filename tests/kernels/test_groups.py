@@ -37,7 +37,7 @@ def test_new_labels_are_given_once_and_marked(kernels, dtype):
 
 @pytest.mark.parametrize("dtype", ["u2", "i8", "f4"])
 @pytest.mark.parametrize("shape", [(37, 1, 1100), (2, 19, 1100), (2, 19, 2048)])
-@pytest.mark.parametrize("run_length", [5, 1024])
+@pytest.mark.parametrize("run_length", [1, 5, 1024])
 def test_rows_that_share_labels_and_runs_that_pass_strips(kernels, dtype, shape, run_length):
     """The labels vary along the first axis and the last. The int64 sums overflow."""
     values = noise(shape, dtype, wild=dtype == "i8")
@@ -61,6 +61,33 @@ def test_rows_that_share_labels_and_runs_that_pass_strips(kernels, dtype, shape,
         assert_same(greatest[slot], values.max(initial=values.min(), **over))
         variances = (moments.squares / moments.weights.clip(1)).reshape(4, -1)
         np.testing.assert_allclose(variances[slot], values.astype(float).var(**over))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("run_length", [1, 5])
+@pytest.mark.parametrize("skipna", [False, True])
+def test_scattered_labels_and_runs_agree_on_missing_and_infinite_values(
+    kernels, run_length, skipna
+):
+    random, shape, cells = np.random.default_rng(0), (4, 2000), (4, 1)
+    values, where = 1e6 + random.normal(size=shape), random.random(shape) < 0.8
+    values[1, ::97], values[2, 5::700], values[3] = np.nan, np.inf, 0.1
+    slots = random.integers(-1, 6, (1, shape[1] // run_length)).repeat(run_length, axis=1)
+    batch = Batch((values,), shape, Targets(cells, (0, 0), cells), where=where, labels=slots)
+    batch = kernels.grouped(batch, lambda own, _: own)
+    assert batch.groups.are_single_values == (run_length == 1)
+    totals, counts = np.zeros((2, 24))
+    least, moments = np.full(24, np.inf), Moments(*np.zeros((3, 24)))
+    kernels.add_sums(batch, totals, counts, skipna)
+    kernels.add_extremes(batch, least, False, skipna)
+    kernels.add_moments(batch, moments, skipna)
+    valid = where & ~np.isnan(values) if skipna else where
+    members = [values[row][valid[row] & (slots[0] == n)] for n in range(6) for row in range(4)]
+    assert counts.tolist() == list(map(len, members))
+    np.testing.assert_array_equal(least, list(map(np.min, members)))
+    np.testing.assert_allclose(totals, list(map(np.sum, members)), rtol=1e-12)
+    variances = moments.squares / moments.weights
+    np.testing.assert_allclose(variances, list(map(np.var, members)), rtol=1e-8, atol=1e-20)
 
 
 @pytest.mark.parametrize("kept", [(), (2,), (1, 2)])

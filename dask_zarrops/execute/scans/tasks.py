@@ -158,12 +158,13 @@ def _boxes_with(
     along = scan.plan.aggregations[0].codes_along
     if groups is None or along is None or not all(box):
         return [box]
-    needs_places = any(reducer.needs_places for reducer in chain(*reducers.values()))
-    if needs_places and len(groups) == scan.plan.aggregations[0].groups:
-        return [box]
     axis, span = along.axis, box[along.axis]
     codes = along.codes[span.start : span.stop]
-    members = span.start + np.flatnonzero((codes >= groups.start) & (codes < groups.stop))
+    is_member = (codes >= groups.start) & (codes < groups.stop)
+    needs_places = any(reducer.needs_places for reducer in chain(*reducers.values()))
+    if is_member.all() or (needs_places and len(groups) == scan.plan.aggregations[0].groups):
+        return [box]
+    members = span.start + np.flatnonzero(is_member)
     reach = chunk_reach(scan.plan.segments[0], axis, scan.settings)
     gaps = np.diff(members) >= max(2, reach) + scan.plan.leads[axis]
     runs = np.split(members, np.flatnonzero(gaps) + 1) if members.size else []

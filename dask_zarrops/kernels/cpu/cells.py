@@ -10,8 +10,7 @@ import numpy as np
 from dask_zarrops.kernels.batches import Batch, Moments, Targets
 from dask_zarrops.kernels.blocks import DType, HostArray, Shape, broadcast
 from dask_zarrops.kernels.cpu import cell_loops as loops
-from dask_zarrops.kernels.cpu import group_loops
-from dask_zarrops.kernels.cpu.groups import row_runs
+from dask_zarrops.kernels.cpu.groups import loops_for, row_runs
 from dask_zarrops.kernels.generic import cells as generic
 from dask_zarrops.kernels.generic.cells import SHORT_ROW
 
@@ -48,7 +47,7 @@ def add_sums(
     sums = [None if array is None else array[first:] for array in (totals, counts)]
     if batch.groups and layout.into_one:
         runs = row_runs(batch, layout.offsets)
-        group_loops.sum_runs(*rows[:2], runs, *sums, state.dtype.type(0), skipna)
+        loops_for(batch.groups).sum_runs(*rows[:2], runs, *sums, state.dtype.type(0), skipna)
     else:
         loop = loops.sum_rows if layout.into_one else loops.sum_columns
         loop(*rows, *sums, state.dtype.type(0), skipna)
@@ -60,7 +59,8 @@ def add_moments(batch: Batch, state: Moments, skipna: bool) -> None:
         return generic.add_moments(batch, state, skipna)
     rows, cells = _rows(batch, layout, state.means.dtype), [a[batch.targets.first :] for a in state]
     if batch.groups and layout.into_one:
-        group_loops.spread_runs(*rows[:2], row_runs(batch, layout.offsets), *cells, skipna, 0.0)
+        runs = row_runs(batch, layout.offsets)
+        loops_for(batch.groups).spread_runs(*rows[:2], runs, *cells, skipna, 0.0)
     elif layout.into_one:
         loops.spread_rows(*rows, *cells, skipna, 0.0)
     else:
@@ -78,7 +78,8 @@ def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -
     values, where, _, offsets = _rows(batch, layout, None)
     cells = numeric(state)[batch.targets.first :]
     if batch.groups and layout.into_one:
-        group_loops.extreme_runs(values, where, row_runs(batch, offsets), cells, greatest, skipna)
+        runs = row_runs(batch, offsets)
+        loops_for(batch.groups).extreme_runs(values, where, runs, cells, greatest, skipna)
     elif layout.into_one:
         constants = key_constants(values.dtype, greatest)
         bits = values.view(constants.dtype)

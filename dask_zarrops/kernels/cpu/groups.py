@@ -1,12 +1,14 @@
 """Runs of equal labels, found by compiled loops and laid out for them."""
 
 from math import prod
+from types import ModuleType
 
 import numpy as np
 
-from dask_zarrops.kernels.batches import Batch
+from dask_zarrops.kernels.batches import Batch, Runs
 from dask_zarrops.kernels.blocks import HostArray, bits_of
 from dask_zarrops.kernels.cpu import group_loops as loops
+from dask_zarrops.kernels.cpu import scatter_loops
 from dask_zarrops.kernels.generic import groups as generic
 from dask_zarrops.kernels.keys import KeySpans
 
@@ -31,6 +33,10 @@ def find_spans(keys: HostArray, cells: HostArray, spans: KeySpans) -> HostArray:
     cells = np.require(cells, requirements="W")
     loops.span_numbers(keys, cells, spans.firsts, spans.lows, spans.highs, numbers)
     return numbers
+
+
+def loops_for(runs: Runs) -> ModuleType:
+    return scatter_loops if runs.are_single_values else loops
 
 
 def row_runs(batch: Batch, offsets: HostArray) -> loops.RowRuns:

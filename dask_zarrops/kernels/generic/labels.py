@@ -11,8 +11,19 @@ from dask_zarrops.kernels.batches import Batch, Runs, SlotFinder, Targets
 from dask_zarrops.kernels.blocks import HostArray, broadcast, cut, flattened
 
 _MIN_GAIN = 16
+_SAMPLE = 512
+_SHORT_RUN = 3
+"""Runs that are shorter on average are reduced sooner value by value."""
 _LONG_RUN = 8192
 """From this many values on, a run is reduced sooner as a batch of its own than value by value."""
+
+
+def is_scattered(labels: HostArray) -> bool:
+    """Whether the runs in some flat labels are too short to look for, going by a sample of neighbours."""
+    step = 1 + 2 * (labels.size // (2 * _SAMPLE))  # Odd, so as not to follow the lengths of rows.
+    before, after = labels[:-1:step], labels[1::step]
+    differ = (before != after) & (before == before)  # NaN comes in runs too.
+    return bool(_SHORT_RUN * np.count_nonzero(differ) > differ.size)
 
 
 def distinct_labels(labels: HostArray) -> HostArray:
@@ -96,7 +107,7 @@ def runs_of(labels: HostArray, batch: Batch, slots_of: SlotFinder, by_line: bool
         slots = np.full(flat.size, -1)
         slots[has_label] = slots_of(flat[has_label], batch.backend) if has_label.any() else -1
         flat, slots_of = slots, lambda run_slots, _: run_slots
-    if (row_length := prod(searched[row_axis:])) == 1:
+    if (row_length := prod(searched[row_axis:])) == 1 or (searched == whole and is_scattered(flat)):
         starts, run_labels = np.arange(flat.size + 1), flat
     else:
         starts, run_labels = batch.backend.kernels_for(flat).find_runs(flat, row_length)

@@ -166,11 +166,13 @@ class FloxGraph:
         places[order] = np.arange(order.size)
         if np.count_nonzero(places >= 0) < order.size or order.min() < 0:
             raise unfamiliar()
-        codes = places[codes]
-        absent = np.bincount(codes.ravel() + 1, minlength=order.size + 1)[1:] == 0
-        if has_every_group or not absent.any():
+        is_in_order = np.array_equal(places[:-1], np.arange(places.size - 1))
+        codes = codes.astype(np.int32, order="C") if is_in_order else places[codes]
+        if has_every_group:
             return Numbering(codes, sizes)
-        return Numbering(codes, sizes, absent)
+        absent = np.ones(order.size + 1, bool)
+        absent[codes] = False  # -1 takes the last.
+        return Numbering(codes, sizes, absent[:-1] if absent[:-1].any() else None)
 
     def _codes(self) -> HostArray | None:
         """Return the labels' integer codes if the graph holds them, as it does for labels in memory."""
