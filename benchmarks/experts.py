@@ -68,7 +68,7 @@ def _race(bench, title, job, path, elsewhere):
     contenders["dask-array"] = partial(elsewhere, number, path)
     contenders["by hand"] = lambda: _sample(getattr(by_hand, job.by_hand)(array))
     contenders["floor: building"] = lambda: job.build(opened(job, path, "ours"))
-    took = bench.race(contenders, turns=7, rounding=1e-3, patience=2)
+    took = bench.race(contenders, turns=15, rounding=1e-3, patience=4)
     row(
         title,
         *(seconds(took[name]) for name in ("ours", *LIBRARIES, "by hand")),

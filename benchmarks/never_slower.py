@@ -71,6 +71,14 @@ def _many_groups(x):
     return sums.compute()
 
 
+def _masked(x):
+    return x[np.random.default_rng(0).random(x.size) < 0.5].mean().compute()
+
+
+def _sampled(x):
+    return x[np.random.default_rng(0).integers(0, x.size, x.size // 8)].mean().compute()
+
+
 def jobs(bench):
     """Return each job's title, its function and its input."""
     side, count = (64, 4) if bench.small else (1024, 150)
@@ -90,6 +98,8 @@ def jobs(bench):
         ("`x = x - x.mean(axis=0) / 2`, thirty times", _iterated, matrix),
         ("200 elementwise steps in a row", _stepped, matrix),
         ("`flox.groupby_reduce` with a million groups in random order", _many_groups, series),
+        ("half of a long series by a mask in memory, then its mean", _masked, series),
+        ("a random sample of a long series, then its mean", _sampled, series),
         ("one large chunk, reduced along an axis", lambda x: x.mean(axis=0).compute(), block),
     ]
 

@@ -50,6 +50,7 @@ def _jobs(bench):
         .count("time"),
         "groups too small for the kernels": ds.t2m[:60].groupby("time.month").std(),
         "a rolling mean of a series": series.rolling(time=100).mean().max(),
+        "running totals along the last axis": ds.u.data.cumsum(axis=2).max(axis=0),
         "a rolling mean": ds.t2m.rolling(time=30).mean().max("time"),
         "`idxmax`": ds.t2m.idxmax("time").astype(np.int64),
         "`argmax` of packed values": packed.argmax("time"),
@@ -92,6 +93,12 @@ SHORTCUTS = [
         "a rolling mean of a series",
         "kernels.cpu.along._FEW_LINES",
         0,
+    ),
+    Shortcut(
+        "totals a line at a time",
+        "running totals along the last axis",
+        "kernels.cpu.along._are_lines_contiguous",
+        lambda _: False,
     ),
     Shortcut(
         "chunks side by side",

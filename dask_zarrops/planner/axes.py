@@ -17,7 +17,7 @@ from dask_zarrops.storage import grid
 
 _TASK_OVER_LEAD = 8
 _MANY_FALLS = 1 << 16
-"""Labels that go back to a lower group this often take long to sort, and hardly lie apart."""
+"""Labels that go back to a lower group this often are slow to sort, and likely to be in every chunk."""
 
 
 def windows_of(segment: PlanSegment, settings: Settings) -> Windows:
@@ -81,7 +81,10 @@ class GroupAxis(AxisCuts):
         self._lead_chunks = 1 + lead // chunk_length if lead else 0
         """How many more are read before each run of chunks."""
         self._pairs = None
-        """Each chunk along the labels' axis with each group in it, sorted. None if any may be in any."""
+        """Each chunk along the labels' axis with each group in it, sorted.
+
+        None if every chunk is taken to have every group.
+        """
         if along is not None and np.count_nonzero(along.codes[1:] < along.codes[:-1]) < _MANY_FALLS:
             codes = along.codes
             starts_a_run = np.append(True, codes[1:] != codes[:-1])

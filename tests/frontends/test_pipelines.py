@@ -262,6 +262,8 @@ def regions(movie):
             "one of many slices",
         ),
         (lambda: [empty((2, 9000, 4), (1, 1, 4))[0][5].sum()], "so little of its array"),
+        (lambda: [empty((10**6,), (10**5,))[np.arange(10**6) % 3 > 0].sum()], "many indices"),
+        (lambda: [empty((10**6,), (10**5,)).vindex[np.arange(10**5) * 7].sum()], "many indices"),
         (lambda: [x - x.mean() for x in [empty((10, 10), (5, 5))]], "its blocks are kept"),
     ],
 )

@@ -1,14 +1,16 @@
-"""The two back ends' rolling windows have the same bits, however the rows are divided."""
+"""The two back ends' rolling windows and running totals have the same bits, however the rows are divided."""
 
 from itertools import pairwise
 
+import dask.array as da
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dask_zarrops.kernels.backends import Backend
-from dask_zarrops.kernels.rolling import RollingStatistic
+from dask_zarrops.kernels.rolling import RollingStatistic, RunningTotals
+from tests.support.arrays import noise
 
 ROWS = 70
 
@@ -42,3 +44,22 @@ def test_same_bits(kind, dtype, length, lines, position, skipna, min_count, cuts
     for backend in Backend:
         found = rolled(backend, statistic, position, rows, cuts)
         np.testing.assert_array_equal(found[lead:], expected[lead:], strict=True)
+
+
+@pytest.mark.parametrize("backend", Backend)
+@pytest.mark.parametrize("dtype", ["i1", "u8", "f4"])
+@pytest.mark.parametrize("is_product", [False, True])
+@pytest.mark.parametrize("order", "CF")
+def test_running_totals_have_stocks_bits_in_either_layout(backend, dtype, is_product, order):
+    values, restarts = noise((40, 5), dtype), np.array([0, 7, 7, 16, 39])
+    if dtype == "f4":
+        values = 1 + values / 1000
+        values[::9, 1] = np.nan
+    blocks = da.from_array(values, chunks=((7, 9, 23, 1), 5))
+    expected = (da.nancumprod if is_product else da.nancumsum)(blocks, axis=0, dtype=dtype)
+    totals = RunningTotals(*np.full((2, 5), is_product, dtype), restarts, is_product, True)
+    found = [
+        backend.host_kernels.run_totals(totals, start, np.array(values[start:stop], order=order))
+        for start, stop in [(0, 10), (10, 16), (16, 40)]
+    ]
+    np.testing.assert_array_equal(np.concatenate(found), expected.compute(), strict=True)

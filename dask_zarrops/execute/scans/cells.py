@@ -118,8 +118,10 @@ class Cells:
 
     def _slots_of(self, codes: HostArray, _: Backend | None = None) -> HostArray:
         assert self._groups is not None
-        first, stop = self._groups.start, self._groups.stop
-        return np.where((codes >= first) & (codes < stop), codes.astype(np.intp) - first, -1)
+        slots = codes.astype(np.intp)
+        slots -= self._groups.start
+        slots[slots.view(np.uintp) >= len(self._groups)] = -1  # Negative ones then look huge.
+        return slots
 
     def update(self, batch: Batch) -> None:
         for reducer, state in zip(self.reducers, self._states):

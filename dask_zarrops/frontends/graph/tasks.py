@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Container, Iterable, Mapping
 from functools import partial
 from itertools import product
+from math import prod
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -19,6 +20,7 @@ from dask_zarrops.errors import LimitError, SourceError
 from dask_zarrops.frontends.graph.vocabulary import user_word
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.plan.sources import Chunks
+from dask_zarrops.planner.costs.outlines import Outline
 
 logger = logging.getLogger("dask_zarrops")
 
@@ -170,6 +172,18 @@ def block_keys(name: str, chunks: Chunks) -> list[tuple[Any, ...]]:
 def declared_by(layer: Layer | None) -> Mapping[str, Any]:
     """Return what a layer says of its array, such as ``chunks`` and ``dtype``. It may say nothing."""
     return getattr(layer, "collection_annotations", None) or {}
+
+
+def block_count(layer: Layer | None) -> int:
+    """Return the number of a layer's blocks, without the tasks that only help to make them."""
+    chunks = declared_by(layer).get("chunks")
+    return len(layer or [None]) if chunks is None else prod(map(len, chunks))
+
+
+def outline_of(layer: Layer) -> Outline:
+    declared = declared_by(layer)
+    values = prod(declared.get("shape", ()))
+    return Outline(block_count(layer), values, values * np.dtype(declared.get("dtype")).itemsize)
 
 
 def is_from(function: Any, module: str, name: str) -> bool:

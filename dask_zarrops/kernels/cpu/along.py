@@ -55,7 +55,16 @@ class Roller:
 
 def run_totals(totals: RunningTotals, position: int, rows: HostArray | Lines) -> Block:
     identity = totals.recent.dtype.type(totals.is_product)
-    return _stepped(loops.run_totals, position, rows, *totals, identity)
+    if isinstance(rows, Lines) or not _are_lines_contiguous(rows):
+        return _stepped(loops.run_totals, position, rows, *totals, identity)
+    out = np.empty_like(rows.T)
+    loops.run_each_total(_read_only(rows.T), out, position, *totals, identity)
+    return out.T
+
+
+def _are_lines_contiguous(rows: HostArray) -> bool:
+    """They are along a block's last axis."""
+    return len(rows) > 1 and rows.flags.f_contiguous
 
 
 def fill_forward(rows: HostArray | Lines, latest: HostArray, ages: HostArray, limit: int) -> Block:
@@ -70,6 +79,7 @@ def _stepped(loop: Any, position: int, rows: HostArray | Lines, *state: object) 
         arguments = values.rows(), result.rows(is_written=True), positions, firsts
         values.program.call(loop, *arguments, *state)
         return result
+    rows = np.ascontiguousarray(rows)
     out, places = np.empty_like(rows), np.arange(position, position + len(rows), dtype=np.uint64)
     loop(_read_only(rows), out, places, np.zeros_like(places), *state)
     return out

@@ -271,6 +271,35 @@ def run_totals(
 
 
 @compiled()
+def run_each_total(
+    lines: HostArray,
+    out: HostArray,
+    start: int,
+    earlier: HostArray,
+    recent: HostArray,
+    restarts: HostArray,
+    is_product: bool,
+    skipna: bool,
+    identity: Any,
+) -> None:
+    """As ``run_totals``, with a row for each line, whose totals stay in registers."""
+    first_restart = np.searchsorted(restarts, start)
+    for line in range(len(lines)):
+        before, total, nth = earlier[line], recent[line], first_restart
+        for i in range(lines.shape[1]):
+            if nth < restarts.size and restarts[nth] == start + i:
+                before = out.dtype.type(before * total if is_product else before + total)
+                total = identity
+                while nth < restarts.size and restarts[nth] == start + i:
+                    nth += 1
+            value = lines[line, i]
+            value = identity if skipna & (value != value) else value
+            total = out.dtype.type(total * value if is_product else total + value)
+            out[line, i] = before * total if is_product else before + total
+        earlier[line], recent[line] = before, total
+
+
+@compiled()
 def fill_forward(
     rows: HostArray,
     out: HostArray,

@@ -1,7 +1,8 @@
 """Runs of equal labels, found by compiled loops and laid out for them."""
 
+from collections.abc import Callable
 from math import prod
-from types import ModuleType
+from typing import Protocol
 
 import numpy as np
 
@@ -35,7 +36,13 @@ def find_spans(keys: HostArray, cells: HostArray, spans: KeySpans) -> HostArray:
     return numbers
 
 
-def loops_for(runs: Runs) -> ModuleType:
+class GroupLoops(Protocol):
+    sum_runs: Callable[..., None]
+    spread_runs: Callable[..., None]
+    extreme_runs: Callable[..., None]
+
+
+def loops_for(runs: Runs) -> GroupLoops:
     return scatter_loops if runs.are_single_values else loops
 
 

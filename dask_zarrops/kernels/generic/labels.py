@@ -11,7 +11,7 @@ from dask_zarrops.kernels.batches import Batch, Runs, SlotFinder, Targets
 from dask_zarrops.kernels.blocks import HostArray, broadcast, cut, flattened
 
 _MIN_GAIN = 16
-_SAMPLE = 512
+_SAMPLED_PAIRS = 512
 _SHORT_RUN = 3
 """Runs that are shorter on average are reduced sooner value by value."""
 _LONG_RUN = 8192
@@ -20,7 +20,9 @@ _LONG_RUN = 8192
 
 def is_scattered(labels: HostArray) -> bool:
     """Whether the runs in some flat labels are too short to look for, going by a sample of neighbours."""
-    step = 1 + 2 * (labels.size // (2 * _SAMPLE))  # Odd, so as not to follow the lengths of rows.
+    step = 1 + 2 * (
+        labels.size // (2 * _SAMPLED_PAIRS)
+    )  # Odd, so as not to follow the lengths of rows.
     before, after = labels[:-1:step], labels[1::step]
     differ = (before != after) & (before == before)  # NaN comes in runs too.
     return bool(_SHORT_RUN * np.count_nonzero(differ) > differ.size)

@@ -84,7 +84,7 @@ class Cursor:
         """Take the view's next values, which start at this position, and return the node's."""
         node = self._node
         moved = np.moveaxis(block, node.axis, 0)
-        rows = np.ascontiguousarray(moved, node.dtype).reshape(len(moved), -1)
+        rows = np.asarray(moved, node.dtype).reshape(len(moved), -1)
         self._stepper = self._stepper or node.stepper(rows.shape[1], self._backend)
         with np.errstate(all="ignore"):
             result = self._stepper(position, rows)

@@ -40,6 +40,8 @@ class Rates(NamedTuple):
 _OUR_RATES = Rates(chunk=30e3, decoded_byte=0.7, computed_value=0.3)
 _STOCK_RATES = Rates(chunk=500e3, decoded_byte=1.8, computed_value=0.8)
 _TASK = 150e3
+_PICK = 300
+"""To trace one index of a list, plan with it and find its chunk, mostly while other threads wait."""
 _SPILLED_BYTE = 10
 _SPILLS_BEYOND = 8
 """Blocks that wait are taken to be spilled to disk beyond this many times ``task-memory``."""
@@ -61,6 +63,7 @@ class Cost(NamedTuple):
     """Summed over the elementwise steps and the reductions."""
     tasks: float = 0
     spilled_bytes: float = 0
+    picks: float = 0
 
     def nanoseconds(self, rates: Rates) -> float:
         return (
@@ -69,6 +72,7 @@ class Cost(NamedTuple):
             + self.computed_values * rates.computed_value
             + self.tasks * _TASK
             + self.spilled_bytes * _SPILLED_BYTE
+            + self.picks * _PICK
         )
 
 

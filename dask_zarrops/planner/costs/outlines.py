@@ -49,6 +49,12 @@ def are_slices_worth_tracing(slices: Sequence[Outline], layout: Layout) -> bool:
     return is_no_dearer(ours, stock) or is_no_dearer(planning, stock)
 
 
+def are_picks_worth_tracing(picks: int, taken: Outline, tasks: int) -> bool:
+    """Whether enough goes with each index of a list. Stock has sorted them already, into ``tasks``."""
+    work = Cost(taken.blocks, taken.nbytes, taken.values)
+    return is_no_dearer(work._replace(picks=picks), work._replace(tasks=tasks))
+
+
 def is_worth_staging(stages: int, source: Outline, settings: Settings) -> bool:
     """Whether a chain of reductions might pay, each of which computes all the earlier steps again."""
     if spilled_of(source.nbytes, settings):

@@ -216,9 +216,9 @@ class SortedRows(NamedTuple):
 
 
 def _row_counts(marks: HostArray) -> HostArray:
-    """Count the marks in each row, in the narrowest dtype, which is the fastest."""
+    """Count the marks in each row, in the narrowest dtype. On short rows ``sum`` is far slower."""
     dtype = np.min_scalar_type(marks.shape[1])
-    return marks.view(np.uint8).sum(axis=1, dtype=dtype).astype(np.int64)
+    return np.einsum("ij->i", marks.view(np.uint8), dtype=dtype).astype(np.int64)
 
 
 def _groups(cells: int, width: int) -> Iterator[slice]:

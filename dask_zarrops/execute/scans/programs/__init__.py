@@ -1,5 +1,9 @@
 """Reducing a task's box by compiled programs: see ``kernels.cpu.programs``.
 
+A segment's work is one *leg*, or several if a state is carried through joined arrays. A leg has a
+*stream*: its program, and the windows to run that on. A stream hands those to a *routine*, which also
+reads them, or else goes through them in Python.
+
 Importing this package loads Numba.
 """
 

@@ -1,4 +1,4 @@
-"""Trying to list a program or a routine, which may turn out not to suit the work."""
+"""Trying to build a program or a routine, which may turn out not to suit the work."""
 
 import logging
 from collections.abc import Callable

@@ -45,16 +45,16 @@ def carrying_legs(work: SegmentWork) -> list[Leg]:
     stepper, legs = node.stepper(lines, work.reader.backend), []
     for segment, windows in zip(segments, all_windows):
         part = intersection(needed, segment.box)
-        # All the legs are listed before the first runs, so they share the room for what is held.
+        # All the legs are built before the first runs, so they share the room for what is held.
         leg_inputs = ProgramInputs(len(box), work.reader, work.max_held_bytes // len(segments))
         inside, everything = relative(part, segment.box), whole(shape_of(part))
         stream = Stream(leg_inputs, inside, [everything], windows, is_in_order=True)
         along = range(part[axis].start - span.start, part[axis].stop - span.start)
         leg = Leg(work, (*part[:axis], along, *part[axis + 1 :]), stream)
-        values = Evaluator(stream.register, 1).array(segment.expression)
+        values = Evaluator(stream.register, ndim=1).array(segment.expression)
         values = Register.of(leg_inputs.program, values, node.dtype)
         stepped = stepper(0, _lines_of(values, relative(part, needed), needed, axis))
-        leg.add_reducers(Evaluator(leg.held, 1, known={operand.token: stepped}))
+        leg.add_reducers(Evaluator(leg.held, ndim=1, known={operand.token: stepped}))
         legs.append(leg)
     return legs
 

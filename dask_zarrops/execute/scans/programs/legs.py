@@ -86,12 +86,12 @@ class Leg:
             cells.update(self.stream.inputs.batch(terms, evaluator, shape, targets, offsets))
 
     def run(self) -> None:
-        self.stream.run(self._added_as_one_value)
+        self.stream.run(self._try_adding_absent)
         self._work.reader.meter["programs"] += 1
         for cells in self._work.accumulator.cells:
             cells.seen += self._seen
 
-    def _added_as_one_value(self, window: Region, values: Values) -> bool:
+    def _try_adding_absent(self, window: Region, values: Values) -> bool:
         """Give absent chunks to the accumulator, which need not go through every position."""
         work, box = self._work, placed(window, self.box)
         inputs = work.accumulator.begin(work.segment)
@@ -125,5 +125,5 @@ def only_leg(work: SegmentWork) -> Leg:
     parts = [relative(part, work.box) for part in work.parts]
     stream = Stream(inputs, work.box, parts, work.scan.windows_in(work.segment))
     leg = Leg(work, work.box, stream)
-    leg.add_reducers(Evaluator(stream.register, 1))
+    leg.add_reducers(Evaluator(stream.register, ndim=1))
     return leg

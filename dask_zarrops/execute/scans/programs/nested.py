@@ -27,7 +27,7 @@ def add_reduction(
     tile = tuple(length if axis in kept else 1 for axis, length in enumerate(room))
     targets = Targets(tile, (0,) * len(tile), tile)
     cells = Offsets(0, targets.steps, {}, is_in_window=True)
-    batch = inputs.batch(terms, Evaluator(inputs.register, 1), room, targets, cells)
+    batch = inputs.batch(terms, Evaluator(inputs.register, ndim=1), room, targets, cells)
     states = {}
     for reducer in node.statistic.first():
         states[type(reducer)] = reducer.start(targets.size)

@@ -44,7 +44,7 @@ class Stream:
         return self.inputs.register(operand, operand.indexed(self.box))
 
     def prepare(self) -> bool:
-        """List the routine, if one suits. Return whether the program is worth running in either way."""
+        """Build the routine, if one suits. Return whether the program is worth running in either way."""
         largest = (min(along.reach, len(span)) for along, span in zip(self.windows.grids, self.box))
         return bool(self._routine) or self.inputs.program.suits(tuple(largest))
 
@@ -135,9 +135,9 @@ class Stream:
 
     @cached_property
     def _routine(self) -> Routine | None:
-        return attempt(self._listed_routine)
+        return attempt(self._built_routine)
 
-    def _listed_routine(self) -> Routine:
+    def _built_routine(self) -> Routine:
         largest, cut_axes, ragged_axes = [], set(), set()
         for axis, (span, along) in enumerate(zip(self.box, self._routine_windows.grids)):
             lengths = np.diff(along.within(span).edges).tolist()

@@ -2,17 +2,14 @@
 
 from collections import Counter, defaultdict
 from functools import cached_property, partial
-from math import prod
 
-import numpy as np
-from dask.highlevelgraph import HighLevelGraph, Layer
+from dask.highlevelgraph import HighLevelGraph
 
 from dask_zarrops.config import Settings
 from dask_zarrops.frontends.graph.choosing.decisions import Decisions
 from dask_zarrops.frontends.graph.choosing.rereading import Waits
 from dask_zarrops.frontends.graph.choosing.usage import (
     Usage,
-    block_count,
     from_the_results,
     listed_tasks,
     takes_little,
@@ -25,13 +22,14 @@ from dask_zarrops.frontends.graph.match.reductions import is_reduction, match_at
 from dask_zarrops.frontends.graph.tasks import (
     Unfusable,
     ancestors,
+    block_count,
     consumers_in,
-    declared_by,
     depths_in,
     descendants,
     flat_keys,
     layer_of,
     outcome_of,
+    outline_of,
 )
 from dask_zarrops.frontends.graph.tracing.lineage import Lineage
 from dask_zarrops.frontends.graph.tracing.tracer import Tracer
@@ -43,7 +41,6 @@ from dask_zarrops.planner.costs.comparison import (
     reason_to_stand_aside,
 )
 from dask_zarrops.planner.costs.outlines import (
-    Outline,
     are_slices_worth_tracing,
     is_worth_rereading,
     is_worth_staging,
@@ -185,7 +182,7 @@ class _Chooser:
     def _check_worth_tracing(self, name: str) -> None:
         """Raise if a quick look shows nothing to gain, since tracing looks at every task."""
         layers, source = self._graph.layers, self._matches[name].source
-        outline = _outline_of(layers[source])
+        outline = outline_of(layers[source])
         if source in self._slices_read_together:
             raise Unfusable(
                 "it is one of many slices whose scans would each decode the same chunks"
@@ -224,7 +221,7 @@ class _Chooser:
         for read, names in by_read.items():
             lineage = outcome_of(partial(self._tracer.trace, read)) if len(names) > 1 else None
             if isinstance(lineage, Lineage) and len(arrays := lineage.view.stored) == 1:
-                slices = [_outline_of(layers[name]) for name in names]
+                slices = [outline_of(layers[name]) for name in names]
                 if not are_slices_worth_tracing(slices, arrays[0].layout):
                     together |= names
         return together
@@ -326,12 +323,6 @@ class _Chooser:
         awaited = ancestors(running, operands) | self._decisions.rereads.keys()
         holds_blocks = not awaited.isdisjoint(names)
         return StockGraph(listed + firsts, max(map(self._shares.__getitem__, names)), holds_blocks)
-
-
-def _outline_of(layer: Layer) -> Outline:
-    declared = declared_by(layer)
-    values = prod(declared.get("shape", ()))
-    return Outline(block_count(layer), values, values * np.dtype(declared.get("dtype")).itemsize)
 
 
 def _only_computes(graph: HighLevelGraph, decisions: Decisions, name: str) -> bool:

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
-from math import prod
 from typing import Any
 
 from dask.blockwise import Blockwise
@@ -12,7 +11,7 @@ from dask.core import keys_in_tasks
 from dask.highlevelgraph import Layer, MaterializedLayer
 
 from dask_zarrops.frontends.graph.layers.overlaps import exchanges_in, is_overlap
-from dask_zarrops.frontends.graph.tasks import declared_by
+from dask_zarrops.frontends.graph.tasks import block_count, declared_by
 
 INDEXING = ("getitem", "blocks", "vindex", "shuffle")
 """The starts of the names of layers that may use only some of their input's blocks."""
@@ -114,12 +113,6 @@ def takes_little(layer: Layer, source: Layer | None, times: int = _THIN) -> bool
     if source is None or {type(layer), type(source)} != {MaterializedLayer}:
         return False
     return len(source) > times * len(layer)
-
-
-def block_count(layer: Layer | None) -> int:
-    """Return the number of a layer's blocks, without the tasks that only help to make them."""
-    chunks = declared_by(layer).get("chunks")
-    return len(layer or [None]) if chunks is None else prod(map(len, chunks))
 
 
 def listed_tasks(layer: Layer) -> int:

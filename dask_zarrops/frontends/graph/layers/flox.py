@@ -170,9 +170,10 @@ class FloxGraph:
         codes = codes.astype(np.int32, order="C") if is_in_order else places[codes]
         if has_every_group:
             return Numbering(codes, sizes)
-        absent = np.ones(order.size + 1, bool)
-        absent[codes] = False  # -1 takes the last.
-        return Numbering(codes, sizes, absent[:-1] if absent[:-1].any() else None)
+        is_absent = np.ones(order.size + 1, bool)  # The extra entry is for code -1.
+        is_absent[codes] = False
+        is_absent = is_absent[:-1]
+        return Numbering(codes, sizes, is_absent if is_absent.any() else None)
 
     def _codes(self) -> HostArray | None:
         """Return the labels' integer codes if the graph holds them, as it does for labels in memory."""

@@ -59,6 +59,14 @@ def _first_function(name: str, layer: Mapping[Any, Any]) -> object:
     return call_of(next((task for key, task in layer.items() if key[:1] == (name,)), None))[0]
 
 
+def source_and_axis(name: str, layer: Mapping[Any, Any]) -> tuple[str, int]:
+    """Return what a ``take`` takes from, and along which axis, going by its first block alone."""
+    first = next(task for key, task in layer.items() if key[:1] == (name,))
+    block, taker = _parts_of(name, layer, first)[0][0]
+    index = _held(name, layer, taker)[1]
+    return block[0], next(axis for axis, entry in enumerate(index) if type(entry) is not slice)
+
+
 def taking(name: str, layer: Mapping[Any, Any], chunks_of: Callable[[str], Chunks]) -> Taking:
     """Check that a layer takes a list of indices along one axis, and return them.
 
@@ -66,11 +74,8 @@ def taking(name: str, layer: Mapping[Any, Any], chunks_of: Callable[[str], Chunk
     """
     layer = getattr(layer, "mapping", layer)  # A plain dict is quicker to look tasks up in.
     counts = block_grid(name, layer)
-    block, taker = _parts_of(name, layer, layer[name, *[0] * len(counts)])[0][0]
-    source, before = block[0], chunks_of(block[0])
-    axis = next(
-        a for a, entry in enumerate(_held(name, layer, taker)[1]) if type(entry) is not slice
-    )
+    source, axis = source_and_axis(name, layer)
+    before = chunks_of(source)
     if counts[:axis] + counts[axis + 1 :] != tuple(map(len, before[:axis] + before[axis + 1 :])):
         raise unknown(name)
 

@@ -11,7 +11,13 @@ from dask.highlevelgraph import MaterializedLayer
 from dask_zarrops.frontends.graph.layers import assignments, reshapes, takes
 from dask_zarrops.frontends.graph.layers.elementwise import literal_scalar
 from dask_zarrops.frontends.graph.layers.regroup import regrouping
-from dask_zarrops.frontends.graph.tasks import Invocation, Unfusable, unknown
+from dask_zarrops.frontends.graph.tasks import (
+    Invocation,
+    Unfusable,
+    declared_by,
+    outline_of,
+    unknown,
+)
 from dask_zarrops.frontends.graph.tracing.lineage import (
     AS_SERIES,
     BROADCAST_NODE,
@@ -22,6 +28,7 @@ from dask_zarrops.frontends.graph.tracing.lineage import (
 from dask_zarrops.plan.expressions import Constant
 from dask_zarrops.plan.positions import Positions, positions_of
 from dask_zarrops.plan.views import ArrayView, concatenated, overwritten
+from dask_zarrops.planner.costs.outlines import are_picks_worth_tracing
 from dask_zarrops.planner.staging import at_points
 from dask_zarrops.storage.grid import whole
 
@@ -125,6 +132,7 @@ def taken(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
             return regrouped(tracer, other, layer)
         return tracer.in_place(other)
 
+    _check_index_is_short(layer, takes.source_and_axis(name, layer)[1])
     taking = takes.taking(name, layer, lambda other: lineage_at(other).chunks)
     source = lineage_at(taking.source)
     if source.reorderings:
@@ -141,12 +149,19 @@ def taken(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
 
 
 def pointed(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
+    _check_index_is_short(layer, 0)
     pointing = takes.pointing(name, layer, lambda other: tracer.in_place(other).chunks)
     source = tracer.in_place(pointing.source)
     if not source.reads:
         raise Unfusable(source.reason)
     view = at_points(source.view, pointing.coordinates, tracer.settings)
     return replace(source, view=view, chunks=pointing.chunks)
+
+
+def _check_index_is_short(layer: MaterializedLayer, axis: int) -> None:
+    shape = declared_by(layer).get("shape")
+    if shape and not are_picks_worth_tracing(shape[axis], outline_of(layer), len(layer)):
+        raise Unfusable("each of its many indices takes so few values that planning would not pay")
 
 
 def assigned(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
