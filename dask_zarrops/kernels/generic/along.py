@@ -13,7 +13,7 @@ def run_totals(totals: RunningTotals, position: int, rows: HostArray) -> HostArr
     merge: np.ufunc = np.multiply if is_product else np.add
     first, stop = restarts.searchsorted([position, position + len(rows)])
     starts = set((restarts[first:stop] - position).tolist())
-    out = np.where(rows == rows, rows, rows.dtype.type(is_product)) if skipna else rows.copy()
+    out = np.where(rows == rows, rows, rows.dtype.type(is_product)) if skipna else rows.copy("K")
     for start, end in pairwise(sorted({0, len(rows), *starts})):
         if start in starts:
             merge(earlier, recent, out=earlier)

@@ -38,7 +38,7 @@ class Roller:
             self._counts = _Windows(length, np.add, np.zeros(lines, np.min_scalar_type(length)))
 
     def __call__(self, position: int, rows: HostArray) -> HostArray:
-        statistic = self._statistic
+        statistic, rows = self._statistic, np.ascontiguousarray(rows)
         valid = rows == rows if statistic.skipna else np.ones(rows.shape, bool)
         values = rows if valid.all() else np.where(valid, rows, statistic.identity)
         if statistic.kind == "var":
