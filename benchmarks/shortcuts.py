@@ -38,7 +38,7 @@ def _jobs(bench):
     series = xr.DataArray(da.from_zarr(datasets.series(bench)), dims="time")
     random = np.random.default_rng(0)
     classes = ds.t2m[0].drop_vars("time").copy(data=random.integers(0, 12, ds.t2m.shape[1:]))
-    kinds = xr.DataArray(random.integers(0, 100, 1 << 22), dims="time", name="kind")
+    kinds = xr.DataArray(random.integers(0, 100, series.size // 4), dims="time", name="kind")
     return {
         "means by a speckled map of classes": ds.t2m.groupby(classes.rename("class")).mean(),
         "sums of a series by random labels": series[: kinds.size].groupby(kinds).sum(),
