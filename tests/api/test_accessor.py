@@ -76,7 +76,8 @@ def test_nan_can_be_kept_and_any_method_chosen(stored, loaded):
 def test_a_dataset_keeps_what_lacks_the_dimension_and_drops_text(stored, loaded):
     with_text = stored.assign(name=("time", np.full(100, "a")))
     assert_alike(with_text.zarrops.median("time"), loaded.median("time"))
-    assert list(with_text.zarrops.histogram(3, dim="time")) == ["t", "visits"]
+    in_stored_order = [name for name in stored if name != "height"]  # A store lists in any order.
+    assert list(with_text.zarrops.histogram(3, dim="time")) == in_stored_order
 
 
 @pytest.mark.parametrize("limits", [None, (270, 290)])

@@ -297,7 +297,7 @@ def test_memory_is_flat_and_near_what_explain_says(tmp_path, job):
         return peak_bytes, zo.explain(lazy).results[0].scans[0].bytes_per_task
 
     with dask.config.set({"zarrops.min-compile-size": 0}):
-        peak(2)
+        peak(34)  # Loads the kernels, some of which only a job of about this size needs.
         (short, said), (long, said_for_long) = peak(32), peak(320)
     assert long < 1.5 * short
     assert said / 2 < short < 2 * said
