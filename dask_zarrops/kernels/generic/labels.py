@@ -20,9 +20,8 @@ _LONG_RUN = 8192
 
 def is_scattered(labels: HostArray) -> bool:
     """Whether the runs in some flat labels are too short to look for, going by a sample of neighbours."""
-    step = 1 + 2 * (
-        labels.size // (2 * _SAMPLED_PAIRS)
-    )  # Odd, so as not to follow the lengths of rows.
+    # An odd step does not fall in with the lengths of rows, which are mostly even.
+    step = 1 + 2 * (labels.size // (2 * _SAMPLED_PAIRS))
     before, after = labels[:-1:step], labels[1::step]
     differ = (before != after) & (before == before)  # NaN comes in runs too.
     return bool(_SHORT_RUN * np.count_nonzero(differ) > differ.size)
