@@ -27,9 +27,10 @@ from dask_zarrops.kernels.blocks import (
     unrepeated,
 )
 from dask_zarrops.kernels.casts import as_declared
+from dask_zarrops.kernels.strips import strips
 from dask_zarrops.kernels.workloads import Workload
 from dask_zarrops.metrics import Meter
-from dask_zarrops.plan.boxes import intersection, relative, slices_of, strips
+from dask_zarrops.plan.boxes import intersection, relative, slices_of
 from dask_zarrops.plan.expressions import Evaluator, Input
 from dask_zarrops.plan.grids import grid_for, spans_in
 from dask_zarrops.plan.nodes.carried import Carried

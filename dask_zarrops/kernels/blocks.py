@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Block: TypeAlias = Any
 """A NumPy or CuPy array."""
@@ -14,6 +14,9 @@ Block: TypeAlias = Any
 HostArray: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
+
+SHORT_ROW = 16
+"""With fewer values along the last axis, starting a loop for each row costs more than the row."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,3 +174,13 @@ def cut(array: Block, box: Sequence[range]) -> Block:
     """Return a box of the shape that the array broadcasts to."""
     spans = [slice(s.start, s.stop) if n > 1 else slice(None) for s, n in zip(box, array.shape)]
     return array[(*spans, ...)]
+
+
+def merge_at(merge: np.ufunc, state: HostArray, places: Any, values: ArrayLike) -> None:
+    """As ``merge.at(state, places, values)``, with the values cast to the state's dtype.
+
+    NumPy takes thirty times as long unless both have its own instance of that dtype, which an
+    array's is not if it comes from zarr or from a pickle.
+    """
+    dtype = np.dtype(state.dtype.str)
+    merge.at(state.view(dtype), places, np.asarray(values, dtype).view(dtype))

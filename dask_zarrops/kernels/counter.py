@@ -5,7 +5,7 @@ from functools import reduce
 import numpy as np
 
 from dask_zarrops.kernels.backends import Backend
-from dask_zarrops.kernels.blocks import Block, DType, HostArray, bits_of, on_device
+from dask_zarrops.kernels.blocks import Block, DType, HostArray, bits_of, merge_at, on_device
 from dask_zarrops.kernels.generic.counting import SPARSE_VALUES
 from dask_zarrops.kernels.protocol import PatternCounts
 
@@ -46,7 +46,7 @@ class ValueCounter:
             bits, counts = np.unique(few, return_counts=True)
             return bits.view(self._dtype), counts
         totals = reduce(np.add, (table.totals() for table in self._tables.values()))
-        np.add.at(totals, few, 1)
+        merge_at(np.add, totals, few, 1)
         if self._dtype.kind == "b":  # The read loop counts stored bytes, and any but zero is True.
             totals = np.array([totals[0], totals[1:].sum()])
         present = np.flatnonzero(totals != 0)

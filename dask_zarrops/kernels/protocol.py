@@ -45,16 +45,19 @@ class Kernels(Protocol):
     def Roller(self) -> Callable[[RollingStatistic, int], Callable[[int, Block], Block]]:
         """Makes the state of a rolling statistic, given the number of lines.
 
-        That is called with a position and the next rows, which are on the host, and have the
-        statistic's dtype and a column for each line. It returns the statistic of the window that
-        ends in each row, with the same bits on every back end and however the rows are divided.
+        That is called with a position and the next rows, which are on the host and have a
+        column for each line. It casts them to the statistic's dtype, and returns the statistic of
+        the window that ends in each row, with the same bits on every back end and however the
+        rows are divided.
         After a start in mid-axis, the windows that reach back before it mean nothing.
         """
 
     def run_totals(self, totals: RunningTotals, position: int, rows: HostArray) -> HostArray:
         """Add each row to the ``recent`` totals, and return ``earlier + recent`` after each."""
 
-    def fill_forward(self, rows: Block, latest: Block, ages: Block, limit: int) -> Block:
+    def fill_forward(
+        self, rows: HostArray, latest: HostArray, ages: HostArray, limit: int
+    ) -> HostArray:
         """Return the rows with each NaN replaced by the last value, if that is within the limit.
 
         ``latest`` and ``ages`` are each column's last value and the number of rows since.

@@ -2,11 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
-from math import prod
 from typing import Generic, Protocol, TypeVar
 
-from dask_zarrops.kernels.blocks import Shape
 from dask_zarrops.storage.grid import Region
 
 
@@ -63,13 +60,3 @@ def placed(box: Region, outer: Region) -> Region:
 
 def slices_of(box: Region) -> tuple[slice, ...]:
     return tuple([slice(span.start, span.stop, span.step) for span in box])
-
-
-def strips(shape: Shape, varying: Shape, size: int) -> Iterator[Region]:
-    """Near-equal boxes that each hold up to ``size`` elements of the shape ``varying``."""
-    spans: list[list[range]] = []
-    for axis, length in enumerate(shape):
-        step = max(1, size // max(1, prod(varying[axis + 1 :]))) if varying[axis] > 1 else length
-        count = -(-length // max(1, step))
-        spans.append([range(length * n // count, length * (n + 1) // count) for n in range(count)])
-    return product(*spans)

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from dask_zarrops.kernels.blocks import HostArray, Shape
+from dask_zarrops.kernels.blocks import HostArray, Shape, merge_at
 from dask_zarrops.plan.positions import Picks, Positions
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.grid import Region
@@ -183,7 +183,7 @@ def _grid_of_picks(numbers: HostArray) -> ListedGrid:
     distinct, which = np.unique(numbers[starts], return_inverse=True)
     if starts.size > _FEW_VISITS * distinct.size:
         runs, last_runs = np.arange(starts.size), np.zeros(distinct.size, np.intp)
-        np.maximum.at(last_runs, which, runs)
+        merge_at(np.maximum, last_runs, which, runs)
         is_finished = np.maximum.accumulate(last_runs[which]) == runs
         starts = starts[np.append(True, is_finished[:-1])]
     return ListedGrid(np.append(starts, numbers.size))

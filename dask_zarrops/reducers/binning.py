@@ -6,7 +6,7 @@ from math import prod
 
 import numpy as np
 
-from dask_zarrops.kernels.blocks import DType, HostArray, Shape, accumulator_for
+from dask_zarrops.kernels.blocks import DType, HostArray, Shape, accumulator_for, merge_at
 from dask_zarrops.reducers.base import (
     VALUES,
     Extent,
@@ -115,7 +115,7 @@ class Binning(Statistic):
         if self.tabulated:
             table = progress.of(Distinct)
             slots = Histogram(bins, self._sum_dtype).start(progress.cells)
-            np.add.at(slots, (table.cells, bins[0].slots_of(table.values)), table.counts)
+            merge_at(np.add, slots, (table.cells, bins[0].slots_of(table.values)), table.counts)
         else:
             slots = progress.of(Histogram)
             if not any(d.is_known for d in self.dimensions) and slots[:, [0, -1]].any():

@@ -194,3 +194,17 @@ def test_many_quantiles_are_sorted_if_they_fit_a_task(form, task_memory):
     assert_same(lazy.compute(), np.nanquantile(values, q))
     if form == "stored":
         assert (zo.explain(lazy).results[0].scans[0].passes == 1) is (task_memory == "128 MiB")
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i8", "f2", "f4", "f8"])
+@pytest.mark.parametrize("length", [1, 2, 3, 6, 7])
+def test_many_rows_of_a_few_values(dtype, length):
+    values = noise((3000, length), dtype)
+    if values.dtype.kind == "f":
+        signalling = (np.array(np.inf, dtype).view(f"u{values.itemsize}") + 1).view(dtype)
+        for seed, odd in enumerate([np.nan, signalling, np.inf, -np.inf]):
+            values[np.random.default_rng(seed).random(values.shape) < 0.1] = odd
+    x, qs = saved({}, values, (1500, length)), np.linspace(0, 1, 13)
+    for skipna, oracle in (True, np.nanquantile), (False, np.quantile):
+        found = zo.quantile(x, qs, axis=1, method="lower", skipna=skipna).compute()
+        np.testing.assert_array_equal(found, quietly(oracle, values, qs, axis=1, method="lower"))

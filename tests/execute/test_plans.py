@@ -11,11 +11,14 @@ from dask.utils import key_split
 from hypothesis import strategies as st
 
 import dask_zarrops as zo
+from dask_zarrops.config import current_settings
 from dask_zarrops.execute.reading import ViewReader
 from dask_zarrops.metrics import metered
+from dask_zarrops.plan.grids import RegularGrid
 from dask_zarrops.plan.views import ArrayView, concatenated, index_for
+from dask_zarrops.planner.windows import Windows, reads_for
 from dask_zarrops.storage.opening import find_array
-from tests.support.arrays import assert_same, noise, regions, saved, stored_arrays
+from tests.support.arrays import assert_same, chunk_shapes, noise, regions, saved, stored_arrays
 from tests.support.fuzzing import fuzzed
 
 
@@ -147,3 +150,25 @@ def test_bad_settings_are_named(name, value):
 def test_uint64_labels_index_a_table_on_every_numpy():
     table = zo.regionprops(np.array([[0, 7, 7], [2, 0, 7]], "u8")).compute()
     assert table["area"].tolist() == [1, 3]
+
+
+@fuzzed(
+    st.integers(0, 40), st.integers(1, 30), st.integers(1, 9), st.booleans(), st.integers(1, 12)
+)
+def test_a_regular_grids_edges_are_its_cuts(start, count, step, is_falling, length):
+    positions = range(start, start + count * step, step)[:: -1 if is_falling else 1]
+    along, chunks = RegularGrid(positions, length), np.array(positions) // length
+    expected = [0, *(1 + np.flatnonzero(np.diff(chunks))), count]
+    assert along.edges.tolist() == [along.cut(nth) for nth in range(along.size + 1)] == expected
+
+
+@fuzzed(
+    chunk_shapes(3), st.lists(st.integers(0, 4), min_size=3, max_size=3), st.permutations(range(3))
+)
+def test_the_bounds_of_windows_are_those_that_are_yielded(chunks, corner, order):
+    array = find_array(zarr.create_array({}, shape=(9, 7, 11), chunks=chunks, dtype="u1"))
+    view = ArrayView.of(array.stored()).transposed(order)
+    windows = Windows(reads_for(view.inputs), view.shape, current_settings())
+    box = tuple(range(start, length - 1) for start, length in zip(corner, view.shape))
+    yielded = [[[span.start, span.stop] for span in window] for window in windows.within(box)]
+    assert windows.bounds_within(box).tolist() == yielded

@@ -218,6 +218,29 @@ def test_a_running_sum_is_stocks_to_the_last_bit(min_compile):
         assert_same(totals.compute(), expected)
 
 
+@pytest.mark.parametrize(
+    ("shape", "chunks", "settings", "is_fused"),
+    [
+        ((10**8,), (10**7,), {"num_workers": 1}, True),
+        ((10**8,), (10**7,), {"num_workers": 2}, False),
+        ((1000, 500, 500), (10, 500, 500), {"num_workers": 2}, True),
+        ((1000, 500, 500), (10, 500, 500), {"num_workers": 16}, False),
+        ((1000, 500, 500), (100, 500, 500), {"scheduler": "distributed"}, False),
+        ((1000, 500, 500), (100, 100, 100), {"scheduler": "distributed"}, True),
+        ((1000, 500, 500), (100, 100, 100), {"num_workers": 16}, True),
+    ],
+)
+def test_a_running_total_is_left_to_stock_if_it_would_keep_one_of_many_threads_busy(
+    shape, chunks, settings, is_fused
+):
+    x = da.from_zarr(zarr.create_array({}, shape=shape, chunks=chunks, dtype="f4"))
+    with dask.config.set(settings | {"zarrops.batch-size": "32 MiB"}):
+        (report,) = zo.explain(x.cumsum(0).max(0)).results
+    assert report.fused == is_fused
+    reason = "max: its running state would leave too much of the array to one thread"
+    assert list(report.reasons) == ([] if is_fused else [reason])
+
+
 def test_a_running_sum_of_whole_series_is_read_as_blocks():
     assert_blocks_like_stock(labelled(with_gaps(), (90, 3, 5)).cumsum("time").data, "cumsum")
 

@@ -128,6 +128,17 @@ def test_labels_that_are_too_scattered_to_sort(flox, tmp_path, func, method):
     assert_fused_like_stock([result], decodes_as_explained=True)
 
 
+@pytest.mark.parametrize("groups", [127, 128, 129, 32_767, 32_768])
+@pytest.mark.parametrize("method", ["map-reduce", "blockwise"])
+def test_the_last_group_that_a_narrow_code_can_hold(flox, groups, method):
+    """The first block's codes fit a byte, and some values are in no group."""
+    labels = np.arange(groups, dtype=float).repeat(3)
+    labels[1::6] = np.nan
+    x = da.from_zarr(saved({}, noise((2, labels.size), "f8"), (2, 3 * max(50, groups // 4))))
+    result, _ = flox.groupby_reduce(x, labels, func="nansum", method=method)
+    assert_fused_like_stock([result])
+
+
 def test_graphs_made_for_numbagg(flox, monkeypatch):
     pytest.importorskip("numbagg")
 

@@ -1,11 +1,14 @@
 """What both host back ends must do with labels, against plain loops."""
 
+import pickle
+
 import numpy as np
 import pytest
 
 from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.batches import Batch, Moments, Targets
-from dask_zarrops.kernels.blocks import accumulator_for
+from dask_zarrops.kernels.blocks import accumulator_for, merge_at
+from dask_zarrops.kernels.generic import groups
 from dask_zarrops.kernels.generic.labels import by_run
 from dask_zarrops.kernels.keys import KeySpans
 from tests.support.arrays import assert_same, noise
@@ -61,6 +64,43 @@ def test_rows_that_share_labels_and_runs_that_pass_strips(kernels, dtype, shape,
         assert_same(greatest[slot], values.max(initial=values.min(), **over))
         variances = (moments.squares / moments.weights.clip(1)).reshape(4, -1)
         np.testing.assert_allclose(variances[slot], values.astype(float).var(**over))
+
+
+@pytest.mark.parametrize("shape", [(300, 40, 2), (2, 9000, 3), (20, 30_000, 1)])
+def test_a_batch_of_several_strips(kernels, monkeypatch, shape):
+    monkeypatch.setattr(groups, "_STRIP_VALUES", 5000)
+    values, where = noise(shape, "f8"), noise(shape, "?")
+    slots = np.random.default_rng(0).integers(-1, 3, (1, shape[1], 1))
+    cells = (shape[0], 1, shape[2])
+    batch = Batch((values,), shape, Targets(cells, (0, 0, 0), cells), where=where, labels=slots)
+    batch = kernels.grouped(batch, lambda own, _: own)
+    totals, least = np.zeros((3, shape[0], shape[2])), np.full((3, shape[0], shape[2]), np.inf)
+    moments = Moments(*np.zeros((3, totals.size)))
+    kernels.add_sums(batch, totals.reshape(-1), None, skipna=False)
+    kernels.add_extremes(batch, least.reshape(-1), False, False)
+    kernels.add_moments(batch, moments, False)
+    for slot in range(3):
+        members = np.ma.masked_array(values, ~(where & (slots == slot)))
+        np.testing.assert_allclose(totals[slot], members.sum(1).filled(0), atol=1e-9)
+        assert_same(least[slot], members.min(1).filled(np.inf))
+        squares = (members.var(1) * members.count(1)).filled(0)
+        np.testing.assert_allclose(moments.squares.reshape(totals.shape)[slot], squares)
+
+
+@pytest.mark.parametrize("dtype", ["f8", "i4", "M8[s]"])
+def test_merging_at_places_gives_numpy_its_own_dtypes(dtype):
+    """It takes its quick loop only for those, and a pickle's are copies."""
+    copied = pickle.loads(pickle.dumps(np.dtype(dtype)))
+    state, seen = np.zeros(3, copied), []
+
+    class Watching:
+        def at(self, *arguments):
+            seen.extend(array.dtype for array in arguments[::2])
+            np.maximum.at(*arguments)
+
+    merge_at(Watching(), state, np.array([2, 0, 2]), np.array([5, 1, 3]).astype(copied))
+    assert_same(state, np.array([1, 0, 5]).astype(dtype))
+    assert [each.isbuiltin for each in seen] == [np.dtype(dtype).isbuiltin] * 2
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

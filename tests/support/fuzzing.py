@@ -10,11 +10,12 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from dask_zarrops.execute import reading
-from dask_zarrops.execute.scans import accumulator, tables, tasks
-from dask_zarrops.kernels import counter
+from dask_zarrops.execute.scans import tables, tasks
+from dask_zarrops.kernels import counter, strips
 from dask_zarrops.kernels.cpu import cells, counting
 from dask_zarrops.kernels.cpu.programs import program
 from dask_zarrops.kernels.generic import counting as generic_counting
+from dask_zarrops.kernels.generic import groups
 from dask_zarrops.planner import windows
 
 PLANS = st.fixed_dictionaries(
@@ -38,7 +39,8 @@ def planned(plan):
     with dask.config.set(options), pytest.MonkeyPatch.context() as patch:
         patch.setattr(windows, "_TASK_OVER_WINDOW", max(1, plan["task-memory"] // plan["window"]))
         patch.setattr(reading, "STRIP_BYTES", plan["strip"])
-        patch.setattr(accumulator, "_MIN_RUN", plan["strip"] // 8)
+        patch.setattr(strips, "_MIN_RUN", plan["strip"] // 8)
+        patch.setattr(groups, "_STRIP_VALUES", plan["strip"])
         if not plan["min-compile-size"]:
             patch.setattr(counter, "SPARSE_VALUES", 0)
             patch.setattr(generic_counting, "SPARSE_VALUES", plan["strip"] // 8)

@@ -26,9 +26,10 @@ from dask_zarrops.kernels.blocks import (
 )
 from dask_zarrops.kernels.cuda.placement import Placement
 from dask_zarrops.kernels.protocol import LanedCounts
+from dask_zarrops.kernels.strips import deep_strips, strips
 from dask_zarrops.metrics import Meter
 from dask_zarrops.plan.aggregations import PlanSegment
-from dask_zarrops.plan.boxes import placed, strips
+from dask_zarrops.plan.boxes import placed
 from dask_zarrops.plan.expressions import Input, call_count, inputs_of, use_counts
 from dask_zarrops.planner.costs.footprint import MAX_TABLES, PLAIN_VALUES, strip_scale
 from dask_zarrops.planner.requests import Scan
@@ -36,9 +37,6 @@ from dask_zarrops.reducers.base import Partial, Reducers
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.grid import Region
 
-_MIN_RUN = 8192
-_MANY_ROWS = 16
-"""A deeper strip would gain little, and is less likely to lie in one piece, which spares a copy."""
 _VECTORISED_PER_OPERATION = 2
 
 
@@ -196,10 +194,7 @@ class Accumulator:
             return iter([grid.whole(shape)])
         # A strip that is deep along the leading reduced axes seldom touches each cell's state.
         leading = min((min(cells.kept, default=0) for cells in self.cells), default=0)
-        rows = min(prod(varying[:leading]), _MANY_ROWS)
-        run = min(prod(varying[leading:]), max(_MIN_RUN, self._strip_values // rows))
-        outer = [*strips(shape[:leading], varying[:leading], max(1, self._strip_values // run))]
-        return (a + b for b in strips(shape[leading:], varying[leading:], run) for a in outer)
+        return deep_strips(shape, varying, self._strip_values, leading)
 
     def _feed(
         self,

@@ -8,7 +8,7 @@ import numpy as np
 from dask_zarrops.execute.scans.tables import ValueTables
 from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.batches import Batch, BatchPlace, Targets
-from dask_zarrops.kernels.blocks import Block, HostArray, Shape, is_narrow
+from dask_zarrops.kernels.blocks import SHORT_ROW, Block, HostArray, Shape, is_narrow
 from dask_zarrops.plan.aggregations import Aggregation, Terms
 from dask_zarrops.plan.expressions import Expr
 from dask_zarrops.plan.positions import positions_of, taken
@@ -39,7 +39,10 @@ class Cells:
         self.takes_tables = self.takes_weights and aggregation.terms.by is None
         self.prefers_tables = self.takes_tables and any(r.prefers_tables for r in reducers)
         by, along = aggregation.terms.by, self._codes
-        has_plain_groups = by is None or (groups and along and along.axis < len(box) - 1)
+        # A program's rows end where the group may change.
+        has_plain_groups = by is None or (
+            groups and along and prod(map(len, box[along.axis + 1 :])) >= SHORT_ROW
+        )
         self.fits_a_program = bool(
             has_plain_groups
             and not aggregation.terms.selection
@@ -118,9 +121,9 @@ class Cells:
 
     def _slots_of(self, codes: HostArray, _: Backend | None = None) -> HostArray:
         assert self._groups is not None
-        slots = codes.astype(np.intp)
-        slots -= self._groups.start
-        slots[slots.view(np.uintp) >= len(self._groups)] = -1  # Negative ones then look huge.
+        start, stop = self._groups.start, self._groups.stop
+        slots = np.subtract(codes, start, dtype=np.intp)
+        slots[(codes < start) | (codes >= stop)] = -1
         return slots
 
     def update(self, batch: Batch) -> None:

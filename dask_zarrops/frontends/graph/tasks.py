@@ -205,8 +205,10 @@ def plain_layer(graph: HighLevelGraph, name: str) -> Layer:
     return layer
 
 
-def literal_array(graph: HighLevelGraph, name: str) -> HostArray | None:
-    """The NumPy array whose blocks a layer holds, as ``from_array`` leaves them."""
+def literal_array(
+    graph: HighLevelGraph, name: str, change: Callable[[HostArray], HostArray] = np.asarray
+) -> HostArray | None:
+    """Join the NumPy blocks that a layer holds, as ``from_array`` leaves them, each after a change."""
     if type(layer := plain_layer(graph, name)) is not MaterializedLayer:
         return None
     blocks = {key: held(node) for key, node in layer.items()}
@@ -214,7 +216,7 @@ def literal_array(graph: HighLevelGraph, name: str) -> HostArray | None:
         return None
     nested = np.empty([last + 1 for last in max(blocks)[1:]], object)
     for key, block in blocks.items():
-        nested[key[1:]] = block
+        nested[key[1:]] = change(block)
     return np.block(nested.tolist())
 
 

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from dask_zarrops.kernels.blocks import Block, HostArray, flattened
+from dask_zarrops.kernels.blocks import SHORT_ROW, Block, DType, HostArray, flattened
 from dask_zarrops.kernels.cpu import along_loops as loops
 from dask_zarrops.kernels.cpu.programs.registers import Lines, Register
 from dask_zarrops.kernels.generic import along as generic
-from dask_zarrops.kernels.generic.cells import SHORT_ROW
 from dask_zarrops.kernels.rolling import RollingStatistic, RunningTotals
 
 _FEW_LINES = 8
@@ -39,6 +38,7 @@ class Roller:
 
     def __call__(self, position: int, rows: HostArray | Lines) -> Block:
         statistic = self._statistic
+        rows = _cast(rows, statistic.dtype)
         # The loops for few lines take all the lines at once, which a program's patch need not have.
         are_few = self._heads.shape[-1] < _FEW_LINES and not isinstance(rows, Lines)
         state = self._ring, self._heads, self._skipna
@@ -54,7 +54,7 @@ class Roller:
 
 
 def run_totals(totals: RunningTotals, position: int, rows: HostArray | Lines) -> Block:
-    identity = totals.recent.dtype.type(totals.is_product)
+    rows, identity = _cast(rows, totals.recent.dtype), totals.recent.dtype.type(totals.is_product)
     if isinstance(rows, Lines) or not _are_lines_contiguous(rows):
         return _stepped(loops.run_totals, position, rows, *totals, identity)
     out = np.empty_like(rows.T)
@@ -68,7 +68,12 @@ def _are_lines_contiguous(rows: HostArray) -> bool:
 
 
 def fill_forward(rows: HostArray | Lines, latest: HostArray, ages: HostArray, limit: int) -> Block:
-    return _stepped(loops.fill_forward, 0, rows, latest, ages, limit)
+    return _stepped(loops.fill_forward, 0, _cast(rows, latest.dtype), latest, ages, limit)
+
+
+def _cast(rows: HostArray | Lines, dtype: DType) -> HostArray | Lines:
+    """Return the rows in a dtype. A program's registers are in it already."""
+    return rows if isinstance(rows, Lines) else np.asarray(rows, dtype)
 
 
 def _stepped(loop: Any, position: int, rows: HostArray | Lines, *state: object) -> Block:

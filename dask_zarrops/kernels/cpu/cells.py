@@ -8,11 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_zarrops.kernels.batches import Batch, Moments, Targets
-from dask_zarrops.kernels.blocks import DType, HostArray, Shape, broadcast
+from dask_zarrops.kernels.blocks import SHORT_ROW, DType, HostArray, Shape, broadcast
 from dask_zarrops.kernels.cpu import cell_loops as loops
 from dask_zarrops.kernels.cpu.groups import loops_for, row_runs
 from dask_zarrops.kernels.generic import cells as generic
-from dask_zarrops.kernels.generic.cells import SHORT_ROW
 
 _MIN_VALUES = 256
 _LONG_ROW = 1024

@@ -53,4 +53,5 @@ def row_runs(batch: Batch, offsets: HostArray) -> loops.RowRuns:
     outer = runs.shape[: runs.row_axis]
     turns = np.broadcast_to(np.arange(prod(outer)).reshape(outer), batch.shape[: runs.row_axis])
     cells = runs.slots * prod(batch.targets.tile)
-    return loops.RowRuns(offsets.astype(np.intp), turns.flatten(), runs.firsts, runs.starts, cells)
+    starts = runs.firsts[:0] if runs.are_single_values else runs.starts  # Their loops need none.
+    return loops.RowRuns(offsets.astype(np.intp), turns.flatten(), runs.firsts, starts, cells)

@@ -4,8 +4,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from dask_zarrops.kernels.blocks import Block, HostArray, namespace
+from dask_zarrops.kernels.blocks import Block, HostArray
 from dask_zarrops.kernels.rolling import RunningTotals
+
+SHORT_STEP = 512
+"""With fewer values in each step, ``accumulate`` is quicker than a Python loop over the steps."""
 
 
 def run_totals(totals: RunningTotals, position: int, rows: HostArray) -> HostArray:
@@ -13,22 +16,35 @@ def run_totals(totals: RunningTotals, position: int, rows: HostArray) -> HostArr
     merge: np.ufunc = np.multiply if is_product else np.add
     first, stop = restarts.searchsorted([position, position + len(rows)])
     starts = set((restarts[first:stop] - position).tolist())
-    out = np.where(rows == rows, rows, rows.dtype.type(is_product)) if skipna else rows.copy("K")
+    if skipna:
+        rows = np.where(rows == rows, rows, rows.dtype.type(is_product))
+    out = rows.astype(recent.dtype, copy=not skipna)
     for start, end in pairwise(sorted({0, len(rows), *starts})):
         if start in starts:
             merge(earlier, recent, out=earlier)
             recent.fill(merge.identity)
         run = out[start:end]
         merge(recent, run[0], out=run[0])
-        merge.accumulate(run, dtype=run.dtype, out=run)
+        _accumulate(merge, run)
         recent[...] = run[-1]
-        merge(earlier, run, out=run)
+        if first or start in starts:  # Nothing comes before stock's first block.
+            merge(earlier, run, out=run)
     return out
 
 
-def fill_forward(rows: Block, latest: Block, ages: Block, limit: int) -> Block:
-    numbers = namespace(rows).arange(1, len(rows) + 1)[:, None]
-    origins = np.maximum.accumulate(np.where(rows == rows, numbers, -ages), axis=0)
+def _accumulate(merge: np.ufunc, rows: HostArray) -> None:
+    """Make each row the merge of all up to it. NumPy's own way starts a loop for each column."""
+    if rows.shape[1] < SHORT_STEP or not rows.flags.c_contiguous:
+        merge.accumulate(rows, dtype=rows.dtype, out=rows)
+        return
+    for before, row in pairwise(rows):
+        merge(before, row, out=row)
+
+
+def fill_forward(rows: HostArray, latest: HostArray, ages: HostArray, limit: int) -> HostArray:
+    numbers = np.arange(1, len(rows) + 1)[:, None]
+    origins = np.where(rows == rows, numbers, -ages)
+    _accumulate(np.maximum, origins)
     filled = np.take_along_axis(np.concatenate([latest[None], rows]), origins.clip(0), 0)
     latest[...], ages[...] = filled[-1], len(rows) - origins[-1]
     return np.where(numbers - origins > limit, rows, filled)

@@ -8,13 +8,18 @@ from typing import Any, TypeVar, cast
 import numpy as np
 
 from dask_zarrops.kernels.batches import Batch, Moments
-from dask_zarrops.kernels.blocks import Block, DType, HostArray, better_of, namespace, on_device
+from dask_zarrops.kernels.blocks import (
+    SHORT_ROW,
+    Block,
+    DType,
+    HostArray,
+    better_of,
+    namespace,
+    on_device,
+)
 from dask_zarrops.kernels.cuda.residency import accumulating, key_of, total_for, when_copied
 from dask_zarrops.kernels.generic import groups
 from dask_zarrops.kernels.generic.labels import by_run
-
-SHORT_ROW = 16
-"""With fewer values along the last axis, starting a loop for each row costs more than the row."""
 
 _Adds = TypeVar("_Adds", bound=Callable[..., None])
 
@@ -35,7 +40,7 @@ def add_sums(
 ) -> None:
     valid = valid_in(batch, skipna)
     if batch.groups:
-        return groups.add_sums(groups.members(batch, valid), totals, counts)
+        return groups.add_sums(batch, valid, totals, counts)
     if counts is not None:
         _merge(counts, batch, _counted(batch, valid, counts.dtype))
     if totals is not None:
@@ -66,7 +71,7 @@ def moments_for(state: Moments, like: Block) -> AbstractContextManager[Moments]:
 def add_moments(batch: Batch, state: Moments, skipna: bool) -> None:
     valid, dtype = valid_in(batch, skipna), state.means.dtype
     if batch.groups:
-        return groups.add_moments(groups.members(batch, valid), state)
+        return groups.add_moments(batch, valid, state)
     weights = _counted(batch, valid, dtype)
     means = _summed(batch, batch.values, valid, dtype)
     means /= weights + (weights == 0)
@@ -80,8 +85,7 @@ def add_moments(batch: Batch, state: Moments, skipna: bool) -> None:
 @_run_by_run
 def add_extremes(batch: Batch, state: HostArray, greatest: bool, skipna: bool) -> None:
     if batch.groups:
-        members = groups.members(batch, valid_in(batch, skipna))
-        return groups.add_extremes(members, state, greatest, skipna)
+        return groups.add_extremes(batch, valid_in(batch, skipna), state, greatest, skipna)
     values, axes = batch.values, tuple(a for a in batch.reduced if batch.values.shape[a] > 1)
     skipna &= values.dtype.kind == "f"
     better = better_of(greatest, skipna)

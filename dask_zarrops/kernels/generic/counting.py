@@ -11,6 +11,7 @@ from dask_zarrops.kernels.blocks import (
     accumulator_for,
     bits_of,
     is_narrow,
+    merge_at,
 )
 from dask_zarrops.kernels.cuts import Cuts
 from dask_zarrops.kernels.keys import KeyCounts, KeyRanges, to_keys
@@ -26,7 +27,7 @@ class ValueTable:
         self._totals = np.zeros(1 << 8 * itemsize, np.int64)
 
     def add(self, values: HostArray) -> None:
-        np.add.at(self._totals, bits_of(values), 1)
+        merge_at(np.add, self._totals, bits_of(values), 1)
 
     def totals(self) -> HostArray:
         return self._totals
@@ -59,7 +60,7 @@ def find_slots(values: HostArray, cuts: Cuts) -> HostArray:
 
 
 def add_at(slots: HostArray, weights: HostArray | None, sums: HostArray) -> None:
-    np.add.at(sums, slots, sums.dtype.type(1) if weights is None else weights.astype(sums.dtype))
+    merge_at(np.add, sums, slots, 1 if weights is None else weights)
 
 
 def extremes(values: HostArray, finite: bool = False) -> tuple[HostArray, bool]:
@@ -122,8 +123,8 @@ def count_keys(
     add_at(
         ranges.offsets[which] + buckets, None if repeats is None else repeats[inside], state.counts
     )
-    np.minimum.at(state.least, which, keys)
-    np.maximum.at(state.greatest, which, keys)
+    merge_at(np.minimum, state.least, which, keys)
+    merge_at(np.maximum, state.greatest, which, keys)
 
 
 def select_keys(values: HostArray, ranges: KeyRanges, room: int, receiver: Receiver) -> None:

@@ -13,14 +13,13 @@ from typing import TypeAlias
 import numpy as np
 
 from dask_zarrops.kernels.blocks import DType, HostArray
+from dask_zarrops.kernels.generic.along import SHORT_STEP
 from dask_zarrops.kernels.rolling import RollingStatistic
 
 _Merge: TypeAlias = Callable[..., HostArray]
 """Joins what is known of two runs of values. It takes ``out``, as a ufunc does."""
 
 _MERGES: dict[str, np.ufunc] = {"sum": np.add, "mean": np.add, "min": np.minimum, "max": np.maximum}
-_SHORT_STEP = 512
-"""With fewer values in each step, ``accumulate`` is quicker than a Python loop over the steps."""
 
 
 class Roller:
@@ -38,7 +37,7 @@ class Roller:
             self._counts = _Windows(length, np.add, np.zeros(lines, np.min_scalar_type(length)))
 
     def __call__(self, position: int, rows: HostArray) -> HostArray:
-        statistic, rows = self._statistic, np.ascontiguousarray(rows)
+        statistic, rows = self._statistic, np.ascontiguousarray(rows, self._statistic.dtype)
         valid = rows == rows if statistic.skipna else np.ones(rows.shape, bool)
         values = rows if valid.all() else np.where(valid, rows, statistic.identity)
         if statistic.kind == "var":
@@ -118,7 +117,7 @@ class _Windows:
     def _accumulate(self, first: HostArray, values: HostArray, out: HostArray) -> None:
         """Put the running totals in ``out``. They are added up in the dtype of ``first``, and only then cast."""
         total = np.broadcast_to(first, values.shape[1:]).copy()
-        if isinstance(self._merge, np.ufunc) and total.size < _SHORT_STEP:
+        if isinstance(self._merge, np.ufunc) and total.size < SHORT_STEP:
             steps = np.concatenate([total[None], values], dtype=total.dtype)
             out[...] = self._merge.accumulate(steps, dtype=total.dtype)[1:]
             return

@@ -17,7 +17,10 @@ from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.storage.grid import Region
 
 Stepper: TypeAlias = Callable[[int, Block], Block]
-"""Holds the state of some lines. It takes a position and the next rows, with a column for each line."""
+"""Holds the state of some lines. It takes a position and the next rows, with a column for each line.
+
+It casts the rows to the node's dtype, so that one copy serves for that and for its own needs.
+"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +87,7 @@ class Cursor:
         """Take the view's next values, which start at this position, and return the node's."""
         node = self._node
         moved = np.moveaxis(block, node.axis, 0)
-        rows = np.asarray(moved, node.dtype).reshape(len(moved), -1)
+        rows = np.asarray(moved).reshape(len(moved), -1)
         self._stepper = self._stepper or node.stepper(rows.shape[1], self._backend)
         with np.errstate(all="ignore"):
             result = self._stepper(position, rows)

@@ -11,10 +11,10 @@ from dask.base import tokenize
 
 from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.batches import Batch, BatchPlace, Targets
-from dask_zarrops.kernels.blocks import DType, HostArray, Shape
-from dask_zarrops.kernels.generic.cells import SHORT_ROW
+from dask_zarrops.kernels.blocks import SHORT_ROW, DType, HostArray, Shape
+from dask_zarrops.kernels.strips import strips
 from dask_zarrops.plan.aggregations import Terms
-from dask_zarrops.plan.boxes import slices_of, strips
+from dask_zarrops.plan.boxes import slices_of
 from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.sources import Node, Spans, digest
 from dask_zarrops.plan.views import ArrayView

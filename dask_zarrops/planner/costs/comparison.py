@@ -16,6 +16,7 @@ from dask_zarrops.plan.aggregations import Aggregation, Plan, Terms
 from dask_zarrops.plan.blocks import BlockGrid
 from dask_zarrops.plan.expressions import Call, within
 from dask_zarrops.plan.grids import Partition, cell_numbers
+from dask_zarrops.plan.nodes.carried import Carried
 from dask_zarrops.plan.nodes.map_blocks import MapBlocks
 from dask_zarrops.plan.nodes.rolling import Rolling
 from dask_zarrops.plan.positions import Picks
@@ -40,6 +41,8 @@ class Rates(NamedTuple):
 _OUR_RATES = Rates(chunk=30e3, decoded_byte=0.7, computed_value=0.3)
 _STOCK_RATES = Rates(chunk=500e3, decoded_byte=1.8, computed_value=0.8)
 _TASK = 150e3
+_LINE = 50
+"""For NumPy to start on one line of a block, in a running total."""
 _PICK = 300
 """To trace one index of a list, plan with it and find its chunk, mostly while other threads wait."""
 _SPILLED_BYTE = 10
@@ -49,9 +52,8 @@ _REMOTE_OVER_LOCAL = 10
 """To fetch a byte takes this many times as long as to decode it."""
 _KEPT_OVER_TASK = 2
 """Remote blocks are kept in memory, not fetched again, up to this many times ``task-memory``."""
-_MANY_TASKS = 16
-_LONG_TASK = 32
-"""A task that decodes this many times ``task-memory`` takes several seconds."""
+_CLUSTER_THREADS, _CLUSTER_TASK = 16, 4 * _TASK
+"""A plan does not depend on a cluster's size, so this one is assumed."""
 _NEGLIGIBLE = 1.25
 """Work that is done no more than this many times over counts as done once."""
 
@@ -101,9 +103,9 @@ def reason_to_stand_aside(scans: Sequence[Scan], graph: StockGraph) -> str | Non
             if total > blocks or source.layer in called:
                 return f"{source.name} might be called more than once for a block"
             called.add(source.layer)
-    if any(map(_is_one_long_task, scans)):
-        return "its running state would leave too much of the array to one worker"
     ours, stock = _cost_of_scans(scans), _cost_of_stock(scans, graph)
+    if any(_leaves_others_idle(scan, stock) for scan in scans):
+        return "its running state would leave too much of the array to one thread"
     decodings = ours.decoded_bytes / max(1, stock.decoded_bytes)
     computings = ours.computed_values / max(1, stock.computed_values)
     if max(decodings, computings) <= _NEGLIGIBLE:
@@ -124,13 +126,29 @@ def spilled_of(held_bytes: float, settings: Settings) -> float:
     return max(0, held_bytes - _SPILLS_BEYOND * settings.task_bytes)
 
 
-def _is_one_long_task(scan: Scan) -> bool:
-    """Whether a carried state leaves a cluster with a few long tasks, where stock would use every worker."""
-    if not (scan.settings.is_on_cluster and any(scan.plan.leads)):
+def _leaves_others_idle(scan: Scan, stock: Cost) -> bool:
+    """Whether a carried state makes a few tasks so long that stock, on every thread, would end sooner."""
+    threads, each_task = scan.settings.threads, _TASK
+    if scan.settings.is_on_cluster:
+        threads, each_task = _CLUSTER_THREADS, _CLUSTER_TASK
+    busy, stocks_busy = prod(scan.boxes_read.counts), min(threads, stock.chunks)
+    if busy >= stocks_busy or not any(scan.plan.leads):
         return False
-    tasks = prod(scan.boxes_read.counts)
-    each = scan.traffic.decoded_bytes / tasks
-    return tasks < _MANY_TASKS and each > _LONG_TASK * scan.settings.task_bytes
+    ours = _cost_of_scans([scan])._replace(tasks=0).nanoseconds(_OUR_RATES)
+    # Stock's blocks would still come from our reader. Its scheduler hands out tasks one by one.
+    rates = _OUR_RATES._replace(computed_value=_STOCK_RATES.computed_value)
+    shared = stock._replace(tasks=0).nanoseconds(rates) + _lines_in_blocks(scan) * _LINE
+    return ours / busy > shared / stocks_busy + stock.tasks * each_task
+
+
+def _lines_in_blocks(scan: Scan) -> int:
+    """Return how many times stock starts along a line, which it does in every block."""
+    nodes = {node.token: node for view in scan.plan.views for node in view.nodes}
+    return sum(
+        prod(node.shape) // node.shape[node.axis] * node.partition.counts[node.axis]
+        for node in nodes.values()
+        if isinstance(node, Carried)
+    )
 
 
 def is_read_many_times(view: ArrayView, settings: Settings) -> bool:

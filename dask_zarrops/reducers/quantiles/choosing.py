@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_zarrops.config import Settings
-from dask_zarrops.kernels.blocks import DType, HostArray
+from dask_zarrops.kernels.blocks import DType, HostArray, merge_at
 from dask_zarrops.reducers.base import VALUES, Progress, Reducers, Result, Statistic
 from dask_zarrops.reducers.distinct import Distinct
 from dask_zarrops.reducers.quantiles.methods import Quantiles
@@ -144,5 +144,5 @@ class Quantile(Statistic):
 
     def _has_answer(self, progress: Progress) -> HostArray:
         table, numbers = progress.of(CountKeys).table, np.zeros(progress.cells, np.int64)
-        np.add.at(numbers, table.cells, table.counts)
+        merge_at(np.add, numbers, table.cells, table.counts)
         return (numbers > 0) & (self.skipna | (numbers == progress.of(Counter)))

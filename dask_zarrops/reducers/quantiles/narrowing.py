@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from dask_zarrops.kernels.blocks import DType, HostArray
+from dask_zarrops.kernels.blocks import DType, HostArray, merge_at
 from dask_zarrops.kernels.keys import from_keys
 from dask_zarrops.reducers.base import Partial, Reducers, data_changed
 from dask_zarrops.reducers.bins import countable
@@ -106,7 +106,7 @@ def _narrowed(
 ) -> tuple[KeySpanList, HostArray, HostArray]:
     """Return the spans that the ranks turn out to lie in, each rank's span, and its rank in that."""
     sizes = np.zeros_like(spans.sizes)
-    np.add.at(sizes, counted.spans, counted.counts)
+    merge_at(np.add, sizes, counted.spans, counted.counts)
     if not np.array_equal(sizes, spans.sizes):
         raise data_changed()
     ends, overall = counted.counts.cumsum(), (sizes.cumsum() - sizes)[which] + within

@@ -17,6 +17,8 @@ from dask_zarrops.reducers.distinct import Table
 
 _GROUP_VALUES = 1 << 19
 _CACHED_BYTES = 1 << 20
+_FEW_VALUES, _MANY_ROWS = 6, 1024
+"""NumPy takes longer to start sorting each of such rows than to sort it."""
 _MIN_RUN_BYTES = 128
 """Taking fewer adjacent cells, however long their series, would waste most of each cache line."""
 
@@ -167,13 +169,7 @@ class SortedRows(NamedTuple):
     @classmethod
     def of_rows(cls, rows: HostArray, valid: HostArray | None) -> "SortedRows":
         """Sorts the rows in place."""
-        # On most processors NumPy vectorises only the sorting of wider values.
-        if rows.itemsize < 4:
-            wide = rows.astype(np.float32 if rows.dtype.kind == "f" else np.int32)
-            wide.sort()
-            rows[...] = wide
-        else:
-            rows.sort()
+        _sort(rows)
         sizes = counts = np.full(len(rows), rows.shape[1]) if valid is None else _row_counts(valid)
         if rows.dtype.kind == "f" and np.isnan(rows[:, -1]).any():
             sizes = _row_counts(rows == rows)
@@ -213,6 +209,34 @@ class SortedRows(NamedTuple):
         before = self.sizes.cumsum() - self.sizes
         places = self.repeats.cumsum().searchsorted(before[:, None] + ranks, "right")
         return flat.take(places, mode="clip")
+
+
+def _sort(rows: HostArray) -> None:
+    """Sort each row in place, with any NaN last."""
+    if rows.shape[1] <= _FEW_VALUES and len(rows) >= _MANY_ROWS and rows.dtype != np.float16:
+        _sort_by_exchanges(rows)
+    elif rows.itemsize < 4:  # On most processors NumPy vectorises only the sorting of wider values.
+        wide = rows.astype(np.float32 if rows.dtype.kind == "f" else np.int32)
+        wide.sort()
+        rows[...] = wide
+    else:
+        rows.sort()
+
+
+def _sort_by_exchanges(rows: HostArray) -> None:
+    """Do an insertion sort on all the rows at once, a pair of columns at a time.
+
+    Of a number and a NaN, ``fmin`` gives the number and ``maximum`` the NaN, so neither is lost.
+    """
+    # Multiplying makes a signalling NaN quiet, which fmin would otherwise let win.
+    with np.errstate(invalid="ignore"):
+        columns = list(np.multiply(rows.T, rows.dtype.type(1), order="C"))
+    for newest in range(1, len(columns)):
+        for place in range(newest, 0, -1):
+            left, right = columns[place - 1], columns[place]
+            columns[place - 1], columns[place] = np.fmin(left, right), np.maximum(left, right)
+    for place, column in enumerate(columns):
+        rows[:, place] = column
 
 
 def _row_counts(marks: HostArray) -> HostArray:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_zarrops.kernels.blocks import DType, HostArray
+from dask_zarrops.kernels.blocks import DType, HostArray, merge_at
 from dask_zarrops.kernels.keys import KeyRanges, key_limits
 from dask_zarrops.reducers.base import Partial, Progress, Reducers, data_changed
 from dask_zarrops.reducers.quantiles.methods import Quantiles
@@ -57,7 +57,7 @@ class Search:
         sizes = np.zeros(progress.cells, np.int64)
         if progress.has(CountKeys):
             table = progress.of(CountKeys).table
-            np.add.at(sizes, table.cells, table.counts)
+            merge_at(np.add, sizes, table.cells, table.counts)
         cells = np.flatnonzero(has_answer & (sizes > 0))
         spans = KeySpanList(cells, *self._limits(cells.size), sizes[cells])
         # The first pass counts, however few the values are, since their number is not yet known.

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
+from itertools import accumulate, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +25,8 @@ from dask_zarrops.frontends.graph.tasks import (
     reference,
     unwrapped,
 )
-from dask_zarrops.kernels.blocks import HostArray, Shape
+from dask_zarrops.kernels.blocks import DType, HostArray, Shape
+from dask_zarrops.kernels.generic.labels import distinct_labels
 from dask_zarrops.plan.boxes import slices_of
 from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.sources import Chunks
@@ -65,6 +66,25 @@ def unfamiliar() -> Unfusable:
 def _is_flox(function: object, *names: str) -> bool:
     modules = "flox.core", "flox.dask", "flox.factorize"  # Releases differ in which has what.
     return any(is_from(function, module, name) for module in modules for name in names)
+
+
+def _dtype_for(groups: int) -> DType:
+    """Return the narrowest dtype that holds -1, the codes of that many groups, and their number."""
+    return np.min_scalar_type(-1 - groups)
+
+
+def _narrowed(codes: HostArray) -> HostArray:
+    """Return a block of codes in the narrowest dtype, so that each later pass over them is quick."""
+    if codes.dtype.kind != "i":
+        return codes
+    if codes.min(initial=0) < -1:
+        raise unfamiliar()
+    return codes.astype(_dtype_for(int(codes.max(initial=0))))
+
+
+def _is_identity(places: HostArray) -> bool:
+    """Whether a table gives each code itself. Its last entry is for code -1."""
+    return np.array_equal(places[:-1], np.arange(places.size - 1))
 
 
 class Numbering(NamedTuple):
@@ -162,12 +182,11 @@ class FloxGraph:
             if not (has_every_group and np.array_equal(order, np.arange(order.size))):
                 raise Unfusable("its labels are lazy, and flox is not to reindex each block")
             return Numbering(None, sizes)
-        places = np.full(max(order.max(), codes.max()) + 2, -1, np.int32)
+        places = np.full(max(int(order.max()), int(codes.max())) + 2, -1, _dtype_for(order.size))
         places[order] = np.arange(order.size)
         if np.count_nonzero(places >= 0) < order.size or order.min() < 0:
             raise unfamiliar()
-        is_in_order = np.array_equal(places[:-1], np.arange(places.size - 1))
-        codes = codes.astype(np.int32, order="C") if is_in_order else places[codes]
+        codes = np.ascontiguousarray(codes, places.dtype) if _is_identity(places) else places[codes]
         if has_every_group:
             return Numbering(codes, sizes)
         is_absent = np.ones(order.size + 1, bool)  # The extra entry is for code -1.
@@ -177,33 +196,29 @@ class FloxGraph:
 
     def _codes(self) -> HostArray | None:
         """Return the labels' integer codes if the graph holds them, as it does for labels in memory."""
-        codes = literal_array(self.graph, self.first.arguments[1].name)
-        if codes is None or codes.dtype.kind != "i":
-            return None
-        if codes.min(initial=0) < -1:
-            raise unfamiliar()
-        return codes
+        codes = literal_array(self.graph, self.first.arguments[1].name, _narrowed)
+        return None if codes is None or codes.dtype.kind != "i" else codes
 
     def _by_block(self, codes: HostArray | None, blocks: Partition) -> Numbering:
         """Number the groups where each block gives its own. -1 is one, unless the groups are listed."""
         if codes is None:
             raise Unfusable("its labels are lazy, and flox takes each block alone")
         listed = self.first.keywords["expected_groups"]
-        numbered, sizes = np.empty(codes.shape, np.int32), list[int]()
-        for index in blocks.indices():
-            box = slices_of(blocks.box(index))
-            present, which = np.unique(codes[box], return_inverse=True)
-            if listed is not None:
-                if not np.array_equal(present[present >= 0], listed) or np.prod(blocks.counts) > 1:
-                    raise Unfusable(
-                        "flox takes each block alone, and a group has no members in one"
-                    )
-                return Numbering(codes.astype(np.int32), (len(listed),))
-            numbered[box] = which.reshape(codes[box].shape) + sum(sizes)
-            sizes.append(present.size)
+        boxes = [slices_of(blocks.box(index)) for index in blocks.indices()]
+        by_block = [distinct_labels(codes[box]) for box in boxes]
+        if listed is not None:
+            if len(boxes) > 1 or not np.array_equal(by_block[0][by_block[0] >= 0], listed):
+                raise Unfusable("flox takes each block alone, and a group has no members in one")
+            return Numbering(codes.astype(_dtype_for(int(codes.max()) + 1)), (len(listed),))
         if not self.first.keywords["sort"]:
             raise Unfusable("flox is told not to sort the groups")
-        return Numbering(numbered, tuple(sizes))
+        sizes = tuple(map(len, by_block))
+        numbered = np.empty(codes.shape, _dtype_for(sum(sizes)))
+        places = np.empty(int(codes.max()) + 2, numbered.dtype)  # The extra entry is for code -1.
+        for box, present, first in zip(boxes, by_block, accumulate(sizes, initial=0)):
+            places[present] = np.arange(first, first + present.size)
+            numbered[box] = places.take(codes[box])
+        return Numbering(numbered, sizes)
 
     def _check_blockwise(self, counts: Shape) -> None:
         """Raise unless the top layer only lists the blocks of several reduced axes along one."""

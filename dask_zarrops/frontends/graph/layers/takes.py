@@ -48,21 +48,20 @@ class _SomePoints(NamedTuple):
 
 def is_take(name: str, layer: Mapping[Any, Any]) -> bool:
     """Whether the first block is made as ``take`` and ``shuffle`` make theirs."""
-    return _first_function(name, layer) in (_shuffle._getitem, _shuffle.concatenate_arrays)
+    return call_of(_first_task(name, layer))[0] in (_shuffle._getitem, _shuffle.concatenate_arrays)
 
 
 def is_vindex(name: str, layer: Mapping[Any, Any]) -> bool:
-    return _first_function(name, layer) is core._vindex_merge
+    return call_of(_first_task(name, layer))[0] is core._vindex_merge
 
 
-def _first_function(name: str, layer: Mapping[Any, Any]) -> object:
-    return call_of(next((task for key, task in layer.items() if key[:1] == (name,)), None))[0]
+def _first_task(name: str, layer: Mapping[Any, Any]) -> Any:
+    return next((task for key, task in layer.items() if key[:1] == (name,)), None)
 
 
 def source_and_axis(name: str, layer: Mapping[Any, Any]) -> tuple[str, int]:
     """Return what a ``take`` takes from, and along which axis, going by its first block alone."""
-    first = next(task for key, task in layer.items() if key[:1] == (name,))
-    block, taker = _parts_of(name, layer, first)[0][0]
+    block, taker = _parts_of(name, layer, _first_task(name, layer))[0][0]
     index = _held(name, layer, taker)[1]
     return block[0], next(axis for axis, entry in enumerate(index) if type(entry) is not slice)
 

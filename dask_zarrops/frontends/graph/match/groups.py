@@ -20,7 +20,7 @@ from dask_zarrops.frontends.graph.layers.trees import unrecognised
 from dask_zarrops.frontends.graph.match.matches import Fusion, InputTracer, Match, aggregation_of
 from dask_zarrops.frontends.graph.match.quantiles import series_of
 from dask_zarrops.frontends.graph.tasks import Unfusable
-from dask_zarrops.kernels.blocks import DType, HostArray
+from dask_zarrops.kernels.blocks import DType, HostArray, Shape
 from dask_zarrops.plan.aggregations import Terms
 from dask_zarrops.plan.sources import Codes
 from dask_zarrops.plan.views import ArrayView
@@ -60,7 +60,10 @@ def _fused(flox_graph: FloxGraph, settings: Settings, tracer: InputTracer) -> Fu
     values, kept = tracer.trace(flox_graph.first.arguments[0].name), flox_graph.kept
     if values.reorderings:
         raise Unfusable("it is grouped after a reshape")
-    view, numbering = values.view, flox_graph.numbering(values.chunks)
+    view, dtype = values.view, np.dtype(flox_graph.aggregation.dtype["final"])
+    # This may refuse, so it comes before the numbering, which goes through every label.
+    statistic = _statistic(flox_graph, view, dtype, settings)
+    numbering = flox_graph.numbering(values.chunks)
     if not (groups := sum(numbering.sizes)):
         raise Unfusable("it has no groups")
     if numbering.codes is None:
@@ -70,12 +73,12 @@ def _fused(flox_graph: FloxGraph, settings: Settings, tracer: InputTracer) -> Fu
         by = ArrayView.of(Codes(numbering.codes)).spread(axes, view.shape)
     if by.dtype.kind != "i":
         raise unfamiliar()
-    dtype = np.dtype(flox_graph.aggregation.dtype["final"])
     labelling = Labelling.numbered(groups, settings.max_state_bytes)
-    statistic = _statistic(flox_graph, view, dtype, labelling, settings)
-    leading = statistic.quantiles.q.shape if isinstance(statistic, SortedGroups) else ()
-    if isinstance(statistic, SortedGroups) and numbering.codes is not None:
-        statistic = replace(statistic, most_members=_most_members(numbering.codes, groups))
+    leading: Shape = ()
+    if isinstance(statistic, SortedGroups):
+        most_members = 0 if numbering.codes is None else _most_members(numbering.codes, groups)
+        statistic = replace(statistic, labelling=labelling, most_members=most_members)
+        leading = statistic.quantiles.q.shape
     statistic = _with_fills(statistic, flox_graph.aggregation, view.dtype, numbering)
     request = Request(aggregation_of(Terms((view,), by=by), kept, labelling), statistic, settings)
     chunks = (*values.chunks[: len(kept)], numbering.sizes)
@@ -93,8 +96,9 @@ def _most_members(codes: HostArray, groups: int) -> int:
 
 
 def _statistic(
-    flox_graph: FloxGraph, view: ArrayView, dtype: DType, labelling: Labelling, settings: Settings
+    flox_graph: FloxGraph, view: ArrayView, dtype: DType, settings: Settings
 ) -> Statistic:
+    """Return the statistic of flox's aggregation. A quantile has yet to be given its groups."""
     aggregation = flox_graph.aggregation
     options = dict(aggregation.finalize_kwargs or {})
     name, skipna = aggregation.name.removeprefix("nan"), aggregation.name.startswith("nan")
@@ -129,7 +133,7 @@ def _statistic(
     quantiles = Quantiles(
         Quantiles.checked(options.get("q", 0.5), "linear").q.astype(float), WEIGHTED_MEAN
     )
-    return SortedGroups(quantiles, samples, labelling, skipna)
+    return SortedGroups(quantiles, samples, Labelling.numbered(0, 0), skipna)
 
 
 def _with_fills(
