@@ -57,6 +57,7 @@ def programs_for_all():
         patch.setattr(tasks, "MIN_PROGRAM_VALUES", 0)
         patch.setattr(program, "_MIN_ROW", 0)
         patch.setattr(program, "_MIN_PATCH", 0)
+        patch.setattr("dask_zarrops.execute.scans.cells.SHORT_ROW", 2)
         yield
 
 
