@@ -67,6 +67,17 @@ def series(bench):
     return f"{_made(bench, 'series', fill)}/signal"
 
 
+def table(bench):
+    """Two million rows of five float32 readings, of which one in fifty is missing."""
+
+    def fill(group, random):
+        values = random.standard_normal((1 << (11 if bench.small else 21), 5), "f4").cumsum(axis=0)
+        values[random.random(values.shape) < 0.02] = np.nan
+        group.create_array("readings", data=values, chunks=(1 << 17, 5), compressors=LZ4)
+
+    return f"{_made(bench, 'table', fill)}/readings"
+
+
 VARIANTS = "large chunks", "float64", "noise", "Zstd"
 
 

@@ -32,11 +32,23 @@ print(x.max(axis=0).compute().sum(), da.histogram(x, 255, (0, 65535))[0].compute
 # and the last two are the smallest that load the kernels at once.
 FIRST_RUNS = [(number, share) for number in range(6) for share in (0.13, 1)] + [(0, 8), (1, 32)]
 
+# Jobs that suit the generic kernels least: each with its array, and its code.
+AWKWARD = {
+    "spreads by a speckled map of classes": ("t2m", "by_random(array, 12, 1, 2).std()"),
+    "sums of `gt` by scattered cohorts": ("gt", "by_random(array, 20, 1).sum()"),
+    "means of a series by random labels": ("series", "by_random(array, 100, 0).mean()"),
+    "the peak of a series' running total": ("series", "array.cumsum(0).max()"),
+    "running counts along the last axis": ("t2m", "(array > 280).cumsum(2).max(0)"),
+    "medians of rows of five": ("table", "da.median(array, axis=1)"),
+}
+
 # Stock would spend longer compiling numbagg than we do our kernels.
-_OPENING = """
+_IMPORTS = """
 import sys; sys.modules["numbagg"] = None
 import distributed, flox.xarray, xarray as xr
-from benchmarks.jobs import JOBS
+from benchmarks.jobs import JOBS, by_random
+"""
+_OPENING = """
 job = JOBS[{number}]
 array = xr.open_zarr({path!r})[job.variable] if job.variable else da.from_zarr({path!r})
 array = array[: round({share} * len(array))]
@@ -58,15 +70,25 @@ def _first_runs(bench):
         if share > 1:
             path = tiled(bench, path, (share * array.shape[0], *array.shape[1:]))[0]
         setup = _OPENING.format(number=number, path=path, share=min(share, 1))
-        took = []
-        for start in ("", "zo.enable()"):
-            with tempfile.TemporaryDirectory() as cache:
-                timed = "job.build(array).compute()"
-                took.append(
-                    in_new_process(setup + start, timed, is_cold=True, NUMBA_CACHE_DIR=cache)[0]
-                )
-        size = format_bytes(round(share * array.nbytes))
-        row(job.title, size, *map(seconds, took), ratio(took[0] / took[1]))
+        _first_run(job.title, share * array.nbytes, setup, "job.build(array)")
+    paths = {
+        "t2m": f"{datasets.climate(bench)}/t2m",
+        "gt": f"{datasets.genotypes(bench)}/gt",
+        "series": datasets.series(bench),
+        "table": datasets.table(bench),
+    }
+    for title, (name, code) in AWKWARD.items():
+        setup = f"array = da.from_zarr({paths[name]!r})\n"
+        _first_run(title, zarr.open_array(paths[name]).nbytes, setup, code)
+
+
+def _first_run(title, size_bytes, setup, code):
+    took = []
+    for start in ("", "zo.enable()"):
+        with tempfile.TemporaryDirectory() as cache:
+            script = _IMPORTS + setup + start, f"{code}.compute()"
+            took.append(in_new_process(*script, is_cold=True, NUMBA_CACHE_DIR=cache)[0])
+    row(title, format_bytes(round(size_bytes)), *map(seconds, took), ratio(took[0] / took[1]))
 
 
 def _whole_processes(bench):

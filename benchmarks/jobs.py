@@ -3,6 +3,15 @@
 from typing import NamedTuple
 
 import numpy as np
+import xarray as xr
+
+
+def by_random(array, groups, *axes):
+    """Return xarray's ``groupby`` of a dask array, by seeded labels along some axes."""
+    labelled = xr.DataArray(array)
+    labels = np.random.default_rng(0).integers(0, groups, [array.shape[axis] for axis in axes])
+    dims = [labelled.dims[axis] for axis in axes]
+    return labelled.groupby(xr.DataArray(labels, dims=dims, name="label"))
 
 
 def anomaly(array, by):

@@ -13,7 +13,7 @@ import xarray as xr
 import dask_zarrops as zo
 from benchmarks import datasets
 from benchmarks.harness import in_new_process, ratio, row, seconds, table
-from benchmarks.jobs import anomaly
+from benchmarks.jobs import anomaly, by_random
 from benchmarks.volumes import stored
 from dask_zarrops.kernels import generic
 
@@ -36,12 +36,18 @@ def _jobs(bench):
     labels, small = da.from_zarr(stored(bench, "labels")), da.from_zarr(stored(bench, "small"))
     scl = xr.open_zarr(datasets.satellite(bench)).scl
     series = xr.DataArray(da.from_zarr(datasets.series(bench)), dims="time")
-    random = np.random.default_rng(0)
-    classes = ds.t2m[0].drop_vars("time").copy(data=random.integers(0, 12, ds.t2m.shape[1:]))
-    kinds = xr.DataArray(random.integers(0, 100, series.size // 4), dims="time", name="kind")
+    table_of_five = da.from_zarr(datasets.table(bench))
+    by_class = by_random(ds.t2m.data[:120], 12, 1, 2)
     return {
-        "means by a speckled map of classes": ds.t2m.groupby(classes.rename("class")).mean(),
-        "sums of a series by random labels": series[: kinds.size].groupby(kinds).sum(),
+        "means by a speckled map of classes": by_random(ds.t2m.data, 12, 1, 2).mean(),
+        "sums of a series by random labels": by_random(
+            series.data[: series.size // 4], 100, 0
+        ).sum(),
+        "maxima by a speckled map, too small for the kernels": by_class.max(),
+        "spreads by a speckled map, too small for the kernels": by_class.std(),
+        "sums by cohort, too small for the kernels": by_random(gt[:5000], 20, 1).sum(),
+        "running totals too small for the kernels": ds.u.data[:120].cumsum(axis=0).max(axis=0),
+        "medians of five neighbours, with gaps": da.nanmedian(table_of_five, axis=1),
         "an anomaly's spread": anomaly(ds.t2m, "time.month").std("time"),
         "a product of two arrays": (ds.u * ds.v).mean("time"),
         "zonal anomalies": (ds.u - ds.u.mean("lon")).std("time"),
@@ -65,7 +71,6 @@ def _jobs(bench):
         "`isin`": scl.isin([3, 8, 9]).sum("time"),
         "a projection": x.max(axis=0),
         "loading": ds.t2m,
-        "loading, with longitudes wrapped": ds.t2m.isel(lon=np.roll(np.arange(ds.lon.size), 9)),
         "a sum too small for the kernels": ds.t2m[:120].sum("time"),
         "`count_nonzero`": da.count_nonzero(x > 300, axis=0),
         "every second row of small chunks": small[:128, ::2].max(axis=0),
@@ -129,6 +134,60 @@ SHORTCUTS = [
         "sums of a series by random labels",
         "planner.axes._MANY_FALLS",
         NEVER,
+    ),
+    Shortcut(
+        "narrow codes",
+        "sums of a series by random labels",
+        "frontends.graph.layers.flox._dtype_for",
+        lambda _: np.dtype(np.int64),
+    ),
+    Shortcut(
+        "codes that are in order",
+        "sums of a series by random labels",
+        "frontends.graph.layers.flox._is_identity",
+        lambda _: False,
+    ),
+    Shortcut(
+        "NumPy's own dtypes for `ufunc.at`",
+        "maxima by a speckled map, too small for the kernels",
+        "kernels.generic.groups.merge_at",
+        lambda merge, *arguments: merge.at(*arguments),
+    ),
+    Shortcut(
+        "cells renumbered without a sort",
+        "spreads by a speckled map, too small for the kernels",
+        "kernels.generic.groups._renumbered",
+        lambda cells, _: np.unique(cells, return_inverse=True),
+    ),
+    Shortcut(
+        "members in strips",
+        "sums by cohort, too small for the kernels",
+        "kernels.generic.groups._STRIP_VALUES",
+        NEVER,
+    ),
+    Shortcut(
+        "members' short axes first",
+        "sums by cohort, too small for the kernels",
+        "kernels.generic.groups.SHORT_ROW",
+        0,
+    ),
+    Shortcut(
+        "totals a row at a time",
+        "running totals too small for the kernels",
+        "kernels.generic.along.SHORT_STEP",
+        NEVER,
+    ),
+    Shortcut(
+        "sorting by exchanges",
+        "medians of five neighbours, with gaps",
+        "reducers.quantiles.samples._FEW_VALUES",
+        0,
+    ),
+    Shortcut(
+        "counting by `einsum`",
+        "medians of five neighbours, with gaps",
+        "reducers.quantiles.samples._row_counts",
+        lambda marks: marks.sum(axis=1),
     ),
     Shortcut(
         "the compiled read loop",
@@ -216,12 +275,6 @@ SHORTCUTS = [
         "reading into the result", "loading", "frontends.graph.blocks.reads._MAX_TASKS_IN_ONE", 0
     ),
     Shortcut("a hash table", "distinct labels", "kernels.cpu.distinct", generic.distinct),
-    Shortcut(
-        "picked runs as slices",
-        "loading, with longitudes wrapped",
-        "plan.positions._LONG_RUN",
-        NEVER,
-    ),
     Shortcut(
         "NaN skipped by the sum",
         "a sum too small for the kernels",

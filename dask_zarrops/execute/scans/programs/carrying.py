@@ -29,34 +29,51 @@ def carrying_legs(work: SegmentWork) -> list[Leg]:
     read = [operand for operand in inputs if isinstance(operand.source, StoredArray | Node)]
     if len(read) != 1 or len(work.parts) != 1 or not isinstance(node := read[0].source, Carried):
         return []
-    operand, box, span = read[0], work.box, read[0].positions[node.axis]
-    if None in operand.axes or node.axis not in operand.axes[:-1]:
-        raise Unsuited("the state is broadcast, or carried along the last axis")
-    if not isinstance(span, range) or span.step != 1:
-        raise Unsuited("positions are skipped or reordered along the carried axis")
-    axis = operand.axes.index(node.axis)
-    lines = prod(shape_of(box)) // len(box[axis])
-    view, way = _input_of(node, operand), span[box[axis].start : box[axis].stop]
+    (operand,) = read
+    axis, span = _carried_axis(node, operand)
+    view = _input_of(node, operand)
+    lines = prod(shape_of(work.box)) // len(work.box[axis])
     if view.nodes or lines * node.line_bytes > work.max_held_bytes:
         raise Unsuited("the state is large, or follows another node")
-    needed = *box[:axis], range(max(0, way[0] - node.lead), way.stop), *box[axis + 1 :]
+    wanted = span[work.box[axis].start : work.box[axis].stop]
+    needed = _with_span(work.box, axis, range(max(0, wanted.start - node.lead), wanted.stop))
     segments = sorted(view.tree.meeting(needed), key=lambda segment: segment.box[axis].start)
-    all_windows = [_windows_of(segment, work) for segment in segments]
-    stepper, legs = node.stepper(lines, work.reader.backend), []
-    for segment, windows in zip(segments, all_windows):
+    # All the legs are built before the first runs, so they share the room for what is held.
+    held_bytes = work.max_held_bytes // len(segments)
+    stepper = node.stepper(lines, work.reader.backend)
+    legs = []
+    for segment in segments:
         part = intersection(needed, segment.box)
-        # All the legs are built before the first runs, so they share the room for what is held.
-        leg_inputs = ProgramInputs(len(box), work.reader, work.max_held_bytes // len(segments))
-        inside, everything = relative(part, segment.box), whole(shape_of(part))
-        stream = Stream(leg_inputs, inside, [everything], windows, is_in_order=True)
-        along = range(part[axis].start - span.start, part[axis].stop - span.start)
-        leg = Leg(work, (*part[:axis], along, *part[axis + 1 :]), stream)
+        stream = _stream_through(segment, part, work, held_bytes)
         values = Evaluator(stream.register, ndim=1).array(segment.expression)
-        values = Register.of(leg_inputs.program, values, node.dtype)
+        values = Register.of(stream.inputs.program, values, node.dtype)
         stepped = stepper(0, _lines_of(values, relative(part, needed), needed, axis))
+        along = range(part[axis].start - span.start, part[axis].stop - span.start)
+        leg = Leg(work, _with_span(part, axis, along), stream)
         leg.add_reducers(Evaluator(leg.held, ndim=1, known={operand.token: stepped}))
         legs.append(leg)
     return legs
+
+
+def _carried_axis(node: Carried, operand: Input) -> tuple[int, range]:
+    """Return the operand's axis that the state is carried along, and the node's positions on it."""
+    if None in operand.axes or node.axis not in operand.axes[:-1]:
+        raise Unsuited("the state is broadcast, or carried along the last axis")
+    span = operand.positions[node.axis]
+    if not isinstance(span, range) or span.step != 1:
+        raise Unsuited("positions are skipped or reordered along the carried axis")
+    return operand.axes.index(node.axis), span
+
+
+def _with_span(box: Region, axis: int, span: range) -> Region:
+    return *box[:axis], span, *box[axis + 1 :]
+
+
+def _stream_through(segment: Segment, part: Region, work: SegmentWork, held_bytes: int) -> Stream:
+    """Return a new program's stream, which goes in order through a part of the node's input."""
+    inputs = ProgramInputs(len(part), work.reader, held_bytes)
+    box, windows = relative(part, segment.box), _windows_of(segment, work)
+    return Stream(inputs, box, [whole(shape_of(part))], windows, is_in_order=True)
 
 
 def _windows_of(segment: Segment, work: SegmentWork) -> Windows:
