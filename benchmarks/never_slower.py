@@ -81,11 +81,13 @@ def _sampled(x):
 
 def jobs(bench):
     """Return each job's title, its function and its input."""
-    side, count = (64, 4) if bench.small else (1024, 150)
+    side, count, planes, frames = (64, 4, 2, 20) if bench.small else (1024, 150, 64, 400)
     image = _stored(bench, "image", (2, 2, 32, side, side), (1, 1, 1, side // 4, side // 4), "u2")
-    volume = _stored(bench, "volume", (64, side, side), (32, side // 8, side // 8), "u2")
+    volume = _stored(bench, "volume", (planes, side, side), (32, side // 8, side // 8), "u2")
     tiny = [_stored(bench, f"tiny-{n}", (100, 100), (50, 50)) for n in range(count)]
-    movie = _stored(bench, "movie", (400, side // 2, side // 2), (20, side // 4, side // 4), "u2")
+    movie = _stored(
+        bench, "movie", (frames, side // 2, side // 2), (20, side // 4, side // 4), "u2"
+    )
     matrix = _stored(bench, "matrix", (2 * side, 2 * side), (side // 2, side // 2))
     series = _stored(bench, "series", (4 * side**2,), (side**2 // 2,))
     block = _stored(bench, "block", (32, side, side), (32, side, side))

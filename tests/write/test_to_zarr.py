@@ -552,13 +552,15 @@ def test_a_killed_write_resumes(tmp_path, kind):
     saved(tmp_path / "source", data, (8, 8))
     if kind in ("overwrite", "existing"):
         saved(tmp_path / "a", -SQUARE, (8, 8))
-    assert subprocess.run([sys.executable, "-c", KILLED, tmp_path, kind, "first"]).returncode == -9
+    # Its function names ".", so any change in another working folder would count as one of a source.
+    command = [sys.executable, "-c", KILLED, tmp_path, kind]
+    assert subprocess.run([*command, "first"], cwd=tmp_path).returncode == -9
     if kind == "overwrite":
         assert_same(read(tmp_path / "a"), -SQUARE)
     elif kind != "existing":
         with pytest.raises(FileNotFoundError):
             read(tmp_path / "a")
-    subprocess.run([sys.executable, "-c", KILLED, tmp_path, kind, "resume"], check=True)
+    subprocess.run([*command, "resume"], cwd=tmp_path, check=True)
     assert_same(read(tmp_path / "a"), data)
     assert_plain_zarr(tmp_path / "a")
     assert 25 <= (tmp_path / "resume.log").stat().st_size <= 27
