@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import NamedTuple
 from unittest import mock
 
+import dask
 import dask.array as da
 import numpy as np
 import xarray as xr
@@ -37,15 +38,20 @@ def _jobs(bench):
     scl = xr.open_zarr(datasets.satellite(bench)).scl
     series = xr.DataArray(da.from_zarr(datasets.series(bench)), dims="time")
     table_of_five = da.from_zarr(datasets.table(bench))
+    wrapped = np.roll(np.arange(ds.lon.size), 9)
+    random = np.random.default_rng(0)
+    is_chosen, samples = random.random(len(gt)) < 0.5, random.random(gt.shape[1]) < 0.2
+    by_label = by_random(series.data[: series.size // 4], 100, 0)
+    doubles = da.from_zarr(f"{datasets.variant(bench, 'float64')}/sst")[:60]
     by_class = by_random(ds.t2m.data[:120], 12, 1, 2)
     return {
         "means by a speckled map of classes": by_random(ds.t2m.data, 12, 1, 2).mean(),
-        "sums of a series by random labels": by_random(
-            series.data[: series.size // 4], 100, 0
+        "sums of a series by random labels": by_label.sum(),
+        "float64 sums by a speckled map, before the kernels load": by_random(
+            doubles, 12, 1, 2
         ).sum(),
-        "maxima by a speckled map, too small for the kernels": by_class.max(),
-        "spreads by a speckled map, too small for the kernels": by_class.std(),
-        "sums by cohort, too small for the kernels": by_random(gt[:5000], 20, 1).sum(),
+        "spreads by a speckled map, before the kernels load": by_class.std(),
+        "sums by cohort, before the kernels load": by_random(gt[:5000], 20, 1).sum(),
         "running totals too small for the kernels": ds.u.data[:120].cumsum(axis=0).max(axis=0),
         "medians of five neighbours, with gaps": da.nanmedian(table_of_five, axis=1),
         "an anomaly's spread": anomaly(ds.t2m, "time.month").std("time"),
@@ -71,6 +77,12 @@ def _jobs(bench):
         "`isin`": scl.isin([3, 8, 9]).sum("time"),
         "a projection": x.max(axis=0),
         "loading": ds.t2m,
+        "a product, with one array's longitudes wrapped": (ds.u.data[..., wrapped] * ds.v.data).sum(
+            0
+        ),
+        "half the variants of a fifth of the samples": (gt[is_chosen][:, samples] > 0).sum(
+            axis=(1, 2)
+        ),
         "a sum too small for the kernels": ds.t2m[:120].sum("time"),
         "`count_nonzero`": da.count_nonzero(x > 300, axis=0),
         "every second row of small chunks": small[:128, ::2].max(axis=0),
@@ -148,26 +160,26 @@ SHORTCUTS = [
         lambda _: False,
     ),
     Shortcut(
-        "NumPy's own dtypes for `ufunc.at`",
-        "maxima by a speckled map, too small for the kernels",
+        "one dtype object for `ufunc.at`",
+        "float64 sums by a speckled map, before the kernels load",
         "kernels.generic.groups.merge_at",
         lambda merge, *arguments: merge.at(*arguments),
     ),
     Shortcut(
         "cells renumbered without a sort",
-        "spreads by a speckled map, too small for the kernels",
+        "spreads by a speckled map, before the kernels load",
         "kernels.generic.groups._renumbered",
         lambda cells, _: np.unique(cells, return_inverse=True),
     ),
     Shortcut(
         "members in strips",
-        "sums by cohort, too small for the kernels",
+        "sums by cohort, before the kernels load",
         "kernels.generic.groups._STRIP_VALUES",
         NEVER,
     ),
     Shortcut(
         "members' short axes first",
-        "sums by cohort, too small for the kernels",
+        "sums by cohort, before the kernels load",
         "kernels.generic.groups.SHORT_ROW",
         0,
     ),
@@ -276,6 +288,18 @@ SHORTCUTS = [
     ),
     Shortcut("a hash table", "distinct labels", "kernels.cpu.distinct", generic.distinct),
     Shortcut(
+        "picked runs as slices",
+        "a product, with one array's longitudes wrapped",
+        "plan.positions._LONG_RUN",
+        NEVER,
+    ),
+    Shortcut(
+        "rows picked from a crop",
+        "half the variants of a fifth of the samples",
+        "plan.positions._would_be_copied_whole",
+        lambda _: False,
+    ),
+    Shortcut(
         "NaN skipped by the sum",
         "a sum too small for the kernels",
         "frontends.graph.match.simplify.without_zeroed_nans",
@@ -316,8 +340,14 @@ def run(bench):
             "with": partial(_computed, lazy),
             "without": partial(_without, shortcut, lazy),
         }
-        with zo.enable():
-            took = bench.race(contenders, rounding=1e-3, patience=1)
+        is_generic = shortcut.job.endswith("before the kernels load")
+        with (
+            zo.enable(),
+            dask.config.set({"zarrops.min-compile-size": NEVER} if is_generic else {}),
+        ):
+            if not bench.small:  # Compiling would use up a contender's turns.
+                bench.race(contenders, turns=1, rounding=1e-3)
+            took = bench.race(contenders, turns=9, rounding=1e-3, patience=2)
         row(
             shortcut.title,
             shortcut.job,

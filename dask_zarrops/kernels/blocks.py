@@ -179,8 +179,7 @@ def cut(array: Block, box: Sequence[range]) -> Block:
 def merge_at(merge: np.ufunc, state: HostArray, places: Any, values: ArrayLike) -> None:
     """As ``merge.at(state, places, values)``, with the values cast to the state's dtype.
 
-    NumPy takes thirty times as long unless both have its own instance of that dtype, which an
-    array's is not if it comes from zarr or from a pickle.
+    NumPy takes thirty times as long unless both have the very same dtype object. Equal dtypes that
+    come from zarr or from pickles are different objects, and only a view is sure to change that.
     """
-    dtype = np.dtype(state.dtype.str)
-    merge.at(state.view(dtype), places, np.asarray(values, dtype).view(dtype))
+    merge.at(state, places, np.asarray(values, state.dtype).view(state.dtype))

@@ -10,6 +10,9 @@ import numpy as np
 
 from dask_zarrops.kernels.blocks import Block, HostArray
 
+_LONG_RUN = 32
+"""Runs of adjacent positions that are this long on average are copied as slices."""
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Picks:
@@ -121,8 +124,21 @@ def put(array: Block, selection: Sequence[Positions], values: Block) -> None:
 
 
 def _picked(values: Block, axis: int, indices: HostArray) -> Block:
-    if (indices == indices[0]).all() or not any(values.strides):
+    before = (slice(None),) * axis
+    steps = np.diff(indices)
+    if not steps.any() or not any(values.strides):
         # One month of a climatology, or an absent chunk, is repeated without taking memory.
-        one = values[(*[slice(None)] * axis, slice(indices[0], indices[0] + 1))]
+        one = values[(*before, slice(indices[0], indices[0] + 1))]
         return np.broadcast_to(one, (*values.shape[:axis], indices.size, *values.shape[axis + 1 :]))
+    ends = np.flatnonzero(steps != 1) + 1
+    if indices.size >= _LONG_RUN * (ends.size + 1):
+        runs = (slice(run[0], run[-1] + 1) for run in np.split(indices, ends))
+        return np.concatenate([values[(*before, run)] for run in runs], axis)
+    if axis == 0 and _would_be_copied_whole(values):
+        return values[indices]
     return values.take(indices, axis)
+
+
+def _would_be_copied_whole(values: Block) -> bool:
+    """Whether ``take``, which is otherwise quicker than indexing, would first copy all the values."""
+    return not values.flags.c_contiguous

@@ -88,19 +88,20 @@ def test_a_batch_of_several_strips(kernels, monkeypatch, shape):
 
 
 @pytest.mark.parametrize("dtype", ["f8", "i4", "M8[s]"])
-def test_merging_at_places_gives_numpy_its_own_dtypes(dtype):
-    """It takes its quick loop only for those, and a pickle's are copies."""
-    copied = pickle.loads(pickle.dumps(np.dtype(dtype)))
-    state, seen = np.zeros(3, copied), []
+def test_merging_at_places_gives_numpy_one_dtype_object(dtype):
+    """It takes its quick loop only then, and a pickle's dtype is a copy."""
+    state, values = (
+        np.zeros(3, dtype),
+        pickle.loads(pickle.dumps(np.array([5, 1, 3]).astype(dtype))),
+    )
 
     class Watching:
-        def at(self, *arguments):
-            seen.extend(array.dtype for array in arguments[::2])
-            np.maximum.at(*arguments)
+        def at(self, state, places, values):
+            assert values.dtype is state.dtype
+            np.maximum.at(state, places, values)
 
-    merge_at(Watching(), state, np.array([2, 0, 2]), np.array([5, 1, 3]).astype(copied))
+    merge_at(Watching(), state, np.array([2, 0, 2]), values)
     assert_same(state, np.array([1, 0, 5]).astype(dtype))
-    assert [each.isbuiltin for each in seen] == [np.dtype(dtype).isbuiltin] * 2
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
