@@ -43,6 +43,7 @@ def _jobs(bench):
     is_chosen, samples = random.random(len(gt)) < 0.5, random.random(gt.shape[1]) < 0.2
     by_label = by_random(series.data[: series.size // 4], 100, 0)
     doubles = da.from_zarr(f"{datasets.variant(bench, 'float64')}/sst")[:60]
+    one_block = series.data[: series.size // 4].rechunk(-1)
     by_class = by_random(ds.t2m.data[:120], 12, 1, 2)
     return {
         "means by a speckled map of classes": by_random(ds.t2m.data, 12, 1, 2).mean(),
@@ -54,6 +55,7 @@ def _jobs(bench):
         "sums by cohort, before the kernels load": by_random(gt[:5000], 20, 1).sum(),
         "running totals too small for the kernels": ds.u.data[:120].cumsum(axis=0).max(axis=0),
         "medians of five neighbours, with gaps": da.nanmedian(table_of_five, axis=1),
+        "sums of one block by random labels": by_random(one_block, 100, 0).sum(),
         "an anomaly's spread": anomaly(ds.t2m, "time.month").std("time"),
         "a product of two arrays": (ds.u * ds.v).mean("time"),
         "zonal anomalies": (ds.u - ds.u.mean("lon")).std("time"),
@@ -157,6 +159,12 @@ SHORTCUTS = [
         "codes that are in order",
         "sums of a series by random labels",
         "frontends.graph.layers.flox._is_identity",
+        lambda _: False,
+    ),
+    Shortcut(
+        "narrow labels sorted by radix",
+        "sums of one block by random labels",
+        "kernels.generic.labels.is_narrow",
         lambda _: False,
     ),
     Shortcut(

@@ -152,6 +152,18 @@ def test_a_block_that_is_not_as_declared_gives_stocks_answer(x, function, reduce
     np.testing.assert_allclose(computed, expected, rtol=1e-12)
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_lazy_mask_along_an_axis_is_not_taken_for_a_function(x, axis):
+    """Its blocks are never as its layer declares, so the job would always be computed again."""
+    index = (slice(None),) * axis
+    lazy = x[(*index, da.take(x, 0, 1 - axis)[:, 0] > 0)].sum(axis)
+    expected = DATA[(*index, DATA.take(0, 1 - axis)[:, 0] > 0)].sum(axis)
+    with zo.enable():
+        (report,) = zo.explain(lazy).results
+        assert report.reasons == ("sum: it is indexed along an axis by a lazy mask",)
+        assert_same(lazy.compute(), expected)
+
+
 def test_falling_back_holds_no_more_blocks_than_before(plugin):
     x = da.from_zarr(saved({}, noise((240, 12), "u2"), (4, 6)))
     lazy = (x - x.mean()).map_blocks(lambda block: block[:1]).max()

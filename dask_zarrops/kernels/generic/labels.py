@@ -8,7 +8,7 @@ from math import prod
 import numpy as np
 
 from dask_zarrops.kernels.batches import Batch, Runs, SlotFinder, Targets
-from dask_zarrops.kernels.blocks import HostArray, broadcast, cut, flattened
+from dask_zarrops.kernels.blocks import HostArray, broadcast, cut, flattened, is_narrow
 
 _MIN_GAIN = 16
 _SAMPLED_PAIRS = 512
@@ -30,7 +30,8 @@ def is_scattered(labels: HostArray) -> bool:
 def distinct_labels(labels: HostArray) -> HostArray:
     """Return each label once, sorted, and without NaN, NaT and what is masked."""
     flat = _without_repeats(np.ma.compressed(labels))  # Labels come in runs, so less is sorted.
-    return _without_repeats(np.sort(flat[flat == flat]))
+    is_by_radix = flat.dtype.kind in "iu" and is_narrow(flat.dtype)  # As NumPy's stable sort is.
+    return _without_repeats(np.sort(flat[flat == flat], stable=is_by_radix))
 
 
 def _without_repeats(flat: HostArray) -> HostArray:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 from dask.array import chunk, routines
+from dask.array.slicing import getitem_variadic
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import MaterializedLayer
 from numpy.lib.stride_tricks import sliding_window_view
@@ -46,6 +47,8 @@ MAX_STEPS = 64
 def blockwise(tracer: "Tracer", layer: Blockwise, call: Invocation) -> Lineage:
     if call.function is sliding_window_view:
         raise Unfusable("its rolling windows are not reduced by a sum, mean, spread or extreme")
+    if call.function is getitem_variadic:  # Its layer declares the sizes from before the mask.
+        raise Unfusable("it is indexed along an axis by a lazy mask")
     if has_new_axes(layer):
         return _mapped(tracer, layer, str(unknown(layer.output)))
     if call.function in reads.GETTERS:
