@@ -44,6 +44,7 @@ def _jobs(bench):
     by_label = by_random(series.data[: series.size // 4], 100, 0)
     doubles = da.from_zarr(f"{datasets.variant(bench, 'float64')}/sst")[:60]
     one_block = series.data[: series.size // 4].rechunk(-1)
+    index = anomaly(ds.t2m, "time.month").mean(("lat", "lon"))
     by_class = by_random(ds.t2m.data[:120], 12, 1, 2)
     return {
         "means by a speckled map of classes": by_random(ds.t2m.data, 12, 1, 2).mean(),
@@ -56,6 +57,7 @@ def _jobs(bench):
         "running totals too small for the kernels": ds.u.data[:120].cumsum(axis=0).max(axis=0),
         "medians of five neighbours, with gaps": da.nanmedian(table_of_five, axis=1),
         "sums of one block by random labels": by_random(one_block, 100, 0).sum(),
+        "a smoothed index of anomalies": index.rolling(time=30, center=True).mean(),
         "an anomaly's spread": anomaly(ds.t2m, "time.month").std("time"),
         "a product of two arrays": (ds.u * ds.v).mean("time"),
         "zonal anomalies": (ds.u - ds.u.mean("lon")).std("time"),
@@ -290,6 +292,12 @@ SHORTCUTS = [
         "a projection",
         "frontends.graph.rewriting.wholes.Wholes.suits",
         lambda *_: False,
+    ),
+    Shortcut(
+        "moves after a small result",
+        "a smoothed index of anomalies",
+        "frontends.graph.rewriting.wholes._MOVES",
+        (),
     ),
     Shortcut(
         "reading into the result", "loading", "frontends.graph.blocks.reads._MAX_TASKS_IN_ONE", 0

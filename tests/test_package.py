@@ -189,3 +189,10 @@ with reusing_memory():
 print(faults() > 5 * inside)
 """
     assert python(code, MALLOC_TRIM_THRESHOLD_="65536") == "True"
+
+
+def test_no_phase_is_blamed_for_time_that_went_elsewhere(tmp_path):
+    with zo.profile() as measured:
+        zo.sum(saved(tmp_path, noise((40, 40), "u2"), (20, 20))).compute()
+    measured.wall_seconds = 2 + 4 * sum(measured.seconds.values())
+    assert measured.advice.startswith("most of the time went elsewhere")

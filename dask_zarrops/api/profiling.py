@@ -110,6 +110,8 @@ class Profile:
         count = self.chunks["decoded"]
         if count >= 64 and (size := self.bytes["decoded"] // count) < SMALL_CHUNK_BYTES:
             return f"chunks too small ({format_bytes(size)}): copy to chunks of 1 MiB or more"
+        if self.wall_seconds > 1 + 4 * sum(self.seconds.values()):
+            return "most of the time went elsewhere: on loading kernels, on the graph or on Dask's own tasks"
         return _ADVICE[self.bottleneck]
 
     def _counted(self, unit: str, *kinds: str) -> dict[str, int]:

@@ -53,7 +53,7 @@ class Kernels(Protocol):
         """
 
     def run_totals(self, totals: RunningTotals, position: int, rows: HostArray) -> HostArray:
-        """Add each row to the ``recent`` totals, and return ``earlier + recent`` after each."""
+        """Add each row to the ``recent`` totals, in their dtype, and return ``earlier + recent`` after each."""
 
     def fill_forward(
         self, rows: HostArray, latest: HostArray, ages: HostArray, limit: int

@@ -134,6 +134,7 @@ def _picked(values: Block, axis: int, indices: HostArray) -> Block:
     if indices.size >= _LONG_RUN * (ends.size + 1):
         runs = (slice(run[0], run[-1] + 1) for run in np.split(indices, ends))
         return np.concatenate([values[(*before, run)] for run in runs], axis)
+    # Along a later axis, indexing would give the result another order in memory.
     if axis == 0 and _would_be_copied_whole(values):
         return values[indices]
     return values.take(indices, axis)

@@ -208,7 +208,10 @@ def plain_layer(graph: HighLevelGraph, name: str) -> Layer:
 def literal_array(
     graph: HighLevelGraph, name: str, change: Callable[[HostArray], HostArray] = np.asarray
 ) -> HostArray | None:
-    """Join the NumPy blocks that a layer holds, as ``from_array`` leaves them, each after a change."""
+    """Join the NumPy blocks that ``from_array`` has left in a layer, or return None if it has others.
+
+    Each block is first passed through ``change``.
+    """
     if type(layer := plain_layer(graph, name)) is not MaterializedLayer:
         return None
     blocks = {key: held(node) for key, node in layer.items()}

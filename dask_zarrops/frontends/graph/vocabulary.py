@@ -59,6 +59,7 @@ _REMEDIES = {
     "read or write files|writes? to its array": "do the reading or the writing in a compute of its own",
     "(within|is over) zarrops.task-memory": "raise zarrops.task-memory, if each thread can have more",
     "(accumulates in|its values are) float16": "convert it to float32 or float64 first",
+    "by a lazy mask": "compute the mask first, or use where() in place of indexing",
     "labels are lazy": "load the labels first",
     "steps in a row|computed again for each of": "save an intermediate result, and go on from that",
     "windows roll along more than one axis": "for a sum or an extreme, roll along one axis at a time",

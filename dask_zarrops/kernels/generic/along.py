@@ -16,9 +16,9 @@ def run_totals(totals: RunningTotals, position: int, rows: HostArray) -> HostArr
     merge: np.ufunc = np.multiply if is_product else np.add
     first, stop = restarts.searchsorted([position, position + len(rows)])
     starts = set((restarts[first:stop] - position).tolist())
+    out = rows.astype(recent.dtype)
     if skipna:
-        rows = np.where(rows == rows, rows, rows.dtype.type(is_product))
-    out = rows.astype(recent.dtype, copy=not skipna)
+        np.copyto(out, out.dtype.type(is_product), where=out != out)
     for start, end in pairwise(sorted({0, len(rows), *starts})):
         if start in starts:
             merge(earlier, recent, out=earlier)
@@ -42,7 +42,7 @@ def _accumulate(merge: np.ufunc, rows: HostArray) -> None:
 
 
 def fill_forward(rows: HostArray, latest: HostArray, ages: HostArray, limit: int) -> HostArray:
-    numbers = np.arange(1, len(rows) + 1)[:, None]
+    rows, numbers = np.asarray(rows, latest.dtype), np.arange(1, len(rows) + 1)[:, None]
     origins = np.where(rows == rows, numbers, -ages)
     _accumulate(np.maximum, origins)
     filled = np.take_along_axis(np.concatenate([latest[None], rows]), origins.clip(0), 0)

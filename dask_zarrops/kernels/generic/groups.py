@@ -22,7 +22,7 @@ from dask_zarrops.kernels.keys import KeySpans, to_keys
 from dask_zarrops.kernels.strips import Strip, deep_strips
 
 _STRIP_VALUES = 1 << 17
-"""The cell numbers of this many stay in the cache."""
+"""A strip has about this many values, so that the arrays that are made from it stay in the cache."""
 
 
 class Members(NamedTuple):
@@ -38,10 +38,11 @@ def members(batch: Batch, valid: HostArray | None) -> Iterator[Members]:
     """Yield the valid elements that are in a group, a strip at a time and in no particular order."""
     slots = batch.groups.expanded() if batch.groups else np.zeros((1,) * len(batch.shape), np.intp)
     numbers = batch.targets.numbers()
-    # A group's cells lie together in the state, so a strip should have several for each label.
+    # A group's cells are adjacent in the state. A strip that takes several of them for each label
+    # therefore touches less memory than one that takes a single cell of many groups.
     first_labelled = next((axis for axis, length in enumerate(slots.shape) if length > 1), 0)
     for box in deep_strips(batch.shape, batch.shape, _STRIP_VALUES, first_labelled):
-        strip = _Reordered.of(box)
+        strip = _ReorderedStrip.of(box)
         strip_slots = strip.cut(slots)
         cells = np.add(strip_slots * prod(batch.targets.tile), strip.cut(numbers), order="C")
         keep = None if valid is None else strip.cut(valid)
@@ -53,14 +54,14 @@ def members(batch: Batch, valid: HostArray | None) -> Iterator[Members]:
         yield Members(strip.flat(cells)[index], values, weights)
 
 
-class _Reordered(NamedTuple):
+class _ReorderedStrip(NamedTuple):
     """A strip of a batch, with its axes in another order."""
 
     box: Strip
     order: Shape
 
     @classmethod
-    def of(cls, box: Strip) -> "_Reordered":
+    def of(cls, box: Strip) -> "_ReorderedStrip":
         """Put the short axes first, since NumPy starts a loop for each row."""
         order = sorted(range(len(box)), key=lambda axis: len(box[axis]) >= SHORT_ROW)
         return cls(box, tuple(order))
@@ -106,9 +107,10 @@ def _renumbered(cells: HostArray, table: HostArray) -> tuple[HostArray, HostArra
     The table is scratch space with an entry for each cell. Of the elements that write to an entry,
     just one finds its own number there.
     """
-    table[cells] = turns = np.arange(cells.size)
-    distinct = cells[table.take(cells) == turns]
-    table[distinct] = turns[: distinct.size]
+    numbers = np.arange(cells.size)
+    table[cells] = numbers
+    distinct = cells[table.take(cells) == numbers]
+    table[distinct] = numbers[: distinct.size]
     return distinct, table.take(cells)
 
 

@@ -30,7 +30,8 @@ def is_scattered(labels: HostArray) -> bool:
 def distinct_labels(labels: HostArray) -> HostArray:
     """Return each label once, sorted, and without NaN, NaT and what is masked."""
     flat = _without_repeats(np.ma.compressed(labels))  # Labels come in runs, so less is sorted.
-    is_by_radix = flat.dtype.kind in "iu" and is_narrow(flat.dtype)  # As NumPy's stable sort is.
+    # For narrow integers NumPy's stable sort is a radix sort, and quicker than its default.
+    is_by_radix = flat.dtype.kind in "iu" and is_narrow(flat.dtype)
     return _without_repeats(np.sort(flat[flat == flat], stable=is_by_radix))
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from dask.utils import format_bytes
 
 from dask_zarrops.config import Settings
+from dask_zarrops.kernels.blocks import SHORT_ROW
 from dask_zarrops.plan.aggregations import Aggregation, Plan, Terms
 from dask_zarrops.plan.blocks import BlockGrid
 from dask_zarrops.plan.expressions import Call, within
@@ -40,20 +41,24 @@ class Rates(NamedTuple):
 
 _OUR_RATES = Rates(chunk=30e3, decoded_byte=0.7, computed_value=0.3)
 _STOCK_RATES = Rates(chunk=500e3, decoded_byte=1.8, computed_value=0.8)
-_TASK = 150e3
-_LINE = 50
+_TASK_NS = 150e3
+_LINE_NS = 50
 """For NumPy to start on one line of a block, in a running total."""
-_PICK = 300
+_CHAINED_VALUE_NS = 2
+"""For a value that waits for the one before it, where there are too few lines to fill a vector."""
+_PICK_NS = 300
 """To trace one index of a list, plan with it and find its chunk, mostly while other threads wait."""
-_SPILLED_BYTE = 10
+_SPILLED_BYTE_NS = 10
 _SPILLS_BEYOND = 8
 """Blocks that wait are taken to be spilled to disk beyond this many times ``task-memory``."""
 _REMOTE_OVER_LOCAL = 10
 """To fetch a byte takes this many times as long as to decode it."""
 _KEPT_OVER_TASK = 2
 """Remote blocks are kept in memory, not fetched again, up to this many times ``task-memory``."""
-_CLUSTER_THREADS, _CLUSTER_TASK = 16, 4 * _TASK
+_CLUSTER_THREADS = 16
 """A plan does not depend on a cluster's size, so this one is assumed."""
+_CLUSTER_TASK_NS = 600e3
+"""Its scheduler takes longer over a task than the local one, since it sends messages."""
 _NEGLIGIBLE = 1.25
 """Work that is done no more than this many times over counts as done once."""
 
@@ -72,9 +77,9 @@ class Cost(NamedTuple):
             self.chunks * rates.chunk
             + self.decoded_bytes * rates.decoded_byte
             + self.computed_values * rates.computed_value
-            + self.tasks * _TASK
-            + self.spilled_bytes * _SPILLED_BYTE
-            + self.picks * _PICK
+            + self.tasks * _TASK_NS
+            + self.spilled_bytes * _SPILLED_BYTE_NS
+            + self.picks * _PICK_NS
         )
 
 
@@ -128,27 +133,27 @@ def spilled_of(held_bytes: float, settings: Settings) -> float:
 
 def _leaves_others_idle(scan: Scan, stock: Cost) -> bool:
     """Whether a carried state makes a few tasks so long that stock, on every thread, would end sooner."""
-    threads, each_task = scan.settings.threads, _TASK
+    threads, task_ns = scan.settings.threads, _TASK_NS
     if scan.settings.is_on_cluster:
-        threads, each_task = _CLUSTER_THREADS, _CLUSTER_TASK
-    busy, stocks_busy = prod(scan.boxes_read.counts), min(threads, stock.chunks)
-    if busy >= stocks_busy or not any(scan.plan.leads):
+        threads, task_ns = _CLUSTER_THREADS, _CLUSTER_TASK_NS
+    our_threads, stock_threads = prod(scan.boxes_read.counts), min(threads, stock.chunks)
+    if our_threads >= stock_threads or not any(scan.plan.leads):
         return False
-    ours = _cost_of_scans([scan])._replace(tasks=0).nanoseconds(_OUR_RATES)
+    nodes = {node.token: node for view in scan.plan.views for node in view.nodes}
+    carried = [node for node in nodes.values() if isinstance(node, Carried)]
+    chains_ns = _CHAINED_VALUE_NS * sum(prod(n.shape) for n in carried if _lines(n) < SHORT_ROW)
+    starts_ns = _LINE_NS * sum(_lines(n) * n.partition.counts[n.axis] for n in carried)
+    our_work_ns = _cost_of_scans([scan])._replace(tasks=0).nanoseconds(_OUR_RATES) + chains_ns
     # Stock's blocks would still come from our reader. Its scheduler hands out tasks one by one.
     rates = _OUR_RATES._replace(computed_value=_STOCK_RATES.computed_value)
-    shared = stock._replace(tasks=0).nanoseconds(rates) + _lines_in_blocks(scan) * _LINE
-    return ours / busy > shared / stocks_busy + stock.tasks * each_task
+    stock_work_ns = stock._replace(tasks=0).nanoseconds(rates) + chains_ns + starts_ns
+    our_wall_ns = our_work_ns / our_threads
+    stock_wall_ns = stock_work_ns / stock_threads + stock.tasks * task_ns
+    return our_wall_ns > stock_wall_ns
 
 
-def _lines_in_blocks(scan: Scan) -> int:
-    """Return how many times stock starts along a line, which it does in every block."""
-    nodes = {node.token: node for view in scan.plan.views for node in view.nodes}
-    return sum(
-        prod(node.shape) // node.shape[node.axis] * node.partition.counts[node.axis]
-        for node in nodes.values()
-        if isinstance(node, Carried)
-    )
+def _lines(node: Carried) -> int:
+    return prod(node.shape) // node.shape[node.axis]
 
 
 def is_read_many_times(view: ArrayView, settings: Settings) -> bool:

@@ -17,8 +17,9 @@ from dask_zarrops.reducers.distinct import Table
 
 _GROUP_VALUES = 1 << 19
 _CACHED_BYTES = 1 << 20
-_FEW_VALUES, _MANY_ROWS = 6, 1024
-"""NumPy takes longer to start sorting each of such rows than to sort it."""
+_FEW_VALUES = 6
+"""NumPy takes longer to start on a row of up to this many values than to sort it."""
+_MIN_EXCHANGED_ROWS = 1024
 _MIN_RUN_BYTES = 128
 """Taking fewer adjacent cells, however long their series, would waste most of each cache line."""
 
@@ -213,7 +214,8 @@ class SortedRows(NamedTuple):
 
 def _sort(rows: HostArray) -> None:
     """Sort each row in place, with any NaN last."""
-    if rows.shape[1] <= _FEW_VALUES and len(rows) >= _MANY_ROWS and rows.dtype != np.float16:
+    are_many_and_short = rows.shape[1] <= _FEW_VALUES and len(rows) >= _MIN_EXCHANGED_ROWS
+    if are_many_and_short and rows.dtype != np.float16:  # That has no quick minimum.
         _sort_by_exchanges(rows)
     elif rows.itemsize < 4:  # On most processors NumPy vectorises only the sorting of wider values.
         wide = rows.astype(np.float32 if rows.dtype.kind == "f" else np.int32)

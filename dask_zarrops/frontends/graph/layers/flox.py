@@ -74,7 +74,10 @@ def _dtype_for(groups: int) -> DType:
 
 
 def _narrowed(codes: HostArray) -> HostArray:
-    """Return a block of codes in the narrowest dtype, so that each later pass over them is quick."""
+    """Return a block of codes in the narrowest dtype, so that each later pass over them is quick.
+
+    Raise if any is below -1, which flox never gives.
+    """
     if codes.dtype.kind != "i":
         return codes
     if codes.min(initial=0) < -1:
@@ -205,17 +208,19 @@ class FloxGraph:
             raise Unfusable("its labels are lazy, and flox takes each block alone")
         listed = self.first.keywords["expected_groups"]
         boxes = [slices_of(blocks.box(index)) for index in blocks.indices()]
-        by_block = [distinct_labels(codes[box]) for box in boxes]
+        present_codes = [distinct_labels(codes[box]) for box in boxes]
         if listed is not None:
-            if len(boxes) > 1 or not np.array_equal(by_block[0][by_block[0] >= 0], listed):
+            if len(boxes) > 1 or not np.array_equal(
+                present_codes[0][present_codes[0] >= 0], listed
+            ):
                 raise Unfusable("flox takes each block alone, and a group has no members in one")
             return Numbering(codes.astype(_dtype_for(int(codes.max()) + 1)), (len(listed),))
         if not self.first.keywords["sort"]:
             raise Unfusable("flox is told not to sort the groups")
-        sizes = tuple(map(len, by_block))
+        sizes = tuple(map(len, present_codes))
         numbered = np.empty(codes.shape, _dtype_for(sum(sizes)))
         places = np.empty(int(codes.max()) + 2, numbered.dtype)  # The extra entry is for code -1.
-        for box, present, first in zip(boxes, by_block, accumulate(sizes, initial=0)):
+        for box, present, first in zip(boxes, present_codes, accumulate(sizes, initial=0)):
             places[present] = np.arange(first, first + present.size)
             numbered[box] = places.take(codes[box])
         return Numbering(numbered, sizes)

@@ -1,10 +1,10 @@
 """Recognising flox's reductions, which are xarray's ``groupby`` and ``resample``."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from math import prod
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
@@ -31,6 +31,7 @@ from dask_zarrops.reducers.groups.grouping import Labelling
 from dask_zarrops.reducers.groups.series import SortedGroups
 from dask_zarrops.reducers.moments import Variance
 from dask_zarrops.reducers.quantiles.methods import WEIGHTED_MEAN, Quantiles
+from dask_zarrops.reducers.quantiles.samples import Samples
 from dask_zarrops.reducers.sums import Count, Counter, Mean, Sum
 
 _KNOWN = {
@@ -42,6 +43,14 @@ _KNOWN = {
     ),
 }
 _OPTIONS = {"var": {"ddof"}, "std": {"ddof"}, "quantile": {"q", "method"}}
+
+
+class _Sorting(NamedTuple):
+    """What is known of grouped quantiles before the groups are."""
+
+    quantiles: Quantiles
+    samples: Samples
+    skipna: bool
 
 
 def match(graph: HighLevelGraph, name: str, settings: Settings) -> Match:
@@ -75,10 +84,12 @@ def _fused(flox_graph: FloxGraph, settings: Settings, tracer: InputTracer) -> Fu
         raise unfamiliar()
     labelling = Labelling.numbered(groups, settings.max_state_bytes)
     leading: Shape = ()
-    if isinstance(statistic, SortedGroups):
+    if isinstance(statistic, _Sorting):
         most_members = 0 if numbering.codes is None else _most_members(numbering.codes, groups)
-        statistic = replace(statistic, labelling=labelling, most_members=most_members)
         leading = statistic.quantiles.q.shape
+        statistic = SortedGroups(
+            statistic.quantiles, statistic.samples, labelling, statistic.skipna, most_members
+        )
     statistic = _with_fills(statistic, flox_graph.aggregation, view.dtype, numbering)
     request = Request(aggregation_of(Terms((view,), by=by), kept, labelling), statistic, settings)
     chunks = (*values.chunks[: len(kept)], numbering.sizes)
@@ -97,8 +108,7 @@ def _most_members(codes: HostArray, groups: int) -> int:
 
 def _statistic(
     flox_graph: FloxGraph, view: ArrayView, dtype: DType, settings: Settings
-) -> Statistic:
-    """Return the statistic of flox's aggregation. A quantile has yet to be given its groups."""
+) -> Statistic | _Sorting:
     aggregation = flox_graph.aggregation
     options = dict(aggregation.finalize_kwargs or {})
     name, skipna = aggregation.name.removeprefix("nan"), aggregation.name.startswith("nan")
@@ -133,7 +143,7 @@ def _statistic(
     quantiles = Quantiles(
         Quantiles.checked(options.get("q", 0.5), "linear").q.astype(float), WEIGHTED_MEAN
     )
-    return SortedGroups(quantiles, samples, Labelling.numbered(0, 0), skipna)
+    return _Sorting(quantiles, samples, skipna)
 
 
 def _with_fills(

@@ -1,13 +1,18 @@
 """Small results as one array, where stock has a task for each of their blocks.
 
 Dask takes about as long over a task as we take to reduce a megabyte, so the last steps of
-``weighted(w).mean()``, or gathering 64 blocks for ``compute``, would cost as much as the scan.
+``weighted(w).mean()``, or gathering 64 blocks for ``compute``, would cost as much as the scan. An
+anomaly's mean for each day has a block for every day, and to pad and rechunk that costs far more.
 """
 
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
+import numpy as np
 from dask._task_spec import DataNode, Task, TaskRef
 from dask.base import tokenize
 from dask.blockwise import Blockwise, blockwise
@@ -17,23 +22,44 @@ from dask.layers import ArraySliceDep
 from dask_zarrops.execute.scans.graph import ScanGraph
 from dask_zarrops.frontends.graph.choosing.decisions import Decisions
 from dask_zarrops.frontends.graph.layers.elementwise import operation_of
+from dask_zarrops.frontends.graph.layers.overlaps import is_overlap
+from dask_zarrops.frontends.graph.layers.regroup import regrouping
 from dask_zarrops.frontends.graph.tasks import (
     Operand,
     Unfusable,
     ancestors,
+    block_count,
     block_keys,
     blockwise_call,
+    declared_by,
     gathered_keys,
     is_finalize,
+    outcome_of,
+    unknown,
 )
 from dask_zarrops.frontends.graph.tracing.steps import MAX_STEPS
+from dask_zarrops.frontends.graph.tracing.tracer import Tracer
 from dask_zarrops.kernels.blocks import HostArray
+from dask_zarrops.plan.expressions import Evaluator, Index
+from dask_zarrops.plan.positions import as_slice
 from dask_zarrops.plan.sources import Chunks
 from dask_zarrops.planner.requests import Output
+
+_TAKES_EVERY_BLOCK = re.compile(r"^(concatenate|rechunk|stack)-|-(aggregate|combine|partial)-")
+_MOVES = ("concatenate-", "getitem-", "rechunk-", "stack-")
+_CONSTANTS = ("broadcast_to-", "full", "ones", "zeros")
+"""How the names of paddings begin. Tracing any other layer could take long, for nothing."""
 
 
 class _Whole(NamedTuple):
     key: str
+    chunks: Chunks
+
+
+class _Recipe(NamedTuple):
+    """How to make a layer's whole array from other whole arrays."""
+
+    task: Task
     chunks: Chunks
 
 
@@ -44,10 +70,9 @@ class Wholes:
     """
 
     def __init__(self, graph: HighLevelGraph, decisions: Decisions) -> None:
-        self._graph, self._needs = graph, decisions.dependencies
-        plain = {
-            name: needs for name, needs in self._needs.items() if self._takes_every_block(name)
-        }
+        self._graph, self._needs, self._settings = graph, decisions.dependencies, decisions.settings
+        unfused = self._needs.keys() - decisions.fusions.keys()
+        plain = {name: self._needs[name] for name in unfused if self._takes_every_block(name)}
         self._wholly_used = ancestors(plain, decisions.outputs)
         self._wholes: dict[str, _Whole | None] = {}
         self.layers: dict[str, Layer] = {}
@@ -58,11 +83,9 @@ class Wholes:
 
         Each block will wait for every tile, so to use only some would cost more than before.
         """
-        is_small = (
-            8 * prod(output.request.aggregation.result_shape) <= output.request.settings.batch_bytes
-        )
+        is_small = self._is_small(output.request.aggregation.result_shape)
         is_cut = len(self._graph.layers[output.name]) > 1 and not output.raveled
-        return is_small and is_cut and output.name in self._wholly_used
+        return is_small and is_cut and output.name in self._wholly_used and not output.numbers
 
     def add(self, scan: ScanGraph, output: Output) -> None:
         assert output.chunks is not None
@@ -76,44 +99,69 @@ class Wholes:
         self._slice(output.name, _Whole(key, chunks))
 
     def extend(self) -> None:
-        """Do the elementwise steps that follow on the whole arrays too, and ``compute``'s last task."""
+        """Do the elementwise steps and moves that follow on whole arrays too, and ``compute``'s last task."""
         for name in sorted(self._wholly_used & self._graph.layers.keys(), key=str):
             if is_finalize(name):
                 self._finalize(name, self._graph.layers[name])
             else:
                 self._whole_of(name)
 
+    def _is_small(self, shape: Iterable[int]) -> bool:
+        return 8 * prod(shape) <= self._settings.batch_bytes
+
     def _takes_every_block(self, name: str) -> bool:
-        return type(self._graph.layers.get(name)) is Blockwise or is_finalize(name)
+        layers = self._graph.layers
+        if (layer := layers.get(name)) is None:
+            return False
+        if str(name).startswith("getitem-"):  # A slice has a task for each block that it reaches.
+            return all(block_count(layers.get(n)) == len(layer) for n in self._needs[name])
+        is_named = is_finalize(name) or _TAKES_EVERY_BLOCK.search(str(name))
+        return bool(is_named) or type(layer) is Blockwise or is_overlap(layer)
 
     def _whole_of(self, name: str, depth: int = 0) -> _Whole | None:
-        layer: Any = self._graph.layers.get(name)
-        is_plain = type(layer) is Blockwise and not layer.annotations
-        if name in self._wholes or depth > MAX_STEPS or not is_plain:
+        layer = self._graph.layers.get(name)
+        is_move = type(layer) is MaterializedLayer and str(name).startswith(_MOVES)
+        is_known = (is_move or type(layer) is Blockwise) and name in self._wholly_used
+        if name in self._wholes or depth > MAX_STEPS or not is_known or layer.annotations:
             return self._wholes.get(name)
         self._wholes[name] = None
-        try:
-            call = blockwise_call(layer)
-            operation_of(name, call)
-        except Unfusable:
+        inputs = {n: whole for n in self._needs[name] if (whole := self._whole_of(n, depth + 1))}
+        if not inputs:
             return None
-        operands = call.operands
-        inputs = [self._whole_of(operand.name, depth + 1) for operand in operands]
-        wholes = {operand: whole for operand, whole in zip(operands, inputs) if whole}
-        in_place = all(operand.indices == layer.output_indices for operand in operands)
-        if not (all(inputs) and in_place and len({whole.chunks for whole in wholes.values()}) == 1):
+        recipe = outcome_of(partial(self._moved if is_move else _stepped, name, layer, inputs))
+        if isinstance(recipe, Unfusable):
             return None
-        key = f"zarr-whole-{tokenize(name, [whole.key for whole in wholes.values()])}"
-        arguments = (
-            TaskRef(wholes[a].key) if isinstance(a, Operand) else DataNode(None, a)
-            for a in call.arguments
-        )
-        self.layers[key] = MaterializedLayer(
-            {key: Task(key, call.function, *arguments, **call.keywords)}
-        )
-        self.dependencies[key] = {whole.key for whole in wholes.values()}
-        self._slice(name, _Whole(key, wholes[operands[0]].chunks))
+        keys = sorted(whole.key for whole in inputs.values())
+        key = f"zarr-whole-{tokenize(name, keys)}"
+        self.layers[key] = MaterializedLayer({key: recipe.task.substitute({}, key=key)})
+        self.dependencies[key] = set(keys)
+        self._slice(name, _Whole(key, recipe.chunks))
         return self._wholes[name]
+
+    def _moved(self, name: str, layer: Layer, inputs: Mapping[str, _Whole]) -> _Recipe:
+        """Slice, rechunk or join whole arrays, and any constants that they are padded with."""
+        shape = declared_by(layer).get("shape")
+        if not shape or not self._is_small(shape):  # Without axes, stock gives a scalar.
+            raise unknown(name)
+        arrays = {other: TaskRef(whole.key) for other, whole in inputs.items()}
+        chunks = {other: whole.chunks for other, whole in inputs.items()}
+        for other in self._needs[name] - inputs.keys():
+            arrays[other], chunks[other] = self._constant(other)
+        sources, axis, result_chunks = regrouping(name, layer, chunks.__getitem__)
+        indices = DataNode(None, [source.picks for source in sources])
+        task = Task(None, _joined, axis, indices, *(arrays[source.name] for source in sources))
+        return _Recipe(task, result_chunks)
+
+    def _constant(self, name: str) -> _Recipe:
+        """Return a layer that has one value everywhere, or raise."""
+        if not str(name).startswith(_CONSTANTS):
+            raise unknown(name)
+        lineage = Tracer(self._graph, self._settings).in_place(name)
+        view = lineage.view
+        if view.inputs or len(view.segments) != 1:
+            raise unknown(name)
+        (value,) = Evaluator(np.asarray, 1).array(view.segments[0].expression)
+        return _Recipe(Task(None, np.full, view.shape, value, view.dtype), lineage.chunks)
 
     def _finalize(self, name: str, layer: Layer) -> None:
         blocks = gathered_keys(layer)
@@ -128,6 +176,30 @@ class Wholes:
         arguments = TaskRef(whole.key), None, ArraySliceDep(whole.chunks), axes
         self.layers[name] = blockwise(_copied, name, axes, *arguments, numblocks={})
         self.dependencies[name], self._wholes[name] = {whole.key}, whole
+
+
+def _stepped(name: str, layer: Layer, inputs: Mapping[str, _Whole]) -> _Recipe:
+    """Do an elementwise step on whole arrays that have the same chunks."""
+    call = blockwise_call(layer)
+    operation_of(name, call)
+    operands = call.operands
+    is_in_place = all(o.name in inputs and o.indices == layer.output_indices for o in operands)
+    if not is_in_place or len({whole.chunks for whole in inputs.values()}) > 1:
+        raise unknown(name)
+    arguments = (
+        TaskRef(inputs[a.name].key) if isinstance(a, Operand) else DataNode(None, a)
+        for a in call.arguments
+    )
+    task = Task(None, call.function, *arguments, **call.keywords)
+    return _Recipe(task, inputs[operands[0].name].chunks)
+
+
+def _joined(axis: int, indices: list[Index], *arrays: HostArray) -> HostArray:
+    parts = []
+    for array, index in zip(arrays, indices):
+        basic: list[Any] = [as_slice(at) if isinstance(at, range) else at for at in index]
+        parts.append(array[tuple(basic)])
+    return np.concatenate(parts, axis) if len(parts) > 1 else parts[0]
 
 
 def _copied(whole: HostArray, index: tuple[slice, ...]) -> HostArray:

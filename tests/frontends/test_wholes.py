@@ -1,0 +1,89 @@
+"""The steps that follow a small result, which are done on the whole of it."""
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+import xarray as xr
+from hypothesis import strategies as st
+
+import dask_zarrops as zo
+from tests.support.arrays import assert_same, noise, saved
+from tests.support.fuzzing import fuzzed
+
+DAYS = 300
+VALUES = noise((DAYS, 6, 4), "i2")
+
+
+def daily(days_in_a_block=1):
+    """A small result with many tiny blocks."""
+    x = da.from_zarr(saved({}, VALUES, (30, 2, 4)))
+    return x.rechunk({0: days_in_a_block}).sum(axis=1)
+
+
+def labelled(series):
+    return xr.DataArray(series, dims=["time", "channel"])
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda s: labelled(s / 2).rolling(time=30, center=True).mean().data,
+        lambda s: da.pad(s, ((5, 2), (0, 0)), constant_values=7).rechunk(100),
+        lambda s: da.stack([s, -s], axis=1)[::-1].rechunk(-1),
+        lambda s: da.concatenate([s, da.zeros((9, 4)), s / 2]).rechunk(50),
+        lambda s: (s[:, None, 2] * 2).rechunk(-1),
+    ],
+)
+def test_moves_after_a_small_result_take_a_task_each(after):
+    lazy = after(daily())
+    expected = lazy.compute()
+    with zo.enable():
+        (report,) = zo.explain(lazy).results
+        assert_same(lazy.compute(), expected)
+    assert report.fused
+    assert report.tasks_after < DAYS
+
+
+@pytest.mark.parametrize("part", [np.s_[:40], np.s_[7, 1], np.s_[[3, 1, 2]]])
+def test_a_part_reads_no_more_than_on_stock(plugin, part):
+    lazy = (daily()[part] + 1).rechunk(-1)
+    with zo.profile() as measured:
+        assert_same(np.asarray(lazy.compute()), np.asarray(VALUES.sum(axis=1)[part] + 1))
+    assert measured.chunks["decoded"] <= 6
+
+
+def test_one_element_of_a_whole_result_is_a_scalar(plugin):
+    series = daily()
+    _, element = dask.compute(series, series[7, 1])
+    assert type(element) is np.int64
+    assert element == VALUES[7, :, 1].sum()
+
+
+@st.composite
+def moved(draw, series):
+    for _ in range(draw(st.integers(1, 4))):
+        axis = draw(st.integers(0, series.ndim - 1))
+        index = (*[slice(None)] * axis, draw(st.slices(series.shape[axis])))
+        width = [(draw(st.integers(0, 3)), 1) if a == axis else (0, 0) for a in range(series.ndim)]
+        choices = [
+            series[index],
+            series[None],
+            series.rechunk({axis: 17}),
+            da.concatenate([series, series * 0.5], axis),
+            da.stack([series, series + 1], axis),
+            da.pad(series, width, constant_values=3),
+        ]
+        after = choices[draw(st.integers(0, len(choices) - 1))]
+        series = after if after.size else series
+    return series
+
+
+@fuzzed(st.data(), st.booleans())
+def test_any_moves_give_stocks_values(data, is_also_wanted):
+    series = daily(25)
+    results = [data.draw(moved(series)), *[series] * is_also_wanted]
+    expected = dask.compute(*results, optimize_graph=False)
+    with zo.enable(), dask.config.set({"zarrops.batch-size": "32 MiB"}):
+        for ours, stocks in zip(dask.compute(*results), expected):
+            assert_same(ours, stocks)
