@@ -547,20 +547,21 @@ with dask.config.set(scheduler="sync"):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["new", "overwrite", "existing", "stage"])
-def test_a_killed_write_resumes(tmp_path, kind):
+def test_a_killed_write_resumes(tmp_path, tmp_path_factory, kind):
     data = np.where(SQUARE % 64 > 16, SQUARE, 0)
     saved(tmp_path / "source", data, (8, 8))
     if kind in ("overwrite", "existing"):
         saved(tmp_path / "a", -SQUARE, (8, 8))
-    # Its function names ".", so any change in another working folder would count as one of a source.
+    # Its function has the text ".", so a change in the working folder counts as one of a source.
+    empty = tmp_path_factory.mktemp("empty")
     command = [sys.executable, "-c", KILLED, tmp_path, kind]
-    assert subprocess.run([*command, "first"], cwd=tmp_path).returncode == -9
+    assert subprocess.run([*command, "first"], cwd=empty).returncode == -9
     if kind == "overwrite":
         assert_same(read(tmp_path / "a"), -SQUARE)
     elif kind != "existing":
         with pytest.raises(FileNotFoundError):
             read(tmp_path / "a")
-    subprocess.run([*command, "resume"], cwd=tmp_path, check=True)
+    subprocess.run([*command, "resume"], cwd=empty, check=True)
     assert_same(read(tmp_path / "a"), data)
     assert_plain_zarr(tmp_path / "a")
     assert 25 <= (tmp_path / "resume.log").stat().st_size <= 27
