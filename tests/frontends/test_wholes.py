@@ -45,12 +45,14 @@ def test_moves_after_a_small_result_take_a_task_each(after):
     assert report.tasks_after < DAYS
 
 
-@pytest.mark.parametrize("part", [np.s_[:40], np.s_[7, 1], np.s_[[3, 1, 2]]])
-def test_a_part_reads_no_more_than_on_stock(plugin, part):
+@pytest.mark.parametrize(
+    ("part", "stocks_chunks"), [(np.s_[:40], 6), (np.s_[7, 1], 3), (np.s_[[3, 1, 2]], 3)]
+)
+def test_a_part_reads_no_more_than_on_stock(plugin, part, stocks_chunks):
     lazy = (daily()[part] + 1).rechunk(-1)
     with zo.profile() as measured:
         assert_same(np.asarray(lazy.compute()), np.asarray(VALUES.sum(axis=1)[part] + 1))
-    assert measured.chunks["decoded"] <= 6
+    assert measured.chunks["decoded"] <= stocks_chunks
 
 
 def test_one_element_of_a_whole_result_is_a_scalar(plugin):
