@@ -48,6 +48,12 @@ import sys; sys.modules["numbagg"] = None
 import distributed, flox.xarray, xarray as xr
 from benchmarks.jobs import JOBS, by_random
 """
+_CLUSTER = """
+client = distributed.Client(
+    n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None, silence_logs=50
+)
+"""
+_ENABLING = "zo.enable(); result = time.perf_counter() - started"
 _OPENING = """
 job = JOBS[{number}]
 array = xr.open_zarr({path!r})[job.variable] if job.variable else da.from_zarr({path!r})
@@ -62,7 +68,8 @@ def run(bench):
 
 
 def _first_runs(bench):
-    table("First runs", "job", "size", "stock", "plugin", "over stock")
+    gains = "over stock", "with our import", "with it, on two workers"
+    table("First runs", "job", "size", "stock", "plugin", *gains)
     for number, share in FIRST_RUNS:
         job = JOBS[number]
         path = datasets.climate(bench) if job.variable else stored(bench, "half")
@@ -83,12 +90,16 @@ def _first_runs(bench):
 
 
 def _first_run(title, size_bytes, setup, code):
-    took = []
-    for start in ("", "zo.enable()"):
+    def timed(cluster, start):
         with tempfile.TemporaryDirectory() as cache:
-            script = _IMPORTS + setup + start, f"{code}.compute()"
-            took.append(in_new_process(*script, is_cold=True, NUMBA_CACHE_DIR=cache)[0])
-    row(title, format_bytes(round(size_bytes)), *map(seconds, took), ratio(took[0] / took[1]))
+            script = _IMPORTS + cluster + setup, f"{start}\n{code}.compute()"
+            return in_new_process(*script, is_cold=True, NUMBA_CACHE_DIR=cache)
+
+    stock, (with_import, _, importing) = timed("", "")[0], timed("", _ENABLING)
+    plugin = with_import - importing
+    on_workers = timed(_CLUSTER, "")[0] / timed(_CLUSTER, _ENABLING)[0]
+    gains = stock / plugin, stock / with_import, on_workers
+    row(title, format_bytes(round(size_bytes)), seconds(stock), seconds(plugin), *map(ratio, gains))
 
 
 def _whole_processes(bench):

@@ -17,6 +17,8 @@ from benchmarks.harness import in_new_process, ratio, row, seconds, table
 from benchmarks.jobs import anomaly, by_random
 from benchmarks.volumes import stored
 from dask_zarrops.kernels import generic
+from dask_zarrops.kernels.strips import deep_strips
+from dask_zarrops.plan.nodes.carried import Cursor
 
 NEVER = sys.maxsize
 
@@ -46,7 +48,12 @@ def _jobs(bench):
     one_block = series.data[: series.size // 4].rechunk(-1)
     index = anomaly(ds.t2m, "time.month").mean(("lat", "lon"))
     by_class = by_random(ds.t2m.data[:120], 12, 1, 2)
+    by_patch = by_random(ds.t2m.data[:365].rechunk(-1), ds.t2m[0].size, 1, 2)
+    warm_so_far = (ds.t2m.data[:360] > 280).cumsum(axis=2)
     return {
+        "maxima by very many labels, before the kernels load": by_patch.max(),
+        "running counts, before the kernels load": warm_so_far.max(axis=0),
+        "means of a table by random labels": by_random(table_of_five, 100, 0).mean(),
         "means by a speckled map of classes": by_random(ds.t2m.data, 12, 1, 2).mean(),
         "sums of a series by random labels": by_label.sum(),
         "float64 sums by a speckled map, before the kernels load": by_random(
@@ -92,6 +99,10 @@ def _jobs(bench):
         "every second row of small chunks": small[:128, ::2].max(axis=0),
         "a maximum": x.max(),
     }
+
+
+def _cast_twice(cursor, position, block, advance=Cursor.advance):
+    return advance(cursor, position, np.asarray(block, cursor._node.dtype))
 
 
 SHORTCUTS = [
@@ -192,6 +203,24 @@ SHORTCUTS = [
         "sums by cohort, before the kernels load",
         "kernels.generic.groups.SHORT_ROW",
         0,
+    ),
+    Shortcut(
+        "strips that take several cells of a group",
+        "maxima by very many labels, before the kernels load",
+        "kernels.generic.groups.deep_strips",
+        lambda shape, varying, size, _: deep_strips(shape, varying, size, 0),
+    ),
+    Shortcut(
+        "no program for short rows of groups",
+        "means of a table by random labels",
+        "execute.scans.cells.SHORT_ROW",
+        2,
+    ),
+    Shortcut(
+        "one copy for a cast and a total",
+        "running counts, before the kernels load",
+        "plan.nodes.carried.Cursor.advance",
+        _cast_twice,
     ),
     Shortcut(
         "totals a row at a time",

@@ -102,22 +102,16 @@ class Runs:
     """Of the labels. It broadcasts to the batch's, and equals it from ``row_axis`` on."""
     row_axis: int
     """The axes from here on are all reduced. They make a row, and no run passes a row's end."""
+    starts: HostArray
+    """In C order, and then the size."""
     slots: HostArray
     """Each run's group, or -1 for none."""
-    found_starts: HostArray | None = None
-    """None if each label is taken as a run of its own."""
-
-    @cached_property
-    def starts(self) -> HostArray:
-        """Where each run starts, in C order, and then the size."""
-        return np.arange(self.slots.size + 1) if self.found_starts is None else self.found_starts
 
     @cached_property
     def firsts(self) -> HostArray:
         """The first run of each row, and then their number."""
         length = prod(self.shape[self.row_axis :])
-        row_starts = np.arange(0, prod(self.shape) + 1, length)
-        return row_starts if self.are_single_values else self.starts.searchsorted(row_starts)
+        return self.starts.searchsorted(np.arange(0, prod(self.shape) + 1, length))
 
     @property
     def are_single_values(self) -> bool:

@@ -53,6 +53,4 @@ def row_runs(batch: Batch, offsets: HostArray) -> loops.RowRuns:
     outer = runs.shape[: runs.row_axis]
     turns = np.broadcast_to(np.arange(prod(outer)).reshape(outer), batch.shape[: runs.row_axis])
     cells = runs.slots * prod(batch.targets.tile)
-    # The loops for single values do not look at the starts, so those need not be listed.
-    starts = np.empty(0, np.intp) if runs.are_single_values else runs.starts
-    return loops.RowRuns(offsets.astype(np.intp), turns.flatten(), runs.firsts, starts, cells)
+    return loops.RowRuns(offsets.astype(np.intp), turns.flatten(), runs.firsts, runs.starts, cells)

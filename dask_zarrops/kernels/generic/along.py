@@ -27,8 +27,7 @@ def run_totals(totals: RunningTotals, position: int, rows: HostArray) -> HostArr
         merge(recent, run[0], out=run[0])
         _accumulate(merge, run)
         recent[...] = run[-1]
-        if first or start in starts:  # Nothing comes before stock's first block.
-            merge(earlier, run, out=run)
+        merge(earlier, run, out=run)
     return out
 
 

@@ -111,14 +111,12 @@ def runs_of(labels: HostArray, batch: Batch, slots_of: SlotFinder, by_line: bool
         slots[has_label] = slots_of(flat[has_label], batch.backend) if has_label.any() else -1
         flat, slots_of = slots, lambda run_slots, _: run_slots
     row_length = prod(searched[row_axis:])
-    if searched == whole and (row_length == 1 or is_scattered(flat)):
-        return Runs(whole, row_axis, slots_of(flat, batch.backend))
-    if row_length == 1:
+    if row_length == 1 or (searched == whole and is_scattered(flat)):
         starts, run_labels = np.arange(flat.size + 1), flat
     else:
         starts, run_labels = batch.backend.kernels_for(flat).find_runs(flat, row_length)
     starts = starts if searched == whole else starts * prod(whole[end:])
-    return Runs(whole, row_axis, slots_of(run_labels, batch.backend), starts)
+    return Runs(whole, row_axis, starts, slots_of(run_labels, batch.backend))
 
 
 def _counted(batch: Batch, runs: Runs) -> Batch:
@@ -135,5 +133,5 @@ def _counted(batch: Batch, runs: Runs) -> Batch:
         shape=(*shape, slots.size),
         targets=Targets((*tile, 1), (*corner, 0), (*shape, 1)),
         weights=counts if batch.weights is None else counts * batch.weights[..., None],
-        groups=Runs(counts.shape, len(shape), slots),
+        groups=Runs(counts.shape, len(shape), np.arange(slots.size + 1), slots),
     )

@@ -208,15 +208,13 @@ class FloxGraph:
             raise Unfusable("its labels are lazy, and flox takes each block alone")
         listed = self.first.keywords["expected_groups"]
         boxes = [slices_of(blocks.box(index)) for index in blocks.indices()]
-        present_codes = [distinct_labels(codes[box]) for box in boxes]
         if listed is not None:
-            if len(boxes) > 1 or not np.array_equal(
-                present_codes[0][present_codes[0] >= 0], listed
-            ):
+            if len(boxes) > 1 or not np.array_equal(distinct_labels(codes[codes >= 0]), listed):
                 raise Unfusable("flox takes each block alone, and a group has no members in one")
             return Numbering(codes.astype(_dtype_for(int(codes.max()) + 1)), (len(listed),))
         if not self.first.keywords["sort"]:
             raise Unfusable("flox is told not to sort the groups")
+        present_codes = [distinct_labels(codes[box]) for box in boxes]
         sizes = tuple(map(len, present_codes))
         numbered = np.empty(codes.shape, _dtype_for(sum(sizes)))
         places = np.empty(int(codes.max()) + 2, numbered.dtype)  # The extra entry is for code -1.

@@ -1,10 +1,10 @@
 """Recognising flox's reductions, which are xarray's ``groupby`` and ``resample``."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
@@ -20,7 +20,7 @@ from dask_zarrops.frontends.graph.layers.trees import unrecognised
 from dask_zarrops.frontends.graph.match.matches import Fusion, InputTracer, Match, aggregation_of
 from dask_zarrops.frontends.graph.match.quantiles import series_of
 from dask_zarrops.frontends.graph.tasks import Unfusable
-from dask_zarrops.kernels.blocks import DType, HostArray, Shape
+from dask_zarrops.kernels.blocks import DType, HostArray
 from dask_zarrops.plan.aggregations import Terms
 from dask_zarrops.plan.sources import Codes
 from dask_zarrops.plan.views import ArrayView
@@ -31,7 +31,6 @@ from dask_zarrops.reducers.groups.grouping import Labelling
 from dask_zarrops.reducers.groups.series import SortedGroups
 from dask_zarrops.reducers.moments import Variance
 from dask_zarrops.reducers.quantiles.methods import WEIGHTED_MEAN, Quantiles
-from dask_zarrops.reducers.quantiles.samples import Samples
 from dask_zarrops.reducers.sums import Count, Counter, Mean, Sum
 
 _KNOWN = {
@@ -43,14 +42,6 @@ _KNOWN = {
     ),
 }
 _OPTIONS = {"var": {"ddof"}, "std": {"ddof"}, "quantile": {"q", "method"}}
-
-
-class _Sorting(NamedTuple):
-    """What is known of grouped quantiles before the groups are."""
-
-    quantiles: Quantiles
-    samples: Samples
-    skipna: bool
 
 
 def match(graph: HighLevelGraph, name: str, settings: Settings) -> Match:
@@ -69,10 +60,7 @@ def _fused(flox_graph: FloxGraph, settings: Settings, tracer: InputTracer) -> Fu
     values, kept = tracer.trace(flox_graph.first.arguments[0].name), flox_graph.kept
     if values.reorderings:
         raise Unfusable("it is grouped after a reshape")
-    view, dtype = values.view, np.dtype(flox_graph.aggregation.dtype["final"])
-    # This may refuse, so it comes before the numbering, which goes through every label.
-    statistic = _statistic(flox_graph, view, dtype, settings)
-    numbering = flox_graph.numbering(values.chunks)
+    view, numbering = values.view, flox_graph.numbering(values.chunks)
     if not (groups := sum(numbering.sizes)):
         raise Unfusable("it has no groups")
     if numbering.codes is None:
@@ -82,14 +70,12 @@ def _fused(flox_graph: FloxGraph, settings: Settings, tracer: InputTracer) -> Fu
         by = ArrayView.of(Codes(numbering.codes)).spread(axes, view.shape)
     if by.dtype.kind != "i":
         raise unfamiliar()
+    dtype = np.dtype(flox_graph.aggregation.dtype["final"])
     labelling = Labelling.numbered(groups, settings.max_state_bytes)
-    leading: Shape = ()
-    if isinstance(statistic, _Sorting):
-        most_members = 0 if numbering.codes is None else _most_members(numbering.codes, groups)
-        leading = statistic.quantiles.q.shape
-        statistic = SortedGroups(
-            statistic.quantiles, statistic.samples, labelling, statistic.skipna, most_members
-        )
+    statistic = _statistic(flox_graph, view, dtype, labelling, settings)
+    leading = statistic.quantiles.q.shape if isinstance(statistic, SortedGroups) else ()
+    if isinstance(statistic, SortedGroups) and numbering.codes is not None:
+        statistic = replace(statistic, most_members=_most_members(numbering.codes, groups))
     statistic = _with_fills(statistic, flox_graph.aggregation, view.dtype, numbering)
     request = Request(aggregation_of(Terms((view,), by=by), kept, labelling), statistic, settings)
     chunks = (*values.chunks[: len(kept)], numbering.sizes)
@@ -107,8 +93,8 @@ def _most_members(codes: HostArray, groups: int) -> int:
 
 
 def _statistic(
-    flox_graph: FloxGraph, view: ArrayView, dtype: DType, settings: Settings
-) -> Statistic | _Sorting:
+    flox_graph: FloxGraph, view: ArrayView, dtype: DType, labelling: Labelling, settings: Settings
+) -> Statistic:
     aggregation = flox_graph.aggregation
     options = dict(aggregation.finalize_kwargs or {})
     name, skipna = aggregation.name.removeprefix("nan"), aggregation.name.startswith("nan")
@@ -143,7 +129,7 @@ def _statistic(
     quantiles = Quantiles(
         Quantiles.checked(options.get("q", 0.5), "linear").q.astype(float), WEIGHTED_MEAN
     )
-    return _Sorting(quantiles, samples, skipna)
+    return SortedGroups(quantiles, samples, labelling, skipna)
 
 
 def _with_fills(
