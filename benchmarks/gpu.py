@@ -1,70 +1,136 @@
-"""Resident blocks on a CUDA device, against CuPy's own histogram and the copy bandwidth."""
+"""Whole jobs on a CUDA device, against stock Dask with CuPy's blocks and against CuPy alone."""
 
+from contextlib import nullcontext
+from functools import partial
+
+import dask
+import dask.array as da
 import numpy as np
+import zarr
 
 import dask_zarrops as zo
+from benchmarks import gpu_kernels
 from benchmarks.harness import ratio, row, seconds, table
+from benchmarks.volumes import LZ4, stored
 from dask_zarrops.cli.sample import blobs
-from dask_zarrops.kernels.cuda import backend as cuda
+from dask_zarrops.kernels.blocks import host_values
 from dask_zarrops.kernels.cuda.launch import require_cupy
-from dask_zarrops.reducers.bins import bins_for
-
-# The bins and the range.
-WORKLOADS = {
-    "uint8": (64, (0, 256)),
-    "uint16": (256, (0, 65536)),
-    "float32": (256, (0, 16384)),
-}
 
 
 def run(bench):
     cupy = require_cupy()
-    table(
-        "GPU", "block", "kernel", "over `cupy.histogram`", "share of copy bandwidth", "through Dask"
-    )
-    noisy = blobs((8, 16, 16) if bench.small else (64, 512, 512), (0,)).ravel()
-    skewed = np.where(noisy > np.quantile(noisy, 0.95), noisy, 100)
-    for dtype in WORKLOADS:
-        for title, data in [("noisy", noisy), ("95% one value", skewed)]:
-            host = (data.clip(0, 255) if dtype == "uint8" else data).astype(dtype)
-            repeats = 1 if bench.small else (1 << 30) // host.nbytes
-            _block(bench, cupy, f"{dtype}, {title}", host, repeats)
+    gpu_kernels.run(bench)
+    run_resident(bench, cupy)
+    _stores(bench, cupy)
 
 
-def _block(bench, cupy, title, host, repeats):
-    bins, limits = WORKLOADS[host.dtype.name]
-    block = cupy.concatenate([cupy.asarray(host)] * repeats)
-    spare, found = block.copy(), bins_for(bins, limits, host.dtype)
+def run_resident(bench, cupy):
+    arrays = _arrays(bench, cupy)
+    _unchanged(bench, *map(_in_blocks, arrays[:2]))
+    _functions(bench, cupy, *arrays)
 
-    def ours():
-        slots = np.zeros(bins + 2, np.int64)
-        if host.dtype.kind == "f":
-            cuda.count_slots(block, found.cuts, slots)
-        else:
-            (values := cuda.ValueTable(host.itemsize)).add(block)
-            totals = values.totals()
-            present = np.flatnonzero(totals)
-            np.add.at(slots, found.cuts.slots_of(present.astype(host.dtype)), totals[present])
-        return slots[1:-1]
 
-    def copied():
-        spare[...] = block
-        spare[:1].get()
+def _arrays(bench, cupy):
+    """Return a volume as uint16 and as float32, and the labels of its cubes."""
+    shape, count = ((4, 16, 16), 2) if bench.small else ((64, 512, 512), 32)
+    tile = cupy.asarray(blobs(shape, (0,)))
+    floats = cupy.concatenate([tile + np.float32(number / 7) for number in range(count)])
+    z, y, x = (cupy.arange(length, dtype=np.uint32) // 16 for length in floats.shape)
+    return floats.astype(np.uint16), floats, (z[:, None, None] * 32 + y[:, None]) * 32 + x
 
-    lazy = zo.histogram(block, bins, limits)[0]
-    contenders = {
-        "ours": ours,
-        "peer": lambda: cupy.histogram(block, bins, limits)[0].get(),
-        "dask": lazy.compute,
-        "floor": copied,
+
+def _in_blocks(array):
+    blocks = da.from_array(array, (min(64, len(array) // 2), -1, -1), name=False, asarray=False)
+    return blocks.persist()
+
+
+def _computed(build, plugin=False, device="auto"):
+    with zo.enable() if plugin else nullcontext(), dask.config.set({"zarrops.device": device}):
+        return host_values(dask.compute(build())[0])
+
+
+def _race(bench, contenders, **options):
+    bench.race(contenders, turns=1, **options)  # CuPy compiles each kernel at its first use.
+    return bench.race(contenders, patience=1, **options)
+
+
+def _unchanged(bench, u, f):
+    jobs = {
+        "histogram of uint16": lambda: da.histogram(u, 256, (0, 65536))[0],
+        "histogram of float32": lambda: da.histogram(f, 256, (0, 16384))[0],
+        "`mean` of uint16": u.mean,
+        "`max` of uint16": u.max,
+        "`sum` of float32": f.sum,
+        "`max` of float32": f.max,
+        "`std`": f.std,
+        "`nanmean`": partial(da.nanmean, f),
+        "`min`, `max`, `mean` and `std` together": lambda: (f.min(), f.max(), f.mean(), f.std()),
+        "`(x > 200).sum()`": lambda: (f > 200).sum(),
+        "`x[x > 200].mean()`": lambda: f[f > 200].mean(),
+        "`mean(axis=0)`, which is left to stock": partial(f.mean, axis=0),
     }
-    took = bench.race(contenders, expected=np.histogram(host, bins, limits)[0] * repeats)
-    # A copy moves each byte twice.
-    share = ratio(took["floor"] / 2 / took["ours"])
-    row(
-        title,
-        seconds(took["ours"]),
-        ratio(took["peer"] / took["ours"]),
-        share,
-        seconds(took["dask"]),
+    table("Dask's reductions of blocks on the device", "job", "stock", "plugin", "over stock")
+    for title, build in jobs.items():
+        took = _race(bench, {n: partial(_computed, build, n == "on") for n in ("off", "on")})
+        row(title, seconds(took["off"]), seconds(took["on"]), ratio(took["off"] / took["on"]))
+
+
+def _functions(bench, cupy, shorts, floats, cubes):
+    u, f, labels = map(_in_blocks, (shorts, floats, cubes))
+
+    def means_by_label():
+        return cupy.bincount(cubes.ravel(), floats.ravel()) / cupy.bincount(cubes.ravel())
+
+    jobs = {
+        "`median` of uint16": (partial(zo.median, u), partial(cupy.median, shorts)),
+        "`median` of float32": (partial(zo.median, f), partial(cupy.median, floats)),
+        "`value_counts` of labels": (
+            lambda: zo.value_counts(labels)[1],
+            lambda: cupy.unique(cubes, return_counts=True)[1],
+        ),
+        "`groupby(...).mean()` by labels": (lambda: zo.groupby(f, labels).mean(), means_by_label),
+        "`mean(axis=0)`": (partial(zo.mean, f, 0), partial(floats.mean, 0, np.float64)),
+        "`std` of each plane": (partial(zo.std, f, (1, 2)), partial(floats.std, (1, 2))),
+        "`max(axis=0)` of uint16": (partial(zo.max, u, 0), partial(shorts.max, 0)),
+    }
+    table("The functions on blocks on the device", "job", "CuPy in one piece", "ours", "over CuPy")
+    for title, (ours, by_hand) in jobs.items():
+        took = _race(bench, {"cupy": partial(_computed, by_hand), "ours": partial(_computed, ours)})
+        row(title, seconds(took["cupy"]), seconds(took["ours"]), ratio(took["cupy"] / took["ours"]))
+
+
+def _stores(bench, cupy):
+    table("Between a store and the device", "job", "stock", "ours", "over stock")
+    x = da.from_zarr(stored(bench, "lz4"))
+    sent = x.map_blocks(cupy.asarray)
+
+    def histogram(array, **options):
+        return _computed(lambda: da.histogram(array, 256, (0, 65536))[0], **options)
+
+    ours = {
+        "a histogram after `map_blocks(cupy.asarray)`": partial(histogram, sent, plugin=True),
+        "the same with `device: gpu` instead": partial(histogram, x, plugin=True, device="gpu"),
+        "the same on the CPU": partial(histogram, x, plugin=True),
+    }
+    took = _race(bench, {"stock": partial(histogram, sent), **ours})
+    for title in ours:
+        row(title, seconds(took["stock"]), seconds(took[title]), ratio(took["stock"] / took[title]))
+    for title, name in ("writing the volume", "lz4"), ("with 15 chunks in 16 empty", "sparse"):
+        took = _writing(bench, cupy, da.from_zarr(stored(bench, name)))
+        row(title, *map(seconds, took.values()), ratio(took["stock"] / took["ours"]))
+
+
+def _writing(bench, cupy, source):
+    resident, path = source.map_blocks(cupy.asarray).persist(), bench.fresh("from-device.zarr")
+    copied = resident.map_blocks(cupy.asnumpy, meta=source._meta)
+    contenders = {
+        "stock": partial(copied.to_zarr, path, compressors=LZ4),
+        "ours": partial(zo.to_zarr, resident, path, compressors=LZ4),
+    }
+    return bench.race(
+        contenders,
+        expected=source[::7].compute(),
+        before=partial(bench.fresh, "from-device.zarr"),
+        answer=lambda _: zarr.open_array(path)[::7],
+        turns=2,
     )

@@ -103,8 +103,17 @@ def test_the_benchmarks_still_run(tmp_path):
     assert subprocess.check_output(command, cwd=ROOT, text=True).count("###") >= 2 * len(suites) - 2
 
 
-def test_the_gpu_benchmark_still_runs(cupy, tmp_path, capsys):
+def test_the_benchmark_of_the_cuda_kernels_still_runs(cupy, tmp_path, capsys):
+    from benchmarks import gpu_kernels, harness
+
+    gpu_kernels.run(harness.Bench(tmp_path, small=True))
+    assert capsys.readouterr().out.count("noisy") == len(gpu_kernels.WORKLOADS)
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_benchmark_of_blocks_on_a_device_still_runs(backend, xp, tmp_path, capsys):
+    """NumPy takes CuPy's place where there is none, since stock Dask needs more than the stand-in has."""
     from benchmarks import gpu, harness
 
-    gpu.run(harness.Bench(tmp_path, small=True))
-    assert capsys.readouterr().out.count("noisy") == len(gpu.WORKLOADS)
+    gpu.run_resident(harness.Bench(tmp_path, small=True), xp)
+    assert capsys.readouterr().out.count("###") == 2
