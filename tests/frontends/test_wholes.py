@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import dask_zarrops as zo
 from tests.support.arrays import assert_same, noise, saved
 from tests.support.fuzzing import fuzzed
+from tests.support.stores import watched
 
 DAYS = 300
 VALUES = noise((DAYS, 6, 4), "i2")
@@ -53,6 +54,39 @@ def test_a_part_reads_no_more_than_on_stock(plugin, part, stocks_chunks):
     with zo.profile() as measured:
         assert_same(np.asarray(lazy.compute()), np.asarray(VALUES.sum(axis=1)[part] + 1))
     assert measured.chunks["decoded"] <= stocks_chunks
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda r: labelled(r).rolling(time=3).mean()[:2].data,
+        lambda r: r.map_overlap(np.cumsum, {0: 1}, boundary="periodic", axis=0)[:1],
+        da.diag,
+        da.trace,
+        lambda r: da.einsum("ii->i", r),
+        lambda r: (r @ r)[:2, :2],
+        lambda r: r.vindex[[0, 19], [0, 19]],
+    ],
+)
+def test_no_chunk_is_read_for_a_block_that_stock_culls(part):
+    array, store = watched(noise((2, 20, 20), "f8"), (2, 4, 4))
+    lazy = part(da.from_zarr(array).sum(axis=0))
+    expected, stocks_reads = lazy.compute(), store.gets.copy()
+    store.reset()
+    with zo.enable():
+        np.testing.assert_allclose(lazy.compute(), expected)
+    assert store.gets == stocks_reads
+    assert len(stocks_reads) < 25
+
+
+@pytest.mark.parametrize("then", [lambda r: r.sum(axis=0), lambda r: (r + 1).max(), da.std])
+def test_a_result_that_is_also_reduced_is_read_once(plugin, then):
+    array, store = watched(VALUES, (30, 6, 4))
+    lazy = da.from_zarr(array).sum(axis=1)
+    found = dask.compute(lazy, then(lazy))
+    assert store.passes == 1
+    assert_same(found[0], VALUES.sum(axis=1))
+    np.testing.assert_allclose(found[1], then(da.from_array(found[0])).compute())
 
 
 def test_one_element_of_a_whole_result_is_a_scalar(plugin):

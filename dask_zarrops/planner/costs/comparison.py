@@ -87,8 +87,6 @@ class StockGraph(NamedTuple):
     """What is known of the layers that some scans would replace, besides the work that they do."""
 
     tasks: float
-    share: float = 1
-    """How much of the scans' results is used. Stock computes no more than that."""
     holds_blocks: bool = False
     """Whether it keeps all the blocks in memory until some reduction of them is known."""
 
@@ -117,8 +115,6 @@ def reason_to_stand_aside(scans: Sequence[Scan], graph: StockGraph) -> str | Non
         return None
     if is_no_dearer(ours, stock):
         return None
-    if graph.share < 1 / _NEGLIGIBLE:
-        return "only a small part of it is used, which needs few of the chunks"
     if computings > decodings:
         return f"each step would be computed {computings:.0f} times"
     if len(scans) > 1:
@@ -259,8 +255,7 @@ def _cost_of_stock(scans: Sequence[Scan], graph: StockGraph) -> Cost:
     reduced = sum(len(scan.plan.aggregations) * prod(scan.plan.shape) for scan in scans)
     spilled = spilled_of(decoded, scans[0].settings) if graph.holds_blocks else 0
     computed = _computed_values(views) + _values_in_windows(views) + reduced
-    work = sum(at_most.values()), decoded, computed, graph.tasks
-    return Cost(*(graph.share * amount for amount in (*work, spilled)))
+    return Cost(sum(at_most.values()), decoded, computed, graph.tasks, spilled)
 
 
 def _computed_values(views: Iterable[ArrayView]) -> int:

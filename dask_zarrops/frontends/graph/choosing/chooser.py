@@ -1,6 +1,7 @@
 """Going through a graph's reductions, from its results down, until those that are fused all pay."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from functools import cached_property, partial
 
 from dask.highlevelgraph import HighLevelGraph
@@ -34,6 +35,7 @@ from dask_zarrops.frontends.graph.tasks import (
 from dask_zarrops.frontends.graph.tracing.lineage import Lineage
 from dask_zarrops.frontends.graph.tracing.tracer import Tracer
 from dask_zarrops.frontends.graph.vocabulary import user_word
+from dask_zarrops.plan.nodes.reduce import Reduce
 from dask_zarrops.planner.costs.comparison import (
     StockGraph,
     reason_not_to_call,
@@ -48,6 +50,7 @@ from dask_zarrops.planner.costs.outlines import (
 from dask_zarrops.planner.cropping import cropped
 from dask_zarrops.planner.operands import operand_keys
 from dask_zarrops.planner.sharing import SharedScan, connected
+from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.places import Overlap
 from dask_zarrops.storage.grid import whole
 
@@ -99,15 +102,13 @@ class _Chooser:
         self._run_anyway: set[str] = set()
         """The layers that run even if every reduction that has not been refused is fused."""
         self._run(decisions.outputs)
-        self._shares: dict[str, float] = {}
-        """How much of each fusion's result is used."""
 
     def choose(self) -> None:
         decisions = self._decisions
         while True:
             self._fuse_from_the_results()
             running = decisions.running()
-            if twice := self._rounded_in_two_ways(running):
+            if twice := self._rounded_in_two_ways(running) or self._reduced_again(running):
                 self._tracer = self._new_tracer(staged=self._tracer.staged | twice)
                 continue
             reasons = self._with_shared_blocks(running)
@@ -152,7 +153,6 @@ class _Chooser:
 
     def _fused(self, name: str, used: set[object] | None) -> Fusion:
         graph, match = self._graph, self._matches[name]
-        self._shares[name] = 1
         if holds_cupy(graph.layers[match.source]):
             if not match.takes_device_blocks:
                 raise Unfusable("its blocks are on a GPU")
@@ -167,7 +167,8 @@ class _Chooser:
         if used is None:
             return fusion
         output = cropped(fusion.output, used)
-        self._shares[name] = len(used) / len(list(output.indices()))
+        if len(used) < len(list(output.indices())):
+            raise Unfusable("only scattered blocks of it are used, which need few of the chunks")
         return fusion._replace(output=output)
 
     def _check_may_fall_back(self, fusion: Fusion) -> None:
@@ -235,12 +236,28 @@ class _Chooser:
         requests = {name: fusion.output.request for name, fusion in self._decisions.fusions.items()}
         views = (view for request in requests.values() for view in request.aggregation.terms)
         inside = {node.token for view in views for node in view.nodes if node.rounds_otherwise}
-        if not inside:
+        if not (twice := self._made_of(inside, running)):
             return set()
-        twice = {name for name in running if inside & self._tracer.nodes_behind(name)}
         sums = {name for name, request in requests.items() if request.statistic.depends_on_order}
         exact = (running.keys() & self._matches.keys()) - sums
         return twice & ancestors(self._needs, exact)
+
+    def _reduced_again(self, running: dict[str, set[str]]) -> set[str]:
+        """Return the reductions that run, and that a fusion would read their arrays again just to redo.
+
+        That is so for ``r`` in ``compute(r, r.mean())``.
+        """
+        inside = set()
+        for fusion in self._decisions.fusions.values():
+            terms = fusion.output.request.aggregation.terms
+            sources = [operand.source for view in terms for operand in view.inputs]
+            if not any(isinstance(source, StoredArray) for source in sources):
+                inside |= {source.token for source in sources if isinstance(source, Reduce)}
+        return self._made_of(inside, running.keys() & self._matches.keys())
+
+    def _made_of(self, nodes: set[str], names: Iterable[str]) -> set[str]:
+        """Return those of some layers that have been found to hold any of the nodes with these tokens."""
+        return {name for name in names if nodes and nodes & self._tracer.nodes_behind(name)}
 
     def _with_shared_blocks(self, running: dict[str, set[str]]) -> dict[str, str]:
         """Return a reason for each fusion whose blocks are read anyway.
@@ -322,7 +339,7 @@ class _Chooser:
         operands = {operand for name in names for operand in fusions[name].output.request.needs}
         awaited = ancestors(running, operands) | self._decisions.rereads.keys()
         holds_blocks = not awaited.isdisjoint(names)
-        return StockGraph(listed + firsts, max(map(self._shares.__getitem__, names)), holds_blocks)
+        return StockGraph(listed + firsts, holds_blocks)
 
 
 def _only_computes(graph: HighLevelGraph, decisions: Decisions, name: str) -> bool:

@@ -47,10 +47,11 @@ class Usage:
     def follow(self, name: str, needs: Set[str], is_exact: bool = False) -> None:
         """Note what a layer's used tasks take.
 
-        If all its blocks are used, its tasks are looked at only if they are few, or ``is_exact``.
+        Unless ``is_exact``, it looks at no overlap's tasks, which would have to be made first, and
+        at those of a layer that is used whole only if they are few.
         """
         layer, keys = self._layers.get(name), self.blocks[name]
-        is_array = type(layer) in (Blockwise, MaterializedLayer)
+        is_array = type(layer) in (Blockwise, MaterializedLayer) or (is_exact and is_overlap(layer))
         if not (is_array and layer and (keys or self._picks(name, needs, is_exact))):
             return self.want_all(needs)
         taken = _keys_taken(layer, set(keys or layer), _KeysOf(layer, needs))
@@ -63,10 +64,15 @@ class Usage:
         return 1 if used is None else len(used) / block_count(self._layers[name])
 
     def _picks(self, name: str, needs: Set[str], is_exact: bool) -> bool:
-        layer = self._layers[name]
-        if type(layer) is not MaterializedLayer or not str(name).startswith(INDEXING):
+        """Whether it pays to find out if a layer that is used whole leaves out blocks of its inputs."""
+        layer, sources = self._layers[name], [self._layers.get(other) for other in needs]
+        if type(layer) is Blockwise:  # An index that is repeated takes a diagonal.
+            return any(len(set(axes)) < len(axes) for _, axes in layer.indices if axes)
+        if type(layer) is not MaterializedLayer:
             return False
-        return is_exact or any(takes_little(layer, self._layers.get(other)) for other in needs)
+        if str(name).startswith(INDEXING):
+            return is_exact or any(takes_little(layer, source) for source in sources)
+        return is_exact and any(len(layer) < block_count(source) for source in sources)
 
 
 @dataclass(frozen=True)
