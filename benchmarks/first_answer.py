@@ -68,7 +68,7 @@ def run(bench):
 
 
 def _first_runs(bench):
-    gains = "over stock", "with our import", "with it, on two workers"
+    gains = "over stock", "counting our import", "the same on two workers"
     table("First runs", "job", "size", "stock", "plugin", *gains)
     for number, share in FIRST_RUNS:
         job = JOBS[number]
@@ -95,7 +95,8 @@ def _first_run(title, size_bytes, setup, code):
             script = _IMPORTS + cluster + setup, f"{start}\n{code}.compute()"
             return in_new_process(*script, is_cold=True, NUMBA_CACHE_DIR=cache)
 
-    stock, (with_import, _, importing) = timed("", "")[0], timed("", _ENABLING)
+    stock = timed("", "")[0]
+    with_import, _, importing = timed("", _ENABLING)
     plugin = with_import - importing
     on_workers = timed(_CLUSTER, "")[0] / timed(_CLUSTER, _ENABLING)[0]
     gains = stock / plugin, stock / with_import, on_workers

@@ -54,20 +54,25 @@ def _race(bench, contenders, **options):
     return bench.race(contenders, patience=1, **options)
 
 
-def _unchanged(bench, u, f):
+def _unchanged(bench, shorts, floats):
     jobs = {
-        "histogram of uint16": lambda: da.histogram(u, 256, (0, 65536))[0],
-        "histogram of float32": lambda: da.histogram(f, 256, (0, 16384))[0],
-        "`mean` of uint16": u.mean,
-        "`max` of uint16": u.max,
-        "`sum` of float32": f.sum,
-        "`max` of float32": f.max,
-        "`std`": f.std,
-        "`nanmean`": partial(da.nanmean, f),
-        "`min`, `max`, `mean` and `std` together": lambda: (f.min(), f.max(), f.mean(), f.std()),
-        "`(x > 200).sum()`": lambda: (f > 200).sum(),
-        "`x[x > 200].mean()`": lambda: f[f > 200].mean(),
-        "`mean(axis=0)`, which is left to stock": partial(f.mean, axis=0),
+        "histogram of uint16": lambda: da.histogram(shorts, 256, (0, 65536))[0],
+        "histogram of float32": lambda: da.histogram(floats, 256, (0, 16384))[0],
+        "`mean` of uint16": shorts.mean,
+        "`max` of uint16": shorts.max,
+        "`sum` of float32": floats.sum,
+        "`max` of float32": floats.max,
+        "`std`": floats.std,
+        "`nanmean`": partial(da.nanmean, floats),
+        "`min`, `max`, `mean` and `std` together": lambda: (
+            floats.min(),
+            floats.max(),
+            floats.mean(),
+            floats.std(),
+        ),
+        "`(x > 200).sum()`": lambda: (floats > 200).sum(),
+        "`x[x > 200].mean()`": lambda: floats[floats > 200].mean(),
+        "`mean(axis=0)`, which is left to stock": partial(floats.mean, axis=0),
     }
     table("Dask's reductions of blocks on the device", "job", "stock", "plugin", "over stock")
     for title, build in jobs.items():
@@ -75,23 +80,26 @@ def _unchanged(bench, u, f):
         row(title, seconds(took["off"]), seconds(took["on"]), ratio(took["off"] / took["on"]))
 
 
-def _functions(bench, cupy, shorts, floats, cubes):
-    u, f, labels = map(_in_blocks, (shorts, floats, cubes))
+def _functions(bench, cupy, whole_shorts, whole_floats, cubes):
+    shorts, floats, labels = map(_in_blocks, (whole_shorts, whole_floats, cubes))
 
     def means_by_label():
-        return cupy.bincount(cubes.ravel(), floats.ravel()) / cupy.bincount(cubes.ravel())
+        return cupy.bincount(cubes.ravel(), whole_floats.ravel()) / cupy.bincount(cubes.ravel())
 
     jobs = {
-        "`median` of uint16": (partial(zo.median, u), partial(cupy.median, shorts)),
-        "`median` of float32": (partial(zo.median, f), partial(cupy.median, floats)),
+        "`median` of uint16": (partial(zo.median, shorts), partial(cupy.median, whole_shorts)),
+        "`median` of float32": (partial(zo.median, floats), partial(cupy.median, whole_floats)),
         "`value_counts` of labels": (
             lambda: zo.value_counts(labels)[1],
             lambda: cupy.unique(cubes, return_counts=True)[1],
         ),
-        "`groupby(...).mean()` by labels": (lambda: zo.groupby(f, labels).mean(), means_by_label),
-        "`mean(axis=0)`": (partial(zo.mean, f, 0), partial(floats.mean, 0, np.float64)),
-        "`std` of each plane": (partial(zo.std, f, (1, 2)), partial(floats.std, (1, 2))),
-        "`max(axis=0)` of uint16": (partial(zo.max, u, 0), partial(shorts.max, 0)),
+        "`groupby(...).mean()` by labels": (
+            lambda: zo.groupby(floats, labels).mean(),
+            means_by_label,
+        ),
+        "`mean(axis=0)`": (partial(zo.mean, floats, 0), partial(whole_floats.mean, 0, np.float64)),
+        "`std` of each plane": (partial(zo.std, floats, (1, 2)), partial(whole_floats.std, (1, 2))),
+        "`max(axis=0)` of uint16": (partial(zo.max, shorts, 0), partial(whole_shorts.max, 0)),
     }
     table("The functions on blocks on the device", "job", "CuPy in one piece", "ours", "over CuPy")
     for title, (ours, by_hand) in jobs.items():

@@ -31,7 +31,7 @@ def run(bench):
             _histogram(bench, cupy, f"histogram of {dtype}, {title}", host, repeats)
     empty = cupy.zeros(2048 if bench.small else 1 << 28, np.float32)
     ours, peer = partial(zo.is_fill, empty, 0), lambda: bool((empty == 0).all())
-    _row(bench, "`is_fill` of an empty block", empty, ours, peer, True)
+    _row(bench, "`is_fill` of an empty block", empty, ours, peer, expected=True)
 
 
 def _histogram(bench, cupy, title, host, repeats):

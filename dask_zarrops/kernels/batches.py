@@ -103,7 +103,7 @@ class Runs:
     row_axis: int
     """The axes from here on are all reduced. They make a row, and no run passes a row's end."""
     starts: HostArray
-    """In C order, and then the size."""
+    """Where each run starts, in C order, and then the size."""
     slots: HostArray
     """Each run's group, or -1 for none."""
 

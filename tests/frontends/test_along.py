@@ -210,6 +210,16 @@ def test_running_totals(min_compile, method, name, line):
 
 
 @BOTH_BACK_ENDS
+@pytest.mark.parametrize("function", [da.cumsum, da.nancumsum])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_running_sum_has_stocks_signs_of_zero(min_compile, function, axis):
+    values = np.random.default_rng(0).choice([-0.0, 0.0, np.nan], (8, 8), p=[0.9, 0.05, 0.05])
+    totals = function(da.from_zarr(saved({}, values, (3, 3))), axis)
+    with dask.config.set({"zarrops.min-compile-size": min_compile}):
+        assert_fused_like_stock([da.signbit(totals).sum(axis=1 - axis)])
+
+
+@BOTH_BACK_ENDS
 def test_a_running_sum_is_stocks_to_the_last_bit(min_compile):
     totals = da.from_zarr(saved({}, noise((500, 1, 30), "f4"), (7, 1, 30))).cumsum(0).max(axis=1)
     expected = totals.compute()

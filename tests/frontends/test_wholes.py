@@ -8,6 +8,8 @@ import xarray as xr
 from hypothesis import strategies as st
 
 import dask_zarrops as zo
+from dask_zarrops.config import current_settings
+from dask_zarrops.frontends.graph.choosing.chooser import decide
 from tests.support.arrays import assert_same, noise, saved
 from tests.support.fuzzing import fuzzed
 from tests.support.stores import watched
@@ -56,33 +58,51 @@ def test_a_part_reads_no_more_than_on_stock(plugin, part, stocks_chunks):
     assert measured.chunks["decoded"] <= stocks_chunks
 
 
+SCATTERED = "only a few scattered blocks of it are used"
+
+
 @pytest.mark.parametrize(
-    "part",
+    ("part", "reason"),
     [
-        lambda r: labelled(r).rolling(time=3).mean()[:2].data,
-        lambda r: r.map_overlap(np.cumsum, {0: 1}, boundary="periodic", axis=0)[:1],
-        da.diag,
-        da.trace,
-        lambda r: da.einsum("ii->i", r),
-        lambda r: (r @ r)[:2, :2],
-        lambda r: r.vindex[[0, 19], [0, 19]],
+        (lambda r: labelled(r).rolling(time=3).mean()[:2].data, None),
+        (lambda r: r.map_overlap(np.cumsum, {0: 1}, boundary="periodic", axis=0)[:1], None),
+        (da.diag, SCATTERED),
+        (da.trace, SCATTERED),
+        (lambda r: da.einsum("ii->i", r), SCATTERED),
+        (lambda r: (r @ r)[:2, :2], SCATTERED),
+        (lambda r: r.vindex[[0, 9, 19], [0, 9, 19]], SCATTERED),
     ],
 )
-def test_no_chunk_is_read_for_a_block_that_stock_culls(part):
+def test_no_chunk_is_read_for_a_block_that_stock_culls(part, reason):
     array, store = watched(noise((2, 20, 20), "f8"), (2, 4, 4))
-    lazy = part(da.from_zarr(array).sum(axis=0))
+    reduced = da.from_zarr(array).sum(axis=0)
+    lazy = part(reduced)
     expected, stocks_reads = lazy.compute(), store.gets.copy()
     store.reset()
     with zo.enable():
         np.testing.assert_allclose(lazy.compute(), expected)
     assert store.gets == stocks_reads
     assert len(stocks_reads) < 25
+    decisions = decide(lazy.dask, lazy.__dask_keys__(), current_settings())
+    assert (reduced.name in decisions.fusions) == (reason is None)
+    assert decisions.reasons.get(reduced.name) == reason
 
 
-@pytest.mark.parametrize("then", [lambda r: r.sum(axis=0), lambda r: (r + 1).max(), da.std])
+def test_points_in_most_blocks_of_a_result_leave_it_fused(plugin):
+    index = [0, 0, 299], [0, 3, 3]
+    lazy = da.from_zarr(saved({}, VALUES, (150, 2, 2))).sum(axis=1).vindex[index]
+    assert zo.explain(lazy).results[0].scans
+    assert_same(lazy.compute(), VALUES.sum(axis=1)[index])
+
+
+@pytest.mark.parametrize(
+    "then",
+    [lambda r: r.sum(axis=0), lambda r: (r + 1).max(), da.std, lambda r: r.cumsum(0).max(axis=0)],
+)
 def test_a_result_that_is_also_reduced_is_read_once(plugin, then):
     array, store = watched(VALUES, (30, 6, 4))
     lazy = da.from_zarr(array).sum(axis=1)
+    assert zo.explain(lazy, then(lazy)).results[0].scans
     found = dask.compute(lazy, then(lazy))
     assert store.passes == 1
     assert_same(found[0], VALUES.sum(axis=1))

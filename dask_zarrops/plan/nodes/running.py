@@ -57,7 +57,8 @@ class Running(Carried):
         return np.array(self.restarts, np.int64)
 
     def stepper(self, lines: int, backend: Backend) -> Stepper:
-        earlier, recent = np.full((2, lines), self.is_product, self.dtype)
+        # Adding to -0.0 keeps the sign of a zero, as stock does in its first block.
+        earlier, recent = np.full((2, lines), 1 if self.is_product else -0.0, self.dtype)
         totals = RunningTotals(earlier, recent, self._restarts, self.is_product, self.skipna)
         return partial(backend.host_kernels.run_totals, totals)
 

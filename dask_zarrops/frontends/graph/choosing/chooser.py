@@ -56,6 +56,8 @@ from dask_zarrops.storage.grid import whole
 
 _VERY_THIN = 64
 """To look at this many of stock's tasks takes about as long as stock does to read a chunk."""
+_LEAST_USED = 1 / 2
+"""Of the blocks that a fusion computes. It takes well under half of stock's time over each."""
 
 
 def decide(
@@ -167,8 +169,8 @@ class _Chooser:
         if used is None:
             return fusion
         output = cropped(fusion.output, used)
-        if len(used) < len(list(output.indices())):
-            raise Unfusable("only scattered blocks of it are used, which need few of the chunks")
+        if len(used) < _LEAST_USED * len(list(output.indices())):
+            raise Unfusable("only a few scattered blocks of it are used")
         return fusion._replace(output=output)
 
     def _check_may_fall_back(self, fusion: Fusion) -> None:
@@ -236,28 +238,32 @@ class _Chooser:
         requests = {name: fusion.output.request for name, fusion in self._decisions.fusions.items()}
         views = (view for request in requests.values() for view in request.aggregation.terms)
         inside = {node.token for view in views for node in view.nodes if node.rounds_otherwise}
-        if not (twice := self._made_of(inside, running)):
+        if not (twice := self._with_nodes(running, inside)):
             return set()
         sums = {name for name, request in requests.items() if request.statistic.depends_on_order}
         exact = (running.keys() & self._matches.keys()) - sums
         return twice & ancestors(self._needs, exact)
 
     def _reduced_again(self, running: dict[str, set[str]]) -> set[str]:
-        """Return the reductions that run, and that a fusion would read their arrays again just to redo.
+        """Return the reductions that run, and that a later fusion would compute a second time.
 
         That is so for ``r`` in ``compute(r, r.mean())``.
         """
-        inside = set()
+        tokens = set()
         for fusion in self._decisions.fusions.values():
-            terms = fusion.output.request.aggregation.terms
-            sources = [operand.source for view in terms for operand in view.inputs]
+            views = fusion.output.request.aggregation.terms
+            sources = (operand.source for view in views for operand in view.inputs)
+            # One that takes the stored values too, as an anomaly does, has to read them anyway.
             if not any(isinstance(source, StoredArray) for source in sources):
-                inside |= {source.token for source in sources if isinstance(source, Reduce)}
-        return self._made_of(inside, running.keys() & self._matches.keys())
+                nodes = (node for view in views for node in view.nodes)
+                tokens |= {node.token for node in nodes if isinstance(node, Reduce)}
+        return self._with_nodes(running.keys() & self._matches.keys(), tokens)
 
-    def _made_of(self, nodes: set[str], names: Iterable[str]) -> set[str]:
-        """Return those of some layers that have been found to hold any of the nodes with these tokens."""
-        return {name for name in names if nodes and nodes & self._tracer.nodes_behind(name)}
+    def _with_nodes(self, names: Iterable[str], tokens: set[str]) -> set[str]:
+        """Return the layers among these whose lineage has a node with one of the tokens."""
+        if not tokens:
+            return set()
+        return {name for name in names if tokens & self._tracer.nodes_behind(name)}
 
     def _with_shared_blocks(self, running: dict[str, set[str]]) -> dict[str, str]:
         """Return a reason for each fusion whose blocks are read anyway.

@@ -47,12 +47,14 @@ class Usage:
     def follow(self, name: str, needs: Set[str], is_exact: bool = False) -> None:
         """Note what a layer's used tasks take.
 
-        Unless ``is_exact``, it looks at no overlap's tasks, which would have to be made first, and
-        at those of a layer that is used whole only if they are few.
+        Unless ``is_exact``, it spares itself two costly cases: an overlap, whose tasks would have to
+        be made first, and a large layer whose blocks are all used.
         """
         layer, keys = self._layers.get(name), self.blocks[name]
-        is_array = type(layer) in (Blockwise, MaterializedLayer) or (is_exact and is_overlap(layer))
-        if not (is_array and layer and (keys or self._picks(name, needs, is_exact))):
+        may_follow = type(layer) in (Blockwise, MaterializedLayer) or (
+            is_exact and is_overlap(layer)
+        )
+        if not (may_follow and layer and (keys or self._picks(name, needs, is_exact))):
             return self.want_all(needs)
         taken = _keys_taken(layer, set(keys or layer), _KeysOf(layer, needs))
         self.want(key for key in taken if _layer_name(key) in needs)
@@ -72,6 +74,7 @@ class Usage:
             return False
         if str(name).startswith(INDEXING):
             return is_exact or any(takes_little(layer, source) for source in sources)
+        # Any other layer is worth a look if it has too few tasks to take a block with each.
         return is_exact and any(len(layer) < block_count(source) for source in sources)
 
 

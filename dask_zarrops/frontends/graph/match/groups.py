@@ -73,9 +73,11 @@ def _fused(flox_graph: FloxGraph, settings: Settings, tracer: InputTracer) -> Fu
     dtype = np.dtype(flox_graph.aggregation.dtype["final"])
     labelling = Labelling.numbered(groups, settings.max_state_bytes)
     statistic = _statistic(flox_graph, view, dtype, labelling, settings)
-    leading = statistic.quantiles.q.shape if isinstance(statistic, SortedGroups) else ()
-    if isinstance(statistic, SortedGroups) and numbering.codes is not None:
-        statistic = replace(statistic, most_members=_most_members(numbering.codes, groups))
+    leading: tuple[int, ...] = ()
+    if isinstance(statistic, SortedGroups):
+        leading = statistic.quantiles.q.shape
+        if numbering.codes is not None:
+            statistic = replace(statistic, most_members=_most_members(numbering.codes, groups))
     statistic = _with_fills(statistic, flox_graph.aggregation, view.dtype, numbering)
     request = Request(aggregation_of(Terms((view,), by=by), kept, labelling), statistic, settings)
     chunks = (*values.chunks[: len(kept)], numbering.sizes)
