@@ -47,6 +47,7 @@ def _jobs(bench):
     doubles = da.from_zarr(f"{datasets.variant(bench, 'float64')}/sst")[:60]
     one_block = series.data[: series.size // 4].rechunk(-1)
     index = anomaly(ds.t2m, "time.month").mean(("lat", "lon"))
+    zonal = ds.t2m.data.mean(axis=2)
     by_class = by_random(ds.t2m.data[:120], 12, 1, 2)
     by_patch = by_random(ds.t2m.data[:365].rechunk(-1), ds.t2m[0].size, 1, 2)
     warm_so_far = (ds.t2m.data[:360] > 280).cumsum(axis=2)
@@ -64,6 +65,7 @@ def _jobs(bench):
         "running totals too small for the kernels": ds.u.data[:120].cumsum(axis=0).max(axis=0),
         "medians of five neighbours, with gaps": da.nanmedian(table_of_five, axis=1),
         "sums of one block by random labels": by_random(one_block, 100, 0).sum(),
+        "zonal means, and their mean": da.concatenate([zonal, zonal.mean(axis=0)[None]]),
         "a smoothed index of anomalies": index.rolling(time=30, center=True).mean(),
         "an anomaly's spread": anomaly(ds.t2m, "time.month").std("time"),
         "a product of two arrays": (ds.u * ds.v).mean("time"),
@@ -327,6 +329,18 @@ SHORTCUTS = [
         "a smoothed index of anomalies",
         "frontends.graph.rewriting.wholes._MOVES",
         (),
+    ),
+    Shortcut(
+        "reductions of a small result",
+        "zonal means, and their mean",
+        "frontends.graph.rewriting.wholes._MANY_BLOCKS",
+        NEVER,
+    ),
+    Shortcut(
+        "a result's blocks for its reduction",
+        "zonal means, and their mean",
+        "frontends.graph.choosing.chooser._Chooser._reduced_again",
+        lambda *_: set(),
     ),
     Shortcut(
         "reading into the result", "loading", "frontends.graph.blocks.reads._MAX_TASKS_IN_ONE", 0

@@ -1,10 +1,13 @@
 """The steps that follow a small result, which are done on the whole of it."""
 
+from itertools import combinations
+
 import dask
 import dask.array as da
 import numpy as np
 import pytest
 import xarray as xr
+from dask.callbacks import Callback
 from hypothesis import strategies as st
 
 import dask_zarrops as zo
@@ -129,6 +132,10 @@ def moved(draw, series):
             da.concatenate([series, series * 0.5], axis),
             da.stack([series, series + 1], axis),
             da.pad(series, width, constant_values=3),
+            series.T,
+            da.swapaxes(series, 0, axis),
+            series - series.max(axis=axis, keepdims=True),
+            series * series.any(),
         ]
         after = choices[draw(st.integers(0, len(choices) - 1))]
         series = after if after.size else series
@@ -143,3 +150,72 @@ def test_any_moves_give_stocks_values(data, is_also_wanted):
     with zo.enable(), dask.config.set({"zarrops.batch-size": "32 MiB"}):
         for ours, stocks in zip(dask.compute(*results), expected):
             assert_same(ours, stocks)
+
+
+def by_week(series):
+    return labelled(series).groupby(xr.DataArray(np.arange(DAYS) // 7 % 9, dims="time"))
+
+
+REDUCTIONS = {
+    "mean": lambda s: s.mean(axis=0),
+    "std": lambda s: da.nanstd(s, axis=1, ddof=1),
+    "extremes": lambda s: s.T.max(axis=1, keepdims=True) - s.min(),
+    "count": lambda s: (s > 3).sum(),
+    "argmax": lambda s: s.T.argmax(axis=1),
+    "histogram": lambda s: da.histogram(s, 5, (-50, 50))[0],
+    "anomaly": lambda s: abs(s - s.mean(axis=0)).max(axis=1).sum(),
+    "groups": lambda s: by_week(s).mean().data,
+    "chain": lambda s: by_week(s).max().std("channel").data,
+}
+
+
+@pytest.mark.parametrize("min_compile", [0, "1 GiB"])
+@pytest.mark.parametrize("name", REDUCTIONS)
+def test_reductions_of_a_small_result_take_a_few_tasks_each(name, min_compile):
+    series = daily()
+    results = series, REDUCTIONS[name](series)
+    expected, tasks = dask.compute(*results), []
+    with zo.enable(), dask.config.set({"zarrops.min-compile-size": min_compile}):
+        with Callback(pretask=lambda key, *_: tasks.append(key)):
+            found = dask.compute(*results)
+        assert not zo.explain(*results).results[1].reasons
+        assert zo.explain(dask.delayed(np.sum)(results[1])).results[0].scans
+    assert len(tasks) < DAYS / 4
+    assert type(found[1]) is type(expected[1])
+    for ours, stocks in zip(found, expected):
+        np.testing.assert_allclose(ours, stocks, strict=True)
+
+
+def test_xarrays_objects_are_gathered_from_wholes_and_share_no_memory():
+    series = labelled(daily())
+    large = xr.DataArray(da.ones(5, chunks=2), dims="other")
+    results = series, xr.Dataset({"a": series, "b": series, "c": large, "d": series.max()})
+    expected, tasks = dask.compute(*results), []
+    with zo.enable(), Callback(pretask=lambda key, *_: tasks.append(key)):
+        array, dataset = dask.compute(*results)
+    assert len(tasks) < DAYS / 4
+    xr.testing.assert_identical(array, expected[0])
+    xr.testing.assert_identical(dataset, expected[1])
+    for one, other in combinations([array, dataset.a, dataset.b], 2):
+        assert not np.shares_memory(one.values, other.values)
+
+
+def test_a_function_gets_a_transposed_results_blocks_in_stocks_order(plugin):
+    def is_fortran(block):
+        return np.full(block.shape, block.flags.f_contiguous)
+
+    turned = daily(25).T
+    whole, orders = dask.compute(turned, turned.map_blocks(is_fortran, dtype=bool))
+    assert orders.all()
+    assert whole.flags.c_contiguous
+
+
+@pytest.mark.parametrize("lie", [np.ma.masked_less(np.arange(4), 2), np.arange(4) / 2])
+def test_an_operand_that_is_not_as_declared_gives_stocks_answer(lie):
+    series = daily(10)
+    operand = da.from_delayed(dask.delayed(lie), (4,), "i8")
+    results = series, (series * operand).sum(axis=0)
+    expected = dask.compute(*results)[1]
+    with zo.enable():
+        found = dask.compute(*results)[1]
+    assert (type(found), found.tolist()) == (type(expected), expected.tolist())

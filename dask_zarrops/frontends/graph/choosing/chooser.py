@@ -17,8 +17,8 @@ from dask_zarrops.frontends.graph.choosing.usage import (
 )
 from dask_zarrops.frontends.graph.layers.reads import may_read_zarr
 from dask_zarrops.frontends.graph.layers.stores import is_store
-from dask_zarrops.frontends.graph.match.devices import DeviceBlocks, giving_cupy, holds_cupy
-from dask_zarrops.frontends.graph.match.matches import Fusion, Match
+from dask_zarrops.frontends.graph.match.devices import fused_on_device, holds_cupy
+from dask_zarrops.frontends.graph.match.matches import Fusion
 from dask_zarrops.frontends.graph.match.reductions import is_reduction, match_at, reductions_in
 from dask_zarrops.frontends.graph.tasks import (
     Unfusable,
@@ -89,7 +89,7 @@ class _Chooser:
         may_call = only_computes if decisions.settings.calls_functions else None
         self._new_tracer = partial(Tracer, graph, decisions.settings, may_call=may_call)
         self._tracer = self._new_tracer()
-        self._matches: dict[str, Match] = {}
+        self._matches = decisions.matches
         for name in ancestors(self._needs, decisions.outputs) & reductions_in(graph):
             if match := decisions.attempt(name, partial(match_at, graph, name, decisions.settings)):
                 self._matches[name] = match
@@ -119,6 +119,7 @@ class _Chooser:
                 reasons = self._dearer(running, scans)
                 reasons = reasons or self._read_after_a_possible_write(running, scans)
             if not reasons:
+                decisions.tracer = self._tracer
                 return
             self._reasons |= reasons
             for name in reasons:
@@ -156,9 +157,7 @@ class _Chooser:
     def _fused(self, name: str, used: set[object] | None) -> Fusion:
         graph, match = self._graph, self._matches[name]
         if holds_cupy(graph.layers[match.source]):
-            if not match.takes_device_blocks:
-                raise Unfusable("its blocks are on a GPU")
-            return giving_cupy(match.fuse(DeviceBlocks(graph)))
+            return fused_on_device(graph, match)
         self._check_worth_tracing(name)
         fusion = self._tracer.fusion(name)
         is_overwritten = self._decisions.overwrites.of(fusion.reads) is Overlap.CERTAIN

@@ -10,7 +10,7 @@ from dask_zarrops.frontends.graph.choosing.effects import UnknownFunctions
 from dask_zarrops.frontends.graph.choosing.rereading import handed_on
 from dask_zarrops.frontends.graph.choosing.usage import from_the_results
 from dask_zarrops.frontends.graph.layers.stores import Overwrites
-from dask_zarrops.frontends.graph.match.matches import Fusion
+from dask_zarrops.frontends.graph.match.matches import Fusion, Match
 from dask_zarrops.frontends.graph.tasks import (
     Finding,
     Unfusable,
@@ -21,6 +21,7 @@ from dask_zarrops.frontends.graph.tasks import (
     layer_of,
     outcome_of,
 )
+from dask_zarrops.frontends.graph.tracing.tracer import Tracer
 from dask_zarrops.planner.requests import Output
 from dask_zarrops.planner.sharing import SharedScan, shared_scans
 
@@ -36,9 +37,12 @@ class Decisions:
     unknown_functions: UnknownFunctions
     handed_on: set[str]
     """The layers whose blocks go to a later graph, as after ``persist``."""
+    tracer: Tracer | None = None
+    """The one that found the fusions. It knows which layers are as they declare."""
+    matches: dict[str, Match] = field(default_factory=dict)
     fusions: dict[str, Fusion] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
-    """Both are keyed by the name of a reduction's last layer."""
+    """These three are keyed by the name of a reduction's last layer."""
     rereads: dict[str, set[str]] = field(default_factory=dict)
     """For a fusion, the layers that read its arrays again once its result is known."""
     _scans: dict[frozenset[Output], list[SharedScan]] = field(default_factory=dict)

@@ -1,6 +1,7 @@
 """The functions known to treat each element alone, and the layers that hold one constant."""
 
 import operator
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
@@ -85,6 +86,20 @@ def check_alignment(layer: Blockwise, call: Invocation) -> None:
             raise Unfusable(
                 f"{user_word(layer.output)} pairs its blocks otherwise than their elements"
             )
+
+
+def common_chunks(layer: Blockwise, call: Invocation, of_operands: Sequence[Chunks]) -> Chunks:
+    """Return the chunks that a layer's operands are broadcast to. Raise if they do not line up."""
+    sizes: dict[object, tuple[int, ...]] = dict.fromkeys(layer.output_indices, (1,))
+    for operand, chunks in zip(call.operands, of_operands):
+        for index, lengths in zip(operand.indices, chunks, strict=True):
+            if sizes[index] == (1,):
+                sizes[index] = lengths
+            elif lengths not in ((1,), sizes[index]):
+                raise Unfusable(
+                    f"the blocks that {user_word(layer.output)} combines do not line up"
+                )
+    return tuple(sizes.values())
 
 
 def _is_scalar(value: Any) -> bool:

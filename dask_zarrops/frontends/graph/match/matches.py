@@ -16,13 +16,34 @@ from dask_zarrops.reducers.groups.grouping import Grouping, Labelling
 
 
 class InputTracer(Protocol):
-    """What gives a match the lineages of its inputs: a ``Tracer``, or ``DeviceBlocks``."""
+    """What gives a match the lineages of its inputs: a ``Tracer``, or ``OneInput``."""
 
     def trace(self, name: str) -> Lineage: ...
 
     def operands(self, layer: Blockwise, call: Invocation) -> list[Lineage]: ...
 
     def side_by_side(self, names: Sequence[str]) -> list[Lineage]: ...
+
+
+@dataclass(frozen=True)
+class OneInput:
+    """In place of a ``Tracer``, for a reduction of just one layer whose lineage is known."""
+
+    name: str
+    lineage: Lineage
+    refusal: str
+    """The reason that is given if it takes any other."""
+
+    def trace(self, name: str) -> Lineage:
+        return self.side_by_side([name])[0]
+
+    def operands(self, layer: Blockwise, call: Invocation) -> list[Lineage]:
+        raise Unfusable(self.refusal)
+
+    def side_by_side(self, names: Sequence[str]) -> list[Lineage]:
+        if list(names) != [self.name]:
+            raise Unfusable(self.refusal)
+        return [self.lineage]
 
 
 class Fusion(NamedTuple):

@@ -1,22 +1,19 @@
 """Making a small result, and the steps after it, in one task each instead of one for each block.
 
-A *whole* is all of a layer's array as the value of one task. A *move* is a slice, a rechunk, a
-concatenation or a stack.
-
 Dask takes about as long over a task as we take to reduce a megabyte, and xarray leaves an anomaly
 in a block for each time step. So the steps after a scan could cost far more than the scan.
+See ``recipes`` for the words *whole* and *move*.
 """
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from math import prod
-from types import EllipsisType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-from dask._task_spec import DataNode, Task, TaskRef
+from dask._task_spec import List, Task, TaskRef
+from dask.array.core import finalize
 from dask.base import tokenize
 from dask.blockwise import Blockwise, blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
@@ -24,50 +21,54 @@ from dask.layers import ArraySliceDep
 
 from dask_zarrops.execute.scans.graph import ScanGraph
 from dask_zarrops.frontends.graph.choosing.decisions import Decisions
-from dask_zarrops.frontends.graph.layers.elementwise import operation_of
 from dask_zarrops.frontends.graph.layers.overlaps import is_overlap
-from dask_zarrops.frontends.graph.layers.regroup import regrouping
+from dask_zarrops.frontends.graph.match.matches import OneInput
+from dask_zarrops.frontends.graph.rewriting import recipes
+from dask_zarrops.frontends.graph.rewriting.recipes import Recipe
 from dask_zarrops.frontends.graph.tasks import (
-    Operand,
-    Unfusable,
     ancestors,
     block_count,
     block_keys,
-    blockwise_call,
-    declared_by,
-    gathered_keys,
     is_finalize,
+    items_of,
+    leaves,
     outcome_of,
     unknown,
 )
+from dask_zarrops.frontends.graph.tracing.lineage import Lineage
 from dask_zarrops.frontends.graph.tracing.steps import MAX_STEPS
 from dask_zarrops.frontends.graph.tracing.tracer import Tracer
 from dask_zarrops.kernels.blocks import HostArray
-from dask_zarrops.plan.expressions import Evaluator, Index
-from dask_zarrops.plan.positions import as_slice
-from dask_zarrops.plan.sources import Chunks
+from dask_zarrops.plan.sources import Chunks, Computed
+from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.planner.requests import Output
+from dask_zarrops.planner.sharing import changes_layout
 
 # Names only say which layers are worth a look. The tasks are checked before any is replaced.
 _TAKES_EVERY_BLOCK = re.compile(r"^(concatenate|rechunk|stack)-|-(aggregate|combine|partial)-")
 _MOVES = ("concatenate-", "getitem-", "rechunk-", "stack-")
 _CONSTANTS = ("broadcast_to-", "full", "ones", "zeros")  # With ``full_like`` and the others.
+_XARRAYS_GATHERERS = ("xarray.core.dataarray", "xarray.core.dataset")
+"""Their last task takes a list with the blocks of each variable."""
 
 _WIDEST_ITEM_BYTES = 8
+_MANY_BLOCKS = 12
+"""Stock reduces fewer blocks sooner than a scan of their whole is planned."""
 
 
 class _Whole(NamedTuple):
-    """The key of a layer's whole, and the chunks that stock has that layer in."""
+    """A layer of one block that has all of an array, and the chunks that stock has the array in."""
 
-    key: str
+    name: str
     chunks: Chunks
 
+    @property
+    def key(self) -> tuple[str | int, ...]:
+        return self.name, *[0] * len(self.chunks)
 
-class _Recipe(NamedTuple):
-    """How to make a layer's whole array from other whole arrays."""
-
-    task: Task
-    chunks: Chunks
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(TaskRef(self.key), self.chunks)
 
 
 class Wholes:
@@ -77,10 +78,12 @@ class Wholes:
     """
 
     def __init__(self, graph: HighLevelGraph, decisions: Decisions) -> None:
-        self._graph = graph
-        self._needs = decisions.dependencies
-        self._settings = decisions.settings
-        unfused = self._needs.keys() - decisions.fusions.keys()
+        self._graph, self._settings = graph, decisions.settings
+        self._tracer = decisions.tracer or Tracer(graph, decisions.settings)
+        unfused = decisions.dependencies.keys() - decisions.fusions.keys()
+        self._reductions = {n: match for n, match in decisions.matches.items() if n in unfused}
+        """Those that no scan of a store answers."""
+        self._needs = decisions.dependencies | {n: {m.source} for n, m in self._reductions.items()}
         used_in_full = {n: self._needs[n] for n in unfused if self._takes_every_block(n)}
         self._wholly_used = ancestors(used_in_full, decisions.outputs)
         """The layers that some path from a result uses every block of."""
@@ -102,16 +105,14 @@ class Wholes:
         """Have a scan give a result as a whole."""
         assert output.chunks is not None
         assert output.key_axes is not None
-        key = f"zarr-whole-{tokenize(scan.token, output.name)}"
-        scan.add_output(
-            replace(output, name=key, chunks=tuple((sum(c),) for c in output.chunks), key_axes=None)
-        )
+        name = f"zarr-whole-{tokenize(scan.token, output.name)}"
+        scan.add_output(replace(output, name=name, chunks=_in_one_block(output.chunks)))
         chunks = tuple((1,) if axis is None else output.chunks[axis] for axis in output.key_axes)
         chunks = (*((length,) for length in output.leading), *chunks[len(output.leading) :])
-        self._replace_by_parts(output.name, _Whole(key, chunks))
+        self._replace_by_parts(output.name, _Whole(name, chunks))
 
     def extend(self) -> None:
-        """Make wholes of the elementwise steps and moves that follow, and hand them to ``compute``."""
+        """Do the steps, moves and reductions that follow on the wholes, and hand those to ``compute``."""
         for name in sorted(self._wholly_used & self._graph.layers.keys(), key=str):
             if is_finalize(name):
                 self._finalize(name, self._graph.layers[name])
@@ -129,107 +130,114 @@ class Wholes:
         if str(name).startswith("getitem-"):  # A slice has a task for each block that it reaches.
             return all(block_count(layers.get(n)) == len(layer) for n in self._needs[name])
         is_named = is_finalize(name) or _TAKES_EVERY_BLOCK.search(str(name))
-        return bool(is_named) or type(layer) is Blockwise or is_overlap(layer)
+        is_known = name in self._reductions or type(layer) is Blockwise or is_overlap(layer)
+        return bool(is_named) or is_known
 
     def _whole_of(self, name: str, depth: int = 0) -> _Whole | None:
-        """Return a layer's whole, adding its task the first time; or None if it cannot have one."""
-        if name in self._wholes:
-            return self._wholes[name]
-        rule = self._rule_for(name)
-        if rule is None or depth > MAX_STEPS:
-            return None
-        self._wholes[name] = None  # Unless all that follows succeeds.
-        inputs = {n: whole for n in self._needs[name] if (whole := self._whole_of(n, depth + 1))}
-        if not inputs:
-            return None
-        recipe = outcome_of(partial(rule, name, self._graph.layers[name], inputs))
-        if isinstance(recipe, Unfusable):
-            return None
-        keys = sorted(whole.key for whole in inputs.values())
-        key = f"zarr-whole-{tokenize(name, keys)}"
-        named_task = recipe.task.substitute({}, key=key)
-        self.layers[key] = MaterializedLayer({key: named_task})
-        self.dependencies[key] = set(keys)
-        self._replace_by_parts(name, _Whole(key, recipe.chunks))
-        return self._wholes[name]
+        """Return a layer's whole, adding its tasks the first time; or None if it cannot have one."""
+        if name not in self._wholes and self._has_a_rule(name) and depth <= MAX_STEPS:
+            self._wholes[name] = None  # Unless all that follows succeeds.
+            inputs = {
+                n: found for n in self._needs[name] if (found := self._whole_of(n, depth + 1))
+            }
+            if inputs:
+                rule = self._add_reduction if name in self._reductions else self._add_step
+                outcome_of(partial(rule, name, inputs))
+        return self._wholes.get(name)
 
-    def _rule_for(self, name: str) -> Callable[[str, Layer, Mapping[str, _Whole]], _Recipe] | None:
+    def _has_a_rule(self, name: str) -> bool:
         layer = self._graph.layers.get(name)
         if layer is None or layer.annotations or name not in self._wholly_used:
-            return None
-        if type(layer) is MaterializedLayer and str(name).startswith(_MOVES):
-            return self._moved
-        return _stepped if type(layer) is Blockwise else None
+            return False
+        is_move = type(layer) is MaterializedLayer and str(name).startswith(_MOVES)
+        return is_move or type(layer) is Blockwise or name in self._reductions
 
-    def _moved(self, name: str, layer: Layer, inputs: Mapping[str, _Whole]) -> _Recipe:
-        """Slice, rechunk or join whole arrays, and any constants that they are padded with."""
-        shape = declared_by(layer).get("shape")
-        if not shape or not self._is_small(shape):  # Without axes, stock gives a scalar.
+    def _add_step(self, name: str, wholes: Mapping[str, _Whole]) -> None:
+        """Do a move or a step on whole arrays, or raise."""
+        layer = self._graph.layers[name]
+        inputs = {
+            other: wholes[other].recipe if other in wholes else self._recipe_at_hand(other)
+            for other in self._needs[name]
+        }
+        rule = recipes.stepped if type(layer) is Blockwise else recipes.moved
+        task, chunks = rule(name, layer, inputs)
+        # Without axes, stock gives a scalar.
+        if not chunks or not self._is_small(map(sum, chunks)):
             raise unknown(name)
-        arrays = {other: TaskRef(whole.key) for other, whole in inputs.items()}
-        chunks = {other: whole.chunks for other, whole in inputs.items()}
-        for other in self._needs[name] - inputs.keys():
-            constant = self._constant(other)
-            arrays[other], chunks[other] = constant.task, constant.chunks
-        sources, axis, result_chunks = regrouping(name, layer, chunks.__getitem__)
-        indices = DataNode(None, [source.picks for source in sources])
-        task = Task(
-            None, _indexed_and_joined, axis, indices, *(arrays[source.name] for source in sources)
-        )
-        return _Recipe(task, result_chunks)
+        needs = sorted(key[0] for key in task.dependencies)
+        whole = _Whole(f"zarr-whole-{tokenize(name, needs)}", chunks)
+        self.layers[whole.name] = MaterializedLayer({whole.key: task.substitute({}, key=whole.key)})
+        self.dependencies[whole.name] = set(needs)
+        self._replace_by_parts(name, whole)
 
-    def _constant(self, name: str) -> _Recipe:
-        """Return the recipe for a layer that has one value everywhere, or raise."""
-        if not str(name).startswith(_CONSTANTS):
+    def _recipe_at_hand(self, name: str) -> Recipe:
+        """Return the recipe for a layer that is constant or has only one block, or raise."""
+        if str(name).startswith(_CONSTANTS):
+            return recipes.filled(name, self._tracer.in_place(name))
+        if block_count(self._graph.layers[name]) > 1:
             raise unknown(name)
-        lineage = Tracer(self._graph, self._settings).in_place(name)
-        view = lineage.view
-        if view.inputs or len(view.segments) != 1:
+        return _Whole(name, self._as_declared(name).chunks).recipe
+
+    def _add_reduction(self, name: str, wholes: Mapping[str, _Whole]) -> None:
+        """Answer a reduction of a whole by a scan of that one block, or raise."""
+        ((source, whole),) = wholes.items()
+        if prod(map(len, whole.chunks)) < _MANY_BLOCKS:
             raise unknown(name)
-        (value,) = Evaluator(np.asarray, 1).array(view.segments[0].expression)
-        return _Recipe(Task(None, np.full, view.shape, value, view.dtype), lineage.chunks)
+        dtype = self._as_declared(source).view.dtype
+        view = ArrayView.of(Computed(whole.name, _in_one_block(whole.chunks), dtype))
+        tracer = OneInput(source, Lineage(view, whole.chunks), "it takes another array too")
+        output = self._reductions[name].fuse(tracer).output
+        request = output.request
+        if changes_layout(request) or not self._is_small(request.aggregation.result_shape):
+            raise unknown(name)
+        scan = ScanGraph([request], request.scan)
+        if self.suits(output):
+            self.add(scan, output)
+        else:
+            scan.add_output(output)
+        self.layers |= scan.layers
+        self.dependencies |= scan.dependencies
+
+    def _as_declared(self, name: str) -> Lineage:
+        """Return a layer's blocks as a source. Raise unless they are sure to be real NumPy arrays."""
+        return self._tracer.computed(name, "its blocks may not be as they declare")
 
     def _finalize(self, name: str, layer: Layer) -> None:
-        """Spare ``compute`` joining the blocks of a whole again."""
-        blocks = gathered_keys(layer)
+        """Spare ``compute`` joining the blocks of a whole again. It copies an array's only block."""
+        key, task = next(iter(layer.items()))
+        if len(layer) > 1 or type(task) is not Task:
+            return
+        if task.func is finalize:
+            gathered = self._in_one_piece(task.args[0])
+        elif getattr(task.func, "__module__", None) in _XARRAYS_GATHERERS:
+            gathered = List(*map(self._in_one_piece, items_of(task.args[0])))
+        else:
+            return
+        shorter = Task(key, task.func, gathered, *task.args[1:], **task.kwargs)
+        if shorter.dependencies != task.dependencies:
+            self.layers[name] = MaterializedLayer({key: shorter})
+            self.dependencies[name] = {block[0] for block in shorter.dependencies}
+
+    def _in_one_piece(self, nested_blocks: object) -> object:
+        """Return a list of just the whole, if these are all the blocks of one; or else the blocks."""
+        blocks = leaves(nested_blocks)
         whole = self._whole_of(blocks[0][0]) if blocks and type(blocks[0]) is tuple else None
         if whole and blocks == block_keys(blocks[0][0], whole.chunks):
-            (key,) = layer
-            task = Task(key, _copied, TaskRef(whole.key), ...)
-            self.layers[name], self.dependencies[name] = MaterializedLayer({key: task}), {whole.key}
+            return List(TaskRef(whole.key))
+        return nested_blocks
 
     def _replace_by_parts(self, name: str, whole: _Whole) -> None:
         """Make a layer's blocks parts of its whole, for any task that still takes them."""
         axes = tuple(range(len(whole.chunks)))
         arguments = TaskRef(whole.key), None, ArraySliceDep(whole.chunks), axes
         self.layers[name] = blockwise(_copied, name, axes, *arguments, numblocks={})
-        self.dependencies[name], self._wholes[name] = {whole.key}, whole
+        self.dependencies[name], self._wholes[name] = {whole.name}, whole
 
 
-def _stepped(name: str, layer: Layer, inputs: Mapping[str, _Whole]) -> _Recipe:
-    """Do an elementwise step on whole arrays that have the same chunks."""
-    call = blockwise_call(layer)
-    operation_of(name, call)  # Raises unless the function is known to be elementwise.
-    operands = call.operands
-    has_same_axes = all(o.name in inputs and o.indices == layer.output_indices for o in operands)
-    if not has_same_axes or len({whole.chunks for whole in inputs.values()}) > 1:
-        raise unknown(name)
-    arguments = (
-        TaskRef(inputs[a.name].key) if isinstance(a, Operand) else DataNode(None, a)
-        for a in call.arguments
-    )
-    task = Task(None, call.function, *arguments, **call.keywords)
-    return _Recipe(task, inputs[operands[0].name].chunks)
+def _in_one_block(chunks: Chunks) -> Chunks:
+    return tuple((sum(sizes),) for sizes in chunks)
 
 
-def _indexed_and_joined(axis: int, indices: list[Index], *arrays: HostArray) -> HostArray:
-    parts = []
-    for array, index in zip(arrays, indices):
-        basic: list[Any] = [as_slice(at) if isinstance(at, range) else at for at in index]
-        parts.append(array[tuple(basic)])
-    return np.concatenate(parts, axis) if len(parts) > 1 else parts[0]
-
-
-def _copied(whole: HostArray, index: tuple[slice, ...] | EllipsisType) -> HostArray:
+def _copied(whole: HostArray, index: tuple[slice, ...]) -> HostArray:
     """Return a copy, since a later function may change its block, and others share the whole."""
-    return whole[index].copy()
+    return whole[index].copy("K")

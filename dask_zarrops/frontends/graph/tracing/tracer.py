@@ -15,6 +15,7 @@ from dask.utils import M, format_bytes
 from dask_zarrops.config import Settings
 from dask_zarrops.frontends.graph.layers import assignments, overlaps, reads, reshapes, takes
 from dask_zarrops.frontends.graph.layers.coarsening import is_coarsening
+from dask_zarrops.frontends.graph.layers.elementwise import common_chunks
 from dask_zarrops.frontends.graph.layers.totals import is_accumulation
 from dask_zarrops.frontends.graph.layers.windows import rolling_layers
 from dask_zarrops.frontends.graph.match.matches import Fusion
@@ -123,16 +124,7 @@ class Tracer:
         lineages = [self.operand(operand.name) for operand in operands]
         if any(lineage.reorderings for lineage in lineages):
             return self._reordered_operands(operands, lineages, order)
-        sizes = dict.fromkeys(order, (1,))
-        for operand, lineage in zip(operands, lineages):
-            for index, lengths in zip(operand.indices, lineage.chunks, strict=True):
-                if sizes[index] == (1,):
-                    sizes[index] = lengths  # type: ignore[assignment]
-                elif lengths not in ((1,), sizes[index]):
-                    raise Unfusable(
-                        f"the blocks that {user_word(layer.output)} combines do not line up"
-                    )
-        chunks = tuple(sizes.values())
+        chunks = common_chunks(layer, call, [lineage.chunks for lineage in lineages])
         size = prod(map(sum, chunks))
         full_sized = [lineage for lineage in lineages if prod(lineage.view.shape) == size]
         for number, (operand, lineage) in enumerate(zip(operands, lineages)):
