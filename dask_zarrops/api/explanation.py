@@ -202,6 +202,7 @@ def _refusals(
         and not _only_follows_a_refusal(name, decisions)
         and not _reduces_only_small_things(name, after, live, by_output)
     ]
+    # A layer that a rule has replaced needs no advice.
     kept = (name for name in live if after.layers.get(name) is decisions.graph.layers.get(name))
     stocks = (name for name in kept if not str(name).startswith("zarr-") and name not in by_output)
     return reasons + advice_for(stocks)

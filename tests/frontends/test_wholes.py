@@ -188,8 +188,8 @@ def test_reductions_of_a_small_result_take_a_few_tasks_each(name, min_compile):
 
 def test_xarrays_objects_are_gathered_from_wholes_and_share_no_memory():
     series = labelled(daily())
-    large = xr.DataArray(da.ones(5, chunks=2), dims="other")
-    results = series, xr.Dataset({"a": series, "b": series, "c": large, "d": series.max()})
+    unfused = xr.DataArray(da.ones(5, chunks=2), dims="other")
+    results = series, xr.Dataset({"a": series, "b": series, "c": unfused, "d": series.max()})
     expected, tasks = dask.compute(*results), []
     with zo.enable(), Callback(pretask=lambda key, *_: tasks.append(key)):
         array, dataset = dask.compute(*results)
@@ -200,14 +200,29 @@ def test_xarrays_objects_are_gathered_from_wholes_and_share_no_memory():
         assert not np.shares_memory(one.values, other.values)
 
 
-def test_a_function_gets_a_transposed_results_blocks_in_stocks_order(plugin):
-    def is_fortran(block):
-        return np.full(block.shape, block.flags.f_contiguous)
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda s: s.T,
+        lambda s: s.T.rechunk(-1),
+        lambda s: (s.T * 2).rechunk((2, 60)),
+        lambda s: s.rechunk(50).T + 1,
+        lambda s: da.concatenate([s.T, s.T]),
+        lambda s: s.T.T.rechunk(-1),
+    ],
+)
+def test_a_function_gets_blocks_in_stocks_memory_order(after):
+    def is_in_c_order(block):
+        return np.full(block.shape, block.flags.c_contiguous)
 
-    turned = daily(25).T
-    whole, orders = dask.compute(turned, turned.map_blocks(is_fortran, dtype=bool))
-    assert orders.all()
-    assert whole.flags.c_contiguous
+    lazy = after(daily(25))
+    results = lazy, lazy.map_blocks(is_in_c_order, dtype=bool)
+    expected = dask.compute(*results)
+    with zo.enable():
+        values, orders = dask.compute(*results)
+    assert_same(orders, expected[1])
+    assert_same(values, expected[0])
+    assert values.flags.c_contiguous
 
 
 @pytest.mark.parametrize("lie", [np.ma.masked_less(np.arange(4), 2), np.arange(4) / 2])

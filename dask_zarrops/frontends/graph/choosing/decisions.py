@@ -38,7 +38,7 @@ class Decisions:
     handed_on: set[str]
     """The layers whose blocks go to a later graph, as after ``persist``."""
     tracer: Tracer | None = None
-    """The one that found the fusions. It knows which layers are as they declare."""
+    """The tracer that found the fusions, and so has proved many layers to be as they declare."""
     matches: dict[str, Match] = field(default_factory=dict)
     fusions: dict[str, Fusion] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)

@@ -31,10 +31,15 @@ class Recipe(NamedTuple):
 
     task: Task | TaskRef
     chunks: Chunks
+    is_transposed: bool = False
+    """Whether it is made from a transposed array, and so may not be in C order."""
 
 
 def moved(name: str, layer: Layer, inputs: Mapping[str, Recipe]) -> Recipe:
-    """Slice, rechunk or join whole arrays."""
+    """Slice, rechunk or join whole arrays. The result is in C order."""
+    # After a transposition, stock's order differs from block to block, and a function may count on it.
+    if any(recipe.is_transposed for recipe in inputs.values()):
+        raise unknown(name)
     sources, axis, chunks = regrouping(name, layer, lambda other: inputs[other].chunks)
     indices = DataNode(None, [source.picks for source in sources])
     arrays = (inputs[source.name].task for source in sources)
@@ -44,7 +49,7 @@ def moved(name: str, layer: Layer, inputs: Mapping[str, Recipe]) -> Recipe:
 def stepped(name: str, layer: Layer, inputs: Mapping[str, Recipe]) -> Recipe:
     """Transpose a whole array, or do an elementwise step on some whose blocks line up."""
     call = blockwise_call(layer)
-    if call.function in (np.transpose, np.swapaxes):
+    if transposes := call.function in (np.transpose, np.swapaxes):
         transposed_order(layer, call)  # Raises unless the blocks move as their elements do.
     else:
         operation_of(name, call)  # Raises unless the function is known to be elementwise.
@@ -53,7 +58,8 @@ def stepped(name: str, layer: Layer, inputs: Mapping[str, Recipe]) -> Recipe:
     arguments = (
         inputs[a.name].task if isinstance(a, Operand) else DataNode(None, a) for a in call.arguments
     )
-    return Recipe(Task(None, call.function, *arguments, **call.keywords), chunks)
+    is_transposed = transposes or any(recipe.is_transposed for recipe in inputs.values())
+    return Recipe(Task(None, call.function, *arguments, **call.keywords), chunks, is_transposed)
 
 
 def filled(name: str, lineage: Lineage) -> Recipe:
@@ -70,4 +76,4 @@ def _indexed_and_joined(axis: int, indices: list[Index], *arrays: HostArray) -> 
     for array, index in zip(arrays, indices):
         basic: list[Any] = [as_slice(at) if isinstance(at, range) else at for at in index]
         parts.append(array[tuple(basic)])
-    return np.concatenate(parts, axis) if len(parts) > 1 else parts[0]
+    return np.ascontiguousarray(np.concatenate(parts, axis) if len(parts) > 1 else parts[0])

@@ -53,7 +53,7 @@ _XARRAYS_GATHERERS = ("xarray.core.dataarray", "xarray.core.dataset")
 
 _WIDEST_ITEM_BYTES = 8
 _MANY_BLOCKS = 12
-"""Stock reduces fewer blocks sooner than a scan of their whole is planned."""
+"""With fewer blocks, stock finishes a reduction before we could plan a scan of their whole."""
 
 
 class _Whole(NamedTuple):
@@ -61,6 +61,7 @@ class _Whole(NamedTuple):
 
     name: str
     chunks: Chunks
+    is_transposed: bool = False
 
     @property
     def key(self) -> tuple[str | int, ...]:
@@ -68,7 +69,7 @@ class _Whole(NamedTuple):
 
     @property
     def recipe(self) -> Recipe:
-        return Recipe(TaskRef(self.key), self.chunks)
+        return Recipe(TaskRef(self.key), self.chunks, self.is_transposed)
 
 
 class Wholes:
@@ -82,7 +83,7 @@ class Wholes:
         self._tracer = decisions.tracer or Tracer(graph, decisions.settings)
         unfused = decisions.dependencies.keys() - decisions.fusions.keys()
         self._reductions = {n: match for n, match in decisions.matches.items() if n in unfused}
-        """Those that no scan of a store answers."""
+        """The reductions that are not fused with a read."""
         self._needs = decisions.dependencies | {n: {m.source} for n, m in self._reductions.items()}
         used_in_full = {n: self._needs[n] for n in unfused if self._takes_every_block(n)}
         self._wholly_used = ancestors(used_in_full, decisions.outputs)
@@ -137,9 +138,8 @@ class Wholes:
         """Return a layer's whole, adding its tasks the first time; or None if it cannot have one."""
         if name not in self._wholes and self._has_a_rule(name) and depth <= MAX_STEPS:
             self._wholes[name] = None  # Unless all that follows succeeds.
-            inputs = {
-                n: found for n in self._needs[name] if (found := self._whole_of(n, depth + 1))
-            }
+            each = {other: self._whole_of(other, depth + 1) for other in self._needs[name]}
+            inputs = {other: whole for other, whole in each.items() if whole}
             if inputs:
                 rule = self._add_reduction if name in self._reductions else self._add_step
                 outcome_of(partial(rule, name, inputs))
@@ -160,12 +160,12 @@ class Wholes:
             for other in self._needs[name]
         }
         rule = recipes.stepped if type(layer) is Blockwise else recipes.moved
-        task, chunks = rule(name, layer, inputs)
+        task, chunks, is_transposed = rule(name, layer, inputs)
         # Without axes, stock gives a scalar.
         if not chunks or not self._is_small(map(sum, chunks)):
             raise unknown(name)
         needs = sorted(key[0] for key in task.dependencies)
-        whole = _Whole(f"zarr-whole-{tokenize(name, needs)}", chunks)
+        whole = _Whole(f"zarr-whole-{tokenize(name, needs)}", chunks, is_transposed)
         self.layers[whole.name] = MaterializedLayer({whole.key: task.substitute({}, key=whole.key)})
         self.dependencies[whole.name] = set(needs)
         self._replace_by_parts(name, whole)
@@ -180,13 +180,14 @@ class Wholes:
 
     def _add_reduction(self, name: str, wholes: Mapping[str, _Whole]) -> None:
         """Answer a reduction of a whole by a scan of that one block, or raise."""
-        ((source, whole),) = wholes.items()
+        source = self._reductions[name].source
+        whole = wholes[source]
         if prod(map(len, whole.chunks)) < _MANY_BLOCKS:
             raise unknown(name)
         dtype = self._as_declared(source).view.dtype
         view = ArrayView.of(Computed(whole.name, _in_one_block(whole.chunks), dtype))
-        tracer = OneInput(source, Lineage(view, whole.chunks), "it takes another array too")
-        output = self._reductions[name].fuse(tracer).output
+        one_input = OneInput(source, Lineage(view, whole.chunks), "it takes another array too")
+        output = self._reductions[name].fuse(one_input).output
         request = output.request
         if changes_layout(request) or not self._is_small(request.aggregation.result_shape):
             raise unknown(name)
@@ -199,11 +200,11 @@ class Wholes:
         self.dependencies |= scan.dependencies
 
     def _as_declared(self, name: str) -> Lineage:
-        """Return a layer's blocks as a source. Raise unless they are sure to be real NumPy arrays."""
+        """Return a layer's blocks as a source. Raise unless they are proved to be as it declares."""
         return self._tracer.computed(name, "its blocks may not be as they declare")
 
     def _finalize(self, name: str, layer: Layer) -> None:
-        """Spare ``compute`` joining the blocks of a whole again. It copies an array's only block."""
+        """Give ``compute`` each whole as its array's only block, which Dask then copies."""
         key, task = next(iter(layer.items()))
         if len(layer) > 1 or type(task) is not Task:
             return
@@ -239,5 +240,8 @@ def _in_one_block(chunks: Chunks) -> Chunks:
 
 
 def _copied(whole: HostArray, index: tuple[slice, ...]) -> HostArray:
-    """Return a copy, since a later function may change its block, and others share the whole."""
+    """Return a copy, since a later function may change its block, and others share the whole.
+
+    It keeps the whole's memory order, as stock's block would have it.
+    """
     return whole[index].copy("K")
