@@ -8,6 +8,7 @@ from dask.highlevelgraph import HighLevelGraph
 
 from dask_zarrops.config import Settings
 from dask_zarrops.frontends.graph.choosing.decisions import Decisions
+from dask_zarrops.frontends.graph.choosing.effects import UnknownFunctions
 from dask_zarrops.frontends.graph.choosing.rereading import Waits
 from dask_zarrops.frontends.graph.choosing.usage import (
     Usage,
@@ -85,7 +86,7 @@ class _Chooser:
     ) -> None:
         self._graph, self._keys, self._decisions, self._explains = graph, keys, decisions, explains
         self._needs, self._reasons = decisions.dependencies, decisions.reasons
-        only_computes = partial(_only_computes, graph, decisions)
+        only_computes = partial(_only_computes, graph, decisions.unknown_functions)
         may_call = only_computes if decisions.settings.calls_functions else None
         self._new_tracer = partial(Tracer, graph, decisions.settings, may_call=may_call)
         self._tracer = self._new_tracer()
@@ -347,8 +348,8 @@ class _Chooser:
         return StockGraph(listed + firsts, holds_blocks)
 
 
-def _only_computes(graph: HighLevelGraph, decisions: Decisions, name: str) -> bool:
-    return not (is_store(graph.layers[name]) or decisions.unknown_functions.runs_one(name))
+def _only_computes(graph: HighLevelGraph, functions: UnknownFunctions, name: str) -> bool:
+    return not (is_store(graph.layers[name]) or functions.runs_one(name))
 
 
 def _compared(group: list[SharedScan], stock: StockGraph) -> str | None:
