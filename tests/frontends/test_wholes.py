@@ -112,6 +112,17 @@ def test_a_result_that_is_also_reduced_is_read_once(plugin, then):
     np.testing.assert_allclose(found[1], then(da.from_array(found[0])).compute())
 
 
+@pytest.mark.parametrize(("task_memory", "is_fused"), [("64 KiB", True), ("1 MiB", False)])
+def test_only_a_small_result_waits_for_a_reduction_of_itself(task_memory, is_fused):
+    calls = da.from_zarr(saved({}, noise((4000, 10, 2), "i1"), (100, 10, 2))).sum(axis=2)
+    spread = abs(calls - calls.mean()).max()
+    with dask.config.set({"zarrops.task-memory": task_memory}):
+        keys = [calls.__dask_keys__(), spread.__dask_keys__()]
+        decisions = decide(spread.dask, keys, current_settings())
+    assert calls.name in decisions.fusions
+    assert (spread.name in decisions.fusions) == is_fused
+
+
 def test_one_element_of_a_whole_result_is_a_scalar(plugin):
     series = daily()
     _, element = dask.compute(series, series[7, 1])

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import cached_property, partial
+from math import prod
 
 from dask.highlevelgraph import HighLevelGraph
 
@@ -58,7 +59,7 @@ from dask_zarrops.storage.grid import whole
 _VERY_THIN = 64
 """To look at this many of stock's tasks takes about as long as stock does to read a chunk."""
 _LEAST_USED = 1 / 2
-"""Of the blocks that a fusion computes. It takes well under half of stock's time over each."""
+"""The share of a fusion's blocks that must be used. It takes under half of stock's time over each."""
 
 
 def decide(
@@ -247,16 +248,17 @@ class _Chooser:
     def _reduced_again(self, running: dict[str, set[str]]) -> set[str]:
         """Return the reductions that run, and that a later fusion would compute a second time.
 
-        That is so for ``r`` in ``compute(r, r.mean())``.
+        That is so for ``r`` in ``compute(r, r.mean())``. A large one is left to be computed twice,
+        since its blocks might have to wait in memory.
         """
-        tokens = set()
+        tokens, most_bytes = set(), self._decisions.settings.task_bytes
         for fusion in self._decisions.fusions.values():
             views = fusion.output.request.aggregation.terms
             sources = (operand.source for view in views for operand in view.inputs)
             # One that takes the stored values too, as an anomaly does, has to read them anyway.
             if not any(isinstance(source, StoredArray) for source in sources):
-                nodes = (node for view in views for node in view.nodes)
-                tokens |= {node.token for node in nodes if isinstance(node, Reduce)}
+                nodes = (node for view in views for node in view.nodes if isinstance(node, Reduce))
+                tokens |= {n.token for n in nodes if prod(n.shape) * n.dtype.itemsize <= most_bytes}
         return self._with_nodes(running.keys() & self._matches.keys(), tokens)
 
     def _with_nodes(self, names: Iterable[str], tokens: set[str]) -> set[str]:
