@@ -3,6 +3,7 @@
 import sys
 from functools import partial
 from importlib import import_module
+from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
@@ -66,6 +67,9 @@ def _jobs(bench):
         "medians of five neighbours, with gaps": da.nanmedian(table_of_five, axis=1),
         "sums of one block by random labels": by_random(one_block, 100, 0).sum(),
         "zonal means, and their mean": da.concatenate([zonal, zonal.mean(axis=0)[None]]),
+        "zonal means, transposed": zonal.T,
+        "zonal means, weighted": zonal * np.cos(np.deg2rad(ds.lat.values)),
+        "`dask.compute` of an index": SimpleNamespace(compute=lambda: dask.compute(index)[0]),
         "a smoothed index of anomalies": index.rolling(time=30, center=True).mean(),
         "an anomaly's spread": anomaly(ds.t2m, "time.month").std("time"),
         "a product of two arrays": (ds.u * ds.v).mean("time"),
@@ -328,6 +332,24 @@ SHORTCUTS = [
         "moves after a small result",
         "a smoothed index of anomalies",
         "frontends.graph.rewriting.wholes._MOVES",
+        (),
+    ),
+    Shortcut(
+        "transposing a small result",
+        "zonal means, transposed",
+        "frontends.graph.rewriting.recipes.transposed_order",
+        None,
+    ),
+    Shortcut(
+        "single blocks beside a small result",
+        "zonal means, weighted",
+        "frontends.graph.rewriting.wholes.Wholes._recipe_at_hand",
+        None,
+    ),
+    Shortcut(
+        "a small result handed to xarray whole",
+        "`dask.compute` of an index",
+        "frontends.graph.rewriting.wholes._XARRAYS_GATHERERS",
         (),
     ),
     Shortcut(
