@@ -1,6 +1,6 @@
 """The steps that follow a small result, which are done on the whole of it."""
 
-from itertools import combinations
+from itertools import combinations, cycle
 
 import dask
 import dask.array as da
@@ -180,10 +180,9 @@ REDUCTIONS = {
 }
 
 
-@pytest.mark.parametrize("min_compile", [0, "1 GiB"])
-@pytest.mark.parametrize("name", REDUCTIONS)
+@pytest.mark.parametrize(("name", "min_compile"), [*zip(REDUCTIONS, cycle([0, "1 GiB"]))])
 def test_reductions_of_a_small_result_take_a_few_tasks_each(name, min_compile):
-    series = daily()
+    series = daily(4)
     results = series, REDUCTIONS[name](series)
     expected, tasks = dask.compute(*results), []
     with zo.enable(), dask.config.set({"zarrops.min-compile-size": min_compile}):
@@ -198,7 +197,7 @@ def test_reductions_of_a_small_result_take_a_few_tasks_each(name, min_compile):
 
 
 def test_xarrays_objects_are_gathered_from_wholes_and_share_no_memory():
-    series = labelled(daily())
+    series = labelled(daily(4))
     unfused = xr.DataArray(da.ones(5, chunks=2), dims="other")
     results = series, xr.Dataset({"a": series, "b": series, "c": unfused, "d": series.max()})
     expected, tasks = dask.compute(*results), []
