@@ -1,6 +1,6 @@
 """The steps that follow a small result, which are done on the whole of it."""
 
-from itertools import combinations, cycle
+from itertools import combinations
 
 import dask
 import dask.array as da
@@ -180,7 +180,8 @@ REDUCTIONS = {
 }
 
 
-@pytest.mark.parametrize(("name", "min_compile"), [*zip(REDUCTIONS, cycle([0, "1 GiB"]))])
+@pytest.mark.parametrize("min_compile", [0, "1 GiB"])
+@pytest.mark.parametrize("name", REDUCTIONS)
 def test_reductions_of_a_small_result_take_a_few_tasks_each(name, min_compile):
     series = daily(4)
     results = series, REDUCTIONS[name](series)
