@@ -343,20 +343,20 @@ SHORTCUTS = [
     Shortcut(
         "single blocks beside a small result",
         "zonal means, weighted",
-        "frontends.graph.rewriting.wholes.Wholes._recipe_at_hand",
+        "frontends.graph.rewriting.wholes.Wholes._recipe_for",
         None,
     ),
     Shortcut(
-        "a small result handed to xarray whole",
+        "a small result handed to `compute` whole",
         "`dask.compute` of an index",
-        "frontends.graph.rewriting.wholes._XARRAYS_GATHERERS",
-        (),
+        "frontends.graph.rewriting.wholes.Wholes._gather",
+        lambda *_: None,
     ),
     Shortcut(
         "reductions of a small result",
         "zonal means, and their mean",
-        "frontends.graph.rewriting.wholes._MANY_BLOCKS",
-        NEVER,
+        "frontends.graph.rewriting.wholes.is_worth_planning",
+        lambda _: False,
     ),
     Shortcut(
         "a result's blocks for its reduction",
@@ -364,9 +364,7 @@ SHORTCUTS = [
         "frontends.graph.choosing.chooser._Chooser._reduced_again",
         lambda *_: set(),
     ),
-    Shortcut(
-        "reading into the result", "loading", "frontends.graph.blocks.reads._MAX_TASKS_IN_ONE", 0
-    ),
+    Shortcut("reading into the result", "loading", "planner.costs.comparison._MAX_TASKS_IN_ONE", 0),
     Shortcut("a hash table", "distinct labels", "kernels.cpu.distinct", generic.distinct),
     Shortcut(
         "picked runs as slices",

@@ -1,7 +1,7 @@
 """Cutting a selection of a source into the regions that are read, and joining their values."""
 
 from collections.abc import Callable, Sequence
-from itertools import product
+from itertools import product, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -53,6 +53,9 @@ def pieces_of(source: StoredArray | Computed | Node, selection: Selection) -> li
             along.insert(0, _in_chunks(positions, length, most))
             room //= most
         return _combined(along)
+    if isinstance(source, Node):
+        edges = starmap(source.edges_for, enumerate(selection))
+        return _combined(list(map(_between_edges, selection, edges)))
     return pieces_in(source.partition, selection)
 
 

@@ -177,6 +177,22 @@ def cell_numbers(indices: HostArray, cuts: int | HostArray) -> HostArray:
     return indices // cuts if isinstance(cuts, int) else cuts.searchsorted(indices, "right") - 1
 
 
+def cells_met(positions: Positions, edges: HostArray) -> HostArray:
+    """Return the number of each chunk or block that has some of the positions, in rising order."""
+    if isinstance(positions, Picks):
+        indices = positions.indices
+    else:
+        indices = positions.start + positions.step * grid_for(positions, edges).edges[:-1]
+    return np.unique(cell_numbers(indices, edges))
+
+
+def after_gaps(positions: Positions, edges: HostArray, longer_than: int) -> HostArray:
+    """Return the edge that ends each long run of chunks which has none of the positions."""
+    met = cells_met(positions, edges)
+    starts, earlier_stops = edges[met[1:]], edges[met[:-1] + 1]
+    return starts[starts - earlier_stops > longer_than]
+
+
 def _grid_of_picks(numbers: HostArray) -> ListedGrid:
     """Cut where the chunk changes. If that is often, cut only where no chunk is met again later."""
     starts = np.flatnonzero(np.diff(numbers, prepend=-1))

@@ -12,7 +12,8 @@ from dask.base import tokenize
 
 from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import DType, HostArray, Shape
-from dask_zarrops.plan.grids import Partition
+from dask_zarrops.plan.grids import Partition, after_gaps
+from dask_zarrops.plan.positions import Positions, is_dense
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.grid import Region, shape_of, whole
 
@@ -158,6 +159,27 @@ class Node(ABC):
             tuple(range(int(along.starts[0]), int(along.stops[0])) for along in behind)
             for behind in self.spans_behind(spans)
         ]
+
+    def chunk_edges(self, axis: int) -> HostArray:
+        """Return where, along an axis, it goes over from one stored chunk to the next.
+
+        A box of its partition may join many small chunks. By default it is taken to have one.
+        """
+        return self.partition.edges[axis]
+
+    def edges_for(self, axis: int, positions: Positions) -> HostArray:
+        """Return where some positions along an axis are cut into the boxes that are evaluated.
+
+        That is at its partition's edges, and after each run of chunks that none of them needs.
+        """
+        edges = self.partition.edges[axis]
+        if is_dense(positions):
+            return edges
+        return np.union1d(edges, after_gaps(positions, self._chunk_edges[axis], self.leads[axis]))
+
+    @cached_property
+    def _chunk_edges(self) -> list[HostArray]:
+        return list(map(self.chunk_edges, range(len(self.shape))))
 
     @property
     def rounds_otherwise(self) -> bool:

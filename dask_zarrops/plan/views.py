@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from dask.array.chunk import astype
 
-from dask_zarrops.kernels.blocks import DType, Shape, is_narrow, native
+from dask_zarrops.kernels.blocks import DType, HostArray, Shape, is_narrow, native
 from dask_zarrops.plan.boxes import BoxTree, intersection, relative
 from dask_zarrops.plan.expressions import (
     Call,
@@ -24,6 +24,7 @@ from dask_zarrops.plan.expressions import (
     use_counts,
     with_inputs,
 )
+from dask_zarrops.plan.grids import AxisGrid, RegularGrid, grid_for
 from dask_zarrops.plan.positions import Picks, Positions, positions_of, shifted
 from dask_zarrops.plan.sources import Computed, Node, Source, cuts_of, digest
 from dask_zarrops.storage import grid
@@ -176,6 +177,16 @@ class ArrayView:
                 reach[axis] = max(reach[axis], -(-length // operand.region[source_axis].step))
         return tuple(reach)
 
+    def chunk_edges(self, axis: int) -> HostArray:
+        """Return where the longest stored chunks behind it meet along an axis, through any nodes."""
+        edges = [np.array([0, self.shape[axis]])]
+        for segment in self.segments:
+            span = segment.box[axis]
+            grids = filter(None, (_chunk_grid(operand, axis, span) for operand in segment.inputs))
+            if longest := max(grids, key=lambda along: along.reach, default=None):
+                edges.append(span.start + longest.edges)
+        return np.unique(np.concatenate(edges))
+
     def indexed(self, index: Index) -> "ArrayView":
         segments = [part for segment in self.segments for part in segment.indexed(index)]
         if any(isinstance(entry, Picks) for entry in index):
@@ -203,6 +214,19 @@ class ArrayView:
     def mapped(self, change: Callable[[Expr], Expr], dtype: DType) -> "ArrayView":
         segments = (Segment(segment.box, change(segment.expression)) for segment in self.segments)
         return ArrayView(tuple(segments), self.shape, dtype)
+
+
+def _chunk_grid(operand: Input, axis: int, span: range) -> AxisGrid | None:
+    """Return an input's chunks along an axis. A node that is broadcast along it has only one."""
+    source, source_axis = operand.source, operand.axes[axis]
+    if source_axis is None:
+        return RegularGrid.whole(len(span)) if isinstance(source, Node) else None
+    positions = operand.positions[source_axis]
+    if isinstance(source, Node):
+        return grid_for(positions, source.chunk_edges(source_axis))
+    if isinstance(source, StoredArray):
+        return grid_for(positions, source.layout.chunk_shape[source_axis])
+    return None
 
 
 def applied(operation: Operation, *arguments: ArrayView | Constant) -> ArrayView:

@@ -4,13 +4,11 @@ from collections.abc import Iterable, Iterator
 from itertools import product
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.plan.boxes import intersection, relative
 from dask_zarrops.plan.expressions import Input
-from dask_zarrops.plan.grids import cell_numbers, grid_for
-from dask_zarrops.plan.positions import Picks, Positions, hull
+from dask_zarrops.plan.grids import cells_met
+from dask_zarrops.plan.positions import Positions, hull
 from dask_zarrops.plan.sources import Computed, Node
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.storage.grid import Region
@@ -50,11 +48,4 @@ def _keys_of(operand: Input, seen: set[object]) -> Iterator[BlockKey]:
 
 
 def _blocks_met(positions: Positions, edges: HostArray) -> list[int]:
-    if edges.size == 2:
-        return [0]
-    if isinstance(positions, Picks):
-        indices = positions.indices
-    else:
-        indices = positions.start + positions.step * grid_for(positions, edges).edges[:-1]
-    numbers: list[int] = np.unique(cell_numbers(indices, edges)).tolist()
-    return numbers
+    return [0] if edges.size == 2 else cells_met(positions, edges).tolist()

@@ -1,6 +1,6 @@
 """What is asked of a scan, and the scan that answers several requests with one read."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import product
@@ -62,6 +62,10 @@ class Request:
         """The scan that answers it alone."""
         return scan_for([self])
 
+    @property
+    def result_fits_a_task(self) -> bool:
+        return has_room_for(self.aggregation.result_shape, self.settings.task_bytes)
+
     @cached_property
     def functions(self) -> list[MapBlocks]:
         """The unknown functions that its tasks call."""
@@ -94,6 +98,15 @@ class Output:
     """If only some of stock's blocks are wanted: each one's number there, or None to leave it out."""
     raveled: Shape = ()
     """If stock numbers its blocks along all the kept axes with one index: how many each has."""
+
+    @property
+    def stocks_chunks(self) -> Chunks:
+        """The blocks' sizes along every axis of stock's array, if that is not raveled."""
+        assert self.chunks is not None
+        assert self.key_axes is not None
+        later = self.key_axes[len(self.leading) :]
+        sizes = ((1,) if axis is None else self.chunks[axis] for axis in later)
+        return (*((length,) for length in self.leading), *sizes)
 
     def indices(self) -> Iterator[Shape]:
         """Yield the index of each block that is wanted."""
@@ -138,6 +151,11 @@ class Edges:
 
     def __call__(self, result: Result) -> Block:
         return result.edges[self.dimension]
+
+
+def has_room_for(shape: Iterable[int], room_bytes: int) -> bool:
+    """Whether a result of some shape fits, with the widest values that a statistic gives."""
+    return np.dtype(float).itemsize * prod(shape) <= room_bytes
 
 
 def labels_of(result: Result) -> Block:

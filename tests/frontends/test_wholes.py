@@ -61,7 +61,7 @@ def test_a_part_reads_no_more_than_on_stock(plugin, part, stocks_chunks):
     assert measured.chunks["decoded"] <= stocks_chunks
 
 
-SCATTERED = "only a few scattered blocks of it are used"
+SCATTERED = "only scattered blocks of it are used"
 
 
 @pytest.mark.parametrize(
@@ -91,8 +91,8 @@ def test_no_chunk_is_read_for_a_block_that_stock_culls(part, reason):
     assert decisions.reasons.get(reduced.name) == reason
 
 
-def test_points_in_most_blocks_of_a_result_leave_it_fused(plugin):
-    index = [0, 0, 299], [0, 3, 3]
+def test_points_in_whole_rows_and_columns_of_blocks_leave_a_result_fused(plugin):
+    index = [0, 0, 7], [0, 3, 3]
     lazy = da.from_zarr(saved({}, VALUES, (150, 2, 2))).sum(axis=1).vindex[index]
     assert zo.explain(lazy).results[0].scans
     assert_same(lazy.compute(), VALUES.sum(axis=1)[index])

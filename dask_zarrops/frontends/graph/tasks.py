@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from dask._task_spec import Alias, DataNode, GraphNode, NestedContainer, Task, TaskRef
-from dask.array.core import finalize
 from dask.blockwise import Blockwise
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
@@ -270,12 +269,6 @@ def flat_keys(keys: object) -> list[Any]:
 def is_finalize(name: object) -> bool:
     """Whether a layer's name is that of the step with which ``compute`` joins a result's blocks."""
     return str(name).startswith("finalize")
-
-
-def gathered_keys(layer: Layer) -> list[Any]:
-    """Return the blocks that a layer joins, if it is just ``compute``'s last task for an array."""
-    function, arguments = first_call(layer) if len(layer) == 1 else (None, ())
-    return leaves(list(arguments)) if function is finalize else []
 
 
 def layer_of(graph: HighLevelGraph, key: Any) -> str | None:

@@ -61,6 +61,9 @@ class Carried(Node):
         lines = prod(shape) // shape[self.axis]
         return lines * self.line_bytes + self.view.carried_bytes(shape)
 
+    def chunk_edges(self, axis: int) -> HostArray:
+        return self.view.chunk_edges(axis)
+
     def spans_behind(self, spans: Sequence[Spans]) -> list[list[Spans]]:
         """Return spans that go on from where the one before stopped if they can, and else start early."""
         along, behind = spans[self.axis], list(spans)

@@ -61,6 +61,9 @@ class MapBlocks(Node):
     def inputs(self) -> tuple[ArrayView, ...]:
         return tuple(argument.view for argument in self.arguments)
 
+    def chunk_edges(self, axis: int) -> HostArray:
+        return self.blocks.edges[axis]
+
     def spans_behind(self, spans: Sequence[Spans]) -> list[list[Spans]]:
         lines = tuple(span.line for span in spans)
 

@@ -39,6 +39,10 @@ class Points(Node):
     def inputs(self) -> tuple[ArrayView, ...]:
         return (self.view,)
 
+    def chunk_edges(self, axis: int) -> HostArray:
+        others = [other for other in range(len(self.view.shape)) if other not in self.coordinates]
+        return self.view.chunk_edges(others[axis - 1]) if axis else super().chunk_edges(axis)
+
     def spans_behind(self, spans: Sequence[Spans]) -> list[list[Spans]]:
         points, others = spans[0], iter(spans[1:])
 

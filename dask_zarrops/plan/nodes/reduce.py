@@ -76,6 +76,11 @@ class Reduce(Node):
         is_short = max(self.grouping.windows or [SHORT_ROW]) < SHORT_ROW
         return is_wide and not is_short and self.statistic.depends_on_order
 
+    def chunk_edges(self, axis: int) -> HostArray:
+        if self.grouping.windows:
+            return super().chunk_edges(axis)
+        return self.inputs[0].chunk_edges(self.grouping.kept[axis])
+
     def spans_behind(self, spans: Sequence[Spans]) -> list[list[Spans]]:
         if windows := self.grouping.windows:
             spans = [

@@ -59,6 +59,8 @@ _CLUSTER_THREADS = 16
 """A plan does not depend on a cluster's size, so this one is assumed."""
 _CLUSTER_TASK_NS = 600e3
 """Its scheduler takes longer over a task than the local one, since it sends messages."""
+_MAX_TASKS_IN_ONE = 4
+"""One task may read this many times ``task-memory`` into a result, and still be soon interrupted."""
 _NEGLIGIBLE = 1.25
 """Work that is done no more than this many times over counts as done once."""
 
@@ -180,7 +182,7 @@ def reason_not_to_call(request: Request) -> str | None:
 
     If one of its blocks is not as declared, a single task has to compute the result again.
     """
-    if 8 * prod(request.aggregation.result_shape) > request.settings.task_bytes:
+    if not request.result_fits_a_task:
         return "its result is over zarrops.task-memory"
     if request.statistic.passes > 1 or changes_layout(request):
         return "it takes several passes"
@@ -215,6 +217,13 @@ def blocks_decode_more(
         allowed = stock_bytes * _NEGLIGIBLE + spared_bytes
     decoded = sum(traffic.decoded_bytes for traffic in ours.values())
     return decoded > min(allowed, most * prod(blocks.counts))
+
+
+def is_read_in_one_task(view: ArrayView, decoded_bytes: int, settings: Settings) -> bool:
+    """Whether one task, on threads of its own, should read all of a view into ``compute``'s result."""
+    size = max(decoded_bytes, prod(view.shape) * view.dtype.itemsize)
+    is_quick = size <= _MAX_TASKS_IN_ONE * settings.task_bytes
+    return is_quick and not (settings.is_on_cluster or view.computed)
 
 
 def distinct_bytes(view: ArrayView) -> int:

@@ -18,6 +18,10 @@ _UNNOTICED = 1 / 20
 """Planning that takes this share of stock's time may as well be risked."""
 _STOCK_TASKS_PER_BLOCK = 3
 """To slice it, to reduce it, and its share of the tree."""
+_LOOKS_PER_READ, _LOOKS_PER_REDUCTION = 8, 64
+"""What we gain on a block, by reading it or by reducing it too, in looks at one of stock's tasks."""
+_FEW_SEGMENTS = 256
+"""A segment takes as long to plan as Dask does over a task, and this many go unnoticed."""
 
 
 class Outline(NamedTuple):
@@ -28,11 +32,21 @@ class Outline(NamedTuple):
     nbytes: float
 
 
-def is_worth_rereading(source: Outline) -> bool:
+def is_worth_planning(source: Outline) -> bool:
     """Whether stock takes longer to reduce blocks that it has in hand than we would to plan that."""
     return is_no_dearer(
         Cost(tasks=_PLANNING_TASKS), Cost(computed_values=source.values, tasks=source.blocks)
     )
+
+
+def is_worth_looking_at(tasks: int, used_blocks: int, are_reduced: bool = False) -> bool:
+    """Whether enough of a layer's blocks are used to repay checking every one of its tasks."""
+    return tasks <= used_blocks * (_LOOKS_PER_REDUCTION if are_reduced else _LOOKS_PER_READ)
+
+
+def are_segments_worth_planning(segments: int, tasks: int) -> bool:
+    """Whether a view of so many segments may be quicker than the tasks that it stands for."""
+    return segments <= max(tasks, _FEW_SEGMENTS)
 
 
 def are_slices_worth_tracing(slices: Sequence[Outline], layout: Layout) -> bool:

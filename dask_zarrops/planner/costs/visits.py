@@ -6,7 +6,7 @@ different *lines* multiply; those of axes on one line go in step, as the coordin
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, starmap
 from math import prod
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from dask_zarrops.plan.grids import cell_numbers
 from dask_zarrops.plan.nodes.carried import Carried
 from dask_zarrops.plan.nodes.map_blocks import MapBlocks
 from dask_zarrops.plan.positions import Picks, Positions, is_dense
-from dask_zarrops.plan.sources import Node, Spans, cuts_of
+from dask_zarrops.plan.sources import Node, Spans
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.grid import Region, whole
@@ -169,13 +169,12 @@ def _counts_of(
     }
     times = prod(unused.values())
     broken = frozenset(line for line in unused if isinstance(line, _BrokenLine))
-    cuts = [cuts_of(source, axis) for axis in range(len(source_spans))]
     if isinstance(source, StoredArray):
-        yield _Counts(
-            source, list(map(_axis_counts, operand.positions, source_spans, cuts)), times, broken
-        )
+        axes = map(_axis_counts, operand.positions, source_spans, source.layout.chunk_shape)
+        yield _Counts(source, list(axes), times, broken)
         return
-    boxes = list(map(_boxes_met, operand.positions, source_spans, cuts))
+    edges = starmap(source.edges_for, enumerate(operand.positions))
+    boxes = list(map(_boxes_met, operand.positions, source_spans, edges))
     if len({spans.line for spans in source_spans}) < len(source_spans):
         # Cut at the node's edges they are no longer in step, and every combination is a bound.
         boxes = [box._replace(line=(box.line, axis)) for axis, box in enumerate(boxes)]
@@ -251,9 +250,8 @@ def _distinct(firsts: HostArray, lasts: HostArray, counts: HostArray) -> int:
     return int(np.minimum(np.maximum(stops - starts, 0), counts[order]).sum())
 
 
-def _boxes_met(positions: Positions, spans: Spans, edges: int | HostArray) -> Spans:
+def _boxes_met(positions: Positions, spans: Spans, edges: HostArray) -> Spans:
     """Return the spans of a node that are evaluated: those given, cut at the node's edges."""
-    assert not isinstance(edges, int)
     if isinstance(positions, Picks):
         owners, _, starts, lasts = _cells_met(positions.indices, spans, edges)
     else:

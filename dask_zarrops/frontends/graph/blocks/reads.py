@@ -21,6 +21,7 @@ from dask_zarrops.frontends.graph.choosing.usage import (
     takes_little,
     usage_of,
 )
+from dask_zarrops.frontends.graph.layers.gatherings import gathered_keys
 from dask_zarrops.frontends.graph.layers.overlaps import is_overlap
 from dask_zarrops.frontends.graph.layers.reads import array_of, may_read_zarr, order_of
 from dask_zarrops.frontends.graph.layers.takes import is_take
@@ -35,7 +36,6 @@ from dask_zarrops.frontends.graph.tasks import (
     consumers_in,
     declared_by,
     descendants,
-    gathered_keys,
     is_finalize,
     outcome_of,
 )
@@ -47,19 +47,18 @@ from dask_zarrops.frontends.graph.vocabulary import source_text, steps_of
 from dask_zarrops.plan.blocks import BlockGrid
 from dask_zarrops.plan.nodes.carried import Carried
 from dask_zarrops.plan.nodes.reduce import Reduce
-from dask_zarrops.planner.costs.comparison import blocks_decode_more, distinct_bytes
+from dask_zarrops.planner.costs.comparison import (
+    blocks_decode_more,
+    distinct_bytes,
+    is_read_in_one_task,
+)
+from dask_zarrops.planner.costs.outlines import is_worth_looking_at
 from dask_zarrops.planner.windows import workload_of_blocks
 from dask_zarrops.storage.equivalence import reason_to_use_zarr
 
 _MOVES = ("getitem-", "shuffle-", "vindex-", "rechunk-", "concatenate-", "stack-", "coarsen-")
 _REORDERINGS = ("transpose-", "swapaxes-")
 """After these, stock's blocks are views in another memory order, which a function may count on."""
-_LEAST_USED = 1 / 8
-"""If less of a layer is used, to look at all its tasks would take longer than it saves."""
-_MOSTLY_USED = 1 / 2
-"""A slab is read whole even if only one of its blocks is used."""
-_MAX_TASKS_IN_ONE = 4
-"""One task may read this many times ``task-memory`` into a result, and still be soon interrupted."""
 
 
 class ReadRewriter:
@@ -128,10 +127,12 @@ class ReadRewriter:
     def _is_little_used(self, name: str) -> bool:
         """Whether few of a layer's blocks are wanted, or only a slice that takes few of them."""
         layers = self._draft.layers
-        most = _LEAST_USED * len(layers[name])
-        users = self._consumers[name]
-        are_thin = (str(user).startswith("getitem-") and len(layers[user]) < most for user in users)
-        return self._usage.share_of(name) < _LEAST_USED or (bool(users) and all(are_thin))
+        users, count = self._consumers[name], len(layers[name])
+        are_thin = (
+            str(user).startswith("getitem-") and not is_worth_looking_at(count, len(layers[user]))
+            for user in users
+        )
+        return self._usage.is_thin(name) or (bool(users) and all(are_thin))
 
     def _candidates(self) -> set[str]:
         """The reads, and the layers that by their names alone may be views of those.
@@ -169,7 +170,7 @@ class ReadRewriter:
         if type(layer := layers[name]) is Blockwise:
             is_joined = len(layer) > 1 and all(map(is_finalize, self._consumers[name] or [name]))
             return is_joined or not str(name).startswith(_REORDERINGS)
-        if not str(name).startswith(_MOVES) or self._usage.share_of(name) < _LEAST_USED:
+        if not str(name).startswith(_MOVES) or self._usage.is_thin(name):
             return False
         return not any(takes_little(layer, layers.get(other)) for other in self._draft.needs[name])
 
@@ -209,7 +210,7 @@ class ReadRewriter:
     def _slabs(self, name: str) -> Slabs | None:
         """Return how to read a layer whose blocks depend on their neighbours, if that pays."""
         draft = self._draft
-        if self._usage.share_of(name) < _MOSTLY_USED:
+        if not self._usage.is_whole(name):  # A slab is read even for one of its blocks.
             return None
         lineage, blocks = blocks_of(self._tracer, name)
         within = self._replaced_by(name, lineage)
@@ -323,10 +324,8 @@ class ReadRewriter:
         self, name: str, slicer_key: str, lineage: Lineage, decoded_bytes: int
     ) -> None:
         """Spare ``compute`` copying the blocks together, which takes one thread as long as the read."""
-        draft, view, settings = self._draft, lineage.view, self._decisions.settings
-        size = max(decoded_bytes, prod(view.shape) * view.dtype.itemsize)
-        is_quick = size <= _MAX_TASKS_IN_ONE * settings.task_bytes
-        is_quick &= not (settings.is_on_cluster or view.computed)
+        draft, view = self._draft, lineage.view
+        is_quick = is_read_in_one_task(view, decoded_bytes, self._decisions.settings)
         users = self._consumers[name]
         if not is_quick or len(users) != 1 or name in draft.outputs or self._reads.get(name) == "F":
             return
@@ -344,10 +343,9 @@ class ReadRewriter:
         for other, reads in self._decisions.rereads.items():
             if reads.isdisjoint(lineage.reads) or name in ancestors(draft.needs, [other]):
                 continue
-            request = self._decisions.fusions[other].output.request
             later = descendants(self._consumers, [other])
             may_be_culled = any(str(user).startswith(INDEXING) for user in later)
-            is_small = 8 * prod(request.aggregation.result_shape) <= request.settings.task_bytes
+            is_small = self._decisions.fusions[other].output.request.result_fits_a_task
             if len(draft.layers[other]) == 1 or (is_small and not may_be_culled):
                 yield other
 

@@ -9,7 +9,6 @@ from dask.highlevelgraph import HighLevelGraph
 
 from dask_zarrops.config import Settings
 from dask_zarrops.frontends.graph.choosing.decisions import Decisions
-from dask_zarrops.frontends.graph.choosing.effects import UnknownFunctions
 from dask_zarrops.frontends.graph.choosing.rereading import Waits
 from dask_zarrops.frontends.graph.choosing.usage import (
     Usage,
@@ -18,7 +17,6 @@ from dask_zarrops.frontends.graph.choosing.usage import (
     takes_little,
 )
 from dask_zarrops.frontends.graph.layers.reads import may_read_zarr
-from dask_zarrops.frontends.graph.layers.stores import is_store
 from dask_zarrops.frontends.graph.match.devices import fused_on_device, holds_cupy
 from dask_zarrops.frontends.graph.match.matches import Fusion
 from dask_zarrops.frontends.graph.match.reductions import is_reduction, match_at, reductions_in
@@ -35,7 +33,6 @@ from dask_zarrops.frontends.graph.tasks import (
     outline_of,
 )
 from dask_zarrops.frontends.graph.tracing.lineage import Lineage
-from dask_zarrops.frontends.graph.tracing.tracer import Tracer
 from dask_zarrops.frontends.graph.vocabulary import user_word
 from dask_zarrops.plan.nodes.reduce import Reduce
 from dask_zarrops.planner.costs.comparison import (
@@ -46,7 +43,7 @@ from dask_zarrops.planner.costs.comparison import (
 )
 from dask_zarrops.planner.costs.outlines import (
     are_slices_worth_tracing,
-    is_worth_rereading,
+    is_worth_planning,
     is_worth_staging,
 )
 from dask_zarrops.planner.cropping import cropped
@@ -55,11 +52,6 @@ from dask_zarrops.planner.sharing import SharedScan, connected
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.places import Overlap
 from dask_zarrops.storage.grid import whole
-
-_VERY_THIN = 64
-"""To look at this many of stock's tasks takes about as long as stock does to read a chunk."""
-_LEAST_USED = 1 / 2
-"""The share of a fusion's blocks that must be used. It takes under half of stock's time over each."""
 
 
 def decide(
@@ -87,10 +79,6 @@ class _Chooser:
     ) -> None:
         self._graph, self._keys, self._decisions, self._explains = graph, keys, decisions, explains
         self._needs, self._reasons = decisions.dependencies, decisions.reasons
-        only_computes = partial(_only_computes, graph, decisions.unknown_functions)
-        may_call = only_computes if decisions.settings.calls_functions else None
-        self._new_tracer = partial(Tracer, graph, decisions.settings, may_call=may_call)
-        self._tracer = self._new_tracer()
         self._matches = decisions.matches
         for name in ancestors(self._needs, decisions.outputs) & reductions_in(graph):
             if match := decisions.attempt(name, partial(match_at, graph, name, decisions.settings)):
@@ -113,7 +101,7 @@ class _Chooser:
             self._fuse_from_the_results()
             running = decisions.running()
             if twice := self._rounded_in_two_ways(running) or self._reduced_again(running):
-                self._tracer = self._new_tracer(staged=self._tracer.staged | twice)
+                decisions.tracer = decisions.tracer.staging(twice)
                 continue
             reasons = self._with_shared_blocks(running)
             if not reasons:
@@ -121,7 +109,6 @@ class _Chooser:
                 reasons = self._dearer(running, scans)
                 reasons = reasons or self._read_after_a_possible_write(running, scans)
             if not reasons:
-                decisions.tracer = self._tracer
                 return
             self._reasons |= reasons
             for name in reasons:
@@ -138,8 +125,9 @@ class _Chooser:
 
     def _fuse_from_the_results(self) -> None:
         """Fuse each reduction that runs, but not one that is only a step inside a later one."""
-        graph, decisions, usage = self._graph, self._decisions, Usage(self._graph.layers)
+        graph, decisions = self._graph, self._decisions
         decisions.fusions.clear()
+        decisions.usage = usage = Usage(graph.layers)
         usage.want(key for key in self._keys if layer_of(graph, key))
         usage.want_all(decisions.outputs - usage.blocks.keys())
         for name in filter(usage.blocks.__contains__, self._order):
@@ -161,7 +149,7 @@ class _Chooser:
         if holds_cupy(graph.layers[match.source]):
             return fused_on_device(graph, match)
         self._check_worth_tracing(name)
-        fusion = self._tracer.fusion(name)
+        fusion = self._decisions.tracer.fusion(name)
         is_overwritten = self._decisions.overwrites.of(fusion.reads) is Overlap.CERTAIN
         if fusion.output.request.aggregation.kept and is_overwritten:
             raise Unfusable("the same computation writes to its array")
@@ -170,8 +158,8 @@ class _Chooser:
         if used is None:
             return fusion
         output = cropped(fusion.output, used)
-        if len(used) < _LEAST_USED * len(list(output.indices())):
-            raise Unfusable("only a few scattered blocks of it are used")
+        if len(used) < len(list(output.indices())):
+            raise Unfusable("only scattered blocks of it are used")
         return fusion._replace(output=output)
 
     def _check_may_fall_back(self, fusion: Fusion) -> None:
@@ -196,19 +184,19 @@ class _Chooser:
         upstream = ancestors(self._needs, [source]) & layers.keys()
         for other in upstream:
             if str(other).startswith("getitem-") and any(
-                takes_little(layers[other], layers.get(below), _VERY_THIN)
+                takes_little(layers[other], layers.get(below), is_reduced=True)
                 for below in self._needs[other]
             ):
                 raise Unfusable("it takes so little of its array that there is nothing to gain")
         reads = {other for other in upstream if may_read_zarr(layers[other])}
-        outcomes = (outcome_of(partial(self._tracer.trace, read)) for read in reads)
+        outcomes = (outcome_of(partial(self._decisions.tracer.trace, read)) for read in reads)
         are_refused = (isinstance(outcome, Unfusable) for outcome in outcomes)
         if reads and not self._explains and all(are_refused):
             raise Unfusable("it has no source that can be read")
         if not reads <= self._run_anyway or (self._explains and not reads):
             return
         if self._stocks_waits.is_awaited(name, reads, self._run_anyway):
-            if not is_worth_rereading(outline) and reads:
+            if not is_worth_planning(outline) and reads:
                 raise Unfusable("it is so small that its blocks are kept, not read again")
         elif not self._explains:
             raise Unfusable("another consumer needs its blocks")
@@ -223,7 +211,9 @@ class _Chooser:
                 by_read[min(below)].add(match.source)
         together = set()
         for read, names in by_read.items():
-            lineage = outcome_of(partial(self._tracer.trace, read)) if len(names) > 1 else None
+            lineage = (
+                outcome_of(partial(self._decisions.tracer.trace, read)) if len(names) > 1 else None
+            )
             if isinstance(lineage, Lineage) and len(arrays := lineage.view.stored) == 1:
                 slices = [outline_of(layers[name]) for name in names]
                 if not are_slices_worth_tracing(slices, arrays[0].layout):
@@ -265,7 +255,7 @@ class _Chooser:
         """Return the layers among these whose lineage has a node with one of the tokens."""
         if not tokens:
             return set()
-        return {name for name in names if tokens & self._tracer.nodes_behind(name)}
+        return {name for name in names if tokens & self._decisions.tracer.nodes_behind(name)}
 
     def _with_shared_blocks(self, running: dict[str, set[str]]) -> dict[str, str]:
         """Return a reason for each fusion whose blocks are read anyway.
@@ -348,10 +338,6 @@ class _Chooser:
         awaited = ancestors(running, operands) | self._decisions.rereads.keys()
         holds_blocks = not awaited.isdisjoint(names)
         return StockGraph(listed + firsts, holds_blocks)
-
-
-def _only_computes(graph: HighLevelGraph, functions: UnknownFunctions, name: str) -> bool:
-    return not (is_store(graph.layers[name]) or functions.runs_one(name))
 
 
 def _compared(group: list[SharedScan], stock: StockGraph) -> str | None:

@@ -8,7 +8,7 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask_zarrops.config import Settings
 from dask_zarrops.frontends.graph.choosing.effects import UnknownFunctions
 from dask_zarrops.frontends.graph.choosing.rereading import handed_on
-from dask_zarrops.frontends.graph.choosing.usage import from_the_results
+from dask_zarrops.frontends.graph.choosing.usage import Usage, from_the_results
 from dask_zarrops.frontends.graph.layers.stores import Overwrites
 from dask_zarrops.frontends.graph.match.matches import Fusion, Match
 from dask_zarrops.frontends.graph.tasks import (
@@ -37,8 +37,10 @@ class Decisions:
     unknown_functions: UnknownFunctions
     handed_on: set[str]
     """The layers whose blocks go to a later graph, as after ``persist``."""
-    tracer: Tracer | None = None
-    """The tracer that found the fusions, and so has proved many layers to be as they declare."""
+    tracer: Tracer
+    """It finds the fusions, and so proves many layers to be as they declare."""
+    usage: Usage
+    """The blocks that are used of the layers that run after the fusions."""
     matches: dict[str, Match] = field(default_factory=dict)
     fusions: dict[str, Fusion] = field(default_factory=dict)
     reasons: dict[str, str] = field(default_factory=dict)
@@ -56,14 +58,18 @@ class Decisions:
         outputs = {layer_of(graph, key) for key in result_keys}
         if None in outputs:
             outputs |= set(dependencies).difference(*dependencies.values())
+        functions = UnknownFunctions(graph, dependencies)
+        may_call = functions.only_computes if settings.calls_functions else None
         return cls(
             graph,
             dependencies,
             {name for name in outputs if name is not None},
             settings,
             Overwrites(graph, settings.is_on_cluster),
-            UnknownFunctions(graph, dependencies),
+            functions,
             set() if explains else handed_on(graph, dependencies, result_keys),
+            Tracer(graph, settings, may_call=may_call),
+            Usage(graph.layers),
         )
 
     def may_be_overwritten(self, reads: set[str]) -> bool:

@@ -12,14 +12,14 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
-from dask.array.core import finalize
-from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
+from dask.highlevelgraph import HighLevelGraph
 
 from dask_zarrops.execute.scans.graph import OutputLayer
 from dask_zarrops.frontends.graph.inspecting.contents import codes_in, is_users_function, objects_in
+from dask_zarrops.frontends.graph.layers.gatherings import is_gathering
 from dask_zarrops.frontends.graph.layers.reads import may_read_zarr
 from dask_zarrops.frontends.graph.layers.stores import is_store
-from dask_zarrops.frontends.graph.tasks import ancestors, consumers_in, descendants, first_call
+from dask_zarrops.frontends.graph.tasks import ancestors, consumers_in, descendants
 
 _KNOWN = {
     *("abc", "builtins", "collections", "contextlib", "copy", "datetime", "enum", "functools"),
@@ -32,7 +32,6 @@ _KNOWN_THROUGHOUT = {
     *("bottleneck", "cftime", "dask_image", "numbagg", "opt_einsum", "pandas"),
     *("allel", "numba", "scipy", "sgkit", "skimage", "xclim"),
 }
-_XARRAYS_LAST_STEPS = ("_dask_finalize", "_dask_postcompute")
 _MAY_DO_IO = re.compile(
     r"(open|load|save|dump|imread|imsave|read_|write|from_zarr|fromfile|tofile|memmap|store).*"
     r"|(.*_)?to_(csv|hdf.*|icechunk|netcdf|npy_stack|npz|parquet|pickle|zarr)"
@@ -70,6 +69,9 @@ class UnknownFunctions:
     def _consumers(self) -> dict[str, set[str]]:
         return consumers_in(self._dependencies)
 
+    def only_computes(self, name: str) -> bool:
+        return not (is_store(self._graph.layers[name]) or self.runs_one(name))
+
     def runs_one(self, name: str) -> bool:
         """Whether a layer runs a function which may read or write.
 
@@ -79,24 +81,11 @@ class UnknownFunctions:
             layer = self._graph.layers[name]
             is_ours = type(layer) is OutputLayer or str(name).startswith("zarr-")
             is_read = may_read_zarr(layer) or str(name).startswith("original-")
-            is_known = is_ours or is_read or is_store(layer) or _joins_blocks(layer)
+            # A gathering is slow to look into, and xarray's holds the Zarr arrays that are read.
+            is_known = is_ours or is_read or is_store(layer) or is_gathering(layer)
             suspects = [] if is_known else objects_in([layer], _is_suspect)
             self._is_unknown[name] = any(map(may_do_io, suspects))
         return self._is_unknown[name]
-
-
-def _joins_blocks(layer: Layer) -> bool:
-    """Whether a layer is ``compute``'s last step, which names every block and is slow to look into."""
-    if type(layer) is not MaterializedLayer or len(layer) != 1:
-        return False
-    method = first_call(layer)[0]
-    function: Any = getattr(method, "__func__", method)
-    # xarray's is a method of the lazy object, so it holds the Zarr arrays that it reads.
-    is_xarrays = (
-        _package_of(function) == "xarray"
-        and getattr(function, "__name__", "") in _XARRAYS_LAST_STEPS
-    )
-    return function is finalize or is_xarrays
 
 
 def _is_suspect(kind: type) -> bool:

@@ -12,11 +12,10 @@ from dask.highlevelgraph import Layer, MaterializedLayer
 
 from dask_zarrops.frontends.graph.layers.overlaps import exchanges_in, is_overlap
 from dask_zarrops.frontends.graph.tasks import block_count, declared_by
+from dask_zarrops.planner.costs.outlines import is_worth_looking_at
 
 INDEXING = ("getitem", "blocks", "vindex", "shuffle")
 """The starts of the names of layers that may use only some of their input's blocks."""
-
-_THIN = 8
 
 
 class Usage:
@@ -61,9 +60,15 @@ class Usage:
         # The keys of other layers than an array's need not say which layer they are in.
         self.want_all(n for n in needs if "chunks" not in declared_by(self._layers.get(n)))
 
-    def share_of(self, name: str) -> float:
-        used = self.blocks[name]
-        return 1 if used is None else len(used) / block_count(self._layers[name])
+    def is_whole(self, name: str) -> bool:
+        """Whether every block of a layer is used."""
+        return name in self.blocks and self.blocks[name] is None
+
+    def is_thin(self, name: str) -> bool:
+        """Whether so few of a layer's blocks are used that looking at all its tasks would not pay."""
+        if (used := self.blocks[name]) is None:
+            return False
+        return not is_worth_looking_at(block_count(self._layers[name]), len(used))
 
     def _picks(self, name: str, needs: Set[str], is_exact: bool) -> bool:
         """Whether it pays to find out if a layer that is used whole leaves out blocks of its inputs."""
@@ -117,11 +122,11 @@ def usage_of(
     return usage
 
 
-def takes_little(layer: Layer, source: Layer | None, times: int = _THIN) -> bool:
+def takes_little(layer: Layer, source: Layer | None, is_reduced: bool = False) -> bool:
     """Whether a layer has so few tasks that looking at every one of its source's would not pay."""
     if source is None or {type(layer), type(source)} != {MaterializedLayer}:
         return False
-    return len(source) > times * len(layer)
+    return not is_worth_looking_at(len(source), len(layer), is_reduced)
 
 
 def listed_tasks(layer: Layer) -> int:

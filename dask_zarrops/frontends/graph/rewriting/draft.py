@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from dask.highlevelgraph import HighLevelGraph, Layer
 
+from dask_zarrops.execute.layers import LayerBuilder
 from dask_zarrops.frontends.graph.tasks import Finding, Unfusable, ancestors, outcome_of
 
 
@@ -40,6 +41,10 @@ class Draft:
         if name in self._before:
             self._replaced.add(name)
         self.layers[name], self.needs[name] = layer, set(needs)
+
+    def put_all(self, built: LayerBuilder) -> None:
+        for name, layer in built.layers.items():
+            self.put(name, layer, built.dependencies[name])
 
     def note(self, name: str, change: Change, text: str) -> None:
         self.notes[name].append(Note(change, text))

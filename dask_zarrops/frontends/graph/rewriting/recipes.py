@@ -34,6 +34,11 @@ class Recipe(NamedTuple):
     is_transposed: bool = False
     """Whether it is made from a transposed array, and so may not be in C order."""
 
+    @classmethod
+    def at_hand(cls, layer: str, chunks: Chunks, is_transposed: bool = False) -> "Recipe":
+        """Return the recipe that takes the only block of a layer."""
+        return cls(TaskRef((layer, *[0] * len(chunks))), chunks, is_transposed)
+
 
 def moved(name: str, layer: Layer, inputs: Mapping[str, Recipe]) -> Recipe:
     """Slice, rechunk or join whole arrays. The result is in C order."""

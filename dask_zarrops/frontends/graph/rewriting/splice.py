@@ -18,7 +18,9 @@ def splice_scans(draft: Draft, decisions: Decisions) -> list[SharedScan]:
             if any(view.stored for view in request.aggregation.terms) or changes_layout(request):
                 outputs[name] = layer.output
     scans = decisions.scans_of(outputs)
-    wholes = Wholes(graph, decisions)
+    if not scans:
+        return []
+    wholes = Wholes(draft, decisions)
     for shared in scans:
         has_fusion = any(output.name in decisions.fusions for output in shared.outputs)
         if len(shared.requests) == 1 and not has_fusion:
@@ -34,10 +36,6 @@ def splice_scans(draft: Draft, decisions: Decisions) -> list[SharedScan]:
                 wholes.add(scan, output)
             else:
                 scan.add_output(output)
-        for name, layer in scan.layers.items():
-            draft.put(name, layer, scan.dependencies[name])
-    if wholes.layers:
-        wholes.extend()
-        for name, layer in wholes.layers.items():
-            draft.put(name, layer, wholes.dependencies[name])
+        draft.put_all(scan)
+    wholes.extend()
     return scans

@@ -5,71 +5,43 @@ in a block for each time step. So the steps after a scan could cost far more tha
 See ``recipes`` for the words *whole* and *move*.
 """
 
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from math import prod
-from typing import NamedTuple
+from typing import Any
 
-from dask._task_spec import List, Task, TaskRef
-from dask.array.core import finalize
 from dask.base import tokenize
 from dask.blockwise import Blockwise, blockwise
-from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
+from dask.highlevelgraph import Layer, MaterializedLayer
 from dask.layers import ArraySliceDep
 
 from dask_zarrops.execute.scans.graph import ScanGraph
 from dask_zarrops.frontends.graph.choosing.decisions import Decisions
-from dask_zarrops.frontends.graph.layers.overlaps import is_overlap
+from dask_zarrops.frontends.graph.layers.gatherings import is_gathering, with_wholes
 from dask_zarrops.frontends.graph.match.matches import OneInput
 from dask_zarrops.frontends.graph.rewriting import recipes
+from dask_zarrops.frontends.graph.rewriting.draft import Draft
 from dask_zarrops.frontends.graph.rewriting.recipes import Recipe
 from dask_zarrops.frontends.graph.tasks import (
     ancestors,
     block_count,
     block_keys,
-    is_finalize,
-    items_of,
-    leaves,
     outcome_of,
+    outline_of,
     unknown,
 )
 from dask_zarrops.frontends.graph.tracing.lineage import Lineage
 from dask_zarrops.frontends.graph.tracing.steps import MAX_STEPS
-from dask_zarrops.frontends.graph.tracing.tracer import Tracer
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.plan.sources import Chunks, Computed
 from dask_zarrops.plan.views import ArrayView
-from dask_zarrops.planner.requests import Output
+from dask_zarrops.planner.costs.outlines import is_worth_planning
+from dask_zarrops.planner.requests import Output, has_room_for
 from dask_zarrops.planner.sharing import changes_layout
 
 # Names only say which layers are worth a look. The tasks are checked before any is replaced.
-_TAKES_EVERY_BLOCK = re.compile(r"^(concatenate|rechunk|stack)-|-(aggregate|combine|partial)-")
 _MOVES = ("concatenate-", "getitem-", "rechunk-", "stack-")
 _CONSTANTS = ("broadcast_to-", "full", "ones", "zeros")  # With ``full_like`` and the others.
-_XARRAYS_GATHERERS = ("xarray.core.dataarray", "xarray.core.dataset")
-"""Their last task takes a list with the blocks of each variable."""
-
-_WIDEST_ITEM_BYTES = 8
-_MANY_BLOCKS = 12
-"""With fewer blocks, stock finishes a reduction before we could plan a scan of their whole."""
-
-
-class _Whole(NamedTuple):
-    """A layer of one block that has all of an array, and the chunks that stock has the array in."""
-
-    name: str
-    chunks: Chunks
-    is_transposed: bool = False
-
-    @property
-    def key(self) -> tuple[str | int, ...]:
-        return self.name, *[0] * len(self.chunks)
-
-    @property
-    def recipe(self) -> Recipe:
-        return Recipe(TaskRef(self.key), self.chunks, self.is_transposed)
 
 
 class Wholes:
@@ -78,19 +50,16 @@ class Wholes:
     Dask culls the slices unless something still takes them.
     """
 
-    def __init__(self, graph: HighLevelGraph, decisions: Decisions) -> None:
-        self._graph, self._settings = graph, decisions.settings
-        self._tracer = decisions.tracer or Tracer(graph, decisions.settings)
+    def __init__(self, draft: Draft, decisions: Decisions) -> None:
+        self._draft, self._graph, self._decisions = draft, draft.original, decisions
         unfused = decisions.dependencies.keys() - decisions.fusions.keys()
         self._reductions = {n: match for n, match in decisions.matches.items() if n in unfused}
         """The reductions that are not fused with a read."""
         self._needs = decisions.dependencies | {n: {m.source} for n, m in self._reductions.items()}
-        used_in_full = {n: self._needs[n] for n in unfused if self._takes_every_block(n)}
-        self._wholly_used = ancestors(used_in_full, decisions.outputs)
-        """The layers that some path from a result uses every block of."""
-        self._wholes: dict[str, _Whole | None] = {}
-        self.layers: dict[str, Layer] = {}
-        self.dependencies: dict[str, set[str]] = {}
+        later = ancestors({name: self._needs[name] for name in unfused}, decisions.outputs)
+        self._wholly_used = set(filter(decisions.usage.is_whole, later))
+        """The layers after the scans that every block is used of."""
+        self._wholes: dict[str, Recipe | None] = {}
 
     def suits(self, output: Output) -> bool:
         """Whether a result is small, has several blocks, and is used whole.
@@ -105,36 +74,24 @@ class Wholes:
     def add(self, scan: ScanGraph, output: Output) -> None:
         """Have a scan give a result as a whole."""
         assert output.chunks is not None
-        assert output.key_axes is not None
         name = f"zarr-whole-{tokenize(scan.token, output.name)}"
         scan.add_output(replace(output, name=name, chunks=_in_one_block(output.chunks)))
-        chunks = tuple((1,) if axis is None else output.chunks[axis] for axis in output.key_axes)
-        chunks = (*((length,) for length in output.leading), *chunks[len(output.leading) :])
-        self._replace_by_parts(output.name, _Whole(name, chunks))
+        self._replace_by_parts(output.name, Recipe.at_hand(name, output.stocks_chunks))
 
     def extend(self) -> None:
         """Do the steps, moves and reductions that follow on the wholes, and hand those to ``compute``."""
+        if not self._wholes:
+            return
         for name in sorted(self._wholly_used & self._graph.layers.keys(), key=str):
-            if is_finalize(name):
-                self._finalize(name, self._graph.layers[name])
+            if is_gathering(layer := self._graph.layers[name]):
+                self._gather(name, layer)
             else:
                 self._whole_of(name)
 
     def _is_small(self, shape: Iterable[int]) -> bool:
-        return _WIDEST_ITEM_BYTES * prod(shape) <= self._settings.batch_bytes
+        return has_room_for(shape, self._decisions.settings.batch_bytes)
 
-    def _takes_every_block(self, name: str) -> bool:
-        """Whether a layer seems to use every block of its inputs. A wrong yes costs only time."""
-        layers = self._graph.layers
-        if (layer := layers.get(name)) is None:
-            return False
-        if str(name).startswith("getitem-"):  # A slice has a task for each block that it reaches.
-            return all(block_count(layers.get(n)) == len(layer) for n in self._needs[name])
-        is_named = is_finalize(name) or _TAKES_EVERY_BLOCK.search(str(name))
-        is_known = name in self._reductions or type(layer) is Blockwise or is_overlap(layer)
-        return bool(is_named) or is_known
-
-    def _whole_of(self, name: str, depth: int = 0) -> _Whole | None:
+    def _whole_of(self, name: str, depth: int = 0) -> Recipe | None:
         """Return a layer's whole, adding its tasks the first time; or None if it cannot have one."""
         if name not in self._wholes and self._has_a_rule(name) and depth <= MAX_STEPS:
             self._wholes[name] = None  # Unless all that follows succeeds.
@@ -152,12 +109,11 @@ class Wholes:
         is_move = type(layer) is MaterializedLayer and str(name).startswith(_MOVES)
         return is_move or type(layer) is Blockwise or name in self._reductions
 
-    def _add_step(self, name: str, wholes: Mapping[str, _Whole]) -> None:
+    def _add_step(self, name: str, wholes: Mapping[str, Recipe]) -> None:
         """Do a move or a step on whole arrays, or raise."""
         layer = self._graph.layers[name]
         inputs = {
-            other: wholes[other].recipe if other in wholes else self._recipe_at_hand(other)
-            for other in self._needs[name]
+            other: wholes.get(other) or self._recipe_for(other) for other in self._needs[name]
         }
         rule = recipes.stepped if type(layer) is Blockwise else recipes.moved
         task, chunks, is_transposed = rule(name, layer, inputs)
@@ -165,27 +121,27 @@ class Wholes:
         if not chunks or not self._is_small(map(sum, chunks)):
             raise unknown(name)
         needs = sorted(key[0] for key in task.dependencies)
-        whole = _Whole(f"zarr-whole-{tokenize(name, needs)}", chunks, is_transposed)
-        self.layers[whole.name] = MaterializedLayer({whole.key: task.substitute({}, key=whole.key)})
-        self.dependencies[whole.name] = set(needs)
+        whole = Recipe.at_hand(f"zarr-whole-{tokenize(name, needs)}", chunks, is_transposed)
+        key = whole.task.key
+        self._draft.put(key[0], MaterializedLayer({key: task.substitute({}, key=key)}), needs)
         self._replace_by_parts(name, whole)
 
-    def _recipe_at_hand(self, name: str) -> Recipe:
+    def _recipe_for(self, name: str) -> Recipe:
         """Return the recipe for a layer that is constant or has only one block, or raise."""
         if str(name).startswith(_CONSTANTS):
-            return recipes.filled(name, self._tracer.in_place(name))
+            return recipes.filled(name, self._decisions.tracer.in_place(name))
         if block_count(self._graph.layers[name]) > 1:
             raise unknown(name)
-        return _Whole(name, self._as_declared(name).chunks).recipe
+        return Recipe.at_hand(name, self._as_declared(name).chunks)
 
-    def _add_reduction(self, name: str, wholes: Mapping[str, _Whole]) -> None:
+    def _add_reduction(self, name: str, wholes: Mapping[str, Recipe]) -> None:
         """Answer a reduction of a whole by a scan of that one block, or raise."""
         source = self._reductions[name].source
         whole = wholes[source]
-        if prod(map(len, whole.chunks)) < _MANY_BLOCKS:
+        if not is_worth_planning(outline_of(self._graph.layers[source])):
             raise unknown(name)
         dtype = self._as_declared(source).view.dtype
-        view = ArrayView.of(Computed(whole.name, _in_one_block(whole.chunks), dtype))
+        view = ArrayView.of(Computed(whole.task.key[0], _in_one_block(whole.chunks), dtype))
         one_input = OneInput(source, Lineage(view, whole.chunks), "it takes another array too")
         output = self._reductions[name].fuse(one_input).output
         request = output.request
@@ -196,43 +152,32 @@ class Wholes:
             self.add(scan, output)
         else:
             scan.add_output(output)
-        self.layers |= scan.layers
-        self.dependencies |= scan.dependencies
+        self._draft.put_all(scan)
 
     def _as_declared(self, name: str) -> Lineage:
         """Return a layer's blocks as a source. Raise unless they are proved to be as it declares."""
-        return self._tracer.computed(name, "its blocks may not be as they declare")
+        return self._decisions.tracer.computed(name, "its blocks may not be as they declare")
 
-    def _finalize(self, name: str, layer: Layer) -> None:
-        """Give ``compute`` each whole as its array's only block, which Dask then copies."""
-        key, task = next(iter(layer.items()))
-        if len(layer) > 1 or type(task) is not Task:
-            return
-        if task.func is finalize:
-            gathered = self._in_one_piece(task.args[0])
-        elif getattr(task.func, "__module__", None) in _XARRAYS_GATHERERS:
-            gathered = List(*map(self._in_one_piece, items_of(task.args[0])))
-        else:
-            return
-        shorter = Task(key, task.func, gathered, *task.args[1:], **task.kwargs)
-        if shorter.dependencies != task.dependencies:
-            self.layers[name] = MaterializedLayer({key: shorter})
-            self.dependencies[name] = {block[0] for block in shorter.dependencies}
+    def _gather(self, name: str, layer: Layer) -> None:
+        task = with_wholes(layer, self._key_for)
+        if task.dependencies != layer[task.key].dependencies:
+            needs = {block[0] for block in task.dependencies}
+            self._draft.put(name, MaterializedLayer({task.key: task}), needs)
 
-    def _in_one_piece(self, nested_blocks: object) -> object:
-        """Return a list of just the whole, if these are all the blocks of one; or else the blocks."""
-        blocks = leaves(nested_blocks)
+    def _key_for(self, blocks: list[Any]) -> Any:
+        """Return the key of a whole, if these are all of its blocks."""
         whole = self._whole_of(blocks[0][0]) if blocks and type(blocks[0]) is tuple else None
         if whole and blocks == block_keys(blocks[0][0], whole.chunks):
-            return List(TaskRef(whole.key))
-        return nested_blocks
+            return whole.task.key
+        return None
 
-    def _replace_by_parts(self, name: str, whole: _Whole) -> None:
+    def _replace_by_parts(self, name: str, whole: Recipe) -> None:
         """Make a layer's blocks parts of its whole, for any task that still takes them."""
         axes = tuple(range(len(whole.chunks)))
-        arguments = TaskRef(whole.key), None, ArraySliceDep(whole.chunks), axes
-        self.layers[name] = blockwise(_copied, name, axes, *arguments, numblocks={})
-        self.dependencies[name], self._wholes[name] = {whole.name}, whole
+        arguments = whole.task, None, ArraySliceDep(whole.chunks), axes
+        layer = blockwise(_copied, name, axes, *arguments, numblocks={})
+        self._draft.put(name, layer, [whole.task.key[0]])
+        self._wholes[name] = whole
 
 
 def _in_one_block(chunks: Chunks) -> Chunks:

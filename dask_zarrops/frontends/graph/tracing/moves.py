@@ -28,15 +28,13 @@ from dask_zarrops.frontends.graph.tracing.lineage import (
 from dask_zarrops.plan.expressions import Constant
 from dask_zarrops.plan.positions import Positions, positions_of
 from dask_zarrops.plan.views import ArrayView, concatenated, overwritten
-from dask_zarrops.planner.costs.outlines import are_picks_worth_tracing
+from dask_zarrops.planner.costs.outlines import are_picks_worth_tracing, are_segments_worth_planning
 from dask_zarrops.planner.staging import at_points
 from dask_zarrops.storage.grid import whole
 
 if TYPE_CHECKING:
     from dask_zarrops.frontends.graph.tracing.tracer import Tracer
 
-_FEW_JUMPS = 256
-"""Each jump between joined arrays makes a segment, which takes as long to plan as a task of stock's."""
 _FEW_REPEATS = 1.5
 """A list that is this many times as long as its axis looks values up in a table."""
 
@@ -140,8 +138,8 @@ def taken(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
     if taking.indices.size > _FEW_REPEATS * source.view.shape[taking.axis]:
         source = tracer.as_table(taking.source, source)
     starts = np.unique([segment.box[taking.axis].start for segment in source.view.segments])
-    jumps = np.count_nonzero(np.diff(starts.searchsorted(taking.indices, "right")))
-    if jumps > max(len(layer), _FEW_JUMPS):
+    jumps = int(np.count_nonzero(np.diff(starts.searchsorted(taking.indices, "right"))))
+    if not are_segments_worth_planning(jumps, len(layer)):
         raise Unfusable("its index jumps too often between arrays that were joined")
     index: list[Positions] = list(whole(source.view.shape))
     index[taking.axis] = positions_of(taking.indices)

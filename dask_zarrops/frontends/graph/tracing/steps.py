@@ -147,9 +147,8 @@ def reduced(tracer: "Tracer", name: str) -> Lineage:
         raise unknown(name)
     if (view := reduced_in_task(output.request, output.finish.dtype)) is None:
         raise unknown(name)
-    assert output.chunks is not None
     assert output.key_axes is not None
-    chunks = tuple((1,) if axis is None else output.chunks[axis] for axis in output.key_axes)
+    chunks = output.stocks_chunks
     return Lineage(view.spread(output.key_axes, tuple(map(sum, chunks))), chunks, reads=read)
 
 

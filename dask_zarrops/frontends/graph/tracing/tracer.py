@@ -75,6 +75,10 @@ class Tracer:
         self._fusions: dict[str, Fusion | Unfusable] = {}
         self._declarations = Declarations(graph, partial(_is_as_declared, graph, self._lineages))
 
+    def staging(self, names: set[str]) -> "Tracer":
+        """Return a fresh tracer that takes these layers too only as Dask's blocks."""
+        return Tracer(self.graph, self.settings, may_call=self.may_call, staged=self.staged | names)
+
     def trace(self, name: str) -> Lineage:
         """Return a layer's lineage, or raise Unfusable unless it is made from a stored array."""
         try:
