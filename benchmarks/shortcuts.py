@@ -343,8 +343,8 @@ SHORTCUTS = [
     Shortcut(
         "single blocks beside a small result",
         "zonal means, weighted",
-        "frontends.graph.rewriting.wholes.Wholes._recipe_for",
-        None,
+        "frontends.graph.rewriting.wholes.block_count",
+        lambda _: NEVER,
     ),
     Shortcut(
         "a small result handed to `compute` whole",

@@ -199,7 +199,8 @@ def _refusals(
         for name in live
         if name in decisions.reasons
         and not rewrite.draft.notes.get(name)
-        and not _only_follows_a_refusal(name, decisions)
+        and not was_optimised(name, decisions.graph.layers[name])
+        and not _only_follows_a_refusal(name, rewrite)
         and not _reduces_only_small_things(name, after, live, by_output)
     ]
     # A layer that a rule has replaced needs no advice.
@@ -208,10 +209,12 @@ def _refusals(
     return reasons + advice_for(stocks)
 
 
-def _only_follows_a_refusal(name: str, decisions: Decisions) -> bool:
-    """Whether all that stops a reduction is an earlier one, which has a reason of its own."""
-    earlier = (ancestors(decisions.dependencies, [name]) - {name}) & decisions.reasons.keys()
-    return any(decisions.reasons[name].startswith(str(unknown(other))) for other in earlier)
+def _only_follows_a_refusal(name: str, rewrite: Rewrite) -> bool:
+    """Whether all that stops a reduction is an earlier one, whose own reason is shown."""
+    reasons, below = rewrite.decisions.reasons, ancestors(rewrite.decisions.dependencies, [name])
+    earlier = (other for other in below - {name} if other in reasons)
+    shown = (other for other in earlier if not rewrite.draft.notes.get(other))
+    return any(reasons[name].startswith(str(unknown(other))) for other in shown)
 
 
 def _bytes_read_by(layer: Layer) -> int:

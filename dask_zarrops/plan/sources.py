@@ -167,15 +167,16 @@ class Node(ABC):
         """
         return self.partition.edges[axis]
 
-    def edges_for(self, axis: int, positions: Positions) -> HostArray:
-        """Return where some positions along an axis are cut into the boxes that are evaluated.
-
-        That is at its partition's edges, and after each run of chunks that none of them needs.
-        """
-        edges = self.partition.edges[axis]
+    def gaps_in(self, axis: int, positions: Positions) -> HostArray:
+        """Return where some positions along an axis are cut, so that no chunk between them is read."""
         if is_dense(positions):
-            return edges
-        return np.union1d(edges, after_gaps(positions, self._chunk_edges[axis], self.leads[axis]))
+            return np.empty(0, np.intp)
+        return after_gaps(positions, self._chunk_edges[axis], self.leads[axis])
+
+    def edges_for(self, axis: int, positions: Positions) -> HostArray:
+        """Return where some positions along an axis are cut into the boxes that are evaluated."""
+        edges, gaps = self.partition.edges[axis], self.gaps_in(axis, positions)
+        return np.union1d(edges, gaps) if gaps.size else edges
 
     @cached_property
     def _chunk_edges(self) -> list[HostArray]:

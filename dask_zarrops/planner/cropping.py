@@ -2,45 +2,99 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from itertools import compress
+from math import prod
 from typing import Any
 
 import numpy as np
 
-from dask_zarrops.plan.aggregations import GROUP_AXIS
-from dask_zarrops.plan.positions import Positions, indices_of, positions_of
+from dask_zarrops.errors import LimitError
+from dask_zarrops.kernels.blocks import HostArray, Shape
+from dask_zarrops.plan.aggregations import Aggregation
+from dask_zarrops.plan.grids import Partition
+from dask_zarrops.plan.positions import Positions, chosen, indices_of, positions_of
+from dask_zarrops.planner.operands import BlockKey, operand_keys
 from dask_zarrops.planner.requests import Output
+from dask_zarrops.planner.sharing import changes_layout
 from dask_zarrops.storage import grid
 
 
 def cropped(output: Output, keys: Collection[Any]) -> Output:
-    """Return an output with only the rows and columns of its blocks that these keys lie in."""
+    """Return an output that gives only the blocks with these keys, and reads nothing for the others.
+
+    The plan loses the rows and columns of blocks that none is in. If others are left between them,
+    as beside a diagonal, its tiles end where the blocks do, and Dask culls the rest.
+    """
     aggregation, key_axes = output.request.aggregation, output.key_axes
     if not output.chunks or not key_axes:
         return output
     if output.raveled:
         keys = [(*key[:-1], *np.unravel_index(key[-1], output.raveled)) for key in keys]
-    chunks, numbers = list(output.chunks), list[tuple[int | None, ...]]()
+    in_key = [1 + key_axes.index(axis) for axis in range(len(output.chunks))]
+    used = np.array(sorted([key[at] for at in in_key] for key in keys))
+    indices, chunks, cells = used.copy(), list(output.chunks), []
+    for axis, sizes in enumerate(output.chunks):
+        numbers, ranks = np.unique(used[:, axis], return_inverse=True)
+        cells.append(np.flatnonzero(np.isin(np.arange(len(sizes)), numbers).repeat(sizes)))
+        if axis < len(aggregation.kept) and cells[axis].size:
+            indices[:, axis], chunks[axis] = ranks, tuple(sizes[number] for number in numbers)
+    wanted = dict(zip(map(tuple, indices.tolist()), map(tuple, used.tolist())))
+    request = replace(output.request, aggregation=_with_only(aggregation, cells))
+    output = replace(output, request=request, chunks=tuple(chunks), wanted=wanted)
+    if len(wanted) == prod(len(set(along)) for along in zip(*wanted)):
+        return output
+    return _with_a_tile_for_each_block(output)
+
+
+def _with_only(aggregation: Aggregation, cells: list[HostArray]) -> Aggregation:
+    """Return the aggregation of some cells along each of its result's axes. A plan cannot be empty."""
     index: list[Positions] = list(grid.whole(aggregation.shape))
     places = list(aggregation.places or grid.whole(aggregation.kept_shape))
-    for axis, plan_axis in enumerate(aggregation.result_axes):
-        used_blocks = [key[1 + key_axes.index(axis)] for key in keys]
-        is_used = np.isin(np.arange(len(chunks[axis])), used_blocks)
-        used_cells = np.flatnonzero(is_used.repeat(chunks[axis]))
-        if plan_axis != GROUP_AXIS and used_cells.size:
+    for axis, plan_axis in enumerate(aggregation.kept):
+        if cells[axis].size:
             # They stay in the plan's order, and each one's place becomes its rank among them.
-            rising, ranks = np.unique(indices_of(places[axis])[used_cells], return_inverse=True)
+            rising, ranks = np.unique(indices_of(places[axis])[cells[axis]], return_inverse=True)
             index[plan_axis], places[axis] = positions_of(rising), positions_of(ranks)
-            chunks[axis] = tuple(compress(chunks[axis], is_used))
-            numbers.append(tuple(np.flatnonzero(is_used).tolist()))
-            continue
-        # The other groups keep their numbers, but lose their members, so their blocks are left out.
-        numbers.append(tuple(number if used else None for number, used in enumerate(is_used)))
-        if plan_axis == GROUP_AXIS and (along := aggregation.codes_along):
-            members = np.flatnonzero(np.isin(along.codes, used_cells))
-            if members.size:  # A plan cannot be empty.
-                index[along.axis] = positions_of(members)
+    if aggregation.groups is not None and (along := aggregation.codes_along):
+        # The other groups keep their numbers, but lose their members.
+        members = np.flatnonzero(np.isin(along.codes, cells[-1]))
+        if members.size:
+            index[along.axis] = positions_of(members)
     terms = aggregation.terms.mapped(lambda view: view.indexed(tuple(index)))
-    aggregation = replace(aggregation, terms=terms, places=aggregation.places and tuple(places))
-    request = replace(output.request, aggregation=aggregation)
-    return replace(output, request=request, chunks=tuple(chunks), numbers=tuple(numbers))
+    return replace(aggregation, terms=terms, places=aggregation.places and tuple(places))
+
+
+def _with_a_tile_for_each_block(output: Output) -> Output:
+    assert output.chunks is not None
+    assert output.wanted is not None
+    request, aggregation = output.request, output.request.aggregation
+    groups = {index[len(aggregation.kept) :] for index in output.wanted}
+    has_every_group = len(output.wanted) == len(groups) * len(_kept_indices(output))
+    if not has_every_group or changes_layout(request) or not all(map(all, output.chunks)):
+        raise LimitError("only scattered blocks of it are used")
+    cuts: list[tuple[int, ...]] = [(0, length) for length in aggregation.shape]
+    places = aggregation.places or grid.whole(aggregation.kept_shape)
+    for plan_axis, sizes, positions in zip(aggregation.kept, output.chunks, places):
+        blocks = np.empty(len(positions), np.intp)
+        blocks[indices_of(positions)] = np.arange(len(sizes)).repeat(sizes)
+        cuts[plan_axis] = tuple(np.flatnonzero(np.diff(blocks, prepend=-1, append=-1)).tolist())
+    return replace(output, request=replace(request, cuts=tuple(cuts)))
+
+
+def _kept_indices(output: Output) -> set[Shape]:
+    return {index[: len(output.request.aggregation.kept)] for index in output.indices()}
+
+
+def operands_used_by(output: Output) -> list[BlockKey]:
+    """Return the keys of the blocks of computed operands that an output's blocks are made from."""
+    aggregation = output.request.aggregation
+    box = grid.whole(aggregation.shape)
+    if not (output.request.cuts and output.chunks and output.request.needs):
+        return operand_keys(aggregation.terms, box)
+    blocks, keys = Partition.of_blocks(output.chunks), []
+    places = aggregation.places or grid.whole(aggregation.kept_shape)
+    for index in _kept_indices(output):
+        cells = dict(zip(aggregation.kept, map(chosen, places, blocks.box(index))))
+        selection = tuple(cells.get(axis, span) for axis, span in enumerate(box))
+        views = [view.indexed(selection) for view in aggregation.terms]
+        keys += operand_keys(views, grid.whole(views[0].shape))
+    return keys

@@ -4,11 +4,13 @@ from collections.abc import Iterable, Iterator
 from itertools import product
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.plan.boxes import intersection, relative
 from dask_zarrops.plan.expressions import Input
 from dask_zarrops.plan.grids import cells_met
-from dask_zarrops.plan.positions import Positions, hull
+from dask_zarrops.plan.positions import Positions, hull, indices_of
 from dask_zarrops.plan.sources import Computed, Node
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.storage.grid import Region
@@ -36,15 +38,30 @@ def _keys_of(operand: Input, seen: set[object]) -> Iterator[BlockKey]:
     source = operand.source
     if (mark := (source.token, operand.positions)) in seen:
         return
+    if isinstance(source, Node) and not any(view.computed for view in source.inputs):
+        return
     seen.add(mark)
     if isinstance(source, Computed):
         yield from product(
             [source.token], *map(_blocks_met, operand.positions, source.partition.edges)
         )
     elif isinstance(source, Node):
-        around = tuple(map(hull, operand.positions))
-        for view, box in zip(source.inputs, source.needs(around)):
-            yield from _keys_behind(view, box, seen)
+        along = (_runs(source, axis, positions) for axis, positions in enumerate(operand.positions))
+        for around in product(*along):
+            for view, box in zip(source.inputs, source.needs(around)):
+                yield from _keys_behind(view, box, seen)
+
+
+def _runs(node: Node, axis: int, positions: Positions) -> list[range]:
+    """Return the spans around some positions of a node, without the gaps that are not read."""
+    if not (gaps := node.gaps_in(axis, positions)).size:
+        return [hull(positions)]
+    rising = np.sort(indices_of(positions))
+    return [
+        range(run[0], run[-1] + 1)
+        for run in np.split(rising, rising.searchsorted(gaps))
+        if run.size
+    ]
 
 
 def _blocks_met(positions: Positions, edges: HostArray) -> list[int]:

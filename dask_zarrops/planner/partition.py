@@ -73,6 +73,7 @@ def partitioned(
     holds_values: bool,
     settings: Settings,
     cuts_groups: bool = False,
+    required: Sequence[Sequence[Sequence[int]]] = (),
 ) -> Partition:
     """Return the boxes of a plan's tasks.
 
@@ -80,6 +81,7 @@ def partitioned(
     groups.
 
     A state has at most ``max_bytes``, unless that would mean cutting through chunks for a single result.
+    Each of the ``required`` has cuts along every axis, which are added to those that are chosen.
     """
     group_count = plan.aggregations[0].groups
     numbered = [] if group_count is None else [group_count]
@@ -93,7 +95,8 @@ def partitioned(
     work = sum(_work_bytes(windows_of(segment, settings)) for segment in plan.segments)
     units = prod(axis.units for axis in axes)
     is_remote = any(array.location.is_remote for view in plan.views for array in view.stored)
-    target = task_count(work, units, is_remote, settings)
+    tiles = max((prod(len(along) - 1 for along in cuts) for cuts in required), default=1)
+    target = max(1, task_count(work, units, is_remote, settings) // tiles)
     one_chunk = (*(axis.unit_extent for axis in axes), *numbered)
     one_result = state_bytes(one_chunk) // len(plan.aggregations)
     max_bytes = max(max_bytes, min(one_result, settings.task_bytes))
@@ -110,7 +113,10 @@ def partitioned(
     for number in reduced:
         target = min(target, max(4, work // max(1, _READ_OVER_STATE * cutter.state())))
         cutter.share_out(number, max(target, _tasks_for_operands(plan, settings)))
-    return cutter.partition()
+    chosen = [axis.cuts() for axis in cutter.axes]
+    for cuts in required:
+        chosen[: len(cuts)] = (tuple(sorted({*a, *b})) for a, b in zip(chosen, cuts))
+    return Partition(tuple(chosen))
 
 
 @dataclass(frozen=True)
@@ -163,9 +169,6 @@ class _Cutter:
         count = min(round(target / others), MAX_BATCHES // others, axis.most)
         if count > axis.count:
             axis.together = -(-axis.units // count)
-
-    def partition(self) -> Partition:
-        return Partition(tuple(axis.cuts() for axis in self.axes))
 
 
 def halved_until(

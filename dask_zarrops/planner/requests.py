@@ -1,11 +1,10 @@
 """What is asked of a scan, and the scan that answers several requests with one read."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import product
 from math import nan, prod
-from typing import Any
 
 import numpy as np
 from dask.base import tokenize
@@ -48,6 +47,8 @@ class Request:
     maker: Task | None = None
     """If the statistic depends on lazy values: the task that makes the real one."""
     maker_needs: frozenset[str] = frozenset()
+    cuts: tuple[tuple[int, ...], ...] = ()
+    """Along each axis, where its tiles must end, so that Dask can cull those that are not used."""
 
     def __post_init__(self) -> None:
         for view in self.aggregation.terms:
@@ -55,7 +56,8 @@ class Request:
 
     @cached_property
     def token(self) -> str:
-        return tokenize(self.aggregation.token, self.statistic, repr(self.settings), self.maker)
+        settings = repr((self.settings, self.cuts))
+        return tokenize(self.aggregation.token, self.statistic, settings, self.maker)
 
     @cached_property
     def scan(self) -> "Scan":
@@ -94,8 +96,8 @@ class Output:
     """For each index of a block's key, the kept axis, or None for 0. None if the key is the name."""
     leading: Shape = ()
     """The lengths of the axes that a block has before the kept ones."""
-    numbers: tuple[tuple[int | None, ...], ...] | None = None
-    """If only some of stock's blocks are wanted: each one's number there, or None to leave it out."""
+    wanted: Mapping[Shape, Shape] | None = None
+    """If only some of stock's blocks are wanted: by the index of each here, its index there."""
     raveled: Shape = ()
     """If stock numbers its blocks along all the kept axes with one index: how many each has."""
 
@@ -108,19 +110,14 @@ class Output:
         sizes = ((1,) if axis is None else self.chunks[axis] for axis in later)
         return (*((length,) for length in self.leading), *sizes)
 
-    def indices(self) -> Iterator[Shape]:
-        """Yield the index of each block that is wanted."""
-        along = self.numbers or [range(len(sizes)) for sizes in self.chunks or ()]
-        return product(
-            *([at for at, n in enumerate(numbers) if n is not None] for numbers in along)
-        )
+    def indices(self) -> Iterable[Shape]:
+        """Return the index of each block that is wanted."""
+        return self.wanted or product(*(range(len(sizes)) for sizes in self.chunks or ()))
 
     def key(self, index: Shape) -> str | tuple[str | int | None, ...]:
         if self.key_axes is None:
             return self.name
-        place: Any = (
-            [along[at] for along, at in zip(self.numbers, index)] if self.numbers else index
-        )
+        place = self.wanted[index] if self.wanted else index
         if self.raveled:
             number = int(np.ravel_multi_index(place, self.raveled))
             return self.name, *[0] * len(self.leading), number
@@ -136,13 +133,15 @@ class Field:
     """How many of its own axes go before the cells."""
     new_axes: tuple[int, ...] = ()
     dtype: DType | None = None
+    may_be_scalar: bool = True
 
     def __call__(self, result: Result) -> Block:
         values = result.fields[self.name]
         values = np.moveaxis(values, range(-self.leading, 0), range(self.leading))
         with np.errstate(all="ignore"):
             values = values.astype(self.dtype or values.dtype, copy=False)
-        return np.expand_dims(values, self.new_axes)[()]
+        values = np.expand_dims(values, self.new_axes)
+        return values[()] if self.may_be_scalar else values
 
 
 @dataclass(frozen=True)
@@ -274,6 +273,7 @@ def _scan_with(requests: Sequence[Request], max_state_bytes: int) -> Scan:
     else:
         holds_values = all(request.statistic.held_bytes for request in requests)
         cut = partial(partitioned, plan, state_bytes, max_state_bytes, holds_values, settings)
+        cut = partial(cut, required=[request.cuts for request in requests if request.cuts])
         is_by_group = all(r.statistic.most_members and r.aggregation.codes_along for r in requests)
         partition = cut(cuts_groups=is_by_group)
         traffic = stored_traffic(visits_of_scan(plan, partition, settings)) if held else None

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import dask_zarrops as zo
 from tests.support.arrays import assert_same, noise, regions, saved, stored_arrays
 from tests.support.blocks import assert_read_like_stock
+from tests.support.chains import assert_fused_like_stock
 from tests.support.fuzzing import fuzzed
 
 REDUCTIONS = [np.mean, np.sum, np.min, np.max, np.nanmean, np.nansum, np.nanmin, np.nanmax, da.mean]
@@ -103,3 +104,24 @@ def test_xarray(tmp_path, dtype, method, boundary, side):
         (report,) = zo.explain(lazy).results
         assert (bool(report.coarsenings), report.reasons) == (True, ())
         assert assert_read_like_stock(lazy, rtol=1e-6).seconds["kernel"] > 0
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Stock's, of windows that are all NaN.
+@pytest.mark.parametrize("method", ["mean", "sum", "min", "max"])
+@pytest.mark.parametrize(("boundary", "windows"), [("exact", {"x": 3}), ("pad", {"y": 5, "x": 4})])
+def test_xarrays_coarsening_is_a_step_before_a_reduction(method, boundary, windows):
+    values = np.where(DATA % 3, DATA, np.nan)
+    field = xr.DataArray(da.from_zarr(saved({}, values, (10, 12))), dims=["y", "x"])
+    coarse = getattr(field.coarsen(windows, boundary=boundary), method)()
+    assert_fused_like_stock([coarse.std("y").data])
+
+
+@pytest.mark.parametrize("chunks", [(24, 30), (1, 30), (4, 30), (4, 6)])
+@pytest.mark.parametrize(
+    "shape", [(12, 2, 30), (2, 12, 30), (24, 5, 6), (6, 4, 5, 6), (24, 2, 3, 5)]
+)
+def test_only_axes_that_a_reshape_has_split_off_are_taken_for_windows(plugin, chunks, shape):
+    x = da.from_zarr(saved({}, DATA, chunks)).reshape(shape)
+    for axes in (0, 1, -1, (1, -1), (0, -1)):
+        expected = DATA.reshape(shape).max(axes).sum(0)
+        assert_same(np.asarray(x.max(axes).sum(0).compute()), np.asarray(expected))

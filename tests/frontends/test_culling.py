@@ -8,6 +8,8 @@ import xarray as xr
 from hypothesis import strategies as st
 
 import dask_zarrops as zo
+from dask_zarrops.config import current_settings
+from dask_zarrops.frontends.graph.choosing.chooser import decide
 from tests.support.arrays import noise
 from tests.support.chains import pipelines
 from tests.support.fuzzing import fuzzed
@@ -56,3 +58,45 @@ def test_random_pipelines(data):
     chunks = data.draw(st.tuples(st.integers(1, 3), st.integers(2, 4)))
     array, store = watched(noise((12, 8), "i2"), chunks)
     assert_reads_no_other_chunk(data.draw(pipelines(da.from_zarr(array))), store)
+
+
+PARTS = {
+    "rolling": lambda r: xr.DataArray(r).rolling(dim_0=3).mean()[:2].data,
+    "overlap": lambda r: r.map_overlap(np.cumsum, {0: 1}, boundary="periodic", axis=0)[:1],
+    "diagonal": da.diag,
+    "trace": da.trace,
+    "einsum": lambda r: da.einsum("ii->i", r),
+    "product": lambda r: (r @ r)[:2, :2],
+    "points": lambda r: r.vindex[[0, 9, 19], [0, 9, 19]],
+}
+REDUCTIONS = {
+    "sum": lambda x: x.sum(axis=0),
+    "reordered": lambda x: x[:, [*range(12, 20), *range(12)]].transpose(0, 2, 1).max(axis=0),
+    "two stages": lambda x: (x - x.mean(axis=0)).std(axis=0),
+    "function": lambda x: x.map_blocks(lambda block: block + 1, meta=x._meta).sum(axis=0),
+}
+
+
+@pytest.mark.parametrize("part", PARTS)
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+def test_a_reduction_is_fused_for_just_the_blocks_that_are_used(small_batches, reduction, part):
+    array, store = watched(noise((4, 20, 20), "f8"), (2, 4, 4))
+    reduced = REDUCTIONS[reduction](da.from_zarr(array))
+    lazy = PARTS[part](reduced)
+    assert len(assert_reads_no_other_chunk([lazy], store)) < array.nchunks
+    assert decide(lazy.dask, lazy.__dask_keys__(), current_settings()).fusions
+
+
+@pytest.mark.parametrize("has_times", [False, True])
+def test_an_anomaly_at_stations_takes_the_climatology_of_only_those(has_times):
+    pytest.importorskip("flox")
+    array, store = watched(noise((48, 12, 12), "f8"), (1 if has_times else 24, 4, 4))
+    months = {"month": ("time", np.arange(48) % 12)}
+    field = xr.DataArray(da.from_zarr(array), months, ("time", "y", "x"))
+    anomaly = field.groupby("month") - field.groupby("month").mean()
+    stations = xr.DataArray([1, 10], dims="station")
+    where = dict.fromkeys(["y", "x", *["time"] * has_times], stations)
+    lazy = anomaly.isel(where).std().data
+    assert len(assert_reads_no_other_chunk([lazy], store)) <= 8
+    (report,) = zo.explain(lazy).results
+    assert has_times or [scan.label for scan in report.scans] == ["grouped mean", "var"]

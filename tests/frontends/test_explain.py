@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 
+import dask
 import dask.array as da
 import numpy as np
 import pandas as pd
@@ -50,6 +51,20 @@ def test_it_says_how_much_is_ours(ds):
 def test_only_the_step_that_stopped_it_is_given(ds):
     spectrum = da.fft.fft(ds.t.data).real.sum(axis=0).sum()
     assert report_of(spectrum).reasons == ("sum: fft is not a step that can be fused",)
+
+
+def test_a_coarsening_does_not_hide_why_a_later_reduction_is_left(ds):
+    coarse = ds.t.coarsen(time=3).mean()
+    spread = coarse.std("time")
+    assert zo.explain(spread).results[0].scans
+    _, report = zo.explain(coarse, spread).results
+    assert report.coarsenings
+    assert report.reasons
+
+
+def test_it_sees_into_an_array_that_dask_has_optimised(ds, plugin):
+    report = report_of(*dask.optimize(ds.t.data.sum(axis=0)))
+    assert ([scan.label for scan in report.scans], report.reasons) == (["sum"], ())
 
 
 @pytest.mark.parametrize("is_on", [True, False])

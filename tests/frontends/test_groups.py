@@ -312,3 +312,14 @@ def test_grouped_quantiles_of_maps_take_some_groups_in_each_task(flox, by, task_
     if by == "time.month":
         assert not measured.bytes.get("spilled")
         assert measured.bytes["decoded"] < 1.5 * values.nbytes
+
+
+@pytest.mark.parametrize("function", ["median", "nanmedian", "quantile", "nanquantile"])
+def test_a_quantile_without_axes_has_stocks_type(function):
+    x = da.from_zarr(saved({}, np.arange(40.0), (8,)))
+    lazy = getattr(da, function)(x, *[0.3] * function.endswith("quantile"), axis=0)
+    expected = lazy.compute()
+    with zo.enable():
+        assert zo.explain(lazy).results[0].fused
+        found = lazy.compute()
+    assert (type(found), found) == (type(expected), pytest.approx(expected))

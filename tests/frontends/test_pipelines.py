@@ -1,5 +1,7 @@
 """Whole analyses: selections, anomalies and chains of reductions."""
 
+import cProfile
+import pstats
 from contextlib import nullcontext
 from math import inf
 from uuid import uuid4
@@ -17,6 +19,8 @@ from hypothesis import note
 from hypothesis import strategies as st
 
 import dask_zarrops as zo
+from dask_zarrops.config import current_settings
+from dask_zarrops.frontends.graph.hook import fused
 from dask_zarrops.planner.costs import comparison as cost
 from dask_zarrops.planner.costs import outlines
 from tests.support.arrays import assert_same, noise, saved, stored_arrays
@@ -249,6 +253,12 @@ def iterated(x):
     return [x.std()]
 
 
+def smoothed(x):
+    for _ in range(12):
+        x = x + da.roll(x, 1, 0)
+    return [x.sum()]
+
+
 def regions(movie):
     return [movie[:, at : at + 5, at : at + 5].mean(axis=(1, 2)) for at in range(30)]
 
@@ -261,6 +271,7 @@ def regions(movie):
             lambda: regions(empty((40, 512, 512), (20, 512, 512))),
             "one of many slices",
         ),
+        (lambda: smoothed(empty((40, 4), (20, 4))), "for each of many shifts"),
         (lambda: [empty((2, 9000, 4), (1, 1, 4))[0][5].sum()], "so little of its array"),
         (lambda: [empty((10**6,), (10**5,))[np.arange(10**6) % 3 > 0].sum()], "many indices"),
         (lambda: [empty((10**6,), (10**5,)).vindex[np.arange(10**5) * 7].sum()], "many indices"),
@@ -272,6 +283,26 @@ def test_the_plugin_stands_aside_where_stock_is_as_fast(monkeypatch, results, re
     for report in zo.explain(*results()).results:
         assert not report.fused
         assert reason in report.reasons[0]
+
+
+def slices_of_many_arrays(count):
+    x = da.concatenate([empty((4, 20), (2, 10)) for _ in range(count)])
+    return da.stack([x[at : at + 4].mean(axis=0) for at in range(0, len(x), 4)])
+
+
+def sum_of_many_sums(count):
+    x = empty((2 * count, 20), (2, 10))
+    return sum(x[at : at + 2].sum(axis=0) for at in range(0, len(x), 2))
+
+
+@pytest.mark.parametrize("build", [slices_of_many_arrays, sum_of_many_sums])
+def test_planning_takes_work_in_proportion_to_the_graph(build):
+    def calls_for(count):
+        lazy, profile = build(count), cProfile.Profile()
+        profile.runcall(fused, lazy.dask, lazy.__dask_keys__(), current_settings())
+        return pstats.Stats(profile).total_calls
+
+    assert calls_for(280) < 4.4 * calls_for(70)
 
 
 def test_variables_under_one_mask_share_it_only_as_far_as_they_fit():

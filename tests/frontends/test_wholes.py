@@ -61,43 +61,6 @@ def test_a_part_reads_no_more_than_on_stock(plugin, part, stocks_chunks):
     assert measured.chunks["decoded"] <= stocks_chunks
 
 
-SCATTERED = "only scattered blocks of it are used"
-
-
-@pytest.mark.parametrize(
-    ("part", "reason"),
-    [
-        (lambda r: labelled(r).rolling(time=3).mean()[:2].data, None),
-        (lambda r: r.map_overlap(np.cumsum, {0: 1}, boundary="periodic", axis=0)[:1], None),
-        (da.diag, SCATTERED),
-        (da.trace, SCATTERED),
-        (lambda r: da.einsum("ii->i", r), SCATTERED),
-        (lambda r: (r @ r)[:2, :2], SCATTERED),
-        (lambda r: r.vindex[[0, 9, 19], [0, 9, 19]], SCATTERED),
-    ],
-)
-def test_no_chunk_is_read_for_a_block_that_stock_culls(part, reason):
-    array, store = watched(noise((2, 20, 20), "f8"), (2, 4, 4))
-    reduced = da.from_zarr(array).sum(axis=0)
-    lazy = part(reduced)
-    expected, stocks_reads = lazy.compute(), store.gets.copy()
-    store.reset()
-    with zo.enable():
-        np.testing.assert_allclose(lazy.compute(), expected)
-    assert store.gets == stocks_reads
-    assert len(stocks_reads) < 25
-    decisions = decide(lazy.dask, lazy.__dask_keys__(), current_settings())
-    assert (reduced.name in decisions.fusions) == (reason is None)
-    assert decisions.reasons.get(reduced.name) == reason
-
-
-def test_points_in_whole_rows_and_columns_of_blocks_leave_a_result_fused(plugin):
-    index = [0, 0, 7], [0, 3, 3]
-    lazy = da.from_zarr(saved({}, VALUES, (150, 2, 2))).sum(axis=1).vindex[index]
-    assert zo.explain(lazy).results[0].scans
-    assert_same(lazy.compute(), VALUES.sum(axis=1)[index])
-
-
 @pytest.mark.parametrize(
     "then",
     [lambda r: r.sum(axis=0), lambda r: (r + 1).max(), da.std, lambda r: r.cumsum(0).max(axis=0)],
@@ -245,3 +208,11 @@ def test_an_operand_that_is_not_as_declared_gives_stocks_answer(lie):
     with zo.enable():
         found = dask.compute(*results)[1]
     assert (type(found), found.tolist()) == (type(expected), expected.tolist())
+
+
+def test_a_long_chain_of_steps_stays_whole(plugin):
+    series = lazy = daily()
+    for _ in range(300):
+        lazy = (lazy + series).T.T
+    assert zo.explain(lazy).results[0].tasks_after < 10 * DAYS
+    assert_same(lazy.compute(), 301 * VALUES.sum(axis=1))

@@ -133,6 +133,15 @@ def _coarsened(draw, x, axis):
     return da.coarsen(np.max, x.rechunk({axis: 2 * factor}), {axis: factor}, trim_excess=True)
 
 
+def _binned(draw, x, axis):
+    """As xarray's ``coarsen`` does it."""
+    factor = draw(st.integers(1, min(3, x.shape[axis])))
+    count = x.shape[axis] // factor
+    whole_bins = x[(slice(None),) * axis + (slice(count * factor),)].rechunk({axis: 2 * factor})
+    split = whole_bins.reshape(*x.shape[:axis], count, factor, *x.shape[axis + 1 :])
+    return draw(st.sampled_from([da.sum, da.max]))(split, axis + 1)
+
+
 def _rolled(draw, x, axis):
     windows = sliding_window_view(x, draw(st.integers(1, x.shape[axis])), axis)
     return draw(st.sampled_from([da.sum, da.max]))(windows, -1)
@@ -189,7 +198,7 @@ def _trend(x, axes):
 
 PIPELINE_ENDS = [da.sum, da.max, da.mean, da.var, _correlated, _trend]
 PIPELINE_STEPS = [
-    *(_filled, _multiplied, _rolled, _filtered, _located, _assigned),
+    *(_filled, _multiplied, _rolled, _filtered, _located, _assigned, _binned),
     lambda draw, x, axis: x.cumsum(axis),
     *(_taken, _masked, _pointed, _reduced, _less_its_reduction, _less_a_lookup, _coarsened),
     lambda draw, x, axis: da.roll(x, draw(st.integers(1, 5)), axis),

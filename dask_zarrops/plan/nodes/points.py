@@ -9,7 +9,7 @@ import numpy as np
 from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import DType, HostArray
 from dask_zarrops.plan.grids import Partition
-from dask_zarrops.plan.positions import Picks
+from dask_zarrops.plan.positions import Picks, Positions
 from dask_zarrops.plan.sources import Node, Spans, digest
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.storage.grid import Region
@@ -42,6 +42,10 @@ class Points(Node):
     def chunk_edges(self, axis: int) -> HostArray:
         others = [other for other in range(len(self.view.shape)) if other not in self.coordinates]
         return self.view.chunk_edges(others[axis - 1]) if axis else super().chunk_edges(axis)
+
+    def gaps_in(self, axis: int, positions: Positions) -> HostArray:
+        """Even the points of two neighbouring boxes may have chunks between them."""
+        return super().gaps_in(axis, positions) if axis else self.partition.edges[0]
 
     def spans_behind(self, spans: Sequence[Spans]) -> list[list[Spans]]:
         points, others = spans[0], iter(spans[1:])

@@ -20,8 +20,8 @@ _STOCK_TASKS_PER_BLOCK = 3
 """To slice it, to reduce it, and its share of the tree."""
 _LOOKS_PER_READ, _LOOKS_PER_REDUCTION = 8, 64
 """What we gain on a block, by reading it or by reducing it too, in looks at one of stock's tasks."""
-_FEW_SEGMENTS = 256
-"""A segment takes as long to plan as Dask does over a task, and this many go unnoticed."""
+_FEW_PARTS = 256
+"""A segment or a call takes as long to plan as Dask does over a task, and this many go unnoticed."""
 
 
 class Outline(NamedTuple):
@@ -46,7 +46,15 @@ def is_worth_looking_at(tasks: int, used_blocks: int, are_reduced: bool = False)
 
 def are_segments_worth_planning(segments: int, tasks: int) -> bool:
     """Whether a view of so many segments may be quicker than the tasks that it stands for."""
-    return segments <= max(tasks, _FEW_SEGMENTS)
+    return segments <= max(tasks, _FEW_PARTS)
+
+
+def are_repeats_worth_tracing(repeated_calls: int, tasks: int) -> bool:
+    """Whether a view may pay that has some of its steps again, for other shifts of their results.
+
+    Each later step and slice has to go through them all, even if the view is then left to stock.
+    """
+    return repeated_calls <= max(tasks * _UNNOTICED, _FEW_PARTS)
 
 
 def are_slices_worth_tracing(slices: Sequence[Outline], layout: Layout) -> bool:

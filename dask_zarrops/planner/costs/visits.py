@@ -259,6 +259,10 @@ def _boxes_met(positions: Positions, spans: Spans, edges: HostArray) -> Spans:
         owners, numbers = _listed(cell_numbers(lows, edges), cell_numbers(highs, edges) + 1)
         starts = np.maximum(edges[numbers], lows[owners])
         lasts = np.minimum(edges[numbers + 1] - 1, highs[owners])
+        if not is_dense(positions):  # Only every so many are wanted, and some boxes have none.
+            starts += (positions.start - starts) % abs(positions.step)
+            lasts -= (lasts - positions.start) % abs(positions.step)
+            owners, starts, lasts = (array[starts <= lasts] for array in (owners, starts, lasts))
     is_cut = owners.size != spans.starts.size
     line = _BrokenLine(spans.line, owners.tobytes()) if is_cut else spans.line
     resumes = spans.resumed[owners]

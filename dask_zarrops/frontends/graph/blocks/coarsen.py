@@ -9,7 +9,6 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-from dask.array import chunk
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task, TaskRef
@@ -19,8 +18,9 @@ from dask_zarrops.frontends.graph.layers.coarsening import (
     WindowReduction,
     coarsening_in,
     is_coarsening,
+    reduction_within_blocks,
 )
-from dask_zarrops.frontends.graph.layers.trees import KINDS, MERGES, check_options, tree_at
+from dask_zarrops.frontends.graph.layers.trees import tree_at
 from dask_zarrops.frontends.graph.match.reductions import is_reduction
 from dask_zarrops.frontends.graph.rewriting.draft import Change, Draft
 from dask_zarrops.frontends.graph.tasks import (
@@ -28,7 +28,6 @@ from dask_zarrops.frontends.graph.tasks import (
     first_call,
     outcome_of,
     plain_layer,
-    unknown,
 )
 from dask_zarrops.metrics import metered
 from dask_zarrops.plan.aggregations import Terms
@@ -114,18 +113,8 @@ def _follows_a_reshape(graph: HighLevelGraph, name: str) -> bool:
 
 def _of_xarray(graph: HighLevelGraph, name: str) -> tuple[_Coarsener, str, dict[Any, Any]]:
     tree = tree_at(graph, name)
-    check_options(tree)
-    first, bottom = tree.first, plain_layer(graph, tree.bottom)
-    counts = tuple(bottom.numblocks[tree.source])
-    is_within_blocks = len(tree.levels) == 1 and all(counts[axis] == 1 for axis in tree.axes)
-    if first.function not in KINDS or not is_within_blocks or tree.keepdims or not tree.kept:
-        raise unknown(name)
-    tree.check(MERGES[first.function], counts)
-    kind, _ = KINDS[first.function]
-    if kind == "var" or first.function in (chunk.any, chunk.all):
-        raise unknown(name)
-    dtype = None if "dtype" not in first.keywords else np.dtype(first.keywords["dtype"])
-    reduction = WindowReduction(kind, tree.skips_nan, dtype)
+    first, counts = tree.first, tuple(plain_layer(graph, tree.bottom).numblocks[tree.source])
+    reduction = reduction_within_blocks(name, tree, counts)
     merge = first_call(tree.levels[0])[0]
     stock = partial(_as_stock, partial(first.function, **first.keywords), merge, len(tree.axes))
     keys = {

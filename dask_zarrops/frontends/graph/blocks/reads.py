@@ -183,8 +183,9 @@ class ReadRewriter:
         if not within.isdisjoint(self._with_neighbours):
             return self._slabs(name)
         looks_up = not within.isdisjoint(self._lookups)
-        if not (looks_up or self._may_read_together(name, within)):
-            return None  # Found without tracing, which takes time for each task.
+        is_hopeless = self._decisions.tracer.has_given_up(name)
+        if not looks_up and (is_hopeless or not self._may_read_together(name, within)):
+            return None  # Found without tracing it again, which takes time for each task.
         lineage = self._tracer.trace(name)
         if looks_up:
             within = self._replaced_by(name, lineage)

@@ -46,12 +46,10 @@ from dask_zarrops.planner.costs.outlines import (
     is_worth_planning,
     is_worth_staging,
 )
-from dask_zarrops.planner.cropping import cropped
-from dask_zarrops.planner.operands import operand_keys
+from dask_zarrops.planner.cropping import cropped, operands_used_by
 from dask_zarrops.planner.sharing import SharedScan, connected
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.backends.places import Overlap
-from dask_zarrops.storage.grid import whole
 
 
 def decide(
@@ -84,7 +82,7 @@ class _Chooser:
             if match := decisions.attempt(name, partial(match_at, graph, name, decisions.settings)):
                 self._matches[name] = match
         self._order = from_the_results(self._needs)
-        consumers = consumers_in(self._needs)
+        self._consumers = consumers = consumers_in(self._needs)
         self._after_a_match = descendants(consumers, self._matches)
         below = depths_in(self._needs, self._order[::-1], self._matches)
         above = depths_in(consumers, self._order, self._matches)
@@ -135,9 +133,9 @@ class _Chooser:
                 fuse = partial(self._fused, name, usage.blocks[name])
                 if fusion := decisions.attempt(name, fuse):
                     decisions.fusions[name], request = fusion, fusion.output.request
-                    aggregation = request.aggregation
-                    operands = {s.token for view in aggregation.terms for s in view.computed}
-                    usage.want(operand_keys(aggregation.terms, whole(aggregation.shape)))
+                    terms = request.aggregation.terms
+                    operands = {source.token for view in terms for source in view.computed}
+                    usage.want(operands_used_by(fusion.output))
                     usage.want_all(request.needs - operands)
                     continue
                 if name in self._run_anyway:
@@ -155,12 +153,7 @@ class _Chooser:
             raise Unfusable("the same computation writes to its array")
         if fusion.output.request.functions:
             self._check_may_fall_back(fusion)
-        if used is None:
-            return fusion
-        output = cropped(fusion.output, used)
-        if len(used) < len(list(output.indices())):
-            raise Unfusable("only scattered blocks of it are used")
-        return fusion._replace(output=output)
+        return fusion if used is None else fusion._replace(output=cropped(fusion.output, used))
 
     def _check_may_fall_back(self, fusion: Fusion) -> None:
         """Raise unless one task may read the source again, as it must if a block is not as declared."""
@@ -181,14 +174,9 @@ class _Chooser:
             )
         if not is_worth_staging(stages := self._stages[name], outline, self._decisions.settings):
             raise Unfusable(f"each step would be computed again for each of {stages} reductions")
-        upstream = ancestors(self._needs, [source]) & layers.keys()
-        for other in upstream:
-            if str(other).startswith("getitem-") and any(
-                takes_little(layers[other], layers.get(below), is_reduced=True)
-                for below in self._needs[other]
-            ):
-                raise Unfusable("it takes so little of its array that there is nothing to gain")
-        reads = {other for other in upstream if may_read_zarr(layers[other])}
+        if source in self._after_a_thin_slice:
+            raise Unfusable("it takes so little of its array that there is nothing to gain")
+        reads = self._reads_below[source]
         outcomes = (outcome_of(partial(self._decisions.tracer.trace, read)) for read in reads)
         are_refused = (isinstance(outcome, Unfusable) for outcome in outcomes)
         if reads and not self._explains and all(are_refused):
@@ -200,6 +188,29 @@ class _Chooser:
                 raise Unfusable("it is so small that its blocks are kept, not read again")
         elif not self._explains:
             raise Unfusable("another consumer needs its blocks")
+
+    @cached_property
+    def _after_a_thin_slice(self) -> set[str]:
+        layers = self._graph.layers
+        thin = (
+            name
+            for name in layers
+            if str(name).startswith("getitem-")
+            for below in self._needs[name]
+            if takes_little(layers[name], layers.get(below), is_reduced=True)
+        )
+        return descendants(self._consumers, thin)
+
+    @cached_property
+    def _reads_below(self) -> dict[str, frozenset[str]]:
+        """For each layer, those that read what it is made from. A chain of layers shares one set."""
+        layers, reads = self._graph.layers, dict[str, frozenset[str]]()
+        for name in reversed(self._order):
+            below = [reads[other] for other in self._needs.get(name, ())]
+            if name in layers and may_read_zarr(layers[name]):
+                below.append(frozenset([name]))
+            reads[name] = below[0] if len(below) == 1 else frozenset().union(*below)
+        return reads
 
     @cached_property
     def _slices_read_together(self) -> set[str]:

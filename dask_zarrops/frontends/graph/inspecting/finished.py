@@ -13,8 +13,13 @@ from dask_zarrops.planner.requests import Request, Scan
 
 
 def was_optimised(name: object, layer: Layer) -> bool:
-    """Such a graph is one flat layer, with the name of the task that gathers its result."""
-    return type(layer) is MaterializedLayer and is_finalize(name) and len(layer) > 1
+    """Whether a layer is such a graph, or one of ours that has been through ``dask.optimize``.
+
+    It is one flat layer, with the name of the task that gathers its result or of the array.
+    """
+    if type(layer) is not MaterializedLayer or len(layer) == 1 or str(name).startswith("zarr-"):
+        return False
+    return is_finalize(name) or any(str(key).startswith("zarr-plan-") for key in layer)
 
 
 def ours_in(layers: Iterable[Layer]) -> tuple[list[tuple[Scan, list[Request]]], list[ArrayView]]:

@@ -1,4 +1,4 @@
-"""Recognising the layer that ``da.coarsen`` makes."""
+"""Recognising coarsenings: ``da.coarsen``, and xarray's, which is a reshape and a reduction."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,6 +9,7 @@ from dask.array import chunk
 from dask.highlevelgraph import Layer
 from dask.utils import apply
 
+from dask_zarrops.frontends.graph.layers.trees import KINDS, MERGES, Tree, check_options
 from dask_zarrops.frontends.graph.tasks import Unfusable, first_call, is_lazy, reference, unknown
 from dask_zarrops.kernels.blocks import DType, Shape
 from dask_zarrops.reducers.base import Statistic
@@ -100,3 +101,18 @@ def coarsening_in(name: str, layer: Layer) -> Coarsening:
     return Coarsening(
         source, WindowReduction(*known, dtype), tuple(map(int, factors)), bool(trims), stock
     )
+
+
+def reduction_within_blocks(name: str, tree: Tree, counts: Shape) -> WindowReduction:
+    """Check that a tree takes a mean, a sum or an extreme along axes that each have one block."""
+    check_options(tree)
+    function = tree.first.function
+    is_within_blocks = len(tree.levels) == 1 and all(counts[axis] == 1 for axis in tree.axes)
+    if function not in KINDS or not is_within_blocks or tree.keepdims or not tree.kept:
+        raise unknown(name)
+    tree.check(MERGES[function], counts)
+    kind, _ = KINDS[function]
+    if kind == "var" or function in (chunk.any, chunk.all):
+        raise unknown(name)
+    dtype = np.dtype(tree.first.keywords["dtype"]) if "dtype" in tree.first.keywords else None
+    return WindowReduction(kind, tree.skips_nan, dtype)

@@ -7,7 +7,7 @@ import numpy as np
 from dask.array import reductions
 
 from dask_zarrops.frontends.graph.tasks import Invocation, is_from
-from dask_zarrops.kernels.blocks import DType, Shape
+from dask_zarrops.kernels.blocks import DType, HostArray, Shape
 
 DASKS_LONGEST = 1000
 """For longer series Dask's own ``nanquantile`` calls NumPy's."""
@@ -25,15 +25,15 @@ def is_numbaggs(function: Any) -> bool:
     return "numbagg" in f"{function.__module__} {function.__name__}"
 
 
-def block_dtype(call: Invocation, dtype: DType, shape: Shape) -> DType:
-    """Return the dtype of stock's blocks for an array, which Dask may declare wrongly.
+def sample_block(call: Invocation, dtype: DType, shape: Shape) -> HostArray | np.generic:
+    """Return a value of the type and dtype of stock's blocks for an array. Dask may declare others.
 
     The call's arguments are those that follow the array.
     """
     if is_numbaggs(call.function):  # Calling it on a sample would compile it.
-        return np.dtype(float)
+        return np.array(0.0)
     axes = np.lib.array_utils.normalize_axis_tuple(call.keywords["axis"], len(shape))
     length = min(shape[-1], DASKS_LONGEST + 1) if len(shape) - 1 in axes else 1
     sample = np.ones([1] * (len(shape) - 1) + [length], dtype)
     with warnings.catch_warnings(action="ignore"):
-        return np.asarray(call.function(sample, *call.arguments, **call.keywords)).dtype
+        return call.function(sample, *call.arguments, **call.keywords)

@@ -14,9 +14,9 @@ from dask.highlevelgraph import HighLevelGraph
 from dask_zarrops.config import Settings
 from dask_zarrops.frontends.graph.layers.quantiles import (
     DASKS_LONGEST,
-    block_dtype,
     is_numbaggs,
     is_quantile_function,
+    sample_block,
 )
 from dask_zarrops.frontends.graph.layers.trees import unrecognised
 from dask_zarrops.frontends.graph.match.matches import Fusion, InputTracer, Match, aggregation_of
@@ -29,7 +29,7 @@ from dask_zarrops.frontends.graph.tasks import (
     literal_array,
     plain_layer,
 )
-from dask_zarrops.kernels.blocks import DType
+from dask_zarrops.frontends.graph.tracing.lineage import AFTER_A_RESHAPE
 from dask_zarrops.plan.aggregations import Terms
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.planner.requests import Field, Output, Request
@@ -79,7 +79,7 @@ def _fused(
     lineage, ndim = tracer.trace(operand.name), len(operand.indices)
     view, keepdims = lineage.view, bool(call.keywords.get("keepdims"))
     if lineage.reorderings:
-        raise Unfusable("it is reduced along an axis after a reshape")
+        raise Unfusable(AFTER_A_RESHAPE)
     axes = tuple(sorted(np.lib.array_utils.normalize_axis_tuple(call.keywords["axis"], ndim)))
     kept = tuple(axis for axis in range(ndim) if axis not in axes)
     if view.dtype.kind not in "iuf" or view.dtype == np.float16:
@@ -87,7 +87,7 @@ def _fused(
     is_swapped = any(not stored.layout.declared_dtype.isnative for stored in view.stored)
     if is_swapped and call.keywords.get("method", "linear") != "linear":
         raise Unfusable("it may keep the byte order of its big-endian values")
-    quantiles, dtype = _quantiles(call, view, axes)
+    quantiles, sample = _quantiles(call, view, axes), sample_block(call, view.dtype, view.shape)
     shown = range(ndim) if keepdims else kept
     if (
         any(lineage.block_counts[axis] > 1 for axis in axes)
@@ -105,7 +105,8 @@ def _fused(
     finish = Field(
         leading=len(leading),
         new_axes=tuple(len(leading) + a for a in axes if keepdims),
-        dtype=dtype,
+        dtype=sample.dtype,
+        may_be_scalar=isinstance(sample, np.generic),
     )
     key_axes = (*[None] * len(leading), *(kept.index(a) if a in kept else None for a in shown))
     chunks = tuple(lineage.chunks[axis] for axis in kept)
@@ -120,8 +121,8 @@ def series_of(view: ArrayView, kept: tuple[int, ...]) -> Series:
     )
 
 
-def _quantiles(call: Invocation, view: ArrayView, axes: tuple[int, ...]) -> tuple[Quantiles, DType]:
-    """The quantiles as stock finds them, and its blocks' dtype, which it may declare wrongly."""
+def _quantiles(call: Invocation, view: ArrayView, axes: tuple[int, ...]) -> Quantiles:
+    """Return the quantiles as stock finds them."""
     method = call.keywords.get("method", "linear")
     try:
         quantiles = (
@@ -129,9 +130,8 @@ def _quantiles(call: Invocation, view: ArrayView, axes: tuple[int, ...]) -> tupl
         )
     except ValueError as error:
         raise Unfusable(str(error)) from None
-    dtype = block_dtype(call, view.dtype, view.shape)
     if is_numbaggs(call.function):
-        return replace(quantiles, method=WEIGHTED_MEAN), dtype
+        return replace(quantiles, method=WEIGHTED_MEAN)
     is_dasks = (
         call.function.__module__.startswith("dask")
         and method == "linear"
@@ -139,5 +139,5 @@ def _quantiles(call: Invocation, view: ArrayView, axes: tuple[int, ...]) -> tupl
     )
     is_along_last = len(view.shape) > 1 and axes == (len(view.shape) - 1,)
     if is_dasks and is_along_last and view.shape[-1] <= DASKS_LONGEST:
-        return replace(quantiles, q=quantiles.q.astype(float), method=WEIGHTED_MEAN), dtype
-    return quantiles, dtype
+        return replace(quantiles, q=quantiles.q.astype(float), method=WEIGHTED_MEAN)
+    return quantiles

@@ -15,7 +15,7 @@ from dask_zarrops.frontends.graph.layers.windows import rolling_layers
 from dask_zarrops.frontends.graph.match import counting, groups, places, quantiles, simplify, trends
 from dask_zarrops.frontends.graph.match.matches import Fusion, InputTracer, Match, aggregation_of
 from dask_zarrops.frontends.graph.tasks import Unfusable, blockwise_call, first_call, plain_layer
-from dask_zarrops.frontends.graph.tracing.lineage import Lineage, reads_of
+from dask_zarrops.frontends.graph.tracing.lineage import AFTER_A_RESHAPE, Lineage, reads_of
 from dask_zarrops.kernels.blocks import DType
 from dask_zarrops.plan.aggregations import Terms
 from dask_zarrops.plan.views import ArrayView, cast
@@ -68,7 +68,7 @@ def _fused(
     lineages = _factors(graph, tree, tracer) or [tracer.trace(tree.source)]
     first = lineages[0]
     if first.reorderings and tree.kept:
-        raise Unfusable("it is reduced along an axis after a reshape")
+        raise Unfusable(AFTER_A_RESHAPE)
     weights = lineages[1].view if len(lineages) > 1 else None
     terms, statistic = _statistic(tree, Terms((first.view,), weights, None, first.selection))
     request = Request(aggregation_of(terms, tree.kept), statistic, settings)

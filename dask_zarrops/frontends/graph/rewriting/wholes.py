@@ -5,7 +5,7 @@ in a block for each time step. So the steps after a scan could cost far more tha
 See ``recipes`` for the words *whole* and *move*.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from dask.layers import ArraySliceDep
 
 from dask_zarrops.execute.scans.graph import ScanGraph
 from dask_zarrops.frontends.graph.choosing.decisions import Decisions
+from dask_zarrops.frontends.graph.choosing.usage import from_the_results
 from dask_zarrops.frontends.graph.layers.gatherings import is_gathering, with_wholes
 from dask_zarrops.frontends.graph.match.matches import OneInput
 from dask_zarrops.frontends.graph.rewriting import recipes
@@ -31,7 +32,6 @@ from dask_zarrops.frontends.graph.tasks import (
     unknown,
 )
 from dask_zarrops.frontends.graph.tracing.lineage import Lineage
-from dask_zarrops.frontends.graph.tracing.steps import MAX_STEPS
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.plan.sources import Chunks, Computed
 from dask_zarrops.plan.views import ArrayView
@@ -59,7 +59,7 @@ class Wholes:
         later = ancestors({name: self._needs[name] for name in unfused}, decisions.outputs)
         self._wholly_used = set(filter(decisions.usage.is_whole, later))
         """The layers after the scans that every block is used of."""
-        self._wholes: dict[str, Recipe | None] = {}
+        self._wholes: dict[str, Recipe] = {}
 
     def suits(self, output: Output) -> bool:
         """Whether a result is small, has several blocks, and is used whole.
@@ -68,7 +68,7 @@ class Wholes:
         """
         is_small = self._is_small(output.request.aggregation.result_shape)
         has_blocks = len(self._graph.layers[output.name]) > 1
-        is_grid = not (output.raveled or output.numbers)  # Its keys are the places of its blocks.
+        is_grid = not (output.raveled or output.wanted)  # Its keys are the places of its blocks.
         return is_small and has_blocks and is_grid and output.name in self._wholly_used
 
     def add(self, scan: ScanGraph, output: Output) -> None:
@@ -82,39 +82,26 @@ class Wholes:
         """Do the steps, moves and reductions that follow on the wholes, and hand those to ``compute``."""
         if not self._wholes:
             return
-        for name in sorted(self._wholly_used & self._graph.layers.keys(), key=str):
-            if is_gathering(layer := self._graph.layers[name]):
+        for name in reversed(from_the_results(self._needs)):
+            layer = self._graph.layers.get(name)
+            if layer is None or layer.annotations or name not in self._wholly_used:
+                continue
+            if name in self._wholes or self._wholes.keys().isdisjoint(self._needs[name]):
+                continue
+            if is_gathering(layer):
                 self._gather(name, layer)
-            else:
-                self._whole_of(name)
+            elif name in self._reductions:
+                outcome_of(partial(self._add_reduction, name))
+            elif type(layer) is Blockwise or _is_move(name, layer):
+                outcome_of(partial(self._add_step, name))
 
     def _is_small(self, shape: Iterable[int]) -> bool:
         return has_room_for(shape, self._decisions.settings.batch_bytes)
 
-    def _whole_of(self, name: str, depth: int = 0) -> Recipe | None:
-        """Return a layer's whole, adding its tasks the first time; or None if it cannot have one."""
-        if name not in self._wholes and self._has_a_rule(name) and depth <= MAX_STEPS:
-            self._wholes[name] = None  # Unless all that follows succeeds.
-            each = {other: self._whole_of(other, depth + 1) for other in self._needs[name]}
-            inputs = {other: whole for other, whole in each.items() if whole}
-            if inputs:
-                rule = self._add_reduction if name in self._reductions else self._add_step
-                outcome_of(partial(rule, name, inputs))
-        return self._wholes.get(name)
-
-    def _has_a_rule(self, name: str) -> bool:
-        layer = self._graph.layers.get(name)
-        if layer is None or layer.annotations or name not in self._wholly_used:
-            return False
-        is_move = type(layer) is MaterializedLayer and str(name).startswith(_MOVES)
-        return is_move or type(layer) is Blockwise or name in self._reductions
-
-    def _add_step(self, name: str, wholes: Mapping[str, Recipe]) -> None:
+    def _add_step(self, name: str) -> None:
         """Do a move or a step on whole arrays, or raise."""
         layer = self._graph.layers[name]
-        inputs = {
-            other: wholes.get(other) or self._recipe_for(other) for other in self._needs[name]
-        }
+        inputs = {other: self._recipe_for(other) for other in self._needs[name]}
         rule = recipes.stepped if type(layer) is Blockwise else recipes.moved
         task, chunks, is_transposed = rule(name, layer, inputs)
         # Without axes, stock gives a scalar.
@@ -127,17 +114,19 @@ class Wholes:
         self._replace_by_parts(name, whole)
 
     def _recipe_for(self, name: str) -> Recipe:
-        """Return the recipe for a layer that is constant or has only one block, or raise."""
+        """Return the recipe for a layer that has a whole, is constant or is one block; or raise."""
+        if name in self._wholes:
+            return self._wholes[name]
         if str(name).startswith(_CONSTANTS):
             return recipes.filled(name, self._decisions.tracer.in_place(name))
         if block_count(self._graph.layers[name]) > 1:
             raise unknown(name)
         return Recipe.at_hand(name, self._as_declared(name).chunks)
 
-    def _add_reduction(self, name: str, wholes: Mapping[str, Recipe]) -> None:
+    def _add_reduction(self, name: str) -> None:
         """Answer a reduction of a whole by a scan of that one block, or raise."""
         source = self._reductions[name].source
-        whole = wholes[source]
+        whole = self._wholes[source]
         if not is_worth_planning(outline_of(self._graph.layers[source])):
             raise unknown(name)
         dtype = self._as_declared(source).view.dtype
@@ -166,7 +155,7 @@ class Wholes:
 
     def _key_for(self, blocks: list[Any]) -> Any:
         """Return the key of a whole, if these are all of its blocks."""
-        whole = self._whole_of(blocks[0][0]) if blocks and type(blocks[0]) is tuple else None
+        whole = self._wholes.get(blocks[0][0]) if blocks and type(blocks[0]) is tuple else None
         if whole and blocks == block_keys(blocks[0][0], whole.chunks):
             return whole.task.key
         return None
@@ -178,6 +167,10 @@ class Wholes:
         layer = blockwise(_copied, name, axes, *arguments, numblocks={})
         self._draft.put(name, layer, [whole.task.key[0]])
         self._wholes[name] = whole
+
+
+def _is_move(name: str, layer: Layer) -> bool:
+    return type(layer) is MaterializedLayer and str(name).startswith(_MOVES)
 
 
 def _in_one_block(chunks: Chunks) -> Chunks:

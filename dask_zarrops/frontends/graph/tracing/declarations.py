@@ -23,7 +23,7 @@ from dask.utils import M
 from dask_zarrops.execute.blocks import ViewSlicer
 from dask_zarrops.execute.scans.graph import OutputLayer
 from dask_zarrops.frontends.graph.layers import elementwise, flox, reads, reshapes
-from dask_zarrops.frontends.graph.layers.quantiles import block_dtype, is_quantile_function
+from dask_zarrops.frontends.graph.layers.quantiles import is_quantile_function, sample_block
 from dask_zarrops.frontends.graph.layers.trees import MERGES, check_options, tree_at
 from dask_zarrops.frontends.graph.match import places
 from dask_zarrops.frontends.graph.tasks import (
@@ -172,7 +172,9 @@ class Declarations:
             np.ones(1, self._declared_dtype(q.name)) if type(q) is Operand else q for q in others
         )
         sampled = call._replace(arguments=tuple(samples))
-        return block_dtype(sampled, self._declared_dtype(values.name), tuple(map(sum, chunks)))
+        return sample_block(
+            sampled, self._declared_dtype(values.name), tuple(map(sum, chunks))
+        ).dtype
 
     def _check_chunks(self, layer: Blockwise, operands: list[Operand]) -> None:
         """Raise unless an elementwise step declares its operands' chunks. ``chunks=`` can claim any."""

@@ -9,8 +9,11 @@ from dask_zarrops.plan.sources import Chunks
 from dask_zarrops.plan.views import ArrayView
 
 UNKNOWN_SIZE = -1
+RESHAPED = "reshape"
+"""Begins the reordering of a reshape. The new shape follows; or the old and new chunks, if those matter."""
 AS_SERIES = "as series"
 """Begins the reordering that flattens all but the first axis of each block. The old chunks follow."""
+AFTER_A_RESHAPE = "it is reduced along an axis after a reshape"
 BROADCAST_NODE = "it broadcasts what would have to be computed again for each block"
 
 

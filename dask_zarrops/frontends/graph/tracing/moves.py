@@ -21,6 +21,7 @@ from dask_zarrops.frontends.graph.tasks import (
 from dask_zarrops.frontends.graph.tracing.lineage import (
     AS_SERIES,
     BROADCAST_NODE,
+    RESHAPED,
     Lineage,
     reads_of,
     spread,
@@ -62,7 +63,7 @@ def reshaped(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
     # In C order the chunks decide nothing, so an array can be masked by one of other chunks.
     is_plain = reshapes.is_in_c_order(source.chunks) and reshapes.is_in_c_order(chunks)
     how = tuple(map(sum, chunks)) if is_plain else (source.chunks, chunks)
-    return replace(source, chunks=chunks, reorderings=(*source.reorderings, ("reshape", how)))
+    return replace(source, chunks=chunks, reorderings=(*source.reorderings, (RESHAPED, how)))
 
 
 def as_series(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:

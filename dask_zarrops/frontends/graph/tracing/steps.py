@@ -8,11 +8,9 @@ import numpy as np
 from dask.array import chunk, routines
 from dask.array.slicing import getitem_variadic
 from dask.blockwise import Blockwise
-from dask.highlevelgraph import MaterializedLayer
 from numpy.lib.stride_tricks import sliding_window_view
 
 from dask_zarrops.frontends.graph.layers import elementwise, overlaps, reads
-from dask_zarrops.frontends.graph.layers.coarsening import coarsening_in
 from dask_zarrops.frontends.graph.layers.trees import tree_at
 from dask_zarrops.frontends.graph.tasks import (
     Invocation,
@@ -24,18 +22,20 @@ from dask_zarrops.frontends.graph.tasks import (
     plain_layer,
     unknown,
 )
-from dask_zarrops.frontends.graph.tracing import along, mapping, moves, rims
-from dask_zarrops.frontends.graph.tracing.lineage import UNKNOWN_SIZE, Lineage, reads_of
+from dask_zarrops.frontends.graph.tracing import along, coarsening, mapping, moves, rims
+from dask_zarrops.frontends.graph.tracing.lineage import (
+    AFTER_A_RESHAPE,
+    UNKNOWN_SIZE,
+    Lineage,
+    reads_of,
+)
 from dask_zarrops.frontends.graph.tracing.periods import with_counts_folded
 from dask_zarrops.frontends.graph.vocabulary import user_word
-from dask_zarrops.plan.aggregations import Terms
-from dask_zarrops.plan.expressions import Constant, Operation
-from dask_zarrops.plan.grids import Partition
-from dask_zarrops.plan.nodes.reduce import Reduce
+from dask_zarrops.plan.expressions import Call, Constant, Operation, within
 from dask_zarrops.plan.views import ArrayView, applied
+from dask_zarrops.planner.costs.outlines import are_repeats_worth_tracing
 from dask_zarrops.planner.requests import Field
 from dask_zarrops.planner.staging import reduced_in_task
-from dask_zarrops.reducers.groups.grouping import Grouping
 
 if TYPE_CHECKING:
     from dask_zarrops.frontends.graph.tracing.tracer import Tracer
@@ -141,7 +141,9 @@ def reduced(tracer: "Tracer", name: str) -> Lineage:
         raise unknown(name)
     try:
         output, read = tracer.fusion(name)
-    except Unfusable:
+    except Unfusable as reason:
+        if str(reason) == AFTER_A_RESHAPE:
+            return coarsening.by_reshaping(tracer, name)
         raise unknown(name) from None
     if not isinstance(output.finish, Field) or output.leading:
         raise unknown(name)
@@ -164,30 +166,17 @@ def _masked(tracer: "Tracer", layer: Blockwise, call: Invocation) -> Lineage:
     )
 
 
-def coarsened(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
-    coarsening = coarsening_in(name, layer)
-    source = tracer.sized(coarsening.source)
-    statistic = coarsening.reduction.statistic_for(source.view.dtype, prod(coarsening.factors))
-    pairs = list(zip(source.chunks, coarsening.factors, strict=True))
-    is_regular = all(
-        all(sizes) and sum(sizes) >= factor and not any(n % factor for n in checked)
-        for sizes, factor in pairs
-        for checked in [sizes[:-1] if coarsening.trims else sizes]
-    )
-    is_whole = len(layer) == prod(source.block_counts) and not source.reorderings
-    if not (is_regular and is_whole and statistic):
-        raise unknown(name)
-    chunks = tuple(tuple(n // factor for n in sizes if n >= factor) for sizes, factor in pairs)
-    if not source.reads:
-        raise Unfusable(source.reason)
-    grouping = Grouping.in_windows(coarsening.factors)
-    node = Reduce(Terms((source.view,)), grouping, statistic, Partition.of_blocks(chunks))
-    return replace(source, view=ArrayView.of(node), chunks=chunks)
-
-
 def _result_of(operands: list[Lineage], view: ArrayView, name: str) -> Lineage:
     if view.depth > MAX_STEPS:
         raise Unfusable(f"it has more than {MAX_STEPS} elementwise steps in a row")
+    calls = [step for step in within([view.largest.expression]) if isinstance(step, Call)]
+    steps = len({call.operation for call in calls})
+    repeats, tasks = (
+        (len(calls) - steps) * len(view.segments),
+        steps * prod(operands[0].block_counts),
+    )
+    if not are_repeats_worth_tracing(repeats, tasks):  # As for a stencil in a loop.
+        raise Unfusable("each step would be computed again for each of many shifts")
     if view.dtype.kind not in "biufc" or not view.dtype.isnative:
         raise Unfusable(f"{name} gives {view.dtype} values")
     return replace(operands[0], view=view, reads=reads_of(operands))

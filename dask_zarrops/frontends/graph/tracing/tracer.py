@@ -30,7 +30,7 @@ from dask_zarrops.frontends.graph.tasks import (
     plain_layer,
     unknown,
 )
-from dask_zarrops.frontends.graph.tracing import along, moves, rims, steps
+from dask_zarrops.frontends.graph.tracing import along, coarsening, moves, rims, steps
 from dask_zarrops.frontends.graph.tracing.declarations import Declarations
 from dask_zarrops.frontends.graph.tracing.lineage import (
     BROADCAST_NODE,
@@ -109,6 +109,11 @@ class Tracer:
         if isinstance(fusion := self._fusions[name], Unfusable):
             raise Unfusable(*fusion.args)
         return fusion
+
+    def has_given_up(self, name: str) -> bool:
+        """Whether a layer has been traced, and is not a view of stored arrays."""
+        outcome = self._lineages.get(name)
+        return isinstance(outcome, Unfusable) or (outcome is not None and not outcome.reads)
 
     def nodes_behind(self, name: str) -> set[str]:
         """Return the tokens of the nodes that a layer has been found to be made of, if it was traced."""
@@ -231,7 +236,7 @@ class Tracer:
         if function is np.broadcast_to:
             return moves.broadcast(self, name, layer)
         if is_coarsening(name):
-            return steps.coarsened(self, name, layer)
+            return coarsening.by_dask(self, name, layer)
         if takes.is_take(name, layer):
             return moves.taken(self, name, layer)
         if takes.is_vindex(name, layer):
