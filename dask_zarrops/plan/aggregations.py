@@ -85,6 +85,11 @@ class Aggregation:
         return tuple(self.shape[axis] for axis in self.kept)
 
     @property
+    def result_places(self) -> tuple[Positions, ...]:
+        """Along each kept axis, where each of the result's cells is in the views."""
+        return self.places or grid.whole(self.kept_shape)
+
+    @property
     def result_axes(self) -> tuple[int, ...]:
         return self.kept if self.groups is None else (*self.kept, GROUP_AXIS)
 

@@ -177,7 +177,7 @@ def cell_numbers(indices: HostArray, cuts: int | HostArray) -> HostArray:
     return indices // cuts if isinstance(cuts, int) else cuts.searchsorted(indices, "right") - 1
 
 
-def cells_met(positions: Positions, edges: HostArray) -> HostArray:
+def chunks_met(positions: Positions, edges: HostArray) -> HostArray:
     """Return the number of each chunk or block that has some of the positions, in rising order."""
     if isinstance(positions, Picks):
         indices = positions.indices
@@ -186,9 +186,9 @@ def cells_met(positions: Positions, edges: HostArray) -> HostArray:
     return np.unique(cell_numbers(indices, edges))
 
 
-def after_gaps(positions: Positions, edges: HostArray, longer_than: int) -> HostArray:
+def edges_after_gaps(positions: Positions, edges: HostArray, longer_than: int) -> HostArray:
     """Return the edge that ends each long run of chunks which has none of the positions."""
-    met = cells_met(positions, edges)
+    met = chunks_met(positions, edges)
     starts, earlier_stops = edges[met[1:]], edges[met[:-1] + 1]
     return starts[starts - earlier_stops > longer_than]
 

@@ -12,7 +12,7 @@ from dask.base import tokenize
 
 from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import DType, HostArray, Shape
-from dask_zarrops.plan.grids import Partition, after_gaps
+from dask_zarrops.plan.grids import Partition, edges_after_gaps
 from dask_zarrops.plan.positions import Positions, is_dense
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.grid import Region, shape_of, whole
@@ -167,16 +167,16 @@ class Node(ABC):
         """
         return self.partition.edges[axis]
 
-    def gaps_in(self, axis: int, positions: Positions) -> HostArray:
+    def breaks_in(self, axis: int, positions: Positions) -> HostArray:
         """Return where some positions along an axis are cut, so that no chunk between them is read."""
         if is_dense(positions):
             return np.empty(0, np.intp)
-        return after_gaps(positions, self._chunk_edges[axis], self.leads[axis])
+        return edges_after_gaps(positions, self._chunk_edges[axis], self.leads[axis])
 
     def edges_for(self, axis: int, positions: Positions) -> HostArray:
         """Return where some positions along an axis are cut into the boxes that are evaluated."""
-        edges, gaps = self.partition.edges[axis], self.gaps_in(axis, positions)
-        return np.union1d(edges, gaps) if gaps.size else edges
+        edges, breaks = self.partition.edges[axis], self.breaks_in(axis, positions)
+        return np.union1d(edges, breaks) if breaks.size else edges
 
     @cached_property
     def _chunk_edges(self) -> list[HostArray]:

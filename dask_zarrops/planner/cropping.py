@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from math import prod
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ from dask_zarrops.planner.requests import Output
 from dask_zarrops.planner.sharing import changes_layout
 from dask_zarrops.storage import grid
 
+_SCATTERED = "only scattered blocks of it are used"
+
 
 def cropped(output: Output, keys: Collection[Any]) -> Output:
     """Return an output that gives only the blocks with these keys, and reads nothing for the others.
@@ -30,25 +32,26 @@ def cropped(output: Output, keys: Collection[Any]) -> Output:
     if output.raveled:
         keys = [(*key[:-1], *np.unravel_index(key[-1], output.raveled)) for key in keys]
     in_key = [1 + key_axes.index(axis) for axis in range(len(output.chunks))]
-    used = np.array(sorted([key[at] for at in in_key] for key in keys))
-    indices, chunks, cells = used.copy(), list(output.chunks), []
+    stock_indices = np.array(sorted([key[at] for at in in_key] for key in keys))
+    own_indices, chunks = stock_indices.copy(), list(output.chunks)
+    used_cells, blocks_in_grid = [], 1
     for axis, sizes in enumerate(output.chunks):
-        numbers, ranks = np.unique(used[:, axis], return_inverse=True)
-        cells.append(np.flatnonzero(np.isin(np.arange(len(sizes)), numbers).repeat(sizes)))
-        if axis < len(aggregation.kept) and cells[axis].size:
-            indices[:, axis], chunks[axis] = ranks, tuple(sizes[number] for number in numbers)
-    wanted = dict(zip(map(tuple, indices.tolist()), map(tuple, used.tolist())))
-    request = replace(output.request, aggregation=_with_only(aggregation, cells))
-    output = replace(output, request=request, chunks=tuple(chunks), wanted=wanted)
-    if len(wanted) == prod(len(set(along)) for along in zip(*wanted)):
-        return output
-    return _with_a_tile_for_each_block(output)
+        used_blocks, ranks = np.unique(stock_indices[:, axis], return_inverse=True)
+        is_used = np.isin(np.arange(len(sizes)), used_blocks)
+        used_cells.append(np.flatnonzero(is_used.repeat(sizes)))
+        blocks_in_grid *= used_blocks.size
+        if axis < len(aggregation.kept) and used_cells[axis].size:
+            own_indices[:, axis], chunks[axis] = ranks, tuple(compress(sizes, is_used))
+    pairs = zip(map(tuple, own_indices.tolist()), map(tuple, stock_indices.tolist()))
+    request = replace(output.request, aggregation=_with_only(aggregation, used_cells))
+    output = replace(output, request=request, chunks=tuple(chunks), stock_indices=dict(pairs))
+    return output if len(keys) == blocks_in_grid else _with_a_tile_for_each_block(output)
 
 
 def _with_only(aggregation: Aggregation, cells: list[HostArray]) -> Aggregation:
     """Return the aggregation of some cells along each of its result's axes. A plan cannot be empty."""
     index: list[Positions] = list(grid.whole(aggregation.shape))
-    places = list(aggregation.places or grid.whole(aggregation.kept_shape))
+    places = list(aggregation.result_places)
     for axis, plan_axis in enumerate(aggregation.kept):
         if cells[axis].size:
             # They stay in the plan's order, and each one's place becomes its rank among them.
@@ -65,19 +68,22 @@ def _with_only(aggregation: Aggregation, cells: list[HostArray]) -> Aggregation:
 
 def _with_a_tile_for_each_block(output: Output) -> Output:
     assert output.chunks is not None
-    assert output.wanted is not None
+    assert output.stock_indices is not None
     request, aggregation = output.request, output.request.aggregation
-    groups = {index[len(aggregation.kept) :] for index in output.wanted}
-    has_every_group = len(output.wanted) == len(groups) * len(_kept_indices(output))
-    if not has_every_group or changes_layout(request) or not all(map(all, output.chunks)):
-        raise LimitError("only scattered blocks of it are used")
+    groups = {index[len(aggregation.kept) :] for index in output.stock_indices}
+    has_same_groups = len(output.stock_indices) == len(groups) * len(_kept_indices(output))
+    if not has_same_groups or not all(map(all, output.chunks)):
+        raise LimitError(_SCATTERED)
     cuts: list[tuple[int, ...]] = [(0, length) for length in aggregation.shape]
-    places = aggregation.places or grid.whole(aggregation.kept_shape)
+    places = aggregation.result_places
     for plan_axis, sizes, positions in zip(aggregation.kept, output.chunks, places):
         blocks = np.empty(len(positions), np.intp)
         blocks[indices_of(positions)] = np.arange(len(sizes)).repeat(sizes)
         cuts[plan_axis] = tuple(np.flatnonzero(np.diff(blocks, prepend=-1, append=-1)).tolist())
-    return replace(output, request=replace(request, cuts=tuple(cuts)))
+    request = replace(request, cuts=tuple(cuts))
+    if changes_layout(request):  # That reads all its slabs before any tile.
+        raise LimitError(_SCATTERED)
+    return replace(output, request=request)
 
 
 def _kept_indices(output: Output) -> set[Shape]:
@@ -91,7 +97,7 @@ def operands_used_by(output: Output) -> list[BlockKey]:
     if not (output.request.cuts and output.chunks and output.request.needs):
         return operand_keys(aggregation.terms, box)
     blocks, keys = Partition.of_blocks(output.chunks), []
-    places = aggregation.places or grid.whole(aggregation.kept_shape)
+    places = aggregation.result_places
     for index in _kept_indices(output):
         cells = dict(zip(aggregation.kept, map(chosen, places, blocks.box(index))))
         selection = tuple(cells.get(axis, span) for axis, span in enumerate(box))

@@ -9,7 +9,7 @@ import numpy as np
 from dask_zarrops.kernels.blocks import HostArray
 from dask_zarrops.plan.boxes import intersection, relative
 from dask_zarrops.plan.expressions import Input
-from dask_zarrops.plan.grids import cells_met
+from dask_zarrops.plan.grids import chunks_met
 from dask_zarrops.plan.positions import Positions, hull, indices_of
 from dask_zarrops.plan.sources import Computed, Node
 from dask_zarrops.plan.views import ArrayView
@@ -54,15 +54,15 @@ def _keys_of(operand: Input, seen: set[object]) -> Iterator[BlockKey]:
 
 def _runs(node: Node, axis: int, positions: Positions) -> list[range]:
     """Return the spans around some positions of a node, without the gaps that are not read."""
-    if not (gaps := node.gaps_in(axis, positions)).size:
+    if not (breaks := node.breaks_in(axis, positions)).size:
         return [hull(positions)]
     rising = np.sort(indices_of(positions))
     return [
         range(run[0], run[-1] + 1)
-        for run in np.split(rising, rising.searchsorted(gaps))
+        for run in np.split(rising, rising.searchsorted(breaks))
         if run.size
     ]
 
 
 def _blocks_met(positions: Positions, edges: HostArray) -> list[int]:
-    return [0] if edges.size == 2 else cells_met(positions, edges).tolist()
+    return [0] if edges.size == 2 else chunks_met(positions, edges).tolist()

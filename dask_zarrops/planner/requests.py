@@ -96,8 +96,8 @@ class Output:
     """For each index of a block's key, the kept axis, or None for 0. None if the key is the name."""
     leading: Shape = ()
     """The lengths of the axes that a block has before the kept ones."""
-    wanted: Mapping[Shape, Shape] | None = None
-    """If only some of stock's blocks are wanted: by the index of each here, its index there."""
+    stock_indices: Mapping[Shape, Shape] | None = None
+    """If it has been cropped: each used block's index in ``chunks``, with its index in stock's array."""
     raveled: Shape = ()
     """If stock numbers its blocks along all the kept axes with one index: how many each has."""
 
@@ -112,12 +112,12 @@ class Output:
 
     def indices(self) -> Iterable[Shape]:
         """Return the index of each block that is wanted."""
-        return self.wanted or product(*(range(len(sizes)) for sizes in self.chunks or ()))
+        return self.stock_indices or product(*(range(len(sizes)) for sizes in self.chunks or ()))
 
     def key(self, index: Shape) -> str | tuple[str | int | None, ...]:
         if self.key_axes is None:
             return self.name
-        place = self.wanted[index] if self.wanted else index
+        place = self.stock_indices[index] if self.stock_indices else index
         if self.raveled:
             number = int(np.ravel_multi_index(place, self.raveled))
             return self.name, *[0] * len(self.leading), number

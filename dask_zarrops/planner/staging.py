@@ -10,7 +10,7 @@ from dask_zarrops.config import Settings
 from dask_zarrops.errors import LimitError
 from dask_zarrops.kernels.blocks import DType, HostArray
 from dask_zarrops.plan.aggregations import Plan, Terms
-from dask_zarrops.plan.grids import Partition, after_gaps, cell_numbers
+from dask_zarrops.plan.grids import Partition, cell_numbers, edges_after_gaps
 from dask_zarrops.plan.nodes.carried import Carried
 from dask_zarrops.plan.nodes.points import Points
 from dask_zarrops.plan.nodes.reduce import Reduce
@@ -61,7 +61,9 @@ def at_points(view: ArrayView, coordinates: dict[int, HostArray], settings: Sett
     The node has the points of each chunk together, so that it reads that chunk once and no other.
     """
     axes = _cut_at_every_chunk(view, settings)
-    cells = [_cells_of(view, axis, indices, axes[axis]) for axis, indices in coordinates.items()]
+    cells = [
+        _chunk_numbers(view, axis, indices, axes[axis]) for axis, indices in coordinates.items()
+    ]
     order = np.lexsort(cells[::-1])
     starts = np.flatnonzero(np.diff(np.array(cells)[:, order], prepend=-1).any(axis=0))
     # No box has more points than its chunk has places, so none is larger than what it is made from.
@@ -78,7 +80,7 @@ def at_points(view: ArrayView, coordinates: dict[int, HostArray], settings: Sett
     return ArrayView.of(node).indexed((as_asked, *grid.whole(node.shape[1:])))
 
 
-def _cells_of(view: ArrayView, axis: int, indices: HostArray, along: AxisCuts) -> HostArray:
+def _chunk_numbers(view: ArrayView, axis: int, indices: HostArray, along: AxisCuts) -> HostArray:
     """Number the chunk that each point lies in, even where a node has joined small chunks.
 
     Each cut starts a carried state again, so one is then made only after chunks that are not needed.
@@ -86,7 +88,9 @@ def _cells_of(view: ArrayView, axis: int, indices: HostArray, along: AxisCuts) -
     edges = np.array(along.cuts())
     if view.nodes:
         chunks, lead = view.chunk_edges(axis), view.leads[axis]
-        edges = np.union1d(edges, after_gaps(Picks(indices), chunks, lead) if lead else chunks)
+        edges = np.union1d(
+            edges, edges_after_gaps(Picks(indices), chunks, lead) if lead else chunks
+        )
     return cell_numbers(indices, edges)
 
 

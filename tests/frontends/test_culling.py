@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import dask_zarrops as zo
 from dask_zarrops.config import current_settings
 from dask_zarrops.frontends.graph.choosing.chooser import decide
-from tests.support.arrays import noise
+from tests.support.arrays import noise, saved
 from tests.support.chains import pipelines
 from tests.support.fuzzing import fuzzed
 from tests.support.stores import watched
@@ -100,3 +100,14 @@ def test_an_anomaly_at_stations_takes_the_climatology_of_only_those(has_times):
     assert len(assert_reads_no_other_chunk([lazy], store)) <= 8
     (report,) = zo.explain(lazy).results
     assert has_times or [scan.label for scan in report.scans] == ["grouped mean", "var"]
+
+
+def test_two_scattered_parts_of_one_result_have_no_key_for_two_tasks(plugin):
+    """A cluster that runs both at once would take the first's task for the second's."""
+    values = noise((4, 8, 8), "f8")
+    reduced = REDUCTIONS["function"](da.from_zarr(saved({}, values, (2, 4, 4))))
+    parts = [reduced.vindex[[0, 7], columns] for columns in ([0, 7], [7, 0])]
+    graphs = [zo.optimize(part.dask, part.__dask_keys__()) for part in parts]
+    checks = [{key for key in graph if "zarr-check" in str(key)} for graph in graphs]
+    assert all(checks)
+    assert checks[0].isdisjoint(checks[1])

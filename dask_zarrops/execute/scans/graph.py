@@ -99,7 +99,7 @@ class ScanGraph(LayerBuilder):
             )
             self.add(output.key(index), tasks.block_of, *arguments, *map(result, parts))
         if fallback:
-            self._add_check(f"zarr-check-{tokenize(self.token, output.name)}", fallback)
+            self._add_check(fallback)
         block_tasks, self.tasks = self.tasks, {}
         self.layers[output.name] = (
             OutputLayer(block_tasks, output) if is_a_function else MaterializedLayer(block_tasks)
@@ -109,9 +109,10 @@ class ScanGraph(LayerBuilder):
             *self.dependencies[self.name("result")],
         }
 
-    def _add_check(self, name: str, fallback: Fallback) -> None:
+    def _add_check(self, fallback: Fallback) -> None:
         """Make the blocks just added wait for one task, which sees whether they can all be trusted."""
         keys, blocks = list(self.tasks), list(self.tasks.values())
+        name = f"zarr-check-{tokenize(self.token, repr(keys))}"
         spare = DataNode(None, partial(fallback, keys))
         self.tasks = {key: Task(key, getitem, TaskRef(name), n) for n, key in enumerate(keys)}
         self.tasks[name] = Task(name, _or_else, spare, *blocks)

@@ -43,9 +43,9 @@ class Points(Node):
         others = [other for other in range(len(self.view.shape)) if other not in self.coordinates]
         return self.view.chunk_edges(others[axis - 1]) if axis else super().chunk_edges(axis)
 
-    def gaps_in(self, axis: int, positions: Positions) -> HostArray:
-        """Even the points of two neighbouring boxes may have chunks between them."""
-        return super().gaps_in(axis, positions) if axis else self.partition.edges[0]
+    def breaks_in(self, axis: int, positions: Positions) -> HostArray:
+        """Return every edge along the points, since chunks may lie between those of two boxes."""
+        return super().breaks_in(axis, positions) if axis else self.partition.edges[0]
 
     def spans_behind(self, spans: Sequence[Spans]) -> list[list[Spans]]:
         points, others = spans[0], iter(spans[1:])

@@ -18,8 +18,8 @@ _UNNOTICED = 1 / 20
 """Planning that takes this share of stock's time may as well be risked."""
 _STOCK_TASKS_PER_BLOCK = 3
 """To slice it, to reduce it, and its share of the tree."""
-_LOOKS_PER_READ, _LOOKS_PER_REDUCTION = 8, 64
-"""What we gain on a block, by reading it or by reducing it too, in looks at one of stock's tasks."""
+_CHECKS_PER_READ, _CHECKS_PER_REDUCTION = 8, 64
+"""The time saved on one block, by reading it or by reducing it too, pays for checking this many tasks."""
 _FEW_PARTS = 256
 """A segment or a call takes as long to plan as Dask does over a task, and this many go unnoticed."""
 
@@ -33,7 +33,10 @@ class Outline(NamedTuple):
 
 
 def is_worth_planning(source: Outline) -> bool:
-    """Whether stock takes longer to reduce blocks that it has in hand than we would to plan that."""
+    """Whether to plan a scan of values that need no reading is quicker than stock's reduction of them.
+
+    Those are a small result's, or blocks that stock reads for another consumer anyway.
+    """
     return is_no_dearer(
         Cost(tasks=_PLANNING_TASKS), Cost(computed_values=source.values, tasks=source.blocks)
     )
@@ -41,7 +44,7 @@ def is_worth_planning(source: Outline) -> bool:
 
 def is_worth_looking_at(tasks: int, used_blocks: int, are_reduced: bool = False) -> bool:
     """Whether enough of a layer's blocks are used to repay checking every one of its tasks."""
-    return tasks <= used_blocks * (_LOOKS_PER_REDUCTION if are_reduced else _LOOKS_PER_READ)
+    return tasks <= used_blocks * (_CHECKS_PER_REDUCTION if are_reduced else _CHECKS_PER_READ)
 
 
 def are_segments_worth_planning(segments: int, tasks: int) -> bool:
@@ -50,9 +53,9 @@ def are_segments_worth_planning(segments: int, tasks: int) -> bool:
 
 
 def are_repeats_worth_tracing(repeated_calls: int, tasks: int) -> bool:
-    """Whether a view may pay that has some of its steps again, for other shifts of their results.
+    """Whether the calls that a view repeats would be traced in a small share of stock's time.
 
-    Each later step and slice has to go through them all, even if the view is then left to stock.
+    Each later step and slice goes through them all, even if the view is then left to stock.
     """
     return repeated_calls <= max(tasks * _UNNOTICED, _FEW_PARTS)
 

@@ -211,7 +211,7 @@ class ReadRewriter:
     def _slabs(self, name: str) -> Slabs | None:
         """Return how to read a layer whose blocks depend on their neighbours, if that pays."""
         draft = self._draft
-        if not self._usage.is_whole(name):  # A slab is read even for one of its blocks.
+        if not self._usage.is_all_used(name):  # A slab is read even for one of its blocks.
             return None
         lineage, blocks = blocks_of(self._tracer, name)
         within = self._replaced_by(name, lineage)

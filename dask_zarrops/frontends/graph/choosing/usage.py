@@ -60,7 +60,7 @@ class Usage:
         # The keys of other layers than an array's need not say which layer they are in.
         self.want_all(n for n in needs if "chunks" not in declared_by(self._layers.get(n)))
 
-    def is_whole(self, name: str) -> bool:
+    def is_all_used(self, name: str) -> bool:
         """Whether every block of a layer is used."""
         return name in self.blocks and self.blocks[name] is None
 

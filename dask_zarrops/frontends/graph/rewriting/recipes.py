@@ -34,6 +34,11 @@ class Recipe(NamedTuple):
     is_transposed: bool = False
     """Whether it is made from a transposed array, and so may not be in C order."""
 
+    @property
+    def layer(self) -> str:
+        """The layer that it takes the whole from, if it was made by ``at_hand``."""
+        return self.task.key[0]
+
     @classmethod
     def at_hand(cls, layer: str, chunks: Chunks, is_transposed: bool = False) -> "Recipe":
         """Return the recipe that takes the only block of a layer."""

@@ -57,7 +57,7 @@ class Wholes:
         """The reductions that are not fused with a read."""
         self._needs = decisions.dependencies | {n: {m.source} for n, m in self._reductions.items()}
         later = ancestors({name: self._needs[name] for name in unfused}, decisions.outputs)
-        self._wholly_used = set(filter(decisions.usage.is_whole, later))
+        self._wholly_used = set(filter(decisions.usage.is_all_used, later))
         """The layers after the scans that every block is used of."""
         self._wholes: dict[str, Recipe] = {}
 
@@ -68,7 +68,9 @@ class Wholes:
         """
         is_small = self._is_small(output.request.aggregation.result_shape)
         has_blocks = len(self._graph.layers[output.name]) > 1
-        is_grid = not (output.raveled or output.wanted)  # Its keys are the places of its blocks.
+        is_grid = not (
+            output.raveled or output.stock_indices
+        )  # Its keys are the places of its blocks.
         return is_small and has_blocks and is_grid and output.name in self._wholly_used
 
     def add(self, scan: ScanGraph, output: Output) -> None:
@@ -110,7 +112,7 @@ class Wholes:
         needs = sorted(key[0] for key in task.dependencies)
         whole = Recipe.at_hand(f"zarr-whole-{tokenize(name, needs)}", chunks, is_transposed)
         key = whole.task.key
-        self._draft.put(key[0], MaterializedLayer({key: task.substitute({}, key=key)}), needs)
+        self._draft.put(whole.layer, MaterializedLayer({key: task.substitute({}, key=key)}), needs)
         self._replace_by_parts(name, whole)
 
     def _recipe_for(self, name: str) -> Recipe:
@@ -130,7 +132,7 @@ class Wholes:
         if not is_worth_planning(outline_of(self._graph.layers[source])):
             raise unknown(name)
         dtype = self._as_declared(source).view.dtype
-        view = ArrayView.of(Computed(whole.task.key[0], _in_one_block(whole.chunks), dtype))
+        view = ArrayView.of(Computed(whole.layer, _in_one_block(whole.chunks), dtype))
         one_input = OneInput(source, Lineage(view, whole.chunks), "it takes another array too")
         output = self._reductions[name].fuse(one_input).output
         request = output.request
@@ -165,7 +167,7 @@ class Wholes:
         axes = tuple(range(len(whole.chunks)))
         arguments = whole.task, None, ArraySliceDep(whole.chunks), axes
         layer = blockwise(_copied, name, axes, *arguments, numblocks={})
-        self._draft.put(name, layer, [whole.task.key[0]])
+        self._draft.put(name, layer, [whole.layer])
         self._wholes[name] = whole
 
 

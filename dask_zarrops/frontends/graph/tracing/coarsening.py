@@ -13,7 +13,7 @@ from dask_zarrops.frontends.graph.layers.coarsening import (
 )
 from dask_zarrops.frontends.graph.layers.trees import Tree, tree_at
 from dask_zarrops.frontends.graph.tasks import Unfusable, unknown
-from dask_zarrops.frontends.graph.tracing.lineage import RESHAPED, Lineage
+from dask_zarrops.frontends.graph.tracing.lineage import Lineage, reshaping
 from dask_zarrops.kernels.blocks import Shape
 from dask_zarrops.plan.aggregations import Terms
 from dask_zarrops.plan.grids import Partition
@@ -43,20 +43,19 @@ def by_dask(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
 
 
 def by_reshaping(tracer: "Tracer", name: str) -> Lineage:
-    """Trace a reduction of the axes that a reshape has split off, as xarray's ``coarsen`` is."""
+    """Trace a reduction of the axes that a reshape has split off, as xarray's ``coarsen`` is.
+
+    For example, a shape of (24, 30) is made (12, 2, 10, 3), and axes 1 and 3 are reduced.
+    """
     tree = tree_at(tracer.graph, name)
     source = tracer.sized(tree.source)
-    reduction = reduction_within_blocks(name, tree, source.block_counts)
     factors = _factors_in(tree, source.chunks)
     chunks = tuple(source.chunks[axis] for axis in tree.kept)
-    before = tuple(tuple(n * factor for n in sizes) for sizes, factor in zip(chunks, factors))
-    # The reshape is of the whole array in C order, or else of each block.
-    splittings = [
-        ((RESHAPED, how),) for how in (tuple(map(sum, source.chunks)), (before, source.chunks))
-    ]
-    is_split = source.reorderings in splittings and tuple(map(sum, before)) == source.view.shape
-    if not (is_split and all(map(all, chunks))):
+    unsplit = tuple(tuple(n * factor for n in sizes) for sizes, factor in zip(chunks, factors))
+    has_shape = tuple(map(sum, unsplit)) == source.view.shape and all(map(all, chunks))
+    if not has_shape or source.reorderings != (reshaping(unsplit, source.chunks),):
         raise unknown(name)
+    reduction = reduction_within_blocks(name, tree, source.block_counts)
     return _coarsened(name, source, reduction, factors, chunks)
 
 

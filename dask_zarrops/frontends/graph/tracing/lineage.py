@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
+from dask_zarrops.frontends.graph.layers.reshapes import is_in_c_order
 from dask_zarrops.plan.sources import Chunks
 from dask_zarrops.plan.views import ArrayView
 
 UNKNOWN_SIZE = -1
-RESHAPED = "reshape"
-"""Begins the reordering of a reshape. The new shape follows; or the old and new chunks, if those matter."""
 AS_SERIES = "as series"
 """Begins the reordering that flattens all but the first axis of each block. The old chunks follow."""
 AFTER_A_RESHAPE = "it is reduced along an axis after a reshape"
@@ -41,6 +40,15 @@ class Lineage:
     def arrangement(self) -> tuple[object, ...]:
         """What two arrays must share for their views to line up as their blocks do."""
         return self.chunks, self.reorderings, self.view.shape
+
+
+def reshaping(before: Chunks, after: Chunks) -> tuple[object, ...]:
+    """Return the reordering of a reshape of each block, from some chunks to others.
+
+    In C order the chunks decide nothing, so an array can then be masked by one of other chunks.
+    """
+    is_plain = is_in_c_order(before) and is_in_c_order(after)
+    return "reshape", tuple(map(sum, after)) if is_plain else (before, after)
 
 
 def reads_of(lineages: Iterable[Lineage]) -> frozenset[str]:

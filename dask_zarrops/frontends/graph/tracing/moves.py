@@ -21,9 +21,9 @@ from dask_zarrops.frontends.graph.tasks import (
 from dask_zarrops.frontends.graph.tracing.lineage import (
     AS_SERIES,
     BROADCAST_NODE,
-    RESHAPED,
     Lineage,
     reads_of,
+    reshaping,
     spread,
 )
 from dask_zarrops.plan.expressions import Constant
@@ -60,10 +60,8 @@ def shuffled(tracer: "Tracer", layer: Any) -> Lineage:
 def reshaped(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:
     source = tracer.sized(reshapes.first_input(layer))
     chunks = reshapes.reshaped_chunks(name, layer, source.chunks)
-    # In C order the chunks decide nothing, so an array can be masked by one of other chunks.
-    is_plain = reshapes.is_in_c_order(source.chunks) and reshapes.is_in_c_order(chunks)
-    how = tuple(map(sum, chunks)) if is_plain else (source.chunks, chunks)
-    return replace(source, chunks=chunks, reorderings=(*source.reorderings, (RESHAPED, how)))
+    reorderings = *source.reorderings, reshaping(source.chunks, chunks)
+    return replace(source, chunks=chunks, reorderings=reorderings)
 
 
 def as_series(tracer: "Tracer", name: str, layer: MaterializedLayer) -> Lineage:

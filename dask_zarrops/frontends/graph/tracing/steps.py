@@ -1,6 +1,7 @@
 """The rules for layers that compute: elementwise steps, reductions and unknown functions."""
 
 from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import TYPE_CHECKING
 
@@ -19,12 +20,12 @@ from dask_zarrops.frontends.graph.tasks import (
     blockwise_call,
     has_new_axes,
     held,
+    outcome_of,
     plain_layer,
     unknown,
 )
 from dask_zarrops.frontends.graph.tracing import along, coarsening, mapping, moves, rims
 from dask_zarrops.frontends.graph.tracing.lineage import (
-    AFTER_A_RESHAPE,
     UNKNOWN_SIZE,
     Lineage,
     reads_of,
@@ -141,9 +142,11 @@ def reduced(tracer: "Tracer", name: str) -> Lineage:
         raise unknown(name)
     try:
         output, read = tracer.fusion(name)
-    except Unfusable as reason:
-        if str(reason) == AFTER_A_RESHAPE:
-            return coarsening.by_reshaping(tracer, name)
+    except Unfusable:
+        if isinstance(
+            binned := outcome_of(partial(coarsening.by_reshaping, tracer, name)), Lineage
+        ):
+            return binned
         raise unknown(name) from None
     if not isinstance(output.finish, Field) or output.leading:
         raise unknown(name)
@@ -169,14 +172,16 @@ def _masked(tracer: "Tracer", layer: Blockwise, call: Invocation) -> Lineage:
 def _result_of(operands: list[Lineage], view: ArrayView, name: str) -> Lineage:
     if view.depth > MAX_STEPS:
         raise Unfusable(f"it has more than {MAX_STEPS} elementwise steps in a row")
-    calls = [step for step in within([view.largest.expression]) if isinstance(step, Call)]
-    steps = len({call.operation for call in calls})
-    repeats, tasks = (
-        (len(calls) - steps) * len(view.segments),
-        steps * prod(operands[0].block_counts),
-    )
-    if not are_repeats_worth_tracing(repeats, tasks):  # As for a stencil in a loop.
-        raise Unfusable("each step would be computed again for each of many shifts")
+    _check_few_repeats(view, prod(operands[0].block_counts))
     if view.dtype.kind not in "biufc" or not view.dtype.isnative:
         raise Unfusable(f"{name} gives {view.dtype} values")
     return replace(operands[0], view=view, reads=reads_of(operands))
+
+
+def _check_few_repeats(view: ArrayView, blocks: int) -> None:
+    """Raise if a view has its steps many times over, as a stencil in a loop has for each shift."""
+    calls = [step for step in within([view.largest.expression]) if isinstance(step, Call)]
+    layer_count = len({call.operation for call in calls})
+    repeated_calls = (len(calls) - layer_count) * len(view.segments)
+    if not are_repeats_worth_tracing(repeated_calls, tasks=layer_count * blocks):
+        raise Unfusable("each step would be computed again for each of many shifts")
