@@ -111,3 +111,31 @@ def test_two_scattered_parts_of_one_result_have_no_key_for_two_tasks(plugin):
     checks = [{key for key in graph if "zarr-check" in str(key)} for graph in graphs]
     assert all(checks)
     assert checks[0].isdisjoint(checks[1])
+
+
+def plus_one(x):
+    return x.map_overlap(lambda block: block + 1, {0: 1}, "reflect", meta=x._meta)
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda x: plus_one(x)[41:121],
+        lambda x: plus_one(plus_one(x)).T[:, 41:121],
+        lambda x: plus_one(x).blocks[::5],
+        lambda x: xr.DataArray(x).rolling(dim_0=3).mean().data.map_blocks(lambda b: b + 1)[41:121],
+    ],
+)
+def test_a_slab_has_no_block_that_stock_culls(tmp_path, part):
+    """Our reader gives no blocks of a watched store, so the other chunks are spoiled instead."""
+    array, store = watched(noise((160, 8), "f8"), (2, 4), folder=tmp_path)
+    expected = part(da.from_zarr(array)).compute()
+    unread = [
+        p for p in tmp_path.glob("c/*/*") if p.relative_to(tmp_path).as_posix() not in store.gets
+    ]
+    for path in unread:
+        path.write_bytes(b"spoiled")
+    with zo.enable(), zo.profile() as measured:
+        np.testing.assert_allclose(part(da.from_zarr(tmp_path)).compute(), expected)
+    assert unread
+    assert measured.chunks["decoded"]

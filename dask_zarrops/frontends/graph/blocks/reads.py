@@ -67,14 +67,17 @@ class ReadRewriter:
     def __init__(self, draft: Draft, decisions: Decisions) -> None:
         self._draft, self._decisions = draft, decisions
         self._tracer = Tracer(draft.original, decisions.settings, for_blocks=True)
-        self._usage = usage_of(draft.layers, draft.needs, draft.outputs)
+        self._rolling = rolling_layers(draft.original)
+        self._with_neighbours = set(filter(self._looks_at_neighbours, draft.live()))
+        # A slab is read even for one of its blocks, so it must have none that stock would cull.
+        after_slabs = descendants(consumers_in(draft.needs), self._with_neighbours)
+        self._usage = usage_of(draft.layers, draft.needs, draft.outputs, exact=after_slabs)
         self._used = self._usage.blocks.keys() & draft.layers.keys()
+        self._with_neighbours &= self._used
         self._consumers = consumers_in({name: draft.needs[name] for name in self._used})
         self._reads: dict[str, str] = {}
         """The reads that may be replaced, each with the memory order of its blocks."""
         self._lookups = set(filter(self._is_lookup, self._used))
-        self._rolling = rolling_layers(draft.original)
-        self._with_neighbours = set(filter(self._looks_at_neighbours, self._used))
         self._foldable: set[str] = set()
         """The reads that may also do the steps that follow."""
 
@@ -211,7 +214,7 @@ class ReadRewriter:
     def _slabs(self, name: str) -> Slabs | None:
         """Return how to read a layer whose blocks depend on their neighbours, if that pays."""
         draft = self._draft
-        if not self._usage.is_all_used(name):  # A slab is read even for one of its blocks.
+        if self._usage.is_thin(name):
             return None
         lineage, blocks = blocks_of(self._tracer, name)
         within = self._replaced_by(name, lineage)
@@ -225,8 +228,11 @@ class ReadRewriter:
             return None
         if self._decisions.unknown_functions.after(lineage.reads, draft.layers.keys()):
             return None
-        slabs = Slabs.of(lineage, blocks, self._decisions.settings)
-        spared = sum(listed_tasks(draft.layers[other]) for other in steps)
+        if (used := self._usage.box_of(name, blocks.counts)) is None:
+            return None
+        slabs = Slabs.of(lineage, blocks, used, self._decisions.settings)
+        tasks = sum(listed_tasks(draft.layers[other]) for other in steps)
+        spared = tasks * prod(slabs.blocks.counts) // prod(blocks.counts)
         return None if self._decodes_more(lineage, slabs.grid, spared) else slabs
 
     def _replaced_by(self, name: str, lineage: Lineage) -> set[str]:
@@ -287,7 +293,7 @@ class ReadRewriter:
 
     def _replace_by_slabs(self, name: str, slabs: Slabs) -> None:
         slicer_key = self._hold(name, slabs.lineage, None, 0)
-        middle = f"zarr-slab-{tokenize(slicer_key, slabs.together)}"
+        middle = f"zarr-slab-{tokenize(slicer_key, slabs.together, repr(slabs.used))}"
         operands = (source.token for source in slabs.view.computed)
         self._put(
             middle,

@@ -48,11 +48,15 @@ class Slabs:
 
     lineage: Lineage
     blocks: BlockGrid
+    """Only those that are used."""
+    used: Region
+    """Their indices in the layer."""
     together: Shape
 
     @classmethod
-    def of(cls, lineage: Lineage, blocks: BlockGrid, settings: Settings) -> "Slabs":
-        return cls(lineage, blocks, blocks_together(lineage.view, blocks, settings))
+    def of(cls, lineage: Lineage, blocks: BlockGrid, used: Region, settings: Settings) -> "Slabs":
+        blocks = blocks.part(boxes.slices_of(used))
+        return cls(lineage, blocks, used, blocks_together(lineage.view, blocks, settings))
 
     @property
     def view(self) -> ArrayView:
@@ -66,7 +70,8 @@ class Slabs:
         """Return the layer that takes each block from its slab."""
         tasks = {}
         for index in self.blocks.indices():
-            key, slab = (name, *index), tuple(i // n for i, n in zip(index, self.together))
+            key = name, *(along[i] for along, i in zip(self.used, index))
+            slab = tuple(i // n for i, n in zip(index, self.together))
             box = boxes.relative(self.blocks.box(index), self.grid.box(slab))
             tasks[key] = Task(key, _block_of, TaskRef((slabs_name, *slab)), DataNode(None, box))
         return MaterializedLayer(tasks)

@@ -4,15 +4,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
+from math import prod
 from typing import Any
 
 from dask.blockwise import Blockwise
 from dask.core import keys_in_tasks
 from dask.highlevelgraph import Layer, MaterializedLayer
 
-from dask_zarrops.frontends.graph.layers.overlaps import exchanges_in, is_overlap
+from dask_zarrops.frontends.graph.layers.overlaps import blocks_behind, exchanges_in, is_overlap
 from dask_zarrops.frontends.graph.tasks import block_count, declared_by
+from dask_zarrops.kernels.blocks import Shape
 from dask_zarrops.planner.costs.outlines import is_worth_looking_at
+from dask_zarrops.storage.grid import Region, whole
 
 INDEXING = ("getitem", "blocks", "vindex", "shuffle")
 """The starts of the names of layers that may use only some of their input's blocks."""
@@ -46,13 +49,12 @@ class Usage:
     def follow(self, name: str, needs: Set[str], is_exact: bool = False) -> None:
         """Note what a layer's used tasks take.
 
-        Unless ``is_exact``, it spares itself two costly cases: an overlap, whose tasks would have to
-        be made first, and a large layer whose blocks are all used.
+        Unless ``is_exact``, it spares itself a look at most large layers whose blocks are all used.
         """
         layer, keys = self._layers.get(name), self.blocks[name]
-        may_follow = type(layer) in (Blockwise, MaterializedLayer) or (
-            is_exact and is_overlap(layer)
-        )
+        if keys and is_overlap(layer):
+            return self.want(blocks_behind(layer, keys))
+        may_follow = type(layer) in (Blockwise, MaterializedLayer)
         if not (may_follow and layer and (keys or self._picks(name, needs, is_exact))):
             return self.want_all(needs)
         taken = _keys_taken(layer, set(keys or layer), _KeysOf(layer, needs))
@@ -63,6 +65,13 @@ class Usage:
     def is_all_used(self, name: str) -> bool:
         """Whether every block of a layer is used."""
         return name in self.blocks and self.blocks[name] is None
+
+    def box_of(self, name: str, counts: Shape) -> Region | None:
+        """Return the indices of a layer's used blocks, or None unless they make up a box."""
+        if (used := self.blocks[name]) is None:
+            return whole(counts)
+        box = tuple(range(min(along), max(along) + 1) for along in zip(*(key[1:] for key in used)))
+        return box if prod(map(len, box)) == len(used) else None
 
     def is_thin(self, name: str) -> bool:
         """Whether so few of a layer's blocks are used that looking at all its tasks would not pay."""
@@ -112,13 +121,14 @@ def from_the_results(needs: Mapping[str, set[str]]) -> list[str]:
 
 
 def usage_of(
-    layers: Mapping[str, Layer], needs: Mapping[str, set[str]], outputs: set[str]
+    layers: Mapping[str, Layer], needs: Mapping[str, set[str]], outputs: set[str], exact: Set[str]
 ) -> Usage:
+    """Return what the outputs use. The ``exact`` layers are followed even where that takes long."""
     usage = Usage(layers)
     usage.want_all(outputs)
     for name in from_the_results(needs):
         if name in usage.blocks:
-            usage.follow(name, needs.get(name, set()))
+            usage.follow(name, needs.get(name, set()), name in exact)
     return usage
 
 

@@ -1,5 +1,7 @@
 """The layers of ``overlap`` and ``map_overlap``: blocks with their rims, and trimming those off."""
 
+from collections.abc import Iterable, Iterator
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -33,6 +35,17 @@ def blocks_with_rims(layer: Any, chunks: Chunks) -> BlockGrid:
         starts.append(np.maximum(plain.starts[axis] - back, 0))
         stops.append(np.minimum(plain.stops[axis] + forward, sizes.sum()))
     return BlockGrid(tuple(starts), tuple(stops))
+
+
+def blocks_behind(layer: Any, keys: Iterable[Any]) -> Iterator[Any]:
+    """Yield the keys of the blocks that some of an overlap layer's are made from, with repeats."""
+    depths = depths_of(layer.axes, len(layer.numblocks))
+    for _, *index in keys:
+        neighbours = (
+            range(max(0, at - bool(back)), min(count, at + 1 + bool(forward)))
+            for at, count, (back, forward) in zip(index, layer.numblocks, depths)
+        )
+        yield from product([layer.name], *neighbours)
 
 
 def exchanges_in(layer: Any) -> int:
