@@ -293,16 +293,17 @@ def test_ctrl_c_stops_the_compiled_loop_within_a_second(tmp_path):
         os.link(tmp_path / "0.0", tmp_path / f"{number}.0")
     code = f"""
 import dask, dask_zarrops as zo
-dask.config.set({{"scheduler": "sync", "zarrops.batch-size": "100 GiB"}})
-zo.histogram({str(tmp_path)!r}, 9, (0, 50), region=(slice(20),))[0].compute()
-print(flush=True)
+dask.config.set({{"scheduler": "sync", "zarrops.batch-size": "100 GiB", "zarrops.min-compile-size": 0}})
+with zo.profile() as warm_up:  # It must do all the compiling, which swallows an interrupt now and then.
+    zo.histogram({str(tmp_path)!r}, 9, (0, 50), region=(slice(20),))[0].compute()
+print(warm_up.loop, flush=True)
 try:
     zo.histogram({str(tmp_path)!r}, 9, (0, 50))[0].compute()
 except KeyboardInterrupt:
     print("stopped", flush=True)
 """
     with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True) as run:
-        run.stdout.readline()
+        assert run.stdout.readline() == "compiled\n"
         time.sleep(0.5)
         run.send_signal(signal.SIGINT)
         started = time.monotonic()
