@@ -68,9 +68,8 @@ class Wholes:
         """
         is_small = self._is_small(output.request.aggregation.result_shape)
         has_blocks = len(self._graph.layers[output.name]) > 1
-        is_grid = not (
-            output.raveled or output.stock_indices
-        )  # Its keys are the places of its blocks.
+        # Its keys must be the places of its blocks.
+        is_grid = not (output.raveled or output.stock_indices)
         return is_small and has_blocks and is_grid and output.name in self._wholly_used
 
     def add(self, scan: ScanGraph, output: Output) -> None:
@@ -91,7 +90,7 @@ class Wholes:
             if name in self._wholes or self._wholes.keys().isdisjoint(self._needs[name]):
                 continue
             if is_gathering(layer):
-                self._gather(name, layer)
+                outcome_of(partial(self._gather, name, layer))
             elif name in self._reductions:
                 outcome_of(partial(self._add_reduction, name))
             elif type(layer) is Blockwise or _is_move(name, layer):

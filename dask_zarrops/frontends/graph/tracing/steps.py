@@ -143,9 +143,8 @@ def reduced(tracer: "Tracer", name: str) -> Lineage:
     try:
         output, read = tracer.fusion(name)
     except Unfusable:
-        if isinstance(
-            binned := outcome_of(partial(coarsening.by_reshaping, tracer, name)), Lineage
-        ):
+        binned = outcome_of(partial(coarsening.by_reshaping, tracer, name))
+        if isinstance(binned, Lineage):
             return binned
         raise unknown(name) from None
     if not isinstance(output.finish, Field) or output.leading:
@@ -172,7 +171,8 @@ def _masked(tracer: "Tracer", layer: Blockwise, call: Invocation) -> Lineage:
 def _result_of(operands: list[Lineage], view: ArrayView, name: str) -> Lineage:
     if view.depth > MAX_STEPS:
         raise Unfusable(f"it has more than {MAX_STEPS} elementwise steps in a row")
-    _check_few_repeats(view, prod(operands[0].block_counts))
+    if view.segments:
+        _check_few_repeats(view, prod(operands[0].block_counts))
     if view.dtype.kind not in "biufc" or not view.dtype.isnative:
         raise Unfusable(f"{name} gives {view.dtype} values")
     return replace(operands[0], view=view, reads=reads_of(operands))
