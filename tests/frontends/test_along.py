@@ -1,5 +1,6 @@
 """Steps along an axis: rolling windows, running totals, rims, positions of extremes and trends."""
 
+import operator
 import warnings
 from itertools import cycle, product
 from math import inf
@@ -12,6 +13,7 @@ import pytest
 import xarray as xr
 import zarr
 from dask.array.lib.stride_tricks import sliding_window_view
+from dask.array.reductions import cumreduction
 from dask.callbacks import Callback
 
 import dask_zarrops as zo
@@ -505,6 +507,14 @@ def test_too_few_values_for_a_trend_warn_as_in_stock(plugin):
         (lambda x: sliding_window_view(x, 2, 0).sum(1), "another axis than their own"),
         (lambda x: sliding_window_view(x, 2, 0), "not reduced by a sum, mean, spread or extreme"),
         (lambda x: x.astype("f2").cumsum(0), "accumulates in float16"),
+        (
+            lambda x: cumreduction(np.cumsum, np.maximum, 0, x, 0),
+            "cumsum is not a step that can be fused",
+        ),
+        (
+            lambda x: cumreduction(np.cumsum, operator.add, 1, x, 0),
+            "cumsum is not a step that can be fused",
+        ),
         (lambda x: da.cumsum(x), "indexed after a reshape"),
     ],
 )
@@ -514,6 +524,15 @@ def test_what_is_left_to_stock(build, reason):
     expected = lazy.compute()
     with zo.enable():
         np.testing.assert_allclose(lazy.compute(), expected)
+
+
+@pytest.mark.parametrize("method", ["sequential", "blelloch"])
+def test_totals_are_fused_whatever_their_hash(monkeypatch, method):
+    """A scheduler may hash functions otherwise than its client, as where only one has dask-array."""
+    with monkeypatch.context() as patch:
+        patch.setattr("dask.array.reductions.tokenize", lambda *_: "0" * 32)
+        totals = da.nancumsum(labelled(with_gaps()).data, 0, method=method)
+    assert_fused_like_stock([totals.max(axis=0)])
 
 
 def test_a_graph_that_stock_has_computed_is_still_fused():

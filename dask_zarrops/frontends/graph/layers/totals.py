@@ -1,7 +1,7 @@
 """Recognising the layers of Dask's ``cumreduction``: running sums and products, and xarray's ``ffill``.
 
-A layer's name is a hash of all the arguments that made it. So the call is made again on a stand-in for
-its input, and the layer is taken for what it seems only if the names agree.
+The call is made again on a stand-in for its input, and a layer is taken for what it seems only if the
+tasks agree. The names need not: importing ``dask-array`` changes how Dask hashes a function.
 """
 
 import sys
@@ -61,9 +61,28 @@ def checked_dtype(
     """Return the dtype of the totals, if the layer is that call on an input of these chunks and dtype."""
     nothing = HighLevelGraph.from_collections(totals.source, {})
     again = _call_for(totals)(Array(nothing, totals.source, chunks, dtype))
-    if again.name != name or len(again.dask.layers[name]) != len(graph.layers[name]):
+    if _tasks_of(again.dask, again.name, totals.source) != _tasks_of(graph, name, totals.source):
         raise unknown(name)
     return again.dtype
+
+
+def _tasks_of(graph: HighLevelGraph, name: str, source: str) -> list[object]:
+    """Return what a layer does, and the one that goes through each block for it, without their names."""
+    roles, steps = {name: "totals"}, list[object]()
+    for other in graph.dependencies[name] - {source}:
+        by_block = plain_layer(graph, other)
+        roles[other] = "by block"
+        steps.append((blockwise_call(by_block), by_block.output_indices))
+
+    def comparable(part: Any) -> object:
+        if type(part) is tuple:
+            return tuple(map(comparable, part))
+        if type(part) is str:
+            return roles.get(part, part)
+        # The only array is the input's meta, and NaN has to equal NaN.
+        return repr(part) if type(part) in (np.ndarray, float) else part
+
+    return [*steps, *map(comparable, graph.layers[name].items())]
 
 
 def _call_for(totals: Accumulation) -> Callable[[Array], Array]:
