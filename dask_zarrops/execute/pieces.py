@@ -21,7 +21,6 @@ from dask_zarrops.plan.positions import (
     put,
 )
 from dask_zarrops.plan.sources import Computed, Node
-from dask_zarrops.planner.windows import WINDOW_BYTES
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 
@@ -35,10 +34,13 @@ class Piece(NamedTuple):
     """Where they are in the source."""
 
 
-def pieces_of(source: StoredArray | Computed | Node, selection: Selection) -> list[Piece]:
+def pieces_of(
+    source: StoredArray | Computed | Node, selection: Selection, joined_bytes: int
+) -> list[Piece]:
     """Return pieces that reach no chunk or block in which nothing is selected.
 
-    A piece of a stored array may have many chunks. Any other lies within one block of its source.
+    A piece of a stored array may have many chunks, of up to ``joined_bytes`` if positions are skipped.
+    Any other lies within one block of its source.
     """
     if isinstance(source, StoredArray):
         if all(map(is_dense, selection)):
@@ -46,7 +48,7 @@ def pieces_of(source: StoredArray | Computed | Node, selection: Selection) -> li
         # All that lies between the positions is read too, so it comes a window at a time.
         chunk = source.layout.chunk_shape
         counts = grid.cell_counts(tuple(map(hull, selection)), chunk)
-        room = WINDOW_BYTES // source.layout.chunk_bytes
+        room = joined_bytes // source.layout.chunk_bytes
         along: list[list[tuple[Positions, Positions]]] = []
         for positions, length, count in reversed(list(zip(selection, chunk, counts))):
             most = max(1, min(room, count))

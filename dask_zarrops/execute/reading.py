@@ -38,6 +38,7 @@ from dask_zarrops.plan.positions import Selection, hull, shifted, taken
 from dask_zarrops.plan.sources import Codes, Computed, Node
 from dask_zarrops.plan.views import ArrayView, Segment
 from dask_zarrops.planner.costs.footprint import STRIP_BYTES
+from dask_zarrops.planner.windows import WINDOW_BYTES
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.grid import Region
@@ -64,7 +65,9 @@ class Reader:
     errors: Mapping[str, Any] = field(default_factory=np.geterr)
     """NumPy's handling of errors as the user has it, which their own functions run under."""
     lookups: Lookups = field(default_factory=Lookups)
-    strip_scale: int = 1
+    strip_scale: float = 1
+    joined_bytes: int = WINDOW_BYTES
+    """The size up to which small chunks are read as one, and an operand is held for all windows."""
 
     def windows(self, inputs_by_window: Iterable[Mapping[str, Input]]) -> Iterator[Values]:
         """Yield the values of each window's inputs. The next window's may overwrite them.
@@ -219,7 +222,7 @@ class _Pull:
         if isinstance(source, Codes):
             return partial(taken, source.values, operand.positions)
         assert isinstance(source, StoredArray | Computed | Node)
-        pieces = pieces_of(source, operand.positions)
+        pieces = pieces_of(source, operand.positions, self._reader.joined_bytes)
         is_alone = len(pieces) == 1
         parts = [(piece.places, self._piece(source, piece.positions, is_alone)) for piece in pieces]
         if is_alone:
@@ -287,12 +290,12 @@ def _evaluated(
     segment: Segment,
     values: Values,
     shape: Shape,
-    strip_scale: int,
+    strip_scale: float,
     out: HostArray | None,
 ) -> HostArray:
     """Compute a segment's expression on strips that fit the cache."""
     varying = varying_shape(values, len(shape))
-    size = strip_scale * strip_size([view, *segment.inputs])
+    size = strip_size([view, *segment.inputs], strip_scale)
     if out is not None:
         for strip in strips(shape, varying, size):
             out[slices_of(strip)] = _in_strip(segment, values, strip)
@@ -323,8 +326,8 @@ def _as_declared(block: Block, source: Computed, box: Region) -> HostArray:
     return np.asarray(to_host(as_declared(block, native(source.dtype))))
 
 
-def strip_size(arrays: Iterable[ArrayView | Input]) -> int:
-    return max(1, STRIP_BYTES // max(1, *(array.dtype.itemsize for array in arrays)))
+def strip_size(arrays: Iterable[ArrayView | Input], scale: float) -> int:
+    return max(1, int(scale * STRIP_BYTES) // max(1, *(array.dtype.itemsize for array in arrays)))
 
 
 def varying_shape(values: Values, ndim: int) -> Shape:

@@ -27,6 +27,8 @@ _MIN_TILE_BYTES = 64 << 10
 _LOCAL_BATCHES, _REMOTE_BATCHES = 8, 32
 _READ_OVER_STATE = 8
 """A task should read this many times its state, or merging would take longer than reading."""
+_HELD_SHARE = 3 / 4
+"""Values that are held for sorting leave the rest of a task's memory for reading them."""
 _FEW_VISITS = 1.25
 """To read each chunk this many times is faster than to merge large states."""
 _MORE_VISITS = 1.6
@@ -97,12 +99,14 @@ def partitioned(
     is_remote = any(array.location.is_remote for view in plan.views for array in view.stored)
     tiles = max((prod(len(along) - 1 for along in cuts) for cuts in required), default=1)
     target = max(1, task_count(work, units, is_remote, settings) // tiles)
-    one_chunk = (*(axis.unit_extent for axis in axes), *numbered)
-    one_result = state_bytes(one_chunk) // len(plan.aggregations)
-    max_bytes = max(max_bytes, min(one_result, settings.task_bytes))
     if holds_values:  # Sorting takes longer than decoding twice, so it is shared.
-        max_bytes = min(max_bytes, max(settings.batch_bytes // 4, cutter.state() * 3 // 5))
+        shared = max(settings.batch_bytes // 4, cutter.state() * 3 // 5)
+        max_bytes = min(int(_HELD_SHARE * max_bytes), shared)
         groups = groups if cuts_groups else None
+    else:
+        one_chunk = (*(axis.unit_extent for axis in axes), *numbered)
+        one_result = state_bytes(one_chunk) // len(plan.aggregations)
+        max_bytes = max(max_bytes, min(one_result, settings.task_bytes))
     cutter.fit(kept, groups, max_bytes)
     for number in kept:
         cutter.share_out(number, target)

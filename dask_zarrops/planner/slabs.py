@@ -11,6 +11,8 @@ from dask_zarrops.planner.costs.visits import spans_within, stored_traffic, visi
 _MIN_SLABS = 16
 """Fewer would leave threads idle that stock keeps busy."""
 _FEW_DECODINGS = 1.25
+_TASK_OVER_SLAB = 4
+"""A task holds a slab as it is read, again with its boundary, and again as a function has made it."""
 
 
 def blocks_together(view: ArrayView, blocks: BlockGrid, settings: Settings) -> Shape:
@@ -29,7 +31,7 @@ def blocks_together(view: ArrayView, blocks: BlockGrid, settings: Settings) -> S
         slabs = blocks.joined(together)
         shape = tuple(map(max, slabs.chunks))
         size = prod(shape) * itemsize + view.carried_bytes(shape)
-        return size <= settings.task_bytes // 2 and prod(slabs.counts) >= _MIN_SLABS
+        return size <= settings.task_bytes // _TASK_OVER_SLAB and prod(slabs.counts) >= _MIN_SLABS
 
     best = (1,) * len(view.shape)
     least = decodings(best)

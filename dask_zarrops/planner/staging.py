@@ -19,7 +19,7 @@ from dask_zarrops.plan.sources import Node
 from dask_zarrops.plan.views import ArrayView
 from dask_zarrops.planner.axes import AxisCuts, plan_axes
 from dask_zarrops.planner.requests import Request
-from dask_zarrops.planner.windows import WINDOW_BYTES
+from dask_zarrops.planner.windows import joined_limit
 from dask_zarrops.reducers.groups.grouping import Grouping
 from dask_zarrops.storage import grid
 
@@ -118,7 +118,7 @@ def _join(
     axes: list[AxisCuts], free: Sequence[int], element_bytes: int, settings: Settings
 ) -> None:
     """Put small chunks together along each of the free axes in turn, until they fill a window."""
-    most = min(WINDOW_BYTES, settings.task_bytes // 4, settings.batch_bytes // 8)
+    most = min(joined_limit(settings), settings.batch_bytes // 8)
     for axis in free:
         room = most // (prod(along.extent for along in axes) * element_bytes)
         axes[axis].together = max(1, min(room, axes[axis].units))

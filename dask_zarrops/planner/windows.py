@@ -33,6 +33,11 @@ _SMALL_BYTES = 512 << 10
 """Larger chunks are joined only along their first axis, where that takes no copying."""
 
 
+def joined_limit(settings: Settings, usual_bytes: int = WINDOW_BYTES) -> int:
+    """Return the size up to which small chunks are joined. A chain of steps holds several such arrays."""
+    return min(usual_bytes, settings.task_bytes // (2 * _TASK_OVER_WINDOW))
+
+
 @dataclass(frozen=True, eq=False)
 class Read:
     """Inputs that lie so close in one source, as ``x[1:]`` and ``x[:-1]`` do, that one read serves all."""
@@ -228,7 +233,7 @@ class Windows:
             read.axes.index(source_axis) for source_axis in codec.order if source_axis in read.axes
         ]
         axes = [axis for axis in axes if self.shape[axis] > 1]
-        most = min(self.joined_bytes, self.settings.task_bytes // _TASK_OVER_WINDOW)
+        most = joined_limit(self.settings, self.joined_bytes)
         room = min(most // size, _MAX_JOINED)
         for axis in axes[::-1] if size < _SMALL_BYTES * len(self.reads) else axes[:1]:
             times = max(1, min(room, grids[axis].size))

@@ -13,7 +13,7 @@ from dask_zarrops.kernels.blocks import cut, unrepeated
 from dask_zarrops.kernels.protocol import LanedCounts
 from dask_zarrops.plan.expressions import Input
 from dask_zarrops.plan.sources import Node
-from dask_zarrops.planner.windows import WINDOW_BYTES, Windows, reads_for
+from dask_zarrops.planner.windows import Windows, reads_for
 from dask_zarrops.storage import grid
 from dask_zarrops.storage.array import StoredArray
 from dask_zarrops.storage.grid import Region
@@ -32,7 +32,9 @@ def blocks_in(
     Each window's values may overwrite those of the one before.
     """
     cropped = {operand.token: operand.indexed(box) for operand in inputs}
-    small = {token: operand for token, operand in cropped.items() if is_small_operand(operand)}
+    small = {
+        token: operand for token, operand in cropped.items() if is_small_operand(operand, reader)
+    }
     (held,) = reader.windows([small])
     streamed = {token: operand for token, operand in cropped.items() if token not in small}
     is_lone = len(streamed) == 1 and all(
@@ -46,7 +48,9 @@ def blocks_in(
     else:
         stream = _in_step(streamed, windows.within(box), reader)
     for window, values in stream:
-        yield window, values | {token: cut(block, window) for token, block in held.items()}
+        values = values | {token: cut(block, window) for token, block in held.items()}
+        yield window, values
+        values.clear()  # The caller still holds it while the next window is made.
 
 
 def packs_in(
@@ -73,10 +77,10 @@ def can_be_packed(box: Region, inputs: Sequence[Input]) -> bool:
     )
 
 
-def is_small_operand(operand: Input) -> bool:
+def is_small_operand(operand: Input, reader: Reader) -> bool:
     """Whether an input is in memory, and best put together once for all of a task's windows."""
     size = prod(map(len, operand.positions)) * operand.dtype.itemsize
-    return not isinstance(operand.source, StoredArray | Node) and size <= WINDOW_BYTES
+    return not isinstance(operand.source, StoredArray | Node) and size <= reader.joined_bytes
 
 
 def _as_they_come(
@@ -107,15 +111,19 @@ def _in_step(
     sources = [operand.source.token for outer in inputs.values() for operand in _behind(outer)]
     values: Values = {}
     fresh = reader.windows(changed for _, changed in listed)
-    for (window, changed), blocks in zip(changes, fresh, strict=True):
+    for window, changed in changes:
+        for token in changed:
+            values.pop(token, None)  # To free it before the next is made.
+        values |= next(fresh)
         for token, operand in changed.items():
             reader.meter["covered-bytes"] += (
                 prod(map(len, operand.positions)) * operand.dtype.itemsize
             )
             # Another input of the same array would overwrite the buffer that it is a view of.
-            is_at_risk = None in operand.axes and sources.count(operand.source.token) > 1
-            values[token] = blocks[token].copy() if is_at_risk else blocks[token]
+            if None in operand.axes and sources.count(operand.source.token) > 1:
+                values[token] = values[token].copy()
         yield window, values
+    next(fresh, None)  # At its end it checks the arrays' metadata.
 
 
 def _changes(

@@ -26,6 +26,7 @@ from dask_zarrops.plan.nodes.reduce import Reduce
 from dask_zarrops.plan.positions import put, taken
 from dask_zarrops.planner.axes import chunk_reach
 from dask_zarrops.planner.requests import Scan
+from dask_zarrops.planner.windows import joined_limit
 from dask_zarrops.reducers.base import (
     Extents,
     Partial,
@@ -103,6 +104,7 @@ def scan_box(
             errors,
             accumulator.lookups,
             accumulator.strip_scale,
+            joined_limit(scan.settings),
         )
         for segment, parts in _by_segment(scan, _boxes_with(groups, box, scan, reducers)):
             _add_stored(scan, segment, parts, reader, accumulator)

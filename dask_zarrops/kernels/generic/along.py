@@ -1,14 +1,17 @@
 """Going along the rows of a NumPy or CuPy array in order: totals, gaps and first extremes."""
 
+from collections.abc import Callable
 from itertools import pairwise
 
 import numpy as np
 
-from dask_zarrops.kernels.blocks import Block, HostArray
+from dask_zarrops.kernels.blocks import Block, DType, HostArray
 from dask_zarrops.kernels.rolling import RunningTotals
 
 SHORT_STEP = 512
 """With fewer values in each step, ``accumulate`` is quicker than a Python loop over the steps."""
+STRIP_VALUES = 1 << 16
+"""A step makes arrays of ten times the size of its rows. With this many values they stay in the cache."""
 
 
 def run_totals(totals: RunningTotals, position: int, rows: HostArray) -> HostArray:
@@ -40,7 +43,26 @@ def _accumulate(merge: np.ufunc, rows: HostArray) -> None:
         merge(before, row, out=row)
 
 
+def in_strips(
+    step: Callable[[int, HostArray], HostArray], rows: HostArray, height: int, dtype: DType
+) -> HostArray:
+    """Call ``step`` on ``height`` rows at a time, with the number of the first, and join its results."""
+    if height >= len(rows):
+        return step(0, rows)
+    out = np.empty(rows.shape, dtype)
+    for first in range(0, len(rows), height):
+        out[first : first + height] = step(first, rows[first : first + height])
+    return out
+
+
 def fill_forward(rows: HostArray, latest: HostArray, ages: HostArray, limit: int) -> HostArray:
+    height = max(1, STRIP_VALUES // rows.shape[1])
+    return in_strips(
+        lambda _, strip: _filled(strip, latest, ages, limit), rows, height, latest.dtype
+    )
+
+
+def _filled(rows: HostArray, latest: HostArray, ages: HostArray, limit: int) -> HostArray:
     rows, numbers = np.asarray(rows, latest.dtype), np.arange(1, len(rows) + 1)[:, None]
     origins = np.where(rows == rows, numbers, -ages)
     _accumulate(np.maximum, origins)

@@ -13,7 +13,7 @@ from typing import TypeAlias
 import numpy as np
 
 from dask_zarrops.kernels.blocks import DType, HostArray
-from dask_zarrops.kernels.generic.along import SHORT_STEP
+from dask_zarrops.kernels.generic.along import SHORT_STEP, STRIP_VALUES, in_strips
 from dask_zarrops.kernels.rolling import RollingStatistic
 
 _Merge: TypeAlias = Callable[..., HostArray]
@@ -27,8 +27,10 @@ class Roller:
 
     def __init__(self, statistic: RollingStatistic, lines: int) -> None:
         self._statistic, length = statistic, statistic.length
-        self._counts = None
+        self._counts, self._height = None, max(1, STRIP_VALUES // lines)
         if statistic.kind == "var":
+            # It has three times the arrays, and a turn of Python for each slot of a strip.
+            self._height = max(1, self._height // 8, length * (4 * SHORT_STEP // lines))
             self._totals = _Windows(length, _pooled, np.zeros((3, lines)))
             return
         empty = np.full(lines, statistic.identity)
@@ -37,6 +39,12 @@ class Roller:
             self._counts = _Windows(length, np.add, np.zeros(lines, np.min_scalar_type(length)))
 
     def __call__(self, position: int, rows: HostArray) -> HostArray:
+        def roll(first: int, strip: HostArray) -> HostArray:
+            return self._rolled(position + first, strip)
+
+        return in_strips(roll, rows, self._height, self._statistic.dtype)
+
+    def _rolled(self, position: int, rows: HostArray) -> HostArray:
         statistic, rows = self._statistic, np.ascontiguousarray(rows, self._statistic.dtype)
         valid = rows == rows if statistic.skipna else np.ones(rows.shape, bool)
         values = rows if valid.all() else np.where(valid, rows, statistic.identity)

@@ -20,18 +20,26 @@ if TYPE_CHECKING:
 
 STRIP_BYTES = 1 << 20
 """Expressions run on this much of each array at a time, so that their results stay in the cache."""
-_MAX_STRIP_SCALE, _TASK_OVER_STRIP = 4, 32
-PLAIN_VALUES = 1 << 22
-"""Without expressions there is little to keep in the cache, so a batch may be this large."""
+_MIN_STRIP_SCALE, _MAX_STRIP_SCALE, _TASK_OVER_STRIP = 1 / 4, 4, 32
+_PLAIN_VALUES, _TASK_OVER_PLAIN_VALUES = 1 << 22, 32
 _LIVE_STRIPS = 6
 """Each step's result is freed after its last use, so about this many are held at once."""
 MAX_TABLES = 64
 """The most cells of a task that may each count their 8- or 16-bit values in a table."""
 
 
-def strip_scale(settings: Settings) -> int:
+def strip_scale(settings: Settings) -> float:
     """Return how many times ``STRIP_BYTES`` a scan's strips have. Each costs a turn of Python."""
-    return min(_MAX_STRIP_SCALE, max(1, settings.task_bytes // (_TASK_OVER_STRIP * STRIP_BYTES)))
+    scale = settings.task_bytes / (_TASK_OVER_STRIP * STRIP_BYTES)
+    return min(_MAX_STRIP_SCALE, max(_MIN_STRIP_SCALE, scale))
+
+
+def plain_values(settings: Settings) -> int:
+    """Return the size of a batch without expressions, where there is little to keep in the cache.
+
+    A kernel may make a few 64-bit arrays of that size.
+    """
+    return max(1, min(_PLAIN_VALUES, settings.task_bytes // _TASK_OVER_PLAIN_VALUES))
 
 
 def task_bytes(scan: "Scan", statistics: list[Statistic]) -> int:
@@ -94,10 +102,10 @@ def _working_bytes(segment: PlanSegment, windows: Windows) -> int:
     window = prod(along.reach for along in windows.grids)
     calls = call_count(expression for terms in segment.terms for expression in terms)
     if calls:
-        strip_bytes = min(8 * window, STRIP_BYTES * strip_scale(windows.settings))
+        strip_bytes = min(8 * window, int(STRIP_BYTES * strip_scale(windows.settings)))
         scratch = strip_bytes * (min(calls, _LIVE_STRIPS) + 2)
     else:
-        scratch = min(window, PLAIN_VALUES)
+        scratch = min(window, plain_values(windows.settings))
     inputs = [operand for read in windows.reads for operand in read.inputs]
     is_lone = len(inputs) == 1 and inputs[0].is_slice_of_stored
     assembled = windows.bytes_of(windows.grids) if windows.is_compiled or not is_lone else 0

@@ -98,7 +98,7 @@ class Leg:
         others = {
             operand.token: operand.indexed(box) for operand in inputs if operand.token not in values
         }
-        if not all(map(is_small_operand, others.values())):
+        if not all(is_small_operand(operand, work.reader) for operand in others.values()):
             return False
         (more,) = work.reader.windows([others])
         work.accumulator.add(placed(box, work.segment.box), values | more)
