@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from time import perf_counter
 
-import dask
 import numpy as np
+from dask.highlevelgraph import HighLevelGraph
 
 from dask_zarrops.kernels.backends import Backend
 
@@ -98,8 +98,10 @@ def seconds(value):
     return f"{value:.2f} s" if value >= 0.1 else f"{1000 * value:.3g} ms"
 
 
-def task_count(*collections):
-    return len(dict(dask.optimize(*collections)[0].dask))
+def task_count(*arrays):
+    """Of the graph that ``compute`` would run."""
+    graph = HighLevelGraph.merge(*(array.dask for array in arrays))
+    return len(arrays[0].__dask_optimize__(graph, [array.__dask_keys__() for array in arrays]))
 
 
 def load_kernels():

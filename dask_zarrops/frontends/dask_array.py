@@ -201,8 +201,9 @@ def _fused_parts(root: Expr) -> dict[str, Expr]:
     graph = HighLevelGraph.merge(*(array.dask for _, array in parts))
     if not worth_a_look(graph):
         return {}
-    settings = for_this_computation(current_settings(), graph)
-    rewrite = rewritten(graph, [array.__dask_keys__() for _, array in parts], settings)
+    all_keys = [array.__dask_keys__() for _, array in parts]
+    settings = for_this_computation(current_settings(), graph, all_keys)
+    rewrite = rewritten(graph, all_keys, settings)
     from_graph, finished = sys.modules["dask_array.core"].from_graph, rewrite.draft.finished()
     replacements = {}
     for group in connected((part, list(part[1].dask.layers)) for part in parts):

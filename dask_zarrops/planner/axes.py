@@ -11,7 +11,7 @@ import numpy as np
 from dask_zarrops.config import Settings
 from dask_zarrops.plan.aggregations import CodesAlong, Plan, PlanSegment
 from dask_zarrops.plan.expressions import call_count, inputs_of
-from dask_zarrops.plan.grids import AxisGrid, RegularGrid
+from dask_zarrops.plan.grids import AxisGrid, RegularGrid, cell_numbers
 from dask_zarrops.planner.windows import WINDOW_BYTES, Windows, reads_for
 from dask_zarrops.storage import grid
 
@@ -102,12 +102,12 @@ class GroupAxis(AxisCuts):
         return cls(groups, along, chunk_length, plan.leads[along.axis] if along else 0)
 
     def visits(self, cuts: Sequence[int]) -> float:
-        """Return how often each chunk would be read, with the groups cut at even intervals."""
+        """Return how often each chunk would be read, with the groups cut at these places."""
         if len(cuts) == 2:
             return 1
         if self._pairs is None or not self._pairs[0].size:
             return len(cuts) - 1
-        chunks, tiles = self._pairs[0], self._pairs[1] // cuts[1]
+        chunks, tiles = self._pairs[0], cell_numbers(self._pairs[1], np.array(cuts))
         changes = np.diff(chunks)
         reads = 1 + np.count_nonzero(changes | np.diff(tiles))
         if self._lead_chunks:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
-from itertools import compress
+from itertools import accumulate, compress
 from typing import Any
 
 import numpy as np
@@ -17,14 +17,15 @@ from dask_zarrops.planner.requests import Output
 from dask_zarrops.planner.sharing import changes_layout
 from dask_zarrops.storage import grid
 
-_SCATTERED = "only scattered blocks of it are used"
+_SCATTERED = "only scattered blocks of it are used, or may be"
 
 
 def cropped(output: Output, keys: Collection[Any]) -> Output:
     """Return an output that gives only the blocks with these keys, and reads nothing for the others.
 
     The plan loses the rows and columns of blocks that none is in. If others are left between them,
-    as beside a diagonal, its tiles end where the blocks do, and Dask culls the rest.
+    as beside a diagonal, its tiles end where the blocks do, and Dask culls the rest. So they do if
+    the graph may be culled again later.
     """
     aggregation, key_axes = output.request.aggregation, output.key_axes
     if not output.chunks or not key_axes:
@@ -45,7 +46,10 @@ def cropped(output: Output, keys: Collection[Any]) -> Output:
     pairs = zip(map(tuple, own_indices.tolist()), map(tuple, stock_indices.tolist()))
     request = replace(output.request, aggregation=_with_only(aggregation, used_cells))
     output = replace(output, request=request, chunks=tuple(chunks), stock_indices=dict(pairs))
-    return output if len(keys) == blocks_in_grid else _with_a_tile_for_each_block(output)
+    may_lose_blocks = request.settings.may_be_culled and len(keys) > 1
+    if len(keys) < blocks_in_grid or may_lose_blocks:
+        return _with_a_tile_for_each_block(output)
+    return output
 
 
 def _with_only(aggregation: Aggregation, cells: list[HostArray]) -> Aggregation:
@@ -70,9 +74,7 @@ def _with_a_tile_for_each_block(output: Output) -> Output:
     assert output.chunks is not None
     assert output.stock_indices is not None
     request, aggregation = output.request, output.request.aggregation
-    groups = {index[len(aggregation.kept) :] for index in output.stock_indices}
-    has_same_groups = len(output.stock_indices) == len(groups) * len(_kept_indices(output))
-    if not has_same_groups or not all(map(all, output.chunks)):
+    if not all(map(all, output.chunks)):
         raise LimitError(_SCATTERED)
     cuts: list[tuple[int, ...]] = [(0, length) for length in aggregation.shape]
     places = aggregation.result_places
@@ -80,10 +82,23 @@ def _with_a_tile_for_each_block(output: Output) -> Output:
         blocks = np.empty(len(positions), np.intp)
         blocks[indices_of(positions)] = np.arange(len(sizes)).repeat(sizes)
         cuts[plan_axis] = tuple(np.flatnonzero(np.diff(blocks, prepend=-1, append=-1)).tolist())
+    if _keeps_groups_apart(output):
+        holds_all_groups = request.statistic.held_bytes and not request.statistic.most_members
+        if holds_all_groups or not aggregation.codes_along:
+            raise LimitError(_SCATTERED)
+        cuts.append((0, *accumulate(output.chunks[-1])))
     request = replace(request, cuts=tuple(cuts))
     if changes_layout(request):  # That reads all its slabs before any tile.
         raise LimitError(_SCATTERED)
     return replace(output, request=request)
+
+
+def _keeps_groups_apart(output: Output) -> bool:
+    """Whether one place on the kept axes may be wanted without all the blocks of groups that another is."""
+    indices, kept = list(output.indices()), output.request.aggregation.kept
+    groups = {index[len(kept) :] for index in indices}
+    has_same_groups = len(indices) == len(groups) * len(_kept_indices(output))
+    return len(groups) > 1 and (output.request.settings.may_be_culled or not has_same_groups)
 
 
 def _kept_indices(output: Output) -> set[Shape]:

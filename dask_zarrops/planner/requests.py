@@ -48,7 +48,7 @@ class Request:
     """If the statistic depends on lazy values: the task that makes the real one."""
     maker_needs: frozenset[str] = frozenset()
     cuts: tuple[tuple[int, ...], ...] = ()
-    """Along each axis, where its tiles must end, so that Dask can cull those that are not used."""
+    """Along each axis, and perhaps then the groups: where its tiles must end, so that Dask can cull some."""
 
     def __post_init__(self) -> None:
         for view in self.aggregation.terms:
@@ -67,6 +67,11 @@ class Request:
     @property
     def result_fits_a_task(self) -> bool:
         return has_room_for(self.aggregation.result_shape, self.settings.task_bytes)
+
+    @cached_property
+    def arrays(self) -> frozenset[str]:
+        """The tokens of the stored arrays that it reads."""
+        return frozenset(array.token for view in self.aggregation.terms for array in view.stored)
 
     @cached_property
     def functions(self) -> list[MapBlocks]:

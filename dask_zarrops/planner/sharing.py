@@ -28,8 +28,7 @@ class SharedScan:
     @cached_property
     def arrays(self) -> set[str]:
         """The tokens of the stored arrays that it reads."""
-        views = (view for request in self.requests for view in request.aggregation.terms)
-        return {array.token for view in views for array in view.stored}
+        return {token for request in self.requests for token in request.arrays}
 
     @cached_property
     def scan(self) -> Scan:

@@ -3,6 +3,7 @@
 import dask
 import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from hypothesis import strategies as st
@@ -84,6 +85,63 @@ def test_a_reduction_is_fused_for_just_the_blocks_that_are_used(small_batches, r
     reduced = REDUCTIONS[reduction](da.from_zarr(array))
     lazy = PARTS[part](reduced)
     assert len(assert_reads_no_other_chunk([lazy], store)) < array.nchunks
+    assert decide(lazy.dask, lazy.__dask_keys__(), current_settings()).fusions
+
+
+def dated(x):
+    return xr.DataArray(x, {"time": pd.date_range("2001", periods=len(x))}, ("time", "y", "x"))
+
+
+def anomaly(field):
+    return field.groupby("time.month") - field.groupby("time.month").mean()
+
+
+HANDED_BACK = {
+    **{name: REDUCTIONS[name] for name in ("sum", "reordered", "two stages")},
+    "months": lambda x: dated(x).resample(time="MS").mean().data,
+    "medians": lambda x: dated(x).chunk(time=-1).groupby("time.month").median().data,
+    "anomaly": lambda x: anomaly(dated(x)).std("time").data,
+    "rolling": lambda x: dated(x).rolling(time=3).mean().max("time").data,
+    "function": REDUCTIONS["function"],
+    "overlap": lambda x: x.map_overlap(np.negative, {0: 1}, "reflect", meta=x._meta),
+}
+LAST_BLOCKS = {
+    "to_delayed": lambda lazy: lazy.to_delayed().flat[-1],
+    "optimize": lambda lazy: dask.optimize(lazy)[0].blocks[(-1,) * lazy.ndim],
+}
+
+
+@pytest.mark.parametrize("way", LAST_BLOCKS)
+@pytest.mark.parametrize("job", HANDED_BACK)
+def test_one_block_of_a_graph_that_was_only_optimised(job, way):
+    pytest.importorskip("flox")
+    array, store = watched(noise((120, 20, 8), "f8"), (10, 4, 4))
+    lazy = HANDED_BACK[job](da.from_zarr(array))
+    expected, stocks_chunks = LAST_BLOCKS[way](lazy).compute(), set(store.gets)
+    store.reset()
+    with zo.enable(), zo.profile() as measured:
+        np.testing.assert_allclose(LAST_BLOCKS[way](lazy).compute(), expected)
+    assert set(store.gets) <= stocks_chunks
+    assert len(stocks_chunks) < array.nchunks / 4
+    assert measured.chunks["decoded"] or job in ("function", "overlap")
+
+
+def test_results_that_were_optimised_together_read_only_their_own_arrays(plugin):
+    (one, _), (other, store) = (watched(noise((8, 8), "f8", seed), (4, 4)) for seed in (0, 1))
+    x, y = map(da.from_zarr, (one, other))
+    total, _ = dask.optimize(x.sum(), (x * y).sum())
+    assert total.compute() == pytest.approx(noise((8, 8), "f8", 0).sum())
+    assert not store.gets
+
+
+@pytest.mark.parametrize("reduction", ["mean", "median"])
+def test_other_months_in_each_place(reduction):
+    pytest.importorskip("flox")
+    array, store = watched(noise((120, 8, 8), "f8"), (1, 4, 4))
+    field = dated(da.from_zarr(array))
+    months = getattr(field.chunk(time=(31, 28, 31, 30)).resample(time="MS"), reduction)().data
+    lazy = months.vindex[[0, 3], [0, 7], [0, 7]]
+    assert len(assert_reads_no_other_chunk([lazy], store)) == 61
     assert decide(lazy.dask, lazy.__dask_keys__(), current_settings()).fusions
 
 

@@ -1,13 +1,15 @@
 """The optimiser that Dask calls."""
 
+import inspect
 import logging
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from dask.array.core import Array
 from dask.array.optimization import optimize as stock_optimize
-from dask.base import compute, compute_as_if_collection, persist
+from dask.base import compute, compute_as_if_collection, optimize, persist
 from dask.highlevelgraph import HighLevelGraph
 
 from dask_zarrops.config import Settings, current_settings, is_a_cluster
@@ -31,7 +33,8 @@ class Hook:
 
     def __call__(self, dsk: Any, keys: Any, **kwargs: Any) -> Any:
         if isinstance(dsk, HighLevelGraph) and worth_a_look(dsk):
-            dsk = fused(dsk, keys, for_this_computation(self.settings or current_settings(), dsk))
+            settings = for_this_computation(self.settings or current_settings(), dsk, keys)
+            dsk = fused(dsk, keys, settings)
         return (self.previous or optimize_keeping_annotations)(dsk, keys, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -50,15 +53,17 @@ def fused(graph: HighLevelGraph, keys: Any, settings: Settings) -> HighLevelGrap
         return graph
 
 
-def for_this_computation(settings: Settings, graph: HighLevelGraph) -> Settings:
-    """Return the settings with the job's name, and with whether it runs on a cluster.
+def for_this_computation(settings: Settings, graph: HighLevelGraph, keys: Any) -> Settings:
+    """Return the settings with the job's name, and with whether it runs on a cluster or not yet at all.
 
-    After ``compute(scheduler=...)`` only the call stack says that: Dask tells an optimiser nothing.
+    Only the call stack says that, as after ``compute(scheduler=...)``: Dask tells an optimiser nothing.
     """
     steps = sorted(str(name).partition("-")[0] for name in graph.layers)
     settings = replace(settings, job=digest(steps))
     callers = [function.__code__ for function in (compute, compute_as_if_collection, persist)]
-    for frame, _ in traceback.walk_stack(None):
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code in (optimize.__code__, Array.to_delayed.__code__):
+            return replace(settings, may_be_culled=len(flat_keys(keys)) > 1)
         if frame.f_globals.get("__name__") in ("distributed.client", "distributed.scheduler"):
             return replace(settings, is_on_cluster=True)
         if frame.f_code in callers and (schedule := frame.f_locals.get("schedule")):

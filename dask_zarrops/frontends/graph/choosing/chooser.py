@@ -153,6 +153,8 @@ class _Chooser:
             raise Unfusable("the same computation writes to its array")
         if fusion.output.request.functions:
             self._check_may_fall_back(fusion)
+        if used is None and self._decisions.settings.may_be_culled:
+            used = set(map(fusion.output.key, fusion.output.indices()))
         return fusion if used is None else fusion._replace(output=cropped(fusion.output, used))
 
     def _check_may_fall_back(self, fusion: Fusion) -> None:

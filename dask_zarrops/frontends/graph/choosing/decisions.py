@@ -59,7 +59,9 @@ class Decisions:
         if None in outputs:
             outputs |= set(dependencies).difference(*dependencies.values())
         functions = UnknownFunctions(graph, dependencies)
-        may_call = functions.only_computes if settings.calls_functions else None
+        # All the blocks of a result wait for one check of what its functions gave.
+        calls_functions = settings.calls_functions and not settings.may_be_culled
+        may_call = functions.only_computes if calls_functions else None
         return cls(
             graph,
             dependencies,
@@ -87,9 +89,16 @@ class Decisions:
             instead = {name: set(output.request.needs) for name, output in outputs.items()}
             needs = self.dependencies | instead
             depths = depths_in(needs, from_the_results(needs)[::-1], outputs)
-            stages = {n: n if self.graph.layers[n].annotations else depths[n] for n in outputs}
+            stages = {n: self._stage_of(outputs[n], depths[n]) for n in outputs}
             self._scans[key] = shared_scans([outputs[name] for name in sorted(outputs)], stages)
         return self._scans[key]
+
+    def _stage_of(self, output: Output, depth: int) -> object:
+        """Return what two outputs must agree in to share a scan."""
+        if self.graph.layers[output.name].annotations:
+            return output.name
+        # One may be computed without the other, and must then read none of the other's arrays.
+        return depth, self.settings.may_be_culled and output.request.arrays
 
     def attempt(self, name: str, rule: Callable[[], Finding]) -> Finding | None:
         """Return a rule's result. If it declines, keep its reason and return None."""

@@ -15,7 +15,7 @@ def splice_scans(draft: Draft, decisions: Decisions) -> list[SharedScan]:
     for name in decisions.running().keys() & layers.keys():
         if type(layer := layers[name]) is OutputLayer:
             request = layer.output.request
-            if any(view.stored for view in request.aggregation.terms) or changes_layout(request):
+            if request.arrays or changes_layout(request):
                 outputs[name] = layer.output
     scans = decisions.scans_of(outputs)
     if not scans:
