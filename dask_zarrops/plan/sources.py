@@ -171,7 +171,7 @@ class Node(ABC):
         """Return where some positions along an axis are cut, so that no chunk between them is read."""
         if is_dense(positions):
             return np.empty(0, np.intp)
-        return edges_after_gaps(positions, self._chunk_edges[axis], self.leads[axis])
+        return edges_after_gaps(positions, self.all_chunk_edges[axis], self.leads[axis])
 
     def edges_for(self, axis: int, positions: Positions) -> HostArray:
         """Return where some positions along an axis are cut into the boxes that are evaluated."""
@@ -179,7 +179,8 @@ class Node(ABC):
         return np.union1d(edges, breaks) if breaks.size else edges
 
     @cached_property
-    def _chunk_edges(self) -> list[HostArray]:
+    def all_chunk_edges(self) -> list[HostArray]:
+        """The ``chunk_edges`` along every axis, worked out once."""
         return list(map(self.chunk_edges, range(len(self.shape))))
 
     @property

@@ -223,7 +223,7 @@ def _chunk_grid(operand: Input, axis: int, span: range) -> AxisGrid | None:
         return RegularGrid.whole(len(span)) if isinstance(source, Node) else None
     positions = operand.positions[source_axis]
     if isinstance(source, Node):
-        return grid_for(positions, source.chunk_edges(source_axis))
+        return grid_for(positions, source.all_chunk_edges[source_axis])
     if isinstance(source, StoredArray):
         return grid_for(positions, source.layout.chunk_shape[source_axis])
     return None

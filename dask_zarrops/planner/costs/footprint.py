@@ -72,7 +72,9 @@ def task_bytes(scan: "Scan", statistics: list[Statistic]) -> int:
     )
     width = min(scan.merge_width, inputs)
     waiting = (width - 1) * (ceil(log(inputs, scan.merge_width)) - 1) * state
-    return waiting + max(state + tables + working + resident, (width + 1) * state)
+    # Values that are held are only listed together, and then sorted a few cells at a time.
+    copies = 0 if all(statistic.held_bytes for statistic in statistics) else 1
+    return waiting + max(state + tables + working + resident, (width + copies) * state)
 
 
 def shared_bytes(request: "Request") -> dict[str, int]:
