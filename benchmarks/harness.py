@@ -99,7 +99,7 @@ def seconds(value):
 
 
 def task_count(*arrays):
-    """Of the graph that ``compute`` would run."""
+    """Return the number of tasks that ``compute`` would run."""
     graph = HighLevelGraph.merge(*(array.dask for array in arrays))
     return len(arrays[0].__dask_optimize__(graph, [array.__dask_keys__() for array in arrays]))
 

@@ -36,7 +36,7 @@ class Settings:
     """Viewers turn Dask's fusion off, so that their cache keeps whole blocks."""
     calls_functions: bool = True
     """Whether a function that we do not know may be called inside a scan."""
-    may_be_culled: bool = False
+    is_handed_back: bool = False
     """Whether the graph is handed back without being run, so that any block may later be computed alone."""
     job: str = field(default="", repr=False, compare=False)
     """Under the hook, a hash of the computation's steps. It tells a job that is run again from another."""

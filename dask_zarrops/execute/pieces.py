@@ -35,11 +35,11 @@ class Piece(NamedTuple):
 
 
 def pieces_of(
-    source: StoredArray | Computed | Node, selection: Selection, joined_bytes: int
+    source: StoredArray | Computed | Node, selection: Selection, small_bytes: int
 ) -> list[Piece]:
     """Return pieces that reach no chunk or block in which nothing is selected.
 
-    A piece of a stored array may have many chunks, of up to ``joined_bytes`` if positions are skipped.
+    A piece of a stored array may have many chunks, of up to ``small_bytes`` if positions are skipped.
     Any other lies within one block of its source.
     """
     if isinstance(source, StoredArray):
@@ -48,7 +48,7 @@ def pieces_of(
         # All that lies between the positions is read too, so it comes a window at a time.
         chunk = source.layout.chunk_shape
         counts = grid.cell_counts(tuple(map(hull, selection)), chunk)
-        room = joined_bytes // source.layout.chunk_bytes
+        room = small_bytes // source.layout.chunk_bytes
         along: list[list[tuple[Positions, Positions]]] = []
         for positions, length, count in reversed(list(zip(selection, chunk, counts))):
             most = max(1, min(room, count))

@@ -66,8 +66,8 @@ class Reader:
     """NumPy's handling of errors as the user has it, which their own functions run under."""
     lookups: Lookups = field(default_factory=Lookups)
     strip_scale: float = 1
-    joined_bytes: int = WINDOW_BYTES
-    """The size up to which small chunks are read as one, and an operand is held for all windows."""
+    small_bytes: int = WINDOW_BYTES
+    """The size of an array that the task may make to save time, by joining chunks or an operand's blocks."""
 
     def windows(self, inputs_by_window: Iterable[Mapping[str, Input]]) -> Iterator[Values]:
         """Yield the values of each window's inputs. The next window's may overwrite them.
@@ -222,7 +222,7 @@ class _Pull:
         if isinstance(source, Codes):
             return partial(taken, source.values, operand.positions)
         assert isinstance(source, StoredArray | Computed | Node)
-        pieces = pieces_of(source, operand.positions, self._reader.joined_bytes)
+        pieces = pieces_of(source, operand.positions, self._reader.small_bytes)
         is_alone = len(pieces) == 1
         parts = [(piece.places, self._piece(source, piece.positions, is_alone)) for piece in pieces]
         if is_alone:

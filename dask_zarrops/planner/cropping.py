@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import replace
 from itertools import accumulate, compress
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -13,19 +14,19 @@ from dask_zarrops.plan.aggregations import Aggregation
 from dask_zarrops.plan.grids import Partition
 from dask_zarrops.plan.positions import Positions, chosen, indices_of, positions_of
 from dask_zarrops.planner.operands import BlockKey, operand_keys
-from dask_zarrops.planner.requests import Output
+from dask_zarrops.planner.requests import Output, Request
 from dask_zarrops.planner.sharing import changes_layout
 from dask_zarrops.storage import grid
 
-_SCATTERED = "only scattered blocks of it are used, or may be"
+_SCATTERED = "its blocks may be wanted one at a time, and cannot be computed apart"
 
 
 def cropped(output: Output, keys: Collection[Any]) -> Output:
     """Return an output that gives only the blocks with these keys, and reads nothing for the others.
 
-    The plan loses the rows and columns of blocks that none is in. If others are left between them,
-    as beside a diagonal, its tiles end where the blocks do, and Dask culls the rest. So they do if
-    the graph may be culled again later.
+    The plan loses the rows and columns of blocks that none is in. Dask can cull the other blocks if
+    each has tiles of its own. They get those if the keys are scattered, as on a diagonal, or if the
+    graph is handed back to be culled later.
     """
     aggregation, key_axes = output.request.aggregation, output.key_axes
     if not output.chunks or not key_axes:
@@ -46,8 +47,8 @@ def cropped(output: Output, keys: Collection[Any]) -> Output:
     pairs = zip(map(tuple, own_indices.tolist()), map(tuple, stock_indices.tolist()))
     request = replace(output.request, aggregation=_with_only(aggregation, used_cells))
     output = replace(output, request=request, chunks=tuple(chunks), stock_indices=dict(pairs))
-    may_lose_blocks = request.settings.may_be_culled and len(keys) > 1
-    if len(keys) < blocks_in_grid or may_lose_blocks:
+    is_scattered = len(keys) < blocks_in_grid
+    if is_scattered or (request.settings.is_handed_back and len(keys) > 1):
         return _with_a_tile_for_each_block(output)
     return output
 
@@ -82,9 +83,8 @@ def _with_a_tile_for_each_block(output: Output) -> Output:
         blocks = np.empty(len(positions), np.intp)
         blocks[indices_of(positions)] = np.arange(len(sizes)).repeat(sizes)
         cuts[plan_axis] = tuple(np.flatnonzero(np.diff(blocks, prepend=-1, append=-1)).tolist())
-    if _keeps_groups_apart(output):
-        holds_all_groups = request.statistic.held_bytes and not request.statistic.most_members
-        if holds_all_groups or not aggregation.codes_along:
+    if _needs_groups_apart(output):
+        if not _can_part_groups(request):
             raise LimitError(_SCATTERED)
         cuts.append((0, *accumulate(output.chunks[-1])))
     request = replace(request, cuts=tuple(cuts))
@@ -93,12 +93,24 @@ def _with_a_tile_for_each_block(output: Output) -> Output:
     return replace(output, request=request)
 
 
-def _keeps_groups_apart(output: Output) -> bool:
-    """Whether one place on the kept axes may be wanted without all the blocks of groups that another is."""
+def _needs_groups_apart(output: Output) -> bool:
+    """Whether one block of groups may be wanted without another, such as January without February."""
     indices, kept = list(output.indices()), output.request.aggregation.kept
     groups = {index[len(kept) :] for index in indices}
     has_same_groups = len(indices) == len(groups) * len(_kept_indices(output))
-    return len(groups) > 1 and (output.request.settings.may_be_culled or not has_same_groups)
+    return len(groups) > 1 and (output.request.settings.is_handed_back or not has_same_groups)
+
+
+def _can_part_groups(request: Request) -> bool:
+    """Whether a task that has only some groups would take nothing for the others.
+
+    It is handed an operand's blocks for all of its box, as for every month of a climatology.
+    """
+    statistic, aggregation = request.statistic, request.aggregation
+    holds_all_groups = statistic.held_bytes and not statistic.most_members
+    operands = (source for view in aggregation.terms for source in view.computed)
+    has_divided_operand = any(prod(source.partition.counts) > 1 for source in operands)
+    return aggregation.codes_along is not None and not (holds_all_groups or has_divided_operand)
 
 
 def _kept_indices(output: Output) -> set[Shape]:

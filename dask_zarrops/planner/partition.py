@@ -101,13 +101,13 @@ def partitioned(
     target = max(1, task_count(work, units, is_remote, settings) // tiles)
     if holds_values:  # Sorting takes longer than decoding twice, so it is shared.
         shared = max(settings.batch_bytes // 4, cutter.state() * 3 // 5)
-        max_bytes = min(int(_HELD_SHARE * max_bytes), shared)
+        max_bytes = tolerated_bytes = min(int(_HELD_SHARE * max_bytes), shared)
         groups = groups if cuts_groups else None
     else:
         one_chunk = (*(axis.unit_extent for axis in axes), *numbered)
         one_result = state_bytes(one_chunk) // len(plan.aggregations)
-        max_bytes = max(max_bytes, min(one_result, settings.task_bytes))
-    cutter.fit(kept, groups, max_bytes)
+        tolerated_bytes = min(one_result, settings.task_bytes)
+    cutter.fit(kept, groups, max_bytes, tolerated_bytes)
     for number in kept:
         cutter.share_out(number, target)
     # Groups are cut as far as they can be. If the labelled axis is cut too, tasks get unequal shares.
@@ -139,21 +139,21 @@ class _Cutter:
             extents[halved] = -(-extents[halved] // 2)
         return self.state_bytes(tuple(extents))
 
-    def fit(self, kept: list[int], groups: GroupAxis | None, max_bytes: int) -> None:
+    def fit(
+        self, kept: list[int], groups: GroupAxis | None, max_bytes: int, tolerated_bytes: int
+    ) -> None:
         """Cut the cells until a task's state fits.
 
         Between chunks if possible, then between groups that lie apart, and last through chunks.
+        That is not done for a state of up to ``tolerated_bytes``.
         """
         while (state := self.state()) > max_bytes:
             long = [n for n in kept if self.state(n) < state]
             is_free = any(self.axes[n].together > 1 for n in long)
-            if (
-                groups
-                and not is_free
-                and groups.visits_if_halved() <= _MORE_VISITS * groups.visits(groups.cuts())
-            ):
+            is_tolerated = state <= tolerated_bytes
+            if groups and not is_free and _is_worth_halving(groups, is_tolerated):
                 groups.halve()
-            elif long:
+            elif long and (is_free or not is_tolerated):
                 self.axes[min(long, key=self._price_of_halving)].halve()
             else:
                 return
@@ -173,6 +173,13 @@ class _Cutter:
         count = min(round(target / others), MAX_BATCHES // others, axis.most)
         if count > axis.count:
             axis.together = -(-axis.units // count)
+
+
+def _is_worth_halving(groups: GroupAxis, is_state_tolerated: bool) -> bool:
+    """Whether half the groups in each task would cost few decodings, or fewer than a cut through chunks."""
+    if is_state_tolerated:
+        return groups.visits_if_halved() <= _FEW_VISITS
+    return groups.visits_if_halved() <= _MORE_VISITS * groups.visits(groups.cuts())
 
 
 def halved_until(

@@ -48,7 +48,8 @@ class Request:
     """If the statistic depends on lazy values: the task that makes the real one."""
     maker_needs: frozenset[str] = frozenset()
     cuts: tuple[tuple[int, ...], ...] = ()
-    """Along each axis, and perhaps then the groups: where its tiles must end, so that Dask can cull some."""
+    """Where its tiles must end, so that Dask can cull some. These are the first cuts of a scan's
+    ``Partition``: along each of the plan's axes, and then between groups if those are kept apart."""
 
     def __post_init__(self) -> None:
         for view in self.aggregation.terms:

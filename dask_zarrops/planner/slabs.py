@@ -12,7 +12,8 @@ _MIN_SLABS = 16
 """Fewer would leave threads idle that stock keeps busy."""
 _FEW_DECODINGS = 1.25
 _TASK_OVER_SLAB = 4
-"""A task holds a slab as it is read, again with its boundary, and again as a function has made it."""
+"""A task holds a slab three times: as it is read, with its boundary, and as a function has made it.
+The last quarter is for decoding, and for the function's own arrays."""
 
 
 def blocks_together(view: ArrayView, blocks: BlockGrid, settings: Settings) -> Shape:

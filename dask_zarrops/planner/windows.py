@@ -34,8 +34,12 @@ _SMALL_BYTES = 512 << 10
 
 
 def joined_limit(settings: Settings, usual_bytes: int = WINDOW_BYTES) -> int:
-    """Return the size up to which small chunks are joined. A chain of steps holds several such arrays."""
-    return min(usual_bytes, settings.task_bytes // (2 * _TASK_OVER_WINDOW))
+    """Return the size up to which small chunks are joined.
+
+    It is at most half the largest window, since a chain of steps holds several such arrays.
+    """
+    largest_window = settings.task_bytes // _TASK_OVER_WINDOW
+    return min(usual_bytes, largest_window // 2)
 
 
 @dataclass(frozen=True, eq=False)

@@ -509,11 +509,11 @@ def test_too_few_values_for_a_trend_warn_as_in_stock(plugin):
         (lambda x: x.astype("f2").cumsum(0), "accumulates in float16"),
         (
             lambda x: cumreduction(np.cumsum, np.maximum, 0, x, 0),
-            "cumsum is not a step that can be fused",
+            "does not join its blocks as Dask's own does",
         ),
         (
             lambda x: cumreduction(np.cumsum, operator.add, 1, x, 0),
-            "cumsum is not a step that can be fused",
+            "does not join its blocks as Dask's own does",
         ),
         (lambda x: da.cumsum(x), "indexed after a reshape"),
     ],

@@ -9,6 +9,7 @@ import zarr
 from hypothesis import strategies as st
 
 import dask_zarrops as zo
+from dask_zarrops.planner.costs import comparison
 from tests.support.arrays import chunk_shapes, noise, saved, stored_arrays
 from tests.support.chains import REDUCTIONS, assert_fused_like_stock, views
 from tests.support.fuzzing import fuzzed
@@ -183,7 +184,12 @@ def test_a_mask_from_another_array(chunks):
 
 
 @pytest.mark.parametrize(("batch", "passes"), [("32 MiB", 1), (256, 2)])
-def test_an_anomaly_is_read_once_if_a_task_can_hold_whole_series(plugin, batch, passes):
+def test_an_anomaly_is_read_once_if_a_task_can_hold_whole_series(
+    monkeypatch, plugin, batch, passes
+):
+    monkeypatch.setattr(
+        comparison, "_NEGLIGIBLE", np.inf
+    )  # So small an array would be left to stock.
     array, store = watched(CUBE, (2, 3, 4))
     x = da.from_zarr(array)
     with dask.config.set({"zarrops.batch-size": batch}):

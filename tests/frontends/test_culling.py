@@ -96,13 +96,18 @@ def anomaly(field):
     return field.groupby("time.month") - field.groupby("time.month").mean()
 
 
-HANDED_BACK = {
+FUSED_BY_BLOCK = {
     **{name: REDUCTIONS[name] for name in ("sum", "reordered", "two stages")},
     "months": lambda x: dated(x).resample(time="MS").mean().data,
     "medians": lambda x: dated(x).chunk(time=-1).groupby("time.month").median().data,
     "anomaly": lambda x: anomaly(dated(x)).std("time").data,
     "rolling": lambda x: dated(x).rolling(time=3).mean().max("time").data,
+}
+HANDED_BACK = {
+    **FUSED_BY_BLOCK,
     "function": REDUCTIONS["function"],
+    "daily anomaly": lambda x: anomaly(dated(x)).mean("x").data,
+    "groups of an anomaly": lambda x: anomaly(dated(x)).resample(time="MS").max().data,
     "overlap": lambda x: x.map_overlap(np.negative, {0: 1}, "reflect", meta=x._meta),
 }
 LAST_BLOCKS = {
@@ -123,7 +128,16 @@ def test_one_block_of_a_graph_that_was_only_optimised(job, way):
         np.testing.assert_allclose(LAST_BLOCKS[way](lazy).compute(), expected)
     assert set(store.gets) <= stocks_chunks
     assert len(stocks_chunks) < array.nchunks / 4
-    assert measured.chunks["decoded"] or job in ("function", "overlap")
+    assert measured.chunks["decoded"] or job not in FUSED_BY_BLOCK
+
+
+def test_blocks_far_smaller_than_the_chunks_do_not_each_decode_one(tmp_path, plugin):
+    pytest.importorskip("flox")
+    array = saved(tmp_path, noise((365, 64, 64), "f4"), (30, 64, 64))
+    index = anomaly(dated(da.from_zarr(array))).mean(("y", "x")).data
+    with zo.profile() as measured:
+        dask.optimize(index)[0].compute()
+    assert 0 < measured.chunks["decoded"] <= 3 * array.nchunks
 
 
 def test_results_that_were_optimised_together_read_only_their_own_arrays(plugin):

@@ -296,7 +296,7 @@ def test_weighted_quantiles_are_left_alone():
 
 
 @pytest.mark.parametrize("by", ["time.month", "time.season", "time.dayofweek"])
-@pytest.mark.parametrize("task_memory", ["80 KiB", "1 MiB"])
+@pytest.mark.parametrize("task_memory", ["80 KiB", "1 MiB"])  # One month fits, or a year does.
 def test_grouped_quantiles_of_maps_take_some_groups_in_each_task(flox, by, task_memory):
     values = noise((730, 9, 11), "f8")
     values[5:50, 2] = np.nan

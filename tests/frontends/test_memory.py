@@ -1,4 +1,4 @@
-"""A task stays within ``task-memory``, whatever the chain of steps and on either back end."""
+"""A task stays within ``task-memory``, for chains of steps that each hold arrays of their own."""
 
 import tracemalloc
 
@@ -50,6 +50,9 @@ JOBS = {
     "rolled twice": lambda a: a.rolling(time=5).sum().rolling(time=9).max().mean("time"),
     "differences": lambda a: a.diff("time").std("time"),
     "repeats": lambda a: a[np.arange(len(a)).repeat(3)].std("time"),
+    "monthly spread": lambda a: a.groupby("time.month").std(),
+    "many periods": lambda a: a.resample(time="2D").mean(),
+    "zonal scores": lambda a: ((a - a.mean("x")) / a.std("x")).max("time"),
     "median": lambda a: da.median(a.data, axis=0),
     "overlap": lambda a: a.data.map_overlap(np.negative, 1, "reflect", dtype="f4").sum(axis=0),
 }

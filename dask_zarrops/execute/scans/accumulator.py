@@ -31,7 +31,7 @@ from dask_zarrops.metrics import Meter
 from dask_zarrops.plan.aggregations import PlanSegment
 from dask_zarrops.plan.boxes import placed
 from dask_zarrops.plan.expressions import Input, call_count, inputs_of, use_counts
-from dask_zarrops.planner.costs.footprint import MAX_TABLES, plain_values, strip_scale
+from dask_zarrops.planner.costs.footprint import MAX_TABLES, batch_values, strip_scale
 from dask_zarrops.planner.requests import Scan
 from dask_zarrops.reducers.base import Partial, Reducers
 from dask_zarrops.storage import grid
@@ -73,7 +73,7 @@ class Accumulator:
         self._direct: list[Cells] = []
         """The aggregations that take every batch as it comes."""
         self._views, self.lookups = scan.plan.views, Lookups(scan.backend)
-        self._strip_values = self._plain_values = plain_values(scan.settings)
+        self._strip_values = self._batch_values = batch_values(scan.settings, scan.backend)
         self.strip_scale = strip_scale(scan.settings)
 
     def begin(self, segment: PlanSegment) -> list[Input]:
@@ -87,11 +87,10 @@ class Accumulator:
         inputs = inputs_of(term for cells in everything for term in cells.terms)
         self._segment, self._inputs = segment, inputs
         self._only_input = inputs[0].token if len(inputs) == 1 else ""
-        self._strip_values = (
-            strip_size([*self._views, *inputs], self.strip_scale)
-            if _calls_in(everything)
-            else self._plain_values
-        )
+        self._strip_values = self._batch_values
+        if _calls_in(everything):
+            cached = strip_size([*self._views, *inputs], self.strip_scale)
+            self._strip_values = min(cached, self._batch_values)
         self._tabulated, self._direct = [], []
         for kept in dict.fromkeys(cells.kept for cells in everything):
             sharing = [cells for cells in everything if cells.kept == kept]

@@ -50,7 +50,7 @@ def blocks_in(
     for window, values in stream:
         values = values | {token: cut(block, window) for token, block in held.items()}
         yield window, values
-        values.clear()  # The caller still holds it while the next window is made.
+        values.clear()  # Frees the arrays, since the caller keeps the dict until it has the next.
 
 
 def packs_in(
@@ -80,7 +80,7 @@ def can_be_packed(box: Region, inputs: Sequence[Input]) -> bool:
 def is_small_operand(operand: Input, reader: Reader) -> bool:
     """Whether an input is in memory, and best put together once for all of a task's windows."""
     size = prod(map(len, operand.positions)) * operand.dtype.itemsize
-    return not isinstance(operand.source, StoredArray | Node) and size <= reader.joined_bytes
+    return not isinstance(operand.source, StoredArray | Node) and size <= reader.small_bytes
 
 
 def _as_they_come(

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from dask import base
 from dask.array.core import Array
 from dask.array.optimization import optimize as stock_optimize
-from dask.base import compute, compute_as_if_collection, optimize, persist
 from dask.highlevelgraph import HighLevelGraph
 
 from dask_zarrops.config import Settings, current_settings, is_a_cluster
@@ -54,19 +54,24 @@ def fused(graph: HighLevelGraph, keys: Any, settings: Settings) -> HighLevelGrap
 
 
 def for_this_computation(settings: Settings, graph: HighLevelGraph, keys: Any) -> Settings:
-    """Return the settings with the job's name, and with whether it runs on a cluster or not yet at all.
+    """Return the settings with the job's name, and with what will become of the graph.
 
-    Only the call stack says that, as after ``compute(scheduler=...)``: Dask tells an optimiser nothing.
+    Dask tells an optimiser nothing. So only the call stack says that ``compute(scheduler=...)`` will
+    run the graph on a cluster, or that ``to_delayed`` or ``dask.optimize`` will hand it back.
     """
     steps = sorted(str(name).partition("-")[0] for name in graph.layers)
     settings = replace(settings, job=digest(steps))
-    callers = [function.__code__ for function in (compute, compute_as_if_collection, persist)]
+    runners = [
+        function.__code__
+        for function in (base.compute, base.compute_as_if_collection, base.persist)
+    ]
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code in (optimize.__code__, Array.to_delayed.__code__):
-            return replace(settings, may_be_culled=len(flat_keys(keys)) > 1)
+        if frame.f_code in (base.optimize.__code__, Array.to_delayed.__code__):
+            # A single block can only be computed whole. The configured scheduler is assumed.
+            return replace(settings, is_handed_back=len(flat_keys(keys)) > 1)
         if frame.f_globals.get("__name__") in ("distributed.client", "distributed.scheduler"):
             return replace(settings, is_on_cluster=True)
-        if frame.f_code in callers and (schedule := frame.f_locals.get("schedule")):
+        if frame.f_code in runners and (schedule := frame.f_locals.get("schedule")):
             return replace(settings, is_on_cluster=is_a_cluster(schedule))
     return settings
 

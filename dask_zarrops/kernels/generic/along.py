@@ -10,7 +10,7 @@ from dask_zarrops.kernels.rolling import RunningTotals
 
 SHORT_STEP = 512
 """With fewer values in each step, ``accumulate`` is quicker than a Python loop over the steps."""
-STRIP_VALUES = 1 << 16
+FEW_VALUES = 1 << 16
 """A step makes arrays of ten times the size of its rows. With this many values they stay in the cache."""
 
 
@@ -43,7 +43,7 @@ def _accumulate(merge: np.ufunc, rows: HostArray) -> None:
         merge(before, row, out=row)
 
 
-def in_strips(
+def by_few_rows(
     step: Callable[[int, HostArray], HostArray], rows: HostArray, height: int, dtype: DType
 ) -> HostArray:
     """Call ``step`` on ``height`` rows at a time, with the number of the first, and join its results."""
@@ -56,9 +56,10 @@ def in_strips(
 
 
 def fill_forward(rows: HostArray, latest: HostArray, ages: HostArray, limit: int) -> HostArray:
-    height = max(1, STRIP_VALUES // rows.shape[1])
-    return in_strips(
-        lambda _, strip: _filled(strip, latest, ages, limit), rows, height, latest.dtype
+    """See ``Kernels.fill_forward``."""
+    height = max(1, FEW_VALUES // rows.shape[1])
+    return by_few_rows(
+        lambda _, some: _filled(some, latest, ages, limit), rows, height, latest.dtype
     )
 
 

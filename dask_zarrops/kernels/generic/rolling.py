@@ -13,13 +13,15 @@ from typing import TypeAlias
 import numpy as np
 
 from dask_zarrops.kernels.blocks import DType, HostArray
-from dask_zarrops.kernels.generic.along import SHORT_STEP, STRIP_VALUES, in_strips
+from dask_zarrops.kernels.generic.along import FEW_VALUES, SHORT_STEP, by_few_rows
 from dask_zarrops.kernels.rolling import RollingStatistic
 
 _Merge: TypeAlias = Callable[..., HostArray]
 """Joins what is known of two runs of values. It takes ``out``, as a ufunc does."""
 
 _MERGES: dict[str, np.ufunc] = {"sum": np.add, "mean": np.add, "min": np.minimum, "max": np.maximum}
+_FEW_VARIANCES, _VARIANCES_PER_TURN = 1 << 13, 1 << 11
+"""Each takes about 130 bytes while it is computed."""
 
 
 class Roller:
@@ -27,10 +29,8 @@ class Roller:
 
     def __init__(self, statistic: RollingStatistic, lines: int) -> None:
         self._statistic, length = statistic, statistic.length
-        self._counts, self._height = None, max(1, STRIP_VALUES // lines)
+        self._counts, self._rows_at_once = None, _rows_at_once(statistic, lines)
         if statistic.kind == "var":
-            # It has three times the arrays, and a turn of Python for each slot of a strip.
-            self._height = max(1, self._height // 8, length * (4 * SHORT_STEP // lines))
             self._totals = _Windows(length, _pooled, np.zeros((3, lines)))
             return
         empty = np.full(lines, statistic.identity)
@@ -39,10 +39,10 @@ class Roller:
             self._counts = _Windows(length, np.add, np.zeros(lines, np.min_scalar_type(length)))
 
     def __call__(self, position: int, rows: HostArray) -> HostArray:
-        def roll(first: int, strip: HostArray) -> HostArray:
-            return self._rolled(position + first, strip)
+        def roll(first: int, some: HostArray) -> HostArray:
+            return self._rolled(position + first, some)
 
-        return in_strips(roll, rows, self._height, self._statistic.dtype)
+        return by_few_rows(roll, rows, self._rows_at_once, self._statistic.dtype)
 
     def _rolled(self, position: int, rows: HostArray) -> HostArray:
         statistic, rows = self._statistic, np.ascontiguousarray(rows, self._statistic.dtype)
@@ -66,6 +66,15 @@ class Roller:
         result = (squares / (counts - statistic.ddof)).astype(statistic.dtype)
         result[counts < max(statistic.min_count, statistic.ddof)] = np.nan
         return result
+
+
+def _rows_at_once(statistic: RollingStatistic, lines: int) -> int:
+    """Return how many rows to roll in one go, so that the arrays made from them are small."""
+    if statistic.kind != "var":
+        return max(1, FEW_VALUES // lines)
+    # Variances take a turn of Python for each slot, so few lines need many stretches beside them.
+    stretches = _VARIANCES_PER_TURN // lines
+    return max(1, _FEW_VARIANCES // lines, stretches * statistic.length)
 
 
 def _pooled(one: HostArray, other: HostArray, out: HostArray) -> HostArray:

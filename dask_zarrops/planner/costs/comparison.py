@@ -42,6 +42,8 @@ class Rates(NamedTuple):
 _OUR_RATES = Rates(chunk=30e3, decoded_byte=0.7, computed_value=0.3)
 _STOCK_RATES = Rates(chunk=500e3, decoded_byte=1.8, computed_value=0.8)
 _TASK_NS = 150e3
+_TASKS_TO_START_READING = 6
+"""One of our tasks takes as long to set up its reader as Dask does over this many tasks."""
 _LINE_NS = 50
 """For NumPy to start on one line of a block, in a running total."""
 _CHAINED_VALUE_NS = 2
@@ -245,7 +247,8 @@ def _cost_of_scans(scans: Sequence[Scan]) -> Cost:
         decoded += traffic.decoded_bytes
         computed += _computed_values(scan.plan.views) + count * prod(scan.plan.shape)
         # Starting and finishing a reduction's state takes about as long as Dask does over a task.
-        tasks += count * (prod(scan.boxes_read.counts) + 2)
+        boxes = prod(scan.boxes_read.counts)
+        tasks += count * (boxes + 2) + _TASKS_TO_START_READING * boxes
     return Cost(chunks, decoded, computed, tasks)
 
 

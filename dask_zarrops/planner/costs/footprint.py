@@ -1,13 +1,16 @@
 """The memory that a task of a scan needs."""
 
+from collections.abc import Iterable
 from math import ceil, log, prod
 from typing import TYPE_CHECKING
 
 from dask_zarrops.config import Settings
+from dask_zarrops.kernels.backends import Backend
 from dask_zarrops.kernels.blocks import is_narrow
 from dask_zarrops.kernels.counter import table_bytes
 from dask_zarrops.plan.aggregations import PlanSegment
 from dask_zarrops.plan.expressions import Input, call_count
+from dask_zarrops.plan.nodes.map_blocks import MapBlocks
 from dask_zarrops.plan.sources import Node
 from dask_zarrops.planner.windows import Windows, reads_for
 from dask_zarrops.reducers.base import Statistic
@@ -21,9 +24,12 @@ if TYPE_CHECKING:
 STRIP_BYTES = 1 << 20
 """Expressions run on this much of each array at a time, so that their results stay in the cache."""
 _MIN_STRIP_SCALE, _MAX_STRIP_SCALE, _TASK_OVER_STRIP = 1 / 4, 4, 32
-_PLAIN_VALUES, _TASK_OVER_PLAIN_VALUES = 1 << 22, 32
+_MAX_BATCH_VALUES = 1 << 22
+_TASK_BYTES_PER_VALUE = {Backend.COMPILED: 32, Backend.GENERIC: 128}
+"""The generic kernels make several 64-bit arrays of a batch's size, so their batches are smaller."""
 _LIVE_STRIPS = 6
 """Each step's result is freed after its last use, so about this many are held at once."""
+_DECODING, _VALUES = "decoding", "values"
 MAX_TABLES = 64
 """The most cells of a task that may each count their 8- or 16-bit values in a table."""
 
@@ -34,12 +40,9 @@ def strip_scale(settings: Settings) -> float:
     return min(_MAX_STRIP_SCALE, max(_MIN_STRIP_SCALE, scale))
 
 
-def plain_values(settings: Settings) -> int:
-    """Return the size of a batch without expressions, where there is little to keep in the cache.
-
-    A kernel may make a few 64-bit arrays of that size.
-    """
-    return max(1, min(_PLAIN_VALUES, settings.task_bytes // _TASK_OVER_PLAIN_VALUES))
+def batch_values(settings: Settings, backend: Backend) -> int:
+    """Return the most values that a kernel is given at once. A strip of expressions may have fewer."""
+    return max(1, min(_MAX_BATCH_VALUES, settings.task_bytes // _TASK_BYTES_PER_VALUE[backend]))
 
 
 def task_bytes(scan: "Scan", statistics: list[Statistic]) -> int:
@@ -89,7 +92,7 @@ def shared_bytes(request: "Request") -> dict[str, int]:
             )
             windows = Windows(reads_for([operand]), shape, settings)
             window = min(windows.bytes_of(windows.grids), settings.task_bytes)
-            buffers = min(_buffer_bytes(operand), 2 * window + settings.task_bytes // 32)
+            buffers = min(sum(_buffers([operand]).values()), 2 * window + settings.task_bytes // 32)
             total = window + buffers + windows.carried_bytes(windows.grids)
             held[operand.source.token] = max(held.get(operand.source.token, 0), total)
     dtype = aggregation.terms.columns[0].dtype
@@ -107,27 +110,34 @@ def _working_bytes(segment: PlanSegment, windows: Windows) -> int:
         strip_bytes = min(8 * window, int(STRIP_BYTES * strip_scale(windows.settings)))
         scratch = strip_bytes * (min(calls, _LIVE_STRIPS) + 2)
     else:
-        scratch = min(window, plain_values(windows.settings))
+        scratch = min(window, batch_values(windows.settings, Backend.COMPILED))
     inputs = [operand for read in windows.reads for operand in read.inputs]
     is_lone = len(inputs) == 1 and inputs[0].is_slice_of_stored
     assembled = windows.bytes_of(windows.grids) if windows.is_compiled or not is_lone else 0
-    buffers = sum(_buffer_bytes(read.inputs[0]) for read in windows.reads)
-    return scratch + buffers + windows.carried_bytes(windows.grids) + assembled
+    held = _buffers([read.inputs[0] for read in windows.reads])
+    if assembled:  # A node takes its values from the same window.
+        for read in windows.reads:
+            held.pop((_VALUES, read.source.token), None)
+    return scratch + sum(held.values()) + windows.carried_bytes(windows.grids) + assembled
 
 
-def _buffer_bytes(operand: Input) -> int:
-    """Return what it takes to read a stored array, or to evaluate one box of a node."""
-    source = operand.source
-    if isinstance(source, Node):
-        boxes = source.needs(grid.whole(source.partition.largest))
-        return sum(
-            prod(grid.shape_of(box)) * (view.dtype.itemsize + inner.dtype.itemsize)
-            + _buffer_bytes(inner)
-            for view, box in zip(source.inputs, boxes)
-            for inner in view.largest.inputs
-        )
-    if not isinstance(source, StoredArray):
-        return 0
-    layout = source.layout
-    fetched = min(layout.object_bytes, MAX_LOCAL_BYTES) if layout.sharding else 0
-    return 2 * layout.chunk_bytes + fetched
+def _buffers(operands: Iterable[Input]) -> dict[tuple[str, str], int]:
+    """Return the arrays that it takes to read some stored arrays, and to evaluate a box of some nodes.
+
+    Each is listed by its role and a token, so that what several nodes share is counted once.
+    """
+    held: dict[tuple[str, str], int] = {}
+    for source in {operand.source.token: operand.source for operand in operands}.values():
+        if isinstance(source, StoredArray):
+            layout = source.layout
+            fetched = min(layout.object_bytes, MAX_LOCAL_BYTES) if layout.sharding else 0
+            held[_DECODING, source.token] = 2 * layout.chunk_bytes + fetched
+        elif isinstance(source, Node):
+            boxes = source.needs(grid.whole(source.partition.largest))
+            for view, box in zip(source.inputs, boxes):
+                size, inputs = prod(grid.shape_of(box)), view.largest.inputs
+                held |= _buffers(inputs)
+                held |= {(_VALUES, i.source.token): size * i.dtype.itemsize for i in inputs}
+                if view.depth or len(view.segments) > 1 or isinstance(source, MapBlocks):
+                    held[_VALUES, view.token] = size * view.dtype.itemsize
+    return held

@@ -214,7 +214,7 @@ class ReadRewriter:
     def _slabs(self, name: str) -> Slabs | None:
         """Return how to read a layer whose blocks depend on their neighbours, if that pays."""
         draft = self._draft
-        if self._usage.is_thin(name) or self._decisions.settings.may_be_culled:
+        if self._usage.is_thin(name) or self._decisions.settings.is_handed_back:
             return None
         lineage, blocks = blocks_of(self._tracer, name)
         within = self._replaced_by(name, lineage)
@@ -352,7 +352,7 @@ class ReadRewriter:
                 continue
             later = descendants(self._consumers, [other])
             is_indexed = any(str(user).startswith(INDEXING) for user in later)
-            may_be_culled = is_indexed or self._decisions.settings.may_be_culled
+            may_be_culled = is_indexed or self._decisions.settings.is_handed_back
             is_small = self._decisions.fusions[other].output.request.result_fits_a_task
             if len(draft.layers[other]) == 1 or (is_small and not may_be_culled):
                 yield other

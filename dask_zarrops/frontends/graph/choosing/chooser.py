@@ -153,7 +153,7 @@ class _Chooser:
             raise Unfusable("the same computation writes to its array")
         if fusion.output.request.functions:
             self._check_may_fall_back(fusion)
-        if used is None and self._decisions.settings.may_be_culled:
+        if used is None and self._decisions.settings.is_handed_back:
             used = set(map(fusion.output.key, fusion.output.indices()))
         return fusion if used is None else fusion._replace(output=cropped(fusion.output, used))
 

@@ -1,6 +1,6 @@
 """Which reductions of a graph are fused, and the reason for each that is not."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
@@ -59,8 +59,8 @@ class Decisions:
         if None in outputs:
             outputs |= set(dependencies).difference(*dependencies.values())
         functions = UnknownFunctions(graph, dependencies)
-        # All the blocks of a result wait for one check of what its functions gave.
-        calls_functions = settings.calls_functions and not settings.may_be_culled
+        # A result's blocks all wait for one check of its functions, so none could be computed alone.
+        calls_functions = settings.calls_functions and not settings.is_handed_back
         may_call = functions.only_computes if calls_functions else None
         return cls(
             graph,
@@ -89,16 +89,18 @@ class Decisions:
             instead = {name: set(output.request.needs) for name, output in outputs.items()}
             needs = self.dependencies | instead
             depths = depths_in(needs, from_the_results(needs)[::-1], outputs)
-            stages = {n: self._stage_of(outputs[n], depths[n]) for n in outputs}
+            stages = {n: self._sharing_mark(outputs[n], depths[n]) for n in outputs}
             self._scans[key] = shared_scans([outputs[name] for name in sorted(outputs)], stages)
         return self._scans[key]
 
-    def _stage_of(self, output: Output, depth: int) -> object:
+    def _sharing_mark(self, output: Output, depth: int) -> Hashable:
         """Return what two outputs must agree in to share a scan."""
         if self.graph.layers[output.name].annotations:
             return output.name
-        # One may be computed without the other, and must then read none of the other's arrays.
-        return depth, self.settings.may_be_culled and output.request.arrays
+        if self.settings.is_handed_back:
+            # One may be computed without the other, and must then read none of the other's arrays.
+            return depth, output.request.arrays
+        return depth
 
     def attempt(self, name: str, rule: Callable[[], Finding]) -> Finding | None:
         """Return a rule's result. If it declines, keep its reason and return None."""

@@ -15,12 +15,14 @@ from dask.array.core import Array
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
 from dask_zarrops.frontends.graph.tasks import (
+    Unfusable,
     blockwise_call,
     call_of,
     declared_by,
     plain_layer,
     unknown,
 )
+from dask_zarrops.frontends.graph.vocabulary import user_word
 from dask_zarrops.plan.sources import Chunks
 
 PUSH = "_dtype_push"
@@ -62,13 +64,17 @@ def checked_dtype(
     nothing = HighLevelGraph.from_collections(totals.source, {})
     again = _call_for(totals)(Array(nothing, totals.source, chunks, dtype))
     if _tasks_of(again.dask, again.name, totals.source) != _tasks_of(graph, name, totals.source):
-        raise unknown(name)
+        raise Unfusable(f"its {user_word(name)} does not join its blocks as Dask's own does")
     return again.dtype
 
 
 def _tasks_of(graph: HighLevelGraph, name: str, source: str) -> list[object]:
-    """Return what a layer does, and the one that goes through each block for it, without their names."""
-    roles, steps = {name: "totals"}, list[object]()
+    """Return a running total's tasks, with a role in place of each layer's name.
+
+    They include the call of the layer before it, which accumulates or adds up each block by itself.
+    """
+    roles = {name: "totals"}
+    steps: list[object] = []
     for other in graph.dependencies[name] - {source}:
         by_block = plain_layer(graph, other)
         roles[other] = "by block"

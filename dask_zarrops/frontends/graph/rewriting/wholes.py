@@ -97,7 +97,9 @@ class Wholes:
                 outcome_of(partial(self._add_step, name))
 
     def _is_small(self, shape: Iterable[int]) -> bool:
-        return has_room_for(shape, self._decisions.settings.batch_bytes)
+        settings = self._decisions.settings
+        # A task holds a whole twice, in its parts and joined, or beside the operands of a step.
+        return has_room_for(shape, min(settings.batch_bytes, settings.task_bytes // 4))
 
     def _add_step(self, name: str) -> None:
         """Do a move or a step on whole arrays, or raise."""
