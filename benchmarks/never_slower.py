@@ -115,6 +115,7 @@ def run(bench):
     table("Never slower", "job", "stock", "plugin", "over stock")
     for title, job, source in jobs(bench):
         contenders = {n: partial(done, job, source, n == "plugin") for n in ("stock", "plugin")}
-        took = bench.race(contenders, turns=11, rounding=1e-3, patience=20)
+        # The two sides are close, so the quick jobs need many turns to tell them apart.
+        took = bench.race(contenders, turns=51, rounding=1e-3, patience=12)
         gain = took["stock"] / took["plugin"]
         row(title, seconds(took["stock"]), seconds(took["plugin"]), ratio(gain))

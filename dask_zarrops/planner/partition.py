@@ -145,7 +145,7 @@ class _Cutter:
         """Cut the cells until a task's state fits.
 
         Between chunks if possible, then between groups that lie apart, and last through chunks.
-        That is not done for a state of up to ``tolerated_bytes``.
+        No chunk is cut through for a state of up to ``tolerated_bytes``.
         """
         while (state := self.state()) > max_bytes:
             long = [n for n in kept if self.state(n) < state]
