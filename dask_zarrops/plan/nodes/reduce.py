@@ -25,7 +25,8 @@ from dask_zarrops.storage.grid import Region, shape_of
 _STRIP_BYTES = 1 << 20
 """States of this size stay in the cache while they are started, updated and finished."""
 _STRIP_VALUES = 1 << 19
-"""The generic kernels make 64-bit arrays of all the values behind a strip's cells."""
+"""For a variance, the generic kernels make 64-bit arrays of all the values behind a strip's cells.
+A coarsening takes only sums and extremes, and is quicker in larger strips."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,7 +130,7 @@ def reduced(
     parts: list[HostArray] = []
     cell_bytes = sum(reducer.nbytes(1) for reducer in statistic.first())
     most_cells = _STRIP_BYTES // max(4, cell_bytes)
-    if not backend.is_compiled:
+    if not (backend.is_compiled or windows):
         most_cells = min(most_cells, _STRIP_VALUES * prod(cells) // terms.columns[0].size)
     for strip in strips(cells, cells, max(1, most_cells)):
         index = tuple(s if a in kept else slice(None) for a, s in enumerate(slices_of(strip)))
