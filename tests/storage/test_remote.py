@@ -55,9 +55,10 @@ def test_requests_overlap_within_a_bound(http):
     assert 4 <= http.most_in_flight <= 9
 
 
-@pytest.mark.parametrize("fault", [429, 503, "drop"])
-def test_passing_faults_are_retried(http, fault):
-    http.fault = lambda key, attempt: fault if is_chunk(key) and attempt <= 2 else None
+@pytest.mark.parametrize(("fault", "times"), [(429, 2), (503, 2), ("drop", 1)])
+def test_passing_faults_are_retried(http, fault, times):
+    """While connections are being dropped, a try can fail before the server has counted it."""
+    http.fault = lambda key, attempt: fault if is_chunk(key) and attempt <= times else None
     assert total(f"{http.url}/a") == (DATA.sum(), DATA.size)
 
 

@@ -17,6 +17,7 @@ from dask_zarrops.kernels.cpu.programs import program
 from dask_zarrops.kernels.generic import counting as generic_counting
 from dask_zarrops.kernels.generic import groups
 from dask_zarrops.planner import windows
+from dask_zarrops.planner.costs import comparison
 
 PLANS = st.fixed_dictionaries(
     {
@@ -38,6 +39,8 @@ def planned(plan):
     }
     with dask.config.set(options), pytest.MonkeyPatch.context() as patch:
         patch.setattr(windows, "_TASK_OVER_WINDOW", max(1, plan["task-memory"] // plan["window"]))
+        # Tiny tasks stand for large ones here, so the time to start each must not rule them out.
+        patch.setattr(comparison, "_TASKS_TO_START_READING", 0)
         patch.setattr(reading, "STRIP_BYTES", plan["strip"])
         patch.setattr(strips, "_MIN_RUN", plan["strip"] // 8)
         patch.setattr(groups, "_STRIP_VALUES", plan["strip"])
